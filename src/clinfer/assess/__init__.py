@@ -1,0 +1,1 @@
+"""Whether to use clinfer: doctor, profile, scan, bench and advice."""

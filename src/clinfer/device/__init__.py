@@ -1,0 +1,1 @@
+"""Find drivers, describe a device, build and cache programs, allocate and launch."""

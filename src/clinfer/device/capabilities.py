@@ -1,0 +1,32 @@
+"""What a device can do. Kernel choice reads this record, never a vendor's name."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Family = Literal["cpu", "gpu"]
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    family: Family
+    compute_units: int
+    memory_bytes: int
+    max_allocation: int
+    local_memory: int
+    max_work_group: int
+    vector_width: int = 4  # floats in one register of a CPU
+    vector_registers: int = 16
+    cache_bytes: int = 1 << 20  # the largest cache that a CPU core has to itself
+    shares_host_memory: bool = False
+    has_half: bool = False
+    has_double: bool = False
+    has_int64: bool = True
+    has_subgroups: bool = False
+    has_command_buffers: bool = False
+    has_prefetch: bool = False  # the compiler has __builtin_prefetch
+    fast_local_memory: bool = True  # false where local memory is only cached global memory
+    flush_every: int = 0  # launches between flushes; 0 leaves it to the driver
+    ptx: bool = False  # inline PTX builds: warp shuffles and fences
+    tensor_cores: bool = False  # mma.sync, ldmatrix and cp.async
+    warpgroup_mma: bool = False  # wgmma, through PTX reloaded for the exact architecture
+    avoided_variants: tuple[str, ...] = ()  # kernel variants that failed the self-test here

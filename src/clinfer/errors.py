@@ -1,0 +1,26 @@
+"""The errors and warnings that users see."""
+
+import importlib
+from types import ModuleType
+
+
+class ClinferError(Exception):
+    """Something the user can mend. The message names the input, node or file, and what to do."""
+
+
+class UnsupportedError(ClinferError):
+    """A valid model uses something that can't run on the device."""
+
+
+class ClinferWarning(UserWarning):
+    """The work goes on, but not in the way the user may expect."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ClinferError(
+            f"This needs the package '{module}' ({error}). Install it with: pip install 'clinfer[{extra}]'"
+        ) from error

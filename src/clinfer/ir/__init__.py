@@ -1,0 +1,1 @@
+"""The few primitives, their index and value expressions, and symbolic sizes."""

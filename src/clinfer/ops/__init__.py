@@ -1,0 +1,1 @@
+"""ONNX operators, each written once in terms of the primitives."""

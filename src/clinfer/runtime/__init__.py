@@ -1,0 +1,1 @@
+"""Bind sizes and replay a plan on the device."""

@@ -1,0 +1,1 @@
+"""Fusion, layout, precision and buffer reuse."""
