@@ -1,0 +1,41 @@
+"""Self-contained HTML reports: a page is a list of blocks, and every string in a block is plain text."""
+
+from clinfer.assess.report.charts import Bars, Chart, Rule, Series
+from clinfer.assess.report.numbers import duration, money, percent, significant
+from clinfer.assess.report.page import (
+    Badge,
+    Block,
+    Bullets,
+    Code,
+    Figure,
+    Figures,
+    Heading,
+    Note,
+    Paragraph,
+    Table,
+    render_page,
+    write_page,
+)
+
+__all__ = [
+    "Badge",
+    "Bars",
+    "Block",
+    "Bullets",
+    "Chart",
+    "Code",
+    "Figure",
+    "Figures",
+    "Heading",
+    "Note",
+    "Paragraph",
+    "Rule",
+    "Series",
+    "Table",
+    "duration",
+    "money",
+    "percent",
+    "render_page",
+    "significant",
+    "write_page",
+]

@@ -1,0 +1,190 @@
+"""Charts as data, drawn to inline SVG whose labels stay text."""
+
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from clinfer.errors import import_extra
+
+# Told apart with the common kinds of colour blindness too.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#555555")
+_QUIET = "#5b6575"
+_WIDTH_INCHES = 9.0
+_LONGEST_LABEL = 48
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "clinfer",
+    "text.parse_math": False,  # a name may hold dollar signs
+    "font.size": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#aab2bf",
+    "axes.labelcolor": _QUIET,
+    "axes.axisbelow": True,
+    "xtick.color": _QUIET,
+    "ytick.color": _QUIET,
+    "grid.color": "#e8ebf0",
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str  # an empty label stays out of the legend
+    x: Sequence[float]
+    y: Sequence[float]
+    style: Literal["line", "dashed", "points", "line+points"] = "line+points"
+    low: Sequence[float] | None = None  # with `high`, a shaded interval around `y`
+    high: Sequence[float] | None = None
+    weights: Sequence[float] | None = None  # for points: each one's area, from 0 to 1
+    colour: int | None = None  # series with the same number share a colour
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A labelled reference line, such as a latency goal."""
+
+    label: str
+    at: float
+    axis: Literal["x", "y"] = "y"
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    rules: Sequence[Rule] = ()
+    log_x: bool = False
+    log_y: bool = False
+
+
+@dataclass(frozen=True)
+class Bars:
+    """Horizontal bars. `parts` maps each legend entry to one value a label; None leaves a gap."""
+
+    title: str
+    labels: Sequence[str]
+    parts: Mapping[str, Sequence[float | None]]
+    axis_label: str = ""
+    stacked: bool = False
+
+
+def visible(text: object) -> str:
+    """Plain text, with control and direction characters spelled out so that a name can't pose as another."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
+
+
+def draw(chart: Chart | Bars) -> str:
+    matplotlib = import_extra("matplotlib", "assess")
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
+        figure = Figure(figsize=(_WIDTH_INCHES, _height_inches(chart)), layout="constrained")
+        axes = figure.add_subplot()
+        legend = _draw_bars(axes, chart) if isinstance(chart, Bars) else _draw_series(axes, chart)
+        if legend:
+            labels = [_short(label) for label, _ in legend]
+            columns = max(1, min(len(legend), 100 // (max(map(len, labels)) + 6)))
+            figure.legend([mark for _, mark in legend], labels, loc="outside lower center", ncols=columns)
+        document = io.StringIO()
+        figure.savefig(
+            document, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"), None)
+        )
+    svg = document.getvalue()
+    return svg[svg.index("<svg") :]
+
+
+def _height_inches(chart: Chart | Bars) -> float:
+    if isinstance(chart, Chart):
+        return 3.9
+    return 1.0 + len(chart.labels) * (0.4 if chart.stacked else 0.12 + 0.24 * len(chart.parts))
+
+
+def _short(label: str) -> str:
+    text = visible(label)
+    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+
+
+def _colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def _tick(value: float, _position: object = None) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def _draw_series(axes: Any, chart: Chart) -> list[tuple[str, Any]]:
+    from matplotlib import ticker
+
+    legend = []
+    for index, series in enumerate(chart.series):
+        colour = _colour(index if series.colour is None else series.colour)
+        (mark,) = axes.plot(
+            *(([], []) if series.weights is not None else (series.x, series.y)),
+            color=colour,
+            linestyle={"dashed": "--", "points": "none"}.get(series.style, "-"),
+            marker="o" if "points" in series.style else None,
+            markersize=5,
+        )
+        if series.weights is not None:
+            areas = [14 + 400 * weight for weight in series.weights]
+            axes.scatter(series.x, series.y, s=areas, color=colour, alpha=0.6, linewidths=0)
+        if series.low is not None and series.high is not None:
+            axes.fill_between(series.x, series.low, series.high, color=colour, alpha=0.15, linewidth=0)
+        if series.label:
+            legend.append((series.label, mark))
+    for rule in chart.rules:
+        _draw_rule(axes, rule)
+    axes.set(xlabel=visible(chart.x_label), ylabel=visible(chart.y_label))
+    axes.grid(True)
+    for name, axis, logarithmic in (("x", axes.xaxis, chart.log_x), ("y", axes.yaxis, chart.log_y)):
+        if logarithmic:
+            axes.set(**{f"{name}scale": "log"})
+            lowest, highest = axis.get_view_interval()
+            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if highest < 300 * lowest else (1,)))
+            axis.set_minor_formatter(ticker.NullFormatter())
+        elif axis.get_data_interval()[0] >= 0:
+            axes.set(**{f"{name}lim": (0, None)})
+        axis.set_major_formatter(_tick)
+    return legend
+
+
+def _draw_rule(axes: Any, rule: Rule) -> None:
+    if rule.axis == "y":
+        axes.axhline(rule.at, color=_QUIET, linestyle=":")
+        place, units, align = (0, rule.at), ("axes fraction", "data"), "bottom"
+    else:
+        axes.axvline(rule.at, color=_QUIET, linestyle=":")
+        place, units, align = (rule.at, 0.97), ("data", "axes fraction"), "top"  # type: ignore[assignment]
+    axes.annotate(
+        _short(rule.label), place, (4, 2), xycoords=units, textcoords="offset points", va=align, color=_QUIET
+    )
+
+
+def _draw_bars(axes: Any, chart: Bars) -> list[tuple[str, Any]]:
+    legend = []
+    thickness = 0.65 if chart.stacked else 0.8 / max(1, len(chart.parts))
+    starts = [0.0] * len(chart.labels)
+    for index, (name, values) in enumerate(chart.parts.items()):
+        shift = 0.0 if chart.stacked else (index - (len(chart.parts) - 1) / 2) * thickness
+        widths = [value or 0.0 for value in values]
+        places = [row + shift for row in range(len(widths))]
+        bars = axes.barh(places, widths, thickness, left=starts, color=_colour(index))
+        if chart.stacked:
+            starts = [start + width for start, width in zip(starts, widths, strict=True)]
+        else:
+            axes.bar_label(bars, ["" if value is None else _tick(value) for value in values], padding=4)
+        if name:
+            legend.append((name, bars))
+    axes.set_yticks(range(len(chart.labels)), [_short(label) for label in chart.labels])
+    axes.set_xlabel(visible(chart.axis_label))
+    axes.xaxis.set_major_formatter(_tick)
+    axes.invert_yaxis()
+    axes.margins(x=0 if chart.stacked else 0.1)
+    axes.grid(True, axis="x")
+    return legend

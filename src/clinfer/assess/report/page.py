@@ -1,0 +1,106 @@
+"""The blocks of a page, and its HTML. The page loads nothing and runs no script."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Literal
+
+import jinja2
+from markupsafe import Markup
+
+from clinfer import __version__
+from clinfer.assess.report.charts import Bars, Chart, draw, visible
+
+Tone = Literal["plain", "good", "warning", "bad"]
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    quiet: bool = False
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+@dataclass(frozen=True)
+class Note:
+    """A boxed statement: a verdict, or a warning."""
+
+    text: str
+    tone: Tone = "plain"
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A row of headline numbers."""
+
+    figures: Sequence[Figure]
+
+
+@dataclass(frozen=True)
+class Badge:
+    """A table cell shown as a small coloured label."""
+
+    text: str
+    tone: Tone = "plain"
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Table:
+    """A column whose name starts with '>' is aligned to the right."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    caption: str = ""
+
+
+Block = Heading | Paragraph | Bullets | Code | Note | Figures | Table | Chart | Bars
+
+
+def render_page(title: str, blocks: Iterable[Block], *, subtitle: str = "") -> str:
+    environment = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: value if isinstance(value, _Drawing) else visible(value),
+    )
+    environment.filters["kind"] = lambda block: type(block).__name__
+    environment.filters["draw"] = lambda chart: _Drawing(draw(chart))
+    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    return environment.from_string(source).render(
+        title=title, subtitle=subtitle, blocks=list(blocks), version=__version__
+    )
+
+
+def write_page(path: str | Path, title: str, blocks: Iterable[Block], *, subtitle: str = "") -> None:
+    Path(path).write_text(render_page(title, blocks, subtitle=subtitle), encoding="utf-8")
+
+
+class _Drawing(Markup):
+    """SVG that we drew: the only markup that the template lets through."""

@@ -1,0 +1,76 @@
+from html.parser import HTMLParser
+
+import pytest
+
+from clinfer.assess import report
+
+NAME = '</svg><script>alert("x")</script> $\\frac{$ & <b>_名前'
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.texts = set(), [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def every_block(text):
+    return [
+        report.Heading(text),
+        report.Paragraph(text),
+        report.Bullets([text]),
+        report.Code(text),
+        report.Note(text, "bad", title=text),
+        report.Figures([report.Figure(text, text, text)]),
+        report.Table([text, ">" + text], [[text, report.Badge(text)]], caption=text),
+        report.Chart(
+            text,
+            text,
+            text,
+            [report.Series(text, [1, 2], [3, 4], low=[2, 3], high=[4, 5])],
+            [report.Rule(text, 3)],
+            log_y=True,
+        ),
+        report.Bars(text, [text], {text: [1.0], "other": [None]}, text),
+    ]
+
+
+def test_names_stay_text_in_every_block():
+    name = NAME[:48]
+    page = Parsed(report.render_page(name, every_block(name), subtitle=name))
+    plain = Parsed(report.render_page("plain", every_block("plain"), subtitle="plain"))
+    assert page.tags == plain.tags
+    assert page.texts.count(name) == plain.texts.count("plain") > 20
+
+
+def test_the_page_loads_nothing():
+    page = Parsed(report.render_page("title", every_block("text")))
+    assert "svg" in page.tags
+    assert not page.tags & {"script", "link", "img", "iframe"}
+    assert all(value.startswith("#") for key, value in page.attributes if key.endswith(("href", "src")))
+
+
+def test_control_characters_are_spelled_out():
+    assert "a\\u202eb\\x00" in report.render_page("title", [report.Paragraph("a\u202eb\x00")])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (report.significant(12345.6), "12,346"),
+        (report.significant(0.000012345), "0.0000123"),
+        (report.duration(0.0123), "12.3 ms"),
+        (report.duration(4e-6), "4.00 µs"),
+        (report.money(-12.5), "−$12.50"),
+        (report.percent(None), "–"),
+    ],
+)
+def test_numbers_read_plainly(text, expected):
+    assert text == expected
