@@ -1,0 +1,281 @@
+"""Where a model's bytes come from, and what identifies them.
+
+A warm start passes through here, so this module imports neither onnx nor onnx_ir.
+"""
+
+import contextlib
+import hashlib
+import io
+import mmap
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+from clinfer.errors import ClinferError, import_extra
+
+HUB_PREFIX = "hf://"
+HEAD_BYTES = 256  # enough to recognise every format below
+_HASH_CHUNK = 2 << 20
+_HASH_THREADS = 8
+
+_EXPORT = "Export the model to ONNX first"
+_OTHER_FORMATS = (
+    (
+        rb"version https://git-lfs\.",
+        "a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository",
+    ),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body)",
+        "an HTML page, probably saved in place of a download. Fetch the raw file "
+        "(on Hugging Face the address has /resolve/, not /blob/)",
+    ),
+    (rb"(\xef\xbb\xbf)?\s*<\?xml", f"an XML file, such as an OpenVINO model. {_EXPORT}"),
+    (
+        rb"PK\x03\x04",
+        "a zip archive, such as a PyTorch or Keras checkpoint. Unpack it, or export it with "
+        "torch.onnx.export",
+    ),
+    (rb"\x80[\x02-\x05]", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export"),
+    (rb"\x1f\x8b|\xfd7zXZ|BZh|\x28\xb5\x2f\xfd", "a compressed archive. Unpack it first"),
+    (rb"(?s).{4}TFL3", f"a TensorFlow Lite model. {_EXPORT}"),
+    (rb"(?s).{4}ORTM", "in ONNX Runtime's own .ort format. Use the .onnx file that it was made from"),
+    (rb'(?s).{4}\0{4}\{"', f"a safetensors file, which holds weights but no graph. {_EXPORT}"),
+    (rb"GGUF", f"a GGUF model. {_EXPORT}"),
+    (rb"\x89HDF", f"an HDF5 file, such as a Keras model. {_EXPORT}"),
+    (rb"\x93NUMPY", "a NumPy array. Pass the .onnx file as the model"),
+    (rb"\x89PNG|\xff\xd8\xff", "an image. Pass the .onnx file as the model"),
+    (rb'(\xef\xbb\xbf)?\s*\{\s*"', "a JSON file. Pass the binary .onnx file"),
+)
+# An entry of a tensor's external_data, as protobuf writes it: the key, then the value's length.
+_LOCATION_ENTRY = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model file, or a model in memory."""
+
+    label: str  # what messages call it
+    path: Path | None = None  # absolute, with links left as they are
+    data: bytes = field(default=b"", repr=False)
+    stamp: tuple[int, int] | None = None  # the file's size and modification time when it was found
+
+    def open(self) -> BinaryIO:
+        if self.path is None:
+            return io.BytesIO(self.data)
+        try:
+            stream = self.path.open("rb")
+        except OSError as error:
+            raise ClinferError(f"Can't read the model '{self.label}': {error.strerror}.") from error
+        if self.stamp not in (None, _stamp(os.fstat(stream.fileno()))):
+            stream.close()
+            raise ClinferError(f"The model '{self.label}' changed on disk while in use. Open it again.")
+        return stream
+
+    def read(self) -> bytes:
+        with self.open() as stream:
+            return stream.read()
+
+    def digest(self) -> str:
+        """A hash of the model's content, the same for a file and for its bytes. External weights are apart."""
+        if self.path is None:
+            view = memoryview(self.data)
+            return _hash_chunks(len(view), lambda start: view[start : start + _HASH_CHUNK])
+        with self.open() as stream:
+            return _hash_file(stream)
+
+
+def resolve_source(model: Any) -> ModelSource:
+    """Find a model given as a path, bytes, a ModelProto or "hf://owner/repo[@revision]/path/model.onnx"."""
+    if isinstance(model, ModelSource):
+        return model
+    if isinstance(model, bytes | bytearray | memoryview):
+        return _from_bytes(bytes(model), "<bytes>")
+    if isinstance(model, str | os.PathLike):
+        name = os.fsdecode(model)
+        # pathlib folds the two slashes of "hf://" into one.
+        if name.startswith(HUB_PREFIX) or (isinstance(model, Path) and name.startswith("hf:/")):
+            return _from_hub(HUB_PREFIX + name.removeprefix("hf:").lstrip("/"))
+        return _from_file(name, name)
+    if getattr(getattr(model, "DESCRIPTOR", None), "name", None) == "ModelProto":
+        return _from_proto(model)
+    raise ClinferError(
+        f"A model is a path, bytes, an onnx.ModelProto or an 'hf://' address, not a {type(model).__name__}."
+    )
+
+
+def fingerprint_weights(source: ModelSource, files: Iterable[Path]) -> dict[str, str]:
+    """Hash each external weight file, by its name in the model's folder, so the record moves with the model."""
+    record = {}
+    for file in files:
+        assert source.path is not None, "only a model in a file has external weights"
+        try:
+            with file.open("rb") as stream:
+                record[os.path.relpath(file, source.path.parent)] = _hash_file(stream)
+        except OSError as error:
+            raise ClinferError(f"Can't read the weights file '{file}': {error.strerror}.") from error
+    return record
+
+
+def weights_match(source: ModelSource, record: Mapping[str, str]) -> bool:
+    """Whether the files beside this model still hold what `fingerprint_weights` recorded."""
+    try:
+        for location, digest in record.items():
+            if list(fingerprint_weights(source, [weights_path(source, location)]).values()) != [digest]:
+                return False
+    except ClinferError:
+        return False
+    return True
+
+
+def weights_path(source: ModelSource, location: str) -> Path:
+    """The file that a model names for its external weights. It must be a file in the model's folder."""
+    if source.path is None:
+        raise ClinferError(
+            f"The model keeps weights in the file '{location}', which can't be found for a model given in "
+            "memory. Pass the path of the .onnx file."
+        )
+    folder = source.path.parent
+    path = Path(os.path.normpath(folder / location))
+    stays_inside = "\0" not in location and not os.path.isabs(location) and path.is_relative_to(folder)
+    if not stays_inside or not any(
+        Path(os.path.realpath(path)).is_relative_to(root) for root in _weight_folders(folder)
+    ):
+        raise ClinferError(
+            f"The model '{source.label}' takes weights from {location!r}, which is outside its folder. "
+            "That could expose any file, so it is refused. Put the weights, not a link to them, beside "
+            "the model."
+        )
+    if not os.path.isfile(path):
+        raise ClinferError(
+            f"The model '{source.label}' keeps its weights in the external file '{path}', which is missing. "
+            "Copy that file along with the model."
+        )
+    return path
+
+
+def _weight_folders(folder: Path) -> list[Path]:
+    """The model's folder and, for a snapshot in the Hugging Face cache, the stores its links point into."""
+    real = Path(os.path.realpath(folder))
+    folders = [real]
+    for parent in real.parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            folders += [parent.parent / "blobs", parent.parent.parent / "blobs"]
+    return folders
+
+
+def _from_bytes(data: bytes, label: str) -> ModelSource:
+    _refuse_other_formats(data[:HEAD_BYTES], label)
+    return ModelSource(label, data=data)
+
+
+def _from_proto(model: Any) -> ModelSource:
+    try:
+        data = model.SerializeToString()
+    except Exception as error:  # protobuf's back ends raise different types past 2 GB
+        raise ClinferError(
+            f"The ModelProto can't be serialised ({error}). If it is over 2 GB, save it with "
+            "save_as_external_data=True and pass the path."
+        ) from error
+    return _from_bytes(data, "<ModelProto>")
+
+
+def _from_file(name: str, label: str) -> ModelSource:
+    if re.match(r"https?:/", name):
+        raise ClinferError(
+            f"'{name}' is a web address. Download the file, or name a model on Hugging Face as "
+            "hf://owner/repo/path/model.onnx."
+        )
+    try:
+        given = Path(os.path.expanduser(name))
+        path = Path(os.path.realpath(given.parent)) / given.name
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            found = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
+            advice = f"such as '{found[0]}'" if found else "of which it has none"
+            raise ClinferError(f"'{label}' is a directory. Pass the path of an .onnx file, {advice}.")
+        if not stat.S_ISREG(status.st_mode):
+            raise ClinferError(f"'{label}' is not a regular file. Pass an .onnx file, or the model's bytes.")
+        with path.open("rb") as stream:
+            _refuse_other_formats(stream.read(HEAD_BYTES), label)
+    except FileNotFoundError as error:
+        raise ClinferError(
+            f"The model file '{label}' does not exist. Check the path; a model on Hugging Face is "
+            "written hf://owner/repo/path/model.onnx."
+        ) from error
+    except (OSError, ValueError) as error:
+        raise ClinferError(f"Can't read the model {label[:200]!r}: {error}") from error
+    return ModelSource(label, path, stamp=_stamp(status))
+
+
+def _from_hub(address: str) -> ModelSource:
+    parts = re.fullmatch(r"([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", address.removeprefix(HUB_PREFIX))
+    if parts is None:
+        raise ClinferError(f"'{address}' names no file. Write it as hf://owner/repo/path/model.onnx.")
+    repository, revision, filename = parts.groups()
+    hub = import_extra("huggingface_hub", "hub")
+    try:
+        path = hub.hf_hub_download(repository, filename, revision=revision)
+    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+        reason = " ".join(str(error).split())[:300]
+        raise ClinferError(
+            f"Can't fetch '{filename}' from '{repository}' on Hugging Face. Check the address and the "
+            f"network; a private model needs HF_TOKEN. ({reason})"
+        ) from error
+    source = _from_file(path, address)
+    for location in _external_locations(source):
+        if ".." not in PurePosixPath(location).parts and not location.startswith("/"):
+            sibling = str(PurePosixPath(filename).parent / location)
+            with contextlib.suppress(Exception):  # loading names the file that is missing
+                hub.hf_hub_download(repository, sibling, revision=revision)
+    return source
+
+
+def _external_locations(source: ModelSource) -> list[str]:
+    """The weight files that a model names, found without parsing it."""
+    locations = set()
+    with source.open() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        for entry in _LOCATION_ENTRY.finditer(content):
+            length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(entry[1]))
+            locations.add(content[entry.end() : entry.end() + length].decode(errors="replace"))
+    return sorted(locations)
+
+
+def describe_other_format(head: bytes) -> str | None:
+    """What a file that starts like this is, and what to do about it, if it is a known mistake."""
+    return next((meaning for pattern, meaning in _OTHER_FORMATS if re.match(pattern, head)), None)
+
+
+def _refuse_other_formats(head: bytes, label: str) -> None:
+    if not head:
+        raise ClinferError(f"The model '{label}' is empty. Download or export it again.")
+    # A model opens with its IR version, and a producer's name may follow where the signatures below look.
+    opens_like_onnx = head[0] == 0x08 and head[4:8] != bytes(4)
+    if not opens_like_onnx and (meaning := describe_other_format(head)):
+        raise ClinferError(f"'{label}' is not an ONNX model: it is {meaning}.")
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _hash_file(stream: BinaryIO) -> str:
+    descriptor = stream.fileno()
+    return _hash_chunks(os.fstat(descriptor).st_size, lambda start: os.pread(descriptor, _HASH_CHUNK, start))
+
+
+def _hash_chunks(size: int, chunk_at: Callable[[int], bytes | memoryview]) -> str:
+    """SHA-256 of the chunks' SHA-256s: hashing is most of a warm start, and this form uses every core."""
+
+    def hash_chunk(start: int) -> bytes:
+        return hashlib.sha256(chunk_at(start)).digest()
+
+    starts = range(0, size, _HASH_CHUNK)
+    if len(starts) <= 1:
+        return hashlib.sha256(hash_chunk(0)).hexdigest()
+    with ThreadPoolExecutor(min(_HASH_THREADS, os.cpu_count() or 1)) as pool:
+        return hashlib.sha256(b"".join(pool.map(hash_chunk, starts))).hexdigest()
