@@ -18,6 +18,7 @@ class Capabilities:
     vector_registers: int = 16
     cache_bytes: int = 1 << 20  # the largest cache that a CPU core has to itself
     shares_host_memory: bool = False
+    wraps_host_pointers: bool = False  # USE_HOST_PTR shares an array with no copy, reliably
     has_half: bool = False
     has_double: bool = False
     has_int64: bool = True
@@ -26,6 +27,7 @@ class Capabilities:
     has_prefetch: bool = False  # the compiler has __builtin_prefetch
     fast_local_memory: bool = True  # false where local memory is only cached global memory
     flush_every: int = 0  # launches between flushes; 0 leaves it to the driver
+    slow_stride: int = 0  # rows a multiple of this many elements apart thrash the cache; 0 if none do
     ptx: bool = False  # inline PTX builds: warp shuffles and fences
     tensor_cores: bool = False  # mma.sync, ldmatrix and cp.async
     warpgroup_mma: bool = False  # wgmma, through PTX reloaded for the exact architecture

@@ -1,0 +1,62 @@
+"""The one context, queue and lock that all models on a device share."""
+
+import os
+import threading
+import weakref
+from dataclasses import dataclass, field
+
+import pyopencl
+
+from clinfer.device import host, loading
+from clinfer.device.discovery import Device
+from clinfer.device.quirks import quirks_of
+from clinfer.errors import ClinferError
+
+_MAX_BUILD_THREADS = 16  # each holds a compiler of its own
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    cl: pyopencl.Context
+    queue: pyopencl.CommandQueue  # in order
+    handle: pyopencl.Device
+    identity: str  # equal where a program's binary can be reused
+    build_threads: int
+    lock: threading.RLock = field(default_factory=threading.RLock)  # covers binding and enqueueing
+
+    # Raises in a forked child, where the driver would hang. Call it before taking the lock.
+    check_process = staticmethod(loading.check_process)
+
+
+_lock = threading.Lock()
+_ours: dict[tuple[str, int, int], Context] = {}
+_callers: weakref.WeakValueDictionary[int, Context] = weakref.WeakValueDictionary()
+
+
+def open_context(device: Device) -> Context:
+    loading.note_driver_in_use()
+    with _lock:
+        if (queue := device.callers_queue) is not None:
+            return _callers.setdefault(queue.int_ptr, _around(queue, device))
+        place = (os.path.realpath(device.library), device.listing.platform_index, device.listing.device_index)
+        if place not in _ours:
+            _ours[place] = _create(device)
+        return _ours[place]
+
+
+def _around(queue: pyopencl.CommandQueue, device: Device) -> Context:
+    alone = any(quirk.builds_alone for quirk in quirks_of(device.listing))
+    threads = 1 if alone else min(host.usable_cores(), _MAX_BUILD_THREADS)
+    return Context(queue.context, queue, queue.device, device.identity, threads)
+
+
+def _create(device: Device) -> Context:
+    try:
+        handle = device.handle
+        context = pyopencl.Context([handle])
+        return _around(pyopencl.CommandQueue(context, handle), device)
+    except pyopencl.Error as error:
+        raise ClinferError(
+            f"Can't open {device.name}: {error}. Another program may hold all its memory; "
+            "`clinfer doctor` checks the driver."
+        ) from error

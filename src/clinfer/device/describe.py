@@ -1,0 +1,63 @@
+"""From what a driver lists, what its probes showed and the quirk table, to a record and a rank."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from clinfer.device import host
+from clinfer.device.capabilities import Capabilities
+from clinfer.device.probe.listing import Listing
+from clinfer.device.quirks import quirks_of
+
+KINDS = ("gpu", "accelerator", "cpu")  # best first
+
+
+def kind_of(listing: Listing) -> str:
+    return next((quirk.kind for quirk in quirks_of(listing) if quirk.kind), listing.kind)
+
+
+def rank_of(listing: Listing) -> tuple[int, ...]:
+    """Lower is better: by kind, then a GPU with its own memory, the better driver, the more arithmetic."""
+    kind = kind_of(listing)
+    preference = sum(quirk.preference for quirk in quirks_of(listing))
+    integrated = kind == "cpu" or listing.shares_host_memory
+    return KINDS.index(kind), integrated, -preference, -listing.compute_units * listing.clock_mhz
+
+
+def capabilities_of(listing: Listing, features: Mapping[str, Any]) -> Capabilities:
+    on_cpu = kind_of(listing) == "cpu"
+    record = Capabilities(
+        family="cpu" if on_cpu else "gpu",
+        compute_units=listing.compute_units,
+        memory_bytes=listing.memory_bytes,
+        max_allocation=listing.max_allocation,
+        local_memory=listing.local_memory,
+        max_work_group=listing.max_work_group,
+        shares_host_memory=listing.shares_host_memory,
+        wraps_host_pointers=listing.shares_host_memory,
+        has_double=listing.has("cl_khr_fp64"),
+        has_int64=listing.profile != "EMBEDDED_PROFILE" or listing.has("cles_khr_int64"),
+        has_command_buffers=listing.has("cl_khr_command_buffer"),
+        fast_local_memory=listing.dedicated_local_memory and not on_cpu,
+    )
+    record = replace(_with_host_cpu(record, listing) if on_cpu else record, **features)
+    for quirk in quirks_of(listing):
+        capped: dict[str, Any] = {name: min(getattr(record, name), cap) for name, cap in quirk.caps.items()}
+        record = replace(record, **quirk.sets, **capped)
+    return record
+
+
+def _with_host_cpu(record: Capabilities, listing: Listing) -> Capabilities:
+    width = host.vector_width()
+    if listing.native_float_width >= 4:  # a runtime may be built, or told, to use narrower registers
+        width = min(width, listing.native_float_width)
+    memory = min(record.memory_bytes, host.memory_bytes())
+    return replace(
+        record,
+        compute_units=min(record.compute_units, host.usable_cores()),
+        memory_bytes=memory,
+        max_allocation=min(record.max_allocation, memory),
+        vector_width=width,
+        vector_registers=host.vector_registers(width),
+        cache_bytes=host.core_cache_bytes() or record.cache_bytes,
+    )

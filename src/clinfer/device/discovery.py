@@ -1,0 +1,188 @@
+"""The working devices of this machine, and the choice among them."""
+
+from __future__ import annotations
+
+import json
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from clinfer.device import CALLER_USES_PYOPENCL, cache, host, loading
+from clinfer.device.capabilities import Capabilities
+from clinfer.device.describe import KINDS, capabilities_of, kind_of, rank_of
+from clinfer.device.drivers import Driver
+from clinfer.device.probe.listing import Listing
+from clinfer.device.probe.survey import COMPILER_VARIABLES, Listed, Survey, Tried, variables
+from clinfer.device.records import within
+from clinfer.errors import ClinferError, ClinferWarning
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+Candidate = tuple[Driver, Listing]
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device on which a test kernel built and gave the right answer."""
+
+    name: str
+    kind: str  # "gpu", "cpu" or "accelerator"
+    platform: str
+    driver: str
+    capabilities: Capabilities = field(repr=False)
+    library: str = field(repr=False)
+    listing: Listing = field(repr=False)
+    identity: str = field(repr=False)  # equal where a program's binary can be reused
+    callers_queue: cl.CommandQueue | None = field(default=None, repr=False)
+
+    @property
+    def handle(self) -> cl.Device:
+        """The pyopencl device. Asking for it loads the driver."""
+        if self.callers_queue is not None:
+            return self.callers_queue.device
+        listed = Survey().list_drivers() if CALLER_USES_PYOPENCL else []
+        others = [entry.driver.library for entry in listed if entry.listings]
+        return loading.load_device(self.library, self.listing, others)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the device, its driver and its capability record."""
+        return cache.cache_key(self.identity, repr(self.capabilities))
+
+    def restricted(self, capabilities: Capabilities) -> Device:
+        """The same hardware and context under a smaller record. It gains nothing that the hardware lacks."""
+        return replace(self, capabilities=within(self.capabilities, capabilities))
+
+    @staticmethod
+    def from_queue(queue: cl.CommandQueue) -> Device:
+        """The queue's device, for models that are to use the caller's own context and queue."""
+        import pyopencl as cl
+
+        if not isinstance(queue, cl.CommandQueue):
+            raise ClinferError(f"Expected a pyopencl.CommandQueue, not {type(queue).__name__}.")
+        loading.note_driver_in_use()
+        if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+            raise ClinferError("The queue runs commands out of order. Hand in an in-order queue.")
+        handle = queue.device
+        wanted = (handle.platform.name.strip(), handle.name.strip(), handle.driver_version.strip())
+        found = _best(lambda listing: (listing.platform, listing.name, listing.driver) == wanted)
+        if found is None:
+            raise ClinferError(
+                f"The queue's device, {wanted[1]}, is not among the working devices. Run `clinfer doctor`, "
+                "or name its driver's library in CLINFER_DRIVERS."
+            )
+        return replace(found, callers_queue=queue)
+
+
+def devices() -> list[Device]:
+    """The working devices, best first. No driver is loaded into this process."""
+    survey = Survey()
+    return _working(survey, candidates(survey.list_drivers()))
+
+
+def select_device(spec: Device | str | int | None = "auto") -> Device:
+    """A device by "auto", a kind, an index into `devices()`, or part of a device or platform name."""
+    if isinstance(spec, Device):
+        return spec
+    if isinstance(spec, bool) or not (spec is None or isinstance(spec, str | numbers.Integral)):
+        raise ClinferError(
+            f"device must be 'auto', 'gpu', 'cpu', an index, a name or a Device, not {spec!r}."
+        )
+    text = "auto" if spec is None else str(spec).strip()
+    asked = f"device {text!r}"
+    if text.lower() == "auto" and (chosen := os.environ.get("CLINFER_DEVICE", "").strip()):
+        text, asked = chosen, f"CLINFER_DEVICE={chosen}"
+    wanted = text.lower()
+    if wanted.removeprefix("-").isdecimal():
+        found = dict(enumerate(devices())).get(int(wanted[:20]))
+    else:
+        found = _best(lambda listing: _matches(listing, wanted)) if wanted else None
+    if found is None:
+        raise _no_such_device(asked)
+    if wanted == "auto" and found.kind == "cpu":
+        warnings.warn(
+            f"No working GPU was found, so this runs on the CPU ({found.name}, {found.platform}). "
+            "`clinfer doctor` says why; choosing the device 'cpu' silences this.",
+            ClinferWarning,
+            stacklevel=3,
+        )
+    return found
+
+
+def avoid_variants(device: Device, variants: Iterable[str]) -> None:
+    """Remember which kernel variants give wrong answers on this device and driver, replacing earlier ones."""
+    record = {"version": 1, "variants": sorted(set(variants))}
+    cache.write(cache.KEPT_KIND, cache.cache_key("avoided", device.identity), [json.dumps(record).encode()])
+
+
+def candidates(listed: Sequence[Listed]) -> list[Candidate]:
+    """Every listed device once, best first. Two copies of one driver list the same devices."""
+    unique: dict[tuple, Candidate] = {}
+    for entry in listed:
+        for found in entry.listings:
+            same = (found.platform, found.name, found.driver, found.uuid, found.device_index)
+            unique.setdefault(same, (entry.driver, found))
+    return sorted(unique.values(), key=lambda candidate: rank_of(candidate[1]))
+
+
+def make_device(driver: Driver, listing: Listing, tried: Tried) -> Device:
+    kind = kind_of(listing)
+    # No path or date: a like device on another machine must have the same identity.
+    identity = cache.cache_key(
+        repr((listing.platform, listing.platform_version, listing.name, listing.driver)),
+        str(os.path.getsize(driver.library)) if os.path.isfile(driver.library) else "",
+        repr(host.instruction_sets()) if kind == "cpu" else "",
+        variables(COMPILER_VARIABLES),
+    )
+    capabilities = capabilities_of(listing, tried.features)
+    if avoided := cache.read(cache.KEPT_KIND, cache.cache_key("avoided", identity)):
+        capabilities = replace(capabilities, avoided_variants=tuple(json.loads(bytes(avoided))["variants"]))
+    return Device(
+        listing.name, kind, listing.platform, listing.driver, capabilities, driver.library, listing, identity
+    )
+
+
+def _working(survey: Survey, chosen: Sequence[Candidate]) -> list[Device]:
+    outcomes = zip(chosen, survey.try_devices(chosen), strict=True)
+    return [make_device(*candidate, tried) for candidate, tried in outcomes if tried.failure is None]
+
+
+def _best(wanted: Callable[[Listing], bool], *, fresh: bool = False) -> Device | None:
+    """Try the wanted devices in turn, so that no time goes on those that rank lower."""
+    survey = Survey(fresh=fresh)
+    for candidate in candidates(survey.list_drivers()):
+        if wanted(candidate[1]) and (working := _working(survey, [candidate])):
+            return working[0]
+    return _best(wanted, fresh=True) if survey.recalled else None
+
+
+def _matches(listing: Listing, wanted: str) -> bool:
+    if wanted in ("auto", *KINDS):
+        return wanted in ("auto", kind_of(listing))
+    short_name = "pocl" if listing.platform == "Portable Computing Language" else ""
+    return any(wanted in name.lower() for name in (listing.name, listing.platform, short_name))
+
+
+def cpu_runtime_advice() -> str:
+    pocl = "install PoCL (Debian and Ubuntu: pocl-opencl-icd; Fedora, Arch and Alpine: pocl)"
+    return f"run pip install 'clinfer[cpu]', or {pocl}" if os.uname().machine == "x86_64" else pocl
+
+
+def _no_such_device(asked: str) -> ClinferError:
+    working = devices()
+    if not working:
+        return ClinferError(
+            f"No working OpenCL device was found. To use the CPU, {cpu_runtime_advice()}. "
+            "`clinfer doctor` says what a GPU needs."
+        )
+    choices = "; ".join(
+        f"{index}: {device.name} ({device.kind}, {device.platform})" for index, device in enumerate(working)
+    )
+    return ClinferError(
+        f"No working device matches {asked}. Choose from {choices}. `clinfer doctor` says why one is missing."
+    )

@@ -1,0 +1,53 @@
+"""Facts about this machine that OpenCL doesn't report, or reports wrongly."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+
+def read_text(path: str | Path) -> str:
+    """A small system file's text, or nothing if it can't be read."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read(1 << 16).strip()
+    except OSError:
+        return ""
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """The CPU's features that change generated code. Virtual machines give unlike CPUs one name."""
+    match = re.search(r"^(?:flags|Features)\s*:(.*)$", read_text("/proc/cpuinfo"), re.MULTILINE)
+    wanted = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "asimd", "neon", "sve", "fphp", "bf16")
+    return tuple(sorted(flag for flag in match[1].split() if flag.startswith(wanted))) if match else ()
+
+
+def vector_width() -> int:
+    """Floats in the CPU's widest register."""
+    features = instruction_sets()
+    return 16 if "avx512f" in features else 8 if "avx" in features else 4
+
+
+def vector_registers(width: int) -> int:
+    return 32 if width == 16 or os.uname().machine in ("aarch64", "arm64") else 16
+
+
+def core_cache_bytes() -> int | None:
+    """The size of the second-level cache."""
+    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        size = re.fullmatch(r"(\d+)([KM])", read_text(cache / "size"))
+        if size and read_text(cache / "level") == "2":
+            return int(size[1]) << (10 if size[2] == "K" else 20)
+    return None
+
+
+def memory_bytes() -> int:
+    """The memory of the machine, or of the container if that is less."""
+    limits = map(read_text, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])

@@ -1,0 +1,101 @@
+"""Load one driver into this process and hand its device to pyopencl.
+
+The first OpenCL call makes the loader load every registered driver, broken ones too. So that call is made
+here, with the loader told only of drivers that passed their probes. A driver wanted later is loaded beside
+the loader, which passes calls on through each object's own dispatch table.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from clinfer.device.probe.listing import Listing
+from clinfer.device.probe.vendor import Platform, load_platforms
+from clinfer.errors import ClinferError
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+_lock = threading.Lock()
+_driver_in_use = False
+_forked_from_a_user = False
+
+
+def _after_fork() -> None:
+    global _lock, _forked_from_a_user
+    _lock = threading.Lock()
+    _forked_from_a_user = _driver_in_use
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def check_process() -> None:
+    if _forked_from_a_user:
+        raise ClinferError(
+            "This process was forked from one that had already opened an OpenCL device, and drivers don't "
+            "survive a fork. Open models only after forking, or start workers with "
+            "multiprocessing.get_context('spawn')."
+        )
+
+
+def note_driver_in_use() -> None:
+    global _driver_in_use
+    check_process()
+    _driver_in_use = True
+
+
+def load_device(library: str, listing: Listing, also_register: Sequence[str] = ()) -> cl.Device:
+    import pyopencl as cl
+
+    note_driver_in_use()
+    settings = {
+        "OCL_ICD_VENDORS": library,
+        "OCL_ICD_FILENAMES": ":".join(other for other in also_register if other != library) or None,
+        "PYOPENCL_HOME": os.devnull,
+    }
+    with _lock:
+        try:
+            # Before the settings change, since the library may itself be a loader.
+            platform = Platform(load_platforms(library)[listing.platform_index])
+            with _environment(settings), contextlib.suppress(cl.Error):
+                cl.get_platforms()
+            platform.join_loader(library)
+            address = platform.devices()[listing.device_index].value
+        except (OSError, IndexError) as error:
+            raise _vanished(library, listing, error) from error
+    device = cl.Device.from_int_ptr(address or 0)
+    if device.name.strip() != listing.name:
+        raise _vanished(library, listing, IndexError())
+    return device
+
+
+def _vanished(library: str, listing: Listing, error: Exception) -> ClinferError:
+    cause = str(error) if isinstance(error, OSError) else "its driver no longer lists it"
+    return ClinferError(
+        f"Can't open {listing.name} through {library}: {cause}. A package imported earlier may have loaded "
+        "an older copy of a library that the driver needs (openvino's libtbb does this): open the model before "
+        "importing it. If the hardware has changed, run `clinfer doctor`."
+    )
+
+
+@contextlib.contextmanager
+def _environment(settings: Mapping[str, str | None]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    _set_variables(settings)
+    try:
+        yield
+    finally:
+        _set_variables(before)
+
+
+def _set_variables(settings: Mapping[str, str | None]) -> None:
+    for name, value in settings.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

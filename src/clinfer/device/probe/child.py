@@ -1,0 +1,81 @@
+"""The probing process. It reports each step as a line of JSON, so a crash loses only the step it was in."""
+
+import ctypes
+import importlib
+import json
+import os
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from clinfer.device.probe.listing import read_listing
+from clinfer.device.probe.trials import Trial, basic_trial, feature_trials
+from clinfer.device.probe.vendor import DriverError, Platform, Workbench, load_platforms
+
+Report = dict[str, object]
+
+
+def list_devices(*libraries: str) -> Iterator[Report]:
+    """List the last library's devices, with the others loaded beside it."""
+    for library in libraries:
+        try:
+            platforms = [Platform(address) for address in load_platforms(library)]
+        except OSError as error:
+            yield {"failure": "load", "detail": str(error)}
+            return
+        listings = [
+            asdict(read_listing(platform, device, platform_index, device_index))
+            for platform_index, platform in enumerate(platforms)
+            for device_index, device in enumerate(platform.devices())
+        ]
+    yield {"listings": listings}
+
+
+def try_device(library: str, platform_index: str, device_index: str) -> Iterator[Report]:
+    stage = "context"
+    try:
+        platform = Platform(load_platforms(library)[int(platform_index)])
+        device = platform.devices()[int(device_index)]
+        bench = Workbench(platform, device)
+        trial = basic_trial()
+        stage = "build"
+        kernel = bench.build(trial.source)
+        stage = "run"
+        if not _is_right(bench, kernel, trial):
+            raise DriverError("a test kernel gave the wrong answer")
+    except (DriverError, OSError, IndexError) as error:
+        yield {"failure": stage, "detail": str(error)}
+        return
+    yield {"works": True}
+    found = set()
+    for trial in feature_trials(read_listing(platform, device, 0, 0)):
+        if trial.feature in found:
+            continue
+        try:
+            kernel = bench.build(trial.source, exact_architecture=trial.exact_architecture)
+            if not _is_right(bench, kernel, trial):
+                raise DriverError("wrong answer")
+        except DriverError as error:
+            yield {f"refused.{trial.feature}": str(error)[:400]}
+        else:
+            found.add(trial.feature)
+            yield {f"feature.{trial.feature}": trial.value}
+
+
+def _is_right(bench: Workbench, kernel: ctypes.c_void_p, trial: Trial) -> bool:
+    buffers = (*trial.inputs, b"\xff" * len(trial.expected))
+    return bench.run(kernel, buffers, trial.items, trial.group) == trial.expected
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.alarm(int(sys.argv[1]))  # ends a hung child whose parent was killed
+    reports = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # drivers print to standard output
+    module, _, function = sys.argv[2].partition(":")
+    for report in getattr(importlib.import_module(module), function)(*sys.argv[3:]):
+        print(json.dumps(report), file=reports, flush=True)
+    print(json.dumps({"finished": True}), file=reports, flush=True)
+    os._exit(0)  # some drivers hang or crash while they unload

@@ -1,0 +1,120 @@
+"""Run a probe in a child process with a time limit."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from clinfer.device.host import read_text
+from clinfer.errors import ClinferError
+
+Report = dict[str, Any]
+
+DEFAULT_TIME_LIMIT_S = 15.0
+_BUSY_MACHINE_FACTOR = 10
+_START = (
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); from clinfer.device.probe.child import main; main()"
+)
+
+
+def time_limit(default: float = DEFAULT_TIME_LIMIT_S) -> float:
+    text = os.environ.get("CLINFER_PROBE_TIMEOUT")
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(text or default)) <= 3600:
+            return seconds
+    raise ClinferError(f"CLINFER_PROBE_TIMEOUT is {text!r}. Give a number of seconds, at most 3600.")
+
+
+def run_probes(
+    task: Callable[..., Iterator[Report]], calls: Sequence[Sequence[object]], seconds: float
+) -> list[Report]:
+    """Run task(*arguments) for each call, all at once and each in its own process.
+
+    Each result is the union of what the task yielded. One that didn't finish has "failure" ("crash" or
+    "hang") and "detail".
+    """
+    with contextlib.ExitStack() as running:
+        probes = [running.enter_context(_Probe(task, arguments, seconds)) for arguments in calls]
+        return [probe.result() for probe in probes]
+
+
+class _Probe(contextlib.AbstractContextManager["_Probe"]):
+    def __init__(self, task: Callable[..., object], arguments: Sequence[object], seconds: float) -> None:
+        self._seconds = seconds
+        self._started = time.monotonic()
+        package_folder = str(Path(__file__).parents[3])
+        last_resort = str(int(seconds * _BUSY_MACHINE_FACTOR) + 5)
+        command = [sys.executable, "-P", "-c", _START, package_folder, last_resort]
+        try:
+            self._process = subprocess.Popen(
+                [*command, f"{task.__module__}:{task.__name__}", *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                # Oclgrind would start the parent's log afresh.
+                env={name: value for name, value in os.environ.items() if name != "OCLGRIND_LOG"},
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ClinferError(
+                f"Can't start {sys.executable!r} to try the OpenCL drivers: {error}"
+            ) from error
+        self._reports, self._printed = bytearray(), bytearray()
+        self._readers = [
+            threading.Thread(target=_keep_tail, args=pair, daemon=True)
+            for pair in ((self._process.stdout, self._reports), (self._process.stderr, self._printed))
+        ]
+        for reader in self._readers:
+            reader.start()
+
+    def result(self) -> Report:
+        while (hung := self._readers[0].is_alive()) and not self._overdue():
+            self._readers[0].join(0.05)
+        self._stop()
+        report: Report = {}
+        for line in self._reports.splitlines():
+            with contextlib.suppress(ValueError, TypeError):
+                report.update(json.loads(line))
+        if report.get("finished"):
+            return report
+        status = self._process.returncode or 0
+        ending = (signal.strsignal(-status) or "a signal") if status < 0 else f"exit status {status}"
+        detail = f"no answer in {self._seconds:g} s" if hung else f"the process ended ({ending})"
+        printed = self._printed.decode(errors="replace").strip()[-400:]
+        return report | {"failure": "hang" if hung else "crash", "detail": f"{detail}: {printed}".strip(": ")}
+
+    def _overdue(self) -> bool:
+        """Time spent waiting for a core doesn't count: a busy machine is not a hung driver."""
+        elapsed = time.monotonic() - self._started
+        if elapsed < self._seconds:
+            return False
+        statistics = read_text(f"/proc/{self._process.pid}/schedstat").split()
+        waiting = int(statistics[1]) / 1e9 if len(statistics) > 1 else 0
+        return elapsed - waiting > self._seconds or elapsed > self._seconds * _BUSY_MACHINE_FACTOR
+
+    def _stop(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            # A process stuck inside a kernel driver can't be reaped.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+            for reader in self._readers:
+                reader.join(1)
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+
+
+def _keep_tail(stream: Any, kept: bytearray) -> None:
+    with stream:
+        while data := stream.read1():
+            kept += data
+            del kept[: -(1 << 20)]

@@ -1,0 +1,130 @@
+"""Which devices each driver lists and which of them work, remembered until the driver or machine changes."""
+
+import glob
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from clinfer.device import cache, host
+from clinfer.device.drivers import Driver, find_drivers, find_system_loader
+from clinfer.device.probe.listing import Listing
+
+# Variables through which drivers are told what to list and how to compile.
+COMPILER_VARIABLES = ("CL_CONFIG_", "POCL_", "OCLGRIND_BUILD", "AMD_OCL_", "HSA_OVERRIDE", "IGC_")
+_DRIVER_VARIABLES = (
+    *COMPILER_VARIABLES,
+    *("OCL", "OPENCL_", "RUSTICL_", "LP_", "MESA_", "GALLIUM_", "LD_LIBRARY_PATH", "LD_PRELOAD"),
+    *("CUDA_VISIBLE", "CUDA_DEVICE", "NVIDIA_VISIBLE", "ROCR_", "HSA_", "GPU_", "ZE_", "NEO"),
+)
+_DEVICE_NODES = ("/dev/dri/renderD*", "/dev/nvidia*", "/dev/kfd", "/dev/mali*", "/dev/kgsl*", "/dev/dxg")
+_RETRY_FAILURES_AFTER_S = 600
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: str  # load, context, build, run, crash or hang
+    detail: str
+
+
+@dataclass(frozen=True)
+class Listed:
+    driver: Driver
+    listings: tuple[Listing, ...]
+    failure: Failure | None
+
+
+@dataclass(frozen=True)
+class Tried:
+    failure: Failure | None
+    features: dict[str, int] = field(default_factory=dict)  # by field of Capabilities
+    refused: dict[str, str] = field(default_factory=dict)  # why a feature's trial failed
+
+
+def variables(prefixes: tuple[str, ...]) -> str:
+    ignored = ("OCLGRIND_LOG", "POCL_CACHE_DIR")
+    chosen = (item for item in os.environ.items() if item[0].startswith(prefixes) and item[0] not in ignored)
+    return repr(sorted(chosen))
+
+
+class Survey:
+    """One look at the machine. With `fresh`, nothing remembered is believed."""
+
+    def __init__(self, *, fresh: bool = False, seconds: float | None = None) -> None:
+        self._fresh, self._seconds = fresh, seconds
+        self.recalled = False  # whether any answer came from the cache
+        nodes = sorted(node for pattern in _DEVICE_NODES for node in glob.glob(pattern))
+        self._circumstances = cache.cache_key(
+            *(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))),
+            host.read_text("/proc/sys/kernel/random/boot_id"),  # hardware changes between boots
+            host.read_text("/proc/driver/nvidia/version"),
+            repr([(node, os.access(node, os.R_OK | os.W_OK)) for node in nodes]),
+            repr((host.usable_cores(), host.instruction_sets())),
+            variables(_DRIVER_VARIABLES),
+        )
+
+    def list_drivers(self) -> list[Listed]:
+        listed = self._list(find_drivers())
+        sound = not any(entry.failure and entry.failure.stage == "hang" for entry in listed)
+        known = {listing.platform for entry in listed for listing in entry.listings}
+        has_gpu = any(listing.kind == "gpu" for entry in listed for listing in entry.listings)
+        # The loader loads every driver again, so it is asked only when something may have been missed.
+        if sound and not has_gpu and (loader := find_system_loader()):
+            (seen,) = self._list([loader], beside=[entry.driver.identity for entry in listed])
+            others = tuple(listing for listing in seen.listings if listing.platform not in known)
+            if others:
+                listed.append(Listed(loader, others, None))
+        return listed
+
+    def try_devices(self, candidates: Sequence[tuple[Driver, Listing]]) -> list[Tried]:
+        calls = [(driver.library, found.platform_index, found.device_index) for driver, found in candidates]
+        subjects = [repr((driver.identity, listing)) for driver, listing in candidates]
+        return [
+            Tried(
+                None if report.get("works") else _failure(report),
+                dict(_with_prefix(report, "feature.")),
+                dict(_with_prefix(report, "refused.")),
+            )
+            for report in self._ask("try_device", calls, subjects)
+        ]
+
+    def _list(self, drivers: Sequence[Driver], beside: Sequence[str] = ()) -> list[Listed]:
+        calls = [(driver.library,) for driver in drivers]
+        subjects = [repr((driver.identity, beside)) for driver in drivers]
+        reports = self._ask("list_devices", calls, subjects)
+        return [
+            Listed(driver, tuple(Listing(**found) for found in report.get("listings", ())), _failure(report))
+            for driver, report in zip(drivers, reports, strict=True)
+        ]
+
+    def _ask(self, task: str, calls: Sequence[Sequence[object]], subjects: Sequence[str]) -> list[dict]:
+        keys = [cache.cache_key(self._circumstances, task, subject) for subject in subjects]
+        reports = [{} if self._fresh else _recall(key) for key in keys]
+        self.recalled |= any(reports)
+        if missing := [index for index, report in enumerate(reports) if not report]:
+            from clinfer.device.probe import child, process
+
+            seconds = self._seconds or process.time_limit()
+            answers = process.run_probes(getattr(child, task), [calls[index] for index in missing], seconds)
+            for index, answer in zip(missing, answers, strict=True):
+                reports[index] = answer
+                cache.write("probes", keys[index], [json.dumps(answer | {"time": time.time()}).encode()])
+        return reports
+
+
+def _recall(key: str) -> dict:
+    stored = cache.read("probes", key)
+    report = json.loads(bytes(stored)) if stored else {}
+    # A failure may pass: the GPU was full, or a missing library has been installed.
+    stale = "failure" in report and abs(time.time() - report["time"]) > _RETRY_FAILURES_AFTER_S
+    return {} if stale else report
+
+
+def _failure(report: dict) -> Failure | None:
+    return Failure(report["failure"], report["detail"]) if "failure" in report else None
+
+
+def _with_prefix(report: dict, prefix: str) -> Iterator[tuple]:
+    return ((name.removeprefix(prefix), value) for name, value in report.items() if name.startswith(prefix))

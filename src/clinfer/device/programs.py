@@ -1,0 +1,145 @@
+"""Build programs on all cores, and keep their binaries on disk."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+from clinfer.device import cache
+from clinfer.device.context import Context
+from clinfer.device.probe.vendor import BUILD_OPTIONS, for_exact_architecture
+from clinfer.errors import ClinferError
+
+_KIND = "programs"
+
+
+@dataclass(frozen=True)
+class Source:
+    """OpenCL C that holds one kernel.
+
+    With `exact_architecture`, inline PTX that starts with `//LATE ` is uncommented after compiling, and the
+    PTX is loaded again for the GPU's exact architecture (sm_90a), which source can't ask for.
+    """
+
+    text: str
+    exact_architecture: bool = False
+
+
+class BuildError(ClinferError):
+    """The driver refused a program."""
+
+
+def build_programs(
+    context: Context, sources: Sequence[Source], progress: Callable[[int, int], None] | None = None
+) -> tuple[list[cl.Program], int]:
+    """A program for each source, and how many were compiled from source.
+
+    `progress(done, total)` is called on this thread, and counts only those.
+    """
+    context.check_process()
+    distinct = list(dict.fromkeys(sources))
+    programs = _in_parallel(_from_cache, context, distinct)
+    # The longest go first, so that no core is left with one of them at the end.
+    missing = sorted(
+        (source for source in distinct if source not in programs), key=lambda source: -len(source.text)
+    )
+    programs |= _in_parallel(_compile, context, missing, progress)
+    return [programs[source] for source in sources], len(missing)
+
+
+def export_binaries(context: Context, sources: Sequence[Source]) -> list[bytes]:
+    """Binaries that a device with the same identity can load."""
+    binaries = {source: cache.read(_KIND, _key(context, source)) for source in sources}
+    missing = [source for source, binary in binaries.items() if not binary]
+    built = dict(zip(missing, build_programs(context, missing)[0], strict=True))
+    return [bytes(binaries[source] or _binary_of(context, built[source])) for source in sources]
+
+
+def import_binaries(context: Context, sources: Sequence[Source], binaries: Sequence[bytes]) -> None:
+    """Let `build_programs` use these exported binaries, even where the cache can't be written.
+
+    The caller must have checked that they come from a like device: a driver may crash on another's.
+    """
+    for source, binary in zip(sources, binaries, strict=True):
+        key = _key(context, source)
+        if cache.read(_KIND, key) is None:
+            _imported[key] = bytes(binary)
+
+
+_imported: dict[str, bytes] = {}  # each waits here until its program is built
+
+
+def _key(context: Context, source: Source) -> str:
+    return cache.cache_key(context.identity, BUILD_OPTIONS, str(source.exact_architecture), source.text)
+
+
+def _in_parallel(
+    make: Callable[[Context, Source], cl.Program | None],
+    context: Context,
+    sources: Sequence[Source],
+    progress: Callable[[int, int], None] | None = None,
+) -> dict[Source, cl.Program]:
+    """Even one build goes to another thread, which leaves this one free to take Ctrl-C."""
+    if progress and sources:
+        progress(0, len(sources))
+    pool = ThreadPoolExecutor(context.build_threads, "clinfer-build")
+    try:
+        futures = {pool.submit(make, context, source): source for source in sources}
+        programs = {}
+        for done, future in enumerate(as_completed(futures), 1):
+            if (program := future.result()) is not None:
+                programs[futures[future]] = program
+            if progress:
+                progress(done, len(sources))
+        return programs
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _from_cache(context: Context, source: Source) -> cl.Program | None:
+    key = _key(context, source)
+    binary = cache.read(_KIND, key) or _imported.get(key)
+    if not binary:
+        return None
+    try:
+        return _from_binary(context, bytes(binary))
+    except (BuildError, cl.Error):
+        return None
+
+
+def _compile(context: Context, source: Source) -> cl.Program:
+    try:
+        program = _built(context, cl._cl._Program(context.cl, source.text))
+        if source.exact_architecture:
+            binary = for_exact_architecture(_binary_of(context, program))
+            program = _from_binary(context, binary)
+        else:
+            program.all_kernels()  # Mali finishes compiling only now; a binary taken earlier loads slowly
+            binary = _binary_of(context, program)
+    except cl.Error as error:
+        raise BuildError(f"{context.handle.name.strip()} refused a kernel: {error}") from error
+    if binary:
+        cache.write(_KIND, _key(context, source), [binary])
+    return program
+
+
+def _from_binary(context: Context, binary: bytes) -> cl.Program:
+    return _built(context, cl._cl._Program(context.cl, [context.handle], [binary]))
+
+
+def _built(context: Context, program: "cl._cl._Program") -> cl.Program:
+    # Below Program.build, which adds a cache and options of its own, and warns about every build log.
+    try:
+        program._build(options=BUILD_OPTIONS, devices=[context.handle])
+    except cl.Error as error:
+        log = str(program.get_build_info(context.handle, cl.program_build_info.LOG)).strip()
+        raise BuildError(
+            f"{context.handle.name.strip()} could not build a kernel ({error}). "
+            f"`clinfer doctor` checks the driver. Its compiler said:\n{log[:4000]}"
+        ) from None
+    return cl.Program(program)
+
+
+def _binary_of(context: Context, program: cl.Program) -> bytes:
+    return bytes(program.binaries[program.devices.index(context.handle)])  # type: ignore[index, attr-defined]

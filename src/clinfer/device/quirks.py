@@ -1,0 +1,90 @@
+"""Every workaround for a device or driver, each with its reason. Nothing else looks at vendors' names."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from clinfer.device.probe.listing import Listing
+
+
+@dataclass(frozen=True)
+class Quirk:
+    pattern: str  # searched, ignoring case, in "platform | vendor | device name"
+    reason: str
+    only_kind: str = ""  # applies only to devices that are listed as this kind
+    sets: Mapping[str, Any] = field(default_factory=dict)  # fields of Capabilities
+    caps: Mapping[str, int] = field(default_factory=dict)  # upper bounds on fields of Capabilities
+    kind: str = ""  # what the device really is
+    preference: int = 0  # among devices of one kind, higher ranks first
+    builds_alone: bool = False  # two programs must not be built at once
+
+
+QUIRKS = (
+    Quirk(
+        r"^Intel\(R\) OpenCL \|",
+        "Intel's CPU runtime multiplies matrices about 1.6 times as fast as PoCL, on AMD's CPUs too.",
+        only_kind="cpu",
+        preference=1,
+    ),
+    Quirk(
+        r"llvmpipe|softpipe|SwiftShader|Microsoft Basic Render",
+        "A software renderer is no GPU, though like one it runs neighbouring work-items in vector lanes.",
+        kind="cpu",
+        sets={"family": "gpu", "fast_local_memory": False},
+        preference=-2,
+    ),
+    Quirk(
+        r"^Oclgrind|FPGA Emulation",
+        "A simulator is for finding faults, and is the last choice for running a model.",
+        kind="cpu",
+        preference=-3,
+    ),
+    Quirk(r"^Oclgrind", "Oclgrind crashes when two threads compile at once.", builds_alone=True),
+    Quirk(r"^Clover", "Mesa has dropped Clover, which miscompiles or aborts on many kernels.", preference=-2),
+    Quirk(
+        r"^rusticl|^Portable Computing Language",
+        "Where a GPU has two drivers, its vendor's is usually the faster.",
+        only_kind="gpu",
+        preference=-1,
+    ),
+    Quirk(
+        r"Mali|Immortalis",
+        "Mali's local memory is cached global memory, so staging tiles there only adds copies.",
+        sets={"fast_local_memory": False},
+    ),
+    Quirk(r"Mali|Immortalis", "Mali starts no work until the queue is flushed.", sets={"flush_every": 24}),
+    Quirk(
+        r"Mali|Immortalis",
+        "USE_HOST_PTR is unreliable on Mali: share memory by mapping an ALLOC_HOST_PTR buffer.",
+        sets={"wraps_host_pointers": False},
+    ),
+    Quirk(
+        r"Adreno|\| FD\d{3}",
+        "Adreno stalls on long unflushed queues, and may refuse one allocation above 900 MB.",
+        sets={"flush_every": 16, "wraps_host_pointers": False},
+        caps={"max_allocation": 896 << 20},
+    ),
+    Quirk(r"PowerVR", "PowerVR stalls unless it is flushed every few launches.", sets={"flush_every": 8}),
+    Quirk(
+        r"\| Intel",
+        "A watchdog resets an Intel GPU that is handed many seconds of work in one batch.",
+        only_kind="gpu",
+        sets={"flush_every": 64},
+    ),
+    Quirk(
+        r"\| (Advanced Micro Devices|AMD)",
+        "On AMD's GPUs, rows a multiple of 1,024 elements apart land in one cache channel.",
+        only_kind="gpu",
+        sets={"slow_stride": 1024},
+    ),
+)
+
+
+def quirks_of(listing: Listing) -> list[Quirk]:
+    label = f"{listing.platform} | {listing.vendor} | {listing.name}"
+    return [
+        quirk
+        for quirk in QUIRKS
+        if quirk.only_kind in ("", listing.kind) and re.search(quirk.pattern, label, re.IGNORECASE)
+    ]

@@ -1,0 +1,78 @@
+"""Devices for tests, and a cache that is not the user's."""
+
+import functools
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+
+import pytest
+
+from clinfer.device.discovery import devices, select_device
+from clinfer.device.records import RECORDS
+
+
+def pytest_configure(config):
+    # Before collection, and in the environment, so that child processes share it.
+    folder = os.environ.get("CLINFER_TEST_CACHE")
+    if not folder:
+        folder = tempfile.mkdtemp(prefix="clinfer-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["CLINFER_CACHE_DIR"] = folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("nvidia") and _nvidia() is None:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@functools.cache
+def _working():
+    return devices()
+
+
+def _first(wanted):
+    return next(filter(wanted, _working()), None)
+
+
+def _nvidia():
+    return _first(lambda device: device.listing.compute_capability)
+
+
+@pytest.fixture(scope="session")
+def cpu_device():
+    """The best CPU runtime."""
+    return select_device("cpu")
+
+
+@pytest.fixture(scope="session")
+def gpu_family_device(cpu_device):
+    """The CPU runtime under a desktop GPU's record."""
+    return cpu_device.restricted(RECORDS["generic-gpu"])
+
+
+@pytest.fixture(scope="session")
+def pocl_device():
+    found = _first(lambda device: device.platform == "Portable Computing Language" and device.kind == "cpu")
+    return found or pytest.skip("needs PoCL")
+
+
+@pytest.fixture(scope="session")
+def nvidia_device():
+    return _nvidia() or pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def portable_device(request):
+    """The portable GPU family: on a real GPU if there is one, with nothing that only its vendor has."""
+    gpu = _first(lambda device: device.kind == "gpu")
+    if gpu is None:
+        return request.getfixturevalue("gpu_family_device")
+    portable = replace(gpu.capabilities, ptx=False, tensor_cores=False, warpgroup_mma=False)
+    return gpu.restricted(replace(portable, local_memory=gpu.listing.local_memory))
+
+
+@pytest.fixture(scope="session", params=["cpu", "portable", pytest.param("nvidia", marks=pytest.mark.nvidia)])
+def device(request):
+    """Each kernel family in turn."""
+    return request.getfixturevalue(f"{request.param}_device")
