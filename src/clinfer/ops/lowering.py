@@ -1,0 +1,62 @@
+"""From a loaded model to primitives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir
+
+from clinfer.errors import ClinferError
+from clinfer.graph import value_info
+from clinfer.ir import sizes
+from clinfer.ir.sizes import Size
+from clinfer.ir.tensor import Input, Tensor, constant
+from clinfer.ir.trace import Program, tracing
+from clinfer.ops.registry import HOST
+from clinfer.ops.scope import Fixable, Scope
+
+
+@dataclass(frozen=True, eq=False)
+class InputSpec:
+    name: str
+    dtype: np.dtype  # `object`, with the shape (), for a value that stays on the host
+    shape: tuple[int | str, ...]  # a text names an open size
+    value: np.ndarray | None = None  # makes the input a constant
+
+
+def lower_model(
+    model: onnx_ir.Model,
+    inputs: Sequence[InputSpec],
+    *,
+    fallback: bool,
+    outputs: Sequence[str] | None = None,
+) -> Program:
+    """The model's outputs, or the named values of its main graph, in terms of its inputs.
+
+    Raises `NeedsInputs` or `NeedsSizes` if small inputs or open sizes must be fixed first.
+    """
+    names = dict.fromkeys(size for spec in inputs for size in spec.shape if isinstance(size, str))
+    symbols: dict[int | str, Size] = {name: sizes.symbol(name) for name in names}
+    tensors = [
+        Tensor([symbols.get(size, size) for size in spec.shape], spec.dtype, Input(spec.name))  # type: ignore[misc]
+        for spec in inputs
+    ]
+    declared = {value.name: value for value in model.graph.inputs}
+    scope = Scope(model.opset_imports, Fixable.among(tensors), fallback=fallback)
+    for spec, tensor in zip(inputs, tensors, strict=True):
+        scope.values[declared[spec.name]] = tensor if spec.value is None else constant(spec.value)
+        if tensor.dtype == HOST:
+            scope.host_types[tensor] = value_info(declared[spec.name]).type
+    wanted = list(model.graph.outputs) if outputs is None else _named_values(model.graph, outputs)
+    with tracing() as trace:
+        results = tuple(scope.packed(item) for item in scope.lower(model.graph, wanted))
+    return Program(tuple(tensors), results, trace)
+
+
+def _named_values(graph: onnx_ir.Graph, names: Sequence[str]) -> list[onnx_ir.Value]:
+    computed = (output for node in graph for output in node.outputs)
+    known = {value.name: value for value in (*graph.inputs, *graph.initializers.values(), *computed)}
+    missing = [name for name in names if not name or name not in known]
+    if missing:
+        raise ClinferError(f"The model's main graph has no value named {missing[0]!r}.")
+    return [known[name] for name in names]

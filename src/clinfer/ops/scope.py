@@ -1,0 +1,222 @@
+"""Lowering the nodes of one graph, and setting aside those that the device can't run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import onnx
+import onnx_ir
+
+from clinfer.errors import ClinferError, UnsupportedError
+from clinfer.graph import expand_function
+from clinfer.graph.limits import MAX_ELEMENTS, MAX_RANK
+from clinfer.ir import build, sizes
+from clinfer.ir.host import NeedsInputs
+from clinfer.ir.sizes import Atom, NeedsSizes
+from clinfer.ir.tensor import Input, Tensor, constant
+from clinfer.ir.trace import ShapeError, current_trace
+from clinfer.ops import schemas
+from clinfer.ops.fallback import Piece, describe_refusals, reads_of, type_proto
+from clinfer.ops.registry import HOST, Lowered, Node, Unsupported, find_operator
+
+# What an operator's arithmetic raises when a node breaks its schema in a way that nothing checks by name.
+_MALFORMED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
+
+
+class NodesRefused(UnsupportedError):
+    def __init__(self, reasons: Mapping[onnx_ir.Node, str]) -> None:
+        self.summary = describe_refusals(reasons)
+        super().__init__(
+            f"The model can't run wholly on the device: {self.summary}. "
+            'Open it with fallback="warn" to run those nodes on the host.'
+        )
+
+
+@dataclass(frozen=True)
+class Fixable:
+    """The inputs and sizes whose values the caller can fix, to lower the graph again."""
+
+    names: frozenset[str]
+    symbols: frozenset[Atom]
+
+    @classmethod
+    def among(cls, inputs: Sequence[Tensor]) -> Fixable:
+        small = [item.definition for item in inputs if item.is_small and item.dtype != HOST]
+        return cls(
+            frozenset(item.name for item in small if isinstance(item, Input)),
+            frozenset().union(*(item.symbols for item in inputs)),
+        )
+
+
+@dataclass
+class Scope:
+    opsets: Mapping[str, int]
+    fixable: Fixable
+    fallback: bool
+    values: dict[onnx_ir.Value, Lowered] = field(default_factory=dict)
+    host_types: dict[Tensor, onnx.TypeProto] = field(default_factory=dict)
+    caller: str = ""  # the function operator whose body this is
+
+    def get(self, value: onnx_ir.Value) -> Lowered:
+        if value not in self.values:
+            assert value.const_value is not None
+            self.values[value] = constant(value.const_value.numpy())
+        return self.values[value]
+
+    def has(self, value: onnx_ir.Value) -> bool:
+        return value in self.values or _is_numeric_constant(value)
+
+    def type_of(self, item: Lowered) -> onnx.TypeProto:
+        known = self.host_types.get(item) if isinstance(item, Tensor) else None
+        return type_proto(item) if known is None else known
+
+    def packed(self, item: Lowered) -> Tensor:
+        """A sequence as one host value."""
+        if isinstance(item, Tensor):
+            return item
+        (sequence,) = build.host_step("sequence", item, [((), HOST)], {})
+        self.host_types[sequence] = type_proto(item)
+        return sequence
+
+    def lower(self, graph: onnx_ir.Graph, wanted: Sequence[onnx_ir.Value] | None = None) -> list[Lowered]:
+        """Each round lowers all that it can before it hands the rest to the host, so pieces are few."""
+        wanted = list(graph.outputs) if wanted is None else wanted
+        kept = set(wanted)
+        pending = list(graph)
+        refused: dict[onnx_ir.Node, str] = {}
+        while True:
+            piece = Piece(self)
+            pending = [node for node in pending if not self._place(node, piece, kept)]
+            if not pending:
+                piece.add_constants([value for value in wanted if not self.has(value)])
+            refused.update(piece.reasons)
+            if refused and not self.fallback:
+                later = {node: reason for node in pending if (reason := self._why_unknown(node))}
+                raise NodesRefused(refused | later)
+            if not piece.reasons:
+                return [self.get(value) for value in wanted]
+            with _blaming(next(iter(piece.reasons)), self.caller):
+                piece.close(kept)
+
+    def _place(self, node: onnx_ir.Node, piece: Piece, kept: set[onnx_ir.Value]) -> bool:
+        """Lower the node or add it to the piece. False if it must wait for the piece's results."""
+        awaited = [value for value in reads_of(node) if not self.has(value)]
+        if any(value.const_value is None and value not in piece.types for value in awaited):
+            return False
+        reason = self._why_unknown(node) if awaited else self._attempt(node, kept)
+        if awaited and not reason:
+            if not any(value.const_value is not None or piece.stays_on_host(value) for value in awaited):
+                return False
+            reason = "it reads a value that stays on the host"
+        if reason:
+            piece.add(node, reason)
+        return True
+
+    def _why_unknown(self, node: onnx_ir.Node) -> str:
+        opset = self.opsets.get(node.domain, 1)
+        if find_operator(node.domain, node.op_type, opset) or schemas.has_body(node, opset):
+            return ""
+        return "clinfer has no kernel for this operator"
+
+    def _attempt(self, node: onnx_ir.Node, kept: set[onnx_ir.Value]) -> str:
+        """Lower the node, or say why not."""
+        trace = current_trace()
+        records: list[dict] = [trace.guards, trace.origins, trace.read_sizes]
+        lengths = [len(record) for record in records]
+        try:
+            with _blaming(node, self.caller):
+                self._lower_node(node, kept)
+            return ""
+        except Unsupported as refusal:
+            reason = str(refusal)
+        except NeedsInputs as need:
+            if need.names and need.names <= self.fixable.names:
+                raise
+            reason = "its axes or settings are computed from data"
+        except NeedsSizes as need:
+            if need.symbols & self.fixable.symbols:
+                raise NeedsSizes(need.symbols & self.fixable.symbols) from None
+            reason = "it needs a size that depends on data to be known beforehand"
+        for record, length in zip(records, lengths, strict=True):
+            while len(record) > length:
+                record.popitem()
+        return reason
+
+    def _lower_node(self, node: onnx_ir.Node, kept: set[onnx_ir.Value]) -> None:
+        opset = self.opsets.get(node.domain, 1)
+        inputs = [None if value is None else self.get(value) for value in node.inputs]
+        if any(isinstance(item, Tensor) and item.dtype.kind == "c" for item in inputs):
+            raise Unsupported("the device has no complex type")
+        if not self.caller:
+            schemas.check_node(node, opset, inputs)
+        wanted = tuple(bool(value.uses()) or value in kept for value in node.outputs)
+        meaning = find_operator(node.domain, node.op_type, opset)
+        try:
+            if meaning is None:
+                raise Unsupported("clinfer has no kernel for this operator")
+            results = meaning(inputs, Node(node.name or "", opset, wanted, self, node))
+        except Unsupported:
+            types = [None if item is None else self.type_of(item) for item in inputs]
+            body = expand_function(node, self.opsets, types)
+            if body is None:
+                raise
+            results = self._lower_body(node, body, inputs)
+        results += [None] * (len(wanted) - len(results))
+        for number, (value, result) in enumerate(zip(node.outputs, results, strict=False)):
+            if result is not None:
+                _check_size(result)
+                self.values[value] = result
+            elif wanted[number]:
+                raise Unsupported(f"clinfer does not compute its output {number}")
+
+    def _lower_body(
+        self, node: onnx_ir.Node, body: onnx_ir.Graph, inputs: Sequence[Lowered | None]
+    ) -> list[Lowered | None]:
+        given = {value: item for value, item in zip(body.inputs, inputs, strict=False) if item is not None}
+        caller = self.caller or node.name or ""
+        inner = replace(self, opsets=body.opset_imports, fallback=False, values=self.values, caller=caller)
+        self.values.update(given)
+        try:
+            results = iter(inner.lower(body))
+        except NodesRefused as refusal:
+            raise Unsupported(f"in its definition, {refusal.summary}") from None
+        return [next(results) if value.name else None for value in node.outputs]
+
+
+@contextmanager
+def _blaming(node: onnx_ir.Node, caller: str) -> Iterator[None]:
+    """Tensors, guards and errors made inside are put down to this node, or to the one that it defines."""
+    if caller:
+        yield
+        return
+    trace = current_trace()
+    outer, trace.node = trace.node, node.name or ""
+    try:
+        yield
+    except ShapeError as error:
+        raise ClinferError(
+            f"Node {node.name!r} ({node.op_type}) can't run: {error}. Check the inputs' shapes and the model."
+        ) from error
+    except _MALFORMED as error:
+        raise ClinferError(
+            f"Node {node.name!r} ({node.op_type}) has inputs or attributes that don't fit its operator "
+            f"({type(error).__name__}: {error}). Check the model with onnx.checker."
+        ) from error
+    finally:
+        trace.node = outer
+
+
+def _is_numeric_constant(value: onnx_ir.Value) -> bool:
+    return value.const_value is not None and value.const_value.dtype != onnx_ir.DataType.STRING
+
+
+def _check_size(result: Lowered) -> None:
+    for tensor in result if isinstance(result, list) else [result]:
+        fixed = sizes.product(size or 1 for size in tensor.shape if isinstance(size, int))
+        if tensor.rank > MAX_RANK or fixed > MAX_ELEMENTS:
+            raise ShapeError(
+                f"its result, of shape {list(tensor.shape)}, is past clinfer's limit of "
+                f"{MAX_RANK} axes and {MAX_ELEMENTS:,} elements"
+            )
