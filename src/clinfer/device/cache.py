@@ -1,7 +1,7 @@
 """The disk cache: checksummed files, written atomically, evicted least recently used first.
 
 An entry is its payload followed by a trailer, so a mapped payload starts on a page boundary.
-The cache is only ever a short cut: no fault of the disk reaches the caller.
+The cache is only ever a short cut: no fault of the disk fails a read or a write.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from clinfer.errors import ClinferError
 
@@ -105,13 +106,24 @@ def write(kind: str, key: str, chunks: Iterable[bytes | memoryview]) -> None:
     _keep_under(limit, path, size + _TRAILER.size)
 
 
-def entries() -> list[Entry]:
-    return list(_scan(cache_dir()))
+def usage() -> dict[str, Any]:
+    """Where the cache is, its limit, and what it holds of each kind."""
+    kinds: dict[str, dict[str, int]] = {}
+    for entry in sorted(_scan(cache_dir()), key=lambda entry: entry.kind):
+        held = kinds.setdefault(entry.kind, {"entries": 0, "bytes": 0})
+        held["entries"] += 1
+        held["bytes"] += entry.size
+    total = sum(held["bytes"] for held in kinds.values())
+    return {"path": str(cache_dir()), "bytes": total, "limit_bytes": size_limit(), "kinds": kinds}
 
 
 def clear(*, tuning: bool = False) -> list[Entry]:
     """Remove the entries and return them. Tuning results stay unless asked for."""
-    return [entry for entry in entries() if (tuning or entry.kind != KEPT_KIND) and _remove(entry.path)]
+    chosen = [entry for entry in _scan(cache_dir()) if tuning or entry.kind != KEPT_KIND]
+    stuck = [entry.path for entry in chosen if not _remove(entry.path) and os.path.lexists(entry.path)]
+    if stuck:
+        raise ClinferError(f"Can't remove {stuck[0]}: its disk is read-only, or it is another user's.")
+    return chosen
 
 
 def _entry_path(kind: str, key: str) -> Path:

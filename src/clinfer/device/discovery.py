@@ -7,7 +7,7 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,7 @@ class Device:
     listing: Listing = field(repr=False)
     identity: str = field(repr=False)  # equal where a program's binary can be reused
     callers_queue: cl.CommandQueue | None = field(default=None, repr=False)
+    callers_context: cl.Context | None = field(default=None, repr=False)  # Intel's queues don't keep it alive
 
     @property
     def handle(self) -> cl.Device:
@@ -58,6 +59,10 @@ class Device:
         """The same hardware and context under a smaller record. It gains nothing that the hardware lacks."""
         return replace(self, capabilities=within(self.capabilities, capabilities))
 
+    def to_json(self) -> dict[str, object]:
+        names = {"name": self.name, "kind": self.kind, "platform": self.platform, "driver": self.driver}
+        return {**names, "library": self.library, "capabilities": asdict(self.capabilities)}
+
     @staticmethod
     def from_queue(queue: cl.CommandQueue) -> Device:
         """The queue's device, for models that are to use the caller's own context and queue."""
@@ -68,7 +73,10 @@ class Device:
         loading.note_driver_in_use()
         if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
             raise ClinferError("The queue runs commands out of order. Hand in an in-order queue.")
-        handle = queue.device
+        try:
+            handle, context = queue.device, queue.context
+        except cl.Error as error:
+            raise ClinferError("The queue's context has been released. Keep a reference to it.") from error
         wanted = (handle.platform.name.strip(), handle.name.strip(), handle.driver_version.strip())
         found = _best(lambda listing: (listing.platform, listing.name, listing.driver) == wanted)
         if found is None:
@@ -76,7 +84,7 @@ class Device:
                 f"The queue's device, {wanted[1]}, is not among the working devices. Run `clinfer doctor`, "
                 "or name its driver's library in CLINFER_DRIVERS."
             )
-        return replace(found, callers_queue=queue)
+        return replace(found, callers_queue=queue, callers_context=context)
 
 
 def devices() -> list[Device]:
@@ -168,18 +176,19 @@ def _matches(listing: Listing, wanted: str) -> bool:
     return any(wanted in name.lower() for name in (listing.name, listing.platform, short_name))
 
 
-def cpu_runtime_advice() -> str:
+def no_device_error() -> ClinferError:
     pocl = "install PoCL (Debian and Ubuntu: pocl-opencl-icd; Fedora, Arch and Alpine: pocl)"
-    return f"run pip install 'clinfer[cpu]', or {pocl}" if os.uname().machine == "x86_64" else pocl
+    advice = f"run pip install 'clinfer[cpu]', or {pocl}" if os.uname().machine == "x86_64" else pocl
+    return ClinferError(
+        f"No working OpenCL device was found. To use the CPU, {advice}. "
+        "`clinfer doctor` says what a GPU needs."
+    )
 
 
 def _no_such_device(asked: str) -> ClinferError:
     working = devices()
     if not working:
-        return ClinferError(
-            f"No working OpenCL device was found. To use the CPU, {cpu_runtime_advice()}. "
-            "`clinfer doctor` says what a GPU needs."
-        )
+        return no_device_error()
     choices = "; ".join(
         f"{index}: {device.name} ({device.kind}, {device.platform})" for index, device in enumerate(working)
     )

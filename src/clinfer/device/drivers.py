@@ -13,9 +13,11 @@ from clinfer.device.host import read_text
 SYSTEM_VENDORS = "/etc/OpenCL/vendors"
 NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 SYSTEM_LOADER = "libOpenCL.so.1"
+NO_ICD = "no .icd file"
 # Often installed with no .icd file: by NVIDIA's container runtime, and on ARM boards.
 _UNREGISTERED = (NVIDIA_LIBRARY, "libmali.so.1", "libmali.so", "libPVROCL.so.1", "libOpenCL_adreno.so.1")
 _LIBRARY_FOLDERS = (
+    f"/usr/lib/{getattr(sys.implementation, '_multiarch', '')}",
     "/usr/lib64",
     "/usr/lib",
     "/lib",
@@ -76,7 +78,7 @@ def icd_files() -> list[Path]:
 
 def icd_library(icd: Path) -> str:
     """The library that an .icd file names; empty if it can't be read."""
-    name = read_text(icd).partition("\n")[0].partition("\0")[0].strip()
+    name = read_text(icd).removeprefix("\ufeff").partition("\n")[0].partition("\0")[0].strip()
     beside = icd.parent / name
     return str(beside) if name and os.path.isfile(beside) else name
 
@@ -121,7 +123,7 @@ def _named_libraries() -> Iterator[tuple[str, str]]:
         yield chosen, "OCL_ICD_VENDORS"
     yield from ((name, str(icd)) for icd in icd_files() if (name := icd_library(icd)))
     if not _vendors_chosen():
-        yield from ((name, "found with no .icd file") for name in _UNREGISTERED if find_library(name))
+        yield from ((name, NO_ICD) for name in _UNREGISTERED if find_library(name))
     if runtime := embedded_runtime():
         yield runtime, "the cpu extra"
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -23,12 +24,16 @@ if TYPE_CHECKING:
 _lock = threading.Lock()
 _driver_in_use = False
 _forked_from_a_user = False
+_mapped_at_fork = b""  # shows the drivers that the parent loaded through its own use of pyopencl
 
 
 def _after_fork() -> None:
-    global _lock, _forked_from_a_user
+    global _lock, _forked_from_a_user, _mapped_at_fork
     _lock = threading.Lock()
     _forked_from_a_user = _driver_in_use
+    if "pyopencl" in sys.modules and not _driver_in_use:
+        with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+            _mapped_at_fork = maps.read()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -36,11 +41,15 @@ os.register_at_fork(after_in_child=_after_fork)
 
 def check_process() -> None:
     if _forked_from_a_user:
-        raise ClinferError(
-            "This process was forked from one that had already opened an OpenCL device, and drivers don't "
-            "survive a fork. Open models only after forking, or start workers with "
-            "multiprocessing.get_context('spawn')."
-        )
+        raise _forked()
+
+
+def _forked() -> ClinferError:
+    return ClinferError(
+        "This process was forked from one that had already opened an OpenCL device, and drivers don't "
+        "survive a fork. Open models only after forking, or start workers with "
+        "multiprocessing.get_context('spawn')."
+    )
 
 
 def note_driver_in_use() -> None:
@@ -52,6 +61,8 @@ def note_driver_in_use() -> None:
 def load_device(library: str, listing: Listing, also_register: Sequence[str] = ()) -> cl.Device:
     import pyopencl as cl
 
+    if os.fsencode(os.path.realpath(library)) in _mapped_at_fork:
+        raise _forked()
     note_driver_in_use()
     settings = {
         "OCL_ICD_VENDORS": library,
@@ -78,8 +89,8 @@ def _vanished(library: str, listing: Listing, error: Exception) -> ClinferError:
     cause = str(error) if isinstance(error, OSError) else "its driver no longer lists it"
     return ClinferError(
         f"Can't open {listing.name} through {library}: {cause}. A package imported earlier may have loaded "
-        "an older copy of a library that the driver needs (openvino's libtbb does this): open the model before "
-        "importing it. If the hardware has changed, run `clinfer doctor`."
+        "an older copy of a library that the driver needs (openvino's libtbb does this): open the model "
+        "before importing it. If the hardware has changed, run `clinfer doctor`."
     )
 
 

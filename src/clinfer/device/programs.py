@@ -12,6 +12,7 @@ from clinfer.device.probe.vendor import BUILD_OPTIONS, for_exact_architecture
 from clinfer.errors import ClinferError
 
 _KIND = "programs"
+_imported: dict[str, bytes] = {}  # kept off the disk, so that a bad bundle can't spoil other programs' runs
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ def build_programs(
     return [programs[source] for source in sources], len(missing)
 
 
+def build_uncached(context: Context, text: str) -> cl.Program:
+    return _built(context, cl._cl._Program(context.cl, text))
+
+
 def export_binaries(context: Context, sources: Sequence[Source]) -> list[bytes]:
     """Binaries that a device with the same identity can load."""
     binaries = {source: cache.read(_KIND, _key(context, source)) for source in sources}
@@ -57,17 +62,12 @@ def export_binaries(context: Context, sources: Sequence[Source]) -> list[bytes]:
 
 
 def import_binaries(context: Context, sources: Sequence[Source], binaries: Sequence[bytes]) -> None:
-    """Let `build_programs` use these exported binaries, even where the cache can't be written.
+    """Let `build_programs` use these exported binaries, for the life of this process.
 
     The caller must have checked that they come from a like device: a driver may crash on another's.
     """
     for source, binary in zip(sources, binaries, strict=True):
-        key = _key(context, source)
-        if cache.read(_KIND, key) is None:
-            _imported[key] = bytes(binary)
-
-
-_imported: dict[str, bytes] = {}  # each waits here until its program is built
+        _imported[_key(context, source)] = bytes(binary)
 
 
 def _key(context: Context, source: Source) -> str:
@@ -110,7 +110,7 @@ def _from_cache(context: Context, source: Source) -> cl.Program | None:
 
 def _compile(context: Context, source: Source) -> cl.Program:
     try:
-        program = _built(context, cl._cl._Program(context.cl, source.text))
+        program = build_uncached(context, source.text)
         if source.exact_architecture:
             binary = for_exact_architecture(_binary_of(context, program))
             program = _from_binary(context, binary)

@@ -1,4 +1,4 @@
-"""Every workaround for a device or driver, each with its reason. Nothing else looks at vendors' names."""
+"""Every workaround for a device or driver, each with its reason. Kernels never look at vendors' names."""
 
 import re
 from collections.abc import Mapping

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +17,14 @@ from clinfer.errors import ClinferError
 
 Report = dict[str, Any]
 
-DEFAULT_TIME_LIMIT_S = 15.0
 _BUSY_MACHINE_FACTOR = 10
 _START = (
     "import sys; sys.path.insert(0, sys.argv.pop(1)); from clinfer.device.probe.child import main; main()"
 )
 
 
-def time_limit(default: float = DEFAULT_TIME_LIMIT_S) -> float:
-    text = os.environ.get("CLINFER_PROBE_TIMEOUT")
-    with contextlib.suppress(ValueError):
-        if 0 < (seconds := float(text or default)) <= 3600:
-            return seconds
-    raise ClinferError(f"CLINFER_PROBE_TIMEOUT is {text!r}. Give a number of seconds, at most 3600.")
-
-
-def run_probes(
-    task: Callable[..., Iterator[Report]], calls: Sequence[Sequence[object]], seconds: float
-) -> list[Report]:
-    """Run task(*arguments) for each call, all at once and each in its own process.
+def run_probes(task: str, calls: Sequence[Sequence[object]], seconds: float) -> list[Report]:
+    """Run the task, "module:function", with each call's arguments: all at once, each in its own process.
 
     Each result is the union of what the task yielded. One that didn't finish has "failure" ("crash" or
     "hang") and "detail".
@@ -46,7 +35,7 @@ def run_probes(
 
 
 class _Probe(contextlib.AbstractContextManager["_Probe"]):
-    def __init__(self, task: Callable[..., object], arguments: Sequence[object], seconds: float) -> None:
+    def __init__(self, task: str, arguments: Sequence[object], seconds: float) -> None:
         self._seconds = seconds
         self._started = time.monotonic()
         package_folder = str(Path(__file__).parents[3])
@@ -54,7 +43,7 @@ class _Probe(contextlib.AbstractContextManager["_Probe"]):
         command = [sys.executable, "-P", "-c", _START, package_folder, last_resort]
         try:
             self._process = subprocess.Popen(
-                [*command, f"{task.__module__}:{task.__name__}", *map(str, arguments)],
+                [*command, task, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,

@@ -1,5 +1,6 @@
 """Which devices each driver lists and which of them work, remembered until the driver or machine changes."""
 
+import contextlib
 import glob
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 from clinfer.device import cache, host
 from clinfer.device.drivers import Driver, find_drivers, find_system_loader
 from clinfer.device.probe.listing import Listing
+from clinfer.errors import ClinferError
 
 # Variables through which drivers are told what to list and how to compile.
 COMPILER_VARIABLES = ("CL_CONFIG_", "POCL_", "OCLGRIND_BUILD", "AMD_OCL_", "HSA_OVERRIDE", "IGC_")
@@ -21,6 +23,8 @@ _DRIVER_VARIABLES = (
 )
 _DEVICE_NODES = ("/dev/dri/renderD*", "/dev/nvidia*", "/dev/kfd", "/dev/mali*", "/dev/kgsl*", "/dev/dxg")
 _RETRY_FAILURES_AFTER_S = 600
+LIST_DEVICES = "clinfer.device.probe.child:list_devices"
+_TRY_DEVICE = "clinfer.device.probe.child:try_device"
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,14 @@ class Tried:
     refused: dict[str, str] = field(default_factory=dict)  # why a feature's trial failed
 
 
+def time_limit(default: float = 15.0) -> float:
+    text = os.environ.get("CLINFER_PROBE_TIMEOUT")
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(text or default)) <= 3600:
+            return seconds
+    raise ClinferError(f"CLINFER_PROBE_TIMEOUT is {text!r}. Give a number of seconds, at most 3600.")
+
+
 def variables(prefixes: tuple[str, ...]) -> str:
     ignored = ("OCLGRIND_LOG", "POCL_CACHE_DIR")
     chosen = (item for item in os.environ.items() if item[0].startswith(prefixes) and item[0] not in ignored)
@@ -53,13 +65,15 @@ class Survey:
     """One look at the machine. With `fresh`, nothing remembered is believed."""
 
     def __init__(self, *, fresh: bool = False, seconds: float | None = None) -> None:
-        self._fresh, self._seconds = fresh, seconds
+        self._fresh = fresh
+        self.seconds = seconds or time_limit()  # for each probe
         self.recalled = False  # whether any answer came from the cache
         nodes = sorted(node for pattern in _DEVICE_NODES for node in glob.glob(pattern))
         self._circumstances = cache.cache_key(
             *(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))),
             host.read_text("/proc/sys/kernel/random/boot_id"),  # hardware changes between boots
             host.read_text("/proc/driver/nvidia/version"),
+            Driver("/etc/ld.so.cache", "").identity,  # changes when any library is installed
             repr([(node, os.access(node, os.R_OK | os.W_OK)) for node in nodes]),
             repr((host.usable_cores(), host.instruction_sets())),
             variables(_DRIVER_VARIABLES),
@@ -83,46 +97,50 @@ class Survey:
         subjects = [repr((driver.identity, listing)) for driver, listing in candidates]
         return [
             Tried(
-                None if report.get("works") else _failure(report),
+                None if report.get("works") else failure_of(report),
                 dict(_with_prefix(report, "feature.")),
                 dict(_with_prefix(report, "refused.")),
             )
-            for report in self._ask("try_device", calls, subjects)
+            for report in self._ask(_TRY_DEVICE, calls, subjects)
         ]
 
     def _list(self, drivers: Sequence[Driver], beside: Sequence[str] = ()) -> list[Listed]:
         calls = [(driver.library,) for driver in drivers]
         subjects = [repr((driver.identity, beside)) for driver in drivers]
-        reports = self._ask("list_devices", calls, subjects)
+        reports = self._ask(LIST_DEVICES, calls, subjects)
         return [
-            Listed(driver, tuple(Listing(**found) for found in report.get("listings", ())), _failure(report))
+            Listed(
+                driver, tuple(Listing(**found) for found in report.get("listings", ())), failure_of(report)
+            )
             for driver, report in zip(drivers, reports, strict=True)
         ]
 
     def _ask(self, task: str, calls: Sequence[Sequence[object]], subjects: Sequence[str]) -> list[dict]:
         keys = [cache.cache_key(self._circumstances, task, subject) for subject in subjects]
-        reports = [{} if self._fresh else _recall(key) for key in keys]
+        reports = [{} if self._fresh else _recall(key, self.seconds) for key in keys]
         self.recalled |= any(reports)
         if missing := [index for index, report in enumerate(reports) if not report]:
-            from clinfer.device.probe import child, process
+            from clinfer.device.probe import process
 
-            seconds = self._seconds or process.time_limit()
-            answers = process.run_probes(getattr(child, task), [calls[index] for index in missing], seconds)
+            answers = process.run_probes(task, [calls[index] for index in missing], self.seconds)
             for index, answer in zip(missing, answers, strict=True):
                 reports[index] = answer
-                cache.write("probes", keys[index], [json.dumps(answer | {"time": time.time()}).encode()])
+                stored = answer | {"time": time.time(), "limit": self.seconds}
+                cache.write("probes", keys[index], [json.dumps(stored).encode()])
         return reports
 
 
-def _recall(key: str) -> dict:
+def _recall(key: str, seconds: float) -> dict:
     stored = cache.read("probes", key)
     report = json.loads(bytes(stored)) if stored else {}
-    # A failure may pass: the GPU was full, or a missing library has been installed.
+    if report.get("failure") == "hang" and report["limit"] < seconds:
+        return {}
+    # A failure may pass: the GPU was full, or a missing library has been copied in.
     stale = "failure" in report and abs(time.time() - report["time"]) > _RETRY_FAILURES_AFTER_S
     return {} if stale else report
 
 
-def _failure(report: dict) -> Failure | None:
+def failure_of(report: dict) -> Failure | None:
     return Failure(report["failure"], report["detail"]) if "failure" in report else None
 
 

@@ -1,0 +1,41 @@
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from clinfer.cli import options
+from clinfer.cli.printing import print_json, print_table, printable
+
+
+class Action(StrEnum):
+    show = "show"
+    clear = "clear"
+
+
+def command(
+    action: Annotated[Action, typer.Argument(help="Show the cache, or clear it.")] = Action.show,
+    tuning: Annotated[
+        bool, typer.Option("--tuning", help="With clear: remove tuning and self-test results too.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show or clear the cache of compiled kernels and plans."""
+    from clinfer.device import cache
+
+    if tuning and action is not Action.clear:
+        raise typer.BadParameter("--tuning goes with clear: clinfer cache clear --tuning")
+    removed = sum(entry.size for entry in cache.clear(tuning=tuning)) if action is Action.clear else None
+    usage = cache.usage()
+    if as_json:
+        print_json(usage if removed is None else {**usage, "removed_bytes": removed})
+        return
+    if removed is not None:
+        print(f"Removed {_megabytes(removed)}.")
+    print(f"{printable(usage['path'])}: {_megabytes(usage['bytes'])} of {_megabytes(usage['limit_bytes'])}")
+    if usage["kinds"]:
+        rows = [(kind, held["entries"], _megabytes(held["bytes"])) for kind, held in usage["kinds"].items()]
+        print_table(("kind", ">entries", ">size"), rows)
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MB"

@@ -1,0 +1,125 @@
+import signal
+import warnings
+from dataclasses import replace
+
+import pytest
+
+from clinfer import ClinferError
+from clinfer.device import cache, programs
+from clinfer.device.context import open_context
+from clinfer.device.programs import Source, build_programs, export_binaries, import_binaries
+from tests.device.rig import adding, output_of, result_of, start_python
+
+
+@pytest.fixture
+def folder(cpu_device, tmp_path, monkeypatch):
+    monkeypatch.setenv("CLINFER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(programs, "_imported", {})
+    return tmp_path
+
+
+@pytest.fixture
+def context(cpu_device, folder):
+    return open_context(cpu_device)
+
+
+def results(context, *numbers):
+    built, compiled = build_programs(context, [adding(number) for number in numbers])
+    return [result_of(context, program) for program in built], compiled
+
+
+def test_each_source_is_compiled_once_and_then_loaded(device, folder):
+    context = open_context(device)
+    assert results(context, 1, 2, 1) == ([2, 3, 2], 2)
+    assert results(context, 3, 2) == ([4, 3], 1)
+    assert results(context) == ([], 0)
+
+
+def test_binaries_reload_on_pocl(pocl_device, folder):
+    assert [results(open_context(pocl_device), 5) for _ in range(2)] == [([6], 1), ([6], 0)]
+
+
+def test_progress_counts_only_what_is_compiled(context):
+    results(context, 1)
+    calls = []
+    build_programs(context, [adding(number) for number in (1, 2, 3)], lambda *call: calls.append(call))
+    assert calls == [(0, 2), (1, 2), (2, 2)]
+
+
+def test_a_failed_build_carries_the_log_and_a_good_one_is_silent(context):
+    with pytest.raises(ClinferError, match="no_such_name"):
+        build_programs(context, [Source("__kernel void bad() { no_such_name; }")])
+    with warnings.catch_warnings(action="error"):
+        assert results(context, "2.5f") == ([3], 1)
+
+
+def test_not_a_number_is_not_optimised_away(context):
+    text = "__kernel void test(__global int* values) { *values = 7 * isnan(sqrt(-(float)*values)); }"
+    assert result_of(context, build_programs(context, [Source(text)])[0][0]) == 7
+
+
+def test_a_truncated_or_refused_binary_is_compiled_again(context, folder):
+    results(context, 1)
+    (path,) = folder.glob("programs/*")
+    path.write_bytes(path.read_bytes()[:100])
+    assert results(context, 1) == ([2], 1)
+    cache.write("programs", path.stem, [b"a sound entry that is no binary"])
+    assert results(context, 1) == ([2], 1)
+    assert results(context, 1) == ([2], 0)
+
+
+def test_a_changed_driver_never_gets_the_old_binaries(context):
+    results(context, 1)
+    assert results(replace(context, identity="after an update"), 1) == ([2], 1)
+
+
+def test_exported_binaries_need_no_compiler_and_no_disk(context, folder, monkeypatch):
+    (folder / "file").touch()
+    monkeypatch.setenv("CLINFER_CACHE_DIR", str(folder / "file"))
+    sources = [adding(1), adding(2)]
+    import_binaries(context, sources, export_binaries(context, sources))
+    assert results(context, 1, 2) == ([2, 3], 0)
+
+
+def test_eight_cold_starts_at_once_all_get_the_right_answer(cpu_device, folder):
+    code = "from tests.device.rig import add_on; print(add_on('cpu'))"
+    starts = [start_python(code, CLINFER_DRIVERS=cpu_device.library) for _ in range(8)]
+    assert [output_of(start) for start in starts] == ["42"] * 8
+    assert len(list(folder.glob("programs/*"))) == 1
+
+
+def test_ctrl_c_abandons_the_builds_that_have_not_started(folder):
+    builder = start_python("""
+        import signal
+        from clinfer.device.context import open_context
+        from clinfer.device.discovery import select_device
+        from clinfer.device.programs import build_programs
+        from tests.device.rig import adding
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def announce(done, total):
+            if done == 1:
+                print(flush=True)
+        try:
+            build_programs(open_context(select_device("cpu")), [adding(n) for n in range(2000)], announce)
+        except KeyboardInterrupt:
+            print("stopped")
+    """)
+    builder.stdout.readline()
+    builder.send_signal(signal.SIGINT)
+    assert output_of(builder) == "stopped"
+    assert len(list(folder.glob("programs/*"))) < 500
+
+
+@pytest.mark.nvidia
+def test_late_ptx_takes_effect_when_compiled_and_when_reloaded(nvidia_device, folder):
+    if not nvidia_device.capabilities.warpgroup_mma:
+        pytest.skip("needs a Hopper GPU")
+    text = """__kernel void late(__global int* values) {
+        int value = *values;
+        asm volatile("//LATE add.s32 %0, %0, 8;" : "+r"(value));
+        *values = value;
+    }"""
+    context = open_context(nvidia_device)
+    for expected_count in (1, 0):
+        (program,), count = build_programs(context, [Source(text, exact_architecture=True)])
+        assert (result_of(context, program), count) == (9, expected_count)
