@@ -81,7 +81,7 @@ class ModelSource:
             return stream.read()
 
     def digest(self) -> str:
-        """A hash of the model's content, the same for a file and for its bytes. External weights are apart."""
+        """A hash of the model's content, without its external weights. A file and its bytes agree."""
         if self.path is None:
             view = memoryview(self.data)
             return _hash_chunks(len(view), lambda start: view[start : start + _HASH_CHUNK])
@@ -109,7 +109,7 @@ def resolve_source(model: Any) -> ModelSource:
 
 
 def fingerprint_weights(source: ModelSource, files: Iterable[Path]) -> dict[str, str]:
-    """Hash each external weight file, by its name in the model's folder, so the record moves with the model."""
+    """Hash each external weight file. Names are relative to the model, so the record moves with it."""
     record = {}
     for file in files:
         assert source.path is not None, "only a model in a file has external weights"

@@ -1,0 +1,143 @@
+"""The benchmark's models: what each is called, where it comes from and what it is fed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+Feeds = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model file and the size of its inputs."""
+
+    model: str
+    batch: int = 1
+    exporter: str = "dynamo"  # or "script", PyTorch's older one
+    open_sizes: bool = False  # the file leaves batch and sequence sizes open
+    length: int = 0  # tokens, pixels across or elements, where it is not the model's usual
+
+    def __str__(self) -> str:
+        return f"{self.model} ×{self.batch}" + (" open" if self.open_sizes else "")
+
+    def feeds(self) -> Feeds:
+        model = MODELS[self.model]
+        return model.feeds(np.random.default_rng(0), self.batch, self.length or model.length)
+
+
+@dataclass(frozen=True)
+class Model:
+    feeds: Callable[[np.random.Generator, int, int], Feeds]
+    length: int
+    origin: str = "torch"  # or "hub", "rapidocr", "synthetic"
+    address: str = ""  # the trained weights' repository, or the published file
+    outputs: tuple[str, ...] = ("logits",)
+    open_axes: dict[int, str] = field(default_factory=lambda: {0: "batch"})
+    batch: int = 1  # the usual one
+
+
+def _pixels(random: np.random.Generator, *sizes: int) -> np.ndarray:
+    """A tint, blocks of colour and fine noise. Pure noises all get one answer, which would hide a mix-up."""
+    *leading, height, width = sizes
+    blocks = random.standard_normal((*leading, -(-height // 16), -(-width // 16)), np.float32)
+    coarse = blocks.repeat(16, -2).repeat(16, -1)[..., :height, :width]
+    tint = random.standard_normal((*leading, 1, 1), np.float32)
+    return 0.7 * tint + 0.6 * coarse + 0.3 * random.standard_normal(sizes, np.float32)
+
+
+def _images(random: np.random.Generator, batch: int, side: int) -> Feeds:
+    return {"pixel_values": _pixels(random, batch, 3, side, side)}
+
+
+def _tokens(random: np.random.Generator, batch: int, length: int) -> Feeds:
+    return {
+        "input_ids": random.integers(1000, 30000, (batch, length)),
+        "attention_mask": np.ones((batch, length), np.int64),
+    }
+
+
+def _typed_tokens(random: np.random.Generator, batch: int, length: int) -> Feeds:
+    return {**_tokens(random, batch, length), "token_type_ids": np.zeros((batch, length), np.int64)}
+
+
+def _clip_tokens(random: np.random.Generator, batch: int, length: int) -> Feeds:
+    tokens = random.integers(1000, 30000, (batch, length))
+    tokens[:, -1] = 49407  # the end of the text, where the tower reads its result
+    return {"input_ids": tokens}
+
+
+def _printed(random: np.random.Generator, batch: int, height: int, width: int) -> Feeds:
+    """Lines of digits. On anything but text the detector's output is zero, and there is nothing to check."""
+    from PIL import Image, ImageDraw
+
+    pages = []
+    for _ in range(batch):
+        page = Image.new("RGB", (width, height), "white")
+        for top in range(6, height - 36, 64):
+            digits = "".join(map(str, random.integers(0, 10, max(1, width // 20))))
+            ImageDraw.Draw(page).text((8, top), digits, "black", font_size=30)
+        pages.append(np.asarray(page, np.float32).transpose(2, 0, 1) / 127.5 - 1)
+    return {"x": np.ascontiguousarray(np.stack(pages))}
+
+
+def _phonemes(random: np.random.Generator, batch: int, length: int) -> Feeds:
+    return {
+        "input": random.integers(14, 40, (batch, length)),
+        "input_lengths": np.full(batch, length, np.int64),
+        "scales": np.array([0, 1, 0], np.float32),  # no noise, so that two engines can agree
+    }
+
+
+def _matrix(random: np.random.Generator, batch: int, size: int) -> Feeds:
+    return {"x": random.standard_normal((size, size), np.float32).astype(np.float16)}
+
+
+def _rows(random: np.random.Generator, batch: int, elements: int) -> Feeds:
+    return {"x": random.standard_normal((max(1, elements // 1024), min(elements, 1024)), np.float32)}
+
+
+def _classifier(address: str = "") -> Model:
+    return Model(_images, 224, address=address)
+
+
+def _encoder(feeds: Callable[[np.random.Generator, int, int], Feeds], address: str) -> Model:
+    return Model(feeds, 128, "torch", address, ("last_hidden_state",), {0: "batch", 1: "sequence"})
+
+
+_MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/"
+_PIPER = "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
+MODELS = {
+    "resnet50": _classifier("timm/resnet50.a1_in1k"),
+    "mobilenetv2": _classifier("timm/mobilenetv2_100.ra_in1k"),
+    "bert": _encoder(_typed_tokens, "google-bert/bert-base-uncased"),
+    "vit": _classifier("google/vit-base-patch16-224"),
+    "minilm": Model(_typed_tokens, 48, "hub", _MINILM + "model.onnx", batch=2),
+    "ocr-det": Model(lambda random, batch, side: _printed(random, batch, side, side), 640, "rapidocr", "det"),
+    "ocr-rec": Model(lambda random, batch, width: _printed(random, batch, 48, width), 320, "rapidocr", "rec"),
+    # Held out: no default of the engine may be chosen by looking at these.
+    "resnet18": _classifier("timm/resnet18.a1_in1k"),
+    "convnext": _classifier("timm/convnext_tiny.fb_in1k"),
+    "efficientnet": _classifier("timm/efficientnet_b0.ra_in1k"),
+    "distilbert": _encoder(_tokens, "distilbert/distilbert-base-uncased"),
+    # Models that users bring.
+    "minilm-int8": Model(_typed_tokens, 48, "hub", _MINILM + "model_quantized.onnx", batch=2),
+    "piper": Model(_phonemes, 64, "hub", _PIPER),
+    "detr": Model(_images, 512, address="facebook/detr-resnet-50", outputs=("logits", "pred_boxes")),
+    "yolo": Model(_images, 640, outputs=("detections",)),
+    "clip-image": Model(_images, 224, address="openai/clip-vit-base-patch32", outputs=("image_embeds",)),
+    "clip-text": Model(_clip_tokens, 77, address="openai/clip-vit-base-patch32", outputs=("text_embeds",)),
+    # Single kernels.
+    "one-node": Model(_rows, 16, "synthetic"),
+    "product": Model(_matrix, 4096, "synthetic"),
+    "elementwise": Model(_rows, 64 << 20, "synthetic"),
+    "layernorm": Model(_rows, 64 << 20, "synthetic"),
+    "softmax": Model(_rows, 64 << 20, "synthetic"),
+}
+
+HEADLINE = ("resnet50", "mobilenetv2", "bert", "vit")
+ENGINE = (*HEADLINE, "minilm")
+CPU = (*ENGINE, "ocr-det", "ocr-rec")
+HELD_OUT = ("resnet18", "convnext", "efficientnet", "distilbert")
+REAL = ("ocr-det", "ocr-rec", "piper", "minilm-int8", "detr", "yolo", "clip-image", "clip-text")

@@ -1,0 +1,307 @@
+"""The suites. Each is a function from the chosen models and sizes to a table that is yet to be measured."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from benchmarks import catalog
+from benchmarks.catalog import MODELS, Case
+from benchmarks.contenders import Contender
+from benchmarks.engines import FRAMES_A_SECOND
+from benchmarks.tables import Column, Row, Table, Target, derived, fact, ms, ratio
+
+MEGA = 1e-6
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the command line narrows or widens. Left empty, each suite takes its own."""
+
+    models: Sequence[str] = ()
+    batches: Sequence[int] = ()
+    exporter: str = "dynamo"
+    length: int = 0
+    platform: str = ""
+
+    def cases(self, models: Sequence[str], batches: Sequence[int] = ()) -> list[Case]:
+        return [
+            Case(model, batch, self.exporter, length=self.length)
+            for model in self.models or models
+            for batch in self.batches or batches or [MODELS[model].batch]
+        ]
+
+
+def _ours(case: Case, **options: object) -> Contender:
+    return Contender("clinfer", case, **options)  # type: ignore[arg-type]
+
+
+def _versus(case: Case, ours: Contender, *peers: str) -> Row:
+    rivals = {
+        peer: Contender(peer, case, ours.precision, burst=ours.burst, cores=ours.cores) for peer in peers
+    }
+    return Row(str(case), {"clinfer": ours, **rivals})
+
+
+def _times(*names: str) -> dict[str, Column]:
+    return {f"{name} ms": ms(name) for name in names}
+
+
+def _cpu_ms(name: str = "clinfer") -> Column:
+    return lambda results: results[name].cpu_ms
+
+
+_COSTS = {"launches": fact("clinfer", "launches"), "CPU ms a run": _cpu_ms()}
+
+
+def cpu(choice: Choice) -> Table:
+    """fp32, host to host, against ONNX Runtime and OpenVINO on the same cores"""
+    rows = [_versus(case, _ours(case), "onnxruntime", "openvino") for case in choice.cases(catalog.CPU)]
+    columns = _times("clinfer", "onnxruntime", "openvino") | {
+        "÷ onnxruntime": ratio("clinfer", "onnxruntime")
+    }
+    five = tuple(str(Case(model, MODELS[model].batch)) for model in catalog.ENGINE)
+    targets = [
+        Target("÷ onnxruntime", 1.0, mean=True),
+        Target("÷ onnxruntime", 1.4),
+        Target("÷ onnxruntime", 1.5, mean=True, rows=five),
+    ]
+    if choice.platform == "Portable Computing Language":
+        targets = [Target("÷ onnxruntime", 2, mean=True), Target("÷ onnxruntime", 2)]
+    return Table("fp32, host to host, beside the CPU engines", rows, columns | _COSTS, targets)
+
+
+def real(choice: Choice) -> Table:
+    """OCR, speech, a quantised encoder, two detectors and CLIP, wholly on the device"""
+    rows = [_versus(case, _ours(case), "onnxruntime") for case in choice.cases(catalog.REAL)]
+    columns = _times("clinfer", "onnxruntime") | {"÷ onnxruntime": ratio("clinfer", "onnxruntime")}
+    return Table("Models that users bring, fp32, host to host", rows, columns | _COSTS)
+
+
+def accuracy(choice: Choice) -> Table:
+    """both exporters, fixed and open sizes, fp32 and fp16, against ONNX Runtime's outputs"""
+    rows = []
+    for case in choice.cases(catalog.ENGINE):
+        forms = {str(case): case}
+        if MODELS[case.model].origin == "torch":
+            variants = [
+                replace(case, exporter=exporter, open_sizes=open_sizes)
+                for exporter in ("dynamo", "script")
+                for open_sizes in (False, True)
+            ]
+            forms = {f"{variant}, {variant.exporter}": variant for variant in variants}
+        for label, form in forms.items():
+            rows.append(Row(label, {"fp32": _ours(form), "fp16": _ours(form, precision="fp16")}))
+    columns = _times("fp32", "fp16") | {
+        "launches": fact("fp32", "launches"),
+        "fp32 error in millionths": derived(lambda error: error * 1e6, lambda results: results["fp32"].error),
+    }
+    return Table("Every export", rows, columns, [Target("fp32 error in millionths", 100)])
+
+
+def start(choice: Choice) -> Table:
+    """process start to first result on two cores, with an empty cache and a warm one"""
+    rows = [_versus(case, Contender("clinfer-start", case, cores=2)) for case in choice.cases(["resnet50"])]
+    columns = {"cold s": fact("clinfer", "cold_s"), "warm s": fact("clinfer", "warm_s")}
+    return Table(
+        "Start to first result, two cores", rows, columns, [Target("cold s", 10), Target("warm s", 1.5)]
+    )
+
+
+def shapes(choice: Choice) -> Table:
+    """what a hundred new shapes cost after the first run"""
+    cases = [replace(case, open_sizes=True) for case in choice.cases(["minilm"], [4])]
+    columns = {
+        "new shapes": fact("clinfer", "shapes"),
+        "kernels built": fact("clinfer", "kernels_built"),
+        "extra ms, median": fact("clinfer", "median_extra_ms"),
+        "extra ms, 95th percentile": fact("clinfer", "p95_extra_ms"),
+        "extra ms, largest": fact("clinfer", "largest_extra_ms"),
+        "device MB gained": fact("clinfer", "memory_growth_bytes", MEGA),
+    }
+    targets = [
+        Target("kernels built", 0),
+        Target("extra ms, 95th percentile", 1),
+        Target("extra ms, largest", 1),
+        Target("device MB gained", 0),
+    ]
+    rows = [_versus(case, Contender("clinfer-shapes", case)) for case in cases]
+    return Table("A new shape, over a repeat of it", rows, columns, targets)
+
+
+def call(choice: Choice) -> Table:
+    """the fixed cost of a call"""
+    case = Case("one-node")
+    columns = {
+        f"{name} µs": derived(lambda time: time * 1e3, ms(name)) for name in ("clinfer", "onnxruntime")
+    }
+    rows = [_versus(case, _ours(case), "onnxruntime")]
+    return Table("A one-node model, host to host", rows, columns, [Target("clinfer µs", 60)])
+
+
+def scaling(choice: Choice) -> Table:
+    """time and memory from a batch of 1 to 10"""
+    rows = []
+    for case in choice.cases(["resnet50", "minilm"], [2, 5, 10]):
+        many = replace(case, open_sizes=True)
+        rows.append(Row(str(many), {"one": _ours(replace(many, batch=1)), "many": _ours(many)}))
+    batch = fact("many", "batch")
+    memory = [fact(name, "device_bytes", MEGA) for name in ("one", "many")]
+    columns = {
+        "batch 1 ms": ms("one"),
+        "this batch ms": ms("many"),
+        "time ÷ work": derived(lambda growth, work: growth / work, ratio("many", "one"), batch),
+        "batch 1 device MB": memory[0],
+        "this batch device MB": memory[1],
+        "memory ÷ work": derived(lambda one, many, work: many / one / work, *memory, batch),
+    }
+    return Table(
+        "Growth with the batch", rows, columns, [Target("time ÷ work", 1), Target("memory ÷ work", 1)]
+    )
+
+
+def cores(choice: Choice) -> Table:
+    """a CPU device on 1, 2, 4 and more cores"""
+    available = len(os.sched_getaffinity(0))
+    counts = [1 << power for power in range(available.bit_length())]
+    rows = [
+        replace(_versus(case, _ours(case, cores=count), "onnxruntime"), label=f"{case}, {count} cores")
+        for case in choice.cases(["resnet50", "bert"])
+        for count in counts
+    ]
+    columns = _times("clinfer", "onnxruntime") | {"÷ onnxruntime": ratio("clinfer", "onnxruntime")}
+    return Table("Growth with the cores", rows, columns)
+
+
+def memory(choice: Choice) -> Table:
+    """peak memory of the process, with a warm cache"""
+    rows = []
+    for case in choice.cases(["bert"]):
+        row = _versus(case, _ours(case, warm=True), "onnxruntime", "bare-python")
+        rows.append(
+            Row(row.label, row.contenders | {"bare-opencl": Contender("bare-opencl", case, warm=True)})
+        )
+    peak = partial(fact, key="peak_bytes", scale=MEGA)
+    runtime = derived(lambda both, python: both - python, peak("bare-opencl"), peak("bare-python"))
+    share = derived(
+        lambda ours, theirs, own: ours / (theirs + own), peak("clinfer"), peak("onnxruntime"), runtime
+    )
+    columns = {
+        "clinfer MB": peak("clinfer"),
+        "onnxruntime MB": peak("onnxruntime"),
+        "OpenCL runtime MB": runtime,
+        "÷ their sum": share,
+    }
+    return Table("Peak resident memory", rows, columns, [Target("÷ their sum", 1)])
+
+
+def host(choice: Choice) -> Table:
+    """fp32, host to host, against the other portable GPU engines; device memory"""
+    cases = choice.cases(["resnet50", "mobilenetv2"], [1])
+    rows = [_versus(case, _ours(case), "webgpu", "tinygrad") for case in cases]
+    held, weights = fact("clinfer", "device_bytes", MEGA), fact("clinfer", "file_bytes", MEGA)
+    columns = _times("clinfer", "webgpu", "tinygrad") | {
+        "times as fast": derived(min, ratio("webgpu", "clinfer"), ratio("tinygrad", "clinfer")),
+        "device MB": held,
+        "÷ (1.3 × weights + 30 MB)": derived(lambda used, size: used / (1.3 * size + 30), held, weights),
+    }
+    targets = [
+        Target("times as fast", 4, at_most=False),
+        Target("÷ (1.3 × weights + 30 MB)", 1, rows=(str(Case("resnet50")),)),
+    ]
+    return Table("fp32, host to host, beside the portable GPU engines", rows, columns | _COSTS, targets)
+
+
+def fp16(choice: Choice) -> Table:
+    """fp16 on the device, against eager PyTorch, a CUDA graph and torch.compile"""
+    rows = []
+    for case in choice.cases(catalog.HEADLINE, [1, 32]):
+        row = _versus(case, _ours(case, precision="fp16", on_device=True), "eager", "cuda-graph", "compile")
+        rows.append(Row(row.label, row.contenders | {"host to host": _ours(case, precision="fp16")}))
+    columns = _times("clinfer", "eager", "cuda-graph", "compile") | {
+        "÷ eager": ratio("clinfer", "eager"),
+        "÷ compile": ratio("clinfer", "compile"),
+        "host to host ms": ms("host to host"),
+    }
+    targets = [Target("÷ eager", 1), Target("÷ compile", 1, mean=True), Target("÷ compile", 1.3)]
+    return Table("fp16, inputs on the device", rows, columns | _COSTS, targets)
+
+
+def open_sizes(choice: Choice) -> Table:
+    """fp16 with batch and sequence sizes left open, against the same fixed"""
+    ours = partial(_ours, precision="fp16", on_device=True)
+    rows = [
+        Row(str(case), {"fixed": ours(case), "open": ours(replace(case, open_sizes=True))})
+        for case in choice.cases(catalog.HEADLINE, [1, 32])
+    ]
+    columns = _times("fixed", "open") | {
+        "÷ fixed": ratio("open", "fixed"),
+        "launches": fact("open", "launches"),
+    }
+    return Table("fp16, open sizes", rows, columns, [Target("÷ fixed", 1.15)])
+
+
+def fp32(choice: Choice, portable: bool = False) -> Table:
+    """fp32 on the device, against PyTorch under a CUDA graph with TF32 off"""
+    cases = choice.cases(catalog.HEADLINE, [1, 32])
+    rows = [_versus(case, _ours(case, on_device=True, portable=portable), "cuda-graph") for case in cases]
+    columns = _times("clinfer", "cuda-graph") | {"÷ cuda-graph": ratio("clinfer", "cuda-graph")}
+    title = "fp32, inputs on the device" + (", portable kernels only" if portable else "")
+    return Table(title, rows, columns | _COSTS, [Target("÷ cuda-graph", 2 if portable else 1.3, mean=True)])
+
+
+def portable(choice: Choice) -> Table:
+    """the same with the portable GPU kernels alone"""
+    return fp32(choice, portable=True)
+
+
+def product(choice: Choice) -> Table:
+    """a 4096³ fp16 product, against cuBLAS"""
+    case = Case("product", length=choice.length or MODELS["product"].length)
+    row = _versus(case, _ours(case, precision="fp16", on_device=True, burst=10), "cublas")
+    columns = {
+        f"{name} TFLOP/s": derived(lambda time: 2 * case.length**3 / time * 1e-9, ms(name))
+        for name in row.contenders
+    }
+    columns["share of cuBLAS"] = ratio("cublas", "clinfer")
+    rows = [replace(row, label=f"{case.length}³")]
+    return Table("fp16 product", rows, columns, [Target("share of cuBLAS", 0.75, at_most=False)])
+
+
+def bandwidth(choice: Choice) -> Table:
+    """elementwise, norm and softmax kernels on 256 MB, against a copy"""
+    elements = choice.length * 1024 or MODELS["softmax"].length
+    copy = Contender("copy", Case("softmax", length=elements), burst=10)
+    rows = [
+        Row(name, {"clinfer": _ours(Case(name, length=elements), on_device=True, burst=10), "copy": copy})
+        for name in ("elementwise", "layernorm", "softmax")
+    ]
+    columns = {
+        f"{name} GB/s": derived(lambda time: 8 * elements / time * MEGA, ms(name))
+        for name in rows[0].contenders
+    }
+    columns["share of copy"] = ratio("copy", "clinfer")
+    title = f"Kernels that read {4 * elements >> 20} MB of fp32 and write as much"
+    return Table(title, rows, columns, [Target("share of copy", 0.8, at_most=False)])
+
+
+def waiting(choice: Choice) -> Table:
+    """CPU use at 30 runs a second, spinning and sleeping"""
+    rows = [
+        Row(str(case), {wait: _ours(case, precision="fp16", wait=wait) for wait in ("spin", "sleep")})
+        for case in choice.cases(["resnet50"], [1])
+    ]
+    columns = {
+        f"{wait}, % of a core": derived(lambda used, period: 100 * used / period, _cpu_ms(wait), ms(wait))
+        for wait in ("spin", "sleep")
+    }
+    return Table(
+        f"CPU use at {FRAMES_A_SECOND} runs a second", rows, columns, [Target("sleep, % of a core", 15)]
+    )
+
+
+SUITES: dict[str, Callable[[Choice], Table]] = {
+    **{suite.__name__: suite for suite in (cpu, real, accuracy, start, shapes, call, scaling, cores, memory)},
+    **{suite.__name__: suite for suite in (host, fp16, fp32, portable, product, bandwidth, waiting)},
+    "open": open_sizes,
+}
