@@ -22,11 +22,12 @@ HUB_PREFIX = "hf://"
 HEAD_BYTES = 256  # enough to recognise every format below
 _HASH_CHUNK = 2 << 20
 _HASH_THREADS = 8
+_MAX_LINKS = 8
 
 _EXPORT = "Export the model to ONNX first"
 _OTHER_FORMATS = (
     (
-        rb"version https://git-lfs\.",
+        rb"(\xef\xbb\xbf)?version https://git-lfs\.",
         "a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository",
     ),
     (
@@ -60,7 +61,7 @@ class ModelSource:
     """A model file, or a model in memory."""
 
     label: str  # what messages call it
-    path: Path | None = None  # absolute, with links left as they are
+    path: Path | None = None  # absolute; its folder is where external weights are looked for
     data: bytes = field(default=b"", repr=False)
     stamp: tuple[int, int] | None = None  # the file's size and modification time when it was found
 
@@ -161,11 +162,15 @@ def weights_path(source: ModelSource, location: str) -> Path:
 def _weight_folders(folder: Path) -> list[Path]:
     """The model's folder and, for a snapshot in the Hugging Face cache, the stores its links point into."""
     real = Path(os.path.realpath(folder))
-    folders = [real]
-    for parent in real.parents:
+    repository = _snapshot_repository(real)
+    return [real] if repository is None else [real, repository / "blobs", repository.parent / "blobs"]
+
+
+def _snapshot_repository(folder: Path) -> Path | None:
+    for parent in folder.parents:
         if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
-            folders += [parent.parent / "blobs", parent.parent.parent / "blobs"]
-    return folders
+            return parent.parent
+    return None
 
 
 def _from_bytes(data: bytes, label: str) -> ModelSource:
@@ -193,6 +198,11 @@ def _from_file(name: str, label: str) -> ModelSource:
     try:
         given = Path(os.path.expanduser(name))
         path = Path(os.path.realpath(given.parent)) / given.name
+        # Weights lie beside a link's target, but in the hub's cache beside the link.
+        for _ in range(_MAX_LINKS):
+            if path.is_symlink() and _snapshot_repository(path.parent) is None:
+                target = path.parent / path.readlink()
+                path = Path(os.path.realpath(target.parent)) / target.name
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
             found = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
