@@ -1,14 +1,16 @@
 import signal
+import sys
 import warnings
 from dataclasses import replace
 
 import pytest
 
 from clinfer import ClinferError
-from clinfer.device import cache, programs
+from clinfer.device import cache, compilers, host, programs
 from clinfer.device.context import open_context
+from clinfer.device.probe.process import start_python as start_python_child
 from clinfer.device.programs import Source, build_programs, export_binaries, import_binaries
-from tests.device.rig import adding, output_of, result_of, start_python
+from tests.device.rig import adding, compile_driver, output_of, result_of, start_python
 
 
 @pytest.fixture
@@ -33,6 +35,38 @@ def test_each_source_is_compiled_once_and_then_loaded(device, folder):
     assert results(context, 1, 2, 1) == ([2, 3, 2], 2)
     assert results(context, 3, 2) == ([4, 3], 1)
     assert results(context) == ([], 0)
+
+
+def test_many_sources_are_shared_among_processes_that_then_end(context, monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 2)
+    monkeypatch.setattr(programs, "_compile", lambda *arguments: pytest.fail("built in this process"))
+    started = []
+
+    def start(*arguments, **options):
+        started.append(start_python_child(*arguments, **options))
+        return started[-1]
+
+    monkeypatch.setattr(compilers, "start_python", start)
+    assert results(context, *range(8)) == ([*range(1, 9)], 8)
+    assert [process.returncode is not None for process in started] == [True, True]
+    assert results(context, *range(8)) == ([*range(1, 9)], 0)
+
+
+def test_a_failed_build_among_many_carries_its_log(context):
+    with pytest.raises(ClinferError, match="no_such_name"):
+        results(context, *range(7), "no_such_name")
+
+
+def test_builds_go_on_here_when_no_process_can_be_started(context, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/nowhere/python")
+    assert results(context, *range(8)) == ([*range(1, 9)], 8)
+
+
+def test_a_compiler_that_crashes_in_its_process_is_an_error(context, folder, monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 2)
+    crashing = replace(context, library=compile_driver(folder / "libcrashes.so", "ABORT_BUILD"))
+    with pytest.raises(ClinferError, match="compiler crashed"):
+        results(crashing, *range(8))
 
 
 def test_binaries_reload_on_pocl(pocl_device, folder):

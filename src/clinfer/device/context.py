@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 
 import pyopencl
 
-from clinfer.device import host, loading
+from clinfer.device import loading
 from clinfer.device.discovery import Device
-from clinfer.device.quirks import quirks_of
+from clinfer.device.probe.listing import Listing
 from clinfer.errors import ClinferError
-
-_MAX_BUILD_THREADS = 16  # each holds a compiler of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +19,8 @@ class Context:
     queue: pyopencl.CommandQueue  # in order
     handle: pyopencl.Device
     identity: str  # equal where a program's binary can be reused
-    build_threads: int
+    library: str
+    listing: Listing
     lock: threading.RLock = field(default_factory=threading.RLock)  # covers binding and enqueueing
 
     # Raises in a forked child, where the driver would hang. Call it before taking the lock.
@@ -45,9 +44,7 @@ def open_context(device: Device) -> Context:
 
 
 def _around(queue: pyopencl.CommandQueue, device: Device) -> Context:
-    alone = any(quirk.builds_alone for quirk in quirks_of(device.listing))
-    threads = 1 if alone else min(host.usable_cores(), _MAX_BUILD_THREADS)
-    return Context(queue.context, queue, queue.device, device.identity, threads)
+    return Context(queue.context, queue, queue.device, device.identity, device.library, device.listing)
 
 
 def _create(device: Device) -> Context:

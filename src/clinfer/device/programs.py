@@ -3,15 +3,20 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
+from functools import partial
 
 import pyopencl as cl
 
-from clinfer.device import cache
+from clinfer.device import cache, host
+from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context
-from clinfer.device.probe.vendor import BUILD_OPTIONS, for_exact_architecture
+from clinfer.device.probe.vendor import BUILD_OPTIONS, DriverError, for_exact_architecture
+from clinfer.device.quirks import quirks_of
 from clinfer.errors import ClinferError
 
 _KIND = "programs"
+_MAX_THREADS = 12  # each holds a compiler of its own, of up to 200 MB
+_SOURCES_A_PROCESS = 4  # with fewer, starting the process costs more than it saves
 _imported: dict[str, bytes] = {}  # kept off the disk, so that a bad bundle can't spoil other programs' runs
 
 
@@ -40,12 +45,20 @@ def build_programs(
     """
     context.check_process()
     distinct = list(dict.fromkeys(sources))
-    programs = _in_parallel(_from_cache, context, distinct)
+    ways = {quirk.builds_in for quirk in quirks_of(context.listing)}
+    threads = 1 if "turn" in ways else min(host.usable_cores(), _MAX_THREADS)
+    programs = _in_parallel(partial(_from_cache, context), distinct, threads)
     # The longest go first, so that no core is left with one of them at the end.
-    missing = sorted(
-        (source for source in distinct if source not in programs), key=lambda source: -len(source.text)
-    )
-    programs |= _in_parallel(_compile, context, missing, progress)
+    missing = [source for source in distinct if source not in programs]
+    missing.sort(key=lambda source: -len(source.text))
+    processes = min(threads, len(missing) // _SOURCES_A_PROCESS) if "processes" in ways else 0
+    if processes > 1:
+        with Compilers(context.library, context.listing) as compilers:
+            programs |= _in_parallel(
+                partial(_compile_apart, context, compilers), missing, processes, progress
+            )
+    else:
+        programs |= _in_parallel(partial(_compile, context), missing, threads, progress)
     return [programs[source] for source in sources], len(missing)
 
 
@@ -75,17 +88,17 @@ def _key(context: Context, source: Source) -> str:
 
 
 def _in_parallel(
-    make: Callable[[Context, Source], cl.Program | None],
-    context: Context,
+    make: Callable[[Source], cl.Program | None],
     sources: Sequence[Source],
+    threads: int,
     progress: Callable[[int, int], None] | None = None,
 ) -> dict[Source, cl.Program]:
     """Even one build goes to another thread, which leaves this one free to take Ctrl-C."""
     if progress and sources:
         progress(0, len(sources))
-    pool = ThreadPoolExecutor(context.build_threads, "clinfer-build")
+    pool = ThreadPoolExecutor(threads, "clinfer-build")
     try:
-        futures = {pool.submit(make, context, source): source for source in sources}
+        futures = {pool.submit(make, source): source for source in sources}
         programs = {}
         for done, future in enumerate(as_completed(futures), 1):
             if (program := future.result()) is not None:
@@ -118,9 +131,26 @@ def _compile(context: Context, source: Source) -> cl.Program:
             program.all_kernels()  # Mali finishes compiling only now; a binary taken earlier loads slowly
             binary = _binary_of(context, program)
     except cl.Error as error:
-        raise BuildError(f"{context.handle.name.strip()} refused a kernel: {error}") from error
+        raise BuildError(f"{context.listing.name} refused a kernel: {error}") from error
     if binary:
         cache.write(_KIND, _key(context, source), [binary])
+    return program
+
+
+def _compile_apart(context: Context, compilers: Compilers, source: Source) -> cl.Program:
+    try:
+        binary = compilers.compile(source.text)
+    except DriverError as error:
+        raise BuildError(f"{context.listing.name} could not build a kernel: {error}.") from None
+    if binary is None:
+        return _compile(context, source)
+    if source.exact_architecture:
+        binary = for_exact_architecture(binary)
+    try:
+        program = _from_binary(context, binary)
+    except (BuildError, cl.Error):
+        return _compile(context, source)
+    cache.write(_KIND, _key(context, source), [binary])
     return program
 
 
@@ -135,7 +165,7 @@ def _built(context: Context, program: "cl._cl._Program") -> cl.Program:
     except cl.Error as error:
         log = str(program.get_build_info(context.handle, cl.program_build_info.LOG)).strip()
         raise BuildError(
-            f"{context.handle.name.strip()} could not build a kernel ({error}). "
+            f"{context.listing.name} could not build a kernel ({error}). "
             f"`clinfer doctor` checks the driver. Its compiler said:\n{log[:4000]}"
         ) from None
     return cl.Program(program)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from clinfer.device.probe.listing import Listing
 
@@ -17,7 +17,7 @@ class Quirk:
     caps: Mapping[str, int] = field(default_factory=dict)  # upper bounds on fields of Capabilities
     kind: str = ""  # what the device really is
     preference: int = 0  # among devices of one kind, higher ranks first
-    builds_alone: bool = False  # two programs must not be built at once
+    builds_in: Literal["", "turn", "processes"] = ""  # where threads can't build side by side
 
 
 QUIRKS = (
@@ -26,6 +26,12 @@ QUIRKS = (
         "Intel's CPU runtime multiplies matrices about 1.6 times as fast as PoCL, on AMD's CPUs too.",
         only_kind="cpu",
         preference=1,
+    ),
+    Quirk(
+        r"^Intel\(R\) OpenCL \||^Portable Computing Language",
+        "These runtimes hold one lock for most of a build, so more threads gain little.",
+        only_kind="cpu",
+        builds_in="processes",
     ),
     Quirk(
         r"llvmpipe|softpipe|SwiftShader|Microsoft Basic Render",
@@ -40,7 +46,7 @@ QUIRKS = (
         kind="cpu",
         preference=-3,
     ),
-    Quirk(r"^Oclgrind", "Oclgrind crashes when two threads compile at once.", builds_alone=True),
+    Quirk(r"^Oclgrind", "Oclgrind crashes when two threads compile at once.", builds_in="turn"),
     Quirk(r"^Clover", "Mesa has dropped Clover, which miscompiles or aborts on many kernels.", preference=-2),
     Quirk(
         r"^rusticl|^Portable Computing Language",

@@ -4,9 +4,7 @@ import ctypes
 import importlib
 import json
 import os
-import resource
 import signal
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 
@@ -69,13 +67,12 @@ def _is_right(bench: Workbench, kernel: ctypes.c_void_p, trial: Trial) -> bool:
     return bench.run(kernel, buffers, trial.items, trial.group) == trial.expected
 
 
-def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.alarm(int(sys.argv[1]))  # ends a hung child whose parent was killed
+def main(last_resort_s: str, task: str, *arguments: str) -> None:
+    signal.alarm(int(last_resort_s))  # ends a hung child whose parent was killed
     reports = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # drivers print to standard output
-    module, _, function = sys.argv[2].partition(":")
-    for report in getattr(importlib.import_module(module), function)(*sys.argv[3:]):
+    module, _, function = task.partition(":")
+    for report in getattr(importlib.import_module(module), function)(*arguments):
         print(json.dumps(report), file=reports, flush=True)
     print(json.dumps({"finished": True}), file=reports, flush=True)
     os._exit(0)  # some drivers hang or crash while they unload

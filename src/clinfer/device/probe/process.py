@@ -18,9 +18,29 @@ from clinfer.errors import ClinferError
 Report = dict[str, Any]
 
 _BUSY_MACHINE_FACTOR = 10
-_START = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); from clinfer.device.probe.child import main; main()"
-)
+_START = """
+import importlib, resource, sys
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+sys.path.insert(0, sys.argv[1])
+module, function = sys.argv[2].split(":")
+getattr(importlib.import_module(module), function)(*sys.argv[3:])
+"""
+
+
+def start_python(
+    entry: str, arguments: Sequence[object], *, stdin: int, stderr: int
+) -> subprocess.Popen[bytes]:
+    """Call "module:function" of this copy of clinfer in a new interpreter, out of the terminal's reach."""
+    package_folder = str(Path(__file__).parents[3])
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _START, package_folder, entry, *map(str, arguments)],
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        # Oclgrind would start the parent's log afresh.
+        env={name: value for name, value in os.environ.items() if name != "OCLGRIND_LOG"},
+        process_group=0,
+    )
 
 
 def run_probes(task: str, calls: Sequence[Sequence[object]], seconds: float) -> list[Report]:
@@ -38,18 +58,13 @@ class _Probe(contextlib.AbstractContextManager["_Probe"]):
     def __init__(self, task: str, arguments: Sequence[object], seconds: float) -> None:
         self._seconds = seconds
         self._started = time.monotonic()
-        package_folder = str(Path(__file__).parents[3])
-        last_resort = str(int(seconds * _BUSY_MACHINE_FACTOR) + 5)
-        command = [sys.executable, "-P", "-c", _START, package_folder, last_resort]
+        last_resort = int(seconds * _BUSY_MACHINE_FACTOR) + 5
         try:
-            self._process = subprocess.Popen(
-                [*command, task, *map(str, arguments)],
+            self._process = start_python(
+                "clinfer.device.probe.child:main",
+                (last_resort, task, *arguments),
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                # Oclgrind would start the parent's log afresh.
-                env={name: value for name, value in os.environ.items() if name != "OCLGRIND_LOG"},
-                start_new_session=True,
             )
         except OSError as error:
             raise ClinferError(

@@ -21,6 +21,7 @@ _SLOTS = {
     "clCreateBuffer": 14,
     "clCreateProgramWithSource": 26,
     "clCreateProgramWithBinary": 27,
+    "clReleaseProgram": 29,
     "clBuildProgram": 30,
     "clGetProgramInfo": 32,
     "clGetProgramBuildInfo": 33,
@@ -119,18 +120,26 @@ class Workbench:
     def build(self, source: str, *, exact_architecture: bool = False) -> c_void_p:
         """The source's kernel, which must be named `probe`."""
         create = self._platform.create
-        program = create(
-            "clCreateProgramWithSource", self._context, 1, byref(c_char_p(source.encode())), None
-        )
-        self._compile(program)
         if exact_architecture:
-            ptx = for_exact_architecture(self._binary(program))
+            ptx = for_exact_architecture(self.binary_of(source))
             binary = byref(c_size_t(len(ptx))), byref(c_char_p(ptx))
             program = create(
                 "clCreateProgramWithBinary", self._context, 1, byref(self._device), *binary, None
             )
             self._compile(program)
+        else:
+            program = self._from_source(source)
         return create("clCreateKernel", program, b"probe")
+
+    def binary_of(self, source: str) -> bytes:
+        program = self._from_source(source)
+        size, word = c_size_t(), c_size_t(ctypes.sizeof(c_void_p))
+        self._platform.call("clGetProgramInfo", program, _BINARY_SIZES, word, byref(size), None)
+        binary = ctypes.create_string_buffer(size.value)
+        destination = c_void_p(ctypes.addressof(binary))
+        self._platform.call("clGetProgramInfo", program, _BINARIES, word, byref(destination), None)
+        self._platform.call("clReleaseProgram", program)
+        return binary.raw
 
     def run(self, kernel: c_void_p, buffers: Sequence[bytes], items: int, group: int | None) -> bytes:
         """Launch with one buffer for each argument, and return what the last then holds."""
@@ -152,13 +161,11 @@ class Workbench:
             log = self._platform.query("clGetProgramBuildInfo", program, self._device, _BUILD_LOG)
             raise DriverError(f"{error}: {as_text(log) or 'no build log'}") from None
 
-    def _binary(self, program: c_void_p) -> bytes:
-        size, word = c_size_t(), c_size_t(ctypes.sizeof(c_void_p))
-        self._platform.call("clGetProgramInfo", program, _BINARY_SIZES, word, byref(size), None)
-        binary = ctypes.create_string_buffer(size.value)
-        destination = c_void_p(ctypes.addressof(binary))
-        self._platform.call("clGetProgramInfo", program, _BINARIES, word, byref(destination), None)
-        return binary.raw
+    def _from_source(self, source: str) -> c_void_p:
+        text = byref(c_char_p(source.encode()))
+        program = self._platform.create("clCreateProgramWithSource", self._context, 1, text, None)
+        self._compile(program)
+        return program
 
 
 def as_text(answer: bytes) -> str:
