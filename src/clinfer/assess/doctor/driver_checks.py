@@ -120,7 +120,8 @@ def _broken_device(evidence: Evidence, outcome: Outcome) -> Finding:
         "crash": "crashes on a test kernel",
         "hang": "hangs on a test kernel",
     }[failure.stage]
-    summary = f"{listing.name} ({listing.platform}) is listed, but {deed}: {failure.detail.rstrip('.')}."
+    detail = " ".join(failure.detail.split())[:600].rstrip(".")
+    summary = f"{listing.name} ({listing.platform}) is listed, but {deed}: {detail}."
     if is_gpu_of(listing, "NVIDIA") and failure.stage == "build" and not _has_nvvm(system, outcome.driver):
         fix = (
             "Update the NVIDIA Container Toolkit on the host: older ones don't pass libnvidia-nvvm in."
@@ -136,7 +137,10 @@ def _broken_device(evidence: Evidence, outcome: Outcome) -> Finding:
         summary += " The usual cause is a PoCL whose LLVM is older than this CPU, or that has no linker."
         from_wheel = "pyopencl/.libs" in outcome.driver.library
         uninstall = ("pip uninstall pocl-binary-distribution",) if from_wheel else ()
-        return Finding("pocl-cannot-build", "error", summary, (*uninstall, *_cpu_runtime_fix(system)))
+        has_another = any(other.kind == "cpu" for other in evidence.working)
+        other_way = ("Update PoCL, or go on with the CPU runtime that works.",)
+        remedy = other_way if has_another else _cpu_runtime_fix(system)
+        return Finding("pocl-cannot-build", "error", summary, (*uninstall, *remedy))
     advice = (
         "Check that no other program holds all its memory, or holds it in exclusive mode."
         if failure.stage == "context"

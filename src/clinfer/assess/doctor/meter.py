@@ -98,11 +98,9 @@ class _Meter:
             launch = partial(cl.enqueue_nd_range_kernel, self._queue, kernel, (1,), (1,))
             launch().wait()  # PoCL compiles on the first launch
             builds.append(time.perf_counter() - started)
-        return {
-            "build_ms": min(builds) * 1e3,
-            "launch_us": self._best_time(launch, repeats=200) * 1e6,
-            "round_trip_us": self._best_time(launch, watch=0.05) * 1e6,
-        }
+        round_trip = self._best_time(launch, watch=0.05)
+        queued = self._best_time(launch, repeats=max(1, min(200, int(_WATCH_S / 4 / round_trip))))
+        return {"build_ms": min(builds) * 1e3, "launch_us": queued * 1e6, "round_trip_us": round_trip * 1e6}
 
     def arithmetic(self, scalar: str) -> float:
         width = self.limits.vector_width if self._on_cpu else 2 if scalar == "half" else 1
