@@ -1,0 +1,89 @@
+"""`clinfer serve`"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from clinfer.cli import options
+from clinfer.cli.printing import printable
+from clinfer.cli.shapes import parse_shapes
+from clinfer.errors import ClinferError
+
+
+def command(
+    models: Annotated[list[str], typer.Argument(help="Model files. Each is served under its file's stem.")],
+    port: Annotated[int, typer.Option(help="The HTTP port; 0 takes a free one.")] = 8000,
+    grpc_port: Annotated[int | None, typer.Option(help="The gRPC port. [default: --port + 1]")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    device: Annotated[
+        list[str] | None, typer.Option(help="A device to put a worker on. Repeatable. [default: auto]")
+    ] = None,
+    precision: options.Precision = "fp32",
+    fallback: options.Fallback = "warn",
+    shape: options.Shapes = None,
+    max_batch: Annotated[int, typer.Option(help="The most rows in a batch; 1 turns batching off.")] = 32,
+    max_delay_ms: Annotated[float, typer.Option(help="How long to wait for a fuller batch.")] = 0.0,
+    max_queue: Annotated[int, typer.Option(help="Requests that may wait for a model; more get 429.")] = 128,
+    queue_seconds: Annotated[float, typer.Option(help="A request that waits this long gets 503.")] = 30.0,
+    hang_seconds: Annotated[float, typer.Option(help="A worker silent for this long is replaced.")] = 60.0,
+    drain_seconds: Annotated[float, typer.Option(help="How long to go on answering after SIGTERM.")] = 30.0,
+    max_request_mb: Annotated[float, typer.Option(help="A larger request gets 413.")] = 64.0,
+    token: Annotated[
+        str | None, typer.Option(envvar="CLINFER_TOKEN", help="Require this bearer token.")
+    ] = None,
+    record: Annotated[Path | None, typer.Option(help="Append a trace that `bench --trace` replays.")] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Deploy on the Ray cluster there, or 'auto'.")
+    ] = None,
+    replicas: Annotated[int | None, typer.Option(help="Replicas on Ray. [default: one a node]")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Serve models over the Open Inference Protocol (KServe v2), by HTTP and gRPC."""
+    from clinfer import serving
+
+    settings = serving.ServeOptions(
+        devices=device or ["auto"],
+        precision=precision,
+        fallback=fallback,
+        shapes=parse_shapes(shape),
+        max_batch=max_batch,
+        max_delay_ms=max_delay_ms,
+        max_queue=max_queue,
+        queue_seconds=queue_seconds,
+        hang_seconds=hang_seconds,
+        drain_seconds=drain_seconds,
+        max_request_mb=max_request_mb,
+        token=token,
+        record=record,
+    )
+
+    def announce(status: dict[str, Any]) -> None:
+        print(json.dumps(status) if as_json else printable(_describe(status, max_batch)), flush=True)
+
+    if ray is None:
+        if replicas is not None:
+            raise ClinferError("--replicas needs --ray. On one machine, repeat --device for more workers.")
+        serving.serve(models, settings, host=host, port=port, grpc_port=grpc_port, on_ready=announce)
+    elif grpc_port is not None:
+        raise ClinferError("On Ray, models are served over HTTP only. Leave out --grpc-port.")
+    else:
+        serving.serve_on_ray(
+            models, settings, address=ray, replicas=replicas, host=host, port=port, on_ready=announce
+        )
+
+
+def _describe(status: dict[str, Any], max_batch: int) -> str:
+    lines = []
+    for model in status["models"]:
+        if "workers" not in model:
+            lines.append(f"{model['name']}: on Ray Serve")
+            continue
+        reason = model["why_unbatched"]
+        batching = f"not batched: {reason}" if reason else f"batches of up to {max_batch} rows"
+        lines.append(
+            f"{model['name']}: on {', '.join(one['device'] for one in model['workers'])}; {batching}"
+        )
+    grpc = f", gRPC at {status['grpc']}" if status["grpc"] else ""
+    return "\n".join([*lines, f"Ready at {status['http']}{grpc}"])

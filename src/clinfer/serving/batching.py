@@ -1,0 +1,112 @@
+"""The bounded queue of one model, and how its requests are joined into batches and split again."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import numpy as np
+
+from clinfer.serving.options import ServeOptions
+from clinfer.serving.refusal import Refusal
+from clinfer.wire.tensors import Tensors
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Waiting:
+    inputs: Tensors
+    rows: int
+    size: int  # bytes
+    kind: Hashable | None  # requests of one kind can share a batch; None runs alone
+    arrived: float
+    answer: asyncio.Future[Tensors]
+
+    def refuse(self, status: HTTPStatus, message: str) -> None:
+        if not self.answer.done():
+            self.answer.set_exception(Refusal(status, message))
+
+
+class RequestQueue:
+    def __init__(self, options: ServeOptions) -> None:
+        self._options = options
+        self._waiting: deque[Waiting] = deque()
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def check_room(self, size: int = 0) -> None:
+        if len(self._waiting) >= self._options.max_queue or self._bytes + size > self._options.max_held_bytes:
+            raise Refusal(
+                HTTPStatus.TOO_MANY_REQUESTS,
+                f"The queue is full, with {len(self._waiting)} requests waiting. Try again later.",
+            )
+
+    def add(self, inputs: Tensors, *, may_batch: bool) -> asyncio.Future[Tensors]:
+        """`inputs` are in the model's order."""
+        size = sum([array.nbytes for array in inputs.values()])
+        self.check_room(size)
+        shapes = [array.shape for array in inputs.values()]
+        rows = shapes[0][0] if shapes and shapes[0] else 1
+        batchable = may_batch and 0 < rows < self._options.max_batch
+        kind = None
+        if batchable and all(shape[0] == rows for shape in shapes):
+            kind = tuple([shape[1:] for shape in shapes])
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting.append(Waiting(inputs, rows, size, kind, time.perf_counter(), answer))
+        self._bytes += size
+        return answer
+
+    def take(self, *, hurry: bool = False) -> list[Waiting] | float | None:
+        """The oldest request with its mates; or the seconds left to wait for more; or None if empty."""
+        while self._waiting and self._waiting[0].answer.done():  # the client has gone
+            self._remove([self._waiting[0]])
+        if not self._waiting:
+            return None
+        oldest = self._waiting[0]
+        batch, room = [oldest], 0
+        if oldest.kind is not None:
+            room = self._options.max_batch - oldest.rows
+            for request in self._waiting:
+                if request.kind == oldest.kind and request is not oldest and request.rows <= room:
+                    batch.append(request)
+                    room -= request.rows
+                    if not room:
+                        break
+        left = oldest.arrived + self._options.max_delay_ms / 1000 - time.perf_counter()
+        if room and left > 0 and not hurry and len(self._waiting) < self._options.max_queue:
+            return left
+        self._remove(batch)
+        return batch
+
+    def refuse_older_than(self, seconds: float, message: str) -> None:
+        while self._waiting and time.perf_counter() - self._waiting[0].arrived >= seconds:
+            self._waiting[0].refuse(HTTPStatus.SERVICE_UNAVAILABLE, message)
+            self._remove([self._waiting[0]])
+
+    def _remove(self, requests: Sequence[Waiting]) -> None:
+        for request in requests:
+            self._waiting.remove(request)
+            self._bytes -= request.size
+
+
+def join(batch: Sequence[Waiting]) -> Tensors:
+    if len(batch) == 1:
+        return batch[0].inputs
+    return {name: np.concatenate([request.inputs[name] for request in batch]) for name in batch[0].inputs}
+
+
+def split(batch: Sequence[Waiting], outputs: Tensors) -> list[Tensors] | None:
+    """Each request's rows, or None if the outputs don't have a row for each."""
+    if len(batch) == 1:
+        return [outputs]
+    rows = sum(request.rows for request in batch)
+    if any(array.shape[:1] != (rows,) for array in outputs.values()):
+        return None
+    parts, start = [], 0
+    for request in batch:
+        parts.append({name: array[start : start + request.rows] for name, array in outputs.items()})
+        start += request.rows
+    return parts

@@ -1,0 +1,55 @@
+"""Prometheus metrics."""
+
+from collections.abc import Callable
+from typing import Any
+
+from clinfer.errors import import_extra
+
+_SECONDS = tuple(float(f"{digit}e{power}") for power in range(-4, 2) for digit in (1, 2.5, 5))
+_ROWS = tuple(2**power for power in range(9))
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._library = prometheus = import_extra("prometheus_client", "serve")
+        self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self._registry)
+
+        def declare(kind: Any, name: str, meaning: str, *labels: str, **details: object) -> Any:
+            return kind(f"clinfer_{name}", meaning, ["model", *labels], registry=self._registry, **details)
+
+        counter, gauge, histogram = prometheus.Counter, prometheus.Gauge, prometheus.Histogram
+        self.requests = declare(counter, "requests", "Inference requests, by HTTP status.", "status")
+        self.restarts = declare(counter, "worker_restarts", "Workers that crashed or hung.")
+        self.queue_length = declare(gauge, "queue_length", "Requests waiting.")
+        self.workers = declare(gauge, "workers_ready", "Workers that can take work.")
+        self.queue = declare(histogram, "queue_seconds", "A request's wait for a worker.", buckets=_SECONDS)
+        self.transfer = declare(
+            histogram, "transfer_seconds", "A batch's way to the device and back.", buckets=_SECONDS
+        )
+        self.compute = declare(histogram, "compute_seconds", "A batch's run on the device.", buckets=_SECONDS)
+        self.batch_rows = declare(histogram, "batch_rows", "Rows in a batch.", buckets=_ROWS)
+
+    def render(self) -> bytes:
+        return self._library.generate_latest(self._registry)
+
+
+class ModelMetrics:
+    """One model's series, looked up once."""
+
+    def __init__(
+        self, metrics: Metrics, model: str, queue_length: Callable[[], int], workers: Callable[[], int]
+    ) -> None:
+        self._model = model
+        self._requests = metrics.requests
+        self.answered = metrics.requests.labels(model, "200")
+        self.restarts = metrics.restarts.labels(model)
+        self.queue = metrics.queue.labels(model)
+        self.transfer = metrics.transfer.labels(model)
+        self.compute = metrics.compute.labels(model)
+        self.batch_rows = metrics.batch_rows.labels(model)
+        metrics.queue_length.labels(model).set_function(queue_length)
+        metrics.workers.labels(model).set_function(workers)
+
+    def count_refusal(self, status: int) -> None:
+        self._requests.labels(self._model, str(int(status))).inc()

@@ -1,0 +1,143 @@
+"""The life of a server on one machine: listen, warm up, serve, drain."""
+
+import asyncio
+import contextlib
+import importlib.util
+import ipaddress
+import signal
+import socket
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from clinfer.errors import ClinferError, ClinferWarning, import_extra
+from clinfer.serving.http_api import HttpApi
+from clinfer.serving.options import ServeOptions
+from clinfer.serving.service import Service
+
+OnReady = Callable[[dict[str, Any]], None]
+
+_BACKLOG = 2048
+_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep idle connections
+_FLUSH_SECONDS = 5
+
+
+def serve(
+    models: Sequence[str | Path],
+    options: ServeOptions | None = None,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    grpc_port: int | None = None,
+    on_ready: OnReady | None = None,
+) -> None:
+    """Serve until SIGTERM or SIGINT, then drain. Port 0 takes a free port; gRPC's is `port` + 1 by default.
+
+    `on_ready` gets the addresses and the models' workers once every model is warm.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        raise ClinferError("Call serve() from the main thread, which alone receives signals.")
+    options = options or ServeOptions()
+    new_loop = import_extra("uvloop", "serve").new_event_loop if importlib.util.find_spec("uvloop") else None
+    with _listen(host, port) as listener, asyncio.Runner(loop_factory=new_loop) as runner:
+        warn_if_open(listener.getsockname()[0], options)
+        if grpc_port is None:
+            grpc_port = _port_beside(host, port)
+        runner.run(_run(Service(models, options), listener, grpc_port, on_ready))
+
+
+def warn_if_open(host: str, options: ServeOptions) -> None:
+    if options.token is None and not ipaddress.ip_address(host).is_loopback:
+        warnings.warn(
+            f"Anyone who can reach {host} can use this server. Set CLINFER_TOKEN to require a token.",
+            ClinferWarning,
+            stacklevel=3,
+        )
+
+
+def resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    if not 0 <= port <= 65535:
+        raise ClinferError(f"Port {port} is not between 0 and 65535.")
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise ClinferError(f"Can't listen on '{host}': {error}.") from None
+    return family, address
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family, address = resolve(host, port)
+    try:
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise ClinferError(
+            f"Can't listen on {endpoint(host, port)}: {error.strerror}. Choose another port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def _port_beside(host: str, port: int) -> int:
+    if port == 0:
+        return 0
+    try:
+        _listen(host, port + 1).close()
+    except ClinferError:
+        message = f"Port {port + 1} is not free, so gRPC takes another. Choose one with --grpc-port."
+        warnings.warn(message, ClinferWarning, stacklevel=3)
+        return 0
+    return port + 1
+
+
+def _build_http_server(service: Service) -> Any:
+    uvicorn = import_extra("uvicorn", "serve")
+    config = uvicorn.Config(
+        HttpApi(service),
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    server.capture_signals = contextlib.nullcontext  # we drain before the listener closes
+    return server
+
+
+async def _run(service: Service, listener: socket.socket, grpc_port: int, on_ready: OnReady | None) -> None:
+    from clinfer.serving.grpc_api import GrpcApi  # workers import this package, and need no protobuf
+
+    host, port = listener.getsockname()[:2]
+    http_server, grpc_server = _build_http_server(service), GrpcApi(service).build_server()
+    _listen(host, grpc_port).close()  # gRPC's own message for a taken port doesn't say so
+    grpc_port = grpc_server.add_insecure_port(endpoint(host, grpc_port))
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await grpc_server.start()
+    serving = asyncio.create_task(http_server.serve([listener]))
+    stopping, starting = asyncio.create_task(stop.wait()), asyncio.create_task(service.start())
+    try:
+        await asyncio.wait([starting, stopping, serving], return_when=asyncio.FIRST_COMPLETED)
+        if starting.done():
+            starting.result()
+            if on_ready:
+                addresses = {"http": f"http://{endpoint(host, port)}", "grpc": endpoint(host, grpc_port)}
+                on_ready({**addresses, "models": service.status()})
+            await asyncio.wait([stopping, serving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        starting.cancel()
+        await service.drain()
+        http_server.should_exit = True
+        await asyncio.gather(serving, grpc_server.stop(_FLUSH_SECONDS))

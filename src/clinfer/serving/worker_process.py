@@ -1,0 +1,115 @@
+"""The process that holds one model on one device."""
+
+import time
+import warnings
+
+import numpy as np
+
+import clinfer
+from clinfer.device.discovery import select_device
+from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.serving.independence import why_rows_depend
+from clinfer.serving.options import ServeOptions
+from clinfer.serving.worker import Failure, Loaded, Result
+from clinfer.wire.child import connect_to_parent
+from clinfer.wire.tensors import Tensors, describe, made_up_inputs
+
+# Tried in turn for the open sizes after the first, until the model takes one.
+_TRIAL_LENGTHS = (32, 224, 3, 1, 4096)
+_MAX_TRIAL_ELEMENTS = 1 << 22
+
+
+class LoadedModel:
+    def __init__(self, source: str, device: str, options: ServeOptions) -> None:
+        self._options = options
+        self._device = select_device(device)
+        self._session = clinfer.InferenceSession(
+            source,
+            device=self._device,
+            precision=options.precision,
+            fallback=options.fallback,
+            shapes=options.shapes,
+        )
+        self._inputs = describe(self._session.get_inputs())
+        self._outputs = describe(self._session.get_outputs())
+        self._known_good: Tensors | None = None
+
+    def warm_up(self) -> Loaded:
+        length = self._find_length()
+        reason: str | None
+        if length is None:
+            reason = "it refuses made-up inputs, so it is neither warmed up nor checked for independent rows"
+        elif self._options.max_batch == 1:
+            reason = "batching is turned off"
+        else:
+            reason = why_rows_depend(
+                lambda inputs: self.run(inputs).outputs, self._inputs, length, self._options.precision
+            )
+        return Loaded(f"{self._device.name} ({self._device.platform})", self._inputs, self._outputs, reason)
+
+    def run(self, inputs: Tensors) -> Result:
+        on_device = {name: self._session.to_device(array) for name, array in inputs.items()}
+        started = time.perf_counter()
+        outputs = self._session.run_on_device(None, on_device)
+        self._session.synchronize()
+        seconds = time.perf_counter() - started
+        return Result(
+            {spec.name: output.numpy() for spec, output in zip(self._outputs, outputs, strict=True)}, seconds
+        )
+
+    def answer(self, inputs: Tensors) -> Result | Failure:
+        try:
+            return self.run(inputs)
+        except Exception as error:
+            failure = _failure(error)
+        if self._known_good is not None:
+            self.run(self._known_good)  # if this fails too the device is lost: die, and be replaced
+        return failure
+
+    def _find_length(self) -> int | None:
+        for length in _TRIAL_LENGTHS:
+            shapes = {spec.name: spec.filled_shape(1, length) for spec in self._inputs}
+            if length != _TRIAL_LENGTHS[0] and any(
+                np.prod(shape, dtype=float) > _MAX_TRIAL_ELEMENTS for shape in shapes.values()
+            ):
+                continue
+            inputs = made_up_inputs(self._inputs, shapes, np.random.default_rng(0))
+            try:
+                self.run(inputs)
+            except ClinferError:
+                continue
+            self._known_good = inputs
+            return length
+        return None
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, ClinferError):
+        return Failure(str(error), is_users=True)
+    return Failure(f"{type(error).__name__}: {error}", is_users=False)
+
+
+def main() -> None:
+    channel = connect_to_parent()
+    plain_format = warnings.formatwarning
+    warnings.formatwarning = lambda message, category, *place, **named: (  # type: ignore[assignment]
+        f"note: {message}\n"
+        if issubclass(category, ClinferWarning)
+        else plain_format(message, category, *place, **named)
+    )
+    try:
+        model = LoadedModel(*channel.receive())
+        channel.send(model.warm_up())
+    except Exception as error:
+        channel.send(_failure(error))
+        return
+    while True:
+        try:
+            inputs = channel.receive()
+        except (EOFError, ConnectionError):
+            return
+        channel.send(model.answer(inputs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Tensors between processes: what the server and the benchmark share."""

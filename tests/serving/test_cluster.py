@@ -1,0 +1,98 @@
+"""A real Ray cluster on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tritonclient.http
+
+from tests.serving.running import running_server, wait_until
+
+pytestmark = pytest.mark.slow
+
+# Prints the cluster's address, then the running replicas' process ids for each line that it reads.
+HEAD = """
+import sys, ray
+from ray import serve
+context = ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False,
+                   object_store_memory=100 << 20, _temp_dir=sys.argv[1])
+print(context.address_info["gcs_address"], flush=True)
+for _ in sys.stdin:
+    details = serve.context._get_global_client().get_serve_details()
+    replicas = details["applications"]["clinfer"]["deployments"]["replica"]["replicas"]
+    print(*[replica["pid"] for replica in replicas if replica["state"] == "RUNNING"], flush=True)
+ray.shutdown()
+"""
+
+
+@pytest.fixture
+def cluster():
+    pytest.importorskip("ray.serve")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short: Ray's sockets lie in it
+        # Without this file Ray asks cloud metadata addresses where it runs, even with its statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        environment = {
+            **os.environ,
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", HEAD, home], env=environment, **pipes) as head:
+
+            def replica_pids():
+                print(file=head.stdin, flush=True)
+                return {int(pid) for pid in head.stdout.readline().split()}
+
+            address = head.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            yield address, environment, replica_pids
+
+
+def test_replicas_on_ray_survive_the_loss_of_one_under_load(cluster, models):
+    address, environment, replica_pids = cluster
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = (models["affine"], "--ray", address, "--replicas", 2)
+    with running_server(*arguments, port=port, environment=environment) as server:
+        x = np.arange(8, dtype=np.float32).reshape(2, 4)
+        with tritonclient.http.InferenceServerClient(server.http) as client:
+            inputs = [tritonclient.http.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)]
+            np.testing.assert_array_equal(client.infer("affine", inputs).as_numpy("y"), 2 * x + 1)
+        assert server.infer("affine", x[:, :3])[0] == 400
+
+        stop, statuses = threading.Event(), []
+
+        def load(client_number):
+            for _ in range(5000):
+                status, body = server.infer("affine", x + client_number)
+                assert status != 200 or body["outputs"][1]["data"] == (-x - client_number).ravel().tolist()
+                statuses.append(status)
+                if stop.wait(0.05):
+                    return
+
+        with ThreadPoolExecutor(4) as pool:
+            clients = [pool.submit(load, number) for number in range(4)]
+            try:
+                wait_until(lambda: len(statuses) > 40)
+                victim, _ = replica_pids()
+                os.kill(victim, signal.SIGKILL)
+                wait_until(lambda: len(replica_pids() - {victim}) == 2, seconds=300)
+                replaced_at = len(statuses)
+                wait_until(lambda: len(statuses) > replaced_at + 40)
+            finally:
+                stop.set()
+            for client in clients:
+                client.result()
+    failed = [status for status in statuses if status != 200]
+    assert len(failed) <= len(clients) and all(status >= 500 for status in failed)  # those it held
+    assert set(statuses[replaced_at:]) == {200}
+    assert server.process.returncode == 0

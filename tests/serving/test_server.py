@@ -1,0 +1,162 @@
+"""Batching, overload and faults. A stopped worker holds the queue still, so nothing here depends on speed."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
+
+from clinfer import ClinferError
+from clinfer.assess.bench.trace import read_trace
+from clinfer.serving import ServeOptions, serve
+from tests.serving.running import frozen, running_server, wait_until
+
+ROW = np.ones((1, 4), np.float32)
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(32) as executor:
+        yield executor
+
+
+@contextlib.contextmanager
+def busy_worker(server, model, pool, array):
+    """The model's first worker is stuck on one request, whose future is given."""
+    taken = server.metric("queue_seconds_count", model)
+    with frozen(server.worker_pids(model)[0]):
+        first = pool.submit(server.infer, model, array)
+        wait_until(lambda: server.metric("queue_seconds_count", model) > taken)
+        yield first
+
+
+def queued_together(server, model, pool, arrays):
+    with busy_worker(server, model, pool, arrays[0]):
+        futures = [pool.submit(server.infer, model, array) for array in arrays]
+        wait_until(lambda: server.metric("queue_length", model) == len(arrays))
+    return [future.result() for future in futures]
+
+
+def values(answer):
+    status, body = answer
+    assert status == 200, body
+    return np.reshape(body["outputs"][0]["data"], body["outputs"][0]["shape"]).tolist()
+
+
+def test_waiting_requests_of_like_shape_share_a_batch(server, pool):
+    arrays = [[[0, 1]], [[2, 3], [1, 1]], [[3, 2, 1]], [[3, 3]], [[0, 0, 2]]]
+    before = server.metric("batch_rows_count", "lookup")
+    answers = queued_together(server, "lookup", pool, arrays)
+    assert [values(answer) for answer in answers] == [(np.array(array) + 10).tolist() for array in arrays]
+    assert server.metric("batch_rows_count", "lookup") - before == 3  # the blocker, and one for each length
+    for part in ("queue", "transfer", "compute"):
+        assert server.metric(f"{part}_seconds_sum", "lookup") > 0
+
+
+def test_a_model_that_mixes_rows_is_not_batched(server, pool):
+    answers = queued_together(server, "centred", pool, [ROW, 3 * ROW, 8 * ROW])
+    assert [values(answer) for answer in answers] == [[[0, 0, 0, 0]]] * 3
+
+
+def test_a_bad_index_does_not_spoil_its_batch_mates(server, pool):
+    answers = queued_together(server, "lookup", pool, [[[0]], [[1]], [[99]], [[2]], [[3]]])
+    assert answers.pop(2)[0] == 400
+    assert [values(answer) for answer in answers] == [[[10]], [[11]], [[12]], [[13]]]
+
+
+def test_overload_is_shed_while_the_worker_is_still_busy(server, pool):
+    with busy_worker(server, "affine", pool, ROW):
+        futures = [pool.submit(server.infer, "affine", ROW) for _ in range(20)]
+        finished = as_completed(futures, timeout=60)
+        assert [next(finished).result()[0] for _ in range(12)] == [429] * 12
+    assert sorted(future.result()[0] for future in futures) == [200] * 8 + [429] * 12
+    assert server.metric("requests_total", "affine", status="429") == 12
+
+
+def test_a_second_worker_serves_while_the_first_is_stuck_then_crashes(models, pool):
+    with running_server(models["affine"], "--device", "cpu") as server:
+        first, second = server.worker_pids("affine")
+        with busy_worker(server, "affine", pool, ROW) as stuck:
+            assert values(server.infer("affine", ROW)) == [[3, 3, 3, 3]]
+            os.kill(first, signal.SIGKILL)
+            status, body = stuck.result()
+        assert status == 503 and "crashed" in body["error"]
+        os.kill(second, signal.SIGKILL)  # while idle
+        wait_until(lambda: server.metric("worker_restarts_total", "affine") == 2)
+        assert values(server.infer("affine", ROW)) == [[3, 3, 3, 3]]
+        wait_until(lambda: server.metric("workers_ready", "affine") == 2)
+
+
+def test_a_hung_worker_is_replaced_and_every_request_is_answered(models, pool):
+    with running_server(models["affine"], "--hang-seconds", 2, "--queue-seconds", 0.5) as server:
+        with busy_worker(server, "affine", pool, ROW) as stuck:
+            status, body = server.infer("affine", ROW)
+            assert status == 503 and "No worker was free" in body["error"]
+            status, body = stuck.result()
+        assert status == 503 and "no answer in 2 s" in body["error"]
+        wait_until(lambda: server.request("/v2/health/ready")[0] == 200)
+        assert values(server.infer("affine", ROW)) == [[3, 3, 3, 3]]
+        assert not Path(f"/proc/{server.worker_pids('affine')[0]}").exists()
+
+
+def test_the_delay_budget_fills_a_batch_and_a_drain_answers_what_waits(models, pool):
+    arguments = ("--max-batch", 3, "--max-delay-ms", 600_000, "--queue-seconds", 700)
+    with running_server(models["affine"], *arguments) as server:
+        assert [status for status, _ in pool.map(server.infer, ["affine"] * 3, [ROW] * 3)] == [200] * 3
+        assert server.metric("batch_rows_count", "affine") == 1
+        waiting = pool.submit(server.infer, "affine", ROW)
+        wait_until(lambda: server.metric("queue_length", "affine") == 1)
+        with frozen(server.worker_pids("affine")[0]):
+            server.process.terminate()
+            wait_until(lambda: server.request("/v2/health/ready")[0] != 200)
+            assert server.infer("affine", ROW)[0] == 503
+        assert values(waiting.result()) == [[3, 3, 3, 3]]
+        assert server.process.wait(60) == 0
+
+
+def test_a_token_guards_all_but_health_and_requests_are_recorded(models, tmp_path):
+    trace, bearer = tmp_path / "trace.jsonl", {"authorization": "Bearer opensesame"}
+    arguments = ("--token", "opensesame", "--record", trace, "--max-delay-ms", 5)
+    with running_server(models["affine"], *arguments) as server:
+        assert server.request("/v2/health/ready")[0] == 200
+        assert server.request("/metrics")[0] == 401
+        assert server.infer("affine", ROW)[0] == 401
+        assert server.infer("affine", ROW, {"authorization": "Bearer other"})[0] == 401
+        assert server.infer("affine", ROW, bearer)[0] == 200
+        with tritonclient.grpc.InferenceServerClient(server.grpc) as client:
+            rows = np.ones((3, 4), np.float32)
+            inputs = [tritonclient.grpc.InferInput("x", rows.shape, "FP32").set_data_from_numpy(rows)]
+            with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
+                client.infer("affine", inputs)
+            client.infer("affine", inputs, headers=bearer)
+    first, second = read_trace(trace, "affine")
+    assert (first.shapes, second.shapes) == ({"x": (1, 4)}, {"x": (3, 4)})
+    assert first.seconds == 0 < second.seconds
+
+
+def test_a_model_that_will_not_load_is_one_message(tmp_path):
+    (tmp_path / "broken.onnx").write_bytes(b"\x08\x07 not a model")
+    command = [sys.executable, "-m", "clinfer", "serve", tmp_path / "broken.onnx", "--port=0", "--device=cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert "Can't serve 'broken'" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_mistakes_in_starting_are_named(models):
+    with pytest.raises(ClinferError, match="both be served as 'affine'"):
+        serve([models["affine"], "other/affine.onnx"], port=0)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        with pytest.raises(ClinferError, match="Choose another port"):
+            serve([models["affine"]], port=taken.getsockname()[1])
+        with pytest.raises(ClinferError, match="Choose another port"):
+            serve([models["affine"]], port=0, grpc_port=taken.getsockname()[1])
+    with pytest.raises(ClinferError, match="max_queue is 0"):
+        ServeOptions(max_queue=0)
