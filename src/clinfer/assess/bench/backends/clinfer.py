@@ -1,0 +1,83 @@
+"""Our own engine."""
+
+import statistics
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+import clinfer
+from clinfer.assess.bench.backends.base import Backend, Configuration
+from clinfer.assess.bench.causes import KernelFacts, Profile
+from clinfer.assess.bench.model import ModelFacts
+from clinfer.device.discovery import select_device
+from clinfer.wire.tensors import Shape, Tensors
+
+_TRANSFER_TRIALS = 9
+
+
+class Runner(Backend):
+    api = "opencl"
+    version = clinfer.__version__
+
+    def __init__(self, configuration: Configuration, model: ModelFacts, shapes: Mapping[str, Shape]) -> None:
+        self._device = device = select_device(configuration.target or "auto")
+        self._session = clinfer.InferenceSession(
+            model.path, device=device, precision=configuration.precision, shapes=shapes or None
+        )
+        self._outputs = model.outputs
+        self.device = {
+            "name": device.name,
+            "kind": device.kind,
+            "driver": f"{device.platform} {device.driver}",
+        }
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))
+
+    def step(self, inputs: dict[str, Any], carried: Collection[str]) -> dict[str, Any]:
+        outputs = zip(self._outputs, self._session.run_on_device(None, self._upload(inputs)), strict=True)
+        return {name: array if name in carried else array.numpy() for name, array in outputs}
+
+    def profile(self, inputs: Tensors) -> Profile:
+        from clinfer.inspection import inspect_session
+
+        kernels = [
+            KernelFacts(
+                kernel.name,
+                list(kernel.nodes),
+                float(kernel.seconds),
+                int(kernel.flops),
+                int(kernel.bytes),
+                int(np.prod(kernel.work_items)),
+                int(np.prod(kernel.work_group or 1)),
+                int(kernel.local_memory),
+            )
+            for kernel in inspect_session(self._session, inputs).kernels
+        ]
+        trials = [self._time_transfers(inputs) for _ in range(_TRANSFER_TRIALS)]
+        return Profile(
+            self._device,
+            kernels,
+            transfer_seconds=statistics.median(seconds for seconds, _ in trials),
+            transfer_bytes=trials[0][1],
+            fallback_nodes=list(self._session.stats.fallback_nodes),
+        )
+
+    def _upload(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: self._session.to_device(array) if isinstance(array, np.ndarray) else array
+            for name, array in inputs.items()
+        }
+
+    def _time_transfers(self, inputs: Tensors) -> tuple[float, int]:
+        started = time.perf_counter()
+        on_device = self._upload(inputs)
+        self._session.synchronize()
+        uploaded = time.perf_counter()
+        outputs = self._session.run_on_device(None, on_device)
+        self._session.synchronize()
+        computed = time.perf_counter()
+        arrays = [*inputs.values(), *(output.numpy() for output in outputs)]
+        return uploaded - started + time.perf_counter() - computed, sum(array.nbytes for array in arrays)

@@ -1,0 +1,97 @@
+"""Why a model takes the time it does: each kernel's occupancy and its place on the roofline."""
+
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from clinfer.device.capabilities import Capabilities
+
+COMPUTE, MEMORY, LAUNCH = "compute-bound", "memory-bound", "launch-bound"
+TRANSFER, TOO_SMALL = "transfer-bound", "too small to fill the device"
+
+# OpenCL doesn't say how many work-items a compute unit holds. Twice the largest group is right for most GPUs.
+_RESIDENT_GROUPS_OF_THE_LARGEST = 2
+_LAUNCHES_THAT_HIDE_WORK = 2
+
+
+@dataclass(frozen=True)
+class KernelFacts:
+    name: str
+    nodes: list[str]
+    seconds: float
+    flops: int
+    bytes: int
+    work_items: int
+    work_group: int
+    local_memory: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    device: Any
+    kernels: list[KernelFacts]
+    transfer_seconds: float
+    transfer_bytes: int
+    fallback_nodes: list[str]
+
+
+@dataclass(frozen=True)
+class Roofs:
+    gflops: float
+    gbps: float
+    launch_us: float
+
+
+def occupancy(kernel: KernelFacts, device: Capabilities) -> float:
+    """The share of the device that the kernel can keep busy. It is an estimate: registers are unknown."""
+    groups = _groups(kernel)
+    if device.family == "cpu":  # a core runs one group at a time, and the last wave may be short
+        return groups / (math.ceil(groups / device.compute_units) * device.compute_units)
+    room = _RESIDENT_GROUPS_OF_THE_LARGEST * device.max_work_group
+    resident = max(1, room // kernel.work_group)
+    if kernel.local_memory:
+        resident = min(resident, max(1, device.local_memory // kernel.local_memory))
+    return min(1.0, min(groups / device.compute_units, resident) * kernel.work_group / room)
+
+
+def bound(kernel: KernelFacts, device: Capabilities, roofs: Roofs) -> str:
+    computing, moving = _least_seconds(kernel, roofs)
+    least, launch = max(computing, moving), roofs.launch_us / 1e6
+    if least < launch and kernel.seconds <= _LAUNCHES_THAT_HIDE_WORK * launch:
+        return LAUNCH
+    if _groups(kernel) < device.compute_units and least < kernel.seconds / 2:
+        return TOO_SMALL
+    return COMPUTE if computing >= moving else MEMORY
+
+
+def explain(profile: Profile, roofs: Roofs) -> dict[str, Any]:
+    device = profile.device.capabilities
+    kernels = [
+        {
+            **asdict(kernel),
+            "occupancy": occupancy(kernel, device),
+            "bound": bound(kernel, device, roofs),
+            "share_of_roof": max(_least_seconds(kernel, roofs)) / kernel.seconds if kernel.seconds else None,
+        }
+        for kernel in profile.kernels
+    ]
+    seconds = Counter({TRANSFER: profile.transfer_seconds})
+    for kernel in kernels:
+        seconds[kernel["bound"]] += kernel["seconds"]
+    return {
+        "verdict": seconds.most_common(1)[0][0],
+        "seconds_by_bound": dict(seconds.most_common()),
+        "roofs": asdict(roofs),
+        "kernels": kernels,
+        "transfer_bytes": profile.transfer_bytes,
+        "fallback_nodes": profile.fallback_nodes,
+    }
+
+
+def _groups(kernel: KernelFacts) -> int:
+    return max(1, math.ceil(kernel.work_items / kernel.work_group))
+
+
+def _least_seconds(kernel: KernelFacts, roofs: Roofs) -> tuple[float, float]:
+    return kernel.flops / (roofs.gflops * 1e9), kernel.bytes / (roofs.gbps * 1e9)

@@ -1,0 +1,53 @@
+"""What the benchmark needs to know of a model, read without running it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from clinfer.sources import fingerprint_weights, resolve_source
+from clinfer.wire.tensors import TensorSpec, describe
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str
+    path: Path
+    sha256: str
+    weights_hash: str | None  # of the external weight files, which the model's own hash doesn't cover
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[str, ...]
+
+
+def read_model(model: str | Path) -> ModelFacts:
+    from clinfer.graph import external_files, load_model
+
+    source = resolve_source(model)
+    assert source.path is not None
+    loaded = load_model(source)
+    weights = fingerprint_weights(source, external_files(loaded))
+    with source.open() as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+    return ModelFacts(
+        name=source.path.stem,
+        path=source.path,
+        sha256=digest,
+        weights_hash=hashlib.sha256(json.dumps(sorted(weights.items())).encode()).hexdigest()
+        if weights
+        else None,
+        inputs=describe(map(_as_argument, loaded.graph.inputs)),
+        outputs=tuple(str(value.name) for value in loaded.graph.outputs),
+    )
+
+
+def _as_argument(value: Any) -> SimpleNamespace:
+    import onnx_ir
+
+    is_tensor = isinstance(value.type, onnx_ir.TensorType)
+    return SimpleNamespace(
+        name=value.name,
+        type=f"tensor({value.dtype.name.lower()})" if is_tensor else "sequence, map or optional value",
+        shape=[size if isinstance(size, int) else size.value for size in value.shape or ()],
+    )

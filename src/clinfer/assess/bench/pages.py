@@ -1,0 +1,222 @@
+"""What is shown of a record, or of several: blocks for the HTML page. The terminal shows those it can."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from clinfer.assess import report
+from clinfer.assess.bench import tables
+from clinfer.assess.bench.criteria import describe_load
+from clinfer.assess.report import Block, Heading, Note, Paragraph, Series, duration, money, significant
+
+Record = dict[str, Any]
+
+
+def record_title(record: Record) -> tuple[str, str]:
+    machine = record["machine"]
+    facts = (
+        describe_load(record["workload"]),
+        f"{machine['cpu']}, {machine['cores']} cores",
+        record["created"],
+    )
+    return f"Benchmark of {record['model']['name']}", " · ".join(facts)
+
+
+def record_blocks(record: Record) -> Iterator[Block]:
+    sides = tables.measured_sides(record)
+    yield from _verdict(sides)
+    yield from _absent([(side["name"], side) for side in record["sides"]])
+    if sides:
+        yield _headline_figures(*sides[0], record)
+    yield tables.criteria_table(record)
+    if sides:
+        yield from _latency(sides, record["slo_ms"])
+        yield from _cost(sides)
+        if record["line_item"]:
+            yield tables.month_table(record["line_item"])
+        yield from _causes(sides, record)
+    yield Heading("What was measured")
+    yield tables.sides_table([(side["name"], side) for side in record["sides"]])
+    yield Paragraph(
+        f"Model SHA-256 {record['model']['sha256']}. Workload {record['workload']['sha256'][:16]}. "
+        f"Machine {record['machine']['host']}, {record['machine']['system']}.",
+        quiet=True,
+    )
+
+
+def comparison_blocks(comparison: Record) -> Iterator[Block]:
+    entries = comparison["records"]
+    first = entries[0]["label"]
+    if comparison["comparable"]:
+        yield Note("The records are of the same model and workload.", "good", "Comparable")
+    for entry in entries:
+        if entry["not_comparable"]:
+            yield Note(
+                " ".join(entry["not_comparable"]), "bad", f"{entry['label']} is not comparable with {first}"
+            )
+        if entry["caveats"]:
+            yield Note(" ".join(entry["caveats"]), "warning", f"{entry['label']}, beside {first}")
+    every = [
+        (f"{entry['label']}: {side['name']}" + (" (not comparable)" if entry["not_comparable"] else ""), side)
+        for entry in entries
+        for side in entry["record"]["sides"]
+    ]
+    drawn = [
+        (f"{entry['label']}: {name}", side)
+        for entry in entries
+        if not entry["not_comparable"]
+        for name, side in tables.measured_sides(entry["record"])
+    ]
+    yield from _absent(every)
+    measured = [(name, side) for name, side in every if side["status"] == "ok" and side["load"]]
+    yield from _latency(measured, entries[0]["record"]["slo_ms"], drawn)
+    yield from _cost(measured, drawn)
+    yield Heading("What was measured")
+    yield tables.sides_table(every)
+    rows = [
+        [
+            entry["label"],
+            record["machine"]["host"] or "–",
+            f"{record['model']['name']} ({record['model']['sha256'][:12]})",
+            describe_load(record["workload"]),
+            record["created"],
+        ]
+        for entry in entries
+        for record in [entry["record"]]
+    ]
+    yield report.Table(["Record", "Machine", "Model", "Workload", "Made"], rows)
+
+
+def _verdict(sides: tables.Named) -> Iterator[Note]:
+    if len(sides) < 2:
+        return
+    (name, ours), *others = sides
+    sentences = []
+    for other_name, other in others:
+        sentence = f"{significant(ours['capacity'] / other['capacity'], 2)}× the capacity of {other_name}"
+        if ours["cost"] and other["cost"]:
+            ratio = ours["cost"]["per_request_at_capacity"] / other["cost"]["per_request_at_capacity"]
+            sentence += f", at {significant(ratio, 2)}× its cost a request"
+        sentences.append(sentence)
+    yield Note(f"{name} has {'; '.join(sentences)}.", title="Result")
+    for name, side in sides:
+        if side["load"]["errors"]:
+            count = f"{side['load']['errors']:,} of {side['load']['requests']:,}"
+            yield Note(side["load"]["first_error"], "warning", f"{name} failed {count} requests")
+        elif side["load"]["rate"] > side["capacity"] * 1.001:
+            yield Note(
+                "Its queue, and so its latency, grows for as long as the run lasts.",
+                "warning",
+                f"{name} is overloaded",
+            )
+
+
+def _absent(sides: tables.Named) -> Iterator[Note]:
+    for name, side in sides:
+        if side["status"] != "ok":
+            state = {"wrong": "is wrong, so it gets no price", "missing": "is missing"}.get(
+                side["status"], "failed"
+            )
+            yield Note(
+                side["reason"] or "", "warning" if side["status"] == "missing" else "bad", f"{name} {state}"
+            )
+
+
+def _headline_figures(name: str, side: Record, record: Record) -> report.Figures:
+    p95 = side["load"]["p95"]["ms"]
+    figures = [
+        report.Figure("p95 under the load", duration(p95 and p95 / 1e3), name),
+        report.Figure("Capacity", significant(side["capacity"]), "requests a second"),
+    ]
+    if record["slo_ms"]:
+        figures.append(
+            report.Figure(
+                f"Holds p95 at {record['slo_ms']:g} ms", significant(side["slo_rate"]), "requests a second"
+            )
+        )
+    if side["cost"]:
+        cost = tables.a_million(side["cost"]["per_request_at_load"])
+        figures.append(report.Figure("A million requests", money(cost), "at this load"))
+    return report.Figures(figures)
+
+
+def _latency(
+    sides: tables.Named, goal_ms: float | None, drawn: tables.Named | None = None
+) -> Iterator[Block]:
+    yield Heading("Latency against load")
+    yield tables.latency_table(sides)
+    series = []
+    for name, side in sides if drawn is None else drawn:
+        if points := [point for point in side["curve"] or () if point["rate"] and point["p95"]["ms"]]:
+            values = {
+                key: [point["p95"][key] or point["p95"]["ms"] for point in points]
+                for key in ("ms", "low", "high")
+            }
+            rates = [point["rate"] for point in points]
+            series.append(Series(name, rates, values["ms"], low=values["low"], high=values["high"]))
+    if series:
+        rates = [rate for one in series for rate in one.x]
+        rules = [report.Rule(f"goal, {goal_ms:g} ms", goal_ms)] if goal_ms else []
+        title, wide = "p95 under Poisson arrivals, with its confidence interval", max(rates) > 20 * min(rates)
+        yield report.Chart(title, "requests a second", "p95, ms", series, rules, log_x=wide, log_y=True)
+
+
+def _cost(sides: tables.Named, drawn: tables.Named | None = None) -> Iterator[Block]:
+    if not (table := tables.cost_table(sides)):
+        return
+    yield Heading("Cost")
+    yield table
+    if priced := [(name, side["cost"]) for name, side in (sides if drawn is None else drawn) if side["cost"]]:
+        parts = {
+            label: [tables.a_million(cost[f"per_request_at_{state}"]) for _, cost in priced]
+            for label, state in (("at this load", "load"), ("at capacity", "capacity"))
+        }
+        yield report.Bars("A million requests", [name for name, _ in priced], parts, "$")
+
+
+def _causes(sides: tables.Named, record: Record) -> Iterator[Block]:
+    yield Heading("Causes")
+    yield tables.usage_table(sides)
+    for finding in record["findings"] or ():
+        tone = {"error": "bad", "warning": "warning"}.get(finding["severity"], "plain")
+        yield Note(finding["summary"], tone, "clinfer doctor")  # type: ignore[arg-type]
+        if finding["fix"]:
+            yield report.Code("\n".join(finding["fix"]))
+    for name, side in sides:
+        if not (causes := side["causes"]):
+            continue
+        if nodes := causes["fallback_nodes"]:
+            yield Note(
+                ", ".join(nodes[:10]), "warning", f"{name} runs {len(nodes)} nodes off the device, unprofiled"
+            )
+        total = sum(causes["seconds_by_bound"].values())
+        shares = (f"{seconds / total:.0%} {bound}" for bound, seconds in causes["seconds_by_bound"].items())
+        yield Paragraph(f"The time of {name}: {', '.join(shares)}.")
+        yield from _roofline(name, causes, total)
+        yield tables.kernel_table(name, causes)
+
+
+def _roofline(name: str, causes: Record, total: float) -> Iterator[report.Chart]:
+    kernels = [
+        kernel for kernel in causes["kernels"] if kernel["flops"] and kernel["bytes"] and kernel["seconds"]
+    ]
+    if not kernels:
+        return
+    peak, bandwidth = causes["roofs"]["gflops"], causes["roofs"]["gbps"]
+    ridge, intensities = peak / bandwidth, [kernel["flops"] / kernel["bytes"] for kernel in kernels]
+    left, right = min(*intensities, ridge / 4) / 2, max(*intensities, ridge * 2) * 2
+    label = f"roof: {significant(peak)} GFLOP/s, {significant(bandwidth)} GB/s"
+    series = [Series(label, [left, ridge, right], [left * bandwidth, peak, peak], "line", colour=-1)]
+    for colour, bound in enumerate(sorted({kernel["bound"] for kernel in kernels})):
+        group = [kernel for kernel in kernels if kernel["bound"] == bound]
+        series.append(
+            Series(
+                bound,
+                [kernel["flops"] / kernel["bytes"] for kernel in group],
+                [kernel["flops"] / kernel["seconds"] / 1e9 for kernel in group],
+                "points",
+                weights=[kernel["seconds"] / total for kernel in group],
+                colour=colour,
+            )
+        )
+    title = f"{name}: the roofline. A larger point takes more of the time"
+    yield report.Chart(title, "FLOP a byte", "GFLOP/s", series, log_x=True, log_y=True)

@@ -1,0 +1,106 @@
+"""The stored result of a benchmark."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from clinfer.errors import ClinferError
+
+FORMAT, VERSION = "clinfer-bench", 1
+
+_MAX_BYTES = 64 << 20
+_LARGEST = 1e300
+
+
+class _OrNull(NamedTuple):
+    form: Any
+
+
+_NUMBER, _TEXT = _OrNull(float), _OrNull(str)
+_PERCENTILE = {"ms": _NUMBER, "low": _NUMBER, "high": _NUMBER}
+_LOAD = {
+    "rate": _NUMBER,
+    "throughput": float,
+    "requests": float,
+    "errors": float,
+    **dict.fromkeys(("p50", "p95", "p99"), _PERCENTILE),
+}
+_COST = dict.fromkeys(
+    (
+        "price_per_hour",
+        "per_request_at_load",
+        "per_request_at_capacity",
+        "per_token_at_load",
+        "per_token_at_capacity",
+    ),
+    _NUMBER,
+)
+# What readers may rely on. A record may hold more, and may leave out what can be null.
+_RECORD = {
+    "created": str,
+    "clinfer": str,
+    "model": {"name": str, "sha256": str, "weights_hash": _TEXT},
+    "machine": {"host": _TEXT, "cpu": _TEXT, "cores": _NUMBER, "system": _TEXT},
+    "workload": {
+        "kind": str,
+        "rate": _NUMBER,
+        "concurrency": _NUMBER,
+        "seconds": float,
+        "sha256": str,
+        "real_inputs": bool,
+    },
+    "slo_ms": _NUMBER,
+    "sides": [
+        {
+            **dict.fromkeys(("name", "backend", "status", "precision"), str),
+            **dict.fromkeys(("api", "reason", "version"), _TEXT),
+            **dict.fromkeys(("service_ms", "capacity", "slo_rate"), _NUMBER),
+            "device": _OrNull({"name": _TEXT, "kind": _TEXT, "driver": _TEXT}),
+            "load": _OrNull(_LOAD),
+            "curve": _OrNull([_LOAD]),
+            "cost": _OrNull(_COST),
+        }
+    ],
+    "criteria": [{"name": str, "met": bool, "why": str}],
+}
+
+
+def write_record(record: dict[str, Any], path: str | Path) -> None:
+    Path(path).write_text(json.dumps(record, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read_record(path: str | Path) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise ValueError(f"over {_MAX_BYTES >> 20} MB")
+        record = json.loads(data)
+    except OSError as error:
+        raise ClinferError(f"Can't read the record '{path}': {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ClinferError(f"'{path}' is not a benchmark record, which is JSON: {error}.") from None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise ClinferError(f"'{path}' is not a benchmark record. Make one with `clinfer bench --output`.")
+    if record.get("version") != VERSION:
+        raise ClinferError(
+            f"The record '{path}' is of version {record.get('version')!r:.20}, and this clinfer reads "
+            f"version {VERSION}. Upgrade clinfer."
+        )
+    if problem := _find_problem(record, _RECORD, ""):
+        raise ClinferError(f"The record '{path}' is damaged: {problem.lstrip('.')} is missing or malformed.")
+    return record
+
+
+def _find_problem(value: Any, form: Any, place: str) -> str | None:
+    """The first place where `value` hasn't the form. Fills in the nulls that were left out."""
+    if isinstance(form, _OrNull):
+        return None if value is None else _find_problem(value, form.form, place)
+    if isinstance(form, dict) and isinstance(value, dict):
+        problems = (_find_problem(value.setdefault(key, None), form[key], f"{place}.{key}") for key in form)
+        return next(filter(None, problems), None)
+    if isinstance(form, list) and isinstance(value, list):
+        problems = (_find_problem(item, form[0], f"{place}[{index}]") for index, item in enumerate(value))
+        return next(filter(None, problems), None)
+    fits = type(value) in (int, float) and 0 <= value < _LARGEST if form is float else type(value) is form
+    return None if fits else place

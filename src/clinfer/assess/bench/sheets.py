@@ -1,0 +1,131 @@
+"""Text tables and their numbers, as spreadsheets of any locale save them."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from clinfer.errors import ClinferError
+
+MAX_BYTES = 256 << 20
+_DELIMITERS = ";\t,|"
+_MAX_TITLE_ROWS = 50
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+]?([1-9]\d{{0,2}}([{group} ']\d{{3}})+|\d+|(?=[{mark}]\d))([{mark}]\d*)?([eE][-+]?\d\d?)?"
+    )
+    for mark, group in ((".", ","), (",", "."))
+}
+
+
+class LineError(Exception):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, Any]
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ClinferError(f"Can't read '{path}': {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise ClinferError(f"'{path}' is over {MAX_BYTES >> 20} MB. Use a part of it.")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise ClinferError(f"'{path}' is a workbook or an archive. Save it as CSV.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", errors="replace")
+    return re.sub(r"\r+\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+
+
+def column_key(title: str) -> str:
+    """'Time (ms)' and 'time_ms' are one column."""
+    return "_".join(re.findall(r"[^\W_]+", title.casefold()))
+
+
+def read_table(text: str, is_required_column: Callable[[str], bool]) -> tuple[str, list[Row]] | None:
+    """The delimiter and the rows under the header: the first row that has the required column."""
+    lines = text.split("\n", _MAX_TITLE_ROWS)[:_MAX_TITLE_ROWS]
+    for number, line in enumerate(lines, start=1):
+        for delimiter in _DELIMITERS:
+            header = [column_key(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
+            if any(map(is_required_column, header)) and not line.startswith("#"):
+                # One column has no delimiter, so a comma in it is a decimal mark.
+                return delimiter, list(_rows(text.split("\n", number)[number:], number, header, delimiter))
+    return None
+
+
+def _rows(rest: list[str], header_line: int, header: list[str], delimiter: str) -> Iterator[Row]:
+    if twice := [key for key in header if key and header.count(key) > 1]:
+        raise LineError(header_line, f"there are two columns named '{twice[0]}'.")
+    reader = csv.reader(io.StringIO("".join(rest)), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = header_line
+    try:
+        for raw in reader:
+            line = header_line + reader.line_num
+            cells = [cell.strip() for cell in raw]
+            if not any(cells) or cells[0].startswith("#") or [*map(column_key, cells)] == header:
+                continue
+            if any(
+                cell and not key
+                for cell, key in zip(cells[1:], [*header[1:], *[""] * len(cells)], strict=False)
+            ):
+                raise LineError(
+                    line, "there are more values than column names. Decimal commas need ';' between columns."
+                )
+            yield Row(line, {key: cell for key, cell in zip(header, cells, strict=False) if key and cell})
+    except csv.Error as error:
+        raise LineError(line + 1, f"{error}.") from None
+
+
+def is_number(text: str) -> bool:
+    return any(pattern.fullmatch(_plain(text)) for pattern in _NUMBER.values())
+
+
+def read_numbers(cells: Sequence[tuple[int, str]], delimiter: str) -> list[Decimal]:
+    """A column of (line, text). Its decimal mark is the one under which every value reads."""
+    for line, text in cells:
+        if not is_number(text):
+            raise LineError(line, f"{text!r:.40} is not a number.")
+    readings = {mark: [_number(text, mark) for _, text in cells] for mark in _NUMBER}
+    whole = {mark: values for mark, values in readings.items() if None not in values}
+    if not whole:
+        line, text = cells[max(values.index(None) for values in readings.values())]
+        raise LineError(line, f"{text!r:.40} has another decimal mark than the values above it.")
+    if len(whole) == 2 and whole["."] != whole[","]:
+        line, text = next(
+            cell for cell, one, other in zip(cells, whole["."], whole[","], strict=True) if one != other
+        )
+        usual = {";": ",", ",": "."}.get(delimiter, ".")
+        if usual not in text:
+            raise LineError(
+                line,
+                f"{text!r} may be a fraction or thousands. Save the numbers without thousands separators.",
+            )
+        whole = {usual: whole[usual]}
+    return [value for value in next(iter(whole.values())) if value is not None]
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\u00a0\u202f\u2009]", " ", text).replace("’", "'").replace("−", "-").strip()
+
+
+def _number(text: str, mark: str) -> Decimal | None:
+    plain = _plain(text)
+    if len(plain) > 40 or not _NUMBER[mark].fullmatch(plain):
+        return None
+    return Decimal(re.sub(rf"[^-+\deE{mark}]", "", plain).replace(mark, "."))

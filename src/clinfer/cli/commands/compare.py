@@ -1,0 +1,29 @@
+"""`clinfer compare`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clinfer.cli import options
+from clinfer.cli.printing import print_json
+
+
+def command(
+    records: Annotated[list[Path], typer.Argument(help="Records from `clinfer bench --output`.")],
+    html: Annotated[Path | None, typer.Option(help="Write a self-contained page here.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Lay benchmark records side by side, and point out those that are not comparable."""
+    from clinfer.assess import report
+    from clinfer.assess.bench.compare import compare
+    from clinfer.assess.bench.pages import comparison_blocks
+    from clinfer.cli.blocks import print_blocks
+
+    comparison = compare(records)
+    if html:
+        report.write_page(html, "Benchmarks side by side", comparison_blocks(comparison))
+    if as_json:
+        print_json(comparison)
+    else:
+        print_blocks(comparison_blocks(comparison))

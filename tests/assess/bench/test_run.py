@@ -1,0 +1,219 @@
+"""Whole benchmarks, on the real engine and real peers."""
+
+import copy
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from clinfer import ClinferError
+from clinfer.assess.bench.backends.base import parse_configuration
+from clinfer.assess.bench.compare import compare
+from clinfer.assess.bench.decoding import decode
+from clinfer.assess.bench.load import Schedule
+from clinfer.assess.bench.model import read_model
+from clinfer.assess.bench.percentiles import summarise
+from clinfer.assess.bench.record import read_record, write_record
+from clinfer.assess.bench.run import BenchOptions, bench
+from clinfer.assess.bench.side import Side
+from clinfer.assess.bench.workload import make_workload
+from tests.assess.report.test_page import Parsed
+from tests.serving.running import GRAPHS, frozen, running_server, save_model, wait_until
+
+NAME = "<b onclick=x()>$a_b$ & co"
+
+# The cache holds the tokens so far, and the next token is the one nearest to a quarter of their sum.
+DECODER = """(int64[n, new] input_ids, float[n, old] "past_key_values.0.key") => (
+        float[n, 1, 4] logits, float[n, all] "present.0.key")
+        <float[1, 1, 4] choices = {0, 4, 8, 12}, int64[1] one = {1}> {
+    fresh = Cast<to = 1>(input_ids)
+    "present.0.key" = Concat<axis = 1>("past_key_values.0.key", fresh)
+    total = ReduceSum("present.0.key", one)
+    column = Unsqueeze(total, one)
+    apart = Sub(choices, column)
+    distance = Abs(apart)
+    logits = Neg(distance)
+}"""
+
+
+def clinfer_command(*arguments):
+    command = [sys.executable, "-m", "clinfer", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600)
+
+
+@pytest.fixture(scope="module")
+def server(affine, tmp_path_factory):
+    """Serves the benchmarked model, and a faulty copy of it."""
+    faulty = save_model(tmp_path_factory.mktemp("faulty"), "faulty", GRAPHS["affine"].replace("{2}", "{2.1}"))
+    with running_server(affine.path, faulty, "--token", "opensesame") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def result(server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("result")
+    url = f"http://{server.http}/v2/models"
+    sides = ("onnxruntime:cpu", f"{url}/affine", f"{url}/faulty", "onnxruntime:migraphx")
+    done = clinfer_command(
+        *("bench", save_model(folder, NAME, GRAPHS["affine"]), "--device=cpu", "--token=opensesame"),
+        *(f"--against={side}" for side in sides),
+        *("--rate=200", "--seconds=0.5", "--rounds=2", "--slo-ms=10000"),
+        *("--price-per-hour=2", "--price-per-hour=onnxruntime:cpu=0.5"),
+        *("--monthly-requests=1e9", "--monthly-revenue=50000"),
+        *("--json", "--output", folder / "record.json", "--html", folder / "page.html"),
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), folder
+
+
+def test_every_side_is_measured_or_says_why_not(result):
+    record, folder = result
+    ours, peer, served, faulty, absent = record["sides"]
+    assert read_record(folder / "record.json") == record
+    for side in (ours, peer, served):
+        assert side["status"] == "ok"
+        assert (side["load"]["requests"], side["load"]["errors"]) == (100, 0)
+        assert 0 < side["load"]["p50"]["ms"] <= side["load"]["p95"]["ms"] <= side["load"]["p99"]["ms"]
+        assert 0 < side["slo_rate"] <= side["capacity"]
+    assert (faulty["status"], faulty["cost"], faulty["load"]) == ("wrong", None, None)
+    assert "Output 'y' is off" in faulty["reason"]
+    assert absent["status"] == "missing" and "migraphx" in absent["reason"]
+
+
+def test_the_record_is_priced_explained_and_meets_the_five_criteria(result):
+    record, _ = result
+    ours, peer = record["sides"][:2]
+    assert ours["cost"]["per_request_at_capacity"] == pytest.approx(2 / 3600 / ours["capacity"])
+    assert peer["cost"]["price_per_hour"] == 0.5
+    assert ours["device"]["driver"] and len(record["model"]["sha256"]) == 64
+    assert all(0 < kernel["occupancy"] <= 1 for kernel in ours["causes"]["kernels"])
+    assert ours["causes"]["kernels"] and ours["usage"]["cpu_ms_per_request"] > 0
+    assert [entry["met"] for entry in record["criteria"]] == [True] * 5
+
+
+def test_a_browser_shows_the_charts_and_the_models_name_as_text(result, tmp_path):
+    browser = shutil.which("chromium") or pytest.skip("needs Chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
+    flags += " disable-component-update dump-dom" + " no-sandbox" * (os.geteuid() == 0)
+    command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}"]
+    offline = "--host-resolver-rules=MAP * ~NOTFOUND"
+    shown = subprocess.run(
+        [*command, offline, (result[1] / "page.html").as_uri()], capture_output=True, text=True, timeout=120
+    ).stdout
+    page = Parsed(shown)
+    assert f"Benchmark of {NAME}" in page.texts and "b" not in page.tags
+    assert {"p95, ms", "GFLOP/s", "at capacity"} <= set(page.texts)
+
+
+def test_compare_points_out_records_that_are_not_comparable(result, tmp_path):
+    records = {name: copy.deepcopy(result[0]) for name in ("here", "there", "model", "load")}
+    records["there"]["machine"]["host"] = "another"
+    records["model"]["model"]["sha256"] = "0" * 64
+    records["load"]["workload"]["sha256"] = "0" * 64
+    for name, record in records.items():
+        write_record(record, tmp_path / f"{name}.json")
+    paths = [tmp_path / f"{name}.json" for name in records]
+    assert compare(paths[:2])["comparable"]
+    done = clinfer_command("compare", *paths, "--html", tmp_path / "page.html")
+    for shown in (done.stdout, (tmp_path / "page.html").read_text()):
+        assert "model is not comparable" in shown and "load is not comparable" in shown
+        assert "there: onnxruntime:cpu" in shown and "there is not comparable" not in shown
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "of version 2"),
+        ({"format": "other"}, "not a benchmark record"),
+        ({"sides": [{"name": "x"}]}, r"sides\[0\].backend is missing"),
+        ({"slo_ms": "fast"}, "slo_ms is missing or malformed"),
+    ],
+)
+def test_a_foreign_or_damaged_record_is_refused(result, tmp_path, change, message):
+    write_record({**result[0], **change}, tmp_path / "record.json")
+    with pytest.raises(ClinferError, match=message):
+        read_record(tmp_path / "record.json")
+
+
+def test_a_server_frozen_mid_run_shows_in_p95(affine):
+    """One client stalls on one request only. The others that fell due must count as late too."""
+    with running_server(affine.path) as server, ThreadPoolExecutor(1) as pool:
+        side = Side(parse_configuration(f"http://{server.http}"))
+        side.call("open", side.configuration, affine, {}, make_workload(affine).samples, None)
+        running = pool.submit(side.measure, Schedule(4, np.zeros(1, int), np.arange(0, 4, 0.005)))
+        wait_until(lambda: server.metric("requests_total", "affine", status="200") > 20)
+        with frozen(server.process.pid):
+            time.sleep(1.5)
+        load = summarise(running.result())
+        side.close()
+    assert load["requests"] == 800
+    assert load["p95"]["ms"] > 1200  # the slowest 40 fell due in the first 0.2 s of the freeze
+
+
+def test_decoding_feeds_back_the_chosen_token_and_the_cache(tmp_path):
+    from onnx.reference import ReferenceEvaluator
+
+    model = read_model(save_model(tmp_path, "decoder", DECODER))
+    evaluator, caches = ReferenceEvaluator(str(model.path)), []
+
+    def step(inputs, carried):
+        logits, cache = evaluator.run(None, inputs)
+        caches.append(cache)
+        return {"logits": logits, **dict.fromkeys(carried, cache)}
+
+    decode(step, model, np.array([[2, 3]]), 5)
+    assert caches[-1].tolist() == [[2, 3, 1, 1, 2, 2]]
+
+
+def test_a_generative_model_is_priced_by_the_token(tmp_path):
+    model = read_model(save_model(tmp_path, "decoder", DECODER))
+    workload = make_workload(model, seconds=0.2, shapes={"input_ids": (2, 3)}, tokens=5)
+    options = BenchOptions(
+        device="cpu", against=["onnxruntime:cpu"], prices={None: 1.0}, rounds=1, causes=False
+    )
+    record = bench(model, workload, options)
+    for side in record["sides"]:
+        assert side["cost"]["per_token_at_load"] == pytest.approx(side["cost"]["per_request_at_load"] / 10)
+    assert [entry["met"] for entry in record["criteria"]] == [False, False, True, False, False]
+
+
+@pytest.mark.slow
+def test_openvino_and_pytorch_are_sides_and_a_crash_spares_the_others(affine, tmp_path):
+    from importlib.util import find_spec
+
+    if not (find_spec("torch") and find_spec("openvino")):
+        pytest.skip("needs PyTorch and OpenVINO")
+    (tmp_path / "net.py").write_text(
+        "import os, torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return 2 * x + 1, -x\n"
+        "def crash():\n"
+        "    os._exit(3)\n"
+    )
+    against = ["openvino", f"torch:{tmp_path}/net.py:Net@cpu@fp16", f"torch:{tmp_path}/net.py:crash@cpu"]
+    workload = make_workload(affine, concurrency=2, seconds=0.3)
+    sides = bench(affine, workload, BenchOptions(device="cpu", against=against, causes=False))["sides"]
+    assert [side["status"] for side in sides] == ["ok", "ok", "ok", "failed"]
+    assert "crashed" in sides[3]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"against": ["caffe"]}, "is none of"),
+        ({"against": ["openvino@int"]}, "can end only in"),
+        ({"against": ["http://user:word@127.0.0.1"]}, "Give a token with --token"),
+        ({"prices": {"other": 1.0}}, "names 'other'"),
+        ({"prices": {None: -1.0}}, "above 0"),
+    ],
+)
+def test_mistaken_options_are_refused_before_anything_runs(arguments, message):
+    with pytest.raises(ClinferError, match=message):
+        BenchOptions(**arguments)
