@@ -2,11 +2,11 @@
 
 import math
 
-from clinfer.ir import build
+from clinfer.ir import build, sizes
 from clinfer.ir.tensor import Tensor, compute
 from clinfer.ir.values import as_value
 from clinfer.ops.arguments import as_float, axis_of, require_choice
-from clinfer.ops.reductions import position_of_extreme
+from clinfer.ops.reductions import position_of_extreme, total
 from clinfer.ops.registry import Node, operator
 
 
@@ -94,7 +94,7 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     return (real < -lambd).where(real + bias, (real > lambd).where(real - bias, 0)).cast(x.dtype)
 
 
-def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> list[int]:
+def softmax_axes(x: Tensor, axis: int | None, opset: int) -> list[int]:
     """Before opset 13, everything from the axis on is one row."""
     if opset >= 13:
         return [axis_of(-1 if axis is None else axis, x.rank)]
@@ -103,20 +103,23 @@ def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> list[int]:
 
 @operator("Softmax", widen=True)
 def softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
-    return build.softmax(x, _softmax_axes(x, axis, node.opset))
+    return build.softmax(x, softmax_axes(x, axis, node.opset))
 
 
 @operator("LogSoftmax", widen=True)
 def log_softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
-    axes = _softmax_axes(x, axis, node.opset)
+    axes = softmax_axes(x, axis, node.opset)
     shifted = x - build.reduce_axes("greatest", x, axes)
-    return shifted - build.reduce_axes("sum", shifted.exp(), axes).log()
+    # The sum is 1 and a rest. Kept apart from the 1, a tiny rest is not rounded away.
+    peaks = shifted.equals(0)
+    rest = total(peaks.where(0, shifted.exp()), axes) + (total(peaks.cast(x.dtype), axes) - 1)
+    return shifted - rest.apply("log1p")
 
 
 @operator("Hardmax")
 def hardmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
-    axes = _softmax_axes(x, axis, node.opset)
+    axes = softmax_axes(x, axis, node.opset)
     first = axes[0]
-    rows = x if len(axes) == 1 else build.reshape(x, (*x.shape[:first], math.prod(x.shape[first:])))  # type: ignore[arg-type]
+    rows = x if len(axes) == 1 else build.reshape(x, (*x.shape[:first], sizes.product(x.shape[first:])))
     places = compute(rows.shape, lambda *index: as_value(index[first]))
     return build.reshape(places.equals(position_of_extreme("greatest", rows, first)).cast(x.dtype), x.shape)

@@ -10,7 +10,7 @@ from clinfer.ir import build, host, sizes, values
 from clinfer.ir.dtypes import INT64, computed_in, is_float
 from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Tensor
-from clinfer.ir.trace import ShapeError, assume_at_least, assume_equal, current_node, current_trace
+from clinfer.ir.trace import ShapeError, assume_at_least, assume_equal, current_node, current_trace, tracing
 from clinfer.ir.values import Mask, Value
 from clinfer.ops.registry import Unsupported
 
@@ -85,6 +85,15 @@ def open_size(tensor: Tensor, *, low: int = -sizes.LARGEST) -> Size:
     return open_sizes(tensor if sizes.is_static(tensor.shape) else scalar(tensor), low=low)[0]
 
 
+def known_size(tensor: Tensor) -> Size | None:
+    """A scalar in terms of open sizes, if that takes no read from the device."""
+    if not tensor.is_known:
+        return None
+    with tracing() as trial:
+        (size,) = host.as_sizes(tensor)
+    return None if trial.origins else size
+
+
 def scalar(tensor: Tensor) -> Tensor:
     return build.reshape(tensor, ())
 
@@ -125,3 +134,8 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 def as_float(x: Tensor) -> Tensor:
     """In the type that real functions of it are computed in."""
     return x.cast(computed_in(x.dtype) if is_float(x.dtype) else "f4" if x.dtype.itemsize < 4 else "f8")
+
+
+def opaque(place: Size) -> Value:
+    """An index as a 64-bit number. Arithmetic on a plain one stays an index, which has only 32 bits."""
+    return values.as_value(place).cast(np.uint64).cast(INT64)

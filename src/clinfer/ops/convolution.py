@@ -9,7 +9,7 @@ from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Tensor, compute
 from clinfer.ir.trace import assume_equal
 from clinfer.ir.values import Value
-from clinfer.ops.arguments import along, require, require_choice, require_shape
+from clinfer.ops.arguments import along, numbers, open_sizes, require, require_choice, require_shape
 from clinfer.ops.registry import operator
 from clinfer.ops.windows import Window, per_axis, sliding_window, split_padding
 
@@ -152,3 +152,29 @@ def _transposed(x: Tensor, weight: Tensor, window: Window, group: int) -> Tensor
         return phased.at(item, part, *phase, member, *step)
 
     return compute((x.shape[0], group * members, *window.output), interleaved, x.dtype)
+
+
+@operator("Col2Im")
+def columns_to_image(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+) -> Tensor:
+    image, block = open_sizes(image_shape, low=0), numbers(block_shape)
+    window = sliding_window(image, block, pads=pads, strides=strides, dilations=dilations)
+    channels = x.shape[1] // sizes.product(block)
+    columns = build.reshape(x, (x.shape[0], channels, *block, *window.output))
+
+    def term(index: Index, tap: Index) -> Value:
+        places, mask = [], []
+        for axis, stride in enumerate(window.strides):
+            offset = index[2 + axis] + window.before[axis] - tap[axis] * window.dilations[axis]
+            places.append(offset // stride)
+            mask.append(-(offset % stride))
+        return columns.at(*index[:2], *tap, *places, mask=(*mask, *values.inside(places, window.output)))
+
+    return build.reduce("sum", (x.shape[0], channels, *image), block, term, x.dtype)

@@ -3,7 +3,7 @@
 from clinfer.ir import build, values
 from clinfer.ir.dtypes import INT64
 from clinfer.ir.sizes import Size
-from clinfer.ir.tensor import Tensor, compute
+from clinfer.ir.tensor import Map, Tensor, compute
 from clinfer.ir.trace import assume_at_least, assume_equal
 from clinfer.ir.values import Value
 from clinfer.ops.arguments import axis_of, checked_index, open_size, require, require_shape
@@ -16,8 +16,12 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     end = axis + indices.rank
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
+    # Of a quantised table, only the rows that are picked are widened.
+    widened_at_run_time = isinstance(x.definition, Map) and x.definition.at_run_time
+
     def element(*index: Size) -> Value:
-        return x.at(*index[:axis], checked_index(indices.at(*index[axis:end]), x.shape[axis]), *index[end:])
+        source = (*index[:axis], checked_index(indices.at(*index[axis:end]), x.shape[axis]), *index[end:])
+        return x.inlined(source) if widened_at_run_time else x.at(*source)
 
     return build.full(shape, 0, x.dtype) if 0 in shape else compute(shape, element, x.dtype)
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from clinfer.ir.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32, is_float
+from clinfer.ir.dtypes import FLOAT32, INT32, UINT8, UINT32, is_float
 from clinfer.ir.values import Value, const
 
 _MANTISSA, _BIAS = 23, 127  # of float32
@@ -48,10 +48,12 @@ def decode(code: Value, dtype: np.dtype) -> Value:
 
 
 def encode(number: Value, dtype: np.dtype, saturate: bool = True, round_mode: str = "up") -> Value:
-    """The bit pattern of the nearest number, ties to even. An integer type keeps the low bits."""
+    """The bit pattern of the nearest number, ties to even. An integer keeps its low bits."""
     if is_narrow_integer(dtype):
-        whole = number.cast(INT32 if is_float(number.dtype) else INT64)
-        return (whole & (2 ** ml_dtypes.iinfo(dtype).bits - 1)).cast(UINT8)
+        limits = ml_dtypes.iinfo(dtype)
+        if is_float(number.dtype):  # ONNX leaves one that is out of range undefined: 0, as in ml_dtypes
+            number = ((number > int(limits.min) - 1) & (number < int(limits.max) + 1)).where(number, 0)
+        return (number.cast(INT32) & (2**limits.bits - 1)).cast(UINT8)
     number = number.cast(FLOAT32)
     layout = ml_dtypes.finfo(dtype)
     bits = number.bitcast(UINT32)

@@ -78,13 +78,13 @@ class Operator:
         keywords: dict[str, Any] = {"node": node} if "node" in parameters else {}
         takes_any = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
         for name, attribute in node.source.attributes.items():
-            keyword = name if takes_any else re.sub("(?<=[a-z])[A-Z]", r"_\g<0>", name).lower()
+            keyword = re.sub("(?<=[a-z])[A-Z]", r"_\g<0>", name).lower()
             if name in self.ignores:
                 continue
             if name == "node" or not (takes_any or keyword in parameters):
                 raise Unsupported(f"clinfer does not know its attribute '{name}'")
             value = attribute_value(attribute)
-            if not takes_any and parameters[keyword].kind is not inspect.Parameter.KEYWORD_ONLY:
+            if keyword in parameters and parameters[keyword].kind is not inspect.Parameter.KEYWORD_ONLY:
                 value = constant(value, FLOAT32 if attribute.type.name.startswith("FLOAT") else np.int64)
             keywords[keyword] = value
         try:

@@ -57,6 +57,7 @@ class Scope:
     fallback: bool
     values: dict[onnx_ir.Value, Lowered] = field(default_factory=dict)
     host_types: dict[Tensor, onnx.TypeProto] = field(default_factory=dict)
+    nested: bool = False  # a branch or a loop's body
     caller: str = ""  # the function operator whose body this is
 
     def get(self, value: onnx_ir.Value) -> Lowered:

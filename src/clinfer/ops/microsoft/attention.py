@@ -1,0 +1,266 @@
+"""ONNX Runtime's attention operators."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from clinfer.ir import build, sizes, values
+from clinfer.ir.dtypes import INT64
+from clinfer.ir.sizes import Size
+from clinfer.ir.tensor import Tensor, compute
+from clinfer.ir.trace import assume_at_least
+from clinfer.ir.values import Value
+from clinfer.ops.arguments import open_size, require, require_rank, require_shape, scalar
+from clinfer.ops.attention import attend, join_heads, rotated, split_heads, visibility
+from clinfer.ops.gathers import gather
+from clinfer.ops.microsoft.fused import plus
+from clinfer.ops.microsoft.quantised import scaled_matmul
+from clinfer.ops.products import matmul
+from clinfer.ops.registry import MICROSOFT, Unsupported, operator
+from clinfer.ops.views import split_into
+
+
+def _refuse(**features: object) -> None:
+    for name, given in features.items():
+        if isinstance(given, Tensor) or given:
+            raise Unsupported(f"clinfer has no kernel for its '{name}'")
+
+
+def _padding(mask: Tensor, batch: Size, queries: Size, keys: Size) -> Tensor:
+    """Which keys are real: given as flags, as counts, or as ends and then starts."""
+    if mask.rank == 2:
+        return build.reshape(mask > 0, (mask.shape[0], 1, 1, mask.shape[1]))
+    if mask.rank == 3:
+        return build.reshape(mask > 0, (mask.shape[0], 1, *mask.shape[1:]))
+    with_starts = mask.shape != (batch,) and mask.shape == (2 * batch,)
+    if mask.rank != 1:
+        raise Unsupported(f"clinfer has no kernel for a mask of shape {list(mask.shape)}")
+    require_shape(mask, [batch * (1 + with_starts)], "mask")
+
+    def real(item: Size, _: Size, key: Size) -> Value:
+        return (mask.at(item) > key) & (mask.at(batch + item) <= key if with_starts else True)
+
+    return visibility(batch, 1, keys, real)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    *,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    mask_filter_value: float = -10000.0,
+) -> Tensor:
+    batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
+    masks = [] if bias is None else [bias]
+    if mask is not None:
+        masks.append(_padding(mask, batch, queries, keys).where(0.0, mask_filter_value))
+    if unidirectional:
+        masks.append(
+            visibility(1, queries, keys, lambda _, row, column: values.holds(keys - queries + row - column))
+        )
+    return join_heads(attend(query, key, value, masks, scale=scale or None).result)
+
+
+def _self_attention(
+    parts: Sequence[Tensor],
+    mask: Tensor | None,
+    past: Tensor | None,
+    bias: Tensor | None,
+    heads: int,
+    **settings: Any,
+) -> tuple[Tensor, Tensor | None]:
+    query, *cached = (split_heads(part, heads) for part in parts)
+    if past is not None:
+        require_rank(past, "past", 5)
+        halves = [build.reshape(half, past.shape[1:]) for half in split_into(past, 0, [1, 1])]
+        cached = [build.concat(pair, 2) for pair in zip(halves, cached, strict=True)]
+    key, value = cached
+    stacked = [build.reshape(part, (1, *part.shape)) for part in cached]
+    present = build.concat(stacked, 0) if key.shape == value.shape else None
+    return _attend(query, key, value, mask, bias, **settings), present
+
+
+@operator("Attention", domain=MICROSOFT, ignores=("rotary_embedding_dim",), note="no rotary, no shared cache")
+def attention(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] = (),
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    **settings: Any,
+) -> tuple[Tensor, Tensor | None]:
+    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    require_rank(x, "input", 3)
+    parts = split_into(plus(matmul(x, weight), bias), 2, qkv_hidden_sizes or [weight.shape[1] // 3] * 3)
+    return _self_attention(parts, mask, past, attention_bias, num_heads, **settings)
+
+
+@operator("QAttention", domain=MICROSOFT, note="no rotary, no shared cache")
+def quantised_attention(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    **settings: Any,
+) -> tuple[Tensor, Tensor | None]:
+    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    projected = scaled_matmul(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias)
+    parts = split_into(projected, 2, [weight.shape[1] // 3] * 3)
+    return _self_attention(parts, mask, past, None, num_heads, **settings)
+
+
+@operator("MultiHeadAttention", domain=MICROSOFT, note="no packed inputs, no shared cache")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
+    cache_indirection: Tensor | None = None,
+    *,
+    num_heads: int,
+    **settings: Any,
+) -> tuple[Tensor, ...]:
+    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    if key is None or value is None:
+        raise Unsupported("clinfer has no kernel for its packed inputs")
+    parts = [query, key, value]
+    starts = accumulate((query.shape[2], query.shape[2]), initial=0)
+    for place, (part, start) in enumerate(zip(parts, starts, strict=True)):
+        if part.rank == 3:  # keys and values that are split into heads have their bias already
+            if bias is not None:
+                assume_at_least(bias.size, start + part.shape[2], "its bias is too short")
+                part = part + build.narrow(bias, 0, start, part.shape[2])
+            parts[place] = split_heads(part, num_heads)
+    query, key, value = parts
+    if past_key is not None and past_value is not None:
+        key, value = build.concat([past_key, key], 2), build.concat([past_value, value], 2)
+    return _attend(query, key, value, mask, attention_bias, **settings), key, value
+
+
+@operator("GroupQueryAttention", domain=MICROSOFT, note="no quantised cache, head sinks or inner norms")
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_positions: Tensor,
+    total_length: Tensor,
+    cosine: Tensor | None = None,
+    sine: Tensor | None = None,
+    positions: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    *extras: Tensor | None,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = 0,
+    qk_output: int = 0,
+) -> tuple[Tensor, ...]:
+    _refuse(smooth_softmax=smooth_softmax == 1, qk_output=qk_output, later_inputs=len(extras))
+    if key is None or value is None:
+        packed = split_heads(query, num_heads + 2 * kv_num_heads)
+        query, key, value = split_into(packed, 1, [num_heads, kv_num_heads, kv_num_heads])
+    else:
+        query, key, value = (
+            split_heads(query, num_heads),
+            split_heads(key, kv_num_heads),
+            split_heads(value, kv_num_heads),
+        )
+    batch, fresh = query.shape[0], query.shape[2]
+    counts = build.reshape(last_positions, [batch]).cast(INT64) + 1
+    pasts = (counts - fresh).maximum(0)  # a prompt that is padded on the right has none
+    if do_rotary:
+        require(cosine is not None and sine is not None, "it has no tables of angles")
+        assert cosine is not None and sine is not None
+        positions = (
+            compute((batch, fresh), lambda item, row: pasts.at(item) + row)
+            if positions is None
+            else positions
+        )
+        query, key = (_turned(x, positions, cosine, sine, rotary_interleaved) for x in (query, key))
+    length = sizes.maximum(open_size(total_length, low=0), 0 if past_key is None else past_key.shape[2])
+    key, value = _appended(past_key, key, pasts, length), _appended(past_value, value, pasts, length)
+
+    def sees(item: Size, row: Size, column: Size) -> Value:
+        distance = pasts.at(item) + (row - column)
+        near = distance < local_window_size if local_window_size >= 0 else True
+        return (distance >= 0) & (counts.at(item) > column) & near
+
+    masks = [*([] if attention_bias is None else [attention_bias]), visibility(batch, fresh, length, sees)]
+    return (
+        join_heads(attend(query, key, value, masks, scale=scale or None, softcap=softcap).result),
+        key,
+        value,
+    )
+
+
+def _appended(past: Tensor | None, fresh: Tensor, pasts: Tensor, length: Size) -> Tensor:
+    """Each item's new rows follow its own past ones."""
+
+    def element(item: Size, head: Size, row: Size, feature: Size) -> Value:
+        offset = row - pasts.at(item)
+        new = fresh.at(item, head, values.lookup(offset, fresh.shape[2]), feature)
+        old = 0 if past is None else past.padded(item, head, row, feature)
+        return (offset < 0).where(old, (offset < fresh.shape[2]).where(new, 0))
+
+    return compute(build.replaced(fresh.shape, 2, length), element, fresh.dtype)
+
+
+def _turned(x: Tensor, positions: Tensor, cosine: Tensor, sine: Tensor, interleaved: int) -> Tensor:
+    angles = gather(cosine, positions), gather(sine, positions)
+    return rotated(x, *angles, interleaved=interleaved, width=2 * cosine.shape[1])
+
+
+@operator("RotaryEmbedding", domain=MICROSOFT, ignores=("scale",))
+def rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cosine: Tensor,
+    sine: Tensor,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+) -> Tensor:
+    _refuse(is_packed_batching=is_packed_batching)
+    require_rank(cosine, "cos_cache", 2)
+    heads = split_heads(x, num_heads or int(x.shape[2] // (2 * cosine.shape[1]))) if x.rank == 3 else x
+    if positions.rank < 2:  # only the first is given
+        first = scalar(positions)
+        positions = compute((1, heads.shape[2]), lambda _, row: first.at() + row)
+    angles = gather(cosine, positions), gather(sine, positions)
+    result = rotated(
+        heads, *angles, interleaved=interleaved, width=rotary_embedding_dim or 2 * cosine.shape[1]
+    )
+    return join_heads(result) if x.rank == 3 else result

@@ -1,0 +1,98 @@
+"""The primitives that have kernels of their own, wrapped for any axis and type."""
+
+import numpy as np
+
+from clinfer.ir import build, sizes, values
+from clinfer.ir.dtypes import BOOL, INT32, INT64, computed_in, is_float
+from clinfer.ir.host import as_array
+from clinfer.ir.indexing import Shape
+from clinfer.ir.sizes import Size
+from clinfer.ir.tensor import Tensor, compute, constant, elementwise
+from clinfer.ir.values import Value, as_value
+from clinfer.ops.arguments import open_size
+
+
+def around(shape: Shape, axis: int) -> Shape:
+    """What comes before an axis, the axis, and what comes after it."""
+    return sizes.product(shape[:axis]), shape[axis], sizes.product(shape[axis + 1 :])
+
+
+def positions(length: Size) -> Tensor:
+    return compute([length], lambda place: as_value(place, INT32))
+
+
+def scan(op: str, x: Tensor, axis: int) -> Tensor:
+    """The running "add" or "mul" along an axis, each element included in its own."""
+    if x.shape[axis] == 1 or 0 in x.shape:
+        return x
+    lines = build.reshape(x.cast(computed_in(x.dtype)), around(x.shape, axis))
+    (result,) = build.routine("scan", [lines], [(lines.shape, lines.dtype)], op=op)
+    return build.reshape(result, x.shape).cast(x.dtype)
+
+
+def sort_keys(x: Tensor) -> Tensor:
+    """Signed integers in the same order as the elements. NaN is the greatest."""
+
+    def key(value: Value) -> Value:
+        signed = INT64 if value.dtype.itemsize == 8 else INT32
+        if value.dtype.itemsize < 4 or value.dtype.kind == "i":
+            return value.cast(signed)
+        limits = np.iinfo(signed)
+        bits = value.bitcast(signed)
+        if not is_float(value.dtype):
+            return bits ^ int(limits.min)
+        return value.is_nan().where(int(limits.max), (bits < 0).where(int(limits.min) - bits, bits))
+
+    return elementwise(key, x)
+
+
+def least_positions(keys: Tensor, count: Size) -> Tensor:
+    """For each row of a matrix of `sort_keys`, where its `count` least lie, in order. Ties keep theirs."""
+    rows = keys.shape[0]
+    if 0 in (rows, count):
+        return build.full((rows, count), 0, INT32)
+    order, _ = build.routine("sort", [keys], [((rows, count), INT32), (keys.shape, INT32)])
+    return order
+
+
+def scatter(data: Tensor, places: Tensor, updates: Tensor, op: str = "none") -> Tensor:
+    """`data` with `updates[a, n, b]` put at, or combined into, `[a, places[a, n, b], b]`.
+
+    The last axis of `places` may be 1. A negative place is skipped.
+    """
+    if 0 in updates.shape:
+        return data
+    dtype = computed_in(data.dtype) if is_float(data.dtype) else data.dtype
+    inputs = [data.cast(dtype), places, updates.cast(dtype)]
+    if dtype == BOOL:
+        op = {"add": "max", "mul": "min"}.get(op, op)
+    (result,) = build.routine("scatter", inputs, [(data.shape, dtype)], op=op)
+    return result.cast(data.dtype)
+
+
+def scatter_vector(length: Size, places: Tensor, updates: Tensor) -> Tensor:
+    """Zeros, but for `updates` at `places`."""
+    column = (1, places.size, 1)
+    zeros = build.full((1, length, 1), 0, updates.dtype)
+    return build.reshape(
+        scatter(zeros, build.reshape(places, column), build.reshape(updates, column)), [length]
+    )
+
+
+def true_positions(flags: Tensor) -> Tensor:
+    """Where the flattened flags are set. How many they are is read from the device."""
+    flags = build.reshape(flags, [flags.size])
+    if flags.is_constant:
+        return constant(np.flatnonzero(as_array(flags)), INT32)
+    ranks = scan("add", flags.cast(INT32), 0)
+    count = open_size(compute((), lambda: ranks.padded(flags.size - 1)), low=0)
+    return scatter_vector(count, flags.where(ranks - 1, -1), positions(flags.size))
+
+
+def take(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    """The slices at a vector of positions that are known to be in range."""
+
+    def element(*index: Size) -> Value:
+        return x.at(*build.replaced(index, axis, values.lookup(places.at(index[axis]), x.shape[axis])))
+
+    return compute(build.replaced(x.shape, axis, places.size), element, x.dtype)
