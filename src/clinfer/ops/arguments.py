@@ -8,6 +8,7 @@ import onnx_ir
 
 from clinfer.ir import build, host, sizes, values
 from clinfer.ir.dtypes import INT64, computed_in, is_float
+from clinfer.ir.rewriting import substitute
 from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Tensor
 from clinfer.ir.trace import ShapeError, assume_at_least, assume_equal, current_node, current_trace, tracing
@@ -100,6 +101,15 @@ def scalar(tensor: Tensor) -> Tensor:
 
 def depends_on_data(size: Size) -> bool:
     return any(symbol in current_trace().origins for symbol in sizes.symbols_of(size))
+
+
+def simplified(size: Size) -> Size:
+    """Without the cases that the plan's guards rule out, such as an open size of 0."""
+    shifts = {}
+    for symbol in sizes.symbols_of(size):
+        if (symbol.expr - 1, False) in current_trace().guards and symbol.low == 0:
+            shifts[symbol] = symbol.expr + 1
+    return substitute(substitute(size, shifts), {symbol: symbol.expr - 1 for symbol in shifts})
 
 
 def is_negative(size: Size) -> Size:

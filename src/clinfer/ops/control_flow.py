@@ -77,7 +77,9 @@ class _Subgraph:
         inner = list(self.captures.values())
         symbols: dict[Atom, Size] = {symbol.atoms[0]: size for size, symbol in self._symbols.items()}
         fixable = Fixable(Fixable.among(inner).names, frozenset(symbols))
-        scope = replace(self._node.scope, fixable=fixable, values=dict(self._values), nested=True, caller="")
+        scope = replace(
+            self._node.scope, fixable=fixable, values=dict(self._values), shared={}, nested=True, caller=""
+        )
         try:
             with tracing() as trace:
                 trace.node = self._node.name

@@ -46,40 +46,40 @@ def _normal(shape: Sequence[Size], mean: float, scale: float, seed: float | None
     return mean + scale * (-2 * radius.log()).sqrt() * (2 * math.pi * angle).cos()
 
 
-@operator("RandomUniform")
+@operator("RandomUniform", repeatable=False)
 def random_uniform(
     *, shape: Sequence[int], dtype: int = 1, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Tensor:
     return _uniform(shape, low, high, seed).cast(type_of(dtype))
 
 
-@operator("RandomUniformLike")
+@operator("RandomUniformLike", repeatable=False)
 def random_uniform_like(
     x: Tensor, *, dtype: int | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Tensor:
     return _uniform(x.shape, low, high, seed).cast(type_of(dtype) if dtype else x.dtype)
 
 
-@operator("RandomNormal")
+@operator("RandomNormal", repeatable=False)
 def random_normal(
     *, shape: Sequence[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Tensor:
     return _normal(shape, mean, scale, seed).cast(type_of(dtype))
 
 
-@operator("RandomNormalLike")
+@operator("RandomNormalLike", repeatable=False)
 def random_normal_like(
     x: Tensor, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Tensor:
     return _normal(x.shape, mean, scale, seed).cast(type_of(dtype) if dtype else x.dtype)
 
 
-@operator("Bernoulli")
+@operator("Bernoulli", repeatable=False)
 def bernoulli(x: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
     return (_uniforms(x.shape, seed)[0] < x.cast(FLOAT32)).cast(type_of(dtype) if dtype else x.dtype)
 
 
-@operator("Multinomial")
+@operator("Multinomial", repeatable=False)
 def multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Tensor:
     """The greatest of the logits plus Gumbel noise is a sample of their softmax."""
     require_rank(logits, "input", 2)
@@ -91,7 +91,7 @@ def multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: f
     return build.reshape(picks, (batch, sample_size)).cast(type_of(dtype))
 
 
-@operator("Dropout", since=10)
+@operator("Dropout", since=10, repeatable=False)
 def dropout(
     x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int | None = None
 ) -> tuple[Tensor, Tensor]:

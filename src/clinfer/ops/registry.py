@@ -52,6 +52,7 @@ class Operator:
     ignores: tuple[str, ...] = ()
     widen: bool = False
     any_value: bool = False
+    repeatable: bool = True
     note: str = ""
 
     @cached_property
@@ -108,6 +109,7 @@ def operator(
     ignores: tuple[str, ...] = (),
     widen: bool = False,
     any_value: bool = False,
+    repeatable: bool = True,
     note: str = "",
 ) -> Callable[[Function], Function]:
     """Make a function the meaning of these operators, from opset `since` until another takes over.
@@ -118,6 +120,7 @@ def operator(
     ignores     attributes that can't change the result; any other unknown one makes the node unsupported
     widen       compute in float32 what comes in half precision, and round the first output once
     any_value   inputs may be sequences and host values
+    repeatable  the same inputs give the same results, so twin nodes are computed once
     note        a limit, for the operator table in the docs
     """
 
@@ -125,7 +128,7 @@ def operator(
         for name in names:
             meanings = OPERATORS.setdefault((domain, name), [])
             meanings[:] = [meaning for meaning in meanings if meaning.since != since]
-            meanings.append(Operator(function, since, ignores, widen, any_value, note))
+            meanings.append(Operator(function, since, ignores, widen, any_value, repeatable, note))
         return function
 
     return register

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import onnx
 import onnx_ir
@@ -15,7 +16,7 @@ from clinfer.graph.limits import MAX_ELEMENTS, MAX_RANK
 from clinfer.ir import build, sizes
 from clinfer.ir.host import NeedsInputs
 from clinfer.ir.sizes import Atom, NeedsSizes
-from clinfer.ir.tensor import Input, Tensor, constant
+from clinfer.ir.tensor import SMALL, Input, Tensor, constant
 from clinfer.ir.trace import ShapeError, current_trace
 from clinfer.ops import schemas
 from clinfer.ops.fallback import Piece, describe_refusals, reads_of, type_proto
@@ -57,13 +58,16 @@ class Scope:
     fallback: bool
     values: dict[onnx_ir.Value, Lowered] = field(default_factory=dict)
     host_types: dict[Tensor, onnx.TypeProto] = field(default_factory=dict)
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # equal constants and nodes are lowered once
     nested: bool = False  # a branch or a loop's body
     caller: str = ""  # the function operator whose body this is
 
     def get(self, value: onnx_ir.Value) -> Lowered:
         if value not in self.values:
             assert value.const_value is not None
-            self.values[value] = constant(value.const_value.numpy())
+            array = value.const_value.numpy()
+            key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else value
+            self.values[value] = self.shared.setdefault(key, constant(array))
         return self.values[value]
 
     def has(self, value: onnx_ir.Value) -> bool:
@@ -124,7 +128,7 @@ class Scope:
     def _attempt(self, node: onnx_ir.Node, kept: set[onnx_ir.Value]) -> str:
         """Lower the node, or say why not."""
         trace = current_trace()
-        records: list[dict] = [trace.guards, trace.origins, trace.read_sizes]
+        records: list[dict] = [trace.guards, trace.origins, trace.read_sizes, self.shared]
         lengths = [len(record) for record in records]
         try:
             with _blaming(node, self.caller):
@@ -157,7 +161,10 @@ class Scope:
         try:
             if meaning is None:
                 raise Unsupported("clinfer has no kernel for this operator")
-            results = meaning(inputs, Node(node.name or "", opset, wanted, self, node))
+            key = _identity(node, inputs, wanted) if meaning.repeatable else node
+            if key not in self.shared:
+                self.shared[key] = meaning(inputs, Node(node.name or "", opset, wanted, self, node))
+            results = list(self.shared[key])
         except Unsupported:
             types = [None if item is None else self.type_of(item) for item in inputs]
             body = expand_function(node, self.opsets, types)
@@ -177,7 +184,7 @@ class Scope:
     ) -> list[Lowered | None]:
         given = {value: item for value, item in zip(body.inputs, inputs, strict=False) if item is not None}
         caller = self.caller or node.name or ""
-        inner = replace(self, opsets=body.opset_imports, fallback=False, values=self.values, caller=caller)
+        inner = replace(self, opsets=body.opset_imports, fallback=False, caller=caller)
         self.values.update(given)
         try:
             results = iter(inner.lower(body))
@@ -207,6 +214,18 @@ def _blaming(node: onnx_ir.Node, caller: str) -> Iterator[None]:
         ) from error
     finally:
         trace.node = outer
+
+
+def _identity(node: onnx_ir.Node, inputs: Sequence[Lowered | None], wanted: tuple[bool, ...]) -> Hashable:
+    """Nodes that agree in this give the same results. Sizes that they read from the device are then equal."""
+    attributes = tuple(
+        onnx_ir.serde.serialize_attribute(attribute).SerializeToString()
+        if not attribute.type.name.startswith("GRAPH")
+        else node
+        for attribute in node.attributes.values()
+    )
+    operands = tuple(tuple(item) if isinstance(item, list) else item for item in inputs)
+    return node.domain, node.op_type, attributes, operands, wanted
 
 
 def _is_numeric_constant(value: onnx_ir.Value) -> bool:

@@ -22,6 +22,7 @@ from clinfer.ops.arguments import (
     require_choice,
     require_rank,
     scalar,
+    simplified,
 )
 from clinfer.ops.registry import Lowered, Node, operator
 
@@ -199,8 +200,9 @@ def slice_(
         else:
             start, stop = _bound(start, size, 0, size - 1), _bound(stop, size, -1, size - 1)
             length = sizes.minimum(sizes.ceil_div(start - stop, -step), size)
+        start, length = simplified(start), simplified(sizes.maximum(length, 0))
         if (start, length, step) != (0, size, 1):
-            x = build.narrow(x, axis, start, sizes.maximum(length, 0), 1 if length == 1 else step)
+            x = build.narrow(x, axis, start, length, 1 if length == 1 else step)
     return x
 
 
