@@ -68,9 +68,11 @@ def _check_node(node: onnx.NodeProto, visible: ChainMap[str, None], *, in_functi
         if name and name not in visible:
             raise InvalidModel(f"{called} reads {name!r}, which no node, input or initializer provides")
     for attribute in node.attribute:
-        _check_text(attribute.name)
+        _check_text(attribute.name, attribute.ref_attr_name)
         if attribute.type not in _ATTRIBUTE_TYPES:
             raise InvalidModel(f"the attribute {attribute.name!r} of {called} has no type")
+        if attribute.type == attribute.SPARSE_TENSOR and not attribute.HasField("sparse_tensor"):
+            raise InvalidModel(f"the attribute {attribute.name!r} of {called} lacks its sparse tensor")
         if attribute.ref_attr_name and not in_function:
             raise InvalidModel(f"the attribute {attribute.name!r} of {called} refers to no function")
     for child in child_protos(node):
