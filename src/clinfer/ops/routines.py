@@ -70,13 +70,9 @@ def scatter(data: Tensor, places: Tensor, updates: Tensor, op: str = "none") -> 
     return result.cast(data.dtype)
 
 
-def scatter_vector(length: Size, places: Tensor, updates: Tensor) -> Tensor:
-    """Zeros, but for `updates` at `places`."""
-    column = (1, places.size, 1)
-    zeros = build.full((1, length, 1), 0, updates.dtype)
-    return build.reshape(
-        scatter(zeros, build.reshape(places, column), build.reshape(updates, column)), [length]
-    )
+def placed(length: Size, places: Tensor, updates: Tensor) -> Tensor:
+    """A vector whose every element is the place of one update. A negative place is skipped."""
+    return build.routine("place", [places, updates], [([length], updates.dtype)])[0]
 
 
 def true_positions(flags: Tensor) -> Tensor:
@@ -86,7 +82,7 @@ def true_positions(flags: Tensor) -> Tensor:
         return constant(np.flatnonzero(as_array(flags)), INT32)
     ranks = scan("add", flags.cast(INT32), 0)
     count = open_size(compute((), lambda: ranks.padded(flags.size - 1)), low=0)
-    return scatter_vector(count, flags.where(ranks - 1, -1), positions(flags.size))
+    return placed(count, flags.where(ranks - 1, -1), positions(flags.size))
 
 
 def take(x: Tensor, axis: int, places: Tensor) -> Tensor:

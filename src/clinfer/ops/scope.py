@@ -20,7 +20,8 @@ from clinfer.ir.tensor import SMALL, Input, Tensor, constant
 from clinfer.ir.trace import ShapeError, current_trace
 from clinfer.ops import schemas
 from clinfer.ops.fallback import Piece, describe_refusals, reads_of, type_proto
-from clinfer.ops.registry import HOST, Lowered, Node, Unsupported, find_operator
+from clinfer.ops.registry import HOST, Lowered, Node, Unsupported
+from clinfer.ops.user_operators import meaning_of
 
 # What an operator's arithmetic raises when a node breaks its schema in a way that nothing checks by name.
 _MALFORMED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
@@ -121,7 +122,7 @@ class Scope:
 
     def _why_unknown(self, node: onnx_ir.Node) -> str:
         opset = self.opsets.get(node.domain, 1)
-        if find_operator(node.domain, node.op_type, opset) or schemas.has_body(node, opset):
+        if meaning_of(node.domain, node.op_type, opset) or schemas.has_body(node, opset):
             return ""
         return "clinfer has no kernel for this operator"
 
@@ -157,7 +158,7 @@ class Scope:
         if not self.caller:
             schemas.check_node(node, opset, inputs)
         wanted = tuple(bool(value.uses()) or value in kept for value in node.outputs)
-        meaning = find_operator(node.domain, node.op_type, opset)
+        meaning = meaning_of(node.domain, node.op_type, opset)
         try:
             if meaning is None:
                 raise Unsupported("clinfer has no kernel for this operator")

@@ -15,9 +15,9 @@ from clinfer.ops.registry import Unsupported, operator
 from clinfer.ops.routines import (
     around,
     least_positions,
+    placed,
     positions,
     scan,
-    scatter_vector,
     sort_keys,
     take,
     true_positions,
@@ -89,11 +89,11 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
     starts = true_positions(opens)
     counts = compute(starts.shape, lambda run: starts.padded(run + 1, fill=count) - starts.at(run))
     firsts = take(order, 0, starts)
-    inverse = scatter_vector(count, order, scan("add", opens.cast(INT32), 0) - 1)
+    inverse = placed(count, order, scan("add", opens.cast(INT32), 0) - 1)
     if not sorted:
         by_first = _sorting(firsts)
         firsts, counts = take(firsts, 0, by_first), take(counts, 0, by_first)
-        inverse = take(scatter_vector(by_first.size, by_first, positions(by_first.size)), 0, inverse)
+        inverse = take(placed(by_first.size, by_first, positions(by_first.size)), 0, inverse)
     return take(x, axis, firsts), firsts.cast(INT64), inverse.cast(INT64), counts.cast(INT64)
 
 

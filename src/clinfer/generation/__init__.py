@@ -1,0 +1,6 @@
+"""Text from a language model that was exported with past keys and values."""
+
+from clinfer.generation.decoder import Decoder, Sampling
+from clinfer.generation.text import TextModel
+
+__all__ = ["Decoder", "Sampling", "TextModel"]

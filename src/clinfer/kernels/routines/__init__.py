@@ -1,0 +1,21 @@
+"""Kernels for the primitives that are neither loops nor products. Their tensors are whole and row-major."""
+
+from collections.abc import Callable
+
+from clinfer.kernels.routines import ordering, recurrence, spreading, user
+from clinfer.kernels.writer import Kernel, KernelWriter
+from clinfer.schedule.groups import Routine
+
+_WRITERS: dict[str, Callable[[KernelWriter, Routine], Kernel]] = {
+    "scan": spreading.write_scan,
+    "scatter": spreading.write_scatter,
+    "place": spreading.write_place,
+    "sort": ordering.write_sort,
+    "suppress": ordering.write_suppress,
+    "recurrence": recurrence.write,
+    "user": user.write,
+}
+
+
+def write_routine(writer: KernelWriter, routine: Routine) -> Kernel:
+    return _WRITERS[routine.call.kind](writer, routine)

@@ -1,0 +1,67 @@
+"""Branches and loops. Only conditions and trip counts come to the host."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from clinfer.device.array import DeviceArray
+from clinfer.errors import ClinferError
+from clinfer.runtime.steps.host import Host, Step
+
+MAX_ITERATIONS = 1_000_000
+
+
+def open_if(options: Mapping[str, Any]) -> Step:
+    def step(inputs: list[Any], host: Host) -> list[Any]:
+        condition, *captures = inputs
+        return options["then" if host.download(condition) else "else"](captures)
+
+    return step
+
+
+def open_loop(options: Mapping[str, Any]) -> Step:
+    """The inputs are the trip count, the condition, the states and the captures."""
+    body, carried, checks, node = options["body"], options["states"], options["checks"], options["node"]
+    endless = (
+        f"Node {node!r} loops past clinfer's limit of {MAX_ITERATIONS:,} iterations. Check its trip count."
+    )
+
+    def step(inputs: list[Any], host: Host) -> list[Any]:
+        limit, condition, *rest = inputs
+        states, captures = rest[:carried], rest[carried:]
+        trips = int(host.download(limit)) if host.download(condition) else 0
+        if trips > MAX_ITERATIONS and not checks:
+            raise ClinferError(endless)
+        columns: list[list[DeviceArray]] = [[] for _ in options["rows"]]
+        for iteration in range(trips):
+            if iteration == MAX_ITERATIONS:
+                raise ClinferError(endless)
+            condition, *results = body(
+                [host.upload(np.array(iteration, np.int64)), condition, *states, *captures]
+            )
+            states = results[:carried]
+            for column, row in zip(columns, results[carried:], strict=True):
+                column.append(row)
+            if checks and not host.download(condition):
+                break
+        pairs = zip(columns, options["rows"], strict=True)
+        return [*states, *(_stacked(column, *layout, node, host) for column, layout in pairs)]
+
+    return step
+
+
+def _stacked(
+    rows: Sequence[DeviceArray], shape: Sequence[int | None], dtype: str, node: str, host: Host
+) -> DeviceArray:
+    if not rows:
+        return host.empty([0, *(size or 0 for size in shape)], np.dtype(dtype))
+    if any(row.shape != rows[0].shape for row in rows):
+        raise ClinferError(
+            f"Node {node!r} stacks results whose shapes differ from one iteration to the next."
+        )
+    stack = host.empty([len(rows), *rows[0].shape], rows[0].dtype)
+    row_bytes = int(np.prod(rows[0].shape)) * rows[0].dtype.itemsize
+    for number, row in enumerate(rows if row_bytes else ()):
+        host.copy(row, stack, number * row_bytes)
+    return stack
