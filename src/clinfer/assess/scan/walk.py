@@ -1,0 +1,143 @@
+"""Goes through a tree and hands each file to the reader for its kind."""
+
+import codecs
+import io
+import os
+import tokenize
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from clinfer.assess.scan import notebook, text
+from clinfer.assess.scan.kinds import KINDS, Hit
+from clinfer.assess.scan.python import PythonScanner
+from clinfer.assess.scan.result import FORMAT, VERSION, Finding, Problem, Scan
+from clinfer.errors import ClinferError
+
+MOST_SOURCE_BYTES = 5 << 20
+MOST_NOTEBOOK_BYTES = 200 << 20  # notebooks carry their pictures
+_SKIPPED_FOLDERS = {
+    ".git",
+    ".hg",
+    ".tox",
+    ".ipynb_checkpoints",
+    "__pycache__",
+    "node_modules",
+    "site-packages",
+}
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_PYTHON_SUFFIXES = (".py", ".pyw")
+_QUOTED_CHARACTERS = 160
+
+
+def scan(path: str | os.PathLike[str]) -> Scan:
+    """Scan a file or a folder. Nothing in it is imported or run."""
+    root = Path(path)
+    if not root.exists():
+        raise ClinferError(f"There is no file or folder {root}.")
+    findings: list[Finding] = []
+    problems: list[Problem] = []
+    files = [file for file in _files(root, problems) if _is_known(file)]
+    if not files and not root.is_dir():
+        raise ClinferError(
+            f"{root} is not a kind of file that is scanned: Python, a notebook, C or CUDA, a build file, "
+            "a list of requirements or a container file."
+        )
+    for file in files:
+        name = file.relative_to(root).as_posix() if root.is_dir() else file.name
+        for result in _scan_file(file, name):
+            if isinstance(result, Finding):
+                findings.append(result)
+            else:
+                problems.append(result)
+    guarded = sum(finding.guarded for finding in findings)
+    return Scan(
+        FORMAT,
+        VERSION,
+        str(root),
+        len(files),
+        len(findings) - guarded,
+        guarded,
+        tuple(findings),
+        tuple(problems),
+    )
+
+
+def _files(root: Path, problems: list[Problem]) -> Iterator[Path]:
+    if not root.is_dir():
+        yield root
+        return
+
+    def note(error: OSError) -> None:
+        problems.append(Problem(str(error.filename), f"Not scanned: {error.strerror}."))
+
+    for folder, folders, names in os.walk(root, onerror=note):
+        folders[:] = sorted(
+            name
+            for name in folders
+            if name not in _SKIPPED_FOLDERS
+            and not any(os.path.exists(os.path.join(folder, name, mark)) for mark in _ENVIRONMENT_MARKS)
+        )
+        yield from (Path(folder, name) for name in sorted(names))
+
+
+def _is_known(file: Path) -> bool:
+    known = file.suffix in (*_PYTHON_SUFFIXES, ".ipynb") or text.language_of(file.name, file.parent.name)
+    return bool(known) and file.is_file()
+
+
+def _scan_file(file: Path, name: str) -> Iterator[Finding | Problem]:
+    try:
+        limit = MOST_NOTEBOOK_BYTES if file.suffix == ".ipynb" else MOST_SOURCE_BYTES
+        if file.stat().st_size > limit:
+            raise ValueError(f"it is larger than {limit >> 20} MB")
+        source = _decode(file.read_bytes(), is_python=file.suffix in _PYTHON_SUFFIXES)
+        if file.suffix == ".ipynb":
+            yield from _scan_notebook(source, name)
+        elif file.suffix in _PYTHON_SUFFIXES:
+            hits = PythonScanner(lists_requirements=file.name == "setup.py").scan(source)
+            yield from _findings(hits, source, name)
+        elif language := text.language_of(file.name, file.parent.name):
+            yield from _findings(text.scan_text(source, language), source, name)
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        yield Problem(name, f"Not scanned: {_describe(error)}.")
+
+
+def _scan_notebook(content: str, name: str) -> Iterator[Finding | Problem]:
+    scanner = PythonScanner()
+    for cell in notebook.read_cells(content):
+        language = text.language_of(cell.file_name) if cell.file_name else text.SHELL
+        hits = text.scan_text(cell.source if cell.file_name else cell.shell, language) if language else []
+        written = "\n" + cell.source.partition("\n")[2] if cell.file_name.endswith(".py") else ""
+        try:
+            hits += scanner.scan(written or cell.python)
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            yield Problem(name, f"Cell {cell.number} was not scanned: {_describe(error)}.")
+        yield from _findings(hits, cell.source, name, cell.number)
+
+
+def _decode(content: bytes, *, is_python: bool) -> str:
+    encoding = "utf-8-sig"
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # `pip freeze >` in PowerShell
+        encoding = "utf-16"
+    elif is_python and b"coding" in b"".join(content.splitlines()[:2]):
+        encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0]
+    return content.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, SyntaxError):
+        return f"{f'line {error.lineno}' if error.lineno else 'it'} is not valid Python ({error.msg})"
+    if isinstance(error, RecursionError | MemoryError):
+        return "it is nested too deeply"
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _findings(hits: Sequence[Hit], source: str, name: str, cell: int | None = None) -> Iterator[Finding]:
+    """One finding for each kind on a line, which is hard if any use there is."""
+    lines = source.split("\n")
+    guarded: dict[tuple[int, str], bool] = {}
+    for hit in hits:
+        guarded[hit.line, hit.kind] = guarded.get((hit.line, hit.kind), True) and hit.guarded
+    for (line, kind), is_guarded in sorted(guarded.items()):
+        quoted = lines[line - 1].strip()[:_QUOTED_CHARACTERS]
+        yield Finding(name, line, cell, kind, is_guarded, quoted, KINDS[kind].opencl, KINDS[kind].hip)

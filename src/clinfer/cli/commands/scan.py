@@ -1,0 +1,52 @@
+import dataclasses
+import json
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from clinfer.cli import options
+from clinfer.cli.printing import print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from clinfer.assess.scan import Scan
+
+
+def command(
+    path: Annotated[Path, typer.Argument(help="A folder or a file.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the JSON, for `advise`.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List what ties a code base to one vendor, with the OpenCL and HIP way out of each tie."""
+    from clinfer.assess.scan import scan
+
+    result = scan(path)
+    if output:
+        output.write_text(json.dumps(dataclasses.asdict(result), indent=2) + "\n", encoding="utf-8")
+    if as_json:
+        print_json(dataclasses.asdict(result))
+    else:
+        _print(result)
+
+
+def _print(result: "Scan") -> None:
+    from clinfer.assess.scan.kinds import KINDS
+
+    for found in sorted(result.findings, key=lambda finding: finding.guarded):
+        cell = f" cell {found.cell}" if found.cell else ""
+        use = "guarded" if found.guarded else "hard"
+        print(printable(f"{found.file}{cell}:{found.line}: {use} {found.kind}: {found.text}"))
+    counts = Counter((found.kind, found.guarded) for found in result.findings)
+    rows = [
+        (name, kind.title, counts[name, False], counts[name, True], kind.opencl, kind.hip)
+        for name, kind in KINDS.items()
+        if counts[name, False] or counts[name, True]
+    ]
+    if rows:
+        print_table(("kind", "", ">hard", ">guarded", "with OpenCL", "with HIP"), rows)
+    for problem in result.problems:
+        print(printable(f"{problem.file}: {problem.message}"))
+    print(f"Files: {result.files}. Hard ties: {result.hard}. Guarded ties: {result.guarded}.")

@@ -1,0 +1,177 @@
+import json
+import textwrap
+
+import pytest
+
+from clinfer import ClinferError
+from clinfer.assess.scan import scan
+from tests.assess.profile.programs import clinfer
+
+
+def found(tmp_path, name, text):
+    """Each finding as 'line kind', with a question mark if it is guarded."""
+    (tmp_path / name).write_text(textwrap.dedent(text))
+    result = scan(tmp_path)
+    assert not result.problems
+    return [f"{each.line} {each.kind}{'?' * each.guarded}" for each in result.findings]
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("model.cuda()", ["1 cuda-device"]),
+        ("x.to(f'cuda:{index}')", ["1 cuda-device"]),
+        ("import torch as t\nt.cuda.synchronize()", ["2 cuda-device"]),
+        ("import cupy as cp\ncp.RawKernel(code, 'add')", ["1 cupy", "2 cuda-kernel"]),
+        ("from numba import cuda, njit\n@cuda.jit\ndef add(): pass", ["1 numba-cuda", "2 numba-cuda"]),
+        ("import triton.language as tl", ["1 triton"]),
+        ("import importlib\nimportlib.import_module('tensorrt')", ["2 tensorrt"]),
+        ("init_process_group(backend='nccl')", ["1 nccl"]),
+        ("Session(path, providers=['CUDAExecutionProvider'])", ["1 cuda-provider"]),
+        ("flags = ['-O3', '-march=native']\nnvcc = ['-gencode', 'x']", ["1 cpu-flag", "2 gpu-flag"]),
+        ("assert torch.cuda.is_available()", ["1 cuda-device"]),
+        (
+            "if not torch.cuda.is_available():\n    raise SystemExit\nx.cuda()",
+            ["1 cuda-device", "3 cuda-device"],
+        ),
+        ("if not torch.cuda.is_available():\n    x.cuda()", ["2 cuda-device"]),
+        (
+            "import tensorrt as trt\nif mode == trt.INPUT:\n    x.cuda()",
+            ["1 tensorrt", "2 tensorrt", "3 cuda-device"],
+        ),
+        ("if verbose:\n    x.cuda()", ["2 cuda-device"]),
+        ("if verbose or torch.cuda.is_available():\n    x.cuda()", ["2 cuda-device"]),
+        ("if torch.cuda.is_available():\n    pass\nelse:\n    x.cuda()", ["4 cuda-device"]),
+        ("try:\n    import cupy\nexcept ImportError:\n    raise RuntimeError('install it')", ["2 cupy"]),
+        ("try:\n    import cupy\nexcept KeyError:\n    pass", ["2 cupy"]),
+    ],
+)
+def test_hard_uses(tmp_path, source, expected):
+    assert found(tmp_path, "model.py", source) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("device = 'cuda' if torch.cuda.is_available() else 'cpu'", ["1 cuda-device?"]),
+        ("device = 'cpu' if not torch.cuda.is_available() else 'cuda'", ["1 cuda-device?"]),
+        ("fast = torch.cuda.device_count() > 0\nif fast:\n    x.cuda()", ["3 cuda-device?"]),
+        (
+            "def move(x):\n    if not torch.cuda.is_available():\n        return x\n    return x.cuda()",
+            ["4 cuda-device?"],
+        ),
+        ("if device.type == 'cuda':\n    torch.cuda.synchronize()", ["2 cuda-device?"]),
+        (
+            "try:\n    import cupy\nexcept ImportError:\n    cupy = None\ncupy.zeros(3)",
+            ["2 cupy?", "5 cupy?"],
+        ),
+        ("with contextlib.suppress(ImportError):\n    import tensorrt", ["2 tensorrt?"]),
+        ("providers = ['CUDAExecutionProvider', 'CPUExecutionProvider']", ["1 cuda-provider?"]),
+        ("@pytest.mark.skipif(not has_cuda, reason='')\ndef test():\n    x.cuda()", ["3 cuda-device?"]),
+        ("backends = {'cuda': 'nccl', 'xpu': 'xccl'}", ["1 nccl?"]),
+        ("torch.backends.cudnn.benchmark = True", ["1 cudnn?"]),
+    ],
+)
+def test_guarded_uses(tmp_path, source, expected):
+    assert found(tmp_path, "model.py", source) == expected
+
+
+def test_comments_docstrings_messages_and_questions_are_not_ties(tmp_path):
+    source = '''
+    """Build with -march=native, then call model.cuda()."""
+    import barracuda, tritonclient  # import cupy
+    from . import cuda
+    print("cuda", "compiled with -gencode")
+    on_gpu = name == "cuda" or name.startswith("cuda") or torch.cuda.is_available()
+    speeds = {"cuda": 1}["cuda"]
+    class Backend(enum.Enum):
+        CUDA = "cuda"
+    '''
+    assert found(tmp_path, "model.py", source) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        (
+            "requirements.txt",
+            "# cupy-cuda12x\ntorch==2.3.0+cu121\nonnxruntime-gpu\ntritonclient",
+            ["2 wheel", "3 wheel"],
+        ),
+        ("requirements-gpu.txt", "tensorrt==10.0\nnumpy  # not tensorrt", ["1 tensorrt"]),
+        (
+            "pyproject.toml",
+            '[project]\ndependencies = ["triton"]\n[project.optional-dependencies]\ngpu = ["cupy-cuda12x"]',
+            ["2 triton", "4 wheel?"],
+        ),
+        ("setup.py", "setup(install_requires=['onnxruntime-gpu'])", ["1 wheel"]),
+        (
+            "Dockerfile",
+            "# FROM nvidia/cuda\nFROM nvcr.io/nvidia/pytorch:24.01\nRUN pip install \\\n  tensorrt",
+            ["2 base-image", "4 tensorrt"],
+        ),
+        ("compose.yaml", "image: python:3.12\nruntime: nvidia", ["2 container-runtime"]),
+        (
+            "Makefile",
+            "CFLAGS = -march=native\nifdef USE_CUDA\nLIBS = -lcublas\nendif",
+            ["1 cpu-flag", "3 cublas?"],
+        ),
+        ("CMakeLists.txt", "if(NOT WITH_CUDA)\nelse()\nenable_language(CUDA)\nendif()", ["3 nvcc?"]),
+        (
+            "add.cu",
+            "/* __global__\n */\n#include <cudnn.h>\n__global__ void add() {}",
+            ["3 cudnn", "4 cuda-kernel"],
+        ),
+        ("helper.cu", "int helper();", ["1 cuda-kernel"]),
+        (
+            "a.cpp",
+            "#ifdef USE_CUDA\ncublasSgemm(a);\n#endif\nncclAllReduce(a); // cudaFree(a)",
+            ["2 cublas?", "4 nccl"],
+        ),
+    ],
+)
+def test_files_that_are_not_python(tmp_path, name, text, expected):
+    assert found(tmp_path, name, text) == expected
+
+
+def test_a_notebook_is_scanned_cell_by_cell_past_magics_and_broken_cells(tmp_path):
+    sources = [
+        "!pip install cupy-cuda12x\nimport torch as t",
+        "def (",
+        "%%time\nt.cuda.synchronize()\n%time x.cuda()",
+    ]
+    cells = [{"cell_type": "markdown", "source": "model.cuda()"}]
+    cells += [{"cell_type": "code", "source": source.splitlines(keepends=True)} for source in sources]
+    (tmp_path / "study.ipynb").write_text(json.dumps({"cells": cells}))
+    result = scan(tmp_path)
+    places = [(each.cell, each.line, each.kind) for each in result.findings]
+    assert places == [(2, 1, "wheel"), (4, 2, "cuda-device"), (4, 3, "cuda-device")]
+    assert [problem.message[:6] for problem in result.problems] == ["Cell 3"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
+    (tmp_path / "requirements.txt").write_bytes("# café\r\ntorch==2.3+cu121\r\n".encode(encoding))
+    assert [(each.line, each.text) for each in scan(tmp_path).findings] == [(2, "torch==2.3+cu121")]
+
+
+def test_environments_are_left_out(tmp_path):
+    (tmp_path / "env").mkdir()
+    (tmp_path / "env" / "pyvenv.cfg").touch()
+    (tmp_path / "env" / "library.py").write_text("import cupy")
+    assert scan(tmp_path).files == 0
+
+
+def test_an_unparsable_file_is_named_and_the_rest_is_kept(tmp_path):
+    (tmp_path / "old.py").write_text("\nprint 'hello'")
+    (tmp_path / "deep.py").write_text("x = " + "1 + " * 20_000 + "1")
+    (tmp_path / "train.py").write_text("init_process_group('nccl')")
+    result = json.loads(clinfer("scan", tmp_path, "--json").stdout)
+    assert [problem["file"] for problem in result["problems"]] == ["deep.py", "old.py"]
+    assert "line 2 is not valid Python" in result["problems"][1]["message"]
+    assert [(each["opencl"], each["hip"]) for each in result["findings"]] == [("none", "RCCL")]
+
+
+def test_a_missing_path_is_refused(tmp_path):
+    with pytest.raises(ClinferError, match="no file or folder"):
+        scan(tmp_path / "missing")
