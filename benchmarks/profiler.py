@@ -1,7 +1,7 @@
 """How true the profiler's split is, and how much it slows a program: `python -m benchmarks.profiler`.
 
-Each program does a fixed amount of work of known kinds and times every piece itself. Those timers are the truth
-for the run that was profiled, and their total with and without the profiler gives the slowdown.
+Each program does a fixed amount of work of known kinds and times every piece itself. Those timers are the
+truth for the run that was profiled, and their total with and without the profiler gives the slowdown.
 """
 
 import argparse

@@ -1,0 +1,160 @@
+"""A thread that wakes at irregular moments and records every other thread's stack and state."""
+
+import _thread
+import contextlib
+import ctypes
+import operator
+import os
+import random
+import resource
+import signal
+import struct
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from types import FrameType
+
+from . import probe
+from .log import Log
+from .stacks import Stacks, callers, may_be_in_call, suspended_tasks
+
+# A thread that has the GIL hands it over after the switch interval. The shorter that is, the nearer a sample
+# lies to the moment it was due. The longer one lets the sampler finish a probe, and spares threads that
+# compete for the GIL, which pay for every switch.
+_SWITCH_PROMPTLY = 10e-6
+_SWITCH_CALMLY = 500e-6
+_CONTENTION_MEMORY = 0.25  # seconds
+# Native code was keeping the GIL if the sampler timed out on it so often, while its holder computed so long.
+_HELD_WAKE_UPS = 12
+_HELD_SECONDS = 500e-6
+_FLUSH_SECONDS = 0.05
+_GPU_CHECK_SECONDS = 1.0
+_FOLLOW_EVERY = 16  # one sample in so many follows a native call to its end, to learn how long calls are
+_PR_SET_TIMERSLACK = 29
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+
+Leaf = tuple[FrameType, int]  # a thread's innermost frame, and its instruction
+
+
+class Sampler:
+    def __init__(self, log: Log, rate: float) -> None:
+        self._log, self._rate = log, rate
+        self._stacks, self._probe = Stacks(log), probe.Probe()
+        self._random = random.Random()
+        self._own_switch_interval = sys.getswitchinterval()
+        self._contended_until = self._flush_due = self._gpu_check_due = 0.0
+        self._count = 0
+        self._threads: list[int] = []
+        self._stopping = False
+        self._alive = _thread.allocate_lock()
+        self._alive.acquire()
+        self._last = time.monotonic()
+        _thread.start_new_thread(self._run, ())  # unknown to `threading`, so the program never joins it
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self._alive.acquire(timeout=1):
+            self._alive.release()
+
+    def _run(self) -> None:
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the program's
+            _wake_promptly()
+            while not self._stopping and self._keep_log():
+                if self._rate:
+                    self._sample()
+                else:
+                    time.sleep(_FLUSH_SECONDS)
+        finally:
+            if self._rate:
+                sys.setswitchinterval(self._own_switch_interval)
+            self._alive.release()
+
+    def _keep_log(self) -> bool:
+        if self._last >= self._gpu_check_due:
+            found = probe.has_gpu_open()
+            self._gpu_check_due = float("inf") if found else self._last + _GPU_CHECK_SECONDS
+            self._log.add(gpu=found)
+        if self._rate and self._last < self._flush_due:
+            return True
+        self._flush_due = self._last + _FLUSH_SECONDS
+        return self._log.flush()
+
+    def _sample(self) -> None:
+        pause = self._random.uniform(0.5, 1.5) / self._rate
+        cpu_before = {thread: probe.cpu_seconds(thread) for thread in self._threads}
+        wake_ups = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        if self._last >= self._contended_until:
+            sys.setswitchinterval(_SWITCH_PROMPTLY)
+        leaves = _sleep_then_look(pause)
+        holders = []
+        if resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - wake_ups > _HELD_WAKE_UPS:
+            overrun = pause + _HELD_SECONDS
+            holders = [
+                thread for thread, cpu in cpu_before.items() if probe.cpu_seconds(thread) - cpu > overrun
+            ]
+        with contextlib.suppress(KeyError, OSError, RuntimeError):  # a task or variable went while being read
+            self._record(leaves, holders)
+
+    def _record(self, leaves: dict[int, Leaf], holders: list[int]) -> None:
+        now = time.monotonic()
+        # A thread that has ended since has no kernel id to ask for.
+        threads = {ident: probe.kernel_thread_id(ident) for ident in sys._current_frames() if ident in leaves}
+        self._threads = list(threads.values())
+        states = self._probe.states([threads[ident] for ident in threads if may_be_in_call(*leaves[ident])])
+        latest = sys._current_frames()
+        del latest[_thread.get_ident()]
+        seen = []
+        for ident, thread in threads.items():
+            frame, instruction = leaves[ident]
+            # Now and then a thread takes the GIL back during the probe, which shows that it wanted it.
+            moved = latest.get(ident) is not frame or frame.f_lasti != instruction
+            state = probe.PYTHON if moved else states.get(thread, probe.PYTHON)
+            state = probe.HELD if thread in holders and state == probe.PYTHON else state
+            stack = callers(frame)
+            seen.append((thread, self._stacks.number(stack, instruction), state))
+            if state in (probe.BLOCKED, probe.ASLEEP):
+                tasks = suspended_tasks(stack)
+                seen += [(thread, self._stacks.number(task, task[0].f_lasti), probe.AWAIT) for task in tasks]
+        busy = [entry for entry in seen if entry[2] in (probe.PYTHON, probe.HELD, probe.NATIVE)]
+        self._count += 1
+        if len(busy) == 1 and busy[0][2] == probe.NATIVE and self._count % _FOLLOW_EVERY == 0:
+            self._log.add(followed=busy[0][1], seconds=self._probe.rest_of_call(busy[0][0]))
+            now = time.monotonic()
+        if sum(state != probe.NATIVE for _, _, state in busy) > 1:
+            self._contended_until = now + _CONTENTION_MEMORY
+        self._log.add(start=self._last, end=now, threads=seen)
+        self._last = now
+
+
+def _sleep_then_look(seconds: float) -> dict[int, Leaf]:
+    """Where every other thread stands on waking. No bytecode runs meanwhile, so we keep the GIL."""
+    frames: dict[int, FrameType] = {}
+    instructions: list[int] = []
+    # These two are lazy: each is evaluated by the step that consumes it.
+    current = chain.from_iterable(map(dict.items, map(operator.call, [sys._current_frames])))
+    last_run = map(operator.attrgetter("f_lasti"), chain.from_iterable(map(dict.values, [frames])))
+    steps: list[Callable[[], None]] = [
+        partial(time.sleep, seconds),
+        partial(sys.setswitchinterval, _SWITCH_CALMLY),
+        partial(frames.update, current),
+        partial(instructions.extend, last_run),
+    ]
+    list(map(operator.call, steps))
+    leaves = dict(zip(frames, zip(frames.values(), instructions, strict=True), strict=True))
+    del leaves[_thread.get_ident()]
+    frames.clear()  # it holds this very frame, and the cycle would keep the program's frames alive
+    return leaves
+
+
+def _wake_promptly() -> None:
+    """Ask for exact timers and a short time slice, so that busy cores don't put samples off."""
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_TIMERSLACK, *map(ctypes.c_ulong, (1000, 0, 0, 0)))
+    call = _SCHED_SETATTR.get(os.uname().machine)
+    if call and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        niceness = os.getpriority(os.PRIO_PROCESS, 0)
+        attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, niceness, 0, 100_000, 0, 0)
+        libc.syscall(ctypes.c_long(call), ctypes.c_long(0), attributes, ctypes.c_long(0))

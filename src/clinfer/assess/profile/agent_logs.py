@@ -1,0 +1,179 @@
+"""Turns the agent's logs into spans. A thread's state and its current expression give the kind of time."""
+
+import json
+import statistics
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clinfer.assess.profile import places
+from clinfer.assess.profile.agent import probe
+from clinfer.assess.profile.source import Arrays, Site, Sources
+from clinfer.assess.profile.spans import Activity, Cause, Claim, Frame, Kind, Recording, Span
+
+# A sample that lands on the last microseconds of a long call finds the thread back at the GIL. So a call site
+# is judged as a whole: by how often its calls outlast the probe, or failing that by the size of its operands.
+_OUTLASTING_SHARE = 0.2
+_LARGE_OPERAND_BYTES = 64 * 1024
+
+NativeView = Mapping[tuple[str, int], tuple[Kind, str]]  # file and line: what py-spy's native frames show
+
+
+@dataclass
+class _Stack:
+    frames: tuple[Frame, ...]
+    site: Site
+    arrays: Arrays
+    states: Counter[str] = field(default_factory=Counter)
+    call_rests: list[float] = field(default_factory=list)
+
+    @property
+    def package(self) -> str:
+        return self.site.package or places.package_of(self.frames[-1].file)
+
+    @property
+    def makes_long_calls(self) -> bool:
+        outlasting = self.states[probe.NATIVE] + self.states[probe.LOCK]
+        if outlasting and outlasting >= _OUTLASTING_SHARE * self.states.total():
+            return True
+        in_library = self.package in places.NUMERIC_PACKAGES
+        if in_library and self.states[probe.HELD] >= 0.5 * self.states.total():
+            return True
+        return (self.site.is_operator or in_library) and self.site.operand_bytes >= _LARGE_OPERAND_BYTES
+
+
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open(encoding="utf-8") as lines:
+        for line in lines:
+            try:
+                yield json.loads(line)
+            except json.JSONDecodeError:  # the process died in the middle of a write
+                continue
+
+
+def read_samples(folder: Path, root: int, native: NativeView, *, gpu_models: bool = False) -> Recording:
+    sources = Sources()
+    spans: list[Span] = []
+    samples = 0
+    for path in sorted(folder.glob("*.jsonl")):
+        # A process that replaces its program with exec numbers its stacks afresh.
+        lives: list[list[dict[str, Any]]] = [[]]
+        for record in read_log(path):
+            if "process" in record:
+                lives.append([])
+            lives[-1].append(record)
+        for records in lives:
+            judge = _Judge(sources, native, any(record.get("gpu") for record in records), gpu_models)
+            spans += _process_spans(records, root, sources, judge)
+            samples += sum("threads" in record for record in records)
+    return Recording(tuple(spans), "in-process + py-spy" if native else "in-process", samples)
+
+
+def _process_spans(records: list[dict[str, Any]], root: int, sources: Sources, judge: "_Judge") -> list[Span]:
+    stacks: dict[int, _Stack] = {}
+    for record in records:
+        if "stack" in record:
+            frames = tuple(Frame(*frame) for frame in record["frames"])
+            site = sources.site(frames[-1], record["position"], record["arrays"])
+            stacks[record["stack"]] = _Stack(frames, site, record["arrays"])
+    ticks = [record for record in records if "threads" in record]
+    for record in records:
+        if record.get("followed") in stacks:
+            stacks[record["followed"]].call_rests.append(record["seconds"])
+        for _, number, state in record.get("threads", ()):
+            if number in stacks:
+                stacks[number].states[state] += 1
+    activities: dict[int, dict[str, Activity]] = defaultdict(dict)
+    for number, stack in stacks.items():
+        for state in stack.states:
+            activities[number][state] = judge.activity(stack, state)
+    return [
+        Span(
+            activities[number][state], tick["end"] - tick["start"], tick["start"], str(thread), thread == root
+        )
+        for tick in ticks
+        for thread, number, state in tick["threads"]
+        if number in stacks
+    ]
+
+
+@dataclass(frozen=True)
+class _Judge:
+    sources: Sources
+    native: NativeView
+    gpu_open: bool
+    gpu_models: bool
+
+    def activity(self, stack: _Stack, state: str) -> Activity:
+        frames = tuple(frame for frame in stack.frames if not places.is_profiler(frame)) or stack.frames
+        site, package = stack.site, stack.package
+        if state == probe.ASLEEP:
+            waits = site.callee in places.IO_CALLS | places.PEER_WAITS
+            state = (
+                (probe.LOCK if site.callee in places.PEER_WAITS else probe.BLOCKED) if waits else probe.PYTHON
+            )
+        if state == probe.AWAIT:
+            on_peers = places.short_name(frames[-1]) in places.PEER_WAITS | {"serve_forever", "_wait"}
+            return Activity(frames, Kind.IO, Claim.WAITING_FOR_PEERS if on_peers else Claim.WAITING_FOR_IO)
+        if places.is_startup(stack.frames):
+            return Activity(frames, Kind.STARTUP)
+        seen_kind, seen_library = self.native.get((frames[-1].file, frames[-1].line), (None, ""))
+        long_call = state != probe.PYTHON or stack.makes_long_calls
+        if long_call and (seen_kind is Kind.GPU or self._waits_for_gpu(stack)):
+            return Activity(frames, Kind.GPU)
+        pool_wait = state == probe.LOCK and self._waits_for_native_threads(stack)
+        if state in (probe.BLOCKED, probe.LOCK) and not pool_wait:
+            on_peers = state == probe.LOCK or site.callee in places.PEER_WAITS or package == "selectors"
+            return Activity(frames, Kind.IO, Claim.WAITING_FOR_PEERS if on_peers else Claim.WAITING_FOR_IO)
+        known = package in places.NUMERIC_PACKAGES | places.HOST_ONLY_PACKAGES
+        if site.callee in places.IO_CALLS and not (known and site.callee in ("select", "poll")):
+            return Activity(frames, Kind.IO)
+        native = stack.makes_long_calls  # a lone sighting among many short calls is a page fault or a mistake
+        if native and (package in places.IO_PACKAGES or (seen_kind is Kind.IO and not known)):
+            return Activity(frames, Kind.IO)
+        if native and (site.is_statement or package == "asyncio") and seen_kind is not Kind.NUMERIC:
+            # Without an expression to blame, this is a `for` reading a file, or an event loop written in C.
+            return Activity(frames, Kind.IO)
+        if native or (state == probe.HELD and seen_kind is Kind.NUMERIC):
+            return Activity(
+                frames,
+                Kind.NUMERIC,
+                library=package if known else seen_library or package,
+                # A random moment lies, on average, in the middle of a call.
+                call_seconds=2 * statistics.fmean(stack.call_rests) if stack.call_rests else None,
+                operand_bytes=site.operand_bytes or None,
+            )
+        return Activity(frames, Kind.INTERPRETER, cause=self._cause(stack, state, frames[-1]))
+
+    def _waits_for_gpu(self, stack: _Stack) -> bool:
+        if self.gpu_models and stack.package == "onnxruntime":
+            return True
+        may_be_device_call = places.is_own(stack.frames[-1]) or stack.package in places.NUMERIC_PACKAGES
+        callee = stack.site.callee
+        named = callee in places.GPU_WAITS or "synchronize" in callee.lower()
+        return (
+            self.gpu_open
+            and may_be_device_call
+            and named
+            and not (callee == "get" and stack.states[probe.LOCK])
+        )
+
+    def _waits_for_native_threads(self, stack: _Stack) -> bool:
+        """A library's caller sleeps on a futex while the library's own threads finish the work."""
+        site = stack.site
+        if site.is_statement or site.callee in places.PEER_WAITS or stack.package in sys.stdlib_module_names:
+            return False
+        return (
+            site.is_operator or stack.package in places.NUMERIC_PACKAGES or bool(stack.states[probe.NATIVE])
+        )
+
+    def _cause(self, stack: _Stack, state: str, leaf: Frame) -> Cause:
+        if stack.package in places.NUMERIC_PACKAGES:
+            return Cause.TINY_CALLS
+        in_standard_call = stack.site.package in sys.stdlib_module_names - {"math"}
+        if not places.is_own(leaf) or in_standard_call or (state == probe.HELD and stack.site.callee):
+            return Cause.OTHERS
+        return self.sources.cause(leaf, stack.arrays)

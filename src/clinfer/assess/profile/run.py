@@ -1,0 +1,225 @@
+"""The four ways to get a profile: start a program, attach to one, wrap a block, or read a file."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from clinfer.assess.profile import agent_logs, files, launch, offload, pyspy, summary, timeline
+from clinfer.assess.profile.agent import Agent
+from clinfer.assess.profile.launch import Ending
+from clinfer.assess.profile.load import STARTUP_PATIENCE_SECONDS, Load
+from clinfer.assess.profile.models import read_models
+from clinfer.assess.profile.result import Profile, Requests
+from clinfer.assess.profile.spans import Recording
+from clinfer.errors import ClinferError
+
+SAMPLERS = ("auto", "py-spy", "in-process")
+IN_PROCESS_RATE = 200
+PYSPY_RATE = 25  # py-spy stops the program for milliseconds to unwind native frames
+NATIVE_VIEW_RATE = 4  # beside the in-process sampler it only has to tell what lies beneath the hot lines
+HIGHEST_RATE = 2000
+LOAD_SECONDS = 10.0
+
+
+def profile_program(
+    arguments: Sequence[str],
+    *,
+    seconds: float | None = None,
+    load: str | None = None,
+    load_body: bytes | None = None,
+    sampler: str = "auto",
+    rate: int | None = None,
+    device: str | None = "auto",
+    python: str = sys.executable,
+    stdout_to_stderr: bool = False,
+) -> Profile:
+    """Profile `python *arguments`: a script or `-m module`, with its own arguments.
+
+    Offloading is judged on `device`; None leaves that out.
+    """
+    _check(seconds, rate)
+    if sampler not in SAMPLERS:
+        raise ClinferError(f"There is no sampler '{sampler}'. Choose from {', '.join(SAMPLERS)}.")
+    if not arguments[0].startswith("-") and not Path(arguments[0]).exists():
+        raise ClinferError(f"There is no script {arguments[0]}. For a module, write -m {arguments[0]}.")
+    traffic = Load(load, load_body) if load else None
+    with_pyspy = sampler == "py-spy" or (sampler == "auto" and pyspy.find_program() is not None)
+    own_rate = 0 if sampler == "py-spy" else rate or IN_PROCESS_RATE
+    spy_rate = (rate or PYSPY_RATE) if sampler == "py-spy" else NATIVE_VIEW_RATE
+    with _scratch() as folder, contextlib.ExitStack() as running:
+        environment = launch.agent_environment(folder, own_rate, traced=with_pyspy)
+        program = launch.Program([python, *arguments], environment, quiet_stdout=stdout_to_stderr)
+        running.callback(program.stop)
+        log = folder / f"{program.pid}.jsonl"
+        launch.watch(program.ending, log.exists, patience=2.0)
+        spy = pyspy.PySpy(program.pid, spy_rate, folder) if with_pyspy else None
+        ending = _watch(program.ending, seconds, traffic)
+        stopped_at = time.monotonic()
+        stacks = spy.finish() if spy else []
+        running.close()
+
+        models = read_models(folder)
+        if sampler == "py-spy":
+            assert spy
+            if not stacks and spy.complaint and ending.how in ("stopped", "interrupted", "finished"):
+                raise ClinferError(
+                    f"py-spy could not sample the program: {spy.complaint} Try --sampler auto."
+                )
+            recording = _from_pyspy(stacks, spy_rate)
+        elif not log.exists() and ending.how != "crashed":
+            raise ClinferError(
+                f"The sampler did not start in {python}. It needs CPython 3.11 or later on Linux."
+            )
+        else:
+            on_gpu = any(model.on_gpu for model in models)
+            recording = agent_logs.read_samples(
+                folder, program.pid, pyspy.native_view(stacks), gpu_models=on_gpu
+            )
+            spans = tuple(span for span in recording.spans if (span.start or 0) < stopped_at)
+            recording = dataclasses.replace(recording, spans=spans)
+        return _conclude(recording, tuple(arguments), ending, traffic, folder, device)
+
+
+def profile_process(
+    pid: int,
+    *,
+    seconds: float | None = None,
+    load: str | None = None,
+    load_body: bytes | None = None,
+    rate: int | None = None,
+    device: str | None = "auto",
+) -> Profile:
+    """Profile a Python process that is already running, and leave it running."""
+    _check(seconds, rate)
+    if not Path(f"/proc/{pid}").exists():
+        raise ClinferError(f"There is no process {pid}.")
+    traffic = Load(load, load_body) if load else None
+    with _scratch() as folder:
+        spy = pyspy.PySpy(pid, rate or PYSPY_RATE, folder)
+        ending = _watch(lambda: None if spy.running else Ending("finished"), seconds, traffic)
+        stacks = spy.finish()
+        if not stacks and spy.complaint:
+            raise ClinferError(
+                f"py-spy could not sample process {pid}: {spy.complaint} Attaching needs a Python "
+                "process and the "
+                "right to trace it (root, or SYS_PTRACE in a container). Starting the program with "
+                "`clinfer profile script.py` needs no such right."
+            )
+        return _conclude(
+            _from_pyspy(stacks, rate or PYSPY_RATE), ("--pid", str(pid)), ending, traffic, folder, device
+        )
+
+
+def profile_file(
+    path: str | os.PathLike[str], *, rate: int | None = None, device: str | None = "auto"
+) -> Profile:
+    """Judge a file from cProfile or py-spy. py-spy's raw format doesn't keep its `rate`."""
+    _check(None, rate)
+    recording = files.read_recording(Path(path), rate or pyspy.PYSPY_DEFAULT_RATE)
+    with _scratch() as folder:
+        return _conclude(recording, (str(path),), Ending("read"), None, folder, device)
+
+
+class Profiling:
+    """What `profiling` gives. `profile` is there once the block has ended, even by an exception."""
+
+    profile: Profile
+
+
+@contextlib.contextmanager
+def profiling(*, rate: int = IN_PROCESS_RATE, device: str | None = "auto") -> Iterator[Profiling]:
+    """Profile a block of code, with the threads and Python processes that it starts."""
+    _check(None, rate)
+    outcome, ending = Profiling(), Ending("crashed")
+    with _scratch() as folder:
+        environment = launch.agent_environment(folder, rate, traced=False)
+        earlier = {name: os.environ[name] for name in environment if name in os.environ}
+        os.environ.update(environment)
+        agent = Agent(str(folder), rate)
+        try:
+            yield outcome
+            ending = Ending("finished")
+        finally:
+            agent.stop()
+            for name in environment:
+                os.environ.pop(name, None)
+            os.environ.update(earlier)
+            on_gpu = any(model.on_gpu for model in read_models(folder))
+            recording = agent_logs.read_samples(folder, os.getpid(), {}, gpu_models=on_gpu)
+            outcome.profile = _conclude(recording, (), ending, None, folder, device)
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="clinfer-profile-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def _check(seconds: float | None, rate: int | None) -> None:
+    if seconds is not None and not seconds > 0:
+        raise ClinferError(f"--seconds must be more than 0, not {seconds:g}.")
+    if rate is not None and not 1 <= rate <= HIGHEST_RATE:
+        raise ClinferError(f"--rate must be from 1 to {HIGHEST_RATE} samples a second, not {rate}.")
+
+
+def _watch(ending: Callable[[], Ending | None], seconds: float | None, traffic: Load | None) -> Ending:
+    if traffic is None:
+        return launch.watch(ending, patience=seconds)
+    traffic.start()
+    try:  # the time asked for starts with the first answer, after the server has loaded its model
+        ready = launch.watch(
+            ending, lambda: traffic.first_answer is not None, patience=STARTUP_PATIENCE_SECONDS
+        )
+        if ready.how != "stopped" or traffic.first_answer is None:
+            return ready
+        return launch.watch(ending, patience=seconds or LOAD_SECONDS)
+    finally:
+        traffic.stop()
+
+
+def _from_pyspy(stacks: Sequence[pyspy.RawStack], rate: int) -> Recording:
+    by_thread: dict[str, float] = {}
+    for thread, _, count in stacks:
+        by_thread[thread] = by_thread.get(thread, 0) + count
+    return pyspy.to_recording(stacks, 1 / rate, round(max(by_thread.values(), default=0)), "py-spy")
+
+
+def _conclude(
+    recording: Recording,
+    command: tuple[str, ...],
+    ending: Ending,
+    traffic: Load | None,
+    folder: Path,
+    device: str | None,
+) -> Profile:
+    wall = timeline.share_out(recording.spans, under_load=traffic is not None)
+    profile = summary.summarise(recording, wall, command, ending)
+    notes = [*profile.notes, *(traffic.notes() if traffic else ())]
+    if ending.how == "crashed":
+        notes.insert(0, f"The program {_describe_crash(ending.exit_code)}. This covers the time until then.")
+    profile = dataclasses.replace(profile, notes=tuple(notes), requests=_requests(traffic))
+    if device is None:
+        return profile
+    return offload.add_offload(profile, wall.seconds, read_models(folder), folder, device)
+
+
+def _describe_crash(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "raised an exception"
+    if exit_code < 0:
+        return f"crashed with signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    return f"failed with exit status {exit_code}"
+
+
+def _requests(traffic: Load | None) -> Requests | None:
+    if traffic is None or not traffic.latencies:
+        return None
+    ordered = sorted(traffic.latencies)
+    return Requests(len(ordered), 1e3 * statistics.median(ordered), 1e3 * ordered[int(0.95 * len(ordered))])

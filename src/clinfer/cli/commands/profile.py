@@ -1,0 +1,115 @@
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from clinfer.cli import options
+from clinfer.cli.printing import print_json
+from clinfer.errors import ClinferError, import_extra
+
+if TYPE_CHECKING:
+    from clinfer.assess.profile import Profile
+
+# As with `python`, whatever follows the script belongs to the script.
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+
+def command(
+    program: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SCRIPT [ARGS]...", help="A script with its arguments, or a cProfile or py-spy file."
+        ),
+    ] = None,
+    module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
+    pid: Annotated[int | None, typer.Option(help="Attach to a running Python process instead.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="Stop after this long. Ctrl-C stops too.")] = None,
+    load: Annotated[
+        str | None, typer.Option(metavar="URL", help="Send it requests, one after another.")
+    ] = None,
+    load_body: Annotated[Path | None, typer.Option(help="POST this file instead of a GET.")] = None,
+    sampler: Annotated[str, typer.Option(help="py-spy, in-process, or auto for both together.")] = "auto",
+    rate: Annotated[int | None, typer.Option(help="Samples a second; for a raw file, its own rate.")] = None,
+    python: Annotated[str | None, typer.Option(help="Run the program with this Python.")] = None,
+    device: options.Device = "auto",
+    offload: Annotated[bool, typer.Option(help="Measure the device, and any ONNX model on it.")] = True,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the JSON, for `advise`.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a self-contained page here.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Split a program's time into numeric work, interpreter and IO, and say whether a device would help.
+
+    Options come before the script. Exits with 1 if the program failed.
+    """
+    from clinfer.assess import profile as profiler
+    from clinfer.assess.profile.files import SUFFIXES
+
+    if (pid is None) == (not program):
+        raise ClinferError("Give one thing to profile: a script, -m MODULE, --pid PID, or a saved profile.")
+    if load_body and not load:
+        raise ClinferError("--load-body needs --load URL.")
+    for path in filter(None, (output, html)):
+        if path.is_dir() or not path.absolute().parent.is_dir():
+            raise ClinferError(f"{path} can't be written: it must be a file in a folder that exists.")
+    if html:
+        import_extra("matplotlib", "assess")
+    target, body = device if offload else None, load_body.read_bytes() if load_body else None
+    if not program:
+        assert pid is not None
+        result = profiler.profile_process(
+            pid, seconds=seconds, load=load, load_body=body, rate=rate, device=target
+        )
+    elif not module and Path(program[0]).suffix.lower() in SUFFIXES:
+        if program[1:]:
+            raise ClinferError(
+                f"Options come before the file: clinfer profile {' '.join(program[1:])} {program[0]}"
+            )
+        result = profiler.profile_file(program[0], rate=rate, device=target)
+    else:
+        if "--json" in program and not as_json:
+            print(
+                "note: --json follows the script, so it goes to the script. Ours comes before.",
+                file=sys.stderr,
+            )
+        result = profiler.profile_program(
+            ["-m", *program] if module else program,
+            seconds=seconds,
+            load=load,
+            load_body=body,
+            sampler=sampler,
+            rate=rate,
+            device=target,
+            python=python or sys.executable,
+            stdout_to_stderr=as_json,
+        )
+    _show(result, output, html, as_json)
+    if result.ending == "crashed":
+        raise ClinferError(result.notes[0])
+
+
+def _show(result: "Profile", output: Path | None, html: Path | None, as_json: bool) -> None:
+    from clinfer.assess.profile.blocks import profile_blocks
+    from clinfer.assess.report import write_page
+    from clinfer.cli.blocks import print_blocks
+
+    document = dataclasses.asdict(result)
+    if output:
+        output.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    if as_json:
+        print_json(document)
+        if result.verdict is None:
+            print(f"note: {result.reason}", file=sys.stderr)
+    else:
+        print_blocks(profile_blocks(result, for_page=False))
+    if html:
+        write_page(
+            html,
+            "Where the time goes",
+            profile_blocks(result, for_page=True),
+            subtitle=" ".join(result.command),
+        )

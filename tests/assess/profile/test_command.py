@@ -1,0 +1,64 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.assess.profile.programs import clinfer, write_script
+
+
+def test_with_json_the_programs_output_goes_to_standard_error(tmp_path):
+    write_script(tmp_path, "import sys\nprint('got', *sys.argv[1:])\nrepeat(spin)", "job.py")
+    done = clinfer("profile", "--json", "-m", "job", "--seconds", "9", cwd=tmp_path)
+    result = json.loads(done.stdout)
+    assert (done.returncode, done.stderr) == (0, "got --seconds 9\n")
+    assert set(result["shares"]) == {"numeric", "interpreter", "io"}
+    assert sum(result["shares"].values()) == pytest.approx(1)
+    assert result["verdict"] == "cython"
+
+
+def test_a_crash_is_reported_and_the_profile_is_still_printed_and_saved(tmp_path):
+    script = write_script(tmp_path, "repeat(spin)\nraise SystemExit(3)")
+    done = clinfer("profile", "--output", tmp_path / "saved.json", script)
+    assert done.returncode == 1
+    assert "exit status 3" in done.stderr
+    assert "Verdict: cython" in done.stdout
+    assert json.loads((tmp_path / "saved.json").read_text())["exit_code"] == 3
+
+
+def test_ctrl_c_ends_the_program_and_gives_the_profile(tmp_path):
+    script = write_script(
+        tmp_path, "import os\nrepeat(spin)\nprint(os.getpid(), flush=True)\nrepeat(spin, 60)"
+    )
+    command = [sys.executable, "-m", "clinfer", "profile", "--json", script]
+
+    def hear_ctrl_c():  # a shell's background job ignores it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, preexec_fn=hear_ctrl_c, **pipes) as profiler:
+        program = int(profiler.stderr.readline())
+        profiler.send_signal(signal.SIGINT)
+        result = json.loads(profiler.communicate(timeout=50)[0])
+    assert (result["ending"], result["verdict"], profiler.returncode) == ("interrupted", "cython", 0)
+    assert not Path(f"/proc/{program}").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "Give one thing"), (["missing.py"], "no script"), (["missing.prof"], "no file")],
+)
+def test_a_mistake_is_one_message(arguments, message):
+    done = clinfer("profile", *arguments)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert message in done.stderr
+
+
+@pytest.mark.slow
+def test_the_worked_examples_gain_what_was_predicted():
+    pytest.importorskip("Cython")
+    examples = Path(__file__).parents[3] / "examples" / "porting" / "run.py"
+    done = subprocess.run([sys.executable, examples], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,63 @@
+import pytest
+
+from clinfer.assess.profile import profile_program
+from clinfer.assess.profile.offload import estimate
+from clinfer.assess.profile.result import DeviceCosts
+from clinfer.assess.profile.spans import Activity, Frame, Kind
+from tests.assess.profile.programs import write_script
+
+GPU = DeviceCosts("some GPU", "gpu", 90e-6, upload_bytes_per_second=10e9, download_bytes_per_second=5e9)
+STACK = (Frame("main.py", "infer", 1),)
+
+
+def half_numeric(call_seconds, operand_bytes):
+    numeric = Activity(STACK, Kind.NUMERIC, call_seconds=call_seconds, operand_bytes=operand_bytes)
+    return {numeric: 1.0, Activity(STACK, Kind.IO): 1.0, Activity(STACK, Kind.STARTUP): 5.0}
+
+
+def test_the_estimate_is_net_of_transfers_and_launches():
+    offload = estimate(half_numeric(10e-3, 5_000_000), GPU)
+    on_device = 1e-3 + 0.5e-3 + 0.5e-3 + 90e-6  # kernel, upload, download, round trip
+    assert offload.speedup.expected == pytest.approx(1 / (0.5 + 0.5 * on_device / 10e-3))
+    assert offload.break_even_call_seconds == pytest.approx(100e-6)
+
+
+def test_at_the_break_even_size_the_device_and_the_host_take_equally_long():
+    size = estimate(half_numeric(10e-3, 5_000_000), GPU).break_even_bytes
+    on_host = 10e-3 * size / 5_000_000
+    assert on_host / 10 + size / 10e9 + size / 2 / 5e9 + 90e-6 == pytest.approx(on_host, rel=1e-4)
+
+
+def test_work_cheaper_than_moving_its_data_never_breaks_even():
+    offload = estimate(half_numeric(1e-3, 50_000_000), GPU)
+    assert (offload.break_even_bytes, offload.speedup.high) == (None, 1)
+
+
+MODEL = """
+import numpy, onnx.parser, onnxruntime
+model = onnx.parser.parse_model(
+    '<ir_version: 9, opset_import: ["": 18]> square (float[n, n] x) => (float[n, n] y) { y = MatMul(x, x) }'
+)
+onnx.save(model, __file__ + ".onnx")
+session = onnxruntime.InferenceSession(__file__ + ".onnx")
+feeds = [{"x": numpy.random.default_rng(0).random((side, side), dtype="float32")} for side in (384, 512)]
+repeat(lambda: [session.run(None, feed) for feed in feeds])
+"""
+
+
+def test_a_model_is_measured_on_clinfer_with_the_programs_own_inputs(tmp_path):
+    pytest.importorskip("onnxruntime")
+    result = profile_program([write_script(tmp_path, MODEL)])
+    (model,) = result.models
+    assert (model.name, model.problem, model.covered) == ("program.py", None, pytest.approx(1))
+    assert model.largest_error < 1e-5
+    assert model.speedup == pytest.approx(model.program_ms / model.clinfer_ms)
+    assert (result.verdict, result.offload.basis) == ("offload", "measured")
+    assert result.offload.device.upload_bytes_per_second > 0
+
+
+def test_a_device_that_is_not_there_costs_only_the_estimate(tmp_path):
+    pytest.importorskip("onnxruntime")
+    result = profile_program([write_script(tmp_path, MODEL)], device="no such device")
+    assert (result.verdict, result.offload) == ("offload", None)
+    assert "no such device" in result.notes[0]
