@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib.util
 import ipaddress
 import signal
@@ -115,6 +116,13 @@ def _build_http_server(service: Service) -> Any:
     return server
 
 
+def _calm_the_collector() -> None:
+    """At Python's default threshold it walks every waiting request's objects many times a batch."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 async def _run(service: Service, listener: socket.socket, grpc_port: int, on_ready: OnReady | None) -> None:
     from clinfer.serving.grpc_api import GrpcApi  # workers import this package, and need no protobuf
 
@@ -132,6 +140,7 @@ async def _run(service: Service, listener: socket.socket, grpc_port: int, on_rea
         await asyncio.wait([starting, stopping, serving], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
             starting.result()
+            _calm_the_collector()
             if on_ready:
                 addresses = {"http": f"http://{endpoint(host, port)}", "grpc": endpoint(host, grpc_port)}
                 on_ready({**addresses, "models": service.status()})

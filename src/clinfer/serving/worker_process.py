@@ -1,13 +1,12 @@
 """The process that holds one model on one device."""
 
 import time
-import warnings
 
 import numpy as np
 
 import clinfer
 from clinfer.device.discovery import select_device
-from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.errors import ClinferError
 from clinfer.serving.independence import why_rows_depend
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.worker import Failure, Loaded, Result
@@ -91,12 +90,6 @@ def _failure(error: Exception) -> Failure:
 
 def main() -> None:
     channel = connect_to_parent()
-    plain_format = warnings.formatwarning
-    warnings.formatwarning = lambda message, category, *place, **named: (  # type: ignore[assignment]
-        f"note: {message}\n"
-        if issubclass(category, ClinferWarning)
-        else plain_format(message, category, *place, **named)
-    )
     try:
         model = LoadedModel(*channel.receive())
         channel.send(model.warm_up())

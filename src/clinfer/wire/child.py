@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -98,6 +99,7 @@ class Child:
 def connect_to_parent() -> Channel:
     # Service managers signal every process of a service; the parent decides when we are done.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    warnings.formatwarning = lambda message, *_, **__: f"note: {message}\n"  # type: ignore[assignment]
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     descriptors = [int(argument) for argument in sys.argv[1:3]]
     for descriptor in descriptors:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from clinfer.assess.bench.criteria import describe_load
+from clinfer.assess.bench.criteria import describe_load, describe_noise
 from clinfer.assess.bench.record import read_record
 from clinfer.errors import ClinferError
 
@@ -46,9 +46,11 @@ def _differences(first: Record, other: Record) -> list[str]:
 
 
 def _caveats(first: Record, other: Record) -> list[str]:
-    found = []
+    found = [noise] if (noise := describe_noise(other)) else []
     if other["slo_ms"] != first["slo_ms"]:
-        found.append("Its latency goal differs, so the rates that hold a goal don't compare.")
+        found.append(
+            "Its latency goal is not the first record's, so the rates that hold a goal don't compare."
+        )
     if other["clinfer"] != first["clinfer"]:
         found.append(f"It was made by clinfer {other['clinfer']}, not {first['clinfer']}.")
     precisions = {side["name"]: side["precision"] for side in first["sides"]}

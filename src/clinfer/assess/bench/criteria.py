@@ -5,6 +5,8 @@ from typing import Any
 Record = dict[str, Any]
 Verdict = tuple[bool, str]
 
+_BUSY = 0.25
+
 
 def judge(record: Record) -> list[dict[str, Any]]:
     measured = [side for side in record["sides"] if side["status"] == "ok"]
@@ -30,6 +32,11 @@ def describe_load(workload: Record) -> str:
         load = f"{source} at {workload['rate'] or 0:,.4g} a second"
     inputs = "real" if workload["real_inputs"] else "made-up"
     return f"{load} for {workload['seconds']:.4g} s, with {inputs} inputs"
+
+
+def describe_noise(record: Record) -> str | None:
+    load = record["machine"]["background_load"] or 0
+    return f"Other programs used {load:.0%} of the cores, so its timings are noisy." if load > _BUSY else None
 
 
 def _load(record: Record, measured: list[Record]) -> Verdict:

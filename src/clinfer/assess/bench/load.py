@@ -35,12 +35,14 @@ class Measurement:
     window: float = 0.0
     elapsed: float = 0.0  # the window, or longer if answers were still due
     cpu_seconds: float = 0.0
+    round_rates: list[float] = field(default_factory=list)  # answers a second, in each of its parts
 
 
 def merge(parts: Sequence[Measurement]) -> Measurement:
     counted = ("answered", "refused", "unanswered", "window", "elapsed", "cpu_seconds")
     return Measurement(
         latencies=[latency for part in parts for latency in part.latencies],
+        round_rates=[part.answered / part.elapsed for part in parts],
         first_error=next((part.first_error for part in parts if part.first_error), None),
         **{name: sum(getattr(part, name) for part in parts) for name in counted},
     )

@@ -7,8 +7,11 @@ import platform
 import re
 import socket
 import statistics
+import time
 from pathlib import Path
 from typing import Any
+
+_REST_SECONDS = 0.15
 
 
 def usable_cores() -> int:
@@ -29,6 +32,20 @@ def describe_machine() -> dict[str, Any]:
         "cores": usable_cores(),
         "system": platform.platform(),
     }
+
+
+def background_load() -> float:
+    """The share of the cores that other programs use while we rest; 0 where the system doesn't tell."""
+
+    def ticks() -> list[int]:
+        return [int(count) for count in _read(Path("/proc/stat")).partition("\n")[0].split()[1:9]]
+
+    time.sleep(_REST_SECONDS)
+    before = ticks()
+    time.sleep(_REST_SECONDS)
+    spent = [new - old for old, new in zip(before, ticks(), strict=True)]
+    idle = sum(spent[3:5])
+    return 1 - idle / sum(spent) if sum(spent) else 0.0
 
 
 @functools.cache

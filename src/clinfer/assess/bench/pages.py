@@ -5,7 +5,7 @@ from typing import Any
 
 from clinfer.assess import report
 from clinfer.assess.bench import tables
-from clinfer.assess.bench.criteria import describe_load
+from clinfer.assess.bench.criteria import describe_load, describe_noise
 from clinfer.assess.report import Block, Heading, Note, Paragraph, Series, duration, money, significant
 
 Record = dict[str, Any]
@@ -24,6 +24,9 @@ def record_title(record: Record) -> tuple[str, str]:
 def record_blocks(record: Record) -> Iterator[Block]:
     sides = tables.measured_sides(record)
     yield from _verdict(sides)
+    yield from _strained(sides)
+    if noise := describe_noise(record):
+        yield Note(noise, "warning", "The machine was busy")
     yield from _absent([(side["name"], side) for side in record["sides"]])
     if sides:
         yield _headline_figures(*sides[0], record)
@@ -54,7 +57,7 @@ def comparison_blocks(comparison: Record) -> Iterator[Block]:
                 " ".join(entry["not_comparable"]), "bad", f"{entry['label']} is not comparable with {first}"
             )
         if entry["caveats"]:
-            yield Note(" ".join(entry["caveats"]), "warning", f"{entry['label']}, beside {first}")
+            yield Note(" ".join(entry["caveats"]), "warning", entry["label"])
     every = [
         (f"{entry['label']}: {side['name']}" + (" (not comparable)" if entry["not_comparable"] else ""), side)
         for entry in entries
@@ -96,8 +99,14 @@ def _verdict(sides: tables.Named) -> Iterator[Note]:
         if ours["cost"] and other["cost"]:
             ratio = ours["cost"]["per_request_at_capacity"] / other["cost"]["per_request_at_capacity"]
             sentence += f", at {significant(ratio, 2)}× its cost a request"
+        ranges = (ours["capacity_by_round"], other["capacity_by_round"])
+        if max(map(min, ranges)) < min(map(max, ranges)):
+            sentence += " (their capacities overlap from round to round)"
         sentences.append(sentence)
     yield Note(f"{name} has {'; '.join(sentences)}.", title="Result")
+
+
+def _strained(sides: tables.Named) -> Iterator[Note]:
     for name, side in sides:
         if side["load"]["errors"]:
             count = f"{side['load']['errors']:,} of {side['load']['requests']:,}"

@@ -40,7 +40,7 @@ _RECORD = {
     "created": str,
     "clinfer": str,
     "model": {"name": str, "sha256": str, "weights_hash": _TEXT},
-    "machine": {"host": _TEXT, "cpu": _TEXT, "cores": _NUMBER, "system": _TEXT},
+    "machine": {"host": _TEXT, "cpu": _TEXT, "cores": _NUMBER, "system": _TEXT, "background_load": _NUMBER},
     "workload": {
         "kind": str,
         "rate": _NUMBER,

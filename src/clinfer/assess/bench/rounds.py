@@ -57,24 +57,18 @@ def run_curve(capacities: Mapping[Side, float], workload: Workload) -> dict[Side
     points: dict[Side, list[Measurement]] = {side: [] for side in capacities}
     for turn, share in enumerate(CURVE_LOADS):
         for side in in_turn(list(capacities), turn):
-            if measured := side.measure(_probe(workload, share * capacities[side], turn)):
+            if measured := side.measure(_probe(workload, share * capacities[side])):
                 points[side].append(measured)
     return points
 
 
-def search_goal(
-    capacities: Mapping[Side, float],
-    workload: Workload,
-    goal_ms: float,
-    points: dict[Side, list[Measurement]],
-) -> dict[Side, float]:
-    """The highest rate that holds the goal, by bisection. Every probe is added to `points`."""
+def search_goal(capacities: Mapping[Side, float], workload: Workload, goal_ms: float) -> dict[Side, float]:
+    """The highest rate that holds the goal, by bisection."""
     bounds = {side: [0.0, capacity] for side, capacity in capacities.items()}
     for turn in range(_SEARCH_STEPS):
         for side in in_turn(list(capacities), turn):
             rate = sum(bounds[side]) / 2
-            if measured := side.measure(_probe(workload, rate, len(CURVE_LOADS), longer=2)):
-                points[side].append(measured)
+            if measured := side.measure(_probe(workload, rate, longer=2)):
                 bounds[side][0 if holds_goal(measured, goal_ms) else 1] = rate
     return {side: low for side, (low, _) in bounds.items()}
 
@@ -83,12 +77,12 @@ def _phase_seconds(workload: Workload) -> float:
     return float(np.clip(workload.seconds * _PHASE_SHARE, *_PHASE_SECONDS))
 
 
-def _probe(workload: Workload, rate: float, seed: int, longer: int = 1) -> Schedule:
+def _probe(workload: Workload, rate: float, longer: int = 1) -> Schedule:
     """Poisson arrivals with the workload's mix of sizes. A slow side gets more time."""
     least = min(_PROBE_REQUESTS, rate * workload.seconds)
     count = int(np.clip(max(rate * _phase_seconds(workload) * longer, least), 1, MAX_REQUESTS))
-    order = np.random.default_rng(seed).permutation(workload.order)
-    return Schedule(count / rate, order, poisson_arrivals(count, count / rate, seed))
+    order = np.random.default_rng(0).permutation(workload.order)
+    return Schedule(count / rate, order, poisson_arrivals(count, count / rate, seed=0))
 
 
 def _interleave(

@@ -15,7 +15,7 @@ from clinfer.assess.bench import causes, cost, criteria, rounds
 from clinfer.assess.bench.agreement import compare_outputs, varying_outputs
 from clinfer.assess.bench.backends.base import Configuration, parse_configuration
 from clinfer.assess.bench.load import Measurement
-from clinfer.assess.bench.meters import Meter, describe_machine, usable_cores
+from clinfer.assess.bench.meters import Meter, background_load, describe_machine, usable_cores
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.assess.bench.percentiles import holds_goal, summarise
 from clinfer.assess.bench.record import FORMAT, VERSION
@@ -34,7 +34,18 @@ _JUDGES = (
     Configuration("ONNX Runtime on the CPU", "onnxruntime", "cpu"),
     Configuration("onnx.reference", "reference"),
 )
-_FIGURES = ("agreement", "service_ms", "load", "capacity", "slo_rate", "curve", "usage", "cost", "causes")
+_FIGURES = (
+    "agreement",
+    "service_ms",
+    "load",
+    "capacity",
+    "capacity_by_round",
+    "slo_rate",
+    "curve",
+    "usage",
+    "cost",
+    "causes",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +119,9 @@ def bench(
             elif len(figures) == 1:
                 raise ClinferError(f"clinfer can't run '{model.name}'. {side.reason}")
             side.call("warm_up", _warm_up_order(workload))
+        background = [background_load()]
         _measure(figures, workload, options, progress)
+        background.append(background_load())
         findings = _find_causes(figures, workload, progress) if options.causes else None
         sides = [_describe(side, found) for side, found in figures.items()]
     volume = options.monthly_requests
@@ -118,7 +131,7 @@ def bench(
         "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "clinfer": __version__,
         "model": {"name": model.name, "sha256": model.sha256, "weights_hash": model.weights_hash},
-        "machine": describe_machine(),
+        "machine": {**describe_machine(), "background_load": max(background)},
         "workload": {**workload.settings(), "rate": workload.rate, "sha256": workload.digest()},
         "rounds": options.rounds,
         "slo_ms": options.slo_ms,
@@ -171,17 +184,18 @@ def _measure(
     saturated = alone | rounds.run_closed(servers, workload, options.rounds, saturate=True)
     progress(criteria.describe_load({**workload.settings(), "rate": workload.rate}))
     loaded = rounds.run_workload(sides, workload, options.rounds, meters)
-    capacities = {
-        side: max(phase[side].answered / phase[side].elapsed for phase in (alone, saturated, loaded))
+    fastest = {
+        side: max((alone[side], saturated[side], loaded[side]), key=lambda one: one.answered / one.elapsed)
         for side in loaded
     }
+    capacities = {side: phase.answered / phase.elapsed for side, phase in fastest.items()}
     progress("Measuring latency against load")
     points = rounds.run_curve(capacities, workload)
     goal_rates: dict[Side, float] = {}
     if goal := options.slo_ms:
         progress(f"Finding the highest rate that holds p95 at {goal:g} ms")
         hopeful = {side: capacity for side, capacity in capacities.items() if holds_goal(alone[side], goal)}
-        goal_rates = dict.fromkeys(capacities, 0.0) | rounds.search_goal(hopeful, workload, goal, points)
+        goal_rates = dict.fromkeys(capacities, 0.0) | rounds.search_goal(hopeful, workload, goal)
     for side, capacity in capacities.items():
         if not side.ok:
             continue
@@ -190,6 +204,7 @@ def _measure(
             service_ms=summarise(alone[side])["p50"]["ms"],
             load=load,
             capacity=capacity,
+            capacity_by_round=fastest[side].round_rates,
             slo_rate=goal_rates.get(side),
             curve=sorted(map(summarise, points[side]), key=lambda point: point["rate"]),
             usage=_usage(side, loaded[side], meters[side]),

@@ -1,11 +1,14 @@
 """Text tables and their numbers, as spreadsheets of any locale save them."""
 
 import codecs
+import contextlib
 import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +23,9 @@ _NUMBER = {
     )
     for mark, group in ((".", ","), (",", "."))
 }
+
+_CLOCKS = ("%H:%M:%S.%f", "%H:%M:%S,%f", "%H:%M:%S", "%I:%M:%S.%f %p", "%I:%M:%S %p")
+_DAYS = ("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d.%m.%Y", "%d.%m.%y", "%Y/%m/%d", "%d %b %Y")
 
 
 class LineError(Exception):
@@ -52,6 +58,11 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r+\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")
 
 
+def is_comment(line: str) -> bool:
+    """With its space, since a spreadsheet's errors start with '#' too."""
+    return line.lstrip().startswith(("# ", "// "))
+
+
 def column_key(title: str) -> str:
     """'Time (ms)' and 'time_ms' are one column."""
     return "_".join(re.findall(r"[^\W_]+", title.casefold()))
@@ -63,7 +74,7 @@ def read_table(text: str, is_required_column: Callable[[str], bool]) -> tuple[st
     for number, line in enumerate(lines, start=1):
         for delimiter in _DELIMITERS:
             header = [column_key(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
-            if any(map(is_required_column, header)) and not line.startswith("#"):
+            if any(map(is_required_column, header)) and not is_comment(line):
                 # One column has no delimiter, so a comma in it is a decimal mark.
                 return delimiter, list(_rows(text.split("\n", number)[number:], number, header, delimiter))
     return None
@@ -78,7 +89,7 @@ def _rows(rest: list[str], header_line: int, header: list[str], delimiter: str) 
         for raw in reader:
             line = header_line + reader.line_num
             cells = [cell.strip() for cell in raw]
-            if not any(cells) or cells[0].startswith("#") or [*map(column_key, cells)] == header:
+            if not any(cells) or is_comment(cells[0]) or [*map(column_key, cells)] == header:
                 continue
             if any(
                 cell and not key
@@ -118,6 +129,38 @@ def read_numbers(cells: Sequence[tuple[int, str]], delimiter: str) -> list[Decim
             )
         whole = {usual: whole[usual]}
     return [value for value in next(iter(whole.values())) if value is not None]
+
+
+def read_moments(cells: Sequence[tuple[int, str]]) -> list[Decimal]:
+    """A column of dates with times, or of times of day, as seconds since its first."""
+    readings, furthest = set(), 0
+    for day in (None, "", *_DAYS):
+        moments = list(takewhile(bool, (_moment(text, day) for _, text in cells)))
+        furthest = max(furthest, len(moments))
+        if len(moments) == len(cells):
+            seconds = tuple(f"{(moment - moments[0]).total_seconds():.6f}" for moment in moments)  # type: ignore[operator]
+            if day == "" and (
+                apart := [one for one in zip(cells, seconds, strict=True) if float(one[1]) < -43200]
+            ):
+                raise LineError(apart[0][0][0], "the times seem to pass midnight. Give the dates too.")
+            readings.add(seconds)
+    if len(readings) == 1:
+        return [*map(Decimal, readings.pop())]
+    line, text = cells[min(furthest, len(cells) - 1)]
+    problem = "may have its day or its month first" if readings else "is no time"
+    raise LineError(line, f"{text!r:.40} {problem}. Use seconds, or the form 2025-01-31T12:00:00.250.")
+
+
+def _moment(text: str, day: str | None) -> datetime | None:
+    """`day` is the date's form: None for ISO 8601, and "" for no date."""
+    for clock in ("",) if day is None else _CLOCKS:
+        with contextlib.suppress(ValueError):
+            if day is None:
+                moment = datetime.fromisoformat(text)
+            else:
+                moment = datetime.strptime(text, f"{day} {clock}".strip())
+            return moment.replace(tzinfo=moment.tzinfo or UTC)
+    return None
 
 
 def _plain(text: str) -> str:

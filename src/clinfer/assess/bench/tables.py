@@ -59,7 +59,11 @@ def cost_table(sides: Named) -> Table | None:
         ]
         for name, cost in priced
     ]
-    return Table(["Side", ">An hour", *(f">1M {unit}s at {state}" for unit, state in parts)], rows, "Cost")
+    return Table(
+        ["Side", ">An hour", *(f">1M {unit}s at {state}" for unit, state in parts)],
+        rows,
+        "Each side at its own price",
+    )
 
 
 def a_million(cost: float | None) -> float | None:
@@ -95,7 +99,9 @@ def month_table(item: Record) -> Table:
             side["name"],
             money(side["monthly_cost"]),
             money(side["saving"]),
-            "–" if side["margin_change"] is None else f"{significant(side['margin_change'] * 100)} points",
+            "–"
+            if side["margin_change"] is None
+            else f"{side['margin_change'] * 100:+.2f} points".replace("-", "−"),
             f"{side['machines']:,}",
             money(side["monthly_cost_always_on"]),
             money(side["saving_always_on"]),
@@ -104,7 +110,7 @@ def month_table(item: Record) -> Table:
     ]
     columns = [
         "Side",
-        ">Hours used",
+        ">Paid by use",
         ">Saved by clinfer",
         ">Gross margin",
         ">Machines",

@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, time
 from decimal import Decimal
 from pathlib import Path
 
@@ -18,9 +17,10 @@ ROWS, LENGTH = "batch", "length"  # the keys in `Arrival.sizes` that need no nam
 
 _TIME = re.compile(
     r"(?:t|ts|time|timestamp|arrival|arrival_time|offset|seconds)"
-    r"(?:_(?P<unit>s|sec|seconds|ms|milliseconds|us|μs|ns))?"
+    r"(?:_(?P<unit>s|sec|seconds|ms|milliseconds|us|μs|ns|days))?"
 )
-_UNITS = {"ms": "1e-3", "milliseconds": "1e-3", "us": "1e-6", "μs": "1e-6", "ns": "1e-9"}
+_UNITS = {"ms": "1e-3", "milliseconds": "1e-3", "us": "1e-6", "μs": "1e-6", "ns": "1e-9", "days": "86400"}
+_SERIAL_DATES = (36_526, 73_050)  # the years 2000 to 2099, in the days that a spreadsheet counts
 _SIZE_COLUMNS = {
     **dict.fromkeys(("batch", "batch_size", "rows", "size"), ROWS),
     **dict.fromkeys(("length", "sequence", "sequence_length", "seq_len"), LENGTH),
@@ -39,13 +39,13 @@ def read_trace(path: str | Path, model: str, inputs: Sequence[TensorSpec] = ()) 
     """The requests for `model` in order of time. A column may be named after an input or an open size."""
     text = sheets.read_text(Path(path))
     try:
-        table = (
-            (",", _json_rows(text)) if text.lstrip().startswith("{") else sheets.read_table(text, _is_time)
-        )
+        lines = (line for line in text.split("\n", 100) if line.strip() and not sheets.is_comment(line))
+        is_json = next(lines, "").lstrip().startswith("{")
+        table = ("", _json_rows(text)) if is_json else sheets.read_table(text, _is_time)
         if table is None:
             raise ClinferError(
                 f"The trace '{path}' has no header with a column named 'time'. "
-                "It needs each request's arrival, in seconds or as an ISO 8601 time."
+                "Give CSV, or one JSON object a line, with each request's arrival in seconds or as a date."
             )
         delimiter, rows = table
         if not rows:
@@ -57,6 +57,9 @@ def read_trace(path: str | Path, model: str, inputs: Sequence[TensorSpec] = ()) 
             Arrival(row.line, float(moment - first), *columns.read(row))
             for row, moment in zip(rows, times, strict=True)
         ]
+        bare = [arrival for arrival in arrivals if not (arrival.shapes or arrival.sizes)]
+        if 0 < len(bare) < len(arrivals):
+            raise LineError(bare[0].line, "the request has no size, and others have one.")
     except LineError as error:
         raise ClinferError(f"The trace '{path}', {error}") from None
     if columns.ignored:
@@ -74,7 +77,7 @@ def _is_time(key: str) -> bool:
 def _json_rows(text: str) -> list[Row]:
     rows = []
     for line, content in enumerate(text.split("\n"), start=1):
-        if not content.strip():
+        if not content.strip() or sheets.is_comment(content):
             continue
         try:
             entry = json.loads(content, parse_float=str, parse_int=str)
@@ -108,35 +111,19 @@ def _read_times(rows: list[Row], delimiter: str) -> list[Decimal]:
             raise LineError(row.line, "the request has no 'time'.")
     cells = [(row.line, str(row.cells[keys[0]])) for row in rows]
     if not sheets.is_number(cells[0][1]):
-        return _read_dates(cells)
+        return sheets.read_moments(cells)
     values = sheets.read_numbers(cells, delimiter)
     unit = keys[0].rpartition("_")[2]
     scale = Decimal(_UNITS.get(unit, 1))
-    if unit not in _UNITS:
+    if unit not in (*_UNITS, "s", "sec", "seconds"):
+        like_dates = _SERIAL_DATES[0] < min(values) < _SERIAL_DATES[1] and max(values) - min(values) < 31
+        if like_dates and delimiter:  # JSON has no delimiter, and no spreadsheet wrote it
+            raise LineError(
+                cells[0][0], f"{cells[0][1]} may be seconds or a date. Name the column time_s or time_days."
+            )
         while min(values) * scale > 10**11:  # not seconds since 1970, so a finer unit of them
             scale /= 1000
     return [value * scale for value in values]
-
-
-def _read_dates(cells: list[tuple[int, str]]) -> list[Decimal]:
-    moments: list[Decimal] = []
-    of_day = re.match(r"\d?\d:", cells[0][1]) is not None
-    for line, text in cells:
-        try:
-            if of_day:
-                clock = time.fromisoformat(re.sub(r"^(\d:)", r"0\1", text) if text.count(":") > 1 else "")
-                moment = datetime.combine(datetime(2000, 1, 1), clock)
-            else:
-                moment = datetime.fromisoformat(text)
-        except ValueError:
-            raise LineError(
-                line,
-                f"{text!r:.40} is no time. Use seconds, or the form 2025-01-31T12:00:00.250, throughout.",
-            ) from None
-        moments.append(Decimal(f"{moment.replace(tzinfo=moment.tzinfo or UTC).timestamp():.6f}"))
-        if of_day and len(moments) > 1 and abs(moments[-1] - moments[-2]) > 12 * 3600:
-            raise LineError(line, "the trace seems to pass midnight. Give the dates too.")
-    return moments
 
 
 class _Columns:
@@ -173,6 +160,8 @@ def _shape(line: int, value: object) -> Shape:
 
 def _size(line: int, value: object) -> int:
     text = str(value).strip()
+    if re.fullmatch(r"\d([.,]\d{1,15})?[eE]\+?0?\d", text):
+        text = f"{float(text.replace(',', '.')):.2f}"
     if match := re.fullmatch(r"\+?(\d{1,9})([.,]0{1,2})?|([1-9]\d{0,2}([., '\u00a0\u202f]\d{3})+)", text):
         if match[3] and re.fullmatch(r"\d+[.,]000", text):
             raise LineError(line, f"{text!r} may be a fraction or thousands. Write sizes as plain digits.")
