@@ -1,6 +1,34 @@
-"""Run ONNX models on any OpenCL device."""
+"""Run ONNX models on any OpenCL device. Importing this touches no driver."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from clinfer.errors import ClinferError, ClinferWarning
 
+if TYPE_CHECKING:
+    from clinfer.device.array import DeviceArray
+    from clinfer.device.discovery import Device, devices
+    from clinfer.session import InferenceSession
+
 __version__ = "0.1.0"
-__all__ = ["ClinferError", "ClinferWarning"]
+__all__ = ["ClinferError", "ClinferWarning", "Device", "DeviceArray", "InferenceSession", "devices"]
+
+_HOMES = {
+    "Device": "device.discovery",
+    "DeviceArray": "device.array",
+    "InferenceSession": "session",
+    "devices": "device.discovery",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("backend", "ort", "vision"):
+        return importlib.import_module(f"clinfer.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'clinfer' has no attribute {name!r}")
+    found = globals()[name] = getattr(importlib.import_module(f"clinfer.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

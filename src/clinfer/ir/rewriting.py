@@ -17,15 +17,19 @@ Node = TypeVar("Node")
 class Rewriter:
     """Rebuilds expressions from the leaves up, simplifying on the way.
 
-    `places` replaces axes and symbols. `replace` sees each rebuilt value, and may give another for it.
+    `places` replaces axes and symbols, and `known` whole values. `replace` sees each rebuilt
+    value, and may give another for it.
     """
 
     def __init__(
-        self, places: Mapping[Atom, Size] | None = None, replace: Callable[[Value], Value] | None = None
+        self,
+        places: Mapping[Atom, Size] | None = None,
+        replace: Callable[[Value], Value] | None = None,
+        known: Mapping[Value, Value] | None = None,
     ) -> None:
-        self._places = dict(places or {})
+        self._places, self._known = dict(places or {}), dict(known or {})
         self._replace = replace
-        self._done: dict[Any, Any] = dict(self._places)
+        self._done: dict[Any, Any] = {**self._places, **self._known}
 
     def __call__(self, node: Node) -> Node:
         if isinstance(node, tuple):
@@ -38,7 +42,9 @@ class Rewriter:
 
     def _rewrite(self, node: Value | Expr | Atom) -> Any:
         untouched = node.axes.isdisjoint(self._places) and node.symbols.isdisjoint(self._places)
-        if untouched and not (self._replace and (node.reads_data or isinstance(node, Value))):
+        if untouched and not (
+            (self._replace or self._known) and (node.reads_data or isinstance(node, Value))
+        ):
             return node.expr if isinstance(node, Atom) else node
         if isinstance(node, Expr):
             terms = node.terms.items()
@@ -58,7 +64,7 @@ class Rewriter:
     def _reduction(self, value: Value) -> Value:
         body, axes = value.args
         free = {axis: place for axis, place in self._places.items() if axis not in axes}
-        inner = self if len(free) == len(self._places) else Rewriter(free, self._replace)
+        inner = self if len(free) == len(self._places) else Rewriter(free, self._replace, self._known)
         return values.reduced(value.op, inner(body), axes)
 
 
@@ -81,6 +87,8 @@ def _rebuild(value: Value, args: tuple[Any, ...]) -> Value:
             return args[0].cast(value.dtype)
         case "round_to":
             return args[0].cast(args[1])
+        case "hole":
+            return Value("hole", args, value.dtype)
         case "bitcast":
             return args[0].bitcast(value.dtype)
     return Value.combine(value.op, *args)

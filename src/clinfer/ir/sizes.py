@@ -196,10 +196,8 @@ def _serial(atom: Atom) -> int:
 
 
 def _is_size(candidate: object) -> bool:
-    return (
-        isinstance(candidate, int | Expr)
-        or getattr(candidate, "shape", None) == ()
-        and hasattr(candidate, "__index__")
+    return isinstance(candidate, int | Expr) or (
+        getattr(candidate, "shape", None) == () and hasattr(candidate, "__index__")
     )
 
 

@@ -1,0 +1,83 @@
+"""The way from a loaded model to a plan, for one signature of its inputs."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir
+
+from clinfer.compiler.planner import Options, make_plan
+from clinfer.errors import ClinferError
+from clinfer.ir import sizes
+from clinfer.ir.host import NeedsInputs
+from clinfer.ir.sizes import NeedsSizes
+from clinfer.ir.trace import Program, ShapeError
+from clinfer.ops.lowering import InputSpec, lower_model
+from clinfer.runtime.plan import Compiled, Needs, dtype_named
+from clinfer.runtime.signature import Signature
+
+_RECURSION = 8000  # expressions are walked recursively, and a fused one can be some hundreds deep
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION))
+    try:
+        yield
+    except ShapeError as error:
+        raise ClinferError(f"The model's constants can't be computed: {error}.") from None
+
+
+def lower(
+    model: onnx_ir.Model, signature: Signature, *, fallback: bool, outputs: Sequence[str] | None = None
+) -> Program:
+    """Open sizes that the model needs to be equal become one, which lets reshapes between them stay views."""
+    specs = [
+        InputSpec(
+            item.name,
+            dtype := dtype_named(item.dtype),
+            item.shape,
+            None if item.value is None else np.frombuffer(item.value, dtype).reshape(item.shape),  # type: ignore[arg-type]
+        )
+        for item in signature
+    ]
+    while True:
+        program = lower_model(model, specs, fallback=fallback, outputs=outputs)
+        own = frozenset().union(*(tensor.symbols for tensor in program.inputs))
+        renamed: dict[int | str, str] = {}
+        for guard in program.trace.guards.values():
+            terms = sizes.terms_of(guard.margin)
+            pair = [monomial[0] for monomial in terms if len(monomial) == 1 and monomial[0] in own]
+            if guard.exact and len(pair) == len(terms) == 2 and sorted(terms.values()) == [-1, 1]:
+                kept, dropped = sorted(renamed.get(atom.args[0], atom.args[0]) for atom in pair)
+                renamed = {old: kept if new == dropped else new for old, new in renamed.items()} | {
+                    dropped: kept
+                }
+        if not renamed:
+            return program
+        specs = [replace(spec, shape=tuple(renamed.get(size, size) for size in spec.shape)) for spec in specs]
+
+
+def compile_model(
+    model: onnx_ir.Model,
+    signature: Signature,
+    options: Options,
+    *,
+    fallback: bool,
+    outputs: Sequence[str] | None = None,
+) -> Compiled | Needs:
+    with deep_recursion():
+        try:
+            return make_plan(lower(model, signature, fallback=fallback, outputs=outputs), options)
+        except NeedsInputs as need:
+            return Needs(inputs=tuple(sorted(need.names)))
+        except NeedsSizes as need:
+            return Needs(sizes=tuple(sorted(symbol.args[0] for symbol in need.symbols)))
+
+
+def check_sizes(model: onnx_ir.Model, signature: Signature, *, fallback: bool) -> None:
+    with deep_recursion(), suppress(NeedsInputs, NeedsSizes):
+        lower(model, signature, fallback=fallback)

@@ -1,0 +1,220 @@
+"""From a lowered program to a plan: schedule it, write its kernels, and give each buffer a place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from clinfer.compiler.constants import Constants
+from clinfer.compiler.formulas import Formulas
+from clinfer.device.capabilities import Capabilities
+from clinfer.ir import sizes
+from clinfer.ir.sizes import Atom, Size
+from clinfer.ir.tensor import Tensor
+from clinfer.ir.trace import Program
+from clinfer.kernels.families import DeviceTarget, variants_of, work_of
+from clinfer.kernels.workload import buffers_of, bytes_of, flops_of
+from clinfer.kernels.writer import Kernel, KernelWriter, Tables
+from clinfer.runtime import plan
+from clinfer.schedule.groups import Buffer, Group, ReadSizes, Routine
+from clinfer.schedule.reuse import assign_slots
+from clinfer.schedule.scheduler import schedule
+from clinfer.tuning.keys import preferences
+from clinfer.tuning.results import Results
+
+
+@dataclass(frozen=True)
+class Options:
+    capabilities: Capabilities
+    half: bool = False
+    fuse: bool = True
+    tuned: Results = field(default_factory=dict)
+
+
+@dataclass
+class _Pool:
+    """What nested plans share."""
+
+    constants: Constants
+    sources: dict[plan.KernelSource, int] = field(default_factory=dict)
+    nodes: dict[str, int] = field(default_factory=dict)
+    fallbacks: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Written:
+    group: Group
+    kernel: Kernel
+    choice: str
+    chosen: Size  # 1 for the sizes that this variant serves, else 0
+
+
+def make_plan(program: Program, options: Options) -> plan.Compiled:
+    pool = _Pool(Constants(options.capabilities))
+    whole = _Planner(program, options, pool).make()
+    weights = tuple(pool.constants.weights)
+    return plan.Compiled(
+        whole, tuple(pool.sources), weights, tuple(pool.nodes), tuple(pool.fallbacks.items())
+    )
+
+
+class _Planner:
+    def __init__(self, program: Program, options: Options, pool: _Pool) -> None:
+        self._program, self._options, self._pool = program, options, pool
+        self._schedule = schedule(
+            program, DeviceTarget(options.capabilities), half=options.half, fuse=options.fuse
+        )
+        self._formulas, self._tables = Formulas(), Tables(nodes=pool.nodes)
+        self._places: dict[Buffer, plan.Place] = {}
+        self._guards = list(program.trace.guards.values())
+        self._known: set[Atom] = set()
+        self._created = set(self._schedule.inputs)
+        self._kernel_sizes: list[int] = []
+
+    def make(self) -> plan.Plan:
+        runs: list[list[_Written]] = [[]]
+        breaks: list[Group | ReadSizes] = []
+        sizes_known: list[int] = []
+        for step in self._schedule.steps:
+            if isinstance(step, ReadSizes) or (isinstance(step.core, Routine) and step.core.call.on_host):
+                breaks.append(step)
+                runs.append([])
+                sizes_known.append(len(self._tables.sizes))
+            else:
+                runs[-1] += self._write(step)
+        sizes_known.append(len(self._tables.sizes))
+        uses = [(number, item.kernel.buffers) for number, run in enumerate(runs) for item in run]
+        slots = assign_slots([buffers for _, buffers in uses], [number for number, _ in uses])
+        self._places = {buffer: plan.Place("scratch", slot) for buffer, slot in slots.items()}
+
+        inputs = self._arrays(self._schedule.inputs, self._program.inputs)
+        self._known.update(*(tensor.symbols for tensor in self._program.inputs))
+        segments, between = [], []
+        for number, run in enumerate(runs):
+            following = breaks[number] if number < len(breaks) else None
+            segments.append(self._segment(run, sizes_known[number], following))
+            between += [self._break(following)] if following else []
+        outputs = self._arrays(self._schedule.outputs, self._program.outputs)
+        return plan.Plan(
+            inputs,
+            outputs,
+            tuple(self._formulas.formulas),
+            tuple(self._kernel_sizes),
+            tuple(segments),
+            tuple(between),
+        )
+
+    def _write(self, group: Group) -> list[_Written]:
+        capabilities = self._options.capabilities
+
+        def writer() -> KernelWriter:
+            return KernelWriter(capabilities, self._tables, buffers_of(group))
+
+        if isinstance(group.core, Routine):
+            from clinfer.kernels.routines import write_routine
+
+            return [
+                _Written(group, kernel, group.core.call.kind, 1)
+                for kernel in write_routine(group.core, writer)
+            ]
+        if all(store.buffer.size == 0 for store in group.stores):
+            return []
+        written, work = [], work_of(group)
+        served: Size = 0
+        for limit, choice in variants_of(group, capabilities, preferences(group, self._options.tuned)):
+            so_far = 1 if limit is None else sizes.clamp(limit + 1 - work, 0, 1)
+            written.append(_Written(group, choice.write(writer(), group), str(choice), so_far - served))
+            served = so_far
+        return written
+
+    def _place(self, buffer: Buffer) -> plan.Place:
+        if buffer not in self._places:
+            number = self._pool.constants.number(buffer) if buffer.role == "constant" else len(self._places)
+            self._places[buffer] = plan.Place(buffer.role, 0 if buffer.role == "counters" else number)
+        return self._places[buffer]
+
+    def _arrays(self, buffers: Sequence[Buffer], tensors: Sequence[Tensor]) -> tuple[plan.Array, ...]:
+        return tuple(
+            plan.Array(self._place(buffer), buffer.dtype.name, tuple(map(self._formulas.slot, tensor.shape)))
+            for buffer, tensor in zip(buffers, tensors, strict=True)
+        )
+
+    def _segment(
+        self, run: list[_Written], kernel_sizes_end: int, following: Group | ReadSizes | None
+    ) -> plan.Segment:
+        slot = self._formulas.slot
+        due = [guard for guard in self._guards if sizes.symbols_of(guard.margin) <= self._known]
+        self._guards = [guard for guard in self._guards if not sizes.symbols_of(guard.margin) <= self._known]
+        guards = tuple(plan.Guard(slot(guard.margin), guard.exact, guard.node, guard.reason) for guard in due)
+        needs: dict[plan.Need, None] = {}
+        for item in run:
+            own = buffers_of(item.group)
+            for buffer in item.kernel.buffers:
+                if buffer.role != "constant":
+                    size = buffer.size if buffer in own else buffer.size * item.chosen
+                    needs[plan.Need(self._place(buffer), slot(size), buffer.dtype.itemsize)] = None
+        # An empty array has no kernel, yet must exist by the time that it is handed over.
+        wanted = [*(buffer for item in run for buffer in item.kernel.buffers), *self._handed_over(following)]
+        new = [
+            buffer
+            for buffer in dict.fromkeys(wanted)
+            if buffer.role == "shared" and buffer not in self._created
+        ]
+        self._created.update(new)
+        created = self._arrays(new, [buffer.contents for buffer in new if buffer.contents is not None])
+        launches = tuple(map(self._launch, run))
+        self._kernel_sizes += map(slot, list(self._tables.sizes)[len(self._kernel_sizes) : kernel_sizes_end])
+        if isinstance(following, Group) and isinstance(
+            following.core, Routine
+        ):  # the sizes that its results must have
+            for size in (size for result in following.core.call.results for size in result.shape):
+                if sizes.symbols_of(size) <= self._known:
+                    slot(size)
+        return plan.Segment(
+            len(self._formulas.formulas), kernel_sizes_end, guards, tuple(needs), created, launches
+        )
+
+    def _handed_over(self, following: Group | ReadSizes | None) -> Sequence[Buffer]:
+        if isinstance(following, Group) and isinstance(following.core, Routine):
+            return following.core.inputs
+        return () if following else self._schedule.outputs
+
+    def _launch(self, item: _Written) -> plan.Launch:
+        kernel, sources, slot = item.kernel, self._pool.sources, self._formulas.slot
+        return plan.Launch(
+            sources.setdefault(plan.KernelSource(kernel.source, kernel.exact_architecture), len(sources)),
+            kernel.name,
+            tuple(map(self._place, kernel.buffers)),
+            kernel.reads_sizes,
+            kernel.reports,
+            slot(kernel.work_groups * kernel.work_group_size * item.chosen),
+            kernel.work_group_size,
+            item.group.nodes,
+            item.choice,
+            kernel.local_memory,
+            slot(flops_of(item.group)),
+            slot(bytes_of(item.group)),
+        )
+
+    def _break(self, step: Group | ReadSizes) -> plan.Read | plan.HostStep:
+        if isinstance(step, ReadSizes):
+            self._known.update(*map(sizes.symbols_of, step.symbols))
+            array = plan.Array(self._place(step.buffer), step.buffer.dtype.name, ())
+            least = int(sizes.bounds(step.symbols[0])[0])
+            return plan.Read(array, tuple(map(self._formulas.slot, step.symbols)), least, step.node)
+        assert isinstance(step.core, Routine)
+        call = step.core.call
+        self._known.update(*(result.symbols for result in call.results))
+        self._created.update(step.core.results)
+        if call.kind == "fallback":
+            self._pool.fallbacks.update(dict.fromkeys(call.options["nodes"], call.options["reason"]))
+        options = {name: self._option(option) for name, option in call.options.items()}
+        inputs, results = (
+            self._arrays(step.core.inputs, call.inputs),
+            self._arrays(step.core.results, call.results),
+        )
+        return plan.HostStep(call.kind, options, inputs, results, step.nodes)
+
+    def _option(self, option: Any) -> Any:
+        if isinstance(option, list | tuple):
+            return [*map(self._option, option)]
+        return _Planner(option, self._options, self._pool).make() if isinstance(option, Program) else option

@@ -1,0 +1,44 @@
+"""The few OpenCL calls of a run, made directly. Through pyopencl each would create an event, at twice the cost."""
+
+import ctypes
+from ctypes import c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+import pyopencl
+
+from clinfer.errors import ClinferError
+
+_OUT_OF_MEMORY = (-4, -5, -6, -61)  # allocation failure, resources, host memory, buffer size
+
+
+class OutOfMemory(ClinferError):
+    pass
+
+
+def _function(name: str, *arguments: Any) -> Any:
+    """The function that pyopencl itself calls: a preloaded one (Oclgrind's), or else its loader's."""
+    found = getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(pyopencl._cl.__file__), name)
+    found.restype, found.argtypes = c_int, arguments or None
+    return found
+
+
+_TRANSFER = (c_void_p, c_void_p, c_uint, c_size_t, c_size_t, c_void_p, c_uint, c_void_p, c_void_p)
+write_buffer = _function("clEnqueueWriteBuffer", *_TRANSFER)
+read_buffer = _function("clEnqueueReadBuffer", *_TRANSFER)
+set_argument = _function("clSetKernelArg", c_void_p, c_uint, c_size_t, c_void_p)
+flush = _function("clFlush", c_void_p)
+finish = _function("clFinish", c_void_p)
+enqueue_kernel = _function("clEnqueueNDRangeKernel")  # takes ctypes objects, which are made once
+
+
+def check(status: int, doing: str) -> None:
+    if status in _OUT_OF_MEMORY:
+        raise OutOfMemory(
+            f"The device ran out of memory or resources while {doing} (OpenCL status {status}). "
+            "Use smaller inputs, or precision='fp16'."
+        )
+    if status:
+        name = pyopencl.status_code.to_string(status, "status %d")
+        raise ClinferError(
+            f"The OpenCL driver failed while {doing}: {name}. `clinfer doctor` checks the driver."
+        )

@@ -1,0 +1,70 @@
+"""An array in device memory."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from clinfer.errors import ClinferError
+
+if TYPE_CHECKING:
+    import pyopencl.array
+
+    from clinfer.device.memory import Allocation
+    from clinfer.device.transfer import Link
+
+
+class DeviceArray:
+    """C-contiguous, and usable with any model on its device. Made by `to_device` and `run_on_device`."""
+
+    __slots__ = ("__weakref__", "_allocation", "_link", "_pooled", "_verify", "dtype", "shape")
+
+    def __init__(
+        self,
+        link: "Link",
+        allocation: "Allocation",
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        *,
+        pooled: bool = True,
+        verify: Callable[[], None] | None = None,
+    ) -> None:
+        self._link, self._allocation, self._pooled = link, allocation, pooled
+        self._verify = verify  # raises if the run that made this array met a bad index
+        self.shape, self.dtype = shape, dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def numpy(self) -> np.ndarray:
+        """Wait for the array and copy it to the host."""
+        (array,) = self._link.download([self])
+        if self._verify:
+            self._verify()
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A DeviceArray can't become a numpy array without a copy.")
+        return np.asarray(self.numpy(), dtype)
+
+    def to_pyopencl(self) -> "pyopencl.array.Array":
+        """The same memory as a pyopencl array, on the model's queue."""
+        import pyopencl.array
+
+        self._pooled = False  # the other array may outlive this one
+        return pyopencl.array.Array(
+            self._link.context.queue, self.shape, self.dtype, data=self._allocation.buffer
+        )
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
+
+    def __reduce__(self) -> Any:
+        raise ClinferError("A DeviceArray can't be copied or pickled. Use its .numpy().")
+
+    def __del__(self) -> None:
+        if self._pooled:
+            self._link.memory.returned.append(self._allocation)

@@ -1,0 +1,73 @@
+"""Replays a flat table of launches, with no events and nothing to work out."""
+
+import ctypes
+import functools
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from clinfer.device import api, cache
+from clinfer.device.capabilities import Capabilities
+from clinfer.device.context import Context
+
+
+@functools.cache
+def _compiled_loop() -> Callable[..., int] | None:
+    """It saves a quarter of a launch's cost, which is most of a small model's time on a fast GPU."""
+    source = Path(__file__).with_name("replay.c")
+    key = cache.cache_key(source.read_bytes(), platform.machine(), *platform.libc_ver())
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder, "replay.so")
+            if (binary := cache.read("host", key)) is not None:
+                library.write_bytes(binary)
+            elif compiler := shutil.which("cc"):
+                command = [compiler, "-O2", "-shared", "-fPIC", "-o", os.fspath(library), os.fspath(source)]
+                subprocess.run(command, check=True, capture_output=True, timeout=30)
+                cache.write("host", key, [library.read_bytes()])
+            return ctypes.CDLL(os.fspath(library)).replay
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+class LaunchTable:
+    """Each row is a kernel's handle, its global size and its local size."""
+
+    def __init__(self, context: Context, capabilities: Capabilities, capacity: int) -> None:
+        self._rows = np.zeros((capacity, 3), np.uintp)
+        self._queue = ctypes.c_void_p(context.queue.int_ptr)
+        self._flush_every = capabilities.flush_every or max(capacity, 1)
+        self._loop = _compiled_loop() if capabilities.family == "gpu" and capacity > 4 else None
+        start, (row_bytes, word) = self._rows.ctypes.data, self._rows.strides
+        self._addresses = [
+            (ctypes.c_void_p.from_address(row), ctypes.c_void_p(row + word), ctypes.c_void_p(row + 2 * word))
+            for row in range(start, start + capacity * row_bytes, row_bytes or 1)
+        ]
+        self._start, self._row_bytes = start, row_bytes
+        self.count = 0
+
+    def fill(self, rows: np.ndarray) -> None:
+        self.count = len(rows)
+        self._rows[: self.count] = rows
+
+    def replay(self) -> None:
+        for first in range(0, self.count, self._flush_every):
+            if first:
+                api.flush(self._queue)
+            self.enqueue(first, min(first + self._flush_every, self.count))
+
+    def enqueue(self, first: int, end: int) -> None:
+        enqueue, queue = api.enqueue_kernel, self._queue
+        if self._loop:
+            rows = ctypes.c_void_p(self._start + first * self._row_bytes)
+            api.check(self._loop(enqueue, queue, rows, ctypes.c_size_t(end - first)), "launching a kernel")
+            return
+        for kernel, global_size, local_size in self._addresses[first:end]:
+            if status := enqueue(queue, kernel, 1, None, global_size, local_size, 0, None, None):
+                api.check(status, "launching a kernel")

@@ -1,0 +1,120 @@
+"""Device memory: counted, limited, and pooled where it comes and goes with each run."""
+
+import ctypes
+import threading
+from collections import deque
+
+import numpy as np
+import pyopencl as cl
+
+from clinfer.device.api import OutOfMemory
+from clinfer.device.capabilities import Capabilities
+from clinfer.device.context import Context
+
+_SMALLEST = 256
+_POOL_SLACK = 16
+
+
+class Allocation:
+    """One OpenCL buffer. It stops counting against its owner when the last reference goes."""
+
+    __slots__ = ("__weakref__", "_freed", "argument", "buffer", "handle", "nbytes")
+
+    def __init__(self, buffer: cl.Buffer, nbytes: int, freed: deque[int] | None = None) -> None:
+        self.buffer, self.nbytes, self._freed = buffer, nbytes, freed
+        self.handle: int = buffer.int_ptr
+        self.argument = ctypes.pointer(ctypes.c_void_p(self.handle))
+
+    def __del__(self) -> None:
+        if self._freed is not None:
+            self._freed.append(self.nbytes)
+
+
+class Memory:
+    """What one model holds on a device. Finalisers only append to deques, so they need no lock."""
+
+    def __init__(self, context: Context, capabilities: Capabilities, limit: int | None = None) -> None:
+        self.context, self.capabilities = context, capabilities
+        self._limit = capabilities.memory_bytes if limit is None else min(limit, capabilities.memory_bytes)
+        self._limit_name = "memory_limit" if self._limit == limit else "the device's memory"
+        self._allocated = 0
+        self._freed: deque[int] = deque()
+        self._idle: list[Allocation] = []
+        self._lock = threading.RLock()
+        self.returned: deque[Allocation] = deque(maxlen=_POOL_SLACK)
+
+    @property
+    def used(self) -> int:
+        with self._lock:
+            while self._freed:
+                self._allocated -= self._freed.popleft()
+            return self._allocated
+
+    def expect_arrays(self, count: int) -> None:
+        """Let the pool keep enough for runs that take or give this many arrays."""
+        if 2 * count + _POOL_SLACK > (self.returned.maxlen or 0):
+            self.returned = deque(self.returned, maxlen=2 * count + _POOL_SLACK)
+
+    def require(self, nbytes: int, largest: int, purpose: str) -> None:
+        """Refuse in good time: some drivers grant more than there is, and fail or swap later."""
+        if largest > self.capabilities.max_allocation:
+            raise OutOfMemory(
+                f"{purpose} needs one buffer of {_megabytes(largest)}, and the device allows at most "
+                f"{_megabytes(self.capabilities.max_allocation)}. Use smaller inputs, precision='fp16' or another device."
+            )
+        if self.used + nbytes > self._limit:
+            self._idle.clear()
+            self.returned.clear()
+        if self.used + nbytes > self._limit:
+            raise OutOfMemory(
+                f"{purpose} needs {_megabytes(nbytes)} beside the {_megabytes(self.used)} in use, and {self._limit_name} "
+                f"is {_megabytes(self._limit)}. Use smaller inputs, precision='fp16' or another device."
+            )
+
+    def allocate(
+        self, nbytes: int, purpose: str, contents: np.ndarray | None = None, *, wrap: bool = False
+    ) -> Allocation:
+        """With `wrap`, the buffer is `contents` itself where the device can use host memory in place."""
+        nbytes = max(nbytes, _SMALLEST if contents is None else 1)
+        flags = cl.mem_flags.READ_WRITE
+        if contents is not None and contents.size:
+            wraps = wrap and self.capabilities.wraps_host_pointers
+            flags |= cl.mem_flags.USE_HOST_PTR if wraps else cl.mem_flags.COPY_HOST_PTR
+        with self._lock:
+            self.require(nbytes, nbytes, purpose)
+            try:
+                buffer = cl.Buffer(
+                    self.context.cl, flags, nbytes, contents if flags != cl.mem_flags.READ_WRITE else None
+                )
+            except cl.Error as error:
+                raise OutOfMemory(
+                    f"{purpose} needs {_megabytes(nbytes)}, and the driver refused: {error}"
+                ) from error
+            self._allocated += nbytes
+            return Allocation(buffer, nbytes, self._freed)
+
+    def borrow(self, nbytes: int, purpose: str) -> Allocation:
+        """From the pool. Append it to `returned` afterwards: the queue is in order, so at once will do."""
+        with self._lock:
+            idle = self._idle
+            while self.returned:
+                idle.append(self.returned.popleft())
+            best = None
+            for allocation in idle:
+                if nbytes <= allocation.nbytes and (best is None or allocation.nbytes < best.nbytes):
+                    best = allocation
+            if best is not None:
+                idle.remove(best)
+                del idle[: -(self.returned.maxlen or 0)]
+                return best
+            # Sizes are growing. What this request has outgrown would only pile up.
+            if idle:
+                idle.remove(max(idle, key=lambda allocation: allocation.nbytes))
+            step = 1 << max(nbytes.bit_length() - 4, 0)
+            return self.allocate(
+                min(-(-nbytes // step) * step, max(nbytes, self.capabilities.max_allocation)), purpose
+            )
+
+
+def _megabytes(nbytes: int) -> str:
+    return f"{nbytes / 1e6:,.1f} MB"

@@ -1,0 +1,122 @@
+"""Where a run's time goes, kernel by kernel."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyopencl as cl
+
+from clinfer.engine import Loaded
+from clinfer.runtime.executor import Bound, Executor
+from clinfer.runtime.plan import HostStep, Read
+from clinfer.session import InferenceSession
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    choice: str
+    nodes: tuple[str, ...]
+    seconds: float
+    flops: int
+    bytes: int
+    work_items: int
+    work_group: int
+    local_memory: int
+    source: str
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """The host steps in: for fallback, control flow, or a size that depends on data."""
+
+    kind: str
+    nodes: tuple[str, ...]
+    seconds: float  # without the kernels inside it
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    kernels: tuple[KernelReport, ...]
+    crossings: tuple[Crossing, ...]
+
+
+def inspect_session(session: InferenceSession, inputs: Mapping[str, Any], *, repeats: int = 5) -> Inspection:
+    """Each segment of the run is replayed on a queue that times its kernels. A time is the median of the replays."""
+    session.run(None, inputs)
+    engine = session._engine
+    recorder = _Recorder(session, repeats)
+    with engine.link.context.lock:
+        for loaded in engine.loaded():
+            loaded.shared.watcher = recorder.watcher(loaded)
+        try:
+            session.run(None, inputs)
+        finally:
+            for loaded in engine.loaded():
+                loaded.shared.watcher = None
+    return Inspection(tuple(recorder.kernels), tuple(recorder.crossings))
+
+
+class _Recorder:
+    def __init__(self, session: InferenceSession, repeats: int) -> None:
+        self.kernels: list[KernelReport] = []
+        self.crossings: list[Crossing] = []
+        self._link, self._repeats = session._engine.link, repeats
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        self._queue = cl.CommandQueue(self._link.context.cl, properties=profiling)
+        self._accounted = 0.0
+
+    def watcher(
+        self, loaded: Loaded
+    ) -> Callable[[Executor, Bound | HostStep | Read, Callable[[], Any]], Any]:
+        def watch(executor: Executor, step: Bound | HostStep | Read, run: Callable[[], Any]) -> Any:
+            link = self._link
+            started, accounted, moved = (
+                time.perf_counter(),
+                self._accounted,
+                link.bytes_to_device + link.bytes_from_device,
+            )
+            result = run()
+            link.context.queue.finish()
+            if isinstance(step, Bound):
+                self._time_kernels(loaded, executor, step)
+            else:
+                kind, nodes = ("size", (step.node,)) if isinstance(step, Read) else (step.kind, step.nodes)
+                seconds = time.perf_counter() - started - (self._accounted - accounted)
+                self.crossings.append(
+                    Crossing(kind, nodes, seconds, link.bytes_to_device + link.bytes_from_device - moved)
+                )
+            self._accounted = accounted + time.perf_counter() - started
+            return result
+
+        return watch
+
+    def _time_kernels(self, loaded: Loaded, executor: Executor, bound: Bound) -> None:
+        values, launches = executor.values, [bound.segment.launches[number] for number in bound.active]
+        grids = [
+            (bound.kernels[number], (values[launch.work_items],), (launch.work_group,))
+            for number, launch in zip(bound.active, launches, strict=True)
+        ]
+        replays = [
+            [cl.enqueue_nd_range_kernel(self._queue, *grid) for grid in grids] for _ in range(self._repeats)
+        ]
+        self._queue.finish()
+        for launch, events in zip(launches, zip(*replays, strict=True), strict=True):
+            seconds = statistics.median(event.profile.end - event.profile.start for event in events) / 1e9
+            figures = values[launch.flops], values[launch.bytes], values[launch.work_items]
+            source = loaded.sources[launch.source].text
+            self.kernels.append(
+                KernelReport(
+                    launch.name,
+                    launch.choice,
+                    launch.nodes,
+                    seconds,
+                    *figures,
+                    launch.work_group,
+                    launch.local_memory,
+                    source,
+                )
+            )

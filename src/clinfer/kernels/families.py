@@ -1,0 +1,158 @@
+"""Which kernel family serves a group on a device, and which of its choices to build."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from clinfer.device.capabilities import Capabilities
+from clinfer.ir import sizes
+from clinfer.ir.dtypes import FLOAT16, FLOAT32
+from clinfer.ir.rewriting import substitute
+from clinfer.ir.sizes import Size
+from clinfer.ir.tensor import Attention, Tensor
+from clinfer.kernels.choice import Choice, Costs
+from clinfer.kernels.cpu import attention as cpu_attention
+from clinfer.kernels.cpu import loops as cpu_loops
+from clinfer.kernels.cpu import product as cpu_product
+from clinfer.kernels.gpu import attention as gpu_attention
+from clinfer.kernels.gpu import loops as gpu_loops
+from clinfer.kernels.gpu import product as gpu_product
+from clinfer.kernels.nvidia import attention as nvidia_attention
+from clinfer.kernels.nvidia import product as nvidia_product
+from clinfer.schedule.groups import Group, Product, count
+from clinfer.schedule.target import Matrix, OperandRules
+
+_MOST_VARIANTS = 4
+_WORTHWHILE = 1.1  # a variant must be expected to be this much faster somewhere
+_LARGEST_HEAD = 256
+
+
+@dataclass(frozen=True)
+class DeviceTarget:
+    """The schedule's view of the kernels."""
+
+    capabilities: Capabilities
+
+    @property
+    def half_activations(self) -> bool:
+        return self.capabilities.family == "gpu"  # a CPU would convert them again for every panel
+
+    @property
+    def lanes(self) -> int:
+        return self.capabilities.compute_units * (1 if self.capabilities.family == "cpu" else 2)
+
+    def operand_rules(self, half: bool) -> OperandRules:
+        if self.capabilities.family == "cpu":
+            return OperandRules(FLOAT32, 0)
+        return OperandRules(
+            FLOAT16 if half else FLOAT32, 8 if _on_tensor_cores(self.capabilities, half) else 4
+        )
+
+    def pack(self, matrix: Matrix, half: bool) -> Tensor:
+        if _on_tensor_cores(self.capabilities, half):
+            return nvidia_product.pack(matrix)
+        family = cpu_product if self.capabilities.family == "cpu" else gpu_product
+        return family.pack(matrix, half, self.capabilities)
+
+    def fuses_attention(self, depth: int, features: int) -> bool:
+        if self.capabilities.family == "cpu":
+            usable = cpu_attention.QueryLanes.variant not in self.capabilities.avoided_variants
+        else:
+            usable = gpu_attention.KeyTiles.variant not in self.capabilities.avoided_variants
+            usable &= bool(gpu_attention.fitting(depth, features, self.capabilities))
+        return usable and max(depth, features) <= _LARGEST_HEAD
+
+
+def _on_tensor_cores(capabilities: Capabilities, half: bool) -> bool:
+    return (
+        half
+        and capabilities.tensor_cores
+        and nvidia_product.WarpTiles.variant not in capabilities.avoided_variants
+    )
+
+
+def work_of(group: Group) -> Size:
+    """The one size by which a group's choices are ranked."""
+    if isinstance(group.core, Product):
+        return count((*group.core.batch, *group.core.rows))
+    return group.core.axes[-2].extent if isinstance(group.core, Attention) else count(group.axes)
+
+
+def costs_of(group: Group, capabilities: Capabilities, work: int) -> Costs:
+    on_cpu = capabilities.family == "cpu"
+    sources: list[Callable[[Group, Capabilities, int], Costs]]
+    if isinstance(group.core, Product):
+        on_tensor_cores = _on_tensor_cores(capabilities, group.core.half)
+        sources = [(cpu_product if on_cpu else nvidia_product if on_tensor_cores else gpu_product).choices]
+    elif isinstance(group.core, Attention):
+        sources = [nvidia_attention.choices] * capabilities.tensor_cores
+        sources.append((cpu_attention if on_cpu else gpu_attention).choices)
+    else:
+        sources = [(cpu_loops if on_cpu else gpu_loops).choices]
+    for source in sources:
+        costs = source(group, capabilities, max(work, 1))
+        usable = {
+            choice: cost
+            for choice, cost in costs.items()
+            if choice.variant not in capabilities.avoided_variants
+        }
+        if usable:
+            return usable
+    return costs  # the only way there is, though it failed the self-test
+
+
+def variants_of(
+    group: Group, capabilities: Capabilities, tuned: Mapping[int, str]
+) -> list[tuple[int | None, Choice]]:
+    """Choices by size range: each serves up to its amount of work, and the last one all the rest.
+
+    `tuned` names the measured winners, by amount of work.
+    """
+    work = work_of(group)
+    least = max(sizes.estimate(substitute(work, dict.fromkeys(sizes.symbols_of(work), 1))), 1)
+    samples = [least]
+    while not isinstance(work, int) and samples[-1] < max(64 * least, _typical_most(group)):
+        samples.append(2 * samples[-1])
+    tables = [costs_of(group, capabilities, sample) for sample in samples]
+    for sample, table in zip(samples, tables, strict=True):
+        near = [
+            amount
+            for amount in tuned
+            if amount == sample or (len(samples) > 1 and 3 * sample < 4 * amount <= 6 * sample)
+        ]
+        table.update(
+            {
+                choice: min(table.values()) / 1.5
+                for amount in near[:1]
+                for choice in table
+                if str(choice) == tuned[amount]
+            }
+        )
+    losses = [{choice: cost / min(table.values()) for choice, cost in table.items()} for table in tables]
+
+    def loss(table: dict[Choice, float], among: list[Choice]) -> float:
+        return min(table.get(choice, 4.0) for choice in among)
+
+    winners = list(dict.fromkeys(min(table, key=table.__getitem__) for table in losses))
+    chosen: list[Choice] = []
+    while len(chosen) < _MOST_VARIANTS and (
+        not chosen or max(loss(table, chosen) for table in losses) > _WORTHWHILE
+    ):
+        chosen.append(
+            min(winners, key=lambda choice: sum(loss(table, [*chosen, choice]) for table in losses))
+        )
+    picks = [min(chosen, key=lambda choice: loss(table, [choice])) for table in losses]
+    ranges = zip(samples, picks, picks[1:], strict=False)
+    return [
+        *((sample * 3 // 2, pick) for sample, pick, following in ranges if pick != following),
+        (None, picks[-1]),
+    ]
+
+
+def _typical_most(group: Group) -> int:
+    if isinstance(group.core, Attention):
+        return 256
+    return (
+        1 << 14
+        if isinstance(group.core, Product) and len(sizes.symbols_of(work_of(group))) < 3
+        else 1 << (16 if group.core else 23)
+    )

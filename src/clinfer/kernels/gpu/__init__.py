@@ -1,0 +1,1 @@
+"""Kernels for any GPU, in OpenCL C 1.2."""

@@ -1,0 +1,102 @@
+// A work-group takes {{ rows }} queries of one head, and passes the keys by in tiles of {{ keys }}, keeping a running softmax.
+// A work-item has 4 queries, one in each lane of a float4, and an eighth of each tile's keys and of the features.
+{% set pitch = rows // 4 + 1 %}
+{% set own_keys = keys // 8 %}
+{% set fours = padded_features // 32 %}
+{% set lanes = ["x", "y", "z", "w"] %}
+{% macro stage(name, count, first, limit, length, width) %}
+for (int part = thread; part < {{ count * length // width }}; part += {{ threads }}) {
+    const int place = part / {{ length // width }}, vector = part % {{ length // width }};
+    const int position = min({{ first }} + place, {{ size(limit - 1) }});
+    float{{ width if width > 1 }} loaded;
+    {{ holes.read(name, "position", "vector", width, "loaded") }}
+    {% for lane in range(width) %}
+    {{ caller("vector * %d + %d" % (width, lane)) | trim }} = loaded{{ "." ~ lanes[lane] if width > 1 }};
+    {% endfor %}
+}
+{% endmacro %}
+__local float4 queries[{{ holes.depth }}][{{ pitch }}], weights[{{ keys }}][{{ pitch }}], exchange[8][{{ pitch }}];
+__local float4 value_tile[{{ keys }}][{{ padded_features // 4 }}];
+__local float key_tile[{{ holes.depth }}][{{ keys + 4 }}] __attribute__((aligned(16)));
+const int thread = get_local_id(0), x = thread % 8, y = thread / 8;
+const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
+const int first_row = get_group_id(0) % {{ size(strips) }} * {{ rows }};
+const int own_row = min(first_row + y * 4, {{ size(holes.rows - 1) }});
+
+{% call(depth) stage("query", rows, "first_row", holes.rows, holes.depth, depth_width) %}((__local float*)queries[{{ depth }}])[place]{% endcall %}
+float4 greatest = -MAXFLOAT, total = 0.0f;
+{% for i in range(4) %}
+float4 {% for j in range(fours) %}mixed{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
+
+{% endfor %}
+for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys }}) {
+    {% call(depth) stage("key", keys, "first_key", holes.keys, holes.depth, depth_width) %}key_tile[{{ depth }}][place]{% endcall %}
+    {% call(feature) stage("value", keys, "first_key", holes.keys, holes.columns, feature_width) %}((__local float*)value_tile[place])[{{ feature }}]{% endcall %}
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    float4 {% for j in range(own_keys) %}score{{ j }} = 0.0f, {% endfor %}top = greatest;
+    #pragma unroll 8
+    for (int depth = 0; depth < {{ holes.depth }}; ++depth) {
+        const float4 query = queries[depth][y];
+        {% if own_keys > 1 %}
+        const float{{ own_keys }} key = ((__local const float{{ own_keys }}*)key_tile[depth])[x];
+        {% for j in range(own_keys) %}score{{ j }} += query * key.s{{ j }}{{ ";" if loop.last else ", " }}{% endfor %}
+
+        {% else %}
+        score0 += query * key_tile[depth][x];
+        {% endif %}
+    }
+    {% for j in range(own_keys) %}
+    {
+        const int position = first_key + x * {{ own_keys }} + {{ j }};
+        if (position < {{ size(holes.keys) }}) {{ holes.score("own_row", "position", 4, "score%d" % j) }}
+        else score{{ j }} = -INFINITY;
+        top = fmax(top, score{{ j }});
+    }
+    {% endfor %}
+    exchange[x][y] = top;
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    #pragma unroll
+    for (int other = 0; other < 8; ++other) top = fmax(top, exchange[other][y]);
+    const float4 fade = exp(greatest - top);
+    greatest = top;
+    total *= fade;
+    {% for j in range(own_keys) %}
+    total += weights[x * {{ own_keys }} + {{ j }}][y] = exp(score{{ j }} - top);
+    {% endfor %}
+    {% for i in range(4) %}
+    {% for j in range(fours) %}mixed{{ i }}_{{ j }} *= fade.s{{ i }}{{ ";" if loop.last else ", " }}{% endfor %}
+
+    {% endfor %}
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    #pragma unroll 8
+    for (int place = 0; place < {{ keys }}; ++place) {
+        const float4 weight = weights[place][y];
+        {% for j in range(fours) %}
+        const float4 value{{ j }} = value_tile[place][x + {{ 8 * j }}];
+        {% for i in range(4) %}mixed{{ i }}_{{ j }} += weight.s{{ i }} * value{{ j }}{{ ";" if loop.last else ", " }}{% endfor %}
+
+        {% endfor %}
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+
+exchange[x][y] = total;
+barrier(CLK_LOCAL_MEM_FENCE);
+total = 0.0f;
+#pragma unroll
+for (int other = 0; other < 8; ++other) total += exchange[other][y];
+const float4 scale = total == 0.0f ? (float4)({{ holes.empty_row_scale }}) : 1.0f / total;
+const int column = x * 4;
+{% for i in range(4) %}
+{
+    const int row = first_row + y * 4 + {{ i }};
+    {% for j in range(fours) %}mixed{{ i }}_{{ j }} *= scale.s{{ i }}{{ ";" if loop.last else ", " }}{% endfor %}
+
+    if (row < {{ size(holes.rows) }}) {
+        {{ holes.finish_runs("row", "column", mixed[i], 4, 32, padded_features) }}
+    }
+}
+{% endfor %}

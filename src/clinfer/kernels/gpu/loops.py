@@ -1,0 +1,257 @@
+"""Elementwise work and reductions on a GPU. A work-item takes a vector; a team of them shares a reduction."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from clinfer.device.capabilities import Capabilities
+from clinfer.ir import sizes, values
+from clinfer.ir.dtypes import FLOAT32
+from clinfer.ir.indexing import is_multiple
+from clinfer.ir.rewriting import masked
+from clinfer.ir.sizes import Atom, Size
+from clinfer.ir.values import Mask, Value
+from clinfer.kernels.choice import Choice, Costs, power_of_two_at_least, power_of_two_at_most, ranked
+from clinfer.kernels.emitter import Emitter, is_unrolled
+from clinfer.kernels.nests import Nest, Span, widest_dividing
+from clinfer.kernels.writer import Kernel, KernelWriter
+from clinfer.schedule.groups import Group, Store, count
+from clinfer.schedule.operands import places_of
+
+_WARP = 32
+_MOST_IN_REGISTERS = 48  # elements of a row that one work-item keeps from one pass over it to the next
+Places = dict[Atom, Size]
+
+
+@dataclass(frozen=True)
+class Points(Choice):
+    """Each work-item computes its results alone."""
+
+    variant = "gpu-points"
+    width: int
+    unroll: int  # neighbouring windows that are computed together, and share their loads
+    group_size: int
+
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        nest, out = Nest(group), Emitter(writer, self.width)
+        span = nest.span(group.axes)
+        stepped = span.outer[-1] if self.unroll > 1 else None
+        blocks = sizes.new_axis(sizes.ceil_div(stepped.extent, self.unroll)) if stepped else None
+        span = Span((*span.outer[:-1], blocks), span.run) if blocks else span
+        items = count(span.outer) * (span.length // self.width)
+        out.line(f"const {writer.index_type} item = get_global_id(0);")
+        out.line(f"if (item >= {writer.size(items)}) return;")
+        places = span.vector_places(out.variable("item", items), self.width, out.lane)
+
+        def store(points: list[Places]) -> None:
+            out.store([item for point in points for item in out.placed_stores(group.stores, places | point)])
+
+        if stepped is None or blocks is None:
+            store([{}])
+        elif is_multiple(stepped.extent, self.unroll):
+            store([{stepped: places[blocks] * self.unroll + step} for step in range(self.unroll)])
+        else:
+            out.line(f"const int block = {out.index(places[blocks])};")
+            with out.block(f"if (block < {writer.size(stepped.extent // self.unroll)})"):
+                first = out.variable("block", stepped.extent // self.unroll) * self.unroll
+                store([{stepped: first + step} for step in range(self.unroll)])
+            with out.block("else"), out.loop("rest", stepped.extent, f"block * {self.unroll}") as rest:
+                store([{stepped: rest}])
+        name = "window" if nest.windowed else "reduce" if nest.reductions else "map"
+        return writer.finish(name, out.text(), sizes.ceil_div(items, self.group_size), self.group_size)
+
+
+@dataclass(frozen=True)
+class Teams(Choice):
+    """A team of work-items shares each row, or each vector of rows."""
+
+    variant = "gpu-teams"
+    width: int
+    team: int
+    group_size: int
+
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        return _TeamKernel(self, writer, Nest(group)).write()
+
+
+class _TeamKernel:
+    def __init__(self, choice: Teams, writer: KernelWriter, nest: Nest) -> None:
+        self._choice, self._writer, self._nest = choice, writer, nest
+        self._out = Emitter(writer, choice.width)
+        self._member = self._out.variable("member", choice.team)
+        self._teams = choice.group_size // choice.team
+        self._known: dict[Value, Value] = {}
+        self._shared: list[str] = []
+        self._local_memory = 0
+
+    def write(self) -> Kernel:
+        out, nest, choice, index = self._out, self._nest, self._choice, self._writer.index_type
+        rows = count(nest.rows) if nest.along_columns else count(nest.rows) // choice.width
+        # Neighbouring work-items must read neighbouring memory.
+        member, seat = (
+            (f"% {choice.team}", f"/ {choice.team}")
+            if nest.along_columns
+            else (f"/ {self._teams}", f"% {self._teams}")
+        )
+        out.line(f"const int thread = get_local_id(0), member = thread {member};")
+        out.line(f"const {index} wanted = get_group_id(0) * {self._teams} + thread {seat};")
+        out.line(
+            f"const {index} row = min(wanted, ({index}){self._writer.size(rows - 1)});  // all must reach the barriers"
+        )
+        row = out.variable("row", rows)
+        places = (
+            places_of(row, nest.rows)
+            if nest.along_columns
+            else nest.span(nest.rows).vector_places(row, choice.width, out.lane)
+        )
+        for reduction in nest.reductions:
+            self._known[reduction] = self._reduce(reduction, places)
+        stores = nest.group.stores
+        if nest.group.columns:
+
+            def store(point: Places, mask: Mask) -> None:
+                placed = out.placed_stores(stores, places | point, self._known)
+                out.store(
+                    [Store(item.buffer, item.address, masked(item.value, mask)) for item in placed],
+                    mask,
+                    "row == wanted",
+                )
+
+            self._each(nest.group.columns, store)
+        else:
+            out.store(out.placed_stores(stores, places, self._known), when="row == wanted && member == 0")
+        body = "\n".join([*self._shared, out.text()])
+        groups = sizes.ceil_div(rows, self._teams)
+        return self._writer.finish("reduce", body, groups, choice.group_size, local_memory=self._local_memory)
+
+    def _each(self, axes: tuple[Atom, ...], visit: Callable[[Places, Mask], None]) -> None:
+        out, team = self._out, self._choice.team
+        width, lane = (out.width, out.lane) if self._nest.along_columns else (1, 0)
+        span = self._nest.inner_span(axes)
+        vectors = count(span.outer) * (span.length // width)
+        if isinstance(vectors, int) and sizes.ceil_div(vectors, team) * out.width <= _MOST_IN_REGISTERS:
+            for start in range(0, vectors, team):
+                vector = self._member + start
+                visit(span.vector_places(vector, width, lane), values.inside([vector], [vectors]))
+        else:
+            out.line("#pragma unroll 4")
+            with out.loop("vector", vectors, "member", step=team) as vector:
+                visit(span.vector_places(vector, width, lane), ())
+
+    def _reduce(self, reduction: Value, places: Places) -> Value:
+        out = self._out
+        body, axes = reduction.args
+        partial = out.accumulator(reduction, vector=out.width > 1)
+
+        def add(point: Places, mask: Mask) -> None:
+            term = masked(out.placed(body, places | point, self._known), mask)
+            out.accumulate(
+                reduction.op,
+                partial,
+                values.holds(*mask).where(term, values.neutral_element(reduction.op, term.dtype)),
+            )
+
+        self._each(axes, add)
+        total = partial
+        if self._nest.along_columns and out.width > 1:
+            total = out.accumulator(reduction, vector=False)
+            out.accumulate(reduction.op, total, out.across_lanes(reduction.op, partial))
+        self._share(reduction, total)
+        return total
+
+    def _share(self, reduction: Value, total: Value) -> None:
+        """Leave the whole team's result with each member."""
+        out, writer, team, name = self._out, self._writer, self._choice.team, total.args[0]
+        vector = out.is_vector(total)
+        c_type = writer.computed_type(total.dtype, out.width if vector else 1)
+
+        def add(text: str) -> None:
+            other = writer.fresh("other")
+            out.line(f"const {c_type} {other} = {text};")
+            out.accumulate(reduction.op, total, out.hole(other, total.dtype, vector=vector))
+
+        shuffles = writer.capabilities.ptx and self._nest.along_columns and total.dtype == FLOAT32
+        done = min(team, _WARP) if shuffles else 1
+        for bit in range(done.bit_length() - 1):
+            add(f"{writer.helper('from_lane')}({name}, {1 << bit})")
+        spacing = 1 if self._nest.along_columns else self._teams
+        while done < team:
+            ways, shared = min(team // done, 16), writer.fresh("shared")
+            self._shared.append(f"__local {c_type} {shared}[{self._choice.group_size}];")
+            self._local_memory += (
+                self._choice.group_size * max(total.dtype.itemsize, 4) * (out.width if vector else 1)
+            )
+            out.line(f"{shared}[thread] = {name};")
+            out.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            first = f"thread - member / {done} % {ways} * {done * spacing}"
+            out.line(f"{name} = {shared}[{first}];")
+            for way in range(1, ways):
+                add(f"{shared}[{first} + {way * done * spacing}]")
+            done *= ways
+
+
+def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
+    """`work` is the number of elements of the group's index space."""
+    nest, busy = Nest(group), capabilities.compute_units * 512
+    streams = [
+        item
+        for item in (*(load.source for load in nest.loads), *(item.buffer for item in group.stores))
+        if item.role != "constant"
+    ]
+    widest = 8 if min(item.dtype.itemsize for item in streams) <= 2 else 4
+    largest = power_of_two_at_most(min(capabilities.max_work_group, 256))
+    alone = not group.columns and (
+        not nest.reductions
+        or (not nest.along_columns and (nest.terms <= 16 or (nest.windowed and work >= busy // 8)))
+    )
+    if alone or not nest.reductions:
+        span = nest.span(group.axes)
+        width = widest_dividing(span.length, widest)
+        fitting = max(min(width, 2), min(width, power_of_two_at_most(work * 4 / busy)))
+        unrolls = [1]
+        if nest.windowed and span.outer and all(map(is_unrolled, nest.reductions)):
+            stepped = span.outer[-1].extent
+            shared = [
+                size
+                for size in (4, 2, 7)
+                if is_multiple(stepped, size) or (not isinstance(stepped, int) and size < 7)
+            ]
+            shared = [size for size in shared if size * nest.terms <= 128]
+            unrolls = [*(size for size in shared if work >= size * width * busy), 1, *shared]
+        widths = (fitting, width, max(width // 2, 1))
+        return ranked(
+            [
+                Points(size, unroll, min(largest, threads))
+                for size in widths
+                for unroll in unrolls
+                for threads in (128, 256)
+            ]
+        )
+    rows = max(work // sizes.estimate(count(group.columns)), 1)
+    if nest.along_columns:
+        spans = [
+            nest.inner_span(axes)
+            for axes in (group.columns, *(item.args[1] for item in nest.reductions))
+            if axes
+        ]
+        width = min(widest_dividing(span.length, widest) for span in spans)
+        vectors = -(-nest.terms // width)
+        team = power_of_two_at_least(vectors / (4 if rows * vectors >= 4 * busy else 1))
+        team = min(team, _WARP) if vectors <= 4 * _WARP else team
+        sizes_of = [
+            (min(size, largest), min(max(size, 128), largest)) for size in (team, 2 * team, max(team // 2, 1))
+        ]
+    else:
+        width = widest_dividing(nest.span(nest.rows).length, widest)
+        team = power_of_two_at_most(min(busy * width / rows, nest.terms / 4))
+        sizes_of = [(min(size, largest // 4), largest) for size in (team, 2 * team, max(team // 2, 1))]
+    teams = [Teams(width, max(size, 1), threads) for size, threads in sizes_of]
+    per_thread = (
+        2
+        * len(nest.reductions)
+        * max(item.dtype.itemsize for item in nest.reductions)
+        * (1 if nest.along_columns else width)
+    )
+    limit = power_of_two_at_most(capabilities.local_memory / max(per_thread, 8 * len(nest.reductions)))
+    return ranked(
+        [replace(item, team=min(item.team, limit), group_size=min(item.group_size, limit)) for item in teams]
+    )

@@ -1,0 +1,133 @@
+{# Functions that kernels call, each written for one scalar type T and vector width N. #}
+
+{% macro horner(variable, coefficients) -%}
+{% for coefficient in coefficients[:-1] %}{{ coefficient }}f + {{ variable }} * ({% endfor %}{{ coefficients[-1] }}f{{ ")" * (coefficients | length - 1) }}
+{%- endmacro %}
+
+{# CPU runtimes call out for exp, or take it lane by lane. Within 2 ulp; results under 2e-38 are 0. #}
+{% macro exp(name, T, N, writer) %}
+float{{ N }} {{ name }}(float{{ N }} x) {
+    const float{{ N }} bounded = 89.0f < x ? (float{{ N }})89.0f : x;
+    const float{{ N }} shifted = bounded * 1.44269504f + 12583038.0f;  // its low bits are round(x / ln 2) + 126
+    const float{{ N }} halvings = shifted - 12583038.0f;
+    const float{{ N }} r = (bounded - halvings * 0.693359375f) + halvings * 2.12194440e-4f;
+    const float{{ N }} doubled = {{ horner("r", ["2.0", "2.0", "0.999984636", "0.333342290", "0.083780230", "0.016625048"]) }};
+    return x < -86.9f ? (float{{ N }})0.0f : doubled * as_float{{ N }}(as_uint{{ N }}(shifted) << 23);
+}
+{% endmacro %}
+
+{# Minimax ratios of polynomials, without branches. Some drivers' own tanh gives NaN for large arguments. #}
+{% macro odd_ratio(name, N, saturation, above, below) %}
+float{{ N }} {{ name }}(float{{ N }} x) {
+    const float{{ N }} square = x * x;
+    const float{{ N }} above = {{ horner("square", above) }};
+    const float{{ N }} below = {{ horner("square", below) }};
+    const float{{ N }} sign = as_float{{ N }}((as_uint{{ N }}(x) & 0x80000000u) | 0x3f800000u);
+    return square > {{ saturation * saturation }}f ? sign : x * above / below;
+}
+{% endmacro %}
+
+{% macro erf(name, T, N, writer) %}
+{{ odd_ratio(name, N, 3.75,
+    ["1.128379148", "1.896678579e-1", "5.266822193e-2", "3.738391263e-3", "2.850633646e-4", "2.066467200e-6"],
+    ["1.0", "5.014215440e-1", "1.138193877e-1", "1.491436715e-2", "1.157387421e-3", "3.827001916e-5"]) }}
+{% endmacro %}
+
+{% macro tanh(name, T, N, writer) %}
+{{ odd_ratio(name, N, 8.0,
+    ["1.0", "1.340687521e-1", "3.526401541e-3", "2.112238345e-5", "1.408247895e-8"],
+    ["1.0", "4.674019675e-1", "2.599389962e-2", "3.336270298e-4", "8.070638947e-7"]) }}
+{% endmacro %}
+
+{# A GPU's division may be 2.5 ulp off, which shows once the quotient is rounded to a whole number. #}
+{% macro divide_precisely(name, T, N, writer) %}
+float{{ N }} {{ name }}(float{{ N }} a, float{{ N }} b) {
+    const float{{ N }} rough = a / b, mended = rough + fma(-rough, b, a) / b;
+    return isfinite(mended) && rough != 0.0f ? mended : rough;
+}
+{% endmacro %}
+
+{# Dividing by 0, or the least number by -1, would stop the whole process on a CPU. #}
+{% macro div(name, T, N, writer) %}
+{{ T }}{{ N }} {{ name }}({{ T }}{{ N }} a, {{ T }}{{ N }} b) {
+    const {{ T }}{{ N }} zero = ({{ T }})0, one = ({{ T }})1;
+    {% if T[0] == "u" %}
+    return b == zero ? zero : a / (b == zero ? one : b);
+    {% else %}
+    return b == zero ? zero : b == -one ? zero - a : a / (b == zero || b == -one ? one : b);
+    {% endif %}
+}
+{% endmacro %}
+
+{% macro rem(name, T, N, writer) %}
+{{ T }}{{ N }} {{ name }}({{ T }}{{ N }} a, {{ T }}{{ N }} b) {
+    const {{ T }}{{ N }} zero = ({{ T }})0, one = ({{ T }})1;
+    return a % (b == zero{{ "" if T[0] == "u" else " || b == -one" }} ? one : b);
+}
+{% endmacro %}
+
+{% macro pow(name, T, N, writer) %}
+{{ T }}{{ N }} {{ name }}({{ T }}{{ N }} base, {{ T }}{{ N }} exponent) {
+    const {{ T }}{{ N }} zero = ({{ T }})0, one = ({{ T }})1;
+    {{ T }}{{ N }} result = exponent < zero && base != one && base != zero - one ? zero : one;
+    for (int bit = 0; bit < 8 * sizeof({{ T }}) - 1; ++bit) {
+        result *= (exponent & one) != zero ? base : one;
+        base *= base;
+        exponent >>= one;
+    }
+    return result;
+}
+{% endmacro %}
+
+{% macro round_to_float16(name, T, N, writer) %}
+float{{ N }} {{ name }}(float{{ N }} x) {
+    ushort{{ N }} bits;
+    vstore_half{{ N }}(x, 0, (half*)&bits);
+    return vload_half{{ N }}(0, (const half*)&bits);
+}
+{% endmacro %}
+
+{% macro round_to_bfloat16(name, T, N, writer) %}
+float{{ N }} {{ name }}(float{{ N }} x) {
+    const uint{{ N }} bits = as_uint{{ N }}(x);
+    return as_float{{ N }}((x != x ? (uint{{ N }})0x7fc00000u : bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u);
+}
+{% endmacro %}
+
+{# With PTX, neighbouring halves move as one word or vector of words. #}
+{% macro pack_halves(name, T, N, writer) %}
+uint {{ name }}(float low, float high) {
+    uint word;
+    {% if writer.capabilities.tensor_cores %}
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+    {% else %}
+    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }" : "=r"(word) : "f"(low), "f"(high));
+    {% endif %}
+    return word;
+}
+{% endmacro %}
+
+{% macro unpack_halves(name, T, N, writer) %}
+float2 {{ name }}(uint word) {
+    float low, high;
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(low), "=f"(high) : "r"(word));
+    return (float2)(low, high);
+}
+{% endmacro %}
+
+{% macro from_lane(name, T, N, writer) %}
+float {{ name }}(float x, int flipped_bits) {
+    float other;
+    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(other) : "f"(x), "r"(flipped_bits));
+    return other;
+}
+{% endmacro %}
+
+{# For a result that is rounded to half at once. #}
+{% macro rough_exp(name, T, N, writer) %}
+float {{ name }}(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+    return result;
+}
+{% endmacro %}

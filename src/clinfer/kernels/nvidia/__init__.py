@@ -1,0 +1,1 @@
+"""Kernels for tensor cores, through inline PTX."""

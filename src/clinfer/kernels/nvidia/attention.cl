@@ -1,0 +1,115 @@
+{% import "nvidia/ptx.cl" as ptx %}
+// A warp takes 16 queries of one head on the tensor cores, with a running softmax over tiles of {{ keys }} keys. The
+// scores never leave registers: two blocks of sums, rounded to half, are just what the next product reads.
+{% set depth_pitch = padded_depth * 2 + 16 %}
+{% set feature_pitch = padded_features * 2 + 16 %}
+{% set stage_bytes = keys * (depth_pitch + feature_pitch) %}
+{% set threads = rows * 2 %}
+{% macro fetch(name, target, count, first, limit, length, padded, pitch) %}
+#pragma unroll
+for (int part = thread; part < {{ count * padded // 8 }}; part += {{ threads }}) {
+    const int place = part / {{ padded // 8 }}, chunk = part % {{ padded // 8 }};
+    const int position = min({{ first }} + place, {{ size(limit - 1) }});
+    {{ holes.point(name, "position", "__global const half* source") }}
+    {{ ptx.copy("%s + place * %d + chunk * 16" % (target, pitch), "source + chunk * 8", none if length == padded else "chunk < %d" % (length // 8)) }}
+}
+{% endmacro %}
+{% macro fetch_tile(first, stage) %}
+{{ fetch("key", "tiles + (%s) * %d" % (stage, stage_bytes), keys, first, holes.keys, holes.depth, padded_depth, depth_pitch) }}
+{{ fetch("value", "tiles + (%s) * %d + %d" % (stage, stage_bytes, keys * depth_pitch), keys, first, holes.keys, holes.columns, padded_features, feature_pitch) }}
+{% endmacro %}
+__local uchar memory[{{ local_memory }}] __attribute__((aligned(16)));
+const uint query_tile = (uint)(size_t)memory, tiles = query_tile + {{ rows * depth_pitch }};
+const int thread = get_local_id(0), warp = thread / 32, lane = thread % 32;
+const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
+const int first_row = get_group_id(0) % {{ size(strips) }} * {{ rows }};
+const int own_row = first_row + warp * 16 + lane / 4;
+
+{{ fetch("query", "query_tile", rows, "first_row", holes.rows, holes.depth, padded_depth, depth_pitch) }}
+if ({{ size(holes.keys) }} > 0) {
+    {{ fetch_tile("0", "0") }}
+}
+{{ ptx.commit_copies() }}
+float mixed[{{ padded_features // 8 }}][4], greatest[2] = {-MAXFLOAT, -MAXFLOAT}, total[2] = {0.0f, 0.0f};
+#pragma unroll
+for (int n = 0; n < {{ padded_features // 2 }}; ++n) mixed[n / 4][n % 4] = 0.0f;
+
+for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys }}, stage ^= 1) {
+    {{ ptx.await_copies(0) }}
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (first_key + {{ keys }} < {{ size(holes.keys) }}) {
+        {{ fetch_tile("first_key + %d" % keys, "stage ^ 1") }}
+    }
+    {{ ptx.commit_copies() }}
+    if (first_row + warp * 16 >= {{ size(holes.rows) }}) continue;
+    const uint key_tile = tiles + stage * {{ stage_bytes }}, value_tile = key_tile + {{ keys * depth_pitch }};
+
+    float scores[{{ keys // 8 }}][4];
+    uint left[4], right[4];
+    #pragma unroll
+    for (int n = 0; n < {{ keys // 2 }}; ++n) scores[n / 4][n % 4] = 0.0f;
+    #pragma unroll
+    for (int depth = 0; depth < {{ padded_depth }}; depth += 16) {
+        {{ ptx.load_matrices("left", "query_tile + (warp * 16 + lane %% 16) * %d + depth * 2 + lane / 16 * 16" % depth_pitch) }}
+        #pragma unroll
+        for (int block = 0; block < {{ keys // 8 }}; block += 2) {
+            {{ ptx.load_matrices("right", "key_tile + (block * 8 + lane / 16 * 8 + lane %% 8) * %d + depth * 2 + lane / 8 %% 2 * 16" % depth_pitch) }}
+            {{ ptx.multiply("scores[block]", "left", "right[0]", "right[1]") }}
+            {{ ptx.multiply("scores[block + 1]", "left", "right[2]", "right[3]") }}
+        }
+    }
+
+    #pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+        const int row = min(own_row + lower * 8, {{ size(holes.rows - 1) }});
+        float top = greatest[lower], sum = 0.0f;
+        #pragma unroll
+        for (int n = 0; n < {{ keys // 4 }}; ++n) {
+            const int wanted = first_key + n / 2 * 8 + lane % 4 * 2 + n % 2;
+            const int position = {{ "wanted" if whole_tiles else "min(wanted, %s)" % size(holes.keys - 1) }};
+            float score = scores[n / 2][lower * 2 + n % 2];
+            {{ holes.score("row", "position", 1, "score") }}
+            scores[n / 2][lower * 2 + n % 2] = score = position == wanted ? score : -INFINITY;
+            top = fmax(top, score);
+        }
+        top = fmax(top, {{ helper("from_lane") }}(top, 1));
+        top = fmax(top, {{ helper("from_lane") }}(top, 2));
+        #pragma unroll
+        for (int n = 0; n < {{ keys // 4 }}; ++n) {
+            sum += scores[n / 2][lower * 2 + n % 2] = {{ helper("rough_exp") }}(scores[n / 2][lower * 2 + n % 2] - top);
+        }
+        const float fade = {{ helper("rough_exp") }}(greatest[lower] - top);
+        greatest[lower] = top;
+        total[lower] = total[lower] * fade + sum;
+        #pragma unroll
+        for (int n = 0; n < {{ padded_features // 4 }}; ++n) mixed[n / 2][lower * 2 + n % 2] *= fade;
+    }
+
+    #pragma unroll
+    for (int block = 0; block < {{ keys // 8 }}; block += 2) {
+        #pragma unroll
+        for (int n = 0; n < 4; ++n) left[n] = {{ helper("pack_halves") }}(scores[block + n / 2][n % 2 * 2], scores[block + n / 2][n % 2 * 2 + 1]);
+        #pragma unroll
+        for (int feature = 0; feature < {{ padded_features // 8 }}; feature += 2) {
+            {{ ptx.load_matrices("right", "value_tile + (block * 8 + lane %% 16) * %d + (feature + lane / 16) * 16" % feature_pitch, true) }}
+            {{ ptx.multiply("mixed[feature]", "left", "right[0]", "right[1]") }}
+            {{ ptx.multiply("mixed[feature + 1]", "left", "right[2]", "right[3]") }}
+        }
+    }
+}
+
+const int column = lane % 4 * 2;
+{% for lower in range(2) %}
+{
+    const int row = own_row + {{ lower * 8 }};
+    float sum = total[{{ lower }}] + {{ helper("from_lane") }}(total[{{ lower }}], 1);
+    sum += {{ helper("from_lane") }}(sum, 2);
+    const float scale = sum == 0.0f ? {{ holes.empty_row_scale }} : 1.0f / sum;
+    {% for run in runs %}
+    const float2 {{ run }} = (float2)(mixed[{{ loop.index0 }}][{{ lower * 2 }}], mixed[{{ loop.index0 }}][{{ lower * 2 + 1 }}]) * scale;
+    {% endfor %}
+    if (row < {{ size(holes.rows) }}) {
+        {{ holes.finish_runs("row", "column", runs, 2, 8, holes.columns) }}
+    }
+}
+{% endfor %}

@@ -1,0 +1,51 @@
+{# The PTX instructions that the tensor-core kernels use. Local memory is addressed by 32-bit offsets. #}
+
+{# Copy 16 bytes to local memory in the background, or write zeros there and read nothing. #}
+{% macro copy(target, source, wanted=none, reused=false) -%}
+{% if wanted is none or wanted == "1" -%}
+asm volatile("cp.async.{{ 'ca' if reused else 'cg' }}.shared.global [%0], [%1], 16;" :: "r"({{ target }}), "l"({{ source }}) : "memory");
+{%- else -%}
+asm volatile("cp.async.{{ 'ca' if reused else 'cg' }}.shared.global [%0], [%1], 16, %2;" :: "r"({{ target }}), "l"({{ source }}), "r"({{ wanted }} ? 16 : 0) : "memory");
+{%- endif %}
+{%- endmacro %}
+
+{% macro commit_copies() -%}
+asm volatile("cp.async.commit_group;" ::: "memory");
+{%- endmacro %}
+
+{% macro await_copies(pending) -%}
+asm volatile("cp.async.wait_group {{ pending }};" ::: "memory");
+{%- endmacro %}
+
+{# Four 8 x 8 matrices of halves. Each lane gives the address of one of their rows. #}
+{% macro load_matrices(words, address, transposed=false) -%}
+asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ '.trans' if transposed }}.shared.b16 {%0, %1, %2, %3}, [%4];" : {% for n in range(4) %}"=r"({{ words }}[{{ n }}]){{ ", " if not loop.last }}{% endfor %} : "r"({{ address }}) : "memory");
+{%- endmacro %}
+
+{# 16 x 8 sums. Lane l holds columns 2 (l % 4) and the next, of rows l / 4 and 8 below. #}
+{% macro multiply(sums, left, right_low, right_high) -%}
+asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : {% for n in range(4) %}"+f"({{ sums }}[{{ n }}]){{ ", " if not loop.last }}{% endfor %} : {% for n in range(4) %}"r"({{ left }}[{{ n }}]), {% endfor %}"r"({{ right_low }}), "r"({{ right_high }}));
+{%- endmacro %}
+
+{# What follows assembles only for sm_90a, so it stays a comment until the program is loaded again. #}
+{% macro sums_of(sums, blocks) -%}
+{% for n in range(4 * blocks) %}"+f"({{ sums }}[{{ n // 4 }}][{{ n % 4 }}]){{ ", " if not loop.last }}{% endfor %}
+{%- endmacro %}
+
+{# 64 x 8 blocks sums, by four warps, from tiles in local memory with 128-byte swizzled rows. #}
+{% macro warpgroup_multiply(sums, blocks, left, right) -%}
+asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}k16.f32.f16.f16 { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks }}, %{{ 4 * blocks + 1 }}, 1, 1, 1, 0, 0;" : {{ sums_of(sums, blocks) }} : "l"({{ left }}), "l"({{ right }}) : "memory");
+{%- endmacro %}
+
+{% macro tile_descriptor(address) -%}
+(ulong)((({{ address }}) & 0x3FFFF) >> 4) | 1ul << 16 | 64ul << 32 | 1ul << 62
+{%- endmacro %}
+
+{% macro late(instruction) -%}
+asm volatile("//LATE {{ instruction }};" ::: "memory");
+{%- endmacro %}
+
+{# Keeps the compiler from using sums before this point. #}
+{% macro hold(sums, blocks) -%}
+asm volatile("" : {{ sums_of(sums, blocks) }} :: "memory");
+{%- endmacro %}

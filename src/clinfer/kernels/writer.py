@@ -1,0 +1,190 @@
+"""Gathers what a kernel uses while its body is written, then puts the signature and helpers around it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from clinfer.device.capabilities import Capabilities
+from clinfer.errors import UnsupportedError
+from clinfer.ir import sizes
+from clinfer.ir.dtypes import BOOL, FLOAT64, is_raw
+from clinfer.ir.sizes import Size
+from clinfer.schedule.groups import Buffer
+
+_C_TYPES = {
+    "float32": "float", "float64": "double", "float16": "half", "bfloat16": "ushort", "bool": "uchar",
+    "int8": "char", "int16": "short", "int32": "int", "int64": "long",
+    "uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong",
+}  # fmt: skip
+
+
+@dataclass
+class Tables:
+    """What the kernels of one plan share: the slots of the sizes buffer, and the nodes that can fail."""
+
+    sizes: dict[Size, int] = field(default_factory=dict)
+    nodes: dict[str, int] = field(default_factory=dict)  # numbered from 1
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its arguments are its buffers, then the sizes, then the status word and the run's slot in it."""
+
+    name: str
+    source: str
+    buffers: tuple[Buffer, ...]
+    reads_sizes: bool
+    reports: bool
+    work_groups: Size
+    work_group_size: int
+    local_memory: int = 0
+    exact_architecture: bool = False
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+
+
+def indented(text: str) -> str:
+    lines, depth = [], 0
+    for line in (line.strip() for line in text.splitlines()):
+        code = line.split("//")[0] if '"' not in line else ""
+        if line or (lines and lines[-1] and not lines[-1].endswith("{")):
+            lines.append("    " * (depth - code.startswith("}")) * bool(line) + line)
+        depth += code.count("{") - code.count("}")
+    return "\n".join(lines).rstrip() + "\n"
+
+
+class KernelWriter:
+    def __init__(self, capabilities: Capabilities, tables: Tables, buffers: Iterable[Buffer] = ()) -> None:
+        """`buffers` decide the width of indices."""
+        self.capabilities = capabilities
+        huge = any(isinstance(item.size, int) and item.size > sizes.LARGEST - (1 << 20) for item in buffers)
+        if huge and not capabilities.has_int64:
+            raise UnsupportedError("A tensor has over 2^31 elements, and this device has no 64-bit integers.")
+        self.index_type = "long" if huge else "int"
+        self._tables = tables
+        self._buffers: dict[Buffer, str] = {}
+        self._written: set[Buffer] = set()
+        self._sizes: dict[Size, str] = {}
+        self._helpers: dict[str, str] = {}
+        self._reports = False
+        self._doubles = False
+        self._names = 0
+
+    def fresh(self, prefix: str) -> str:
+        self._names += 1
+        return f"{prefix}{self._names}"
+
+    def stored_type(self, dtype: np.dtype) -> str:
+        if is_raw(dtype):
+            return "uchar"
+        if dtype.name not in _C_TYPES or (dtype == FLOAT64 and not self.capabilities.has_double):
+            raise UnsupportedError(f"This device can't compute in {dtype}. Export the model in float32.")
+        self._doubles |= dtype == FLOAT64
+        name = _C_TYPES[dtype.name]
+        return name if self.capabilities.has_int64 else name.replace("long", "int")
+
+    def computed_type(self, dtype: np.dtype, width: int = 1) -> str:
+        """A condition is an int: 0 or 1 alone, and 0 or -1 in a vector."""
+        return ("int" if dtype == BOOL else self.stored_type(dtype)) + (str(width) if width > 1 else "")
+
+    def buffer(self, buffer: Buffer, *, written: bool = False) -> str:
+        if written:
+            self._written.add(buffer)
+        if buffer not in self._buffers:
+            kind = "out" if written else "weights" if buffer.role == "constant" else "in"
+            self._buffers[buffer] = f"{kind}{len(self._buffers)}"
+        return self._buffers[buffer]
+
+    def size(self, size: Size) -> str:
+        """A size that no loop variable enters. The host works out those that are open."""
+        if isinstance(size, int):
+            return str(size)
+        return self._sizes.setdefault(size, f"size{len(self._sizes)}")
+
+    def report(self, node: str) -> str:
+        """The statement that fails the run in the name of a node."""
+        self._reports = True
+        return (
+            f"atomic_max(status + run, {self._tables.nodes.setdefault(node, len(self._tables.nodes) + 1)});"
+        )
+
+    def helper(self, function: str, scalar: str = "float", width: int = 1) -> str:
+        """Include a function of helpers.cl for one type, and give its name."""
+        vector = str(width) if width > 1 else ""
+        name = f"{function}_{scalar}{vector}"
+        if name not in self._helpers:
+            macro = getattr(_templates().get_template("helpers.cl").module, function)
+            self._helpers[name] = str(macro(name, scalar, vector, self))
+        return name
+
+    def render(self, template: str, **names: Any) -> str:
+        given = {
+            "size": self.size,
+            "helper": self.helper,
+            "index": self.index_type,
+            "device": self.capabilities,
+        }
+        return _templates().get_template(template).render(given | names)
+
+    def finish(
+        self,
+        name: str,
+        body: str,
+        work_groups: Size,
+        work_group_size: int,
+        *,
+        preamble: str = "",
+        local_memory: int = 0,
+        exact_architecture: bool = False,
+    ) -> Kernel:
+        """A comment that opens the body goes above the kernel."""
+        lines = body.strip().splitlines()
+        summary = next((number for number, line in enumerate(lines) if not line.startswith("//")), 0)
+        parameters = [
+            f"__global {'' if buffer in self._written else 'const '}{self.stored_type(buffer.dtype)}* restrict {label}"
+            for buffer, label in self._buffers.items()
+        ]
+        parameters += ["__global const int* restrict sizes"] * bool(self._sizes)
+        parameters += ["__global int* status", "int run"] * self._reports
+        slots = self._tables.sizes
+        # Without the hint, Intel's CPU compiler also vectorises across work-items, slowly and to no gain.
+        hint = "__attribute__((vec_type_hint(float16))) " * (self.capabilities.family == "cpu")
+        text = [
+            "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * self._doubles,
+            *self._helpers.values(),
+            preamble,
+            *lines[:summary],
+            f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))",
+            f"void {name}({', '.join(parameters)}) {{",
+            *(
+                f"const int {label} = sizes[{slots.setdefault(size, len(slots))}];"
+                for size, label in self._sizes.items()
+            ),
+            *lines[summary:],
+            "}",
+        ]
+        return Kernel(
+            name,
+            indented("\n".join(text)),
+            tuple(self._buffers),
+            bool(self._sizes),
+            self._reports,
+            work_groups,
+            work_group_size,
+            local_memory,
+            exact_architecture,
+        )

@@ -1,0 +1,107 @@
+"""A model's plans, from the disk cache or else from the compiler, which only a miss imports."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from clinfer.device import cache
+from clinfer.device.capabilities import Capabilities
+from clinfer.device.discovery import Device
+from clinfer.runtime import serialisation
+from clinfer.runtime.description import Description
+from clinfer.runtime.plan import Compiled, Needs
+from clinfer.runtime.signature import Signature
+from clinfer.sources import ModelSource, weights_match
+from clinfer.tuning import results
+
+if TYPE_CHECKING:
+    import onnx_ir
+
+_COMPILER = ("compiler", "graph", "ir", "kernels", "ops", "runtime", "schedule", "tuning")
+
+
+@functools.cache
+def compiler_digest() -> str:
+    """Plans depend on the code that made them, which a version number doesn't pin down in a checkout."""
+    root, digest = Path(__file__).parent, hashlib.sha256()
+    for path in sorted(
+        path for folder in _COMPILER for path in (root / folder).rglob("*") if path.suffix in (".py", ".cl")
+    ):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    half: bool
+    fallback: bool
+    fuse: bool = True
+    outputs: tuple[str, ...] | None = None  # other values of the graph to compute, for `verify`
+
+
+class Plans:
+    def __init__(self, source: ModelSource, device: Device, recipe: Recipe) -> None:
+        self.source, self._recipe = source, recipe
+        self._tuned = results.load(device)
+        self._model: onnx_ir.Model | None = None
+        self._digest = source.digest()
+        self.description = self._describe()
+
+    def get(self, signature: Signature, capabilities: Capabilities) -> Compiled | Needs:
+        key = self.key(signature, capabilities)
+        found = _read(key)
+        if found is None:
+            from clinfer.compiler.pipeline import compile_model
+            from clinfer.compiler.planner import Options
+
+            recipe = self._recipe
+            options = Options(capabilities, recipe.half, recipe.fuse, self._tuned)
+            found = compile_model(
+                self.model(), signature, options, fallback=recipe.fallback, outputs=recipe.outputs
+            )
+            cache.write("plans", key, serialisation.encode(found))
+        return found
+
+    def key(self, signature: Signature, capabilities: Capabilities) -> str:
+        parts = (self.description.external_weights, self._tuned)
+        return cache.cache_key(
+            compiler_digest(),
+            self._digest,
+            repr((signature, capabilities, self._recipe)),
+            *(json.dumps(part, sort_keys=True) for part in parts),
+        )
+
+    def check(self, signature: Signature) -> None:
+        """Raise the model's own complaint about these sizes, if it has one. Nothing is built."""
+        from clinfer.compiler.pipeline import check_sizes
+
+        check_sizes(self.model(), signature, fallback=self._recipe.fallback)
+
+    def model(self) -> "onnx_ir.Model":
+        if self._model is None:
+            from clinfer.graph import load_model
+
+            self._model = load_model(self.source)
+        return self._model
+
+    def forget_model(self) -> None:
+        """Its weights are as large as the packed ones, and are read again if another plan is ever needed."""
+        self._model = None
+
+    def _describe(self) -> Description:
+        key = cache.cache_key(compiler_digest(), self._digest)
+        description = _read(key)
+        if description is None or not weights_match(self.source, description.external_weights):
+            from clinfer.compiler.describe import describe
+
+            description = describe(self.source, self.model())
+            cache.write("plans", key, serialisation.encode(description))
+        return description
+
+
+def _read(key: str) -> Any:
+    data = cache.read("plans", key)
+    return None if data is None else serialisation.decode(data)

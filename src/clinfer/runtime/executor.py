@@ -1,0 +1,318 @@
+"""Runs one plan. New sizes cost some arithmetic; a repeat only binds its inputs and outputs, and launches."""
+
+import ctypes
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from clinfer.device import api
+from clinfer.device.array import DeviceArray
+from clinfer.device.launch import LaunchTable
+from clinfer.device.memory import Allocation
+from clinfer.device.transfer import Link
+from clinfer.errors import ClinferError
+from clinfer.runtime.faults import Faults
+from clinfer.runtime.plan import (
+    Array,
+    HostStep,
+    Launch,
+    Place,
+    Plan,
+    Read,
+    Segment,
+    dtype_named,
+    evaluate_formulas,
+)
+
+_LARGEST = 2**31 - 1
+_MOST_ELEMENTS = _LARGEST - (1 << 20)  # of a tensor whose size is open: its kernels index in 32 bits
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
+
+
+class WrongSizes(ClinferError):
+    """The plan assumed something of the inputs' sizes that doesn't hold. Another plan may serve."""
+
+
+class WorkGroupTooLarge(Exception):
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+
+@dataclass
+class Shared:
+    """What a plan and the plans nested in it have in common."""
+
+    link: Link
+    faults: Faults
+    programs: Sequence[cl.Program]
+    constants: Sequence[Allocation]
+    launches: int = 0
+    word: ctypes.c_int = field(default_factory=ctypes.c_int)  # the current run's status word
+    watcher: Callable[["Executor", "Bound | HostStep | Read", Callable[[], Any]], Any] | None = None
+
+
+@dataclass(eq=False)
+class Bound:
+    """A segment with its kernels, and the sizes that they are set up for."""
+
+    segment: Segment
+    table: LaunchTable
+    kernels: list[cl.Kernel]
+    template: np.ndarray  # each launch's kernel, slot of work-items, and work-group
+    shared_arguments: list[tuple[int, int, int]]  # kernel, position, shared buffer
+    status_arguments: list[tuple[int, int]]
+    given: list[int] | None = None
+    active: list[int] = field(default_factory=list)
+    created: list[tuple[int, tuple[int, ...], np.dtype]] = field(default_factory=list)
+
+
+class Executor:
+    """The caller holds the context's lock."""
+
+    def __init__(self, plan: Plan, shared: Shared) -> None:
+        self.plan, self._shared, self._link = plan, shared, shared.link
+        self.values = [0] * len(plan.formulas)
+        self._given = {slot for slot, formula in enumerate(plan.formulas) if formula[0] == "given"}
+        self._sizes = (
+            self._link.memory.allocate(4 * len(plan.kernel_sizes), "The sizes") if plan.kernel_sizes else None
+        )
+        self._scratch: dict[Place, Allocation] = {}
+        self._users: dict[Place, list[tuple[int, int]]] = defaultdict(list)
+        self.segments = [self._load(segment) for segment in plan.segments]
+        self._steps = {id(step): self._open(step) for step in plan.between if isinstance(step, HostStep)}
+        self._last_shapes: list[Any] | None = None
+        self._input_sizes: list[int] = []
+        self._link.memory.expect_arrays(len(plan.inputs) + len(plan.outputs))
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        """DeviceArrays in and out, and Python objects for what stays on the host."""
+        plan, watcher = self.plan, self._shared.watcher
+        shapes = [getattr(item, "shape", None) for item in inputs]
+        if shapes != self._last_shapes:
+            self._last_shapes = None
+            self._input_sizes = self._take_sizes(plan.inputs, inputs, [])
+            self._last_shapes = shapes
+        arrays = {array.place.number: item for array, item in zip(plan.inputs, inputs, strict=True)}
+        given = self._input_sizes
+        for number, bound in enumerate(self.segments):
+            if number:
+                step = plan.between[number - 1]
+                given = (
+                    watcher(self, step, lambda: self._step(step, arrays, given))
+                    if watcher
+                    else self._step(step, arrays, given)
+                )  # noqa: B023
+            if given != bound.given:
+                self._bind(number, given)
+            self._attach(bound, arrays)
+            if watcher:
+                watcher(self, bound, bound.table.replay)
+            else:
+                bound.table.replay()
+            self._shared.launches += bound.table.count
+        return [arrays[array.place.number] for array in plan.outputs]
+
+    def _load(self, segment: Segment) -> Bound:
+        link, launches = self._link, segment.launches
+        kernels = [self._kernel(launch) for launch in launches]
+        template = [
+            (kernel.int_ptr, item.work_items, item.work_group)
+            for kernel, item in zip(kernels, launches, strict=True)
+        ]
+        table = LaunchTable(link.context, link.memory.capabilities, len(launches))
+        bound = Bound(segment, table, kernels, np.array(template, np.uintp).reshape(-1, 3), [], [])
+        for (handle, _, _), launch in zip(template, launches, strict=True):
+            for position, place in enumerate(launch.arguments):
+                if place.kind == "constant":
+                    _set_buffer(handle, position, self._shared.constants[place.number])
+                elif place.kind == "shared":
+                    bound.shared_arguments.append((handle, position, place.number))
+                else:
+                    self._users[place].append((handle, position))
+            position = len(launch.arguments)
+            if launch.reads_sizes and self._sizes:
+                _set_buffer(handle, position, self._sizes)
+            if launch.reports:
+                _set_buffer(handle, position + launch.reads_sizes, self._shared.faults.words)
+                bound.status_arguments.append((handle, position + launch.reads_sizes + 1))
+        return bound
+
+    def _kernel(self, launch: Launch) -> cl.Kernel:
+        kernel = cl.Kernel(self._shared.programs[launch.source], launch.name)
+        limit = kernel.get_work_group_info(
+            cl.kernel_work_group_info.WORK_GROUP_SIZE, self._link.context.handle
+        )
+        if limit < launch.work_group:
+            raise WorkGroupTooLarge(limit)
+        return kernel
+
+    def _open(self, step: HostStep) -> Callable[[list[Any], Any], list[Any]]:
+        from clinfer.runtime.steps import open_step
+
+        def opened(option: Any) -> Any:
+            if isinstance(option, list | tuple):
+                return [*map(opened, option)]
+            return Executor(option, self._shared) if isinstance(option, Plan) else option
+
+        return open_step(step.kind, {name: opened(option) for name, option in step.options.items()})
+
+    def _take_sizes(self, declared: Sequence[Array], arrays: Sequence[Any], given: list[int]) -> list[int]:
+        """Add the open sizes of these arrays to `given`, which alternates slots and values."""
+        found = dict(zip(given[::2], given[1::2], strict=True))
+        for array, item in zip(declared, arrays, strict=True):
+            if array.dtype == "object":
+                continue
+            if len(item.shape) != len(array.shape) or item.dtype != dtype_named(array.dtype):
+                raise ClinferError(
+                    f"A value of {item.dtype}{list(item.shape)} arrived where the model implies {array.dtype} of rank {len(array.shape)}."
+                )
+            for slot, size in zip(array.shape, item.shape, strict=True):
+                expected = found.setdefault(slot, size) if slot in self._given else self._known(slot)
+                if expected != size:
+                    raise WrongSizes(
+                        f"A value has the shape {list(item.shape)}, with {size} where the model implies {expected}."
+                    )
+        return [number for pair in found.items() for number in pair]
+
+    def _known(self, slot: int) -> int:
+        evaluate_formulas(self.plan.formulas, self.values, slot, slot + 1)
+        return self.values[slot]
+
+    def _step(self, step: Read | HostStep, arrays: dict[int, Any], given: list[int]) -> list[int]:
+        if isinstance(step, Read):
+            numbers = (
+                self._link.download([arrays[step.array.place.number]])[0]
+                .reshape(-1)
+                .clip(-_LARGEST, _LARGEST)
+                .tolist()
+            )
+            if min(numbers) < step.least:
+                raise ClinferError(
+                    f"Node {step.node!r} gave {numbers} for sizes, which can't be under {step.least}."
+                )
+            return [*given, *(number for pair in zip(step.slots, numbers, strict=True) for number in pair)]
+        inputs = [self._array(array, arrays) for array in step.inputs]
+        try:
+            results = self._steps[id(step)](inputs, _Host(self._link))
+            given = self._take_sizes(step.results, results, given)
+        except WrongSizes as error:
+            raise ClinferError(f"In node {', '.join(map(repr, step.nodes))}: {error}") from None
+        arrays.update((array.place.number, item) for array, item in zip(step.results, results, strict=True))
+        return given
+
+    def _array(self, array: Array, arrays: dict[int, Any]) -> Any:
+        if array.place.kind == "shared":
+            return arrays[array.place.number]
+        shape, constant = tuple(map(self._known, array.shape)), self._shared.constants[array.place.number]
+        return DeviceArray(self._link, constant, shape, dtype_named(array.dtype), pooled=False)
+
+    def _bind(self, number: int, given: list[int]) -> None:
+        plan, values, bound = self.plan, self.values, self.segments[number]
+        segment, earlier = bound.segment, plan.segments[number - 1] if number else None
+        for later in self.segments[number:]:
+            later.given = None
+        for slot, value in zip(given[::2], given[1::2], strict=True):
+            values[slot] = value
+        evaluate_formulas(plan.formulas, values, earlier.formulas_end if earlier else 0, segment.formulas_end)
+        for guard in segment.guards:
+            if values[guard.margin] < 0 or (guard.exact and values[guard.margin]):
+                message = f"Node {guard.node!r} can't take these sizes: {guard.reason}."
+                raise ClinferError(message) if number else WrongSizes(message)
+        self._reserve(segment)
+        first = earlier.kernel_sizes_end if earlier else 0
+        if self._sizes and segment.kernel_sizes_end > first:
+            read = [
+                min(max(values[slot], -_LARGEST), _LARGEST)
+                for slot in plan.kernel_sizes[first : segment.kernel_sizes_end]
+            ]
+            self._link.write_later(self._sizes, np.array(read, np.int32), 4 * first)
+        rows = bound.template.copy()
+        rows[:, 1] = [max(values[launch.work_items], 0) for launch in segment.launches]
+        bound.active = rows[:, 1].nonzero()[0].tolist()
+        bound.table.fill(rows[bound.active])
+        created = [
+            (item.place.number, tuple(values[slot] for slot in item.shape), dtype_named(item.dtype))
+            for item in segment.created
+        ]
+        bound.created = sorted(
+            created, key=lambda item: -math.prod(item[1]) * item[2].itemsize
+        )  # best for the pool
+        bound.given = given
+
+    def _reserve(self, segment: Segment) -> None:
+        wanted: dict[Place, int] = {}
+        for need in segment.needs:
+            elements = self.values[need.elements]
+            if elements < 0:
+                raise WrongSizes(
+                    "These inputs are too small for the model: a tensor would have a negative size."
+                )
+            if elements > _MOST_ELEMENTS and self.plan.formulas[need.elements] != ["sum", [elements]]:
+                raise WrongSizes(
+                    f"A tensor would have {elements:,} elements, and one whose size is open may have {_MOST_ELEMENTS:,}."
+                )
+            if need.place.kind != "shared":
+                wanted[need.place] = max(wanted.get(need.place, 0), elements * need.item_size)
+        growing = {
+            place: size
+            for place, size in wanted.items()
+            if place not in self._scratch or self._scratch[place].nbytes < size
+        }
+        if not growing:
+            return
+        memory = self._link.memory
+        self._link.expects_long_wait = True
+        for other in self.segments:  # should an allocation fail, each must look at its buffers again
+            other.given = (
+                other.given
+                if other.segment is not segment
+                and not growing.keys() & {need.place for need in other.segment.needs}
+                else None
+            )
+        for place in growing:
+            self._scratch.pop(place, None)
+        memory.require(sum(growing.values()), max(growing.values()), "This run")
+        for place, size in growing.items():
+            zeros = np.zeros(max(size, 4), np.uint8) if place.kind == "counters" else None
+            allocation = self._scratch[place] = memory.allocate(
+                size if zeros is None else zeros.size, "This run", zeros
+            )
+            for handle, position in self._users[place]:
+                _set_buffer(handle, position, allocation)
+
+    def release_scratch(self) -> None:
+        self._scratch.clear()
+        for bound in self.segments:
+            bound.given = None
+
+    def _attach(self, bound: Bound, arrays: dict[int, Any]) -> None:
+        for number, shape, dtype in bound.created:
+            arrays[number] = self._link.empty(shape, dtype, "An output")
+        for handle, position, number in bound.shared_arguments:
+            if status := api.set_argument(handle, position, _POINTER, arrays[number]._allocation.argument):
+                api.check(status, "binding an input or output")
+        for handle, position in bound.status_arguments:
+            api.set_argument(handle, position, 4, ctypes.byref(self._shared.word))
+
+
+def _set_buffer(kernel: int, position: int, allocation: Allocation) -> None:
+    api.check(api.set_argument(kernel, position, _POINTER, allocation.argument), "binding a buffer")
+
+
+class _Host:
+    """What a host step may do with the device."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.upload, self.copy = link.upload, link.copy
+
+    def download(self, array: DeviceArray) -> np.ndarray:
+        return self._link.download([array])[0]
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> DeviceArray:
+        return self._link.empty(shape, np.dtype(dtype))

@@ -1,0 +1,96 @@
+"""Checks what a caller feeds a model. Nothing is cast."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from clinfer.device.array import DeviceArray
+from clinfer.device.transfer import Link
+from clinfer.errors import ClinferError
+from clinfer.runtime.description import Port
+from clinfer.runtime.plan import dtype_named
+from clinfer.runtime.signature import fits
+
+
+def as_array(item: Any, what: str, link: Link, dtype: np.dtype | None = None) -> np.ndarray | DeviceArray:
+    """Nested lists have no type of their own, so they take `dtype` if their numbers are of its kind."""
+    if isinstance(item, DeviceArray):
+        if item._link.context is not link.context:
+            raise ClinferError(f"{what} is on another device. Bring it over with to_device(array.numpy()).")
+        return item
+    if type(item).__module__ == "pyopencl.array":
+        return link.adopt(item)
+    try:
+        if (
+            not isinstance(item, np.ndarray | np.generic)
+            and hasattr(item, "__dlpack__")
+            and not hasattr(item, "__array__")
+        ):
+            return np.from_dlpack(item)
+        array = np.asarray(item)
+        if (
+            isinstance(item, list | tuple | int | float)
+            and dtype is not None
+            and np.can_cast(array.dtype, dtype, "same_kind")
+        ):
+            array = np.asarray(item, dtype)
+    except (TypeError, ValueError, RuntimeError, BufferError, OverflowError) as error:
+        raise ClinferError(f"{what} can't be read as an array: {error}") from error
+    if array.dtype.kind in "OSU":
+        raise ClinferError(f"{what} must be an array of numbers, not {type(item).__name__} of {array.dtype}.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+class InputChecker:
+    def __init__(self, ports: Sequence[Port], link: Link) -> None:
+        self._ports = [(port, dtype_named(port.dtype)) for port in ports]
+        self._link = link
+        self._accepted: list[tuple[int, ...] | None] = [None] * len(ports)
+
+    def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """The inputs in the model's order."""
+        if type(feeds) is not dict or len(feeds) != len(self._ports):
+            self._check_names(feeds)
+        inputs = []
+        for number, (port, dtype) in enumerate(self._ports):
+            item = feeds.get(port.name)
+            if item is None:
+                self._check_names(feeds)
+            if port.dtype != "object":
+                if type(item) is not np.ndarray or not item.dtype.isnative:
+                    item = as_array(item, f"Input {port.name!r}", self._link, dtype)
+                if item.dtype != dtype:
+                    raise ClinferError(
+                        f"Input {port.name!r} is {item.dtype}, but the model takes {dtype}. Convert it with .astype('{dtype}')."
+                    )
+                if item.shape != self._accepted[number]:
+                    _check_shape(port, item.shape)
+                    self._accepted[number] = item.shape
+            inputs.append(item)
+        return inputs
+
+    def _check_names(self, feeds: Mapping[str, Any]) -> None:
+        names = [port.name for port, _ in self._ports]
+        if not isinstance(feeds, Mapping):
+            raise ClinferError(
+                f"Give the inputs as a dict with the keys {names}, not as {type(feeds).__name__}."
+            )
+        for name in feeds:
+            if name not in names:
+                raise ClinferError(f"The model has no input named {name!r}. Its inputs are {names}.")
+        for port, _ in self._ports:
+            if feeds.get(port.name) is None and not port.type.startswith("optional"):
+                raise ClinferError(f"Input {port.name!r} is missing. The model's inputs are {names}.")
+
+
+def _check_shape(port: Port, shape: tuple[int, ...]) -> None:
+    if port.shape is not None and not fits(shape, port.shape):
+        problem = (
+            f"rank {len(shape)} (shape {list(shape)})"
+            if len(shape) != len(port.shape)
+            else f"the shape {list(shape)}"
+        )
+        raise ClinferError(
+            f"Input {port.name!r} has {problem}, but the model takes rank {len(port.shape)}, {list(port.shape)}."
+        )

@@ -1,0 +1,122 @@
+"""Finds attention spelled out as a product, a softmax and a product, whatever views and masks lie between."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from clinfer.ir import sizes
+from clinfer.ir.arithmetic import REDUCTIONS
+from clinfer.ir.rewriting import Rewriter, loads_in, substitute, walk
+from clinfer.ir.sizes import Atom
+from clinfer.ir.tensor import Attention, Contract, Map, Tensor, in_order
+from clinfer.ir.values import Value
+from clinfer.schedule.groups import DOT
+from clinfer.schedule.target import Target
+from clinfer.schedule.views import is_view, through_views
+
+_LONGEST_CHAIN = 32  # tensors between the two products
+
+
+def find_attention(outputs: Sequence[Tensor], target: Target) -> None:
+    tensors = in_order(outputs)
+    # How many steps each tensor lies after the nearest product of two activations.
+    distance: dict[Tensor, int] = {}
+    for tensor in tensors:
+        product = tensor.definition
+        if isinstance(product, Contract):
+            found = _match(product, distance) if product.left.source in distance else None
+            if found is not None and target.fuses_attention(
+                int(found[0].depth.extent), int(tensor.shape[-1])
+            ):
+                tensor.define(found[0])
+                tensor.nodes = (*found[1], *tensor.nodes)
+            elif not any(source.is_constant for source in tensor.sources):
+                distance[tensor] = 0
+        elif isinstance(product, Map):
+            nearest = min(
+                (distance.get(source, _LONGEST_CHAIN) for source in tensor.sources), default=_LONGEST_CHAIN
+            )
+            if nearest < _LONGEST_CHAIN:
+                distance[tensor] = nearest + 1
+
+
+def _reduces(tensor: Tensor) -> bool:
+    definition = tensor.definition
+    return isinstance(definition, Map) and any(part.op in REDUCTIONS for part in walk(definition.body))
+
+
+class _Expander:
+    """Spells a value out down to the first product, the reductions, and tensors that don't depend on them."""
+
+    def __init__(self, distance: dict[Tensor, int]) -> None:
+        self._distance = distance
+        self.passed: Counter[Tensor] = Counter()
+        self.expand = Rewriter(replace=self._replace)
+
+    def _replace(self, value: Value) -> Value:
+        if value.op != "load" or value.source not in self._distance or value.mask:
+            return value
+        self.passed[value.source] += 1
+        if isinstance(value.source.definition, Contract) or _reduces(value.source):
+            return value
+        return self.expand(value.source.inlined(value.index))
+
+    def term_of(self, load: Value, reduction: str, over: Atom) -> Value | None:
+        """What is reduced, if this loads such a reduction over the keys."""
+        if load.op != "load" or not _reduces(load.source) or over in load.axes:
+            return None
+        whole = load.source.inlined(load.index)
+        if whole.op != reduction or [axis.extent for axis in whole.args[1]] != [over.extent]:
+            return None
+        return self.expand(substitute(whole.args[0], {whole.args[1][0]: over.expr}))
+
+
+def _match(second: Contract, distance: dict[Tensor, int]) -> tuple[Attention, tuple[str, ...]] | None:
+    if len(second.inner) != 1 or len(second.axes) < 2 or not second.bias.is_number(0):
+        return None
+    keys, (row, feature) = second.inner[0], second.axes[-2:]
+    expander = _Expander(distance)
+    weights = _without_rounding(expander.expand(second.left))
+    guarded = weights.op == "where" and weights.args[0] is weights.args[1].equals(weights.args[1])
+    if guarded and weights.args[2].is_number(0):
+        weights = _without_rounding(weights.args[1])
+    if weights.op != "div" or expander.term_of(weights.args[1], "sum", keys) is not weights.args[0]:
+        return None
+    if weights.args[0].op != "exp" or weights.args[0].args[0].op != "sub":
+        return None
+    score, greatest = weights.args[0].args[0].args
+    dots = [load for load in loads_in(score) if load.source in distance]
+    if expander.term_of(greatest, "greatest", keys) is not score or len(dots) != 1 or dots[0].mask:
+        return None
+    first = dots[0].source.definition
+    if not isinstance(first, Contract) or len(first.inner) != 1 or not first.bias.is_number(0):
+        return None
+    depth = first.inner[0]
+    operands = substitute((first.left, first.right), dict(zip(first.axes, dots[0].index, strict=True)))
+    (query, query_scale), (key, key_scale) = map(
+        _unscaled, sorted(operands, key=lambda load: keys in load.axes)
+    )
+    apart = keys not in query.axes and row not in key.axes | second.right.axes and feature not in score.axes
+    if not apart or not sizes.is_static([depth.extent, feature.extent]) or feature.extent == 1:
+        return None
+    scaled = DOT * (query_scale * key_scale)
+    score = Rewriter(replace=lambda value: scaled if value is dots[0] else value)(score)
+    nodes = (
+        node for tensor in sorted(expander.passed, key=lambda item: item.serial) for node in tensor.nodes
+    )
+    return Attention(second.axes, keys, depth, query, key, second.right, score, guarded), tuple(nodes)
+
+
+def _without_rounding(value: Value) -> Value:
+    return value.args[0] if value.op == "round_to" else value
+
+
+def _unscaled(load: Value) -> tuple[Value, float]:
+    """Exporters scale the query and the key apart. On the score that costs no pass over memory."""
+    *_, deepest = through_views(load)
+    if isinstance(deepest.source.definition, Map) and not is_view(deepest.source) and not deepest.mask:
+        body = deepest.source.inlined(deepest.index)
+        if body.op in ("mul", "div"):
+            inner, factor = body.args[::-1] if body.op == "mul" and body.args[0].op == "const" else body.args
+            if inner.op == "load" and factor.op == "const" and factor.number:
+                return inner, factor.number if body.op == "mul" else 1 / factor.number
+    return load, 1.0

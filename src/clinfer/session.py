@@ -1,0 +1,154 @@
+"""The public face of the engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from clinfer.device.array import DeviceArray
+from clinfer.device.discovery import Device, select_device
+from clinfer.engine import Engine
+from clinfer.errors import ClinferError
+from clinfer.plans import Plans, Recipe
+from clinfer.runtime.description import ModelMetadata, NodeArg, Port
+from clinfer.runtime.inputs import InputChecker, as_array
+from clinfer.runtime.signature import with_shapes
+from clinfer.sources import resolve_source
+
+
+@dataclass(frozen=True)
+class Stats:
+    # Since opening:
+    kernels_built: int
+    launches: int
+    bytes_to_device: int
+    bytes_from_device: int
+    # Now:
+    device_bytes: int
+    fallback_nodes: tuple[str, ...]
+
+
+class InferenceSession:
+    """An ONNX model, ready to run on an OpenCL device. Any number of threads may use it at once."""
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        device: Any = "auto",
+        precision: Literal["fp32", "fp16"] | str = "fp32",
+        fallback: Literal["warn", "error", "allow"] | str = "warn",
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        memory_limit: int | None = None,
+        wait: Literal["spin", "sleep"] | str = "spin",
+    ) -> None:
+        """
+        model: a path, bytes, a ModelProto, or "hf://owner/repo/path/model.onnx".
+        device: "auto", "gpu", "cpu", an index, a Device, part of a name, or a pyopencl queue.
+        precision: "fp16" permits half storage and products. Inputs and outputs keep their types.
+        fallback: what to do about nodes that can't run on the device.
+        shapes: fixes sizes that the model leaves open.
+        memory_limit: the most bytes of device memory to use.
+        wait: "sleep" frees the CPU while the device works, for a little latency.
+        """
+        _check_option("precision", precision, ("fp32", "fp16"))
+        _check_option("fallback", fallback, ("warn", "error", "allow"))
+        _check_option("wait", wait, ("spin", "sleep"))
+        if memory_limit is not None and not (isinstance(memory_limit, int | np.integer) and memory_limit > 0):
+            raise ClinferError(f"memory_limit is {memory_limit!r}. Give a number of bytes.")
+        if shapes is not None and not isinstance(shapes, Mapping):
+            raise ClinferError(f"shapes is {shapes!r}. Give a dict, such as {{'x': (1, 3, 224, 224)}}.")
+        source = resolve_source(model)
+        chosen = select_device(device)
+        plans = Plans(source, chosen, Recipe(half=precision == "fp16", fallback=fallback != "error"))
+        ports = with_shapes(plans.description.inputs, shapes or {})
+        self._engine = Engine(
+            plans, ports, chosen, warn=fallback == "warn", sleeps=wait == "sleep", memory_limit=memory_limit
+        )
+        self._link = self._engine.link
+        self._check_inputs = InputChecker(ports, self._link)
+        self._output_numbers = {port.name: number for number, port in enumerate(plans.description.outputs)}
+
+    @property
+    def device(self) -> Device:
+        return self._engine.device
+
+    @property
+    def stats(self) -> Stats:
+        engine, link = self._engine, self._link
+        moved = link.bytes_to_device, link.bytes_from_device
+        return Stats(
+            engine.kernels_built, engine.launches, *moved, link.memory.used, tuple(engine.fallback_nodes)
+        )
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [*map(_node_arg, self._engine.ports)]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [*map(_node_arg, self._engine.plans.description.outputs)]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        metadata = self._engine.plans.description.metadata
+        return replace(metadata, custom_metadata_map=dict(metadata.custom_metadata_map))
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The named outputs, or all of them, as numpy arrays. `run_options` is ONNX Runtime's, and is ignored."""
+        numbers, inputs = self._numbers(output_names), self._check_inputs(input_feed)
+        held: list[np.ndarray] = []
+        try:
+            outputs, verify = self._engine.run(inputs, held)
+        except BaseException:
+            if held:
+                self._link.hold(*held)
+            raise
+        if numbers is not None:
+            outputs = [outputs[number] for number in numbers]
+        arrays = self._link.download([item for item in outputs if isinstance(item, DeviceArray)], held)
+        if verify:
+            verify()
+        if len(arrays) == len(outputs):
+            return arrays
+        return [arrays.pop(0) if isinstance(item, DeviceArray) else item for item in outputs]
+
+    def run_on_device(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """Like `run`, but gives DeviceArrays, and waits only where a size depends on data."""
+        numbers = self._numbers(output_names)
+        outputs, _ = self._engine.run(self._check_inputs(input_feed), None)
+        self._link.flush()
+        return outputs if numbers is None else [outputs[number] for number in numbers]
+
+    def to_device(self, array: Any) -> DeviceArray:
+        """A copy on the device. A pyopencl array of the same context is taken as it is."""
+        found = as_array(array, "The array", self._link)
+        return found if isinstance(found, DeviceArray) else self._link.upload(found)
+
+    def synchronize(self) -> None:
+        """Wait for all runs so far, and raise if one met a bad index that nobody has been told of."""
+        self._link.context.check_process()
+        self._link.wait()
+        self._engine.faults.raise_unreported()
+
+    def _numbers(self, output_names: Sequence[str] | None) -> list[int] | None:
+        if output_names is None or output_names == []:
+            return None
+        known = self._output_numbers
+        if not isinstance(output_names, list | tuple):
+            raise ClinferError(
+                f"Give None or a list of output names, such as {list(known)[:1]}, and then the inputs."
+            )
+        for name in output_names:
+            if not isinstance(name, str) or name not in known:
+                raise ClinferError(f"The model has no output named {name!r}. Its outputs are {list(known)}.")
+        return [known[name] for name in output_names]
+
+
+def _check_option(name: str, given: object, allowed: tuple[str, ...]) -> None:
+    if given not in allowed:
+        raise ClinferError(f"{name} is {given!r}. Use one of {', '.join(map(repr, allowed))}.")
+
+
+def _node_arg(port: Port) -> NodeArg:
+    return NodeArg(port.name, port.type, list(port.shape or ()))

@@ -1,0 +1,1 @@
+"""Try candidates, check them, and remember the winner."""
