@@ -47,7 +47,7 @@ class Sampling:
 
 
 class Decoder:
-    """A model with `input_ids` and `past_key_values.*` for inputs, and `logits` and `present.*` for outputs."""
+    """A model from `input_ids` and `past_key_values.*` to `logits` and `present.*`."""
 
     def __init__(self, session: InferenceSession) -> None:
         self.session = session

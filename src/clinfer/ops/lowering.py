@@ -9,7 +9,6 @@ import onnx_ir
 from clinfer.errors import ClinferError
 from clinfer.graph import value_info
 from clinfer.ir import sizes
-from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Input, Tensor, constant
 from clinfer.ir.trace import Program, tracing
 from clinfer.ops.registry import HOST
@@ -36,9 +35,13 @@ def lower_model(
     Raises `NeedsInputs` or `NeedsSizes` if small inputs or open sizes must be fixed first.
     """
     names = dict.fromkeys(size for spec in inputs for size in spec.shape if isinstance(size, str))
-    symbols: dict[int | str, Size] = {name: sizes.symbol(name) for name in names}
+    symbols = {name: sizes.symbol(name) for name in names}
     tensors = [
-        Tensor([symbols.get(size, size) for size in spec.shape], spec.dtype, Input(spec.name))  # type: ignore[misc]
+        Tensor(
+            [symbols[size] if isinstance(size, str) else size for size in spec.shape],
+            spec.dtype,
+            Input(spec.name),
+        )
         for spec in inputs
     ]
     declared = {value.name: value for value in model.graph.inputs}

@@ -62,7 +62,9 @@ class Operator:
     def __call__(self, inputs: Sequence[Lowered | None], node: Node) -> list[Lowered | None]:
         if not self.any_value and any(is_host_value(item) or isinstance(item, list) for item in inputs):
             raise Unsupported("it reads a value that stays on the host")
-        halves = [item.dtype for item in inputs[:1] if self.widen and _is_half(item)]
+        halves = [
+            item.dtype for item in inputs[:1] if self.widen and isinstance(item, Tensor) and _is_half(item)
+        ]
         if self.widen:
             inputs = [_cast_if(item, _is_half(item), FLOAT32) for item in inputs]
         arguments = self._bind(list(inputs), node)

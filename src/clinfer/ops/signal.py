@@ -157,7 +157,7 @@ def mel_weight_matrix(
     count, length = number(bands), number(dft_length)
     require(0 <= count < 2**20 and length > 0 and number(rate) > 0, "its sizes or its rate are out of range")
     ends = np.log1p(np.array([number(lowest), number(highest)]) / 700)
-    hertz = 700 * np.expm1(np.linspace(*ends, count + 2, endpoint=False))
+    hertz = 700 * np.expm1(np.linspace(ends[0], ends[1], count + 2, endpoint=False))
     edges = constant((length + 1) * hertz // number(rate), np.float32)
 
     def weight(frequency: Size, band: Size) -> Value:

@@ -17,5 +17,6 @@ _WRITERS: dict[str, Callable[[KernelWriter, Routine], Kernel]] = {
 }
 
 
-def write_routine(writer: KernelWriter, routine: Routine) -> Kernel:
-    return _WRITERS[routine.call.kind](writer, routine)
+def write_routine(routine: Routine, new_writer: Callable[[], KernelWriter]) -> list[Kernel]:
+    """The launches that make up the routine, in order."""
+    return [_WRITERS[routine.call.kind](new_writer(), routine)]

@@ -46,7 +46,7 @@ def open_loop(options: Mapping[str, Any]) -> Step:
             if checks and not host.download(condition):
                 break
         pairs = zip(columns, options["rows"], strict=True)
-        return [*states, *(_stacked(column, *layout, node, host) for column, layout in pairs)]
+        return [*states, *(_stacked(column, shape, dtype, node, host) for column, (shape, dtype) in pairs)]
 
     return step
 

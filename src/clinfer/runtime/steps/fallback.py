@@ -51,7 +51,7 @@ def open_fallback(options: Mapping[str, Any]) -> Step:
     if engine is None:
         raise UnsupportedError(
             f"Neither the device nor the host can run {options['reason']}. {'. '.join(complaints)}. "
-            "Install onnxruntime if it is missing, or give the operator a kernel with clinfer.register_kernel."
+            "Install onnxruntime if it is missing, or add a kernel with clinfer.register_kernel."
         )
     nodes = ", ".join(map(repr, options["nodes"][:4]))
 

@@ -1,0 +1,130 @@
+import itertools
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import tokenizers
+
+import clinfer
+from clinfer.generation import Decoder, Sampling, TextModel
+from clinfer.generation.vocabulary import load_vocabulary
+from tests.ops.models import Fixed, Graph, normal, on_onnx_runtime, single
+
+WIDTH, TOKENS = 16, 256
+PASTS = ["past_key_values.0.key", "past_key_values.0.value"]
+
+
+def tiny_decoder():
+    graph = Graph(opset=23)
+    ids, positions = (graph.input(np.array([[0]]), [1, "fresh"]) for _ in range(2))
+    pasts = [graph.input(normal(1), [1, 1, "past", WIDTH // 2]) for _ in PASTS]
+    x = graph.add("Gather", Fixed(normal(TOKENS, WIDTH)), ids)
+    x = graph.add("Add", x, graph.add("Gather", Fixed(normal(99, WIDTH)), positions))
+    cached = graph.add("Split", graph.add("Tanh", x), axis=2, num_outputs=2, outputs=2)
+    heads = {"q_num_heads": 2, "kv_num_heads": 1, "is_causal": 1}
+    attended, *presents = graph.add("Attention", x, *cached, None, *pasts, outputs=3, **heads)
+    logits = graph.add(
+        "MatMul", graph.add("Add", graph.add("Mul", attended, 4.0), x), Fixed(normal(WIDTH, TOKENS))
+    )
+    model = graph.model(logits, *presents)
+    public = ["input_ids", "position_ids", *PASTS, "logits", "present.0.key", "present.0.value"]
+    names = dict(zip([ids, positions, *pasts, logits, *presents], public, strict=True))
+    for info in (*model.graph.input, *model.graph.output):
+        info.name = names[info.name]
+    for ends in (ends for node in model.graph.node for ends in (node.input, node.output)):
+        ends[:] = [names.get(name, name) for name in ends]
+    return model
+
+
+def greedy_without_a_cache(prompt, count):
+    tokens, empty = list(prompt), dict.fromkeys(PASTS, normal(1, 1, 0, WIDTH // 2))
+    for _ in range(count):
+        feeds = {"input_ids": np.array([tokens]), "position_ids": np.arange(len(tokens))[None]}
+        tokens.append(int(on_onnx_runtime(tiny_decoder(), feeds | empty)[0][0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Laid out as a published model is. Each token is one byte."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({char: at for at, char in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "onnx").mkdir()
+    onnx.save(tiny_decoder(), tmp_path / "onnx/model.onnx")
+    return tmp_path
+
+
+def test_greedy_tokens_match_while_the_cache_stays_on_the_device(device):
+    session = clinfer.InferenceSession(tiny_decoder(), device=device, fallback="error")
+    stream = Decoder(session).tokens([5, 9, 200])
+    first, before = next(stream), session.stats
+    tokens = [first, *itertools.islice(stream, 40)]
+    assert tokens == greedy_without_a_cache([5, 9, 200], 41) and len(set(tokens)) > 10
+    assert session.stats.kernels_built == before.kernels_built
+    assert session.stats.bytes_from_device - before.bytes_from_device < 40 * (4 * TOKENS + 64)
+
+
+def test_text_ends_at_a_stop_token_or_at_the_context_s_end(folder, cpu_device):
+    expected = greedy_without_a_cache(load_vocabulary(str(folder)).encode("abc", chat=False), 9)
+    for config, count in (
+        ({"eos_token_id": [expected[6]]}, expected.index(expected[6])),
+        ({"n_positions": 7}, 4),
+    ):
+        (folder / "config.json").write_text(json.dumps(config))
+        completion = TextModel(folder / "onnx/model.onnx", device=cpu_device).complete("abc")
+        assert "".join(completion) and completion.tokens == expected[:count]
+        assert completion.ended == ("eos_token_id" in config)
+
+
+def test_a_character_is_held_back_until_its_last_byte(folder):
+    vocabulary = load_vocabulary(str(folder))
+    assert list(vocabulary.pieces(vocabulary.encode("a€b", chat=False))) == ["a", "€", "b"]
+
+
+def test_the_chat_template_wraps_the_prompt_as_text(folder):
+    template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    settings = {"chat_template": template, "bos_token": {"content": "^"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
+    vocabulary = load_vocabulary(str(folder))
+    assert vocabulary.tokenizer.decode(vocabulary.encode("{{ 1 }}", chat=True)) == "^[user]{{ 1 }}"
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "config.json"])
+def test_a_broken_file_is_named(folder, name):
+    (folder / name).write_text("{")
+    with pytest.raises(clinfer.ClinferError, match=name):
+        load_vocabulary(str(folder))
+
+
+def test_draws_follow_the_softmax_within_top_p():
+    logits, generator = np.log(np.array([0.1, 0.5, 0.1, 0.3], np.float32)), np.random.default_rng(0)
+    draws = [Sampling(temperature=1, top_p=0.7).pick(logits, generator) for _ in range(2000)]
+    assert set(draws) == {1, 3} and draws.count(1) / 2000 == pytest.approx(5 / 8, abs=0.04)
+
+
+def test_a_model_without_a_cache_is_refused(cpu_device):
+    with pytest.raises(clinfer.ClinferError, match=r"input_ids.*past keys and values"):
+        Decoder(clinfer.InferenceSession(single("Neg", normal(2)).model(), device=cpu_device))
+
+
+def test_the_command_prints_one_json_object(folder):
+    arguments = [
+        "generate",
+        str(folder / "onnx/model.onnx"),
+        "abc",
+        "--max-tokens=5",
+        "--device=cpu",
+        "--json",
+    ]
+    result = json.loads(subprocess.check_output([sys.executable, "-m", "clinfer", *arguments]))
+    assert result["tokens"] == greedy_without_a_cache(
+        load_vocabulary(str(folder)).encode("abc", chat=False), 5
+    )

@@ -1,0 +1,111 @@
+"""The fused operators that ONNX Runtime writes into transformers."""
+
+import numpy as np
+import pytest
+
+from clinfer.errors import UnsupportedError
+from tests.ops.models import MICROSOFT, Fixed, assert_like_onnx_runtime, integers, normal, run, single
+
+FLAGS = np.array([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]], np.int32)
+
+
+def fused(op, *operands, **attributes):
+    return single(op, *operands, domain=MICROSOFT, **attributes)
+
+
+def weights(*shape):
+    return Fixed(normal(*shape) / 2)
+
+
+def int32(*numbers):
+    return np.array(numbers, np.int32)
+
+
+@pytest.mark.parametrize(("op", "biased"), [("Gelu", 0), ("BiasGelu", 1), ("FastGelu", 1), ("QuickGelu", 0)])
+def test_gelus_match(engine, op, biased):
+    assert_like_onnx_runtime(fused(op, normal(2, 3, 8) * 3, *[weights(8)] * biased), engine)
+
+
+@pytest.mark.parametrize(
+    ("op", "vectors"), [("SkipLayerNormalization", 3), ("SkipSimplifiedLayerNormalization", 2)]
+)
+def test_skip_norms_also_give_their_sum(engine, op, vectors):
+    parameters = [Fixed(row) for row in normal(vectors, 8)]
+    graph = fused(op, normal(2, 3, 8), normal(3, 2, 8).reshape(2, 3, 8), *parameters, outputs=4, epsilon=1e-5)
+    graph.nodes[0].output[1:3] = ["", ""]
+    graph.add("Add", *filter(None, graph.nodes[0].output))
+    assert_like_onnx_runtime(graph, engine)
+
+
+def test_embeddings_are_summed_and_normalised(engine):
+    ids = integers(0, 9, 2, 5, dtype=np.int32), integers(0, 2, 2, 5, dtype=np.int32)
+    tables = weights(9, 8), weights(6, 8), weights(2, 8), weights(8), Fixed(normal(8))
+    assert_like_onnx_runtime(fused("EmbedLayerNormalization", *ids, *tables, FLAGS, outputs=2), engine)
+
+
+def test_fused_products_match(engine):
+    product = fused("FusedMatMul", normal(4, 2, 3), normal(2, 5, 3), transBatchA=1, transB=1, alpha=0.3)
+    assert_like_onnx_runtime(product, engine)
+    activation = {"activation": "LeakyRelu", "activation_alpha": 0.2}
+    assert_like_onnx_runtime(
+        fused("FusedGemm", normal(3, 4), weights(5, 4), weights(5), transB=1, **activation), engine
+    )
+    clipped = {"activation": "Clip", "activation_params": [0.0, 1.0], "pads": [1] * 4}
+    operands = normal(1, 2, 4, 4), weights(3, 2, 3, 3), weights(3), normal(1, 3, 4, 4)
+    assert_like_onnx_runtime(fused("FusedConv", *operands, **clipped), engine)
+
+
+@pytest.mark.parametrize(
+    "mask", [None, FLAGS, int32(3, 5), int32(4, 5, 1, 0)], ids=["none", "flags", "counts", "ranges"]
+)
+def test_attention_takes_each_kind_of_mask(engine, mask):
+    assert_like_onnx_runtime(
+        fused("Attention", normal(2, 5, 8), weights(8, 24), weights(24), mask, num_heads=2), engine
+    )
+
+
+def test_attention_extends_its_past(engine):
+    operands = normal(2, 2, 8), weights(8, 24), weights(24), None, normal(2, 2, 2, 3, 4)
+    assert_like_onnx_runtime(fused("Attention", *operands, num_heads=2, unidirectional=1, outputs=2), engine)
+
+
+def test_quantised_attention_matches(engine):
+    codes = integers(0, 256, 2, 5, 8, dtype=np.uint8), Fixed(integers(0, 256, 8, 24, dtype=np.uint8))
+    zeros = [Fixed(np.array(128, np.uint8))] * 2
+    assert_like_onnx_runtime(
+        fused("QAttention", *codes, weights(24), 0.01, 0.005, FLAGS, *zeros, num_heads=2), engine, 1e-4
+    )
+
+
+def test_multi_head_attention_matches_with_bias_mask_and_past(engine):
+    query, key, value = normal(3, 2, 2, 8)
+    operands = query, key, value, weights(24), FLAGS, normal(1, 2, 2, 5), *normal(2, 2, 2, 3, 4)
+    assert_like_onnx_runtime(fused("MultiHeadAttention", *operands, num_heads=2, outputs=3), engine)
+
+
+@pytest.mark.parametrize(("fresh", "past"), [(4, 0), (1, 5), (3, 2)])
+@pytest.mark.parametrize(
+    "settings", [{}, {"do_rotary": 1}, {"local_window_size": 2, "softcap": 1.5}], ids=str
+)
+def test_grouped_query_attention_matches_in_prompts_and_steps(engine, fresh, past, settings):
+    tensors = normal(1, fresh, 64), *normal(2, 1, fresh, 32), *normal(2, 1, 2, past, 16)
+    lengths = int32(fresh + past - 1), Fixed(np.array(fresh + past, np.int32))
+    angles = [Fixed(table) for table in normal(2, 9, 8)] if "do_rotary" in settings else []
+    graph = fused(
+        "GroupQueryAttention", *tensors, *lengths, *angles, num_heads=4, kv_num_heads=2, outputs=3, **settings
+    )
+    assert_like_onnx_runtime(graph, engine, 1e-4)
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize("positions", [np.array([2]), integers(0, 9, 2, 3)], ids=["first", "each"])
+def test_rotary_embeddings_match(engine, positions, interleaved):
+    angles = [Fixed(table) for table in normal(2, 9, 4)]
+    assert_like_onnx_runtime(
+        fused("RotaryEmbedding", normal(2, 3, 16), positions, *angles, interleaved=interleaved), engine
+    )
+
+
+def test_a_feature_without_a_kernel_is_refused_not_ignored():
+    with pytest.raises(UnsupportedError, match="do_rotary"):
+        run(fused("Attention", normal(2, 5, 8), weights(8, 24), weights(24), num_heads=2, do_rotary=1))

@@ -1,0 +1,46 @@
+import random
+
+import numpy as np
+import onnx
+import pytest
+
+import clinfer
+from benchmarks import conformance
+from clinfer import backend
+from tests.ops.models import normal, single
+
+
+def test_a_node_runs_alone(cpu_device):
+    node = onnx.helper.make_node("Clip", ["x", "", "most"], ["y"])
+    result = backend.run_node(node, [np.arange(4), np.int64(2)], cpu_device)
+    assert result["y"].tolist() == [0, 1, 2, 2]
+
+
+def test_inputs_go_by_position_or_name(cpu_device):
+    prepared = backend.prepare(single("Neg", normal(3)).model(), cpu_device)
+    for inputs in (normal(3), [normal(3)], {"in0": normal(3)}):
+        np.testing.assert_array_equal(prepared.run(inputs)[0], -normal(3))
+    with pytest.raises(clinfer.ClinferError, match="takes 1 inputs"):
+        prepared.run([])
+
+
+def failures(tests, device):
+    outcomes = {
+        test.name: conformance.on_clinfer(test, device)
+        for test in tests
+        if not conformance.disputed(test.name)
+    }
+    return {name: outcome for name, outcome in outcomes.items() if outcome[0] not in ("device", "fallback")}
+
+
+def test_a_sample_of_onnx_s_node_tests_passes(device):
+    tests = random.Random(device.capabilities.family).sample(conformance.node_tests(), 25)
+    assert failures(tests, device) == {}
+
+
+@pytest.mark.slow
+def test_none_of_onnx_s_node_tests_gets_a_wrong_answer(cpu_device):
+    tests = conformance.node_tests()
+    failed = failures(tests, cpu_device)
+    assert {name: outcome for name, outcome in failed.items() if outcome[0] != "refused"} == {}
+    assert len(failed) <= 0.01 * len(tests)
