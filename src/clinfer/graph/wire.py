@@ -58,6 +58,7 @@ class _Scanner:
         if nesting > MAX_NESTING + 1:
             raise PastLimit("the nesting of its graphs", MAX_NESTING)
         pieces = []
+        reference = b""  # goes last: of two values of data_location, the later one counts
         while (start := self.stream.tell()) < end:
             tag = self._varint()
             number, wire_type = tag >> 3, tag & 7
@@ -73,11 +74,11 @@ class _Scanner:
                 inner = self.copy(child, body + length, nesting + (child == "graph"))
                 pieces += [_encode_varint(tag), _encode_varint(len(inner)), inner]
             elif length >= _SMALL and (kind, number) == ("tensor", _RAW_DATA):
-                pieces.append(_reference(body, length))
+                reference = _reference(body, length)
                 self.stream.seek(body + length)
             else:
                 pieces.append(self._read(start, body + length))
-        return b"".join(pieces)
+        return b"".join([*pieces, reference])
 
     def _count(self, child: str | None) -> None:
         self.fields += 1
