@@ -124,8 +124,9 @@ def _in_run_order(roots: Sequence[Tensor], origin_of: Callable[[sizes.Atom], Ten
     # What depends on no activation (masks, tables) goes first, so that it never holds back an epilogue.
     late: set[Tensor] = set()
     for tensor in ordered:
-        waits = any(origin_of(symbol) for symbol in tensor.symbols) or not late.isdisjoint(tensor.sources)
-        if waits or isinstance(tensor.definition, Contract | Attention | Result):
+        waits = any(origin_of(symbol) is not None for symbol in tensor.symbols)
+        heavy = isinstance(tensor.definition, Contract | Attention | Result)
+        if waits or heavy or not late.isdisjoint(tensor.sources):
             late.add(tensor)
     return sorted(ordered, key=late.__contains__)
 
