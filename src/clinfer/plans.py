@@ -43,9 +43,12 @@ class Recipe:
 
 
 class Plans:
-    def __init__(self, source: ModelSource, device: Device, recipe: Recipe) -> None:
+    def __init__(
+        self, source: ModelSource, device: Device, recipe: Recipe, tuned: results.Results | None = None
+    ) -> None:
+        """`tuned` stands in for the device's stored tuning results."""
         self.source, self._recipe = source, recipe
-        self._tuned = results.load(device)
+        self._tuned = results.load(device) if tuned is None else tuned
         self._model: onnx_ir.Model | None = None
         self._digest = source.digest()
         self.description = self._describe()

@@ -1,0 +1,1 @@
+"""Checks every kernel variant on a device against numpy."""

@@ -1,0 +1,219 @@
+"""Small models at awkward sizes, each of which exercises one kind of kernel."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import onnx
+import onnx.parser
+
+Kind = Literal["loops", "product", "attention"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """In ONNX's text form, with the output `y`. An input whose name is capitalised is a weight."""
+
+    name: str
+    kind: Kind
+    inputs: str
+    nodes: str
+    sizes: tuple[Mapping[str, int], ...] = field(default=({},))  # the open sizes of each run
+
+    def model(self, *, half: bool = False) -> onnx.ModelProto:
+        """With `half` its input and output are float16, so that kernels read and write halves."""
+        model = parse_model(self.inputs, self.nodes)
+        if half:
+            _store_in_half(model.graph)
+        return model
+
+
+def parse_model(inputs: str, nodes: str, outputs: str = "y") -> onnx.ModelProto:
+    """Weights get random values, and each node takes the name of its result."""
+    header = '<ir_version: 10, opset_import: ["" : 21]>'
+    model = onnx.parser.parse_model(f"{header} case ({inputs}) => ({outputs}) {{ {nodes} }}")
+    graph = model.graph
+    for declared in [item for item in graph.input if item.name[0].isupper()]:
+        values = _random(declared, {})
+        # At this scale a product's results are about as large as its inputs.
+        terms = values.shape[0] if values.ndim == 2 else math.prod(values.shape[1:])
+        scaled = (values / math.sqrt(terms)).astype(values.dtype)
+        graph.initializer.append(onnx.numpy_helper.from_array(scaled, declared.name))
+        graph.input.remove(declared)
+    for node in graph.node:
+        node.name = node.output[0]
+    return model
+
+
+def make_feeds(model: onnx.ModelProto, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
+    return {declared.name: _random(declared, sizes) for declared in model.graph.input}
+
+
+def _random(declared: onnx.ValueInfoProto, sizes: Mapping[str, int]) -> np.ndarray:
+    tensor = declared.type.tensor_type
+    shape = [sizes[size.dim_param] if size.dim_param else size.dim_value for size in tensor.shape.dim]
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    random = np.random.default_rng([zlib.crc32(declared.name.encode()), *shape])
+    if dtype.kind == "b":  # a mask, whose first row hides everything
+        mask = np.asarray(random.random(shape) < 0.7)
+        mask.reshape(-1)[: mask.shape[-1] if mask.ndim > 1 else 0] = False
+        return mask
+    return (random.standard_normal(shape) if dtype.kind == "f" else random.integers(0, 7, shape)).astype(
+        dtype
+    )
+
+
+def _store_in_half(graph: onnx.GraphProto) -> None:
+    single, half = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+    for declared in graph.input:
+        if declared.type.tensor_type.elem_type == single:
+            name, declared.name = declared.name, f"{declared.name}_half"
+            declared.type.tensor_type.elem_type = half
+            graph.node.insert(0, onnx.helper.make_node("Cast", [declared.name], [name], to=single))
+    graph.node.append(onnx.helper.make_node("Cast", ["y"], ["y_half"], to=half))
+    graph.output[0].name = "y_half"
+
+
+def _attention(
+    scale: float, masking: str = "masked = Identity(scores)", after: str = "Identity(shares)"
+) -> str:
+    return f"""
+        turned = Transpose<perm = [0, 1, 3, 2]>(k)
+        dots = MatMul(q, turned)
+        scale = Constant<value_float = {scale}>()
+        scores = Mul(dots, scale)
+        {masking}
+        shares = Softmax(masked)
+        weights = {after}
+        y = MatMul(weights, v)"""
+
+
+_LOWEST_MASK = """
+    zero = Constant<value_float = 0.0>() lowest = Constant<value_float = -3.4e38>()
+    bias = Where(mask, zero, lowest) masked = Add(scores, bias)"""
+_INFINITE_MASK = """
+    zero = Constant<value_float = 0.0>() never = Constant<value_float = -inf>()
+    masked = Where(mask, scores, never)"""
+_NAN_TO_ZERO = "Identity(shares) lost = IsNaN(weights) kept = Where(lost, zero, weights)"
+
+CASES = (
+    Case(
+        "elementwise",
+        "loops",
+        "float[3, 37, 24] x, float[37, 1] shift, float[24] Scale",
+        "a = Mul(x, Scale) b = Add(a, shift) c = Gelu(b) d = Tanh(x) y = Sub(c, d)",
+    ),
+    Case(
+        "open transposition",
+        "loops",
+        "float[n, m] x, float[m, n] z",
+        "a = Transpose(x) b = Sigmoid(a) y = Add(b, z)",
+        ({"n": 1, "m": 1}, {"n": 35, "m": 67}),
+    ),
+    Case(
+        "lookup",
+        "loops",
+        "int64[2, 19] ids, float[7, 40] Table, float[19, 40] x",
+        "a = Gather(Table, ids) y = Add(a, x)",
+    ),
+    Case(
+        "layer norm",
+        "loops",
+        "float[n, 200] x, float[200] Scale, float[200] Bias",
+        "y = LayerNormalization(x, Scale, Bias)",
+        ({"n": 1}, {"n": 13}),
+    ),
+    Case("open softmax", "loops", "float[5, n] x", "y = Softmax(x)", ({"n": 1}, {"n": 37}, {"n": 1031})),
+    Case(
+        "sum down columns",
+        "loops",
+        "float[2, 131, 20] x",
+        "axes = Constant<value_ints = [1]>() y = ReduceSum(x, axes)",
+    ),
+    Case(
+        "depthwise convolution",
+        "loops",
+        "float[1, 24, 9, n] x, float[24, 1, 3, 3] Filters, float[24] Bias",
+        "a = Conv<group = 24, pads = [1, 1, 1, 1]>(x, Filters, Bias) y = HardSwish(a)",
+        ({"n": 2}, {"n": 11}),
+    ),
+    Case(
+        "max pooling",
+        "loops",
+        "float[2, 8, 15, 7] x",
+        "y = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(x)",
+    ),
+    Case(
+        "odd product",
+        "product",
+        "float[37, 67] x, float[67, 51] Weights, float[51] Bias",
+        "a = Gemm(x, Weights, Bias) y = Relu(a)",
+    ),
+    Case(
+        "deep product",
+        "product",
+        "float[3, 1160] x, float[1160, 136] Weights, float[3, 136] rest",
+        "a = MatMul(x, Weights) y = Add(a, rest)",
+    ),
+    Case(
+        "whole tiles",
+        "product",
+        "float[256, 384] x, float[384, 256] Weights",
+        "a = MatMul(x, Weights) y = Gelu(a)",
+    ),
+    Case(
+        "open rows",
+        "product",
+        "float[n, m, 200] x, float[200, 296] Weights",
+        "a = MatMul(x, Weights) y = Transpose<perm = [0, 2, 1]>(a)",
+        ({"n": 1, "m": 1}, {"n": 3, "m": 91}),
+    ),
+    Case(
+        "open batched product",
+        "product",
+        "float[3, n, k] x, float[3, k, m] z",
+        "y = MatMul(x, z)",
+        ({"n": 2, "k": 3, "m": 5}, {"n": 45, "k": 133, "m": 71}),
+    ),
+    Case(
+        "strided stem",
+        "product",
+        "float[2, 3, 23, 19] x, float[20, 3, 7, 7] Filters, float[20] Bias",
+        "y = Conv<strides = [2, 2], pads = [3, 3, 3, 3]>(x, Filters, Bias)",
+    ),
+    Case(
+        "grouped dilated convolution",
+        "product",
+        "float[1, 30, 13, 11] x, float[27, 10, 3, 2] Filters",
+        "y = Conv<group = 3, dilations = [2, 3], strides = [1, 2], pads = [2, 0, 1, 3]>(x, Filters)",
+    ),
+    Case(
+        "open convolution",
+        "product",
+        "float[n, 64, h, w] x, float[64, 64, 3, 3] Filters, float[64] Bias",
+        "a = Conv<pads = [1, 1, 1, 1]>(x, Filters, Bias) b = Add(a, x) y = Relu(b)",
+        ({"n": 1, "h": 1, "w": 2}, {"n": 2, "h": 9, "w": 13}),
+    ),
+    Case(
+        "odd attention",
+        "attention",
+        "float[1, 3, 37, 20] q, float[1, 3, 45, 20] k, float[1, 3, 45, 12] v",
+        _attention(0.22),
+    ),
+    Case(
+        "open attention, with one sequence all padding",
+        "attention",
+        "float[b, 2, n, 64] q, float[b, 2, n, 64] k, float[b, 2, n, 64] v, bool[b, 1, 1, n] mask",
+        _attention(0.125, _LOWEST_MASK),
+        ({"b": 1, "n": 1}, {"b": 2, "n": 139}),
+    ),
+    Case(
+        "attention with a row that sees no key",
+        "attention",
+        "float[2, 2, 21, 40] q, float[2, 2, 70, 40] k, float[2, 2, 70, 24] v, bool[21, 70] mask",
+        _attention(0.16, _INFINITE_MASK, _NAN_TO_ZERO).replace("MatMul(weights", "MatMul(kept"),
+    ),
+)

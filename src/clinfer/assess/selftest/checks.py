@@ -1,0 +1,144 @@
+"""Runs a case with one of its kernels forced to one choice, and compares the result with numpy's."""
+
+import contextlib
+import functools
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+from onnx.reference import ReferenceEvaluator
+
+from clinfer.assess.selftest.cases import CASES, Case, Kind, make_feeds
+from clinfer.device.context import open_context
+from clinfer.device.discovery import Device
+from clinfer.device.programs import BuildError, Source, build_programs
+from clinfer.graph import load_model
+from clinfer.ir.tensor import Attention
+from clinfer.kernels.choice import Choice, Costs
+from clinfer.kernels.families import costs_of
+from clinfer.plans import Plans, Recipe
+from clinfer.runtime import signature as signatures
+from clinfer.runtime.plan import Compiled
+from clinfer.schedule.groups import Group, Product
+from clinfer.sources import ModelSource, resolve_source
+from clinfer.tuning.keys import describe
+from clinfer.workbench import groups_of, launched_choices, open_engine, run_engine
+
+TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3}  # the largest error, as a share of the largest result
+
+_CASES = {case.name: case for case in CASES}
+
+
+@dataclass(frozen=True)
+class Check:
+    case: str
+    precision: str
+    variant: str
+    choice: str
+    group: str
+    work: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    error: float
+    launched: bool  # false where the device's limits for this kernel ruled the choice out
+
+
+def list_checks(
+    case: Case, precision: str, device: Device, per_variant: int, *, seed: str = ""
+) -> list[Check]:
+    """Some choices of each variant that can serve the case. Different cases get different ones."""
+    half = precision == "fp16"
+    source, feeds = _source(case.name, precision), _expected(case.name, precision)[-1][0]
+    signature = signatures.general(Plans(source, device, Recipe(half, False)).description.inputs)
+    shapes = [array.shape for array in feeds.values()]
+    groups = groups_of(load_model(source), signature, shapes, device.capabilities, half=half)
+    tested = [item for item in groups if _kind_of(item.group) == case.kind]
+    if not tested:  # attention is left unfused where its tiles don't fit
+        return []
+    sized = max(tested, key=lambda item: len(item.group.nodes))
+    costs = costs_of(sized.group, device.capabilities, sized.work)
+    return [
+        Check(case.name, precision, choice.variant, str(choice), describe(sized.group), sized.work)
+        for choice in _varied(costs, per_variant, random.Random(case.name + precision + seed))
+    ]
+
+
+def build_checks(checks: Iterable[Check], device: Device) -> None:
+    """Fill the cache on all cores. A kernel that doesn't build fails its own check later."""
+    sources: list[Source] = []
+    for check in checks:
+        plans = _plans(check, device)
+        compiled = plans.get(signatures.general(plans.description.inputs), device.capabilities)
+        assert isinstance(compiled, Compiled)
+        sources += [Source(item.text, item.exact_architecture) for item in compiled.sources]
+    with contextlib.suppress(BuildError):
+        build_programs(open_context(device), sources)
+
+
+def measure(check: Check, device: Device) -> Measurement:
+    engine = open_engine(_plans(check, device), device)
+    runs = _expected(check.case, check.precision)
+    errors = []
+    # A repeat finds what a kernel leaves wrong for its next launch.
+    for feeds, expected in (*runs, runs[-1]):
+        scrambled = {name: np.ascontiguousarray(np.flip(array)) for name, array in feeds.items()}
+        run_engine(engine, scrambled)  # or a reused buffer might hold the right answer already
+        (result,) = run_engine(engine, feeds)
+        errors.append(_error(result, expected))
+    return Measurement(max(errors), check.choice in launched_choices(engine))
+
+
+def _error(result: np.ndarray, expected: np.ndarray) -> float:
+    if result.shape != expected.shape or not np.isfinite(result).all():
+        return np.inf
+    wanted = expected.astype(np.float64)
+    return float(np.abs(result - wanted).max() / max(np.abs(wanted).max(), 1e-6))
+
+
+def _kind_of(group: Group) -> Kind:
+    if isinstance(group.core, Product):
+        return "product"
+    return "attention" if isinstance(group.core, Attention) else "loops"
+
+
+def _varied(costs: Costs, per_variant: int, generator: random.Random) -> list[Choice]:
+    """Each pick has as many settings as possible that no earlier pick has."""
+    waiting = sorted(costs, key=str)
+    generator.shuffle(waiting)
+    picked: list[Choice] = []
+    for variant in sorted({choice.variant for choice in waiting}):
+        own = [choice for choice in waiting if choice.variant == variant]
+        seen: set[tuple[str, int]] = set()
+        for _ in range(min(per_variant, len(own))):
+            choice = max(own, key=lambda choice: len(asdict(choice).items() - seen))
+            seen |= asdict(choice).items()
+            own.remove(choice)
+            picked.append(choice)
+    return picked
+
+
+def _plans(check: Check, device: Device) -> Plans:
+    """The choice is forced as a tuning result is, for every amount of work."""
+    amounts = (check.work, *(1 << power for power in range(32)))
+    tuned = {check.group: {str(amount): check.choice for amount in amounts}}
+    return Plans(
+        _source(check.case, check.precision), device, Recipe(check.precision == "fp16", False), tuned
+    )
+
+
+@functools.cache
+def _source(name: str, precision: str) -> ModelSource:
+    return resolve_source(_CASES[name].model(half=precision == "fp16"))
+
+
+@functools.cache
+def _expected(name: str, precision: str) -> Sequence[tuple[dict[str, np.ndarray], np.ndarray]]:
+    """Each run's inputs, and the result of ONNX's reference implementation, which is plain numpy."""
+    case = _CASES[name]
+    model = case.model(half=precision == "fp16")
+    reference, all_feeds = ReferenceEvaluator(model), [make_feeds(model, sizes) for sizes in case.sizes]
+    with np.errstate(all="ignore"):
+        return [(feeds, np.asarray(next(iter(reference.run(None, feeds))))) for feeds in all_feeds]

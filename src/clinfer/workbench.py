@@ -1,0 +1,88 @@
+"""What tools need of the engine and a session doesn't offer: a model's groups, and runs of any plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir
+
+from clinfer.compiler.pipeline import deep_recursion, lower
+from clinfer.device.array import DeviceArray
+from clinfer.device.capabilities import Capabilities
+from clinfer.device.discovery import Device
+from clinfer.engine import Engine
+from clinfer.ir import sizes
+from clinfer.ir.rewriting import substitute
+from clinfer.ir.sizes import Atom
+from clinfer.ir.trace import Program
+from clinfer.kernels.families import DeviceTarget, work_of
+from clinfer.kernels.workload import buffers_of
+from clinfer.plans import Plans
+from clinfer.runtime.description import Port
+from clinfer.runtime.inputs import InputChecker
+from clinfer.runtime.signature import Signature
+from clinfer.schedule.groups import Group, Routine
+from clinfer.schedule.scheduler import schedule
+
+
+@dataclass(frozen=True)
+class SizedGroup:
+    """A group that has a choice of kernels, with values for its open sizes."""
+
+    group: Group
+    known: Mapping[Atom, int]
+    work: int
+
+
+def groups_of(
+    model: onnx_ir.Model,
+    signature: Signature,
+    shapes: Sequence[tuple[int, ...]],
+    capabilities: Capabilities,
+    *,
+    half: bool,
+) -> list[SizedGroup]:
+    """The main graph's groups for inputs of these shapes, but for those whose sizes depend on data."""
+    with deep_recursion():
+        program = lower(model, signature, fallback=True)
+        steps = schedule(program, DeviceTarget(capabilities), half=half).steps
+        known = _open_sizes(program, shapes)
+        found = []
+        for group in steps:
+            if isinstance(group, Group) and not isinstance(group.core, Routine):
+                needed = substitute((work_of(group), *(item.size for item in buffers_of(group))), known)
+                if sizes.is_static(needed) and 0 not in needed:
+                    found.append(SizedGroup(group, known, int(needed[0])))
+    return found
+
+
+def _open_sizes(program: Program, shapes: Sequence[tuple[int, ...]]) -> dict[Atom, int]:
+    return {
+        size.atom: given
+        for tensor, shape in zip(program.inputs, shapes, strict=True)
+        for size, given in zip(tensor.shape, shape, strict=False)
+        if isinstance(size, sizes.Expr) and size.atom
+    }
+
+
+def open_engine(plans: Plans, device: Device, ports: Sequence[Port] | None = None) -> Engine:
+    ports = plans.description.inputs if ports is None else ports
+    return Engine(plans, ports, device, warn=False, sleeps=False, memory_limit=None)
+
+
+def run_engine(engine: Engine, feeds: Mapping[str, Any]) -> list[Any]:
+    held: list[np.ndarray] = []
+    try:
+        outputs, verify = engine.run(InputChecker(engine.ports, engine.link)(feeds), held)
+    finally:
+        engine.link.wait()
+    if verify:
+        verify()
+    return [item.numpy() if isinstance(item, DeviceArray) else item for item in outputs]
+
+
+def launched_choices(engine: Engine) -> list[str]:
+    """The choice of each kernel that the last run launched."""
+    segments = [bound for loaded in engine.loaded() for bound in loaded.executor.segments]
+    return [bound.segment.launches[number].choice for bound in segments for number in bound.active]

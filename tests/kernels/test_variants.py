@@ -1,0 +1,55 @@
+"""Every kernel variant, forced onto the self-test's awkward cases and compared with numpy."""
+
+import os
+
+import pytest
+
+from clinfer.assess.selftest.cases import CASES
+from clinfer.assess.selftest.checks import TOLERANCES, build_checks, list_checks, measure
+from clinfer.errors import ClinferError
+
+# For a deeper run: how many choices of each variant a case tries, and which.
+PER_VARIANT = int(os.environ.get("CLINFER_TEST_CHOICES", "0"))
+SEED = os.environ.get("CLINFER_TEST_SEED", "")
+
+
+def failures_of(checks, device):
+    failures = {}
+    for check in checks:
+        try:
+            measured = measure(check, device)
+        except ClinferError as error:
+            failures[check.choice] = str(error)[:1500]
+            continue
+        if not measured.launched:
+            failures[check.choice] = "was not launched"
+        elif not measured.error <= TOLERANCES[check.precision]:
+            failures[check.choice] = f"is off by {measured.error:.2g}"
+    return failures
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name.replace(",", "").replace(" ", "_"))
+def test_variants_agree_with_numpy(device, case, precision):
+    per_variant = PER_VARIANT or (1 if device.kind == "cpu" else 3)
+    checks = list_checks(case, precision, device, per_variant, seed=SEED)
+    assert checks
+    build_checks(checks, device)
+    failures = failures_of(checks, device)
+    assert not failures, "\n".join(f"{choice}: {problem}" for choice, problem in failures.items())
+
+
+def test_cases_reach_every_variant_of_the_family(device):
+    reached = {
+        check.variant
+        for case in CASES
+        for precision in TOLERANCES
+        for check in list_checks(case, precision, device, 1)
+    }
+    capabilities = device.capabilities
+    expected = {"cpu-loops", "cpu-product", "cpu-attention"}
+    if capabilities.family == "gpu":
+        expected = {"gpu-points", "gpu-teams", "gpu-local-tiles", "gpu-register-tiles", "gpu-attention"}
+        expected |= {"nvidia-mma", "nvidia-attention"} if capabilities.tensor_cores else set()
+        expected |= {"nvidia-wgmma"} if capabilities.warpgroup_mma else set()
+    assert reached >= expected
