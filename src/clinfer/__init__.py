@@ -9,15 +9,25 @@ if TYPE_CHECKING:
     from clinfer.device.array import DeviceArray
     from clinfer.device.discovery import Device, devices
     from clinfer.session import InferenceSession
+    from clinfer.user_kernels import register_kernel
 
 __version__ = "0.1.0"
-__all__ = ["ClinferError", "ClinferWarning", "Device", "DeviceArray", "InferenceSession", "devices"]
+__all__ = [
+    "ClinferError",
+    "ClinferWarning",
+    "Device",
+    "DeviceArray",
+    "InferenceSession",
+    "devices",
+    "register_kernel",
+]
 
 _HOMES = {
     "Device": "device.discovery",
     "DeviceArray": "device.array",
     "InferenceSession": "session",
     "devices": "device.discovery",
+    "register_kernel": "user_kernels",
 }
 
 

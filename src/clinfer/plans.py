@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from clinfer import user_kernels
 from clinfer.device import cache
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
@@ -55,7 +56,8 @@ class Plans:
 
     def get(self, signature: Signature, capabilities: Capabilities) -> Compiled | Needs:
         key = self.key(signature, capabilities)
-        found = _read(key)
+        cached = not user_kernels.REGISTERED  # their shape functions can't be part of a key
+        found = _read(key) if cached else None
         if found is None:
             from clinfer.compiler.pipeline import compile_model
             from clinfer.compiler.planner import Options
@@ -65,7 +67,8 @@ class Plans:
             found = compile_model(
                 self.model(), signature, options, fallback=recipe.fallback, outputs=recipe.outputs
             )
-            cache.write("plans", key, serialisation.encode(found))
+            if cached:
+                cache.write("plans", key, serialisation.encode(found))
         return found
 
     def key(self, signature: Signature, capabilities: Capabilities) -> str:

@@ -27,7 +27,7 @@ from clinfer.schedule.epilogues import fuse_epilogues
 from clinfer.schedule.groups import Buffer, Group, Product, ReadSizes, Routine, Schedule, Store, count
 from clinfer.schedule.layout import Layout, choose_layouts
 from clinfer.schedule.operands import prepare_attention, prepare_product
-from clinfer.schedule.precision import find_wide, runs_in_half
+from clinfer.schedule.precision import find_wide, is_window, runs_in_half
 from clinfer.schedule.reductions import split_long_reductions
 from clinfer.schedule.stages import Stage, form_stages
 from clinfer.schedule.target import Target
@@ -126,6 +126,8 @@ def _in_run_order(roots: Sequence[Tensor], origin_of: Callable[[sizes.Atom], Ten
     for tensor in ordered:
         waits = any(origin_of(symbol) is not None for symbol in tensor.symbols)
         heavy = isinstance(tensor.definition, Contract | Attention | Result)
+        # Quantised weights are widened just before their use, so that the layers share one buffer.
+        heavy |= isinstance(tensor.definition, Map) and tensor.definition.at_run_time
         if waits or heavy or not late.isdisjoint(tensor.sources):
             late.add(tensor)
     return sorted(ordered, key=late.__contains__)
@@ -182,4 +184,6 @@ def _flatten(stage: Stage, layouts: dict[Tensor, Layout], buffer_of: Callable[[T
         Store(buffer_of(tensor), address(tensor, index), flat(value))
         for tensor, (index, value) in stage.stores.items()
     )
-    return Group(stage.axes, stage.columns or (), core, stores, tuple(dict.fromkeys(stage.nodes)))
+    windows = {is_window(part) for part in walk(*stage.expressions) if part.op in REDUCTIONS}
+    nodes = tuple(dict.fromkeys(stage.nodes))
+    return Group(stage.axes, stage.columns or (), core, stores, nodes, windowed=windows == {True})
