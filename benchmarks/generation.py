@@ -105,9 +105,7 @@ def _compare(asked: argparse.Namespace, path: Path) -> None:
         {name: timed(start(), asked.tokens) for name, start in contenders.items()}
         for _ in range(asked.rounds)
     ]
-    print(
-        f"SmolLM2-135M, {asked.precision}, {asked.tokens} tokens on {session.device.name} ({session.device.platform})"
-    )
+    print(f"SmolLM2-135M, {asked.precision}, on {session.device.name} ({session.device.platform})")
     print("\n| | tokens a second | greedy tokens equal to ONNX Runtime's |\n|---|--:|--:|")
     expected = rounds[0]["ONNX Runtime, CPU, fp32"][0]
     for name, (tokens, _) in rounds[-1].items():

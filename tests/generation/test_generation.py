@@ -74,8 +74,9 @@ def test_greedy_tokens_match_while_the_cache_stays_on_the_device(device):
 
 def test_text_ends_at_a_stop_token_or_at_the_context_s_end(folder, cpu_device):
     expected = greedy_without_a_cache(load_vocabulary(str(folder)).encode("abc", chat=False), 9)
+    last = max(map(expected.index, expected))
     for config, count in (
-        ({"eos_token_id": [expected[6]]}, expected.index(expected[6])),
+        ({"eos_token_id": [expected[last]]}, last),
         ({"n_positions": 7}, 4),
     ):
         (folder / "config.json").write_text(json.dumps(config))

@@ -1,4 +1,4 @@
-"""Seeded random graphs: odd and empty sizes, broadcasts, views, reductions and products, with an open size."""
+"""Seeded random graphs: odd, empty and open sizes, broadcasts, views, reductions and products."""
 
 import numpy as np
 

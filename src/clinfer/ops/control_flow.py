@@ -179,7 +179,7 @@ class _Repeat:
         limit = constant(2**63 - 1, INT64) if trips is None else scalar(trips)
         found = build.host_step("loop", [limit, starts, *states, *self.subgraph.captures], results, options)
         _pass_types(self.node, outputs, found)
-        return found
+        return list(found)
 
     def _settled_body(self, states: Sequence[Tensor]) -> Program:
         """The body is lowered again with each size open that an iteration turns out to change."""
