@@ -66,6 +66,7 @@ def parse_arguments() -> argparse.Namespace:
 def describe_machine(device_name: str) -> dict[str, Any]:
     import clinfer
     from clinfer.device.discovery import select_device
+    from clinfer.tuning import results
 
     try:
         device = select_device(device_name)
@@ -76,6 +77,7 @@ def describe_machine(device_name: str) -> dict[str, Any]:
     return {
         **{key: getattr(device, key) for key in ("name", "kind", "platform", "driver")},
         "cores": len(os.sched_getaffinity(0)),
+        "kernels": "tuned" if results.load(device) else "untuned",
         "load": os.getloadavg()[0],
         "versions": {"clinfer": clinfer.__version__, "python": platform.python_version(), **versions},
     }
@@ -160,7 +162,9 @@ def main() -> int:
             machine = describe_machine(arguments.device)
             versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
             print(
-                "{name} ({platform}, driver {driver}); {cores} host cores, load {load:.1f}".format(**machine),
+                "{name} ({platform}, driver {driver}), {kernels}; {cores} host cores, load {load:.1f}".format(
+                    **machine
+                ),
                 f"{versions}\n",
                 sep="\n",
                 flush=True,

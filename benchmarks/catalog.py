@@ -35,6 +35,7 @@ class Model:
     outputs: tuple[str, ...] = ("logits",)
     open_axes: dict[int, str] = field(default_factory=lambda: {0: "batch"})
     batch: int = 1  # the usual one
+    step: int = 1  # between the lengths that it takes
 
 
 def _pixels(random: np.random.Generator, *sizes: int) -> np.ndarray:
@@ -114,8 +115,12 @@ MODELS = {
     "bert": _encoder(_typed_tokens, "google-bert/bert-base-uncased"),
     "vit": _classifier("google/vit-base-patch16-224"),
     "minilm": Model(_typed_tokens, 48, "hub", _MINILM + "model.onnx", batch=2),
-    "ocr-det": Model(lambda random, batch, side: _printed(random, batch, side, side), 640, "rapidocr", "det"),
-    "ocr-rec": Model(lambda random, batch, width: _printed(random, batch, 48, width), 320, "rapidocr", "rec"),
+    "ocr-det": Model(
+        lambda random, batch, side: _printed(random, batch, side, side), 640, "rapidocr", "det", step=32
+    ),
+    "ocr-rec": Model(
+        lambda random, batch, width: _printed(random, batch, 48, width), 320, "rapidocr", "rec", step=8
+    ),
     # Held out: no default of the engine may be chosen by looking at these.
     "resnet18": _classifier("timm/resnet18.a1_in1k"),
     "convnext": _classifier("timm/convnext_tiny.fb_in1k"),

@@ -61,7 +61,10 @@ def new_shapes(contender: Contender, settings: Settings) -> Runner:
     session = open_session(contender, settings)
     case = contender.case
     longest = case.length or MODELS[case.model].length
-    sizes = [(batch, length) for batch in range(1, case.batch + 1) for length in range(2, longest)]
+    step = MODELS[case.model].step
+    sizes = [
+        (batch, length) for batch in range(1, case.batch + 1) for length in range(2 * step, longest, step)
+    ]
     chosen = np.random.default_rng(0).permutation(sizes)[:_NEW_SHAPES].tolist()
     largest = case.feeds()
 

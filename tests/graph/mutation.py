@@ -33,7 +33,8 @@ def originals():
     attention = parse(
         """g (int64[n,s] ids) => (float[n,s,8] y) {
             a = Gather<axis = 0>(table, ids)  b = LayerNormalization<axis = -1>(a, scale)
-            c = Reshape(b, heads)  q = Transpose<perm = [0, 2, 1, 3]>(c)  k = Transpose<perm = [0, 2, 3, 1]>(c)
+            c = Reshape(b, heads)  q = Transpose<perm = [0, 2, 1, 3]>(c)
+            k = Transpose<perm = [0, 2, 3, 1]>(c)
             d = MatMul(q, k)  e = Softmax<axis = -1>(d)  f = MatMul(e, q)
             h = Transpose<perm = [0, 2, 1, 3]>(f)  size = Shape(a)  y = Reshape(h, size) }""",
         table=_weights(160, 8),

@@ -42,10 +42,16 @@ def test_a_broken_graph_is_refused_with_its_cause(body, cause):
         load(parse(f"g (float[2] x) => (float[2] y) {{ {body} }}"))
 
 
-def test_a_name_that_is_not_text_is_refused():
-    data = parse("g (float[2] x) => (float[2] y) { [name] y = Relu(x) }").SerializeToString()
-    with pytest.raises(ClinferError, match="not UTF-8"):
-        load(data.replace(b"name", b"na\xffe"))
+def test_names_in_another_encoding_are_mended():
+    model = parse("g (float[2] x) => (float[2] y) { [name] name = Relu(x) y = Abs(name) }")
+    first, second = load(model.SerializeToString().replace(b"name", b"n\xe4me")).graph
+    assert first.name == "n\\xe4me" and second.inputs[0].producer() is first
+
+
+def test_an_absurd_hint_about_an_inner_value_is_ignored():
+    model = parse("g (float[2] x) => (y) { a = Relu(x) y = Abs(a) }")
+    model.graph.value_info.append(helper.make_tensor_value_info("a", TensorProto.FLOAT, [(1 << 63) - 1]))
+    assert load(model).graph[0].outputs[0].shape is None
 
 
 def nested_branches(depth):

@@ -1,3 +1,4 @@
+import itertools
 import os
 import tracemalloc
 
@@ -28,6 +29,38 @@ def test_weights_arrive_unchanged(tmp_path, dtype, sizes, external):
     loaded = weights_of(load(save_external(model, tmp_path / "model.onnx") if external else model))
     assert (loaded.dtype, loaded.shape) == (array.dtype, array.shape)
     np.testing.assert_array_equal(loaded.astype(np.float32), array.astype(np.float32))
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+@pytest.mark.parametrize("still_marked_external", [False, True])
+def test_weights_that_were_external_once_are_read_from_inside(tmp_path, size, still_marked_external):
+    array = np.arange(size, dtype=np.float32)
+    path = save_external(parse(PASS_ON, w=array), tmp_path / "model.onnx")
+    model = onnx.load(path, load_external_data=not still_marked_external)
+    if still_marked_external:
+        onnx.external_data_helper.load_external_data_for_tensor(model.graph.initializer[0], str(tmp_path))
+    np.testing.assert_array_equal(weights_of(load(model)), array)
+
+
+def test_a_tensors_fields_may_come_in_any_order():
+    array = np.arange(2000, dtype=np.float32)
+    fields = [
+        TensorProto(**field).SerializeToString()
+        for field in (
+            {"dims": [2000], "name": "w"},
+            {"data_type": TensorProto.FLOAT},
+            {"raw_data": array.tobytes()},
+            {"data_location": TensorProto.DEFAULT, "doc_string": "long " * 1000},
+        )
+    ]
+
+    def inside(number, data):
+        return bytes([number << 3 | 2, len(data) & 127 | 128, len(data) >> 7]) + data
+
+    for order in itertools.permutations(fields):
+        # protobuf merges a second graph into the first.
+        data = parse(PASS_ON).SerializeToString() + inside(7, inside(5, b"".join(order)))
+        np.testing.assert_array_equal(weights_of(load(data)), array)
 
 
 def test_loading_copies_the_weights_once(tmp_path):

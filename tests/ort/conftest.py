@@ -26,7 +26,7 @@ def model(tmp_path):
         '"": 18',
         w=WEIGHTS,
     )
-    proto.producer_name = "tests"
+    proto.producer_name, proto.model_version = "tests", 3
     onnx.helper.set_model_props(proto, {"character": "a\nb"})
     onnx.save(proto, tmp_path / "layer.onnx")
     return tmp_path / "layer.onnx"

@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 
+from clinfer.bundle_file import BundleReader, is_bundle
 from clinfer.errors import ClinferError
 from clinfer.graph.constants import drop_constant_inputs, lift_constants
 from clinfer.graph.dead_nodes import drop_dead_nodes
@@ -25,6 +26,15 @@ _EXTERNAL_FILES = "clinfer.external_files"
 
 def load_model(source: ModelSource) -> ir.Model:
     """Load a model whose nodes are sorted, needed and uniquely named, with every constant an initializer."""
+    if is_bundle(source):
+        with BundleReader(source).model() as inner:
+            model = _load_or_explain(inner)
+        model.meta[_EXTERNAL_FILES] = []  # they are part of the bundle
+        return model
+    return _load_or_explain(source)
+
+
+def _load_or_explain(source: ModelSource) -> ir.Model:
     try:
         with source.open() as stream:
             return _load(source, stream)

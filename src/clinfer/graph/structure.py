@@ -5,6 +5,7 @@ from collections import ChainMap
 import onnx
 
 from clinfer.graph.limits import MAX_NODES, InvalidModel, PastLimit
+from clinfer.graph.text import NotText, check_text, mend_text
 from clinfer.graph.walk import Body, child_protos
 
 _ATTRIBUTE_TYPES = frozenset(onnx.AttributeProto.AttributeType.values()) - {onnx.AttributeProto.UNDEFINED}
@@ -15,20 +16,28 @@ def check_structure(model: onnx.ModelProto, bodies: list[Body]) -> None:
         raise PastLimit("its number of nodes", MAX_NODES)
     if not model.graph.output:
         raise InvalidModel("its graph has no outputs")
-    _check_text(model.producer_name, model.producer_version, model.domain, model.doc_string)
-    _check_text(model.graph.name, model.graph.doc_string)
+    try:
+        _check_model(model)
+    except NotText:  # rare, and mending visits every field
+        mend_text(model)
+        _check_model(model)
+
+
+def _check_model(model: onnx.ModelProto) -> None:
+    check_text(model.producer_name, model.producer_version, model.domain, model.doc_string)
+    check_text(model.graph.name, model.graph.doc_string)
     for entry in model.metadata_props:
-        _check_text(entry.key, entry.value)
+        check_text(entry.key, entry.value)
     _check_body(model.graph, ChainMap(), in_function=False)
     for function in model.functions:
         _check_body(function, ChainMap(), in_function=True)
     for imports in [model.opset_import, *(function.opset_import for function in model.functions)]:
         for opset in imports:
-            _check_text(opset.domain)
-            if not 0 < opset.version < 1 << 31:
-                raise InvalidModel(f"it imports version {opset.version} of the operators {opset.domain!r}")
+            check_text(opset.domain)
             if opset.domain == "ai.onnx":  # the long name of the default domain
                 opset.domain = ""
+            if not (0 if opset.domain else 1) <= opset.version < 1 << 31:
+                raise InvalidModel(f"it imports version {opset.version} of the operators {opset.domain!r}")
 
 
 def _check_body(body: Body, outer: ChainMap[str, None], *, in_function: bool) -> None:
@@ -39,7 +48,7 @@ def _check_body(body: Body, outer: ChainMap[str, None], *, in_function: bool) ->
         constants += [sparse.values.name for sparse in body.sparse_initializer]
     else:
         inputs, outputs, constants = list(body.input), list(body.output), []
-    _check_text(*inputs, *outputs, *constants)
+    check_text(*inputs, *outputs, *constants)
     if "" in inputs or "" in constants:
         raise InvalidModel("one of its inputs or initializers has no name")
 
@@ -60,7 +69,7 @@ def _check_body(body: Body, outer: ChainMap[str, None], *, in_function: bool) ->
 
 
 def _check_node(node: onnx.NodeProto, visible: ChainMap[str, None], *, in_function: bool) -> None:
-    _check_text(node.name, node.op_type, node.domain, *node.input, *node.output)
+    check_text(node.name, node.op_type, node.domain, node.doc_string, *node.input, *node.output)
     called = f"the node {node.name!r} ({node.op_type})" if node.name else f"a {node.op_type!r} node"
     if not node.op_type:
         raise InvalidModel(f"the node {node.name!r} has no operator")
@@ -68,7 +77,7 @@ def _check_node(node: onnx.NodeProto, visible: ChainMap[str, None], *, in_functi
         if name and name not in visible:
             raise InvalidModel(f"{called} reads {name!r}, which no node, input or initializer provides")
     for attribute in node.attribute:
-        _check_text(attribute.name, attribute.ref_attr_name)
+        check_text(attribute.name, attribute.ref_attr_name)
         if attribute.type not in _ATTRIBUTE_TYPES:
             raise InvalidModel(f"the attribute {attribute.name!r} of {called} has no type")
         if attribute.type == attribute.SPARSE_TENSOR and not attribute.HasField("sparse_tensor"):
@@ -77,9 +86,3 @@ def _check_node(node: onnx.NodeProto, visible: ChainMap[str, None], *, in_functi
             raise InvalidModel(f"the attribute {attribute.name!r} of {called} refers to no function")
     for child in child_protos(node):
         _check_body(child, visible, in_function=in_function)
-
-
-def _check_text(*texts: str | bytes) -> None:
-    for text in texts:
-        if isinstance(text, bytes):  # protobuf hands over bytes where a string is not UTF-8
-            raise InvalidModel(f"the text {text[:80]!r} is not UTF-8")

@@ -18,10 +18,15 @@ def check_declared_types(model: onnx.ModelProto, bodies: list[Body]) -> dict[str
     maps = {}
     for body in bodies:
         ends = [*body.input, *body.output] if isinstance(body, onnx.GraphProto) else []
-        for info in [*ends, *body.value_info]:
+        for position, info in enumerate([*ends, *body.value_info]):
             innermost = _innermost(info.type)
             if innermost.HasField("tensor_type"):
-                _check_tensor_type(info.name, innermost.tensor_type)
+                try:
+                    _check_tensor_type(info.name, innermost.tensor_type)
+                except InvalidModel:
+                    if position < len(ends):
+                        raise
+                    info.ClearField("type")  # only a hint, and shape inference does write absurd ones
             elif innermost.HasField("map_type"):
                 if body is bodies[0]:
                     maps[info.name] = onnx.TypeProto.FromString(info.type.SerializeToString())

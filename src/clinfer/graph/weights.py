@@ -26,6 +26,10 @@ def check_tensors(bodies: list[Body]) -> None:
         check_sizes(name, tensor.dims)
         if tensor.data_type not in _ELEMENT_TYPES:
             raise InvalidModel(f"the tensor {name!r} has the unknown element type {tensor.data_type}")
+        # onnx's helpers can leave a tensor marked external after putting its data inside. The data is newer.
+        if tensor.data_location == onnx.TensorProto.EXTERNAL and tensor.raw_data:
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
         _check_amount(name, tensor)
 
 

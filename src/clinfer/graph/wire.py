@@ -73,7 +73,7 @@ class _Scanner:
             if length >= _SMALL and child:
                 inner = self.copy(child, body + length, nesting + (child == "graph"))
                 pieces += [_encode_varint(tag), _encode_varint(len(inner)), inner]
-            elif length >= _SMALL and (kind, number) == ("tensor", _RAW_DATA):
+            elif length and (kind, number, wire_type) == ("tensor", _RAW_DATA, _DELIMITED):
                 reference = _reference(body, length)
                 self.stream.seek(body + length)
             else:

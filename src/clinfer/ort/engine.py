@@ -16,6 +16,7 @@ from clinfer.errors import ClinferError
 from clinfer.ort import real
 from clinfer.ort.helper import HelperSession
 from clinfer.ort.rules import VARIABLE, Placement
+from clinfer.plans import Plans, Recipe
 from clinfer.sources import ModelSource
 
 _TRIAL_RUNS = 3, 30  # at least, at most
@@ -49,18 +50,24 @@ class Engine:
         self,
         source: ModelSource,
         placement: Placement,
-        shapes: Mapping[str, tuple[int, ...]],
+        fixed_sizes: Mapping[Any, int],
         open_onnxruntime: Callable[[Any], Any],
     ) -> None:
         self._source = source
         self._placement = placement
-        self._shapes = dict(shapes)
         self._open_onnxruntime = open_onnxruntime
         self._lock = threading.Lock()
         self._session: Any = None
         self._undecided = placement.engine == "fastest" and real.IS_INSTALLED
         self.is_onnxruntime = False
         self.device = select_device(placement.device)  # loads no driver
+        recipe = Recipe(half=placement.precision == "fp16", fallback=placement.fallback != "error")
+        self.description = Plans(source, self.device, recipe).description
+        self._shapes: dict[str, Any] = {}
+        for port in self.description.inputs:
+            shape = tuple(fixed_sizes.get(size, size) for size in port.shape or ())
+            if port.shape and shape != port.shape and all(isinstance(size, int) for size in shape):
+                self._shapes[port.name] = shape
         # A program may delete the file as soon as it has its session.
         self._file = source.open()
         weakref.finalize(self, self._file.close)
@@ -84,7 +91,7 @@ class Engine:
     def _open(self) -> Any:
         source = self._current_source()
         placement = self._placement
-        options = {
+        options: dict[str, Any] = {
             "precision": placement.precision,
             "fallback": placement.fallback,
             "shapes": self._shapes or None,

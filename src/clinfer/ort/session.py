@@ -11,11 +11,11 @@ import numpy as np
 from clinfer.errors import ClinferError
 from clinfer.ort import real
 from clinfer.ort.binding import IOBinding
-from clinfer.ort.description import ModelMetadata, NodeArg, describe
 from clinfer.ort.engine import Engine, log, may_hand_over
 from clinfer.ort.options import SessionOptions, fixed_sizes, needs_onnxruntime
 from clinfer.ort.rules import Placement, placement_of
-from clinfer.ort.values import DEVICE_TYPE, DTYPES_BY_TYPE_NAME, OrtValue, device_value, host_value
+from clinfer.ort.values import DEVICE_TYPE, OrtValue, device_value, host_value
+from clinfer.runtime.description import ModelMetadata, NodeArg, Port
 from clinfer.sources import resolve_source
 
 # Azure's provider computes nothing. CPU builds list it, and programs pass the whole list on.
@@ -70,20 +70,12 @@ class InferenceSession:
         log.warning(f"{label}: left to ONNX Runtime ({self._left_to.get_providers()[0]}). {reason}")
 
     def _take_over(self, open_onnxruntime: Callable[[Any], Any]) -> None:
-        source = resolve_source(self._model)
-        described = describe(source)
         sizes = fixed_sizes(self._sess_options)
-        inputs, outputs = (
-            [_with_sizes(one, sizes) for one in side] for side in (described.inputs, described.outputs)
-        )
-        shapes: dict[str, Any] = {
-            fixed.name: tuple(fixed.shape)
-            for fixed, declared in zip(inputs, described.inputs, strict=True)
-            if fixed != declared and all(isinstance(size, int) for size in fixed.shape)
-        }
-        self._engine = Engine(source, self._placement, shapes, open_onnxruntime)
-        self._description = replace(described, inputs=inputs, outputs=outputs)
-        self._dtypes = {one.name: DTYPES_BY_TYPE_NAME.get(one.type) for one in inputs}
+        self._engine = Engine(resolve_source(self._model), self._placement, sizes, open_onnxruntime)
+        described = self._engine.description
+        self._inputs = [_argument(port, sizes) for port in described.inputs]
+        self._outputs = [_argument(port, sizes) for port in described.outputs]
+        self._dtypes = {port.name: port.dtype for port in described.inputs if port.type.startswith("tensor")}
         self._left_to = None
 
     def __getattr__(self, name: str) -> Any:
@@ -92,16 +84,16 @@ class InferenceSession:
         return getattr(self._left_to, name)
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._left_to.get_inputs() if self._left_to else list(self._description.inputs)
+        return self._left_to.get_inputs() if self._left_to else list(self._inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._left_to.get_outputs() if self._left_to else list(self._description.outputs)
+        return self._left_to.get_outputs() if self._left_to else list(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return self._left_to.get_overridable_initializers() if self._left_to else []
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._left_to.get_modelmeta() if self._left_to else self._description.metadata
+        return self._left_to.get_modelmeta() if self._left_to else self._engine.description.metadata
 
     def get_session_options(self) -> Any:
         return self._sess_options
@@ -237,8 +229,8 @@ def _reason_to_leave(placement: Placement, providers: list[str], options: Any) -
     return ""
 
 
-def _with_sizes(argument: NodeArg, sizes: Mapping[Any, int]) -> NodeArg:
-    return replace(argument, shape=[sizes.get(size, size) for size in argument.shape])
+def _argument(port: Port, sizes: Mapping[Any, int]) -> NodeArg:
+    return NodeArg(port.name, port.type, [sizes.get(size, size) for size in port.shape or ()])
 
 
 def _check_run_options(options: Any) -> None:

@@ -27,7 +27,6 @@ _ELEMENTS = {
     13: ("uint64", "uint64"),
     16: ("bfloat16", "bfloat16"),
 }
-DTYPES_BY_TYPE_NAME = {f"tensor({name})": dtype for name, dtype in _ELEMENTS.values()}
 
 
 def dtype_of(element_type: Any) -> np.dtype:
