@@ -13,6 +13,7 @@ from clinfer.device.api import OutOfMemory
 from clinfer.device.array import DeviceArray
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
+from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Allocation, Memory
 from clinfer.device.programs import Source, build_programs
 from clinfer.device.transfer import Link
@@ -52,6 +53,7 @@ class Engine:
         self.capabilities = device.capabilities
         self.link = Link(Memory(open_context(device), self.capabilities, memory_limit), sleeps=sleeps)
         self.faults = Faults(self.link)
+        keep_in_forks(self)
         self.kernels_built = self.launches = 0
         self.fallback_nodes: dict[str, None] = {}
         self._warn = warn
@@ -108,6 +110,9 @@ class Engine:
                 )
             signature = narrower
         return found
+
+    def signatures(self) -> list[Signature]:
+        return [*self._loaded]
 
     def loaded(self) -> list[Loaded]:
         return [item for item in self._loaded.values() if isinstance(item, Loaded)]

@@ -3,11 +3,13 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clinfer import user_kernels
+from clinfer.bundle_file import is_bundle
+from clinfer.bundle_plans import BundledPlans
 from clinfer.device import cache
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
@@ -49,12 +51,25 @@ class Plans:
     ) -> None:
         """`tuned` stands in for the device's stored tuning results."""
         self.source, self._recipe = source, recipe
-        self._tuned = results.load(device) if tuned is None else tuned
+        self.tuned = results.load(device) if tuned is None else tuned
         self._model: onnx_ir.Model | None = None
-        self._digest = source.digest()
-        self.description = self._describe()
+        bundle = BundledPlans(source, device, compiler_digest()) if is_bundle(source) else None
+        self.shapes = bundle.shapes if bundle else {}
+        self.half = recipe.half or bool(bundle and bundle.half)
+        if bundle and tuned is None:
+            self.tuned = bundle.tuned | self.tuned
+        self._recipe = replace(recipe, half=self.half)
+        self._bundle = bundle if tuned is None and recipe.fuse and recipe.outputs is None else None
+        self.description = (bundle and bundle.description()) or self._describe()
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return self.source.digest()
 
     def get(self, signature: Signature, capabilities: Capabilities) -> Compiled | Needs:
+        bundled = self._bundle and self._bundle.get(signature, capabilities, self.half)
+        if bundled and (self._recipe.fallback or isinstance(bundled, Needs) or not bundled.fallbacks):
+            return bundled
         key = self.key(signature, capabilities)
         cached = not user_kernels.REGISTERED  # their shape functions can't be part of a key
         found = _read(key) if cached else None
@@ -63,16 +78,16 @@ class Plans:
             from clinfer.compiler.planner import Options
 
             recipe = self._recipe
-            options = Options(capabilities, recipe.half, recipe.fuse, self._tuned)
+            options = Options(capabilities, recipe.half, recipe.fuse, self.tuned)
             found = compile_model(
                 self.model(), signature, options, fallback=recipe.fallback, outputs=recipe.outputs
             )
-            if cached:
-                cache.write("plans", key, serialisation.encode(found))
+            if cached and recipe.outputs is None:  # probes, with all the weights, would crowd out real plans
+                    cache.write("plans", key, serialisation.encode(found))
         return found
 
     def key(self, signature: Signature, capabilities: Capabilities) -> str:
-        parts = (self.description.external_weights, self._tuned)
+        parts = (self.description.external_weights, self.tuned)
         return cache.cache_key(
             compiler_digest(),
             self._digest,

@@ -44,7 +44,7 @@ class InferenceSession:
         wait: Literal["spin", "sleep"] | str = "spin",
     ) -> None:
         """
-        model: a path, bytes, a ModelProto, or "hf://owner/repo/path/model.onnx".
+        model: a path, bytes, a ModelProto, "hf://owner/repo/path/model.onnx", or a bundle.
         device: "auto", "gpu", "cpu", an index, a Device, part of a name, or a pyopencl queue.
         precision: "fp16" permits half storage and products. Inputs and outputs keep their types.
         fallback: what to do about nodes that can't run on the device.
@@ -62,7 +62,7 @@ class InferenceSession:
         source = resolve_source(model)
         chosen = select_device(device)
         plans = Plans(source, chosen, Recipe(half=precision == "fp16", fallback=fallback != "error"))
-        ports = with_shapes(plans.description.inputs, shapes or {})
+        ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
         self._engine = Engine(
             plans, ports, chosen, warn=fallback == "warn", sleeps=wait == "sleep", memory_limit=memory_limit
         )

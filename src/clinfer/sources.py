@@ -19,6 +19,7 @@ from typing import Any, BinaryIO
 from clinfer.errors import ClinferError, import_extra
 
 HUB_PREFIX = "hf://"
+BUNDLE_MANIFEST = "clinfer-bundle.json"
 HEAD_BYTES = 256  # enough to recognise every format below
 _HASH_CHUNK = 2 << 20
 _HASH_THREADS = 8
@@ -260,7 +261,14 @@ def describe_other_format(head: bytes) -> str | None:
     return next((meaning for pattern, meaning in _OTHER_FORMATS if re.match(pattern, head)), None)
 
 
+def starts_like_bundle(head: bytes) -> bool:
+    """A zip archive names its first member at byte 30."""
+    return head.startswith(b"PK\x03\x04") and head[30:].startswith(BUNDLE_MANIFEST.encode())
+
+
 def _refuse_other_formats(head: bytes, label: str) -> None:
+    if starts_like_bundle(head):
+        return
     if not head:
         raise ClinferError(f"The model '{label}' is empty. Download or export it again.")
     # A model opens with its IR version, and a producer's name may follow where the signatures below look.

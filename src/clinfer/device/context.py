@@ -44,7 +44,9 @@ def open_context(device: Device) -> Context:
 
 
 def _around(queue: pyopencl.CommandQueue, device: Device) -> Context:
-    return Context(queue.context, queue, queue.device, device.identity, device.library, device.listing)
+    context = Context(queue.context, queue, queue.device, device.identity, device.library, device.listing)
+    loading.keep_in_forks(context)
+    return context
 
 
 def _create(device: Device) -> Context:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import numbers
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -93,13 +94,15 @@ def devices() -> list[Device]:
     return _working(survey, candidates(survey.list_drivers()))
 
 
-def select_device(spec: Device | str | int | None = "auto") -> Device:
-    """A device by "auto", a kind, an index into `devices()`, or part of a device or platform name."""
+def select_device(spec: Device | cl.CommandQueue | str | int | None = "auto") -> Device:
+    """A device by "auto", a kind, an index into `devices()`, part of a name, or a pyopencl queue."""
     if isinstance(spec, Device):
         return spec
+    if "pyopencl" in sys.modules and isinstance(spec, sys.modules["pyopencl"].CommandQueue):
+        return Device.from_queue(spec)
     if isinstance(spec, bool) or not (spec is None or isinstance(spec, str | numbers.Integral)):
         raise ClinferError(
-            f"device must be 'auto', 'gpu', 'cpu', an index, a name or a Device, not {spec!r}."
+            f"device must be 'auto', 'gpu', 'cpu', an index, a name, a Device or a queue, not {spec!r}."
         )
     text = "auto" if spec is None else str(spec).strip()
     asked = f"device {text!r}"

@@ -8,9 +8,11 @@ the loader, which passes calls on through each object's own dispatch table.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
 _lock = threading.Lock()
+_owners: weakref.WeakSet[object] = weakref.WeakSet()
 _driver_in_use = False
 _forked_from_a_user = False
 _mapped_at_fork = b""  # shows the drivers that the parent loaded through its own use of pyopencl
@@ -31,12 +34,19 @@ def _after_fork() -> None:
     global _lock, _forked_from_a_user, _mapped_at_fork
     _lock = threading.Lock()
     _forked_from_a_user = _driver_in_use
+    if _driver_in_use:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_owners]))
     if "pyopencl" in sys.modules and not _driver_in_use:
         with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
             _mapped_at_fork = maps.read()
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def keep_in_forks(owner: object) -> None:
+    """A forked child will never free this: releasing its OpenCL objects could wait on a lock for ever."""
+    _owners.add(owner)
 
 
 def check_process() -> None:

@@ -10,6 +10,7 @@ import pyopencl as cl
 from clinfer.device.api import OutOfMemory
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import Context
+from clinfer.device.loading import keep_in_forks
 
 _SMALLEST = 256
 _POOL_SLACK = 16
@@ -24,6 +25,7 @@ class Allocation:
         self.buffer, self.nbytes, self._freed = buffer, nbytes, freed
         self.handle: int = buffer.int_ptr
         self.argument = ctypes.pointer(ctypes.c_void_p(self.handle))
+        keep_in_forks(self)
 
     def __del__(self) -> None:
         if self._freed is not None:

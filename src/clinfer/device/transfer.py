@@ -1,6 +1,7 @@
 """Copies between host and device, and waiting for them."""
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import pyopencl as cl
 
 from clinfer.device import api
 from clinfer.device.array import DeviceArray
+from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Allocation, Memory
 from clinfer.errors import ClinferError
 
@@ -18,6 +20,7 @@ _PINNED_FROM = 1 << 16  # bytes; the driver stages smaller copies as quickly its
 _PINNED_UP_TO = 1 << 28
 _CHUNK = 1 << 21  # the next is copied on the host while the last one travels
 _LONG_WAIT = 0.25  # seconds; past this the wait must leave Python free to take Ctrl-C
+_LONG_BACKLOG = 8  # runs that nobody has waited for
 
 
 class Link:
@@ -32,6 +35,9 @@ class Link:
         self._pins = not memory.capabilities.shares_host_memory
         self._staging: deque[np.ndarray] = deque(maxlen=8)
         self._in_flight: deque[tuple[cl.Event, np.ndarray]] = deque()
+        self._has_waited_long = False
+        self._runs_ahead = 0
+        keep_in_forks(self)
 
     def empty(self, shape: Sequence[int], dtype: np.dtype, purpose: str = "An array") -> DeviceArray:
         return DeviceArray(
@@ -69,7 +75,7 @@ class Link:
         self, arrays: Sequence[DeviceArray], held: list[np.ndarray] | None = None
     ) -> list[np.ndarray]:
         self.context.check_process()
-        held = held or []
+        held, self._runs_ahead = held or [], 0
         results = [np.empty(array.shape, array.dtype) for array in arrays]
         staged = []
         try:
@@ -123,17 +129,29 @@ class Link:
 
     def flush(self) -> None:
         api.flush(self._queue)
+        self._runs_ahead += 1
+        self.expects_long_wait |= self._runs_ahead > _LONG_BACKLOG
+
+    def expect_new_sizes(self) -> None:
+        self.expects_long_wait |= self._has_waited_long
 
     def wait(self) -> None:
         """Until the queue is empty."""
         started = time.perf_counter()
-        if self.expects_long_wait or self._sleeps:
+        if self._sleeps:
             marker = cl.enqueue_marker(self.context.queue)
             api.flush(self._queue)
             while marker.command_execution_status > 0:
                 time.sleep(min((time.perf_counter() - started) / 16, 0.005))
+        elif self.expects_long_wait:
+            # Python takes no signal inside the driver. Polling would idle a core that Intel's runtime uses.
+            waiter = threading.Thread(target=lambda: api.finish(self._queue), daemon=True)
+            waiter.start()
+            waiter.join()
         api.check(api.finish(self._queue), "running the model")
         self.expects_long_wait = time.perf_counter() - started > _LONG_WAIT
+        self._has_waited_long |= self.expects_long_wait
+        self._runs_ahead = 0
 
     def adopt(self, array: Any) -> DeviceArray:
         """A pyopencl array as a DeviceArray on the same memory."""
@@ -168,13 +186,5 @@ class Link:
             return np.empty(nbytes, np.uint8)
 
     def __del__(self) -> None:
-        if any(marker.command_execution_status > 0 for marker, _ in self._in_flight if _usable(self)):
+        if any(marker.command_execution_status > 0 for marker, _ in self._in_flight):
             api.finish(self._queue)
-
-
-def _usable(link: Link) -> bool:
-    try:
-        link.context.check_process()
-    except ClinferError:  # a forked child must not touch its parent's driver
-        return False
-    return True

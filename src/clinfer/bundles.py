@@ -1,0 +1,116 @@
+"""Compile a model into a bundle: one file that starts without compiling on a like device."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from clinfer import __version__, bundle_plans
+from clinfer.bundle_file import BundleReader, Chunks, is_bundle, write_bundle
+from clinfer.device.discovery import Device
+from clinfer.device.programs import Source, export_binaries
+from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.plans import compiler_digest
+from clinfer.runtime import serialisation
+from clinfer.runtime.plan import Compiled
+from clinfer.session import InferenceSession
+from clinfer.sources import ModelSource, weights_path
+
+_MODEL = "model.onnx"
+
+
+@dataclass(frozen=True)
+class BundleSummary:
+    path: str
+    bytes: int
+    device: str
+    driver: str
+    precision: str
+    kernels: int
+
+
+def compile_bundle(
+    model: Any,
+    output: str | os.PathLike[str],
+    *,
+    device: Device | str | int = "auto",
+    precision: str = "fp32",
+    fallback: str = "warn",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    examples: Sequence[Mapping[str, Any]] = (),
+) -> BundleSummary:
+    """Write a file that `InferenceSession` takes in place of the model, which may itself be a bundle.
+
+    examples: inputs to run first, for a model whose plan depends on its inputs' ranks or values.
+    """
+    path = Path(output).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise ClinferError(f"Can't write the bundle '{path}'. Name a file in a folder that exists.")
+    session = InferenceSession(model, device=device, precision=precision, fallback=fallback, shapes=shapes)
+    for feeds in examples:
+        session.run(None, feeds)
+    engine = session._engine
+    plans, chosen = engine.plans, engine.device
+    members, weights = _model_members(plans.source, [*plans.description.external_weights], path)
+    members[bundle_plans.DESCRIPTION] = serialisation.encode(replace(plans.description, external_weights={}))
+    kernels = {}
+    records = dict.fromkeys([chosen.capabilities, engine.capabilities])  # two, if work-groups had to shrink
+    for signature, capabilities in itertools.product(engine.signatures(), records):
+        found = plans.get(signature, capabilities)
+        members[bundle_plans.plan_name(signature, capabilities, plans.half)] = serialisation.encode(found)
+        for item in found.sources if isinstance(found, Compiled) else ():
+            kernels[bundle_plans.binary_name(item)] = Source(item.text, item.exact_architecture)
+    binaries = export_binaries(engine.link.context, [*kernels.values()])
+    members |= {name: [binary] for name, binary in zip(kernels, binaries, strict=True)}
+    if not engine.loaded():
+        warnings.warn(
+            "This model's plan depends on its inputs, so the bundle will compile at its first run. "
+            "Fix the sizes with --shape, or give compile_bundle some examples.",
+            ClinferWarning,
+            stacklevel=2,
+        )
+    precision = "fp16" if plans.half else "fp32"
+    manifest = {
+        "version": bundle_plans.VERSION,
+        "clinfer": __version__,
+        "model": _MODEL,
+        "weights": weights,
+        "precision": precision,
+        "shapes": {name: [*map(int, shape)] for name, shape in {**plans.shapes, **(shapes or {})}.items()},
+        "compiler": compiler_digest(),
+        "device": {
+            "name": chosen.name,
+            "driver": chosen.driver,
+            "identity": chosen.identity,
+            "likeness": bundle_plans.likeness(chosen.capabilities),
+        },
+        "tuning": plans.tuned,
+    }
+    write_bundle(path, manifest, members)
+    return BundleSummary(str(path), path.stat().st_size, chosen.name, chosen.driver, precision, len(kernels))
+
+
+def _model_members(
+    source: ModelSource, locations: Sequence[str], output: Path
+) -> tuple[dict[str, Chunks], dict[str, str]]:
+    """The model and its weight files as members, and which member holds each file."""
+    if is_bundle(source):
+        reader = BundleReader(source)
+        weights = reader.manifest["weights"]
+        copied: dict[str, Chunks] = {name: reader.chunks(name) for name in weights.values()}
+        return {_MODEL: reader.chunks(reader.manifest["model"]), **copied}, weights
+    files = {location: weights_path(source, location) for location in locations}
+    if output.exists() and any(file and output.samefile(file) for file in (source.path, *files.values())):
+        raise ClinferError(f"'{output}' is part of the model. Give the bundle another name.")
+    weights = {location: f"weights/{location}" for location in files}
+    members: dict[str, Chunks] = {_MODEL: _chunks(source)}
+    members |= {weights[location]: _chunks(ModelSource(location, file)) for location, file in files.items()}
+    return members, weights
+
+
+def _chunks(source: ModelSource) -> Iterator[bytes]:
+    with source.open() as stream:
+        yield from iter(lambda: stream.read(1 << 20), b"")

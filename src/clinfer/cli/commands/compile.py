@@ -1,0 +1,33 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clinfer.cli import options
+from clinfer.cli.printing import print_json, printable
+from clinfer.cli.shapes import parse_shapes
+
+
+def command(
+    model: options.Model,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The bundle to write, such as model.clinfer.")
+    ],
+    device: options.Device = "auto",
+    precision: options.Precision = "fp32",
+    fallback: options.Fallback = "warn",
+    shapes: options.Shapes = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a bundle that starts without compiling on a like device."""
+    from clinfer.bundles import compile_bundle
+
+    made = compile_bundle(
+        model, output, device=device, precision=precision, fallback=fallback, shapes=parse_shapes(shapes)
+    )
+    if as_json:
+        print_json(asdict(made))
+    else:
+        contents = f"{made.bytes / 1e6:,.1f} MB, {made.kernels} kernels in {made.precision}"
+        print(printable(f"Wrote {made.path}: {contents}, for {made.device} with driver {made.driver}."))
