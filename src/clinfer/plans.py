@@ -83,7 +83,7 @@ class Plans:
                 self.model(), signature, options, fallback=recipe.fallback, outputs=recipe.outputs
             )
             if cached and recipe.outputs is None:  # probes, with all the weights, would crowd out real plans
-                    cache.write("plans", key, serialisation.encode(found))
+                cache.write("plans", key, serialisation.encode(found))
         return found
 
     def key(self, signature: Signature, capabilities: Capabilities) -> str:

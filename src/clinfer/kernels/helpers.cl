@@ -27,10 +27,18 @@ float{{ N }} {{ name }}(float{{ N }} x) {
 }
 {% endmacro %}
 
+{# 1 - (1 + growth)^-16, with a minimax growth. Within an ulp near 1, where GELU takes the difference. #}
 {% macro erf(name, T, N, writer) %}
-{{ odd_ratio(name, N, 3.75,
-    ["1.128379148", "1.896678579e-1", "5.266822193e-2", "3.738391263e-3", "2.850633646e-4", "2.066467200e-6"],
-    ["1.0", "5.014215440e-1", "1.138193877e-1", "1.491436715e-2", "1.157387421e-3", "3.827001916e-5"]) }}
+float{{ N }} {{ name }}(float{{ N }} x) {
+    const float{{ N }} size = fabs(x) > 4.0f ? (float{{ N }})4.0f : fabs(x);
+    float{{ N }} growth = size * ({{ horner("size", ["7.052370045e-2", "4.227532408e-2", "9.290471001e-3",
+        "1.365271663e-4", "2.595215029e-4", "7.605369772e-5", "-1.750648098e-5", "3.063076712e-6"]) }});
+    {% for _ in range(4) %}
+    growth *= growth + 2.0f;
+    {% endfor %}
+    const float{{ N }} rest = 1.0f / (1.0f + growth);
+    return copysign(growth > 1.0f ? 1.0f - rest : growth * rest, x);
+}
 {% endmacro %}
 
 {% macro tanh(name, T, N, writer) %}

@@ -14,7 +14,6 @@ from clinfer.kernels.emitter import is_unrolled
 from clinfer.schedule.groups import Group, count
 from clinfer.schedule.layout import average_step
 from clinfer.schedule.operands import places_of
-from clinfer.schedule.precision import is_window
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Nest:
         self.reductions = [
             item for item in self.values if item.op in REDUCTIONS and item.axes <= set(self.rows)
         ]
-        self.windowed = bool(self.reductions) and all(map(is_window, self.reductions))
+        self.windowed = group.windowed
 
     @cached_property
     def _indices(self) -> list[Size]:

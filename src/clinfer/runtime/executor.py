@@ -106,7 +106,7 @@ class Executor:
                     watcher(self, step, lambda: self._step(step, arrays, given))
                     if watcher
                     else self._step(step, arrays, given)
-                )  # noqa: B023
+                )
             if given != bound.given:
                 self._bind(number, given)
             self._attach(bound, arrays)

@@ -68,6 +68,7 @@ class Group:
     core: Product | Attention | Routine | None
     stores: tuple[Store, ...]
     nodes: tuple[str, ...]
+    windowed: bool = False  # its reductions slide over their operand, as in pooling
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Which tensors and products may be half. Arithmetic inside a kernel is fp32 whatever is chosen here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
 
 from clinfer.ir.arithmetic import REDUCTIONS
-from clinfer.ir.dtypes import FLOAT16, FLOAT32
+from clinfer.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
 from clinfer.ir.evaluate import evaluate
 from clinfer.ir.rewriting import walk
 from clinfer.ir.tensor import Attention, Contract, Map, Tensor
@@ -11,35 +12,37 @@ from clinfer.ir.values import Value
 
 _SAFE_MAGNITUDE = 2048.0  # half holds every integer up to here
 _LARGEST_HALF = 65504.0
-_BOUNDED = ("sin", "cos", "tanh", "erf", "lt", "le", "eq", "round_to")
-_GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "sum", "product")
+_BOUNDED = ("sin", "cos", "tanh", "erf", "round_to")
+_GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "product")
+
+
+class _Range(IntEnum):
+    TAME = 0
+    SUMMED = 1  # a sum of tame values, which is tame again once it is a mean
+    WIDE = 2
 
 
 def find_wide(tensors: Sequence[Tensor]) -> set[Tensor]:
     """Tensors that may need fp32's range or digits: masks, positions, squares, and what is made of them."""
-    wide: set[Tensor] = set()
-    normalised: set[Tensor] = set()  # statistics: dividing by one brings values back near 1
+    ranges: dict[Tensor, _Range] = {}
+    statistics: set[Tensor] = set()  # scaling by one is a norm, which brings values back near 1
     for tensor in tensors:
         definition = tensor.definition
-        if tensor.dtype == FLOAT16 or tensor.dtype.kind != "f":
+        if tensor.dtype not in (FLOAT32, FLOAT64):
             continue
-        if isinstance(definition, Contract) and any(source in wide for source in tensor.sources):
-            wide.add(tensor)
-        if not isinstance(definition, Map):
-            continue
-        parts = list(walk(definition.body))
-        same_size = [source for source in tensor.sources if source.size == tensor.size]
-        if any(_is_statistic(part) for part in parts) or any(source in normalised for source in same_size):
-            if not any(source not in normalised and not source.is_constant for source in same_size):
-                normalised.add(tensor)
-        rescaled = tensor not in normalised and definition.body.op in ("div", "mul")
-        if not (rescaled and normalised.intersection(tensor.sources)) and _is_wide(parts, wide):
-            wide.add(tensor)
-    return wide
-
-
-def _is_statistic(value: Value) -> bool:
-    return value.op in REDUCTIONS and not is_window(value)
+        if isinstance(definition, Contract):
+            ranges[tensor] = max(ranges.get(source, _Range.TAME) for source in tensor.sources)
+        elif isinstance(definition, Map):
+            parts = list(walk(definition.body))
+            varying = [source for source in tensor.sources if not source.is_known]
+            if any(part.op in REDUCTIONS and not is_window(part) for part in parts) or (
+                varying and statistics.issuperset(varying)
+            ):
+                statistics.add(tensor)
+            elif definition.body.op in ("div", "mul") and not statistics.isdisjoint(varying):
+                continue
+            ranges[tensor] = _range_of(parts, ranges)
+    return {tensor for tensor, found in ranges.items() if found}
 
 
 def is_window(reduction: Value) -> bool:
@@ -49,32 +52,36 @@ def is_window(reduction: Value) -> bool:
     return any(not isinstance(place, int) and place.axes & inner and place.axes - inner for place in places)
 
 
-def _is_wide(parts: list[Value], wide_tensors: set[Tensor]) -> bool:
-    wide: set[Value] = set()
+def _range_of(parts: list[Value], tensors: Mapping[Tensor, _Range]) -> _Range:
+    ranges: dict[Value, _Range] = {}
     for part in parts:
         operands = [arg for arg in part.args if isinstance(arg, Value)]
+        found = max((ranges[operand] for operand in operands), default=_Range.TAME)
         if part.op in _BOUNDED or part.dtype.kind != "f":
-            found = False
+            found = _Range.TAME
         elif part.op == "const":
-            found = abs(part.number) > _SAFE_MAGNITUDE
-        elif part.op == "cast":
-            found = operands[0].dtype.itemsize > 1 and (operands[0].dtype.kind != "f" or operands[0] in wide)
+            found = _Range.WIDE if abs(part.number) > _SAFE_MAGNITUDE else _Range.TAME
         elif part.op == "load":
-            found = part.source in wide_tensors
-        elif part.op == "div" and operands[0].op == "const":
-            found = operands[0] in wide  # a sigmoid's exponential does not make it large
-        elif part.op in ("min", "max", "greatest", "least") and any(item.op == "const" for item in operands):
-            found = any(item in wide and item.op != "const" for item in operands)
-        elif part.op == "greatest":
-            found = any(item.op == "load" and item in wide for item in parts)  # not for its padding of -inf
-        else:
-            grows = part.op in _GROWING and not (part.op == "sum" and is_window(part))
-            found = (
-                grows or (part.op == "mul" and operands[0] is operands[1]) or not wide.isdisjoint(operands)
-            )
-        if found:
-            wide.add(part)
-    return parts[-1] in wide
+            found = tensors.get(part.source, _Range.TAME)
+        elif part.op == "cast" and operands[0].dtype.kind != "f":
+            found = _Range.WIDE if operands[0].dtype.itemsize > 1 else _Range.TAME
+        elif part.op in _GROWING or (part.op == "mul" and operands[0] is operands[1]):
+            found = _Range.WIDE
+        elif part.op == "sum" and not is_window(part):
+            found = max(found, _Range.SUMMED)
+        elif part.op == "div":  # a large divisor, such as a sigmoid's, makes nothing large
+            found = _Range.WIDE if ranges[operands[0]] == _Range.WIDE else _Range.TAME
+        elif part.op == "mul" and found == _Range.SUMMED and any(map(_shrinks, operands)):
+            found = _Range.TAME
+        elif part.op in ("min", "max", "greatest", "least"):  # a bound or a padding of infinity is not stored
+            loads = [item for item in walk(*operands) if item.op in ("load", "cast")]
+            found = min(found, max((ranges[item] for item in loads), default=found))
+        ranges[part] = found
+    return ranges[parts[-1]]
+
+
+def _shrinks(factor: Value) -> bool:
+    return factor.op == "const" and abs(factor.number) < 1
 
 
 def fits_half(constant: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Runs one group alone, on made-up data, under different choices."""
 
+import functools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyopencl as cl
@@ -11,19 +12,31 @@ from clinfer.device.discovery import Device
 from clinfer.device.programs import Source, build_programs
 from clinfer.ir.dtypes import FLOAT16, is_float
 from clinfer.ir.evaluate import evaluate
+from clinfer.ir.rewriting import substitute
+from clinfer.ir.sizes import LARGEST, Atom, Size
 from clinfer.kernels.choice import Choice
 from clinfer.kernels.workload import buffers_of
 from clinfer.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.schedule.groups import Buffer, Group
 
 _PATTERN = 1_000_003  # random numbers before the data repeat: a prime, so that no stride meets it
+_TOUCH = """__kernel void touch(volatile __global const int* data) { (void)data[get_global_id(0) * 8]; }"""
+
+
+@functools.cache
+def _cache_filler(device: Device) -> tuple[cl.Kernel, cl.Buffer]:
+    context = open_context(device)
+    (program,), _ = build_programs(context, [Source(_TOUCH)])
+    nbytes = min(device.capabilities.compute_units << 19, device.capabilities.max_allocation // 4)
+    return cl.Kernel(program, "touch"), cl.Buffer(context.cl, cl.mem_flags.READ_WRITE, nbytes)
 
 
 class Trial:
-    """The group's sizes must all be known."""
+    """`known` gives a value to each of the group's open sizes."""
 
-    def __init__(self, device: Device, group: Group) -> None:
-        self._device, self._group = device, group
+    def __init__(self, device: Device, group: Group, known: Mapping[Atom, int] | None = None) -> None:
+        self._device, self._group, self._known = device, group, known or {}
+        self._tables = Tables()
         self._context = open_context(device)
         self._queue = cl.CommandQueue(
             self._context.cl, properties=cl.command_queue_properties.PROFILING_ENABLE
@@ -34,7 +47,7 @@ class Trial:
 
     def write(self, choice: Choice) -> Kernel:
         return choice.write(
-            KernelWriter(self._device.capabilities, Tables(), buffers_of(self._group)), self._group
+            KernelWriter(self._device.capabilities, self._tables, buffers_of(self._group)), self._group
         )
 
     def build(self, kernels: Sequence[Kernel]) -> list[cl.Program]:
@@ -49,7 +62,7 @@ class Trial:
                 self._queue, self._buffer(buffer), np.uint8(255), 0, self._buffer(buffer).size
             )
         self._launch(kernel, program, 1)
-        outputs = [np.empty(int(buffer.size), buffer.dtype) for buffer in self._results]
+        outputs = [np.empty(self._number(buffer.size), buffer.dtype) for buffer in self._results]
         for buffer, output in zip(self._results, outputs, strict=True):
             cl.enqueue_copy(self._queue, output.view(np.uint8), self._buffer(buffer))
         return outputs
@@ -61,17 +74,38 @@ class Trial:
     def _launch(self, kernel: Kernel, program: cl.Program, repeats: int) -> list[cl.Event]:
         handle = cl.Kernel(program, kernel.name)
         arguments: list = [self._buffer(buffer) for buffer in kernel.buffers]
+        if kernel.reads_sizes:
+            numbers = np.clip([*map(self._number, self._tables.sizes)], -LARGEST, LARGEST).astype(np.int32)
+            arguments.append(cl.Buffer(self._context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=numbers))
         arguments += (
             [cl.Buffer(self._context.cl, cl.mem_flags.READ_WRITE, 4), np.int32(0)] if kernel.reports else []
         )
         for position, argument in enumerate(arguments):
             handle.set_arg(position, argument)
-        grid = (int(kernel.work_groups) * kernel.work_group_size,), (kernel.work_group_size,)
-        events = [cl.enqueue_nd_range_kernel(self._queue, handle, *grid) for _ in range(repeats)]
+        grid = (self._number(kernel.work_groups) * kernel.work_group_size,), (kernel.work_group_size,)
+        events = []
+        for _ in range(repeats):
+            if repeats > 1 and self._device.kind == "gpu":
+                self._settle_caches()
+            events.append(cl.enqueue_nd_range_kernel(self._queue, handle, *grid))
         self._queue.finish()
         for buffer in set(kernel.buffers).difference(buffers_of(self._group)):
             del self._buffers[buffer]
         return events
+
+    def _settle_caches(self) -> None:
+        """As in a real run: other layers have pushed the weights out, and the last one left the activations in."""
+        touch, others = _cache_filler(self._device)
+        read = [
+            item for item in buffers_of(self._group) if item.role != "constant" and item not in self._results
+        ]
+        for buffer in (others, *map(self._buffer, read)):
+            if buffer.size >= 32:
+                touch.set_arg(0, buffer)
+                cl.enqueue_nd_range_kernel(self._queue, touch, (buffer.size // 2048 * 64 or 1,), None)
+
+    def _number(self, size: Size) -> int:
+        return int(substitute(size, self._known))
 
     def _buffer(self, buffer: Buffer) -> cl.Buffer:
         if buffer not in self._buffers:
@@ -80,8 +114,8 @@ class Trial:
         return self._buffers[buffer]
 
     def _contents(self, buffer: Buffer) -> np.ndarray:
-        """Weights are made up too, as packing real ones takes long. Tables of integers and zeros are real."""
-        size, own = max(int(buffer.size), 1), buffer in buffers_of(self._group)
+        """Weights are made up too, as packing takes long. Tables of integers and zeros are real."""
+        size, own = max(self._number(buffer.size), 1), buffer in buffers_of(self._group)
         if buffer.role == "constant" and buffer.contents is not None and not (own and is_float(buffer.dtype)):
             return evaluate(buffer.contents)
         if not own or buffer in self._results:

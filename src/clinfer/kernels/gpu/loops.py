@@ -103,6 +103,12 @@ class _TeamKernel:
             if nest.along_columns
             else nest.span(nest.rows).vector_places(row, choice.width, out.lane)
         )
+        if (
+            nest.group.columns
+            and nest.along_columns
+            and sizes.bounds(count(nest.group.columns))[1] <= choice.team * choice.width
+        ):
+            self._each(nest.group.columns, lambda point, mask: self._preload(places | point, mask))
         for reduction in nest.reductions:
             self._known[reduction] = self._reduce(reduction, places)
         stores = nest.group.stores
@@ -122,6 +128,16 @@ class _TeamKernel:
         body = "\n".join([*self._shared, out.text()])
         groups = sizes.ceil_div(rows, self._teams)
         return self._writer.finish("reduce", body, groups, choice.group_size, local_memory=self._local_memory)
+
+    def _preload(self, places: Places, mask: Mask) -> None:
+        """A scale and a bias would otherwise start their way from memory only after the last barrier."""
+        for load in self._nest.loads:
+            if (
+                load.source.role == "constant"
+                and load.axes <= places.keys()
+                and not getattr(load.index[0], "reads_data", False)
+            ):
+                self._out.value(masked(self._out.placed(load, places), mask))
 
     def _each(self, axes: tuple[Atom, ...], visit: Callable[[Places, Mask], None]) -> None:
         out, team = self._out, self._choice.team
@@ -236,14 +252,17 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         width = min(widest_dividing(span.length, widest) for span in spans)
         vectors = -(-nest.terms // width)
         team = power_of_two_at_least(vectors / (4 if rows * vectors >= 4 * busy else 1))
-        team = min(team, _WARP) if vectors <= 4 * _WARP else team
         sizes_of = [
-            (min(size, largest), min(max(size, 128), largest)) for size in (team, 2 * team, max(team // 2, 1))
+            (min(size, largest), min(max(size, 128), largest))
+            for size in (team, 2 * team, max(team // 2, 1), 4 * team, max(team // 4, 1))
         ]
     else:
         width = widest_dividing(nest.span(nest.rows).length, widest)
         team = power_of_two_at_most(min(busy * width / rows, nest.terms / 4))
-        sizes_of = [(min(size, largest // 4), largest) for size in (team, 2 * team, max(team // 2, 1))]
+        sizes_of = [
+            (min(size, largest // 4), largest)
+            for size in (team, 2 * team, max(team // 2, 1), 4 * team, max(team // 4, 1))
+        ]
     teams = [Teams(width, max(size, 1), threads) for size, threads in sizes_of]
     per_thread = (
         2

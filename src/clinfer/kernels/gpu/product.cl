@@ -5,8 +5,8 @@
 {% endif %}
 {% set across = columns // item_columns %}
 {% set down = rows // item_rows %}
-{% set left_pitch = rows + 4 %}
-{% set stage = depth * (left_pitch + columns) // 4 %}
+{% set left_fours = depth // 4 * chunk_pitch // 4 %}
+{% set stage = left_fours + depth * columns // 4 %}
 {% set left_loads = (rows * depth // 4 + threads - 1) // threads %}
 {% set right_loads = (columns * depth // 4 + threads - 1) // threads %}
 {% set left_step = threads // (depth // 4) %}
@@ -31,18 +31,18 @@
 {% macro stash(buffer) %}
 #pragma unroll
 for (int i = 0; i < {{ left_loads }}; ++i) {
-    __local float* const place = (__local float*)({{ buffer }}) + left_chunk * {{ 4 * left_pitch }} + left_row + i * {{ left_step }};
+    __local float* const place = (__local float*)({{ buffer }}) + left_chunk * {{ chunk_pitch }} + left_row + i * {{ left_step }};
     {% if left_step > rows %}
     if (left_row < {{ rows }})
     {% endif %}
-    place[0] = next_left[i].x, place[{{ left_pitch }}] = next_left[i].y, place[{{ 2 * left_pitch }}] = next_left[i].z, place[{{ 3 * left_pitch }}] = next_left[i].w;
+    place[0] = next_left[i].x, place[{{ rows }}] = next_left[i].y, place[{{ 2 * rows }}] = next_left[i].z, place[{{ 3 * rows }}] = next_left[i].w;
 }
 #pragma unroll
 for (int i = 0; i < {{ right_loads }}; ++i) {
     {% if right_step > depth %}
     if (right_line < {{ depth }})
     {% endif %}
-    ({{ buffer }})[{{ depth * left_pitch // 4 }} + thread + i * {{ threads }}] = next_right[i];
+    ({{ buffer }})[{{ left_fours }} + thread + i * {{ threads }}] = next_right[i];
 }
 {% endmacro %}
 __local float4 tiles[{{ local_memory // 16 }}];
@@ -51,7 +51,9 @@ const {{ index }} group = get_group_id(0), batch = group / {{ size(row_tiles * c
 const {{ index }} first_row = group / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ rows }};
 const int first_column = group % {{ size(column_tiles) }} * {{ columns }};
 
-const int left_chunk = thread % {{ depth // 4 }}, left_row = thread / {{ depth // 4 }}, right_line = thread / {{ columns // 4 }};
+{% set side_by_side = [depth // 4, 8] | min %}
+const int left_chunk = thread % {{ side_by_side }} + thread / {{ side_by_side * left_step }} * {{ side_by_side }};
+const int left_row = thread / {{ side_by_side }} % {{ left_step }}, right_line = thread / {{ columns // 4 }};
 {{ index }} offset[{{ left_loads }}]{% for bound in range(holes.bounds) %}, row_bound{{ bound }}[{{ left_loads }}]{% endfor %};
 #pragma unroll
 for (int i = 0; i < {{ left_loads }}; ++i) {
@@ -79,12 +81,12 @@ barrier(CLK_LOCAL_MEM_FENCE);
 for (int step = 0; step < {{ size(steps) }}; ++step) {
     const int more = step < {{ size(steps - 1) }};
     if (more) {{ fetch("step + 1") }}
-    __local const float4* const left_tile = tiles + step % 2 * {{ stage }} + slice * {{ depth // slices * left_pitch // 4 }} + y;
-    __local const float4* const right_tile = tiles + step % 2 * {{ stage }} + {{ depth * left_pitch // 4 }} + slice * {{ depth // slices * columns // 4 }} + x;
+    __local const float4* const left_tile = tiles + step % 2 * {{ stage }} + slice * {{ left_fours // slices }} + y;
+    __local const float4* const right_tile = tiles + step % 2 * {{ stage }} + {{ left_fours }} + slice * {{ depth // slices * columns // 4 }} + x;
     #pragma unroll
     for (int line = 0; line < {{ depth // slices }}; ++line) {
         {% for i in range(item_rows // 4) %}
-        const float4 left{{ i }} = left_tile[line * {{ left_pitch // 4 }} + {{ i * down }}];
+        const float4 left{{ i }} = left_tile[line / 4 * {{ chunk_pitch // 4 }} + line % 4 * {{ rows // 4 }} + {{ i * down }}];
         {% endfor %}
         {% for j in range(item_columns // 4) %}
         const float4 right{{ j }} = right_tile[line * {{ columns // 4 }} + {{ j * across }}];

@@ -64,9 +64,14 @@ class LocalTiles(Choice):
         return self.rows // self.item_rows * (self.columns // self.item_columns) * self.slices
 
     @property
+    def chunk_pitch(self) -> int:
+        """Floats from four lines of the transposed left tile to the next: skewed, so that stores miss each other's banks."""
+        return 4 * self.rows + max(128 // self.depth, 4)
+
+    @property
     def local_memory(self) -> int:
         partial_sums = self.slices * self.rows * self.columns * (self.slices > 1)
-        return 4 * max(2 * self.depth * (self.rows + 4 + self.columns), partial_sums)
+        return 4 * max(self.depth // 2 * self.chunk_pitch + 2 * self.depth * self.columns, partial_sums)
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = ProductHoles(writer, group)
@@ -75,6 +80,7 @@ class LocalTiles(Choice):
             "gpu/product.cl",
             **names,
             threads=self.threads,
+            chunk_pitch=self.chunk_pitch,
             local_memory=self.local_memory,
             steps=sizes.ceil_div(holes.depth, self.depth),
             whole_steps=is_multiple(holes.depth, self.depth) and not sizes.symbols_of(holes.depth),
@@ -140,7 +146,9 @@ _LOCAL_TILES = [
         (64, 64, 16, 8, 4, 1), (64, 64, 16, 4, 4, 1), (64, 64, 32, 8, 4, 2), (64, 32, 16, 4, 4, 1),
         (64, 32, 32, 4, 4, 2), (64, 32, 32, 8, 4, 4), (32, 64, 32, 8, 4, 4), (32, 32, 16, 4, 4, 1),
         (32, 32, 32, 4, 4, 4), (32, 32, 64, 4, 4, 4), (32, 32, 64, 8, 4, 8), (16, 32, 64, 4, 4, 8),
-        (16, 16, 128, 4, 4, 16), (16, 16, 32, 4, 4, 4), (4, 32, 128, 4, 4, 32), (4, 8, 256, 4, 4, 128),
+        (16, 16, 128, 4, 4, 16), (16, 16, 32, 4, 4, 4), (4, 32, 128, 4, 4, 32), (4, 8, 256, 4, 4, 64),
+        (64, 64, 32, 8, 8, 2), (64, 64, 32, 8, 8, 4), (64, 32, 64, 8, 4, 4), (32, 64, 64, 8, 4, 4),
+        (32, 32, 128, 8, 4, 8), (32, 16, 64, 4, 4, 8), (32, 16, 128, 8, 4, 16), (64, 32, 32, 8, 4, 2),
     ]
 ]  # fmt: skip
 

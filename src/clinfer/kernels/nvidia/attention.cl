@@ -69,9 +69,17 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
             const int position = {{ "wanted" if whole_tiles else "min(wanted, %s)" % size(holes.keys - 1) }};
             float score = scores[n / 2][lower * 2 + n % 2];
             {{ holes.score("row", "position", 1, "score") }}
-            scores[n / 2][lower * 2 + n % 2] = score = position == wanted ? score : -INFINITY;
-            top = fmax(top, score);
+            scores[n / 2][lower * 2 + n % 2] = score;
         }
+        {% if not whole_tiles %}
+        if (first_key + {{ keys }} > {{ size(holes.keys) }}) {
+            const int left_over = {{ size(holes.keys) }} - first_key - lane % 4 * 2;
+            #pragma unroll
+            for (int n = 0; n < {{ keys // 4 }}; ++n) if (n / 2 * 8 + n % 2 >= left_over) scores[n / 2][lower * 2 + n % 2] = -INFINITY;
+        }
+        {% endif %}
+        #pragma unroll
+        for (int n = 0; n < {{ keys // 4 }}; ++n) top = fmax(top, scores[n / 2][lower * 2 + n % 2]);
         top = fmax(top, {{ helper("from_lane") }}(top, 1));
         top = fmax(top, {{ helper("from_lane") }}(top, 2));
         #pragma unroll

@@ -60,7 +60,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
             return {}
     heads, keys = sizes.estimate(count(attention.axes[:-2])), sizes.estimate(attention.keys.extent)
     costs: Costs = {}
-    for tiles in (FlashTiles(rows, size) for rows in (16, 32, 64, 128) for size in (32, 64, 128)):
+    for tiles in (FlashTiles(rows, size) for rows in (16, 32, 64, 128) for size in (32, 48, 64, 112, 128)):
         if tiles.local_memory(int(depth.extent), int(feature.extent)) <= capabilities.local_memory:
             waves = math.ceil(heads * math.ceil(work / tiles.rows) / capabilities.compute_units)
             busy = max(waves * (min(tiles.rows, work + 15) + 24), 128 + 1024 / tiles.rows)

@@ -154,7 +154,7 @@ for (int other = 0; other < {{ splits }}; ++other) {
     #pragma unroll
     for (int n = 0; n < {{ fours }}; ++n) {
         float share[4], *const four = sums[n / {{ blocks }}][n % {{ blocks }}];
-        asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(share[0]), "=f"(share[1]), "=f"(share[2]), "=f"(share[3]) : "l"(shares + (other * {{ fours }} + n) * {{ threads }}));
+        asm volatile("ld.global.cg.v4.f32 { %0, %1, %2, %3}, [%4];" : "=f"(share[0]), "=f"(share[1]), "=f"(share[2]), "=f"(share[3]) : "l"(shares + (other * {{ fours }} + n) * {{ threads }}));
         #pragma unroll
         for (int part = 0; part < 4; ++part) four[part] = other ? four[part] + share[part] : share[part];
     }

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 from clinfer.device.capabilities import Capabilities
@@ -47,6 +47,9 @@ class _Tiles(Choice):
     columns: int
     stages: int
     splits: int  # work-groups that share the depth of one tile
+    cached: bool = (
+        False  # the left operand goes through the first-level cache, where neighbouring taps find it
+    )
 
     @property
     def warps(self) -> tuple[int, int]:
@@ -97,7 +100,7 @@ class _Tiles(Choice):
             column_tiles=column_tiles,
             padded_columns=padded,
             uniform_taps=is_multiple(holes.channels, STEP),
-            reuses_rows=False,
+            reuses_rows=self.cached,
             whole_steps=is_multiple(holes.depth, STEP),
             whole_panels=is_multiple(padded, self.columns),
             whole_tiles=is_multiple(holes.rows, self.rows),
@@ -198,4 +201,6 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
                 choice = kind(height, width, stages, splits)
                 if choice.local_memory <= capabilities.local_memory:
                     costs[choice] = choice.cost(batches, rows, columns, depth, capabilities)
+                    if len(product.inner) > 1:
+                        costs[replace(choice, cached=True)] = costs[choice] * 1.01
     return costs

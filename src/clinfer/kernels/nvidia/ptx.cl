@@ -19,12 +19,12 @@ asm volatile("cp.async.wait_group {{ pending }};" ::: "memory");
 
 {# Four 8 x 8 matrices of halves. Each lane gives the address of one of their rows. #}
 {% macro load_matrices(words, address, transposed=false) -%}
-asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ '.trans' if transposed }}.shared.b16 {%0, %1, %2, %3}, [%4];" : {% for n in range(4) %}"=r"({{ words }}[{{ n }}]){{ ", " if not loop.last }}{% endfor %} : "r"({{ address }}) : "memory");
+asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ '.trans' if transposed }}.shared.b16 { %0, %1, %2, %3}, [%4];" : {% for n in range(4) %}"=r"({{ words }}[{{ n }}]){{ ", " if not loop.last }}{% endfor %} : "r"({{ address }}) : "memory");
 {%- endmacro %}
 
 {# 16 x 8 sums. Lane l holds columns 2 (l % 4) and the next, of rows l / 4 and 8 below. #}
 {% macro multiply(sums, left, right_low, right_high) -%}
-asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : {% for n in range(4) %}"+f"({{ sums }}[{{ n }}]){{ ", " if not loop.last }}{% endfor %} : {% for n in range(4) %}"r"({{ left }}[{{ n }}]), {% endfor %}"r"({{ right_low }}), "r"({{ right_high }}));
+asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 { %0, %1, %2, %3}, { %4, %5, %6, %7}, { %8, %9}, { %0, %1, %2, %3};" : {% for n in range(4) %}"+f"({{ sums }}[{{ n }}]){{ ", " if not loop.last }}{% endfor %} : {% for n in range(4) %}"r"({{ left }}[{{ n }}]), {% endfor %}"r"({{ right_low }}), "r"({{ right_high }}));
 {%- endmacro %}
 
 {# What follows assembles only for sm_90a, so it stays a comment until the program is loaded again. #}
