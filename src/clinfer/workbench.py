@@ -1,7 +1,6 @@
 """What tools need of the engine and a session doesn't offer: a model's groups, and runs of any plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,15 +23,7 @@ from clinfer.runtime.inputs import InputChecker
 from clinfer.runtime.signature import Signature
 from clinfer.schedule.groups import Group, Routine
 from clinfer.schedule.scheduler import schedule
-
-
-@dataclass(frozen=True)
-class SizedGroup:
-    """A group that has a choice of kernels, with values for its open sizes."""
-
-    group: Group
-    known: Mapping[Atom, int]
-    work: int
+from clinfer.tuning.candidates import SizedGroup
 
 
 def groups_of(

@@ -1,6 +1,7 @@
 """Tuning results: for each device and driver, the best choice for each kind and amount of work."""
 
 import json
+import re
 from pathlib import Path
 
 from clinfer.device import cache
@@ -35,9 +36,14 @@ def export_results(device: Device, path: Path) -> int:
 
 def import_results(path: Path) -> int:
     """They are filed under the device that they came from, which need not be present."""
-    if path.stat().st_size > _LARGEST_FILE:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise ClinferError(f"Can't read {path}: {error.strerror}.") from None
+    if len(data) > _LARGEST_FILE:
         raise ClinferError(f"{path} is over {_LARGEST_FILE >> 20} MB, and can't be a file of tuning results.")
-    identity, found = _parse(path.read_bytes(), str(path))
+    identity, found = _parse(data, str(path))
     _merge(identity, found)
     return _count(found)
 
@@ -61,13 +67,14 @@ def _parse(data: bytes, label: str) -> tuple[str, Results]:
         raise ClinferError(f"{label} holds no tuning results. `clinfer tune --export` writes them.")
     if document.get("version") != VERSION:
         raise ClinferError(
-            f"{label} has format version {document.get('version')!r}, and this clinfer reads {VERSION}. Upgrade clinfer."
+            f"{label} has format version {document.get('version')!r}, and this clinfer reads {VERSION}. "
+            "Upgrade clinfer."
         )
     identity, found = document.get("identity"), document.get("results")
     sound = isinstance(found, dict) and all(
         isinstance(entries, dict)
         and all(
-            work.isascii() and work.isdigit() and isinstance(choice, str) for work, choice in entries.items()
+            re.fullmatch(r"[0-9]{1,18}", work) and isinstance(choice, str) for work, choice in entries.items()
         )
         for entries in found.values()
     )

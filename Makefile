@@ -1,0 +1,71 @@
+# Needs only make and Python 3.11 or later. Everything is installed into .venv.
+
+VENV ?= .venv
+PYTEST_ARGS ?=
+NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$name -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$name && break; done)
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+REQUIREMENTS := $(wildcard tests/requirements/*.txt)
+
+export ORT_DISABLE_TELEMETRY := 1
+# Kernels that the tests build are kept for the next run, apart from your own cache.
+export CLINFER_TEST_CACHE ?= $(abspath build/test-cache)
+
+.PHONY: help demo test test-all lint format clean
+
+help:
+	@echo "make demo      rank sentences against a question with MiniLM, on the best device"
+	@echo "make test      lint, then run the tests"
+	@echo "make test-all  the same with the slow tests, which download PyTorch and real models"
+	@echo "make lint      ruff, mypy and the import rules"
+	@echo "make format    format the code"
+	@echo "make clean     remove the environment and the tests' cache"
+
+demo: $(VENV)/has-demo
+	@$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
+
+test-all: lint $(VENV)/has-slow-tests
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/has-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/has-tests
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf $(VENV) build dist
+
+# Debian's Python can't put pip in an environment without python3-venv, but its own pip can.
+$(VENV)/has-pip:
+	@test -n "$(PYTHON)" || { echo "No Python 3.11 or later was found. Name one: make PYTHON=/path/to/python"; exit 1; }
+	@$(PYTHON) -m venv $(VENV) >/dev/null 2>&1 \
+		|| { $(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; } \
+		|| { echo "This Python lacks venv and pip. On Debian and Ubuntu: sudo apt install python3-venv"; exit 1; }
+	@touch $@
+
+$(VENV)/has-demo: pyproject.toml $(VENV)/has-pip
+	@echo "Installing clinfer and a CPU runtime into $(VENV). This takes a minute or two."
+	@$(INSTALL) --editable ".[cpu,hub]"
+	@touch $@
+
+# tritonclient caps protobuf and ml_dtypes below versions that it works with, so its own needs are listed apart.
+$(VENV)/has-tests: pyproject.toml $(REQUIREMENTS) $(VENV)/has-pip
+	@echo "Installing clinfer, its extras and the test tools into $(VENV). This takes a few minutes."
+	@$(INSTALL) --editable ".[all]" $(addprefix --requirement ,$(REQUIREMENTS))
+	@$(INSTALL) --no-deps tritonclient
+	@touch $@
+
+$(VENV)/has-slow-tests: $(VENV)/has-tests
+	$(INSTALL) --editable ".[all,torch]" timm transformers
+	@touch $@

@@ -1,0 +1,116 @@
+"""Runs the checks in a child process, and remembers which variants failed."""
+
+import contextlib
+import math
+import platform
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from clinfer import __version__
+from clinfer.assess.selftest.cases import CASES, Case
+from clinfer.assess.selftest.checks import TOLERANCES, Check, build_checks, list_checks, measure
+from clinfer.device.discovery import Device, avoid_variants, select_device
+from clinfer.errors import ClinferError
+from clinfer.isolation import Isolated
+from clinfer.progress import build_progress
+
+FORMAT, VERSION = "clinfer-selftest", 1
+
+_BATCH = 24  # checks whose kernels are built together
+_PATIENCE = 90.0  # seconds for one check, with its build on a slow board
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    precision: str
+    variant: str
+    choice: str
+    error: float | None
+    failure: str | None
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    device: Device
+    outcomes: tuple[Outcome, ...]
+    seconds: float
+
+    @property
+    def avoided(self) -> list[str]:
+        return _failed_variants(self.outcomes)
+
+    def by_variant(self) -> dict[str, list[Outcome]]:
+        variants = sorted({item.variant for item in self.outcomes})
+        return {variant: [item for item in self.outcomes if item.variant == variant] for variant in variants}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "clinfer": __version__,
+            "system": f"{platform.platform()}, Python {platform.python_version()}",
+            "device": self.device.to_json(),
+            "seconds": self.seconds,
+            "tolerances": TOLERANCES,
+            "avoided": self.avoided,
+            "checks": [*map(asdict, self.outcomes)],
+        }
+
+
+def selftest(device: Any = "auto", *, per_variant: int = 2, cases: Sequence[Case] = CASES) -> SelfTest:
+    """Variants that failed before are tried again, and are used again if they now pass."""
+    started, chosen = time.monotonic(), _avoiding(select_device(device), [])
+    outcomes: list[Outcome] = []
+    with Isolated() as child:
+        # Loops come first: the other cases use them to lay out their operands.
+        for kind in ("loops", "product", "attention"):
+            sound = _avoiding(chosen, _failed_variants(outcomes))
+            checks = [
+                check
+                for case in cases
+                for precision in TOLERANCES
+                if case.kind == kind
+                for check in list_checks(case, precision, sound, per_variant)
+            ]
+            outcomes += _run_checks(child, checks, sound, f"Checking {kind} kernels")
+    result = SelfTest(chosen, tuple(outcomes), time.monotonic() - started)
+    avoid_variants(chosen, result.avoided)
+    return result
+
+
+def _run_checks(child: Isolated, checks: Sequence[Check], device: Device, doing: str) -> list[Outcome]:
+    outcomes = []
+    with build_progress(doing) as progress:
+        for number, check in enumerate(checks):
+            progress(number, len(checks))
+            if number % _BATCH == 0:
+                with contextlib.suppress(ClinferError):  # the guilty check will meet it again, alone
+                    child.call(build_checks, checks[number : number + _BATCH], device, seconds=4 * _PATIENCE)
+            outcomes += _run_check(child, check, device)
+    return outcomes
+
+
+def _run_check(child: Isolated, check: Check, device: Device) -> list[Outcome]:
+    """No outcome, if the device's limits keep the choice from ever being launched."""
+    names = check.case, check.precision, check.variant, check.choice
+    try:
+        measured = child.call(measure, check, device, seconds=_PATIENCE)
+    except ClinferError as error:
+        return [Outcome(*names, None, str(error))]
+    if not measured.launched:
+        return []
+    if not math.isfinite(measured.error):
+        return [Outcome(*names, None, "gave NaNs or infinities")]
+    wrong = measured.error > TOLERANCES[check.precision]
+    return [Outcome(*names, measured.error, f"is off by {measured.error:.2g}" if wrong else None)]
+
+
+def _failed_variants(outcomes: Iterable[Outcome]) -> list[str]:
+    return sorted({item.variant for item in outcomes if item.failure})
+
+
+def _avoiding(device: Device, variants: Sequence[str]) -> Device:
+    return replace(device, capabilities=replace(device.capabilities, avoided_variants=tuple(variants)))

@@ -1,0 +1,42 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clinfer import progress
+from clinfer.cli import options
+from clinfer.cli.printing import print_json, print_table, printable
+
+
+def command(
+    device: options.Device = "auto",
+    report: Annotated[Path, typer.Option(help="Where to write the report.")] = Path("clinfer-selftest.json"),
+    choices: Annotated[int, typer.Option(min=1, help="Tile sizes to try, for each variant and case.")] = 2,
+    as_json: options.Json = False,
+) -> None:
+    """Check every kernel variant on a device against numpy, and avoid those that fail from then on."""
+    from clinfer.assess.selftest import selftest
+
+    progress.show_without_terminal = True
+    report.open("a").close()  # a bad path is refused before the minutes of work
+    result = selftest(device, per_variant=choices)
+    report.write_text(json.dumps(result.to_json(), indent=1) + "\n")
+    if as_json:
+        print_json(result.to_json())
+    else:
+        rows = [
+            (variant, len(outcomes), sum(bool(item.failure) for item in outcomes))
+            for variant, outcomes in result.by_variant().items()
+        ]
+        print_table(("variant", ">checks", ">failed"), rows)
+        for item in result.outcomes:
+            if item.failure:
+                print(printable(f"{item.choice}, on {item.case} in {item.precision}: {item.failure:.300}"))
+        print(printable(f"{result.device.name} ({result.device.platform}), {result.seconds:.0f} s."), end=" ")
+        if result.avoided:
+            print(f"Avoided from now on, wherever another variant can serve: {', '.join(result.avoided)}.")
+        else:
+            print("Every check passed.")
+        print(printable(f"The report, to attach to a bug, is {report}."))
+    raise typer.Exit(1 if result.avoided else 0)

@@ -1,0 +1,90 @@
+"""What the commands that open a model and feed it have in common."""
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from clinfer import progress
+from clinfer.cli.printing import printable
+from clinfer.cli.shapes import parse_shapes
+from clinfer.errors import ClinferError
+
+if TYPE_CHECKING:
+    from clinfer.feeds import Feeds
+    from clinfer.session import InferenceSession
+
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(help="FILE.npz, FILE.npy or NAME=FILE.npy. Inputs that are left out are made up."),
+]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option("--size", help="An open size of made-up inputs, as NAME=8. It stays open. Repeatable."),
+]
+
+
+def parse_sizes(given: Sequence[str] | None) -> dict[str, int]:
+    sizes = {}
+    for text in given or ():
+        found = re.fullmatch(r"(.+)=([0-9]{1,12})", text)
+        if not found:
+            raise ClinferError(f"--size '{text}' is not of the form NAME=8.")
+        sizes[found[1]] = int(found[2])
+    return sizes
+
+
+def open_model(
+    model: str,
+    inputs: Sequence[str] | None,
+    shapes: Sequence[str] | None,
+    sizes: Sequence[str] | None,
+    **options: Any,
+) -> tuple["InferenceSession", "Feeds"]:
+    from clinfer.feeds import complete_inputs, read_inputs
+    from clinfer.session import InferenceSession
+
+    progress.show_without_terminal = True
+    given, named_sizes = read_inputs(inputs or ()), parse_sizes(sizes)  # before a long compile
+    session = InferenceSession(model, shapes=parse_shapes(shapes), **options)
+    engine = session._engine
+    feeds = complete_inputs(engine.ports, given, named_sizes, engine.plans.model)
+    if feeds.made_up:
+        listed = ", ".join(f"{name} {list(feeds.arrays[name].shape)}" for name in feeds.made_up)
+        print(printable(f"note: Made up {listed}. --size, --shape or a file gives others."), file=sys.stderr)
+    return session, feeds
+
+
+def describe_session(session: "InferenceSession", feeds: "Feeds") -> dict[str, Any]:
+    """The fields that these commands' JSON starts with."""
+    device = session.device
+    return {
+        "device": {"name": device.name, "platform": device.platform, "driver": device.driver},
+        "precision": precision_of(session),
+        "inputs": [
+            {"name": name, "dtype": array.dtype.name, "shape": array.shape, "made_up": name in feeds.made_up}
+            for name, array in feeds.arrays.items()
+        ],
+    }
+
+
+def precision_of(session: "InferenceSession") -> str:
+    """A bundle brings its own."""
+    return "fp16" if session._engine.plans.half else "fp32"
+
+
+def where(session: "InferenceSession") -> str:
+    return printable(f"{session.device.name} ({session.device.platform}), {precision_of(session)}")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} µs"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    shown = ", ".join(names[:most]).replace("\n", "\\n")
+    return shown + f" and {len(names) - most} more" * (len(names) > most)

@@ -1,0 +1,254 @@
+"""Tunes a model within a time budget. Every kernel runs in a child process, which may crash or be killed."""
+
+import contextlib
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from clinfer import progress
+from clinfer.device import host
+from clinfer.device.discovery import Device, select_device
+from clinfer.engine import Engine
+from clinfer.errors import ClinferError
+from clinfer.feeds import Given, complete_inputs, read_inputs
+from clinfer.isolation import Crashed, Isolated, TimedOut
+from clinfer.plans import Plans, Recipe, compiler_digest
+from clinfer.runtime import signature as signatures
+from clinfer.runtime.inputs import InputChecker
+from clinfer.sources import ModelSource, resolve_source
+from clinfer.tuning import results
+from clinfer.tuning.candidates import Bench, Job, next_candidates, winner_of
+from clinfer.tuning.journal import Journal, Verdict
+from clinfer.workbench import groups_of, open_engine, run_engine
+
+_PATIENCE = 30.0  # seconds for one candidate, on top of a hundred times its default's time
+_PATIENCE_WITH_MODEL = 3600.0
+_SECONDS_OF_MODEL_RUNS = 1.0
+
+
+@dataclass(frozen=True)
+class TunedKernel:
+    nodes: tuple[str, ...]
+    uses: int
+    default: str
+    default_seconds: float
+    choice: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Tuning:
+    kernels: tuple[TunedKernel, ...]  # the costliest first
+    tried: int
+    recalled: int  # tried by earlier runs
+    untried: int
+    rejected: tuple[str, ...]
+    default_seconds: float  # of the whole model
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Request:
+    source: ModelSource
+    device: Device
+    half: bool
+    given: Sequence[Given]
+    shapes: Mapping[str, Sequence[int]]
+    sizes: Mapping[str, int]
+
+
+def tune(
+    model: Any,
+    *,
+    device: Any = "auto",
+    precision: str = "fp32",
+    budget: float = 120.0,
+    inputs: Sequence[str | os.PathLike[str]] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    sizes: Mapping[str, int] | None = None,
+) -> Tuning:
+    """The budget is the search's. Opening the model before it, and timing it afterwards, come on top."""
+    if precision not in ("fp32", "fp16"):
+        raise ClinferError(f"precision is {precision!r}. Use one of 'fp32', 'fp16'.")
+    if not 0 <= budget < math.inf:
+        raise ClinferError(f"The budget is {budget}. Give a number of seconds.")
+    given = read_inputs(inputs)
+    request = _Request(
+        resolve_source(model), select_device(device), precision == "fp16", given, shapes or {}, sizes or {}
+    )
+    try:
+        return _Search(request, budget).run()
+    except Crashed as error:
+        raise ClinferError(f"The model, with no candidate in it, {error}. Run `clinfer selftest`.") from None
+
+
+class _Search:
+    def __init__(self, request: _Request, budget: float) -> None:
+        self._request, self._budget = request, budget
+        self._journal = Journal(request.device.fingerprint, compiler_digest())
+        self._show: Callable[[], None] = lambda: None
+        self._child = Isolated(lambda: self._show())
+        self._ready = False
+        self._deadline = math.inf
+        self._jobs: list[Job] = []
+        self._seconds: list[float] = []
+
+    def run(self) -> Tuning:
+        with self._child:
+            self._prepare()
+            self._seconds = self._child.call(_time_defaults, seconds=_PATIENCE_WITH_MODEL)
+            recalled = self._count_tried()
+            with progress.build_progress("Tuning, seconds") as report:
+                self._deadline = time.monotonic() + self._budget
+                self._show = lambda: report(int(self._budget - self._left()), int(self._budget))
+                while self._left() and self._try_a_batch():
+                    pass
+                self._show = lambda: None
+            for number in range(len(self._jobs)):
+                self._record(number)
+            self._prepare()
+            times = self._child.call(_time_model, seconds=_PATIENCE_WITH_MODEL)
+        return self._summary(recalled, *times)
+
+    def _prepare(self) -> None:
+        if not self._ready:
+            self._jobs = self._child.call(
+                _open_model, self._request, progress.show_without_terminal, seconds=_PATIENCE_WITH_MODEL
+            )
+            self._ready = True
+
+    def _left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+    def _verdicts(self, number: int) -> dict[str, Verdict]:
+        job = self._jobs[number]
+        known = self._journal.verdicts(job.key)
+        return {choice: known[choice] for choice, _ in job.candidates if choice in known}
+
+    def _count_tried(self) -> int:
+        return sum(len(self._verdicts(number)) for number in range(len(self._jobs)))
+
+    def _try_a_batch(self) -> bool:
+        tried = [*map(self._verdicts, range(len(self._jobs)))]
+        batch = next_candidates(self._jobs, self._seconds, tried, min(max(2 * host.usable_cores(), 12), 36))
+        with contextlib.suppress(ClinferError):  # the guilty candidate will meet it again, alone
+            self._call(_build, batch, seconds=4 * _PATIENCE)
+        for place, (number, choice) in enumerate(batch):
+            # A batch's first is tried even when time is up, so that short runs get on too.
+            if place and not self._left():
+                break
+            verdict: Verdict
+            try:
+                verdict = self._call(_judge, number, choice, seconds=_PATIENCE + 100 * self._seconds[number])
+            except TimedOut as error:
+                verdict = f"hung: it {error}"
+            except ClinferError as error:
+                verdict = str(error)
+            self._journal.note(self._jobs[number].key, choice, verdict)
+            self._record(number)
+            self._show()
+        return bool(batch)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
+        self._prepare()
+        self._ready = False  # a failure ends the child
+        result = self._child.call(function, *arguments, seconds=seconds)
+        self._ready = True
+        return result
+
+    def _record(self, number: int) -> None:
+        """An older or imported winner stays until it has been measured against the new one."""
+        job, verdicts, device = self._jobs[number], self._verdicts(number), self._request.device
+        winner, _ = winner_of(job, verdicts)
+        stored = results.load(device).get(job.description, {}).get(str(job.work), job.default)
+        if winner != stored and (stored in (job.default, *verdicts) or len(verdicts) == len(job.candidates)):
+            results.record(device, {job.description: {str(job.work): winner}})
+
+    def _summary(self, recalled: int, default_seconds: float, seconds: float) -> Tuning:
+        kernels, rejected = [], []
+        for number, (job, taken) in enumerate(zip(self._jobs, self._seconds, strict=True)):
+            verdicts = self._verdicts(number)
+            winner, share = winner_of(job, verdicts)
+            kernels.append(TunedKernel(job.nodes, job.uses, job.default, taken, winner, taken * share))
+            rejected += [f"{choice}: {why}" for choice, why in verdicts.items() if isinstance(why, str)]
+        kernels.sort(key=lambda kernel: -kernel.uses * kernel.default_seconds)
+        tried, candidates = self._count_tried(), sum(len(job.candidates) for job in self._jobs)
+        counts = tried - recalled, recalled, candidates - tried
+        return Tuning(tuple(kernels), *counts, tuple(rejected), default_seconds, seconds)
+
+
+class _Model:
+    """The child's side."""
+
+    def __init__(self, request: _Request) -> None:
+        self._request = request
+        plans = self._plans({})
+        self._ports = signatures.with_shapes(plans.description.inputs, {**plans.shapes, **request.shapes})
+        self._feeds = complete_inputs(self._ports, request.given, request.sizes, plans.model).arrays
+        self._untuned = open_engine(plans, request.device, self._ports)
+        run_engine(self._untuned, self._feeds)  # checks the inputs, and finds the plan that serves them
+        shapes = [getattr(self._feeds.get(port.name), "shape", ()) for port in self._ports]
+        signature = list(self._untuned._loaded)[-1]
+        groups = groups_of(plans.model(), signature, shapes, self._untuned.capabilities, half=plans.half)
+        self.bench = Bench(request.device, groups)
+
+    def time(self) -> tuple[float, float]:
+        """Untuned and tuned, by turns."""
+        engines = self._untuned, open_engine(self._plans(None), self._request.device, self._ports)
+        timers = [self._timer(engine) for engine in engines]
+        rounds, deadline = [], time.monotonic() + _SECONDS_OF_MODEL_RUNS
+        while len(rounds) < 5 or time.monotonic() < deadline:
+            rounds.append([timer() for timer in timers])
+        untuned, tuned = map(statistics.median, zip(*rounds, strict=True))
+        return untuned, tuned
+
+    def _timer(self, engine: Engine) -> Callable[[], float]:
+        checked = InputChecker(self._ports, engine.link)(self._feeds)
+        inputs = [
+            item if port.dtype == "object" else engine.link.upload(item)
+            for port, item in zip(self._ports, checked, strict=True)
+        ]
+
+        def timer() -> float:
+            started = time.perf_counter()
+            engine.run(inputs, None)
+            engine.link.wait()
+            return time.perf_counter() - started
+
+        timer()
+        return timer
+
+    def _plans(self, tuned: results.Results | None) -> Plans:
+        request = self._request
+        return Plans(request.source, request.device, Recipe(request.half, fallback=True), tuned)
+
+
+_opened: list[_Model] = []  # in the child
+
+
+def _open_model(request: _Request, show_progress: bool) -> list[Job]:
+    progress.show_without_terminal = show_progress
+    _opened[:] = [_Model(request)]
+    return _opened[0].bench.jobs
+
+
+def _time_defaults() -> list[float]:
+    bench = _opened[0].bench
+    bench.build((number, job.default) for number, job in enumerate(bench.jobs))
+    return [*map(bench.default_seconds, range(len(bench.jobs)))]
+
+
+def _build(batch: Sequence[tuple[int, str]]) -> None:
+    _opened[0].bench.build(batch)
+
+
+def _judge(number: int, choice: str) -> Verdict:
+    return _opened[0].bench.judge(number, choice)
+
+
+def _time_model() -> tuple[float, float]:
+    return _opened[0].time()
