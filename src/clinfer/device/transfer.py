@@ -10,15 +10,12 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from clinfer.device import api
+from clinfer.device import api, staging
 from clinfer.device.array import DeviceArray
 from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Allocation, Memory
 from clinfer.errors import ClinferError
 
-_PINNED_FROM = 1 << 16  # bytes; the driver stages smaller copies as quickly itself
-_PINNED_UP_TO = 1 << 28
-_CHUNK = 1 << 21  # the next is copied on the host while the last one travels
 _LONG_WAIT = 0.25  # seconds; past this the wait must leave Python free to take Ctrl-C
 _LONG_BACKLOG = 8  # runs that nobody has waited for
 
@@ -33,8 +30,8 @@ class Link:
         self._sleeps = sleeps
         self._queue: int = self.context.queue.int_ptr
         self._pins = not memory.capabilities.shares_host_memory
-        self._staging: deque[np.ndarray] = deque(maxlen=8)
-        self._in_flight: deque[tuple[cl.Event, np.ndarray]] = deque()
+        self._staging = staging.Staging(memory)
+        self._in_flight: deque[tuple[cl.Event, Any]] = deque()
         self._has_waited_long = False
         self._runs_ahead = 0
         keep_in_forks(self)
@@ -44,66 +41,55 @@ class Link:
             self, self.memory.borrow(math.prod(shape) * dtype.itemsize, purpose), tuple(shape), dtype
         )
 
-    def upload(self, array: np.ndarray, held: list[np.ndarray] | None = None) -> DeviceArray:
+    def upload(self, array: np.ndarray, held: list[Any] | None = None) -> DeviceArray:
         """Waits for the copy, unless `held` is given: then pass that to `download`, which does."""
         self.context.check_process()
-        target = self.empty(array.shape, array.dtype, "An input")
-        nbytes, handle, kept = array.nbytes, target._allocation.handle, [] if held is None else held
+        nbytes, kept = array.nbytes, [] if held is None else held
         self.bytes_to_device += nbytes
-        if not nbytes:
-            return target
         source = array if array.flags.c_contiguous else np.ascontiguousarray(array)
-        if self._pins and _PINNED_FROM <= nbytes <= _PINNED_UP_TO:
-            pinned, flat = self._pinned(nbytes), source.reshape(-1).view(np.uint8)
-            kept.append(pinned)
-            for start in range(0, nbytes, _CHUNK):
-                length = min(_CHUNK, nbytes - start)
-                pinned[start : start + length] = flat[start : start + length]
-                status = api.write_buffer(
-                    self._queue, handle, 0, start, length, pinned.ctypes.data + start, 0, None, None
-                )
-                api.check(status or api.flush(self._queue), "copying an input")
-        else:
-            kept.append(source)
-            status = api.write_buffer(self._queue, handle, 0, 0, nbytes, source.ctypes.data, 0, None, None)
+        stage = self._stage(nbytes)
+        kept.append(stage or source)
+        if stage and held is not None and self._staging.overlaps(nbytes):
+            return DeviceArray(
+                self, self._staging.send_beside(source, stage), array.shape, array.dtype, pooled=False
+            )
+        target = self.empty(array.shape, array.dtype, "An input")
+        if stage:
+            self._staging.send(source, stage, target._allocation, self._queue)
+        elif nbytes:
+            status = api.write_buffer(
+                self._queue, target._allocation.handle, 0, 0, nbytes, source.ctypes.data, 0, None, None
+            )
             api.check(status, "copying an input")
         if held is None:
             self.download([], kept)
         return target
 
-    def download(
-        self, arrays: Sequence[DeviceArray], held: list[np.ndarray] | None = None
-    ) -> list[np.ndarray]:
+    def download(self, arrays: Sequence[DeviceArray], held: list[Any] | None = None) -> list[np.ndarray]:
         self.context.check_process()
         held, self._runs_ahead = held or [], 0
         results = [np.empty(array.shape, array.dtype) for array in arrays]
-        staged = []
+        stages = [self._stage(result.nbytes) for result in results]
         try:
             if self.expects_long_wait or self._sleeps:
                 self.wait()  # some drivers spin inside a read, even one that is not meant to block
-            for array, result in zip(arrays, results, strict=True):
-                nbytes, target = result.nbytes, result
-                if self._pins and _PINNED_FROM <= nbytes <= _PINNED_UP_TO:
-                    target = self._pinned(nbytes)
-                    staged.append((result, target))
+            for array, result, stage in zip(arrays, results, stages, strict=True):
+                nbytes, target = result.nbytes, (stage.pinned if stage else result).ctypes.data
                 if nbytes:
                     status = api.read_buffer(
-                        self._queue, array._allocation.handle, 0, 0, nbytes, target.ctypes.data, 0, None, None
+                        self._queue, array._allocation.handle, 0, 0, nbytes, target, 0, None, None
                     )
                     api.check(status, "copying an output")
                 self.bytes_from_device += nbytes
             api.check(api.finish(self._queue), "running the model")
         except BaseException:
-            self.hold(*results, *held, *(pinned for _, pinned in staged))
+            self.hold(*results, *held, *stages)
             raise
-        for result, pinned in staged:
-            result.reshape(-1).view(np.uint8)[:] = pinned[: result.nbytes]
         if self._pins:
-            self._staging.extend(
-                item
-                for item in (*held, *(pinned for _, pinned in staged))
-                if isinstance(item.base, cl.MemoryMap)
-            )
+            for result, stage in zip(results, stages, strict=True):
+                if stage:
+                    self._staging.receive(stage, result)
+            self._staging.idle.extend(item for item in (*held, *stages) if isinstance(item, staging.Stage))
         return results
 
     def write_later(self, target: Allocation, contents: np.ndarray, offset: int = 0) -> None:
@@ -114,7 +100,7 @@ class Link:
         api.check(status, "copying sizes")
         self.hold(contents)
 
-    def hold(self, *arrays: np.ndarray) -> None:
+    def hold(self, *arrays: Any) -> None:
         """Keep arrays alive until the commands so far, which may still use them, are done."""
         with self.context.lock:
             while self._in_flight and self._in_flight[0][0].command_execution_status <= 0:
@@ -171,19 +157,12 @@ class Link:
             self, Allocation(array.base_data, array.nbytes), array.shape, array.dtype, pooled=False
         )
 
-    def _pinned(self, nbytes: int) -> np.ndarray:
-        with self.context.lock:
-            for number, staging in enumerate(self._staging):
-                if staging.nbytes >= nbytes:
-                    del self._staging[number]
-                    return staging
-        size = 1 << (nbytes - 1).bit_length()
-        try:
-            buffer = cl.Buffer(self.context.cl, cl.mem_flags.ALLOC_HOST_PTR, size)
-            flags = cl.map_flags.READ | cl.map_flags.WRITE
-            return cl.enqueue_map_buffer(self.context.queue, buffer, flags, 0, (size,), np.uint8)[0]
-        except cl.Error:
-            return np.empty(nbytes, np.uint8)
+    def _stage(self, nbytes: int) -> staging.Stage | None:
+        return (
+            self._staging.take(nbytes)
+            if self._pins and staging.SMALLEST <= nbytes <= staging.LARGEST
+            else None
+        )
 
     def __del__(self) -> None:
         if any(marker.command_execution_status > 0 for marker, _ in self._in_flight):

@@ -13,6 +13,8 @@ from clinfer.kernels.choice import Choice, Costs
 from clinfer.kernels.cpu import attention as cpu_attention
 from clinfer.kernels.cpu import loops as cpu_loops
 from clinfer.kernels.cpu import product as cpu_product
+from clinfer.kernels.cpu import windows as cpu_windows
+from clinfer.kernels.cpu import winograd as cpu_winograd
 from clinfer.kernels.gpu import attention as gpu_attention
 from clinfer.kernels.gpu import loops as gpu_loops
 from clinfer.kernels.gpu import product as gpu_product
@@ -39,6 +41,11 @@ class DeviceTarget:
     @property
     def lanes(self) -> int:
         return self.capabilities.compute_units * (1 if self.capabilities.family == "cpu" else 2)
+
+    @property
+    def has_winograd(self) -> bool:
+        avoided = cpu_winograd.Patches.variant in self.capabilities.avoided_variants
+        return self.capabilities.family == "cpu" and not avoided
 
     def operand_rules(self, half: bool) -> OperandRules:
         if self.capabilities.family == "cpu":
@@ -80,14 +87,16 @@ def work_of(group: Group) -> Size:
 def costs_of(group: Group, capabilities: Capabilities, work: int) -> Costs:
     on_cpu = capabilities.family == "cpu"
     sources: list[Callable[[Group, Capabilities, int], Costs]]
-    if isinstance(group.core, Product):
+    if isinstance(group.core, Product) and group.core.winograd:
+        sources = [cpu_winograd.choices]
+    elif isinstance(group.core, Product):
         on_tensor_cores = _on_tensor_cores(capabilities, group.core.half)
         sources = [(cpu_product if on_cpu else nvidia_product if on_tensor_cores else gpu_product).choices]
     elif isinstance(group.core, Attention):
         sources = [nvidia_attention.choices] * capabilities.tensor_cores
         sources.append((cpu_attention if on_cpu else gpu_attention).choices)
     else:
-        sources = [(cpu_loops if on_cpu else gpu_loops).choices]
+        sources = [cpu_windows.choices, cpu_loops.choices] if on_cpu else [gpu_loops.choices]
     for source in sources:
         costs = source(group, capabilities, max(work, 1))
         usable = {

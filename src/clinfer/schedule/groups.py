@@ -46,6 +46,7 @@ class Product:
     left: Value
     packed: Value  # the first element of the packed right operand
     half: bool
+    winograd: bool = False  # the weights are packed for each point of Winograd's transform
 
     @property
     def expressions(self) -> tuple[Value, ...]:

@@ -56,7 +56,8 @@ def _needs(stage: Stage, target: Target, half_attention: set[Tensor]) -> list[_N
     core = stage.core
     if isinstance(core, Product):
         rules = target.operand_rules(core.half)
-        return [_Need("left", dimension_along(core.left, core.inner[-1]), rules.dtype, rules.alignment > 0)]
+        strict = rules.alignment > 0 or core.winograd or bool(core.left.mask)
+        return [_Need("left", dimension_along(core.left, core.inner[-1]), rules.dtype, strict)]
     if not isinstance(core, Attention):
         return []
     dtype = target.operand_rules(stage.writes[0] in half_attention).dtype

@@ -13,6 +13,7 @@ from clinfer.schedule.groups import Product, count
 from clinfer.schedule.target import Matrix, Target
 from clinfer.schedule.views import dimension_along, through_views
 from clinfer.schedule.weights import columns_of, tabulated
+from clinfer.schedule.winograd import transformed_filters
 
 _SHORT_RUN = 16  # with fewer channels than this, stepping from tap to tap costs more than a copy
 
@@ -37,6 +38,12 @@ def prepare_product(contract: Contract, target: Target, half: bool) -> Product:
     columns = columns_of(contract)
     batch = tuple(axis for axis in contract.axes if axis in contract.right.axes and axis not in columns)
     rows = tuple(axis for axis in contract.axes if axis not in batch + columns and axis.extent != 1)
+    may_transform = target.has_winograd and not (half or batch)
+    if may_transform and (filters := transformed_filters(contract, rows, columns)) is not None:
+        points, depth, width = filters.shape
+        packed = target.pack(Matrix(points, depth, width, filters.padded), half)
+        first = packed.load((0,) * packed.rank)
+        return Product(batch, rows, columns, contract.inner, contract.left, first, half, winograd=True)
 
     def element(batch_index: Size, depth: Size, column: Size) -> Value:
         places = places_of(batch_index, batch) | places_of(depth, contract.inner) | places_of(column, columns)

@@ -37,6 +37,9 @@ class Target(Protocol):
     def lanes(self) -> int:
         """Roughly how many independent reductions keep the device busy."""
 
+    @property
+    def has_winograd(self) -> bool: ...
+
     def operand_rules(self, half: bool) -> OperandRules: ...
 
     def pack(self, matrix: Matrix, half: bool) -> Tensor: ...

@@ -84,8 +84,11 @@ class Trial:
             handle.set_arg(position, argument)
         grid = (self._number(kernel.work_groups) * kernel.work_group_size,), (kernel.work_group_size,)
         events = []
+        timed_on_gpu = repeats > 1 and self._device.kind == "gpu"
+        for _ in range(3 * repeats * timed_on_gpu):  # a backlog, so that the device never waits for the host
+            self._settle_caches(only_evict=True)
         for _ in range(repeats):
-            if repeats > 1 and self._device.kind == "gpu":
+            if timed_on_gpu:
                 self._settle_caches()
             events.append(cl.enqueue_nd_range_kernel(self._queue, handle, *grid))
         self._queue.finish()
@@ -93,13 +96,13 @@ class Trial:
             del self._buffers[buffer]
         return events
 
-    def _settle_caches(self) -> None:
+    def _settle_caches(self, *, only_evict: bool = False) -> None:
         """As in a real run: other layers have pushed the weights out, and the last one left the activations in."""
         touch, others = _cache_filler(self._device)
         read = [
             item for item in buffers_of(self._group) if item.role != "constant" and item not in self._results
         ]
-        for buffer in (others, *map(self._buffer, read)):
+        for buffer in (others, *map(self._buffer, [] if only_evict else read)):
             if buffer.size >= 32:
                 touch.set_arg(0, buffer)
                 cl.enqueue_nd_range_kernel(self._queue, touch, (buffer.size // 2048 * 64 or 1,), None)

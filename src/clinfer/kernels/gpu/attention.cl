@@ -5,8 +5,15 @@
 {% set fours = padded_features // 32 %}
 {% set lanes = ["x", "y", "z", "w"] %}
 {% macro stage(name, count, first, limit, length, width) %}
-for (int part = thread; part < {{ count * length // width }}; part += {{ threads }}) {
-    const int place = part / {{ length // width }}, vector = part % {{ length // width }};
+{# A tile that is stored transposed is read two vectors a row at a time, which spreads its stores over the banks. #}
+{% set together = 2 if name != "value" and length // width % 2 == 0 else length // width %}
+#pragma unroll
+for (int first = 0; first < {{ count * length // width }}; first += {{ threads }}) {
+    const int part = first + thread;
+    {% if count * length // width % threads %}
+    if (part >= {{ count * length // width }}) break;
+    {% endif %}
+    const int place = part / {{ together }} % {{ count }}, vector = part % {{ together }} + part / {{ together * count }} * {{ together }};
     const int position = min({{ first }} + place, {{ size(limit - 1) }});
     float{{ width if width > 1 }} loaded;
     {{ holes.read(name, "position", "vector", width, "loaded") }}

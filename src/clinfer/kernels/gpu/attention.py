@@ -65,7 +65,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     costs: Costs = {}
     for tiles in fitting(int(attention.depth.extent), int(attention.axes[-1].extent), capabilities):
         waves = heads * math.ceil(work / tiles.rows) / capabilities.compute_units
-        costs[tiles] = max(math.ceil(waves) * (tiles.rows + 16), 64 + 1024 / tiles.rows) * (
+        costs[tiles] = max(math.ceil(waves) * (tiles.rows + 8), 160 + 1024 / tiles.rows) * (
             1 + 12 / tiles.keys
         )
     return costs

@@ -1,10 +1,13 @@
 """Elementwise work and reductions on a GPU. A work-item takes a vector; a team of them shares a reduction."""
 
+import itertools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes, values
+from clinfer.ir.arithmetic import REDUCTIONS
 from clinfer.ir.dtypes import FLOAT32
 from clinfer.ir.indexing import is_multiple
 from clinfer.ir.rewriting import masked
@@ -19,6 +22,7 @@ from clinfer.schedule.operands import places_of
 
 _WARP = 32
 _MOST_IN_REGISTERS = 48  # elements of a row that one work-item keeps from one pass over it to the next
+_SUBGROUPS = "#ifdef cl_khr_subgroups\n#pragma OPENCL EXTENSION cl_khr_subgroups : enable\n#endif"
 Places = dict[Atom, Size]
 
 
@@ -71,6 +75,13 @@ class Teams(Choice):
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         return _TeamKernel(self, writer, Nest(group)).write()
+
+
+@dataclass(frozen=True)
+class SubgroupTeams(Teams):
+    """The team is the whole work-group, and each subgroup of it reduces without local memory."""
+
+    variant = "gpu-subgroups"
 
 
 class _TeamKernel:
@@ -127,7 +138,10 @@ class _TeamKernel:
             out.store(out.placed_stores(stores, places, self._known), when="row == wanted && member == 0")
         body = "\n".join([*self._shared, out.text()])
         groups = sizes.ceil_div(rows, self._teams)
-        return self._writer.finish("reduce", body, groups, choice.group_size, local_memory=self._local_memory)
+        preamble = _SUBGROUPS if isinstance(choice, SubgroupTeams) else ""
+        return self._writer.finish(
+            "reduce", body, groups, choice.group_size, preamble=preamble, local_memory=self._local_memory
+        )
 
     def _preload(self, places: Places, mask: Mask) -> None:
         """A scale and a bias would otherwise start their way from memory only after the last barrier."""
@@ -185,17 +199,22 @@ class _TeamKernel:
             out.line(f"const {c_type} {other} = {text};")
             out.accumulate(reduction.op, total, out.hole(other, total.dtype, vector=vector))
 
+        if isinstance(self._choice, SubgroupTeams):
+            shared, function = self._local(c_type, 4), REDUCTIONS[reduction.op]
+            out.line(f"{name} = sub_group_reduce_{function}({name});")
+            out.line(f"if (get_sub_group_local_id() == 0) {shared}[get_sub_group_id()] = {name};")
+            out.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            out.line(f"{name} = {shared}[0];")
+            with out.block("for (uint subgroup = 1; subgroup < get_num_sub_groups(); ++subgroup)"):
+                return add(f"{shared}[subgroup]")
         shuffles = writer.capabilities.ptx and self._nest.along_columns and total.dtype == FLOAT32
         done = min(team, _WARP) if shuffles else 1
         for bit in range(done.bit_length() - 1):
             add(f"{writer.helper('from_lane')}({name}, {1 << bit})")
         spacing = 1 if self._nest.along_columns else self._teams
         while done < team:
-            ways, shared = min(team // done, 16), writer.fresh("shared")
-            self._shared.append(f"__local {c_type} {shared}[{self._choice.group_size}];")
-            self._local_memory += (
-                self._choice.group_size * max(total.dtype.itemsize, 4) * (out.width if vector else 1)
-            )
+            ways = min(team // done, 16)
+            shared = self._local(c_type, max(total.dtype.itemsize, 4) * (out.width if vector else 1))
             out.line(f"{shared}[thread] = {name};")
             out.line("barrier(CLK_LOCAL_MEM_FENCE);")
             first = f"thread - member / {done} % {ways} * {done * spacing}"
@@ -203,74 +222,70 @@ class _TeamKernel:
             for way in range(1, ways):
                 add(f"{shared}[{first} + {way * done * spacing}]")
             done *= ways
+        return None
+
+    def _local(self, c_type: str, item_size: int) -> str:
+        """An array in local memory, with an element for each work-item."""
+        name = self._writer.fresh("shared")
+        self._shared.append(f"__local {c_type} {name}[{self._choice.group_size}];")
+        self._local_memory += self._choice.group_size * item_size
+        return name
 
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     """`work` is the number of elements of the group's index space."""
-    nest, busy = Nest(group), capabilities.compute_units * 512
-    streams = [
-        item
-        for item in (*(load.source for load in nest.loads), *(item.buffer for item in group.stores))
-        if item.role != "constant"
-    ]
-    widest = 8 if min(item.dtype.itemsize for item in streams) <= 2 else 4
+    nest, busy = Nest(group), capabilities.compute_units * 512  # work-items that keep the device busy
+    buffers = (*(load.source for load in nest.loads), *(item.buffer for item in group.stores))
+    widest = 8 if min(item.dtype.itemsize for item in buffers if item.role != "constant") <= 2 else 4
     largest = power_of_two_at_most(min(capabilities.max_work_group, 256))
-    alone = not group.columns and (
-        not nest.reductions
-        or (not nest.along_columns and (nest.terms <= 16 or (nest.windowed and work >= busy // 8)))
+    short = nest.terms <= 16 or (nest.windowed and work >= busy // 8)
+    if not nest.reductions or (short and not group.columns and not nest.along_columns):
+        return ranked(_points(nest, work / busy, widest, largest))
+    rows = max(work // max(sizes.estimate(count(group.columns)), 1), 1)
+    # Each reduction passes its partial results through local memory, in up to two rounds.
+    room = capabilities.local_memory / (
+        16 * len(nest.reductions) * (1 if nest.along_columns else widest // 2)
     )
-    if alone or not nest.reductions:
-        span = nest.span(group.axes)
-        width = widest_dividing(span.length, widest)
-        fitting = max(min(width, 2), min(width, power_of_two_at_most(work * 4 / busy)))
-        unrolls = [1]
-        if nest.windowed and span.outer and all(map(is_unrolled, nest.reductions)):
-            stepped = span.outer[-1].extent
-            shared = [
-                size
-                for size in (4, 2, 7)
-                if is_multiple(stepped, size) or (not isinstance(stepped, int) and size < 7)
-            ]
-            shared = [size for size in shared if size * nest.terms <= 128]
-            unrolls = [*(size for size in shared if work >= size * width * busy), 1, *shared]
-        widths = (fitting, width, max(width // 2, 1))
-        return ranked(
-            [
-                Points(size, unroll, min(largest, threads))
-                for size in widths
-                for unroll in unrolls
-                for threads in (128, 256)
-            ]
-        )
-    rows = max(work // sizes.estimate(count(group.columns)), 1)
+    return ranked(_teams(nest, rows / busy, widest, min(largest, power_of_two_at_most(room)), capabilities))
+
+
+def _points(nest: Nest, load: float, widest: int, largest: int) -> list[Choice]:
+    """`load` is how many elements there are for each work-item that the device can keep busy."""
+    span = nest.span(nest.group.axes)
+    width = widest_dividing(span.length, widest)
+    fitting = min(width, max(2, power_of_two_at_most(4 * load)), 4 if nest.windowed else width)
+    unrolls = [1]
+    if nest.windowed and span.outer and all(map(is_unrolled, nest.reductions)):
+        stepped = span.outer[-1].extent
+        even = [size for size in (4, 7, 2) if is_multiple(stepped, size) and size * nest.terms <= 200]
+        shared = even or [size for size in (4, 2) if size * nest.terms <= 100]
+        unrolls = [*(size for size in shared if 2 * load >= size * fitting), 1, *shared]
+    options = itertools.product(
+        (fitting, width, max(width // 2, 1)), unrolls, (256, 128) if load > 8 else (128, 256)
+    )
+    return [Points(size, unroll, min(largest, threads)) for size, unroll, threads in options]
+
+
+def _teams(nest: Nest, load: float, widest: int, largest: int, capabilities: Capabilities) -> list[Choice]:
+    """`load` is how many rows there are for each work-item that the device can keep busy."""
     if nest.along_columns:
-        spans = [
-            nest.inner_span(axes)
-            for axes in (group.columns, *(item.args[1] for item in nest.reductions))
-            if axes
-        ]
-        width = min(widest_dividing(span.length, widest) for span in spans)
-        vectors = -(-nest.terms // width)
-        team = power_of_two_at_least(vectors / (4 if rows * vectors >= 4 * busy else 1))
-        sizes_of = [
-            (min(size, largest), min(max(size, 128), largest))
-            for size in (team, 2 * team, max(team // 2, 1), 4 * team, max(team // 4, 1))
-        ]
+        swept = (nest.group.columns, *(item.args[1] for item in nest.reductions))
+        width = min(widest_dividing(nest.inner_span(axes).length, widest) for axes in swept if axes)
+        vectors = math.ceil(nest.terms / width)
+        team = power_of_two_at_least(vectors / (4 if load * vectors >= 4 else 1))
     else:
         width = widest_dividing(nest.span(nest.rows).length, widest)
-        team = power_of_two_at_most(min(busy * width / rows, nest.terms / 4))
-        sizes_of = [
-            (min(size, largest // 4), largest)
-            for size in (team, 2 * team, max(team // 2, 1), 4 * team, max(team // 4, 1))
-        ]
-    teams = [Teams(width, max(size, 1), threads) for size, threads in sizes_of]
-    per_thread = (
-        2
-        * len(nest.reductions)
-        * max(item.dtype.itemsize for item in nest.reductions)
-        * (1 if nest.along_columns else width)
-    )
-    limit = power_of_two_at_most(capabilities.local_memory / max(per_thread, 8 * len(nest.reductions)))
-    return ranked(
-        [replace(item, team=min(item.team, limit), group_size=min(item.group_size, limit)) for item in teams]
-    )
+        team = power_of_two_at_most(min(width / load, nest.terms / 4))
+    most = largest if nest.along_columns else max(largest // 4, 1)
+    teams = [min(max(int(team * factor), 1), most) for factor in (1, 2, 0.5, 4, 0.25)]
+    options: list[Choice] = [
+        Teams(width, size, min(max(size, 128), largest) if nest.along_columns else largest) for size in teams
+    ]
+    if (
+        capabilities.has_subgroups
+        and nest.along_columns
+        and all(item.op != "product" and item.dtype == FLOAT32 for item in nest.reductions)
+    ):
+        whole = [SubgroupTeams(width, size, size) for size in teams if size >= 16]
+        options = [*whole, *options] if teams[0] >= 64 else [*options, *whole]
+    return options

@@ -12,9 +12,10 @@ from clinfer.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.ir.indexing import is_multiple
 from clinfer.ir.tensor import Tensor, compute
 from clinfer.kernels.choice import Choice, Costs
+from clinfer.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.kernels.holes import ProductHoles
 from clinfer.kernels.writer import Kernel, KernelWriter
-from clinfer.schedule.groups import Group, Product, count
+from clinfer.schedule.groups import Group, count
 from clinfer.schedule.target import Matrix
 
 _COLUMN_MULTIPLE = 8
@@ -65,7 +66,7 @@ class LocalTiles(Choice):
 
     @property
     def chunk_pitch(self) -> int:
-        """Floats from four lines of the transposed left tile to the next: skewed, so that stores miss each other's banks."""
+        """Floats from four lines of the transposed left tile to the next, skewed across the banks."""
         return 4 * self.rows + max(128 // self.depth, 4)
 
     @property
@@ -89,28 +90,21 @@ class LocalTiles(Choice):
         groups = holes.batches * names["row_tiles"] * names["column_tiles"]
         return writer.finish("product", body, groups, self.threads, local_memory=self.local_memory)
 
-    def cost(self, batches: int, rows: int, columns: int, depth: int, units: int) -> float:
-        """In clock cycles, of a compute unit with 128 lanes."""
-        waves = math.ceil(batches * math.ceil(rows / self.rows) * math.ceil(columns / self.columns) / units)
-        sums = self.item_rows * self.item_columns
-        resident = max(1, min(waves, 65536 // (self.threads * (sums + 64)), 200_000 // self.local_memory))
-        steps = math.ceil(depth / self.depth)
-        arithmetic = (
-            self.rows
-            * self.columns
-            * self.depth
-            / 128
-            * (1 + 1.2 * (self.item_rows + self.item_columns) / sums)
+    def cost(self, problem: Problem) -> float:
+        area, sums = self.rows * self.columns / 1e4, self.item_rows * self.item_columns
+        arithmetic = area * (0.0278 + 0.063 * (self.item_rows + self.item_columns) / sums)
+        copying = (self.rows * (1 + problem.has_taps) + self.columns) * 3.4e-5
+        steps, step_busy = math.ceil(problem.depth / self.depth), self.depth * (arithmetic + copying)
+        step_alone = math.hypot(step_busy * max(1, 128 / self.threads) * 0.52 + 0.044, 0.53)
+        joining = 0.19 * self.slices * (self.slices > 1)
+        finish = area * (0.19 + 1.52 * problem.reads_residual + 0.5 * problem.has_costly_epilogue + joining)
+        registers = self.threads * (1.3 * sums + 40) + (self.rows + self.columns) * self.depth
+        resident = min(REGISTERS / registers, 200_000 / self.local_memory)
+        busy, alone = (
+            steps * step_busy + finish + 0.046,
+            steps * step_alone + finish * 458 / self.threads + 0.74,
         )
-        busy = arithmetic + (self.rows + self.columns) * self.depth / 16
-        alone = max(busy * max(1, 192 / self.threads), 500) + 100
-        finish = self.rows * self.columns * (3 + self.slices) / 24
-        return (
-            max(
-                waves * (steps * busy + finish), math.ceil(waves / resident) * (steps * alone + finish + 1500)
-            )
-            + 2000
-        )
+        return problem.time(problem.tiles(self.rows, self.columns), resident, busy, alone)
 
 
 @dataclass(frozen=True)
@@ -132,16 +126,18 @@ class RegisterTiles(Choice):
         preamble = "#pragma OPENCL EXTENSION cl_khr_fp16 : enable" * self.half_arithmetic
         return writer.finish("product", body, groups, threads, preamble=preamble)
 
-    def cost(self, batches: int, rows: int, columns: int, depth: int, units: int) -> float:
-        items = batches * math.ceil(rows / self.item_rows) * math.ceil(columns / self.item_columns)
-        per_item = depth * (self.item_rows * self.item_columns + 3 * (self.item_rows + self.item_columns))
-        return per_item * max(items / (128 * units), 4) + 2000
+    def cost(self, problem: Problem) -> float:
+        step = self.item_rows * self.item_columns + 3 * (self.item_rows + self.item_columns)
+        groups = math.ceil(problem.tiles(self.item_rows, self.item_columns) / 64)
+        return problem.time(
+            groups, 12, problem.depth * step * 5e-4 + 0.1, problem.depth * (0.1 + step * 1e-3) + 1
+        )
 
 
 _LOCAL_TILES = [
     LocalTiles(*shape)
     for shape in [
-        (128, 128, 8, 8, 8, 1), (128, 128, 16, 8, 8, 1), (128, 64, 16, 8, 8, 1), (64, 128, 16, 8, 8, 1),
+        (128, 128, 16, 8, 8, 1), (128, 64, 16, 8, 8, 1), (64, 128, 16, 8, 8, 1),
         (128, 64, 16, 8, 4, 1), (128, 32, 16, 8, 4, 1), (128, 32, 8, 4, 4, 1), (128, 16, 16, 4, 4, 1),
         (64, 64, 16, 8, 4, 1), (64, 64, 16, 4, 4, 1), (64, 64, 32, 8, 4, 2), (64, 32, 16, 4, 4, 1),
         (64, 32, 32, 4, 4, 2), (64, 32, 32, 8, 4, 4), (32, 64, 32, 8, 4, 4), (32, 32, 16, 4, 4, 1),
@@ -154,23 +150,15 @@ _LOCAL_TILES = [
 
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
-    product = group.core
-    assert isinstance(product, Product)
-    batches, columns, depth = (
-        sizes.estimate(count(axes)) for axes in (product.batch, product.columns, product.inner)
-    )
-    problem = (batches, max(work // batches, 1), columns, depth, capabilities.compute_units)
+    problem = Problem.of(group, capabilities, work)
     costs: Costs = {
-        tiles: tiles.cost(*problem) * (1 if capabilities.fast_local_memory else 4)
+        tiles: tiles.cost(problem) * (1 if capabilities.fast_local_memory else 4)
         for tiles in _LOCAL_TILES
         if tiles.threads <= capabilities.max_work_group and tiles.local_memory <= capabilities.local_memory
     }
-    for rows, fours, half in itertools.product(
-        (1, 2, 4), (1, 2), {False, product.half and capabilities.has_half}
-    ):
-        direct = RegisterTiles(rows, 4 * fours, half)
-        # Half sums can overflow where fp32 sums don't, so only the tuner, which checks, may pick them.
-        costs[direct] = (
-            direct.cost(*problem) * (1.5 if capabilities.fast_local_memory else 1) * (1 + 0.01 * half)
-        )
+    in_half = {False, problem.item_size == 2 and capabilities.has_half}
+    for rows, columns, half in itertools.product((1, 2, 4), (4, 8), in_half):
+        direct = RegisterTiles(rows, columns, half)
+        # Half sums can overflow where fp32 sums don't, so they are never the default.
+        costs[direct] = direct.cost(problem) * (1 + 0.01 * half)
     return costs

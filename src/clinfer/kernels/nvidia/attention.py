@@ -63,8 +63,11 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     for tiles in (FlashTiles(rows, size) for rows in (16, 32, 64, 128) for size in (32, 48, 64, 112, 128)):
         if tiles.local_memory(int(depth.extent), int(feature.extent)) <= capabilities.local_memory:
             waves = math.ceil(heads * math.ceil(work / tiles.rows) / capabilities.compute_units)
-            busy = max(waves * (min(tiles.rows, work + 15) + 24), 128 + 1024 / tiles.rows)
+            busy = max(waves * (min(tiles.rows, work + 15) + 12), 128 + 1024 / tiles.rows)
             costs[tiles] = (
-                busy * math.ceil(keys / tiles.keys) * (tiles.keys + 16) * (1.1 if tiles.keys > 64 else 1)
+                busy
+                * math.ceil(keys / tiles.keys)
+                * (tiles.keys + 16)
+                * (1 + (tiles.rows * tiles.keys > 8192) / 3)
             )
     return costs

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import ClassVar
 
 from clinfer.device.capabilities import Capabilities
@@ -13,12 +13,14 @@ from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Tensor, compute
 from clinfer.ir.values import Value
 from clinfer.kernels.choice import Choice, Costs
+from clinfer.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.kernels.holes import ProductHoles
 from clinfer.kernels.writer import Kernel, KernelWriter
 from clinfer.schedule.groups import Buffer, Group, Product, count
 from clinfer.schedule.target import Matrix
 
 STEP = 64  # the depth of one tile: a row of it fills the 128 bytes that the swizzle spans
+_WIDTHS = (32, 64, 96, 128, 160, 192, 256)
 
 
 def pack(matrix: Matrix) -> Tensor:
@@ -61,6 +63,11 @@ class _Tiles(Choice):
         return 32 * math.prod(self.warps)
 
     @property
+    def lag(self) -> int:
+        """With stages to spare, one step's products may still be running when the next step starts."""
+        return int(self.warpgroups and self.stages >= 4)
+
+    @property
     def local_memory(self) -> int:
         return self.stages * (self.rows + self.columns) * 2 * STEP
 
@@ -86,8 +93,7 @@ class _Tiles(Choice):
             **names,
             holes=holes,
             warpgroups=self.warpgroups,
-            # With stages to spare, one step's products may still be running when the next step starts.
-            lag=int(self.warpgroups and self.stages >= 4),
+            lag=self.lag,
             resident=steps == self.stages * self.splits,
             threads=self.threads,
             warps_down=down,
@@ -114,28 +120,36 @@ class _Tiles(Choice):
             exact_architecture=self.warpgroups,
         )
 
-    def cost(self, batches: int, rows: int, columns: int, depth: int, capabilities: Capabilities) -> float:
-        """In clock cycles."""
-        tiles = batches * math.ceil(rows / self.rows) * math.ceil(columns / self.columns)
-        waves = math.ceil(tiles * self.splits / capabilities.compute_units)
-        steps = math.ceil(math.ceil(depth / STEP) / self.splits)
-        registers = self.rows * self.columns + 56 * self.threads
-        resident = max(
-            1, min(waves, 65536 // registers, capabilities.local_memory // (self.local_memory + 1024))
+    def cost(self, problem: Problem) -> float:
+        area, edge = self.rows * self.columns / 1e4, (self.rows + self.columns) / 100
+        steps, filled = (
+            math.ceil(math.ceil(problem.depth / STEP) / self.splits),
+            min(math.ceil(problem.depth / 16) / 4, 1),
         )
-        arithmetic = self.rows * self.columns * min(depth, STEP) / (1900 if self.warpgroups else 1200)
-        busy = max(arithmetic, (self.rows + self.columns) * 2 * min(depth, STEP) / 44)
-        in_flight = (
-            self.stages if steps <= self.stages else self.stages - 1 - (self.warpgroups and self.stages >= 4)
+        copying = (edge + 0.0077 * self.rows * problem.has_taps) * 0.114
+        step_busy = filled * math.hypot(area * (0.064 if self.warpgroups else 0.253), copying)
+        in_flight = self.stages if steps <= self.stages else self.stages - 1 - self.lag
+        step_alone = math.hypot(
+            step_busy * (1 if self.lag else 1.145) + 0.034 + 1.84 * edge / self.threads, 0.63 / in_flight
         )
-        alone = max(busy, 900 / in_flight) + 60
-        finish = self.rows * self.columns / 12
-        joining = (self.splits > 1) * (2500 + (self.splits + 1) * self.rows * self.columns / 12)
-        crowded = waves * (steps * busy + finish * 0.6 + joining / 4)
-        return (
-            max(crowded, math.ceil(waves / resident) * (steps * alone + finish + 1500 + joining))
-            + 0.1 * crowded
-            + 3000
+        finish = area * (0.48 + 0.75 * problem.reads_residual + 1.27 * problem.has_costly_epilogue)
+        shared = self.splits > 1
+        busy = steps * step_busy + finish + 0.03 + shared * area * 1.44
+        alone = (
+            steps * step_alone
+            + finish * 133 / self.threads
+            + 1.19
+            + shared * (2.4 + 0.86 * area * self.splits)
+        )
+        resident = min(
+            REGISTERS / (self.rows * self.columns + 44 * self.threads),
+            (problem.capabilities.local_memory + 2048) / (self.local_memory + 1024),
+        )
+        # The cache is what local memory leaves, and a narrow tile has the most to gain from it.
+        gains = self.columns <= 64 and problem.rows > 128 * problem.capabilities.compute_units
+        bonus = (0.97 if gains else 1.01) if self.cached else 1
+        return bonus * problem.time(
+            problem.tiles(self.rows, self.columns) * self.splits, resident, busy, alone
         )
 
 
@@ -162,45 +176,30 @@ class WarpgroupTiles(_Tiles):
         return min(self.rows // 16, 8), 1
 
 
+def _stage_counts(steps: int, splits: int, known_depth: bool) -> list[int]:
+    own = math.ceil(steps / splits)
+    all_at_once = [own] * (known_depth and own * splits == steps and own <= 12)
+    return [*all_at_once, *(number for number in (2, 3, 4, 5, 6, 8) if number < own)] or [2]
+
+
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
-    product = group.core
-    assert isinstance(product, Product)
-    batches, columns, depth = (
-        sizes.estimate(count(axes)) for axes in (product.batch, product.columns, product.inner)
-    )
-    rows, steps = max(work // batches, 1), math.ceil(depth / STEP)
-    known_depth = isinstance(count(product.inner), int)
-    known_columns = sizes.is_static([count(product.columns)])
-    kinds: list[tuple[type[_Tiles], tuple[int, ...]]] = [(WarpTiles, (32, 64, 128))]
-    kinds += [(WarpgroupTiles, (64, 128, 256))] * capabilities.warpgroup_mma
-    costs: Costs = {}
-    for kind, heights in kinds:
-        widths = [
-            size
-            for size in (32, 64, 96, 128, 192, 256)
-            if size < columns + 32 or (size < 2 * columns and size % 64 == 0)
-        ]
-        for height, width, splits in itertools.product(heights, widths, (1, 2, 3, 4, 6, 8)):
-            tiles = batches * math.ceil(rows / height) * math.ceil(columns / width)
-            may_split = (
-                known_depth
-                and known_columns
-                and steps >= 3 * splits
-                and tiles * splits <= 2 * capabilities.compute_units
-            )
-            if height * width > (128 * 256 if kind.warpgroups else 128 * 128) or (
-                splits > 1 and not may_split
+    assert isinstance(group.core, Product)
+    problem = Problem.of(group, capabilities, work)
+    steps, known_depth = math.ceil(problem.depth / STEP), isinstance(count(group.core.inner), int)
+    widths = [
+        size for size in _WIDTHS if size < (2 * problem.columns if size % 64 == 0 else problem.columns + 32)
+    ]
+    kinds: list[tuple[type[_Tiles], tuple[int, ...], int]] = [(WarpTiles, (32, 64, 128), 128 * 128)]
+    kinds += [(WarpgroupTiles, (64, 128, 256), 128 * 256)] * capabilities.warpgroup_mma
+    options: list[_Tiles] = []
+    for kind, heights, largest in kinds:
+        for rows, columns, splits in itertools.product(heights, widths, (1, 2, 3, 4, 6, 8)):
+            leaves_room = problem.tiles(rows, columns) * splits <= 2 * capabilities.compute_units
+            if rows * columns <= largest and (
+                splits == 1 or (known_depth and steps >= 3 * splits and leaves_room)
             ):
-                continue
-            own = math.ceil(steps / splits)
-            exact = [own] * (known_depth and own * splits == steps and own <= 12)
-            for stages in {
-                *exact,
-                *(number for number in (2, 3, 4, 5, 6, 8) if number < own or (number == 2 and not exact)),
-            }:
-                choice = kind(height, width, stages, splits)
-                if choice.local_memory <= capabilities.local_memory:
-                    costs[choice] = choice.cost(batches, rows, columns, depth, capabilities)
-                    if len(product.inner) > 1:
-                        costs[replace(choice, cached=True)] = costs[choice] * 1.01
-    return costs
+                counts = itertools.product(
+                    _stage_counts(steps, splits, known_depth), {False, problem.has_taps}
+                )
+                options += [kind(rows, columns, stages, splits, cached) for stages, cached in counts]
+    return {item: item.cost(problem) for item in options if item.local_memory <= capabilities.local_memory}

@@ -1,0 +1,99 @@
+"""Large copies to and from a discrete GPU: through pinned memory, on several cores, and beside its work."""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyopencl as cl
+
+from clinfer.device import api, host
+from clinfer.device.memory import Allocation, Memory
+
+SMALLEST, LARGEST = 1 << 16, 1 << 28  # bytes; the driver stages smaller copies as quickly itself
+_CHUNK = 1 << 21  # one is copied on the host while another travels
+_MOST_THREADS = 4  # one core copies at a fifth of the bus's rate
+
+
+@dataclass(eq=False)
+class Stage:
+    pinned: np.ndarray
+    landing: Allocation | None = None  # no queued kernel reads it, so a copy to it need not wait for any
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(host.usable_cores(), _MOST_THREADS), "clinfer-copy")
+
+
+def _in_chunks(nbytes: int, copy: Callable[[slice], None]) -> None:
+    chunks = [slice(start, min(start + _CHUNK, nbytes)) for start in range(0, nbytes, _CHUNK)]
+    list(_threads().map(copy, chunks) if len(chunks) > 1 else map(copy, chunks))
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+class Staging:
+    """A stage goes back to `idle` once the queue has finished with it."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.idle: deque[Stage] = deque(maxlen=8)
+        self._memory, self._context = memory, memory.context
+
+    @functools.cached_property
+    def _side_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self._context.cl, self._context.handle)
+
+    def take(self, nbytes: int) -> Stage:
+        for _ in range(len(self.idle)):
+            try:
+                stage = self.idle.popleft()
+            except IndexError:  # another thread took the last
+                break
+            if nbytes <= stage.pinned.nbytes:
+                return stage
+            self.idle.append(stage)
+        size = 1 << (nbytes - 1).bit_length()
+        try:
+            buffer = cl.Buffer(self._context.cl, cl.mem_flags.ALLOC_HOST_PTR, size)
+            flags = cl.map_flags.READ | cl.map_flags.WRITE
+            return Stage(cl.enqueue_map_buffer(self._side_queue, buffer, flags, 0, (size,), np.uint8)[0])
+        except cl.Error:
+            return Stage(np.empty(nbytes, np.uint8))
+
+    def send(self, source: np.ndarray, stage: Stage, target: Allocation, queue: int) -> None:
+        flat, start = _bytes_of(source), stage.pinned.ctypes.data
+
+        def copy(chunk: slice) -> None:
+            stage.pinned[chunk] = flat[chunk]
+            length = chunk.stop - chunk.start
+            status = api.write_buffer(
+                queue, target.handle, 0, chunk.start, length, start + chunk.start, 0, None, None
+            )
+            api.check(status or api.flush(queue), "copying an input")
+
+        _in_chunks(source.nbytes, copy)
+
+    def overlaps(self, nbytes: int) -> bool:
+        """Whether a copy is long enough to be worth a wait of its own."""
+        return nbytes > _CHUNK
+
+    def send_beside(self, source: np.ndarray, stage: Stage) -> Allocation:
+        """Copy on a second queue, while the device may be computing another thread's run."""
+        if stage.landing is None or stage.landing.nbytes < source.nbytes:
+            stage.landing = None
+            stage.landing = self._memory.allocate(source.nbytes, "An input")
+        queue = self._side_queue.int_ptr
+        try:
+            self.send(source, stage, stage.landing, queue)
+        finally:
+            api.check(api.finish(queue), "copying an input")
+        return stage.landing
+
+    def receive(self, stage: Stage, result: np.ndarray) -> None:
+        flat = _bytes_of(result)
+        _in_chunks(result.nbytes, lambda chunk: np.copyto(flat[chunk], stage.pinned[chunk]))
