@@ -5,110 +5,106 @@ from dataclasses import dataclass
 
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes
-from clinfer.ir.indexing import is_multiple
-from clinfer.ir.sizes import Atom, Size
+from clinfer.ir.indexing import stride_along
+from clinfer.ir.sizes import Atom, Size, axes_of
 from clinfer.ir.values import Value
 from clinfer.kernels.choice import Choice, Costs, ranked
-from clinfer.kernels.emitter import Emitter, is_unrolled
+from clinfer.kernels.cpu.sweeps import SHARE, Places, margins_in, sweep, tasks_in_shares, width_for
+from clinfer.kernels.emitter import Emitter
 from clinfer.kernels.nests import Nest, Span, widest_dividing
 from clinfer.kernels.writer import Kernel, KernelWriter
 from clinfer.schedule.groups import Group, count
 
-_SHARE = 8192  # elements for one work-item: enough to hide the cost of starting it
-Places = dict[Atom, Size]
+_SHORT_RUN = 256  # elements; finding where such a run starts costs about as much as the run
+_BATCH = 128  # terms of a long sum that are added up apart, so that rounding errors don't pile up
 
 
 @dataclass(frozen=True)
 class Loops(Choice):
     variant = "cpu-loops"
     width: int
-    unroll: int = 1  # neighbouring windows that are computed together, and share their loads
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         nest, out = Nest(group), Emitter(writer, self.width)
         rows = Span(nest.rows, ()) if nest.along_columns else nest.span(nest.rows)
-        stepped = rows.outer[-1:] if self.unroll > 1 else ()
-        rows = Span(rows.outer[: len(rows.outer) - len(stepped)], rows.run)
-        piece = max(self.width, _SHARE // nest.terms // self.width * self.width)
+        # A task is a piece of a long run, a row of a reduction, or a line of short runs.
+        short = isinstance(rows.length, int) and rows.length * nest.terms <= _SHORT_RUN
+        many = sizes.estimate(count(rows.outer[:-1])) >= 4 * writer.capabilities.compute_units
+        line = rows.outer[-1:] if short and many and len(rows.outer) > 1 + _has_open_batch(rows) else ()
+        rows = Span(rows.outer[: len(rows.outer) - len(line)], rows.run)
+        terms = count(nest.reductions[0].args[1]) if nest.reductions else 1
+        piece = max(self.width, SHARE // nest.terms // self.width * self.width)
         pieces = sizes.maximum(sizes.ceil_div(rows.length, piece), 1)
-        tasks = count(rows.outer) * pieces
-        task_size = min(sizes.estimate(rows.length), piece) * sizes.estimate(count(stepped)) * nest.terms
-        share = max(
-            1,
-            min(
-                _SHARE // max(task_size, 1), sizes.estimate(tasks) // (4 * writer.capabilities.compute_units)
-            ),
-        )
-        first = f"({writer.index_type})get_group_id(0) * {share}"
-        with out.loop(
-            "task", tasks, first, f"min({first} + {share}, ({writer.index_type}){writer.size(tasks)})"
-        ) as task:
-            outer = task // pieces
+        task_size = sizes.minimum(rows.length, piece) * count(line) * terms
+        with tasks_in_shares(out, count(rows.outer) * pieces, task_size) as (task, items):
             part = None if pieces == 1 else (out.index(task % pieces), piece)
 
-            def row(points: list[Places]) -> None:
-                _sweep(
-                    out,
-                    rows.length,
-                    part,
-                    lambda along: _row(out, nest, [rows.places(outer, along) | point for point in points]),
+            def run(fixed: Places) -> None:
+                outer = task // pieces
+                sweep(
+                    out, rows.length, part, lambda along: _row(out, nest, rows.places(outer, along) | fixed)
                 )
 
-            if not stepped:
-                row([{}])
+            if line:
+                with out.loop("place", line[0].extent) as place:
+                    run({line[0]: place})
             else:
-                axis = stepped[0]
-                with out.loop("block", axis.extent // self.unroll) as block:
-                    row([{axis: block * self.unroll + step} for step in range(self.unroll)])
-                if not is_multiple(axis.extent, self.unroll):
-                    with out.loop(
-                        "rest", axis.extent, writer.size(axis.extent // self.unroll * self.unroll)
-                    ) as rest:
-                        row([{axis: rest}])
+                run({})
         name = "window" if nest.windowed else "reduce" if nest.reductions else "map"
-        return writer.finish(name, out.text(), sizes.ceil_div(tasks, share), 1)
+        return writer.finish(name, out.text(), items, 1)
 
 
-def _sweep(out: Emitter, length: Size, part: tuple[str, int] | None, visit: Callable[[Size], None]) -> None:
-    """Visit a run, or one numbered piece of it: whole vectors, then the elements that are left."""
-
-    def limits(unit: int, start: Size, stop: Size) -> tuple[str, str]:
-        first, last, index = out.writer.size(start), out.writer.size(stop), out.writer.index_type
-        if part is None:
-            return first, last
-        begin = f"({index})({part[0]}) * {part[1] // unit}"
-        return f"max({begin}, ({index}){first})", f"min({begin} + {part[1] // unit}, ({index}){last})"
-
-    if length == 1:
-        return visit(0)
-    vectors = length // out.width
-    if vectors != 0:
-        with out.loop("vector", vectors, *limits(out.width, 0, vectors)) as vector:
-            visit(vector * out.width + out.lane)
-    if not is_multiple(length, out.width):
-        with out.loop("single", length, *limits(1, vectors * out.width, length)) as single:
-            visit(single)
-    return None
+def _has_open_batch(rows: Span) -> bool:
+    """A first axis whose size is open is often 1 long, and then gives the cores nothing to share."""
+    return bool(rows.outer) and not isinstance(rows.outer[0].extent, int)
 
 
-def _row(out: Emitter, nest: Nest, points: list[Places]) -> None:
+def _row(out: Emitter, nest: Nest, places: Places) -> None:
     group = nest.group
-    if not (nest.along_columns or group.columns):
-        return out.store([store for places in points for store in out.placed_stores(group.stores, places)])
-    (places,) = points
+    if not (nest.along_columns or group.columns or any(map(_is_long_sum, nest.reductions))):
+        return out.store(out.placed_stores(group.stores, places))
     known: dict[Value, Value] = {}
 
     def each(axes: tuple[Atom, ...], visit: Callable[[Places], None]) -> None:
         span = nest.inner_span(axes)
         span = span if nest.along_columns else Span((*span.outer, *span.run), ())
         with out.loop("outer", count(span.outer)) as outer:
-            _sweep(out, span.length, None, lambda along: visit(places | span.places(outer, along)))
+            sweep(out, span.length, None, lambda along: visit(places | span.places(outer, along)))
 
     for reduction in nest.reductions:
-        known[reduction] = _reduce(out, reduction, known, each)
+        if _is_long_sum(reduction) and not nest.along_columns:
+            known[reduction] = _sum_in_batches(
+                out, reduction, nest.inner_span(reduction.args[1]), places, known
+            )
+        else:
+            known[reduction] = _reduce(out, reduction, known, each)
     if group.columns:
         return each(group.columns, lambda point: out.store(out.placed_stores(group.stores, point, known)))
     return out.store(out.placed_stores(group.stores, places, known))
+
+
+def _is_long_sum(reduction: Value) -> bool:
+    terms = count(reduction.args[1])
+    return reduction.op == "sum" and (not isinstance(terms, int) or terms > 2 * _BATCH)
+
+
+def _sum_in_batches(
+    out: Emitter, reduction: Value, span: Span, places: Places, known: dict[Value, Value]
+) -> Value:
+    vector = any(axes_of(place) & axes_of(out.lane) for place in places.values())
+    total = out.accumulator(reduction, vector=vector)
+    with (
+        out.loop("outer", count(span.outer)) as outer,
+        out.loop("batch", sizes.ceil_div(span.length, _BATCH)) as batch,
+    ):
+        part = out.accumulator(reduction, vector=vector)
+        limits = map(out.index, (batch * _BATCH, sizes.minimum((batch + 1) * _BATCH, span.length)))
+        with out.loop("term", span.length, *limits) as along:
+            out.accumulate(
+                "sum", part, out.placed(reduction.args[0], places | span.places(outer, along), known)
+            )
+        out.accumulate("sum", total, part)
+    return total
 
 
 def _reduce(
@@ -135,16 +131,27 @@ def _reduce(
     return single
 
 
+def _width_between_seams(nest: Nest, span: Span, widest: int) -> int:
+    """The widest vector whose lanes all lie in the same part of a concatenation or a padding."""
+    if not span.run:
+        return 1
+    axis = span.run[-1]
+    margins = [item for item in margins_in(*nest.loads) if axis in axes_of(item)]
+    steps = [stride_along(item, axis) for item in margins]
+    strides = {stride_along(load.index[0], axis) for load in nest.loads}
+    if not margins or not strides <= {0, 1} or not set(steps) <= {1, -1}:
+        return 1
+    seams = [
+        item - axis.expr if step == 1 else item + axis.expr + 1
+        for item, step in zip(margins, steps, strict=True)
+    ]
+    return min(widest_dividing(size, widest) for size in (span.length, *seams))
+
+
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     nest, widest = Nest(group), capabilities.vector_width
     span = nest.inner_span(nest.reductions[0].args[1]) if nest.along_columns else nest.span(nest.rows)
-    length = sizes.estimate(span.length)
-    dividing = widest_dividing(span.length, widest)
-    width = dividing if dividing >= min(8, length // 2 + 1) or length < widest else widest
-    width = 1 if nest.gathers(span) else width
-    shares_loads = nest.windowed and span.outer and not (nest.along_columns or group.columns)
-    if not (shares_loads and all(map(is_unrolled, nest.reductions))):
-        return ranked([Loops(width), Loops(dividing), Loops(1)])
-    stepped = span.outer[-1].extent
-    unrolls = [size for size in (4, 7, 2) if is_multiple(stepped, size) and size * nest.terms <= 128]
-    return ranked([Loops(width, unroll) for unroll in (*unrolls, 4 if nest.terms <= 25 else 2, 1)])
+    width = _width_between_seams(nest, span, widest)
+    if width < 4 and not nest.gathers(span):
+        width = width_for(span.length, widest)
+    return ranked([Loops(width), Loops(widest_dividing(span.length, widest)), Loops(1)])

@@ -1,21 +1,25 @@
 """Matrix products and convolutions on a CPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import build, sizes
 from clinfer.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.ir.indexing import is_multiple, stride_along
-from clinfer.ir.sizes import Size
+from clinfer.ir.rewriting import substitute
+from clinfer.ir.sizes import Size, axes_of
 from clinfer.ir.tensor import Tensor, compute
 from clinfer.kernels.choice import Choice, Costs
 from clinfer.kernels.holes import ProductHoles
 from clinfer.kernels.writer import Kernel, KernelWriter
 from clinfer.schedule.groups import Buffer, Group, Product, count
+from clinfer.schedule.operands import places_of
 from clinfer.schedule.target import Matrix
 
 _LONGEST_CHUNK = 512
 _MOST_STRIP_TILES = 36
+_FEW_WEIGHTS = 16 << 10  # bytes that the first tile brings in for all the others
 
 
 def panel_shape(columns: Size, capabilities: Capabilities) -> tuple[int, int]:
@@ -40,6 +44,43 @@ def pack(matrix: Matrix, half: bool, capabilities: Capabilities) -> Tensor:
     )
 
 
+def panel_names(holes: ProductHoles, capabilities: Capabilities) -> dict[str, Any]:
+    """What a template needs to read panels and to finish their rows."""
+    width, vectors = panel_shape(holes.columns, capabilities)
+    return {
+        "holes": holes,
+        "width": width,
+        "vectors": vectors,
+        "panels": sizes.ceil_div(holes.columns, width * vectors),
+        "lines": -(-width * vectors * holes.product.packed.source.dtype.itemsize // 64),  # in one step
+        "whole_panels": is_multiple(holes.columns, width * vectors),
+        "tail_width": holes.widest(width),
+        "results": [f"results[{vector}]" for vector in range(vectors)],
+    }
+
+
+def tallest_tile(vectors: int, capabilities: Capabilities) -> int:
+    # Each row also takes a general register for its pointer.
+    return min((capabilities.vector_registers - vectors - 1) // vectors, 8)
+
+
+def step_cost(tile_rows: int, vectors: int) -> float:
+    """Of one step along the depth, in multiplications. Under 8 of them, each waits for the one before."""
+    return max(tile_rows * vectors, 8, 2 * vectors + 2) + 0.6 * vectors + 1
+
+
+def _with_longest_run(product: Product) -> Product:
+    """Taps that follow each other in memory, as in an image that has its padding stored, join the channels."""
+    last = product.inner[-2:]
+    if len(last) < 2 or any(not axes_of(margin).isdisjoint(last) for margin in product.left.mask):
+        return product
+    run = sizes.new_axis(count(last))
+    left = substitute(product.left, places_of(run.expr, last))
+    if stride_along(left.index[0], run) is None:
+        return product
+    return _with_longest_run(replace(product, inner=(*product.inner[:-2], run), left=left))
+
+
 def _chunk_of(channels: Size) -> Size:
     """How many channels the innermost loop takes. It divides them."""
     if not isinstance(channels, int):
@@ -56,34 +97,26 @@ class RegisterTiles(Choice):
     block_depth: int = 512
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
-        holes = ProductHoles(writer, group)
-        product = holes.product
-        width, vectors = panel_shape(holes.columns, writer.capabilities)
+        assert isinstance(group.core, Product)
+        product = _with_longest_run(group.core)
+        holes = ProductHoles(writer, replace(group, core=product))
+        names = panel_names(holes, writer.capabilities)
         chunk = _chunk_of(holes.channels)
         chunks = count(product.inner[:-1]) * (holes.channels // chunk)
         block_chunks = max(1, self.block_depth // sizes.estimate(chunk))
         stride = stride_along(product.left.index[0], product.inner[-1])
         tiles = sizes.ceil_div(holes.rows, self.tile_rows)
-        strips, panels = (
-            sizes.ceil_div(tiles, self.strip_tiles),
-            sizes.ceil_div(holes.columns, width * vectors),
-        )
+        strips, panels = sizes.ceil_div(tiles, self.strip_tiles), names["panels"]
         stored = product.packed.source.dtype
         weight_bytes = sizes.estimate(holes.depth * holes.columns) * stored.itemsize
         body = writer.render(
             "cpu/product.cl",
-            holes=holes,
+            **names,
             tile_rows=self.tile_rows,
             strip_tiles=self.strip_tiles,
-            width=width,
-            vectors=vectors,
-            tail_width=holes.widest(width),
-            results=[f"sums[kept][i][{vector}]" for vector in range(vectors)],
             whole_tiles=is_multiple(holes.rows, self.tile_rows),
-            whole_panels=is_multiple(holes.columns, width * vectors),
             tiles=tiles,
             strips=strips,
-            panels=panels,
             panels_first=weight_bytes <= writer.capabilities.cache_bytes // 2,
             chunk=chunk,
             chunks=chunks,
@@ -91,13 +124,13 @@ class RegisterTiles(Choice):
             blocks=sizes.maximum(sizes.ceil_div(chunks, block_chunks), 1),
             stride=stride,
             stored=writer.stored_type(stored),
-            lines=max(1, width * vectors * stored.itemsize // 64),
-            zeros=writer.buffer(_zeros(int(chunk * stride))) if holes.bounds else "",  # type: ignore[operator]
+            fetches_ahead=writer.capabilities.has_prefetch and weight_bytes > _FEW_WEIGHTS,
+            zeros=writer.buffer(zeros(int(chunk * stride))) if holes.bounds else "",  # type: ignore[operator]
         )
         return writer.finish("product", body, holes.batches * strips * panels, 1)
 
 
-def _zeros(length: int) -> Buffer:
+def zeros(length: int) -> Buffer:
     """What a row reads where its tap lies in the padding."""
     return Buffer("constant", FLOAT32, length, build.full([length], 0, FLOAT32))
 
@@ -109,13 +142,12 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     batches = sizes.estimate(count(product.batch))
     rows = max(work // batches, 1)
     panels = batches * sizes.ceil_div(sizes.estimate(count(product.columns)), width * vectors)
-    # Each row also takes a general register for its pointer.
-    tallest = min((capabilities.vector_registers - vectors - 1) // vectors, 8)
+    tallest = tallest_tile(vectors, capabilities)
     costs: Costs = {}
     known = isinstance(count(product.rows), int)
     for tile_rows in range(1, tallest + 1) if known else (1, tallest):
         tiles = sizes.ceil_div(rows, tile_rows)
-        step = max(tile_rows * vectors, 8, 2 * vectors + 2) + 0.6 * vectors + 1
+        step = step_cost(tile_rows, vectors)
         for strip_tiles in (_MOST_STRIP_TILES, 12, 4) if known else (24,):
             items = panels * sizes.ceil_div(tiles, strip_tiles)
             waves = sizes.ceil_div(items, capabilities.compute_units) + 0.3

@@ -1,0 +1,26 @@
+{# The parts that every register tile has. Its sums are the variables sum<row>_<vector>. #}
+
+{% macro each_sum(statement, rows, vectors) %}
+{% for i in range(rows) %}
+{% for j in range(vectors) %}{{ statement.format(i=i, j=j, sum="sum%d_%d" % (i, j)) }}{{ ";" if loop.last else ", " }}{% endfor %}
+
+{% endfor %}
+{% endmacro %}
+
+{% macro declare_sums(V, start, rows, vectors) %}
+{% for line in each_sum("{sum} = " ~ start, rows, vectors).splitlines() %}
+{{ V }} {{ line }}
+{% endfor %}
+{% endmacro %}
+
+{# One step along the depth: a scalar for each row, times the same vectors. #}
+{% macro multiply(V, scalar, vector, rows, vectors) %}
+{% for j in range(vectors) %}
+const {{ V }} vector{{ j }} = {{ vector.format(j=j) }};
+{% endfor %}
+{% for i in range(rows) %}
+const {{ V }} scalar{{ i }} = {{ scalar.format(i=i) }};
+{% for j in range(vectors) %}sum{{ i }}_{{ j }} += scalar{{ i }} * vector{{ j }}{{ ";" if loop.last else ", " }}{% endfor %}
+
+{% endfor %}
+{% endmacro %}

@@ -1,0 +1,94 @@
+// A work-item transforms up to {{ strip_tiles * tile_rows }} patches of 6x6 pixels. For each of its panels it then does one small product for
+// each of the 36 points, and turns the sums into 4x4 results. Nothing in between leaves the core's cache.
+{% from "cpu/tiles.cl" import declare_sums, each_sum, multiply %}
+{% set V = "float" ~ width %}
+{% set C = "float" ~ channel_width %}
+{% set channels = holes.channels %}
+{% set panel_size = channels * width * vectors %}
+{% macro transform(T, combinations, lines, source, target) %}
+#pragma nounroll
+for (int line = 0; line < {{ lines }}; ++line) {
+    {% for i in range(6) %}
+    const {{ T }} term{{ i }} = {{ source.format(i=i) }};
+    {% endfor %}
+    {% for combination in combinations %}
+    {{ target.format(i=loop.index0) }} = {{ combination }};
+    {% endfor %}
+}
+{% endmacro %}
+{% macro locate_patch() %}
+const int patch = min(first_patch + number, {{ size(patches - 1) }});
+const {{ index }} image = patch / {{ size(down * across) }};
+const int top = patch / {{ size(across) }} % {{ size(down) }} * 4, left = patch % {{ size(across) }} * 4;
+{% endmacro %}
+const int part = get_group_id(0) % {{ parts }}, strip = get_group_id(0) / {{ parts }};
+const int least = {{ size(tiles // strips) }}, longer = {{ size(tiles % strips) }};
+const int tiles = least + (strip < longer), first_patch = (strip * least + min(strip, longer)) * {{ tile_rows }};
+// The spare vectors keep the points out of each other's cache sets.
+{{ C }} points[{{ strip_tiles * tile_rows }}][36][{{ channels // channel_width + 1 }}];
+{{ V }} sums[{{ strip_tiles * tile_rows }}][36 + 1][{{ vectors }}];
+
+for (int number = 0; number < tiles * {{ tile_rows }}; ++number) {
+    {{ locate_patch() }}
+    __global const float* pixels[6][6];
+    #pragma nounroll
+    for (int y = top; y < top + 6; ++y) {
+        #pragma nounroll
+        for (int x = left; x < left + 6; ++x) {
+            __global const float* pixel;
+            {{ point_at_pixel }}
+            pixels[y - top][x - left] = pixel;
+        }
+    }
+    #pragma nounroll
+    for (int vector = 0; vector < {{ channels // channel_width }}; ++vector) {
+        {{ C }} halfway[6][6];
+        {{ transform(C, of_patch, 6, "vload%d(vector, pixels[{i}][line])" % channel_width, "halfway[{i}][line]") }}
+        {{ transform(C, of_patch, 6, "halfway[line][{i}]", "points[number][line * 6 + {i}][vector]") }}
+    }
+}
+
+for (int panel = part * {{ panels // parts }}; panel < (part + 1) * {{ panels // parts }}; ++panel) {
+    for (int point = 0; point < 36; ++point) {
+        {% if device.has_prefetch %}
+        {% set fetched = -(-lines // strip_tiles) %}
+        // The tiles fetch the next point's weights between them.
+        __global const char* ahead = (__global const char*)({{ holes.packed }} + (point < 35 ? (point + 1) * {{ panels }} + panel : panel + 1) * {{ panel_size }});
+        {% endif %}
+        for (int first = 0; first < tiles * {{ tile_rows }}; first += {{ tile_rows }}) {
+            __global const float* weights = {{ holes.packed }} + (point * {{ panels }} + panel) * {{ panel_size }};
+            const float* const values = (const float*)points[first][point];
+            {{ declare_sums(V, "0.0f", tile_rows, vectors) }}
+            #pragma nounroll
+            for (size_t step = 0; step < {{ channels }}; ++step, weights += {{ width * vectors }}) {
+                {% if device.has_prefetch %}
+                {% for line in range(fetched) %}
+                __builtin_prefetch(ahead + {{ 64 * line }}, 0, 2);
+                {% endfor %}
+                ahead += {{ [64 * fetched, 4 * width * vectors] | min }};
+                {% endif %}
+                {{ multiply(V, "values[{i} * %d + step]" % (36 * (channels + channel_width)), "vload%d({j}, weights)" % width, tile_rows, vectors) }}
+            }
+            {{ each_sum("sums[first + {i}][point][{j}] = {sum}", tile_rows, vectors) }}
+        }
+    }
+
+    for (int number = 0; number < min(tiles * {{ tile_rows }}, {{ size(patches) }} - first_patch); ++number) {
+        {{ locate_patch() }}
+        {{ V }} halfway[4][6], square[4][4][{{ vectors }}];
+        #pragma nounroll
+        for (int vector = 0; vector < {{ vectors }}; ++vector) {
+            {{ transform(V, of_sums, 6, "sums[number][{i} * 6 + line][vector]", "halfway[{i}][line]") }}
+            {{ transform(V, of_sums, 4, "halfway[line][{i}]", "square[line][{i}][vector]") }}
+        }
+        #pragma nounroll
+        for (int y = top; y < min(top + 4, {{ size(height) }}); ++y) {
+            #pragma nounroll
+            for (int x = left; x < min(left + 4, {{ size(breadth) }}); ++x) {
+                const {{ index }} row = (image * {{ size(height) }} + y) * {{ size(breadth) }} + x;
+                const {{ V }}* const results = square[y - top][x - left];
+                {% include "cpu/finish_row.cl" %}
+            }
+        }
+    }
+}
