@@ -8,7 +8,7 @@ import textwrap
 PRELUDE = """\
 import time
 
-def repeat(step, seconds=0.7):
+def repeat(step, seconds=1.0):
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         step()

@@ -49,6 +49,15 @@ def test_a_command_line_with_semicolons_and_line_breaks_is_not_taken_for_frames(
     assert [spot.file for spot in result.lines] == ["/app/main.py"]
 
 
+def test_shortened_paths_and_pythons_own_source_files_are_recognised(tmp_path):
+    decoding = "main (app.py:3);loads (json/__init__.py:346);scan_once_unicode (_json.c:1050) 300\n"
+    sleeping = (
+        "main (app.py:4);time_sleep (timemodule.c:370);__GI___clock_nanosleep (clock_nanosleep.c:48) 100"
+    )
+    result = read(tmp_path, decoding + sleeping)
+    assert (result.verdict, result.shares.io, result.lines[0].file) == ("restructure", 0.25, "app.py")
+
+
 def test_only_requests_count_in_a_servers_file(tmp_path):
     serving = f"{MAIN};serve_forever (/usr/lib/python3.11/socketserver.py:233)"
     idle = f"{serving};select (/usr/lib/python3.11/selectors.py:415);poll (/usr/lib/libc.so.6) 900\n"

@@ -41,7 +41,7 @@ model = onnx.parser.parse_model(
 onnx.save(model, __file__ + ".onnx")
 session = onnxruntime.InferenceSession(__file__ + ".onnx")
 feeds = [{"x": numpy.random.default_rng(0).random((side, side), dtype="float32")} for side in (384, 512)]
-repeat(lambda: [session.run(None, feed) for feed in feeds])
+repeat(lambda: [session.run(None, feed) for feed in feeds], 2.5)
 """
 
 

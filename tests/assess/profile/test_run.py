@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -248,6 +249,20 @@ def test_without_pyspy_the_in_process_sampler_works_alone(tmp_path, monkeypatch)
     monkeypatch.setattr(pyspy, "find_program", lambda: None)
     result = profile(tmp_path, PRODUCT)
     assert (result.sampler, result.verdict) == ("in-process", "offload")
+
+
+@needs_pyspy
+def test_pyspy_joins_in_to_explain_an_unknown_extension_that_keeps_the_gil(tmp_path):
+    compiler = shutil.which("cc") or pytest.skip("there is no C compiler")
+    source = "void crunch(void) { volatile double x = 1; for (int i = 0; i < 20000000; i++) x *= 1.0000001; }"
+    subprocess.run(
+        [compiler, "-shared", "-o", tmp_path / "crunch.so", "-xc", "-"], input=source.encode(), check=True
+    )
+    body = (
+        f"import ctypes\nlibrary = ctypes.PyDLL('{tmp_path}/crunch.so')\nrepeat(lambda: library.crunch(), 5)"
+    )
+    result = profile(tmp_path, body)
+    assert (result.sampler, result.verdict) == ("in-process + py-spy", "offload")
 
 
 @needs_pyspy

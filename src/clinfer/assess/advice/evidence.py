@@ -119,7 +119,8 @@ def gather(profile: Profile, scan: Scan | None, records: Sequence[Mapping[str, A
         notes.append(
             "No scan was given, so the hours leave out any CUDA code that would have to be replaced."
         )
-    names = [model.name for model in profile.models] + [record["model"]["name"] for record in records]
+    names = [record["model"]["name"] for record in records if record["model"]["sha256"] in hashes]
+    names += [model.name for model in profile.models]
     ties = _ties(scan) if scan else Ties()
     return Evidence(profile, ties, tuple(measurements), next(iter(names), "model"), tuple(notes))
 

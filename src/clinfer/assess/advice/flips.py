@@ -36,6 +36,7 @@ def find_flips(evidence: Evidence, settings: Settings, verdict: str) -> tuple[Fl
             for _ in range(_BISECTIONS):
                 middle = (near + far) / 2
                 near, far = (middle, far) if decide(change(middle)) == verdict else (near, middle)
+            far = round(far) if field.type is int else far
             other = decide(change(far))
             text = f"If {name} were {far:.3g} or {'more' if far > now else 'less'}, not {now:.3g}: {other}."
             flips.append(Flip(name, other, text, now, far))

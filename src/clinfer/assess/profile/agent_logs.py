@@ -18,6 +18,8 @@ from clinfer.assess.profile.spans import Activity, Cause, Claim, Frame, Kind, Re
 # is judged as a whole: by how often its calls outlast the probe, or failing that by the size of its operands.
 _OUTLASTING_SHARE = 0.2
 _LARGE_OPERAND_BYTES = 64 * 1024
+_UNEXPLAINED_SHARE = 0.05
+_FEWEST_UNEXPLAINED = 10
 
 NativeView = Mapping[tuple[str, int], tuple[Kind, str]]  # file and line: what py-spy's native frames show
 
@@ -33,6 +35,14 @@ class _Stack:
     @property
     def package(self) -> str:
         return self.site.package or places.package_of(self.frames[-1].file)
+
+    @property
+    def is_explained(self) -> bool:
+        known = (
+            places.NUMERIC_PACKAGES | places.HOST_ONLY_PACKAGES | places.IO_PACKAGES | sys.stdlib_module_names
+        )
+        site = self.site
+        return not site.callee or self.package in known or site.callee in places.IO_CALLS
 
     @property
     def makes_long_calls(self) -> bool:
@@ -58,34 +68,61 @@ def read_samples(folder: Path, root: int, native: NativeView, *, gpu_models: boo
     sources = Sources()
     spans: list[Span] = []
     samples = 0
-    for path in sorted(folder.glob("*.jsonl")):
-        # A process that replaces its program with exec numbers its stacks afresh.
-        lives: list[list[dict[str, Any]]] = [[]]
-        for record in read_log(path):
-            if "process" in record:
-                lives.append([])
-            lives[-1].append(record)
-        for records in lives:
-            judge = _Judge(sources, native, any(record.get("gpu") for record in records), gpu_models)
-            spans += _process_spans(records, root, sources, judge)
-            samples += sum("threads" in record for record in records)
+    for records in _lives(folder):
+        judge = _Judge(sources, native, any(record.get("gpu") for record in records), gpu_models)
+        spans += _process_spans(records, root, sources, judge)
+        samples += sum("threads" in record for record in records)
     return Recording(tuple(spans), "in-process + py-spy" if native else "in-process", samples)
 
 
-def _process_spans(records: list[dict[str, Any]], root: int, sources: Sources, judge: "_Judge") -> list[Span]:
+def needs_native_frames(folder: Path, sources: Sources) -> bool:
+    """Whether a GPU is open, or much time so far went to native calls that the source doesn't explain."""
+    unexplained = ticks = 0
+    for records in _lives(folder):
+        if any(record.get("gpu") for record in records):
+            return True
+        ticks = max(ticks, sum("threads" in record for record in records))
+        for stack in _stacks(records, sources).values():
+            if not stack.is_explained and not places.is_startup(stack.frames):
+                unexplained += stack.states[probe.NATIVE] + stack.states[probe.HELD]
+    return unexplained > max(_FEWEST_UNEXPLAINED, _UNEXPLAINED_SHARE * ticks)
+
+
+def _lives(folder: Path) -> Iterator[list[dict[str, Any]]]:
+    """Each process's records. One that replaces its program with exec numbers its stacks afresh."""
+    for path in sorted(folder.glob("*.jsonl")):
+        records: list[dict[str, Any]] = []
+        for record in read_log(path):
+            if "process" in record and records:
+                yield records
+                records = []
+            records.append(record)
+        yield records
+
+
+def _stacks(records: list[dict[str, Any]], sources: Sources) -> dict[int, _Stack]:
     stacks: dict[int, _Stack] = {}
     for record in records:
         if "stack" in record:
             frames = tuple(Frame(*frame) for frame in record["frames"])
-            site = sources.site(frames[-1], record["position"], record["arrays"])
+            # Start-up passes through hundreds of files, and none of them needs parsing.
+            site = (
+                Site()
+                if places.is_startup(frames)
+                else sources.site(frames[-1], record["position"], record["arrays"])
+            )
             stacks[record["stack"]] = _Stack(frames, site, record["arrays"])
-    ticks = [record for record in records if "threads" in record]
-    for record in records:
         if record.get("followed") in stacks:
             stacks[record["followed"]].call_rests.append(record["seconds"])
         for _, number, state in record.get("threads", ()):
             if number in stacks:
                 stacks[number].states[state] += 1
+    return stacks
+
+
+def _process_spans(records: list[dict[str, Any]], root: int, sources: Sources, judge: "_Judge") -> list[Span]:
+    stacks = _stacks(records, sources)
+    ticks = [record for record in records if "threads" in record]
     activities: dict[int, dict[str, Activity]] = defaultdict(dict)
     for number, stack in stacks.items():
         for state in stack.states:

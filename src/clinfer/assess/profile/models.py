@@ -61,7 +61,7 @@ def read_models(folder: Path) -> list[CapturedModel]:
         for record in read_log(log):
             if "model" in record:
                 path = record["path"] or record["model"] + ".onnx"
-                name = Path(path).stem if record["path"] else "a model given as bytes"
+                name = Path(path).stem if record["path"] else "model"
                 model = CapturedModel(name, path, record["provider"])
                 by_session[record["model"]] = by_path.setdefault(path, model)
             elif (session := record.get("ran") or record.get("saved")) in by_session:

@@ -11,7 +11,12 @@ from clinfer.assess.profile.spans import Activity, Cause, Claim, Frame, Kind
 _NATIVE_FILE = re.compile(
     r"\.(so[.\d]*|dylib|dll|pyd|c|cc|cpp|cxx|h|hpp|rs|f|f90|S|src)$|(^|/)python[\d.]*$|^\?$"
 )
-_PYTHON_ITSELF = re.compile(r"libpython|(^|/)python[\d.]*$|lib-dynload|(^|/)(Modules|Objects|Python)/")
+# A Python built with debugging information names its source files, not its library.
+_PYTHON_ITSELF = re.compile(
+    r"libpython|(^|/)python[\d.]*$|lib-dynload|(^|/)(Modules|Objects|Python|Include)/|(object|module|methods)\.[ch]$"
+    r"|\.c\.h$|(^|/)(_\w+|pycore_\w+|ceval\w*|abstract|call|obmalloc|gc|sre\w*|getargs|frame|thread\w*|errors|main"
+    r"|pystate|pythonrun|marshal|binascii|\w*io|fileutils|dtoa|pyhash|condvar|specialize)\.[ch]$"
+)
 _SYSTEM = re.compile(
     r"(^|/)(libc|libc-[\d.]+|libpthread|libm|ld-linux[\w-]*|libstdc\+\+|libgcc_s)\.so|sysdeps|nptl"
 )
@@ -64,7 +69,7 @@ def judge(frames: Sequence[Frame], sources: Sources, *, has_native: bool) -> Act
     package = places.package_of(stack[-1].file)
     if any(map(_LOCK.search, names)) and not extension:
         return Activity(stack, Kind.IO, Claim.WAITING_FOR_PEERS)
-    if any(_SYSTEM_IO.fullmatch(frame.function) and _SYSTEM.search(frame.file) for frame in beneath):
+    if any(map(_is_system_io, beneath)):
         on_peers = package in ("selectors", "subprocess", "multiprocessing", "asyncio")
         return Activity(stack, Kind.IO, Claim.WAITING_FOR_PEERS if on_peers else Claim.WAITING_FOR_IO)
     if library in places.IO_PACKAGES or library.startswith(("libssl", "libsqlite", "libpq")):
@@ -72,6 +77,11 @@ def judge(frames: Sequence[Frame], sources: Sources, *, has_native: bool) -> Act
     if extension and _is_arithmetic(library, beneath):
         return Activity(stack, Kind.NUMERIC, library=library)
     return _interpreting(stack, sources, library)
+
+
+def _is_system_io(frame: Frame) -> bool:
+    in_libc = bool(_SYSTEM.search(frame.file)) or _stem(frame) in frame.function  # such as read.c
+    return in_libc and bool(_SYSTEM_IO.fullmatch(frame.function))
 
 
 def _library_of(frame: Frame) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Sequence
 
 from clinfer.assess.profile.spans import Frame
@@ -77,6 +78,10 @@ def package_of(file: str) -> str:
         return found[1]
     if found := _STANDARD.search(file):
         return found[1] or found[2]
+    # Unless told otherwise py-spy shortens paths, so that they start with the package.
+    first = file.partition("/")[0].removesuffix(".py")
+    if first in sys.stdlib_module_names or first in NUMERIC_PACKAGES | IO_PACKAGES:
+        return first
     return "clinfer" if "/src/clinfer/" in file else ""
 
 

@@ -17,13 +17,13 @@ from clinfer.assess.profile.launch import Ending
 from clinfer.assess.profile.load import STARTUP_PATIENCE_SECONDS, Load
 from clinfer.assess.profile.models import read_models
 from clinfer.assess.profile.result import Profile, Requests
+from clinfer.assess.profile.scout import Scout
 from clinfer.assess.profile.spans import Recording
 from clinfer.errors import ClinferError
 
 SAMPLERS = ("auto", "py-spy", "in-process")
-IN_PROCESS_RATE = 200
+IN_PROCESS_RATE = 150
 PYSPY_RATE = 25  # py-spy stops the program for milliseconds to unwind native frames
-NATIVE_VIEW_RATE = 4  # beside the in-process sampler it only has to tell what lies beneath the hot lines
 HIGHEST_RATE = 2000
 LOAD_SECONDS = 10.0
 
@@ -52,16 +52,17 @@ def profile_program(
     traffic = Load(load, load_body) if load else None
     with_pyspy = sampler == "py-spy" or (sampler == "auto" and pyspy.find_program() is not None)
     own_rate = 0 if sampler == "py-spy" else rate or IN_PROCESS_RATE
-    spy_rate = (rate or PYSPY_RATE) if sampler == "py-spy" else NATIVE_VIEW_RATE
     with _scratch() as folder, contextlib.ExitStack() as running:
         environment = launch.agent_environment(folder, own_rate, traced=with_pyspy)
         program = launch.Program([python, *arguments], environment, quiet_stdout=stdout_to_stderr)
         running.callback(program.stop)
         log = folder / f"{program.pid}.jsonl"
-        launch.watch(program.ending, log.exists, patience=2.0)
-        spy = pyspy.PySpy(program.pid, spy_rate, folder) if with_pyspy else None
-        ending = _watch(program.ending, seconds, traffic)
+        launch.watch(program.ending, log.exists, patience=1.0)
+        spy = pyspy.PySpy(program.pid, rate or PYSPY_RATE, folder) if sampler == "py-spy" else None
+        scout = Scout(program, folder) if with_pyspy and not spy else None
+        ending = _watch(scout.ending if scout else program.ending, seconds, traffic)
         stopped_at = time.monotonic()
+        spy = scout.spy if scout else spy
         stacks = spy.finish() if spy else []
         running.close()
 
@@ -72,10 +73,11 @@ def profile_program(
                 raise ClinferError(
                     f"py-spy could not sample the program: {spy.complaint} Try --sampler auto."
                 )
-            recording = _from_pyspy(stacks, spy_rate)
+            recording = _from_pyspy(stacks, rate or PYSPY_RATE)
         elif not log.exists() and ending.how != "crashed":
             raise ClinferError(
-                f"The sampler did not start in {python}. It needs CPython 3.11 or later on Linux."
+                f"The sampler did not start in {python}. It needs CPython 3.11 or later on Linux. "
+                "For other Pythons, use --sampler py-spy."
             )
         else:
             on_gpu = any(model.on_gpu for model in models)

@@ -11,7 +11,7 @@ from clinfer.assess.profile.spans import Activity, Cause, Frame, Kind, Recording
 from clinfer.assess.profile.timeline import WallTime
 
 SHORTEST_SECONDS = 0.25
-FEWEST_SAMPLES = 30
+FEWEST_SAMPLES = 20
 DOMINANT_SHARE = 0.4
 _HOTSPOTS = 20
 _WORTH_COMPILING = 0.03
@@ -45,7 +45,7 @@ def summarise(recording: Recording, wall: WallTime, command: tuple[str, ...], en
     if samples is not None:
         samples = round(samples * judged / ((sum(by_kind.values()) + wall.idle_seconds) or 1.0))
     if judged < SHORTEST_SECONDS or (samples is not None and samples < FEWEST_SAMPLES):
-        verdict, reason = None, _too_short(judged, by_kind[Kind.STARTUP], wall)
+        verdict, reason = None, _too_short(judged, samples, by_kind[Kind.STARTUP], wall)
     else:
         verdict, reason = _verdict(shares, causes, offloadable, host_fraction)
 
@@ -95,15 +95,16 @@ def _margin(shares: Mapping[str, float], samples: int | None) -> float | None:
     return min(1.0, max(1.96 * math.sqrt(variance / samples), 3 / samples))
 
 
-def _too_short(judged: float, startup: float, wall: WallTime) -> str:
+def _too_short(judged: float, samples: int | None, startup: float, wall: WallTime) -> str:
+    seen = f"{judged:.2f} s" + ("" if samples is None else f" ({samples} samples)")
     if wall.is_server:
         return (
-            f"Too short to judge: the server spent {judged:.2f} s inside requests and "
+            f"Too short to judge: the server spent {seen} inside requests and "
             f"{wall.idle_seconds:.1f} s "
             "idle. Send it requests with --load URL, or profile for longer."
         )
     return (
-        f"Too short to judge: {judged:.2f} s of work, after {startup:.2f} s of start-up and imports. "
+        f"Too short to judge: {seen} of work, after {startup:.2f} s of start-up and imports. "
         "Repeat the work in a loop, or give it more input, so that it runs for a few seconds."
     )
 

@@ -81,19 +81,21 @@ def _files(root: Path, problems: list[Problem]) -> Iterator[Path]:
 
 
 def _is_known(file: Path) -> bool:
-    known = file.suffix in (*_PYTHON_SUFFIXES, ".ipynb") or text.language_of(file.name, file.parent.name)
+    known = file.suffix.lower() in (*_PYTHON_SUFFIXES, ".ipynb") or text.language_of(
+        file.name, file.parent.name
+    )
     return bool(known) and file.is_file()
 
 
 def _scan_file(file: Path, name: str) -> Iterator[Finding | Problem]:
     try:
-        limit = MOST_NOTEBOOK_BYTES if file.suffix == ".ipynb" else MOST_SOURCE_BYTES
+        limit = MOST_NOTEBOOK_BYTES if file.suffix.lower() == ".ipynb" else MOST_SOURCE_BYTES
         if file.stat().st_size > limit:
             raise ValueError(f"it is larger than {limit >> 20} MB")
-        source = _decode(file.read_bytes(), is_python=file.suffix in _PYTHON_SUFFIXES)
-        if file.suffix == ".ipynb":
+        source = _decode(file.read_bytes(), is_python=file.suffix.lower() in _PYTHON_SUFFIXES)
+        if file.suffix.lower() == ".ipynb":
             yield from _scan_notebook(source, name)
-        elif file.suffix in _PYTHON_SUFFIXES:
+        elif file.suffix.lower() in _PYTHON_SUFFIXES:
             hits = PythonScanner(lists_requirements=file.name == "setup.py").scan(source)
             yield from _findings(hits, source, name)
         elif language := text.language_of(file.name, file.parent.name):

@@ -31,7 +31,9 @@ def command(
         str | None, typer.Option(metavar="URL", help="Send it requests, one after another.")
     ] = None,
     load_body: Annotated[Path | None, typer.Option(help="POST this file instead of a GET.")] = None,
-    sampler: Annotated[str, typer.Option(help="py-spy, in-process, or auto for both together.")] = "auto",
+    sampler: Annotated[
+        str, typer.Option(help="py-spy, in-process, or auto: in-process, with py-spy if needed.")
+    ] = "auto",
     rate: Annotated[int | None, typer.Option(help="Samples a second; for a raw file, its own rate.")] = None,
     python: Annotated[str | None, typer.Option(help="Run the program with this Python.")] = None,
     device: options.Device = "auto",

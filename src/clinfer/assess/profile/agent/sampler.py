@@ -4,11 +4,9 @@ import _thread
 import contextlib
 import ctypes
 import operator
-import os
 import random
 import resource
 import signal
-import struct
 import sys
 import time
 from collections.abc import Callable
@@ -23,17 +21,16 @@ from .stacks import Stacks, callers, may_be_in_call, suspended_tasks
 # A thread that has the GIL hands it over after the switch interval. The shorter that is, the nearer a sample
 # lies to the moment it was due. The longer one lets the sampler finish a probe, and spares threads that
 # compete for the GIL, which pay for every switch.
-_SWITCH_PROMPTLY = 10e-6
+_SWITCH_PROMPTLY = 50e-6  # at 10 µs the sampler never really sleeps, and starves a holder on its own core
 _SWITCH_CALMLY = 500e-6
 _CONTENTION_MEMORY = 0.25  # seconds
 # Native code was keeping the GIL if the sampler timed out on it so often, while its holder computed so long.
-_HELD_WAKE_UPS = 12
+_HELD_WAKE_UPS = 8
 _HELD_SECONDS = 500e-6
 _FLUSH_SECONDS = 0.05
 _GPU_CHECK_SECONDS = 1.0
 _FOLLOW_EVERY = 16  # one sample in so many follows a native call to its end, to learn how long calls are
 _PR_SET_TIMERSLACK = 29
-_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 
 Leaf = tuple[FrameType, int]  # a thread's innermost frame, and its instruction
 
@@ -61,7 +58,8 @@ class Sampler:
     def _run(self) -> None:
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the program's
-            _wake_promptly()
+            # Linux lets a timer run 50 µs late unless told otherwise, which would blur the probe.
+            ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, *map(ctypes.c_ulong, (1000, 0, 0, 0)))
             while not self._stopping and self._keep_log():
                 if self._rate:
                     self._sample()
@@ -147,14 +145,3 @@ def _sleep_then_look(seconds: float) -> dict[int, Leaf]:
     del leaves[_thread.get_ident()]
     frames.clear()  # it holds this very frame, and the cycle would keep the program's frames alive
     return leaves
-
-
-def _wake_promptly() -> None:
-    """Ask for exact timers and a short time slice, so that busy cores don't put samples off."""
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_TIMERSLACK, *map(ctypes.c_ulong, (1000, 0, 0, 0)))
-    call = _SCHED_SETATTR.get(os.uname().machine)
-    if call and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        niceness = os.getpriority(os.PRIO_PROCESS, 0)
-        attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, niceness, 0, 100_000, 0, 0)
-        libc.syscall(ctypes.c_long(call), ctypes.c_long(0), attributes, ctypes.c_long(0))
