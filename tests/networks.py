@@ -61,6 +61,7 @@ def assorted():
     """What the networks lack, on sizes that fill no tile, with arguments that overflow a naive tanh."""
     graph = Graph()
     image, rows = graph.input(normal(1, 5, 9, 7)), graph.input(normal(3, 301))
+    counts = graph.input(integers(-9, 9, 3, 70))
     outputs = [
         graph.add("MaxPool", image, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
         graph.add("Resize", image, None, [1.0, 1.0, 2.0, 1.5], mode="linear"),
@@ -69,7 +70,12 @@ def assorted():
         graph.add("Tanh", graph.add("Mul", rows, 200.0)),
         graph.add("ArgMax", rows, axis=1),
         graph.add("TopK", rows, [4], outputs=2)[1],
-        graph.add("CumSum", graph.input(integers(-9, 9, 3, 70)), 1),
+        graph.add("CumSum", counts, 1),
+        *graph.add("TopK", counts, [3], outputs=2),
+        graph.add(
+            "ScatterElements", counts, integers(0, 70, 3, 4), integers(-5, 5, 3, 4), axis=1, reduction="add"
+        ),
+        graph.add("NonZero", counts),
     ]
     return graph, outputs
 

@@ -1,8 +1,8 @@
 // The positions of a row's least keys, in order. A work-group sorts the whole row with a bitonic network in
 // which every exchange moves the lesser key forward, so a row of any length needs no padding.
 const int lane = get_local_id(0);
-__global const {{ type }}* keys = {{ keys }} + get_group_id(0) * {{ size(length) }};
-__global int* order = {{ scratch }} + get_group_id(0) * {{ size(length) }};
+const {{ index }} row = get_group_id(0) * {{ size(length) }};
+__global int* order = {{ scratch }} + row;
 for (int place = lane; place < {{ size(length) }}; place += {{ lanes }}) order[place] = place;
 for (uint run = 1; run < {{ size(length) }}; run *= 2) {
 for (uint gap = run; gap > 0; gap /= 2) {
@@ -13,7 +13,8 @@ const uint high = low ^ (gap == run ? 2 * gap - 1 : gap);
 if (low >= {{ size(length) }}) break;
 if (high >= {{ size(length) }}) continue;
 const int first = order[low], second = order[high];
-if (keys[first] > keys[second] || (keys[first] == keys[second] && first > second)) {
+const {{ type }} first_key = {{ keys.at("row + first") }}, second_key = {{ keys.at("row + second") }};
+if (first_key > second_key || (first_key == second_key && first > second)) {
 order[low] = second;
 order[high] = first;
 }

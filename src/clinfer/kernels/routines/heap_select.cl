@@ -1,7 +1,8 @@
 // The positions of a row's least keys, in order. One work-item keeps the best so far in a heap whose root
 // is the worst of them, so most keys cost one comparison.
+{% macro key(position) %}{{ keys.at("row + " ~ position) }}{% endmacro %}
 {% macro follows(first, second) -%}
-(keys[{{ first }}] > keys[{{ second }}] || (keys[{{ first }}] == keys[{{ second }}] && {{ first }} > {{ second }}))
+({{ key(first) }} > {{ key(second) }} || ({{ key(first) }} == {{ key(second) }} && {{ first }} > {{ second }}))
 {%- endmacro %}
 {% macro sink(start, end) %}
 int hole = {{ start }};
@@ -13,14 +14,14 @@ hole = child;
 }
 heap[hole] = moving;
 {%- endmacro %}
-__global const {{ type }}* keys = {{ keys }} + get_group_id(0) * {{ size(length) }};
+const {{ index }} row = get_group_id(0) * {{ size(length) }};
 __global int* heap = {{ result }} + get_group_id(0) * {{ size(count) }};
 if ({{ size(count) }} == 0) return;
 for (int moving = {{ size(count) }} - 1; moving >= 0; moving--) {
 {{ sink("moving", size(count)) }}
 }
 for (int moving = {{ size(count) }}; moving < {{ size(length) }}; moving++) {
-if (keys[moving] >= keys[heap[0]]) continue;
+if ({{ key("moving") }} >= {{ key("heap[0]") }}) continue;
 {{ sink(0, size(count)) }}
 }
 for (int end = {{ size(count) }} - 1; end > 0; end--) {

@@ -1,24 +1,49 @@
 """What the routines share: names for their buffers, and the size of their work-groups."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from clinfer.ir import sizes
 from clinfer.ir.sizes import Size
+from clinfer.kernels import access
 from clinfer.kernels.choice import power_of_two_at_least, power_of_two_at_most
 from clinfer.kernels.writer import KernelWriter
-from clinfer.schedule.groups import Routine
+from clinfer.schedule.groups import Buffer, Routine
 
 _LARGEST_GROUP = 256
 
 
+@dataclass(frozen=True)
+class Named:
+    """A buffer in a template. One that may hold 64-bit integers is used only through `at` and `put`."""
+
+    writer: KernelWriter
+    buffer: Buffer
+
+    def __str__(self) -> str:
+        return self.writer.buffer(self.buffer)
+
+    def at(self, address: str) -> str:
+        if access.is_split(self.writer, self.buffer):
+            return access.fetch(self.writer, access.Run(self.buffer, address))[1]
+        return f"{self}[{address}]"
+
+    def put(self, address: str, value: str) -> str:
+        if access.is_split(self.writer, self.buffer):
+            # The value may read the element, so it is settled before either half is written.
+            store = access.write(self.writer, access.Run(self.buffer, address), "settled")
+            return f"{{ const {self.writer.stored_type(self.buffer.dtype)} settled = {value}; {store} }}"
+        return f"{self}[{address}] = {value};"
+
+
 def name_buffers(
     writer: KernelWriter, routine: Routine, inputs: Sequence[str], results: Sequence[str]
-) -> dict[str, str]:
-    """Each buffer's name in the kernel, under the name that the template has for it."""
-    named = {
-        name: writer.buffer(item, written=True) for name, item in zip(results, routine.results, strict=True)
-    }
-    return named | {name: writer.buffer(item) for name, item in zip(inputs, routine.inputs, strict=True)}
+) -> dict[str, Named]:
+    """Each buffer, under the name that the template has for it."""
+    pairs = [*zip(results, routine.results, strict=True), *zip(inputs, routine.inputs, strict=True)]
+    for _, item in pairs:
+        writer.buffer(item, written=item in routine.results)
+    return {name: Named(writer, item) for name, item in pairs}
 
 
 def lanes_for(writer: KernelWriter, work: Size) -> int:

@@ -2,4 +2,4 @@
 const {{ index }} update = get_global_id(0);
 if (update >= {{ size(count) }}) return;
 const int place = {{ places }}[update];
-if (place >= 0 && place < {{ size(length) }}) {{ result }}[place] = {{ updates }}[update];
+if (place >= 0 && place < {{ size(length) }}) {{ result.put("place", updates.at("update")) }}

@@ -8,7 +8,7 @@ const {{ index }} bottom = min(top + {{ size(rows) }}, ({{ index }}){{ size(leng
 const {{ index }} outer = item / {{ size(runs) }} / {{ size(bands) }};
 for ({{ index }} row = top; row < bottom; row++) {
 const {{ index }} start = (outer * {{ size(length) }} + row) * {{ size(inner) }};
-for ({{ index }} column = left; column < right; column++) {{ result }}[start + column] = {{ data }}[start + column];
+for ({{ index }} column = left; column < right; column++) {{ result.put("start + column", data.at("start + column")) }}
 }
 for ({{ index }} update = outer * {{ size(count) }}; update < (outer + 1) * {{ size(count) }}; update++) {
 for ({{ index }} column = left; column < right; column++) {
@@ -16,11 +16,11 @@ const {{ index }} from = update * {{ size(inner) }} + column;
 const int row = {{ places }}[{{ "update" if whole_rows else "from" }}];
 if (row < top || row >= bottom) {{ "break" if whole_rows else "continue" }};
 const {{ index }} to = (outer * {{ size(length) }} + row) * {{ size(inner) }} + column;
-const {{ type }} given = {{ updates }}[from];
+const {{ type }} given = {{ updates.at("from") }};
 {% if op in ("max", "min") %}
-if (given {{ ">" if op == "max" else "<" }} {{ result }}[to] || given != given) {{ result }}[to] = given;
+if (given {{ ">" if op == "max" else "<" }} {{ result.at("to") }} || given != given) {{ result.put("to", "given") }}
 {% else %}
-{{ result }}[to] {{ {"none": "=", "add": "+=", "mul": "*="}[op] }} given;
+{{ result.put("to", "given" if op == "none" else result.at("to") ~ {"add": " + ", "mul": " * "}[op] ~ "given") }}
 {% endif %}
 }
 }

@@ -1,5 +1,8 @@
 """A kernel that a user registered: their statements, inside a function that names its tensors."""
 
+from clinfer.errors import UnsupportedError
+from clinfer.ir.dtypes import INT64
+from clinfer.kernels.access import is_split
 from clinfer.kernels.routines.launch import independent_items
 from clinfer.kernels.routines.recurrence import float_literal
 from clinfer.kernels.writer import Kernel, KernelWriter
@@ -11,6 +14,10 @@ def write(writer: KernelWriter, routine: Routine) -> Kernel:
     parameters = {"const int index": "index"}
     buffers = (*routine.inputs, *routine.results)
     for name, tensor, buffer in zip(options["names"], (*call.inputs, *call.results), buffers, strict=True):
+        if is_split(writer, buffer):
+            raise UnsupportedError(
+                f"A registered kernel's {name!r} has 64-bit integers. This device has none."
+            )
         written = buffer in routine.results
         pointer = f"__global {'' if written else 'const '}{writer.stored_type(tensor.dtype)}* {name}"
         parameters[pointer] = writer.buffer(buffer, written=written)
@@ -19,7 +26,7 @@ def write(writer: KernelWriter, routine: Routine) -> Kernel:
         }
     for name, number in options["attributes"].items():
         whole = isinstance(number, int)
-        parameters[f"const {'long' if whole else 'float'} {name}"] = (
+        parameters[f"const {writer.stored_type(INT64) if whole else 'float'} {name}"] = (
             str(number) if whole else float_literal(number)
         )
     count = options["work_items"]

@@ -1,0 +1,150 @@
+"""The kernels under other hardware's limits, on other compilers, and in a simulator."""
+
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+
+import clinfer
+from clinfer.device.drivers import find_library
+from clinfer.device.records import RECORDS
+from clinfer.plans import Plans, Recipe
+from clinfer.runtime import signature
+from clinfer.sources import resolve_source
+from tests.device.rig import run_python
+from tests.networks import assert_close, assorted, encoder, mobilenet
+from tests.ops.models import on_onnx_runtime
+
+
+def case(name):
+    graph, outputs = (
+        assorted() if name == "assorted" else ({"mobilenet": mobilenet, "encoder": encoder}[name](), ())
+    )
+    return graph.model(*outputs), graph.feeds
+
+
+def some_slow(first, second, fast):
+    """Every pair. Those not in `fast` are slow, since each compiles a dozen kernels."""
+    pairs = [(one, other) for one in first for other in second]
+    return [pytest.param(*pair, marks=() if pair in fast else pytest.mark.slow) for pair in pairs]
+
+
+SAMPLES = ("mobilenet", "encoder", "assorted")
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+
+
+def check(sample, device, precision="fp32"):
+    model, feeds = case(sample)
+    session = clinfer.InferenceSession(model, device=device, precision=precision, fallback="error")
+    assert_close(session.run(None, feeds), on_onnx_runtime(model, feeds), TOLERANCES[precision])
+
+
+def plan_of(sample, device, record, half):
+    """For the record as it stands, with features that this machine may lack. Nothing is built."""
+    plans = Plans(resolve_source(case(sample)[0]), device, Recipe(half=half, fallback=False))
+    return plans.get(signature.general(plans.description.inputs), record)
+
+
+@pytest.mark.parametrize(
+    ("record", "sample"),
+    some_slow(
+        RECORDS,
+        SAMPLES,
+        {*((record, "mobilenet") for record in RECORDS), *(("powervr", name) for name in SAMPLES)},
+    ),
+)
+def test_each_record_gives_right_answers(cpu_device, record, sample):
+    check(sample, cpu_device.restricted(RECORDS[record]))
+
+
+@pytest.mark.parametrize(("record", "sample"), some_slow(RECORDS, SAMPLES[:2], {("mali-g610", "mobilenet")}))
+def test_each_record_gives_right_answers_in_half_precision(cpu_device, record, sample):
+    check(sample, cpu_device.restricted(RECORDS[record]), "fp16")
+
+
+@pytest.mark.parametrize(("record", "sample"), some_slow(["", "generic-gpu"], SAMPLES, {("", "mobilenet")}))
+def test_pocl_gives_right_answers(pocl_device, record, sample):
+    check(sample, pocl_device.restricted(RECORDS[record]) if record else pocl_device)
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_kernels_keep_to_a_records_limits_and_to_opencl_c_1_2(cpu_device, tmp_path, name):
+    record, texts = RECORDS[name], set()
+    for compiled in (
+        plan_of(sample, cpu_device, record, half) for sample in SAMPLES for half in (False, True)
+    ):
+        launches = [launch for segment in compiled.plan.segments for launch in segment.launches]
+        assert max(launch.work_group for launch in launches) <= record.max_work_group
+        assert max(launch.local_memory for launch in launches) <= record.local_memory
+        texts |= {source.text for source in compiled.sources}
+    code = re.sub(r"//.*", "", "\n".join(texts))
+    assert record.has_int64 or not re.search(r"\bu?long\d*\b|\b\d+[uU]?[lL]\b", code)
+    assert record.has_double or not re.search(r"\bdouble\d*\b", code)
+    assert record.has_subgroups or "sub_group" not in code
+
+    clang = next(
+        filter(shutil.which, ["clang", *(f"clang-{version}" for version in range(22, 12, -1))]), None
+    )
+    if clang is None:
+        pytest.skip("needs clang")
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.cl").write_text(text)
+    offered = {
+        "cl_khr_fp16": record.has_half,
+        "cl_khr_fp64": record.has_double,
+        "cl_intel_subgroups": record.has_subgroups,
+    }
+    extensions = ",".join(f"{'+' if present else '-'}{extension}" for extension, present in offered.items())
+    command = [clang, "-fsyntax-only", "-cl-std=CL1.2", "-target", "spir", "-Xclang", f"-cl-ext={extensions}"]
+    done = subprocess.run([*command, "-pedantic-errors", *tmp_path.iterdir()], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[:3000]
+
+
+def check_in_another_process(folder, sample, record, **options):
+    model, feeds = case(sample)
+    onnx.save(model, folder / "model.onnx")
+    np.savez(folder / "feeds.npz", **feeds)
+    platform = run_python(
+        f"""
+        import numpy, clinfer
+        from clinfer.device.records import RECORDS
+        (device,) = clinfer.devices()
+        device = device.restricted(RECORDS.get({record!r}, device.capabilities))
+        session = clinfer.InferenceSession("{folder}/model.onnx", device=device, fallback="error")
+        numpy.savez("{folder}/outputs.npz", *session.run(None, dict(numpy.load("{folder}/feeds.npz"))))
+        print(device.platform)
+        """,
+        **options,
+    )
+    assert_close(
+        np.load(folder / "outputs.npz").values(),
+        on_onnx_runtime(model, feeds),
+    )
+    return platform
+
+
+@pytest.mark.parametrize(
+    ("record", "sample"),
+    some_slow(
+        ["", *RECORDS], SAMPLES, {("", "mobilenet"), ("generic-gpu", "encoder"), ("mali-g610", "mobilenet")}
+    ),
+)
+def test_oclgrind_finds_no_race_and_no_access_out_of_bounds(tmp_path, record, sample):
+    if not shutil.which("oclgrind"):
+        pytest.skip("needs Oclgrind")
+    log = tmp_path / "log"
+    under = ["oclgrind", "--data-races", "--uniform-writes", "--max-errors", "5", "--log", str(log)]
+    assert check_in_another_process(tmp_path, sample, record, under=under) == "Oclgrind"
+    assert log.read_text() == ""
+
+
+@pytest.mark.parametrize(
+    "sample", ["mobilenet", *(pytest.param(name, marks=pytest.mark.slow) for name in SAMPLES[1:])]
+)
+def test_rusticl_gives_right_answers(tmp_path, sample):
+    library = find_library("libRusticlOpenCL.so.1") or pytest.skip("needs rusticl")
+    options = {"CLINFER_DRIVERS": library, "RUSTICL_ENABLE": "llvmpipe"}
+    assert check_in_another_process(tmp_path, sample, "", **options) == "rusticl"
