@@ -43,6 +43,16 @@ def test_embeddings_are_summed_and_normalised(engine):
     assert_like_onnx_runtime(fused("EmbedLayerNormalization", *ids, *tables, FLAGS, outputs=2), engine)
 
 
+def test_quantised_embeddings_match(engine):
+    ids = integers(0, 9, 2, 5, dtype=np.int32), integers(0, 2, 2, 5, dtype=np.int32)
+    tables = [
+        Fixed(integers(0, 256, *shape, dtype=np.uint8)) for shape in ((9, 8), (6, 8), (2, 8), (8,), (8,))
+    ]
+    zeros = [Fixed(np.array(120 + number, np.uint8)) for number in range(5)]
+    operands = *ids, *tables, FLAGS, 0.01, 0.02, 0.03, 0.015, 0.005, *zeros
+    assert_like_onnx_runtime(fused("QEmbedLayerNormalization", *operands, outputs=2), engine)
+
+
 def test_fused_products_match(engine):
     product = fused("FusedMatMul", normal(4, 2, 3), normal(2, 5, 3), transBatchA=1, transB=1, alpha=0.3)
     assert_like_onnx_runtime(product, engine)

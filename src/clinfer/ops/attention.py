@@ -14,7 +14,7 @@ from clinfer.ir.values import Value, as_value
 from clinfer.ops.arguments import as_float, choose, require, require_rank, require_shape
 from clinfer.ops.gathers import gather
 from clinfer.ops.products import transposed
-from clinfer.ops.registry import Node, operator
+from clinfer.ops.registry import Node, narrowed, operator
 from clinfer.ops.views import padded
 
 
@@ -74,7 +74,7 @@ def attend(
     if masks:  # a query that sees no key gives zeros
         weights = weights.is_nan().where(0, weights)
     result = build.matmul(weights, _shared(value.cast(weights.dtype), heads))
-    return Attended(result.cast(query.dtype), (scaled, capped, masked, weights))
+    return Attended(narrowed(result, query.dtype), (scaled, capped, masked, weights))
 
 
 @operator("Attention", ignores=("softmax_precision",))

@@ -10,6 +10,7 @@ import onnx_ir
 
 from clinfer.graph import value_info
 from clinfer.graph.walk import child_graphs, nested_graphs
+from clinfer.host_engines import open_onnx_runtime
 from clinfer.ir import build
 from clinfer.ir.evaluate import evaluate
 from clinfer.ir.tensor import Tensor
@@ -116,12 +117,9 @@ class Piece:
             output=[onnx.ValueInfoProto(name=value.name) for value in outputs],
             initializer=[_initializer(value) for value in given if value.const_value is not None],
         )
-        opsets = self._opsets()
-        version = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
-        model = onnx.ModelProto(graph=graph, opset_import=opsets, ir_version=max(version, 4))
         results = [result_of(self.types[value]) for value in outputs]
         options = {
-            "model": model.SerializeToString(),
+            "model": _serialised(graph, self._opsets()),
             "results": [[list(shape), "object" if dtype == HOST else dtype.name] for shape, dtype in results],
             "nodes": [node.name for node in self.reasons],
             "reason": describe_refusals(self.reasons),
@@ -147,9 +145,9 @@ class Piece:
 
     def _infer(self, node: onnx_ir.Node) -> dict[str, onnx.TypeProto]:
         schema = schema_of(node.domain, node.op_type, self._scope.opsets.get(node.domain, 1))
-        if schema is None:
-            return {}
         types = {value.name or "": self._type_of(value) for value in reads_of(node)}
+        if schema is None:
+            return _ask_onnx_runtime(node, types, self._opsets())
         data = {}
         for value in node.inputs:
             item = self._scope.get(value) if value is not None and self._scope.has(value) else None
@@ -160,6 +158,35 @@ class Piece:
             return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, None, self._opsets())
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
             return {}  # the host engine has the last word on whether the node is valid
+
+
+def _ask_onnx_runtime(
+    node: onnx_ir.Node, types: Mapping[str, onnx.TypeProto], opsets: Sequence[onnx.OperatorSetIdProto]
+) -> dict[str, onnx.TypeProto]:
+    """It knows its own domains. Without types, everything after such a node would stay on the host too."""
+    graph = onnx.helper.make_graph(
+        [onnx_ir.serde.serialize_node(node)],
+        "types",
+        [onnx.ValueInfoProto(name=name, type=declared) for name, declared in types.items()],
+        [onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name],
+    )
+    try:
+        outputs = open_onnx_runtime(_serialised(graph, opsets)).get_outputs()
+    except Exception:  # it is missing or refuses the node, which the step reports when it opens
+        return {}
+    codes = {f"tensor({dtype.name.lower()})": dtype for dtype in onnx_ir.DataType}
+    return {
+        output.name: onnx.helper.make_tensor_type_proto(
+            codes[output.type], [size if isinstance(size, int) else None for size in output.shape] or None
+        )
+        for output in outputs
+        if output.type in codes
+    }
+
+
+def _serialised(graph: onnx.GraphProto, opsets: Sequence[onnx.OperatorSetIdProto]) -> bytes:
+    version = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+    return onnx.ModelProto(graph=graph, opset_import=opsets, ir_version=max(version, 4)).SerializeToString()
 
 
 def _better(inferred: onnx.TypeProto, value: onnx_ir.Value) -> onnx.TypeProto:

@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 import onnx_ir
 
 from clinfer.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from clinfer.ir.tensor import Tensor, constant
+from clinfer.ir.tensor import Tensor, compute, constant
 from clinfer.ir.trace import ShapeError
 
 if TYPE_CHECKING:
@@ -62,16 +62,14 @@ class Operator:
     def __call__(self, inputs: Sequence[Lowered | None], node: Node) -> list[Lowered | None]:
         if not self.any_value and any(is_host_value(item) or isinstance(item, list) for item in inputs):
             raise Unsupported("it reads a value that stays on the host")
-        halves = [
-            item.dtype for item in inputs[:1] if self.widen and isinstance(item, Tensor) and _is_half(item)
-        ]
+        halves = [item.dtype for item in inputs[:1] if self.widen and _is_half(item)]
         if self.widen:
-            inputs = [_cast_if(item, _is_half(item), FLOAT32) for item in inputs]
+            inputs = [item.cast(FLOAT32) if _is_half(item) else item for item in inputs]
         arguments = self._bind(list(inputs), node)
         result = self.function(*arguments.args, **arguments.kwargs)
         results = list(result) if isinstance(result, tuple) else [result]
-        if halves:
-            results[0] = _cast_if(results[0], results[0].dtype == FLOAT32, halves[0])
+        if halves and results[0].dtype == FLOAT32:
+            results[0] = narrowed(results[0], halves[0])
         return results
 
     def _bind(self, inputs: list[Lowered | None], node: Node) -> inspect.BoundArguments:
@@ -120,7 +118,7 @@ def operator(
     that a later opset turned into an input arrives as that input. A tuple is several outputs.
 
     ignores     attributes that can't change the result; any other unknown one makes the node unsupported
-    widen       compute in float32 what comes in half precision, and round the first output once
+    widen       compute in float32 what comes in half precision, and narrow the first output again
     any_value   inputs may be sequences and host values
     repeatable  the same inputs give the same results, so twin nodes are computed once
     note        a limit, for the operator table in the docs
@@ -151,9 +149,10 @@ def is_host_value(item: object) -> bool:
     return isinstance(item, Tensor) and item.dtype == HOST
 
 
-def _is_half(item: object) -> bool:
+def _is_half(item: object) -> TypeGuard[Tensor]:
     return isinstance(item, Tensor) and item.dtype in (FLOAT16, BFLOAT16)
 
 
-def _cast_if(item: Any, condition: bool, dtype: np.dtype) -> Any:
-    return item.cast(dtype) if condition else item
+def narrowed(x: Tensor, dtype: np.dtype) -> Tensor:
+    """A widened result in its own type again. Unlike a cast, it is rounded only if it reaches memory."""
+    return x if x.dtype == dtype else compute(x.shape, x.at, dtype)

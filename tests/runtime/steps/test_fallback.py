@@ -69,7 +69,16 @@ def test_an_operator_that_nothing_knows_is_refused_by_name(cpu_device):
         run(single("Mystery", normal(2), domain="com.example"), cpu_device, fallback="allow")
 
 
-def test_a_result_that_belies_its_declaration_never_reaches_a_kernel(cpu_device):
+def test_the_device_takes_over_again_after_an_undeclared_result(cpu_device):
+    graph = Graph()
+    graph.add("Relu", graph.add("Inverse", normal(2, 2), domain="com.microsoft"))
+    session = clinfer.InferenceSession(graph.model(), device=cpu_device, fallback="allow")
+    assert_all_same(session.run(None, graph.feeds), on_onnx_runtime(graph.model(), graph.feeds))
+    assert session.stats.fallback_nodes == ("Inverse_0",)
+
+
+def test_a_result_that_belies_its_declaration_never_reaches_a_kernel(cpu_device, monkeypatch):
+    monkeypatch.setattr("clinfer.ops.fallback._ask_onnx_runtime", lambda *_: {})
     graph = Graph()
     inverse = graph.add("Inverse", normal(2, 2), domain="com.microsoft")
     model = graph.model(graph.add("Relu", inverse))

@@ -13,7 +13,7 @@ from clinfer.ir.values import Value
 from clinfer.ops import activations, pooling
 from clinfer.ops.arguments import axis_of, checked_index, require, require_choice, require_shape, scalar
 from clinfer.ops.gathers import gather
-from clinfer.ops.microsoft.fused import plus
+from clinfer.ops.microsoft.fused import embed_layer_normalization, plus
 from clinfer.ops.narrow_types import decode
 from clinfer.ops.products import matmul, transposed
 from clinfer.ops.quantisation import (
@@ -143,6 +143,22 @@ def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
 
 def _stored(x: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
     return quantised(x / scalar(scale), None if zero is None else scalar(zero), like.dtype)
+
+
+@operator("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantised_embed_layer_normalization(
+    tokens: Tensor, segments: Tensor | None, *rest: Any, epsilon: float = 1e-12
+) -> tuple[Tensor, ...]:
+    """Five tables and vectors, the mask, then their five scales and five zero points."""
+    stored, mask, scales, zeros = rest[:5], rest[5], rest[6:11], rest[11:]
+    real: list[Any] = [
+        None if item is None else _real(item, scale, zero)
+        for item, scale, zero in zip(stored, scales, zeros, strict=True)
+    ]
+    words, positions, kinds, scale, shift = real
+    return embed_layer_normalization(
+        tokens, segments, words, positions, kinds, scale, shift, mask, epsilon=epsilon
+    )
 
 
 def _unary(

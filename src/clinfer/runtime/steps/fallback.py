@@ -1,36 +1,13 @@
 """Runs a piece of a model on ONNX Runtime if that is installed and takes it, else on ONNX's evaluator."""
 
-import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from clinfer.errors import ClinferError, UnsupportedError
+from clinfer.host_engines import ENGINES, Engine
 from clinfer.runtime.steps.host import Host, Step, on_host
-
-Engine = Callable[[Sequence[Any]], list[Any]]
-
-
-def _onnx_runtime(model: bytes) -> Engine:
-    # The inner module, since `clinfer.ort` may have taken the place of the package's own session.
-    sessions = importlib.import_module("onnxruntime.capi.onnxruntime_inference_collection")
-    settings = importlib.import_module("onnxruntime.capi._pybind_state").SessionOptions()
-    settings.log_severity_level = 4  # its complaints come back as exceptions
-    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the device may need the cores
-    session = sessions.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
-    names = [item.name for item in session.get_inputs()]
-    return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
-
-
-def _reference_evaluator(model: bytes) -> Engine:
-    import onnx.reference
-
-    evaluator = onnx.reference.ReferenceEvaluator(onnx.ModelProto.FromString(model))
-    return lambda inputs: list(evaluator.run(None, dict(zip(evaluator.input_names, inputs, strict=True))))
-
-
-_ENGINES = {"ONNX Runtime": _onnx_runtime, "ONNX's reference evaluator": _reference_evaluator}
 
 
 def _complaint(error: Exception) -> str:
@@ -38,7 +15,7 @@ def _complaint(error: Exception) -> str:
 
 
 def _engines(model: bytes, complaints: list[str]) -> Iterator[tuple[str, Engine]]:
-    for name, opener in _ENGINES.items():
+    for name, opener in ENGINES.items():
         try:
             yield name, opener(model)
         except Exception as error:  # each engine has errors of its own
