@@ -109,7 +109,9 @@ class Emitter:
         if not isinstance(size, Expr) or not (size.axes or size.reads_data):
             return self.writer.size(size)
         terms = []
-        for variable, factor in sizes.by_variable(size).items():
+        # A known offset stays apart from an open one, so that neighbouring accesses share one address.
+        offset = sizes.terms_of(size).get((), 0)
+        for variable, factor in [*sizes.by_variable(size - offset).items(), *[((), offset)] * bool(offset)]:
             negative = sizes.bounds(factor)[1] <= 0
             factor = -factor if negative else factor
             parts = [

@@ -1,14 +1,16 @@
 """Runs one group alone, on made-up data, under different choices."""
 
 import functools
-import statistics
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import pyopencl as cl
 
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
+from clinfer.device.launch import LaunchTable
 from clinfer.device.programs import Source, build_programs
 from clinfer.ir.dtypes import FLOAT16, is_float
 from clinfer.ir.evaluate import evaluate
@@ -20,15 +22,17 @@ from clinfer.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.schedule.groups import Buffer, Group
 
 _PATTERN = 1_000_003  # random numbers before the data repeat: a prime, so that no stride meets it
+_WORTH_SETTLING = 5e-4  # seconds; a longer kernel outlives what the cache held
+_Launch = tuple[cl.Kernel, int, int]  # with its work-items and its work-group
 _TOUCH = """__kernel void touch(volatile __global const int* data) { (void)data[get_global_id(0) * 8]; }"""
 
 
 @functools.cache
-def _cache_filler(device: Device) -> tuple[cl.Kernel, cl.Buffer]:
+def _cache_filler(device: Device) -> tuple[cl.Program, cl.Buffer]:
     context = open_context(device)
     (program,), _ = build_programs(context, [Source(_TOUCH)])
     nbytes = min(device.capabilities.compute_units << 19, device.capabilities.max_allocation // 4)
-    return cl.Kernel(program, "touch"), cl.Buffer(context.cl, cl.mem_flags.READ_WRITE, nbytes)
+    return program, cl.Buffer(context.cl, cl.mem_flags.READ_WRITE, nbytes)
 
 
 class Trial:
@@ -38,9 +42,7 @@ class Trial:
         self._device, self._group, self._known = device, group, known or {}
         self._tables = Tables()
         self._context = open_context(device)
-        self._queue = cl.CommandQueue(
-            self._context.cl, properties=cl.command_queue_properties.PROFILING_ENABLE
-        )
+        self._queue = self._context.queue
         self._buffers: dict[Buffer, cl.Buffer] = {}
         self._results = list(dict.fromkeys(store.buffer for store in group.stores))
         self._random = np.random.default_rng(0)
@@ -61,51 +63,61 @@ class Trial:
             cl.enqueue_fill_buffer(
                 self._queue, self._buffer(buffer), np.uint8(255), 0, self._buffer(buffer).size
             )
-        self._launch(kernel, program, 1)
+        with self._bound(kernel, program) as (handle, items, work_group):
+            cl.enqueue_nd_range_kernel(self._queue, handle, (items,), (work_group,))
         outputs = [np.empty(self._number(buffer.size), buffer.dtype) for buffer in self._results]
         for buffer, output in zip(self._results, outputs, strict=True):
             cl.enqueue_copy(self._queue, output.view(np.uint8), self._buffer(buffer))
         return outputs
 
     def seconds(self, kernel: Kernel, program: cl.Program, repeats: int = 9) -> float:
-        events = self._launch(kernel, program, repeats)
-        return statistics.median(event.profile.end - event.profile.start for event in events) / 1e9
+        """By the wall clock: a GPU's events add several microseconds to some kernels and not to others."""
+        with self._bound(kernel, program) as launch:
+            # As in a real run: other layers push the weights out of the cache, and leave the activations in.
+            settling = self._settling if self._device.kind == "gpu" else []
+            if settling and self._time([launch], 1) < _WORTH_SETTLING:
+                return max(self._time([*settling, launch], repeats) - self._time(settling, repeats), 1e-7)
+            return self._time([launch], max(repeats // 3, 1))
 
-    def _launch(self, kernel: Kernel, program: cl.Program, repeats: int) -> list[cl.Event]:
+    def _time(self, launches: list[_Launch], repeats: int) -> float:
+        table = LaunchTable(self._context, self._device.capabilities, len(launches) * repeats)
+        table.fill(np.array([(handle.int_ptr, *grid) for handle, *grid in launches] * repeats))
+        times = []
+        for _ in range(3):
+            started = time.perf_counter()
+            table.replay()
+            self._queue.finish()
+            times.append(time.perf_counter() - started)
+        return min(times) / repeats
+
+    @contextmanager
+    def _bound(self, kernel: Kernel, program: cl.Program) -> Iterator[_Launch]:
         handle = cl.Kernel(program, kernel.name)
         arguments: list = [self._buffer(buffer) for buffer in kernel.buffers]
         if kernel.reads_sizes:
             numbers = np.clip([*map(self._number, self._tables.sizes)], -LARGEST, LARGEST).astype(np.int32)
             arguments.append(cl.Buffer(self._context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=numbers))
-        arguments += (
-            [cl.Buffer(self._context.cl, cl.mem_flags.READ_WRITE, 4), np.int32(0)] if kernel.reports else []
-        )
+        if kernel.reports:
+            arguments += [cl.Buffer(self._context.cl, cl.mem_flags.READ_WRITE, 4), np.int32(0)]
         for position, argument in enumerate(arguments):
             handle.set_arg(position, argument)
-        grid = (self._number(kernel.work_groups) * kernel.work_group_size,), (kernel.work_group_size,)
-        events = []
-        timed_on_gpu = repeats > 1 and self._device.kind == "gpu"
-        for _ in range(3 * repeats * timed_on_gpu):  # a backlog, so that the device never waits for the host
-            self._settle_caches(only_evict=True)
-        for _ in range(repeats):
-            if timed_on_gpu:
-                self._settle_caches()
-            events.append(cl.enqueue_nd_range_kernel(self._queue, handle, *grid))
+        yield handle, self._number(kernel.work_groups) * kernel.work_group_size, kernel.work_group_size
         self._queue.finish()
         for buffer in set(kernel.buffers).difference(buffers_of(self._group)):
             del self._buffers[buffer]
-        return events
 
-    def _settle_caches(self, *, only_evict: bool = False) -> None:
-        """As in a real run: other layers have pushed the weights out, and the last one left the activations in."""
-        touch, others = _cache_filler(self._device)
+    @functools.cached_property
+    def _settling(self) -> list[_Launch]:
+        program, others = _cache_filler(self._device)
         read = [
             item for item in buffers_of(self._group) if item.role != "constant" and item not in self._results
         ]
-        for buffer in (others, *map(self._buffer, [] if only_evict else read)):
-            if buffer.size >= 32:
-                touch.set_arg(0, buffer)
-                cl.enqueue_nd_range_kernel(self._queue, touch, (buffer.size // 2048 * 64 or 1,), None)
+        launches = []
+        for buffer in (others, *map(self._buffer, read)):
+            if buffer.size >= 64 * 32:
+                launches.append((cl.Kernel(program, "touch"), buffer.size // (64 * 32) * 64, 64))
+                launches[-1][0].set_arg(0, buffer)
+        return launches
 
     def _number(self, size: Size) -> int:
         return int(substitute(size, self._known))

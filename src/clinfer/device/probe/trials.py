@@ -39,7 +39,7 @@ def basic_trial() -> Trial:
 
 def feature_trials(listing: Listing) -> Iterator[Trial]:
     """Riskiest last, since a fault can spoil the context. Of several for one feature, the first wins."""
-    if listing.has("cl_khr_fp16") or listing.compute_capability >= 53:
+    if listing.has("cl_khr_fp16"):
         yield _per_item(
             "has_half",
             "half2 pair = (half2)((half)input[item], (half)input[2]); pair = pair * pair + pair;"

@@ -20,7 +20,7 @@ from clinfer.schedule.groups import Buffer, Group, Product, count
 from clinfer.schedule.target import Matrix
 
 STEP = 64  # the depth of one tile: a row of it fills the 128 bytes that the swizzle spans
-_WIDTHS = (32, 64, 96, 128, 160, 192, 256)
+_WIDTHS = (32, 64, 96, 128, 192, 256)
 
 
 def pack(matrix: Matrix) -> Tensor:
@@ -126,23 +126,20 @@ class _Tiles(Choice):
             math.ceil(math.ceil(problem.depth / STEP) / self.splits),
             min(math.ceil(problem.depth / 16) / 4, 1),
         )
-        copying = (edge + 0.0077 * self.rows * problem.has_taps) * 0.114
-        step_busy = filled * math.hypot(area * (0.064 if self.warpgroups else 0.253), copying)
+        copying = (edge + 0.0065 * self.rows * problem.has_taps) * 0.12
+        step_busy = filled * math.hypot(area * (0.05 if self.warpgroups else 0.253), copying)
         in_flight = self.stages if steps <= self.stages else self.stages - 1 - self.lag
         step_alone = math.hypot(
-            step_busy * (1 if self.lag else 1.145) + 0.034 + 1.84 * edge / self.threads, 0.63 / in_flight
+            step_busy * (1 if self.lag else 1.145) + 0.05 + 1.3 * edge / self.threads, 0.63 / in_flight
         )
-        finish = area * (0.48 + 0.75 * problem.reads_residual + 1.27 * problem.has_costly_epilogue)
+        finish = area * (0.6 + 0.77 * problem.reads_residual + 1.4 * problem.has_costly_epilogue)
         shared = self.splits > 1
-        busy = steps * step_busy + finish + 0.03 + shared * area * 1.44
+        busy = steps * step_busy + finish + 0.03 + shared * area * 1.2
         alone = (
-            steps * step_alone
-            + finish * 133 / self.threads
-            + 1.19
-            + shared * (2.4 + 0.86 * area * self.splits)
+            steps * step_alone + finish * 120 / self.threads + 0.9 + shared * (2.7 + 1.0 * area * self.splits)
         )
         resident = min(
-            REGISTERS / (self.rows * self.columns + 44 * self.threads),
+            REGISTERS / (self.rows * self.columns + 50 * self.threads),
             (problem.capabilities.local_memory + 2048) / (self.local_memory + 1024),
         )
         # The cache is what local memory leaves, and a narrow tile has the most to gain from it.
