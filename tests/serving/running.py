@@ -71,12 +71,12 @@ class Server:
         name = "ids" if model == "lookup" else "x"
         return self.request(f"/v2/models/{model}/infer", json_request(name, array), headers)
 
-    def metric(self, name, model, **labels):
+    def metric(self, name, model, headers=None, **labels):
         from prometheus_client.parser import text_string_to_metric_families
 
         return sum(
             sample.value
-            for family in text_string_to_metric_families(self.request("/metrics")[1].decode())
+            for family in text_string_to_metric_families(self.request("/metrics", None, headers)[1].decode())
             for sample in family.samples
             if sample.name == f"clinfer_{name}" and sample.labels == {"model": model, **labels}
         )

@@ -15,8 +15,9 @@ Run = Callable[[Tensors], Tensors]
 
 _ROWS = 3
 # Another batch size may take another kernel, which rounds differently. The same size may not.
-_ACROSS_SIZES = {"fp32": 1e-3, "fp16": 2e-2}
+_ACROSS_SIZES = {"fp32": 1e-4, "fp16": 1e-2}
 _SAME_SIZE = 1e-6
+_SENTINEL = 1e30  # masks hold such values, which say nothing of an output's scale
 
 
 def why_rows_depend(run: Run, inputs: Sequence[TensorSpec], length: int, precision: str) -> str | None:
@@ -37,7 +38,7 @@ def why_rows_depend(run: Run, inputs: Sequence[TensorSpec], length: int, precisi
         if any(array.shape != (_ROWS, *one[name].shape[1:]) or one[name].shape[:1] != (1,) for one in alone):
             return f"output '{name}' doesn't have one row for each row of the inputs"
         tolerance = _ACROSS_SIZES["fp16" if array.itemsize == 2 else precision]
-        if not _close(array, np.concatenate([one[name] for one in alone]), tolerance):
+        if not _close(array, np.concatenate([one[name] for one in alone]), tolerance, on_average=True):
             return f"output '{name}' differs between a row alone and the same row in a batch"
     for kept in (0, _ROWS - 1):
         for changed in _with_other_mates(batch, kept, random):
@@ -73,10 +74,15 @@ def _with_other_mates(batch: Tensors, kept: int, random: np.random.Generator) ->
         yield changed
 
 
-def _close(got: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+def _close(got: np.ndarray, expected: np.ndarray, tolerance: float, *, on_average: bool = False) -> bool:
     if not is_float(expected.dtype):
         return np.array_equal(got, expected)
-    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
-    finite = np.abs(expected[np.isfinite(expected)])
-    typical = finite.mean() if finite.size else 0.0
-    return np.allclose(got, expected, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+    got, expected = np.ravel(got).astype(np.float64), np.ravel(expected).astype(np.float64)
+    usual = np.abs(expected) < _SENTINEL
+    if not np.allclose(got[~usual], expected[~usual], rtol=tolerance, equal_nan=True):
+        return False
+    if not usual.any():
+        return True
+    sizes = np.abs(expected[usual])
+    errors = np.abs(got[usual] - expected[usual]) / (sizes + sizes.mean() + np.finfo(np.float32).tiny)
+    return bool((errors.mean() if on_average else errors.max()) <= tolerance)

@@ -38,6 +38,7 @@ class TensorSpec:
     name: str
     dtype: np.dtype
     shape: tuple[int | str | None, ...]  # an open size is its name, or None; empty also for an unknown rank
+    choices: int = 2  # integers below this are known to be valid values
 
     def check_shape(self, shape: Sequence[int]) -> None:
         fits = len(shape) == len(self.shape) and all(
@@ -78,7 +79,7 @@ def is_float(dtype: np.dtype) -> bool:
 def made_up_inputs(
     specs: Iterable[TensorSpec], shapes: Mapping[str, Shape], random: np.random.Generator
 ) -> Tensors:
-    """Normal floats; integers of 0 and 1, which are valid as indices; and masks that hide nothing."""
+    """Normal floats; integers that are valid as indices; and masks that hide nothing."""
     inputs = {}
     for spec in specs:
         shape = shapes[spec.name]
@@ -88,6 +89,6 @@ def made_up_inputs(
         elif is_float(spec.dtype):
             values = random.standard_normal(shape, np.float32)
         else:
-            values = random.integers(0, 2, shape, np.uint8)
+            values = random.integers(0, spec.choices, shape)
         inputs[spec.name] = np.asarray(values, spec.dtype)
     return inputs

@@ -141,13 +141,18 @@ def test_a_foreign_or_damaged_record_is_refused(result, tmp_path, change, messag
         read_record(tmp_path / "record.json")
 
 
-def test_a_server_frozen_mid_run_shows_in_p95(affine):
+def test_a_server_frozen_mid_run_shows_in_p95(affine, server):
     """One client stalls on one request only. The others that fell due must count as late too."""
-    with running_server(affine.path) as server, ThreadPoolExecutor(1) as pool:
-        side = Side(parse_configuration(f"http://{server.http}"))
+
+    def answered():
+        return server.metric("requests_total", "affine", {"authorization": "Bearer opensesame"}, status="200")
+
+    with ThreadPoolExecutor(1) as pool:
+        side = Side(parse_configuration(f"http://{server.http}", "opensesame"))
         side.call("open", side.configuration, affine, {}, make_workload(affine).samples, None)
+        before = answered()
         running = pool.submit(side.measure, Schedule(4, np.zeros(1, int), np.arange(0, 4, 0.005)))
-        wait_until(lambda: server.metric("requests_total", "affine", status="200") > 20)
+        wait_until(lambda: answered() > before + 20)
         with frozen(server.process.pid):
             time.sleep(1.5)
         load = summarise(running.result())

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from clinfer import ClinferError
+from clinfer.assess.bench.model import read_model
 from clinfer.assess.bench.workload import load_workload, make_workload, save_workload
+from tests.serving.running import save_model
 
 
 def test_poisson_arrivals_have_the_rate_and_exponential_gaps(affine):
@@ -27,6 +29,11 @@ def test_a_trace_brings_its_sizes_to_real_samples(text_model, tmp_path):
 
 def test_one_shape_sets_the_sizes_that_inputs_share(text_model):
     assert make_workload(text_model, shapes={"ids": (3, 5)}).samples[0]["mask"].shape == (3, 5)
+
+
+def test_made_up_ids_cover_the_table_that_they_index(tmp_path):
+    workload = make_workload(read_model(save_model(tmp_path, "lookup")), shapes={"ids": (1, 100)})
+    assert set(workload.samples[0]["ids"].flat) == {0, 1, 2, 3}
 
 
 def test_a_stack_of_samples_is_many_requests(affine, tmp_path):

@@ -1,14 +1,14 @@
 """Why a model takes the time it does: each kernel's occupancy and its place on the roofline."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from clinfer.device.capabilities import Capabilities
 
 COMPUTE, MEMORY, LAUNCH = "compute-bound", "memory-bound", "launch-bound"
-TRANSFER, TOO_SMALL = "transfer-bound", "too small to fill the device"
+TRANSFER, TOO_SMALL, HOST = "transfer-bound", "too small to fill the device", "on the host"
 
 # OpenCL doesn't say how many work-items a compute unit holds. Twice the largest group is right for most GPUs.
 _RESIDENT_GROUPS_OF_THE_LARGEST = 2
@@ -18,7 +18,7 @@ _LAUNCHES_THAT_HIDE_WORK = 2
 @dataclass(frozen=True)
 class KernelFacts:
     name: str
-    nodes: list[str]
+    nodes: tuple[str, ...]
     seconds: float
     flops: int
     bytes: int
@@ -33,6 +33,7 @@ class Profile:
     kernels: list[KernelFacts]
     transfer_seconds: float
     transfer_bytes: int
+    host_seconds: float  # fallback, control flow, and reading sizes that depend on data
     fallback_nodes: list[str]
 
 
@@ -70,18 +71,20 @@ def explain(profile: Profile, roofs: Roofs) -> dict[str, Any]:
     kernels = [
         {
             **asdict(kernel),
+            "nodes": list(kernel.nodes),
             "occupancy": occupancy(kernel, device),
             "bound": bound(kernel, device, roofs),
             "share_of_roof": max(_least_seconds(kernel, roofs)) / kernel.seconds if kernel.seconds else None,
         }
         for kernel in profile.kernels
     ]
-    seconds = Counter({TRANSFER: profile.transfer_seconds})
-    for kernel in kernels:
-        seconds[kernel["bound"]] += kernel["seconds"]
+    seconds = defaultdict(float, {TRANSFER: profile.transfer_seconds, HOST: profile.host_seconds})
+    for kernel in kernels:  # however short on the device, a kernel costs the host a launch
+        seconds[kernel["bound"]] += max(kernel["seconds"], roofs.launch_us / 1e6)
+    ranked = sorted(seconds.items(), key=lambda entry: -entry[1])
     return {
-        "verdict": seconds.most_common(1)[0][0],
-        "seconds_by_bound": dict(seconds.most_common()),
+        "verdict": ranked[0][0],
+        "seconds_by_bound": {limit: spent for limit, spent in ranked if spent > 0},
         "roofs": asdict(roofs),
         "kernels": kernels,
         "transfer_bytes": profile.transfer_bytes,

@@ -36,7 +36,7 @@ def describe_load(workload: Record) -> str:
 
 def describe_noise(record: Record) -> str | None:
     load = record["machine"]["background_load"] or 0
-    return f"Other programs used {load:.0%} of the cores, so its timings are noisy." if load > _BUSY else None
+    return f"Other programs used {load:.0%} of the cores, so the timings are noisy." if load > _BUSY else None
 
 
 def _load(record: Record, measured: list[Record]) -> Verdict:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -37,9 +37,23 @@ def read_model(model: str | Path) -> ModelFacts:
         weights_hash=hashlib.sha256(json.dumps(sorted(weights.items())).encode()).hexdigest()
         if weights
         else None,
-        inputs=describe(map(_as_argument, loaded.graph.inputs)),
+        inputs=tuple(map(_describe_input, loaded.graph.inputs)),
         outputs=tuple(str(value.name) for value in loaded.graph.outputs),
     )
+
+
+def _describe_input(value: Any) -> TensorSpec:
+    """Token ids are drawn from the whole table that they index: two tokens would check little of a model."""
+    (spec,) = describe([_as_argument(value)])
+    tables = [
+        table.shape[0]
+        for node, place in value.uses()
+        if node.op_type == "Gather" and place == 1 and node.attributes.get_int("axis", 0) == 0
+        if node.inputs[0] is not None
+        and (table := node.inputs[0].const_value) is not None
+        and len(table.shape)
+    ]
+    return replace(spec, choices=max(1, min(tables))) if tables else spec
 
 
 def _as_argument(value: Any) -> SimpleNamespace:

@@ -194,9 +194,7 @@ def _causes(sides: tables.Named, record: Record) -> Iterator[Block]:
         if not (causes := side["causes"]):
             continue
         if nodes := causes["fallback_nodes"]:
-            yield Note(
-                ", ".join(nodes[:10]), "warning", f"{name} runs {len(nodes)} nodes off the device, unprofiled"
-            )
+            yield Note(", ".join(nodes[:10]), "warning", f"{name} runs {len(nodes)} nodes off the device")
         total = sum(causes["seconds_by_bound"].values())
         shares = (f"{seconds / total:.0%} {bound}" for bound, seconds in causes["seconds_by_bound"].items())
         yield Paragraph(f"The time of {name}: {', '.join(shares)}.")

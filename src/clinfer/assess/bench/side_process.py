@@ -2,7 +2,7 @@
 
 import gc
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from clinfer.assess.bench.backends.base import Backend, Configuration, Missing
@@ -49,17 +49,15 @@ class OpenSide:
 
     def profile(self, number: int) -> Any:
         """For a generative model, of its last step."""
-        inputs = self._samples[number]
+        last_step: list[Any] = [self._samples[number], ()]
+
+        def remember(inputs: dict[str, Any], carried: Collection[str]) -> dict[str, Any]:
+            last_step[:] = inputs, carried
+            return self._backend.step(inputs, carried)
+
         if self._tokens:
-            steps: list[Tensors] = []
-
-            def remember(given: Tensors, _carried: object) -> Tensors:
-                steps[:] = [given]
-                return self._backend.run(given)
-
-            decode(remember, self._model, inputs["input_ids"], self._tokens)
-            inputs = steps[0]
-        return self._backend.profile(inputs)  # type: ignore[attr-defined]
+            decode(remember, self._model, self._samples[number]["input_ids"], self._tokens)
+        return self._backend.profile(*last_step)  # type: ignore[attr-defined]
 
     def _send(self, number: int) -> Tensors:
         if self._tokens:

@@ -131,7 +131,7 @@ def kernel_table(name: str, causes: Record, shown: int = _SHOWN_KERNELS) -> Tabl
             percent(kernel["seconds"] / total),
             percent(kernel["occupancy"]),
             percent(kernel["share_of_roof"]),
-            kernel["bound"],
+            Badge(kernel["bound"]),
         ]
         for kernel in kernels[:shown]
     ]
@@ -160,4 +160,4 @@ def _interval(percentile: Record) -> str:
 
 
 def _nodes(names: Sequence[str]) -> str:
-    return "".join(names[:1]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    return "".join(names[:1]) + (f" +{len(names) - 1}" if len(names) > 1 else "")

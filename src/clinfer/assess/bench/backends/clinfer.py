@@ -1,5 +1,6 @@
 """Our own engine."""
 
+import dataclasses
 import statistics
 import time
 from collections.abc import Collection, Mapping
@@ -12,6 +13,7 @@ from clinfer.assess.bench.backends.base import Backend, Configuration
 from clinfer.assess.bench.causes import KernelFacts, Profile
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.device.discovery import select_device
+from clinfer.inspection import inspect_session
 from clinfer.wire.tensors import Shape, Tensors
 
 _TRANSFER_TRIALS = 9
@@ -40,28 +42,17 @@ class Runner(Backend):
         outputs = zip(self._outputs, self._session.run_on_device(None, self._upload(inputs)), strict=True)
         return {name: array if name in carried else array.numpy() for name, array in outputs}
 
-    def profile(self, inputs: Tensors) -> Profile:
-        from clinfer.inspection import inspect_session
-
-        kernels = [
-            KernelFacts(
-                kernel.name,
-                list(kernel.nodes),
-                float(kernel.seconds),
-                int(kernel.flops),
-                int(kernel.bytes),
-                int(np.prod(kernel.work_items)),
-                int(np.prod(kernel.work_group or 1)),
-                int(kernel.local_memory),
-            )
-            for kernel in inspect_session(self._session, inputs).kernels
-        ]
-        trials = [self._time_transfers(inputs) for _ in range(_TRANSFER_TRIALS)]
+    def profile(self, inputs: dict[str, Any], carried: Collection[str]) -> Profile:
+        inspection = inspect_session(self._session, inputs)
+        names = [field.name for field in dataclasses.fields(KernelFacts)]
+        kernels = [KernelFacts(**{name: getattr(one, name) for name in names}) for one in inspection.kernels]
+        trials = [self._time_transfers(inputs, carried) for _ in range(_TRANSFER_TRIALS)]
         return Profile(
             self._device,
             kernels,
             transfer_seconds=statistics.median(seconds for seconds, _ in trials),
             transfer_bytes=trials[0][1],
+            host_seconds=sum(crossing.seconds for crossing in inspection.crossings),
             fallback_nodes=list(self._session.stats.fallback_nodes),
         )
 
@@ -71,13 +62,16 @@ class Runner(Backend):
             for name, array in inputs.items()
         }
 
-    def _time_transfers(self, inputs: Tensors) -> tuple[float, int]:
+    def _time_transfers(self, inputs: dict[str, Any], carried: Collection[str]) -> tuple[float, int]:
         started = time.perf_counter()
         on_device = self._upload(inputs)
         self._session.synchronize()
         uploaded = time.perf_counter()
-        outputs = self._session.run_on_device(None, on_device)
+        outputs = self._session.run_on_device(
+            [name for name in self._outputs if name not in carried], on_device
+        )
         self._session.synchronize()
         computed = time.perf_counter()
-        arrays = [*inputs.values(), *(output.numpy() for output in outputs)]
+        arrays = [output.numpy() for output in outputs]
+        arrays += [array for array in inputs.values() if isinstance(array, np.ndarray)]
         return uploaded - started + time.perf_counter() - computed, sum(array.nbytes for array in arrays)
