@@ -69,18 +69,22 @@ def _clinfer(contender: Contender, settings: Settings) -> Runner:
     return Runner(call, facts=facts)
 
 
-def onnxruntime_session(path: Path, threads: int = 0) -> Any:
+def onnxruntime_session(path: Path, threads: int = 0, *, as_written: bool = False) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or len(os.sched_getaffinity(0))  # its default ignores affinity
+    if as_written:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def _onnxruntime(contender: Contender, settings: Settings) -> Runner:
     threads = 2 if contender.engine == "reference" else 0  # references are computed many at a time
-    session = onnxruntime_session(model_path(contender.case, settings.folder), threads)
+    # Its optimiser changes a quantised model's answer: MiniLM's by 7% of the largest output.
+    as_written = contender.engine == "reference" and contender.case.model.endswith("int8")
+    session = onnxruntime_session(model_path(contender.case, settings.folder), threads, as_written=as_written)
     feeds = contender.case.feeds()
     return Runner(lambda: session.run(None, feeds))
 

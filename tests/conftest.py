@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from clinfer.device import cache
 from clinfer.device.discovery import devices, select_device
 from clinfer.device.records import RECORDS
 
@@ -19,6 +20,7 @@ def pytest_configure(config):
         folder = tempfile.mkdtemp(prefix="clinfer-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["CLINFER_CACHE_DIR"] = folder
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_runtest_setup(item):
@@ -76,3 +78,17 @@ def portable_device(request):
 def device(request):
     """Each kernel family in turn."""
     return request.getfixturevalue(f"{request.param}_device")
+
+
+@pytest.fixture
+def uncached_plans(monkeypatch):
+    """A faulty plan must not outlive its test."""
+    read, write = cache.read, cache.write
+    monkeypatch.setattr(cache, "read", lambda kind, *rest: None if kind == "plans" else read(kind, *rest))
+    monkeypatch.setattr(cache, "write", lambda kind, *rest: None if kind == "plans" else write(kind, *rest))
+
+
+@pytest.fixture
+def own_cache(cpu_device, tmp_path, monkeypatch):
+    """For tests that store tuning or self-test results, which would steer other tests' kernels."""
+    monkeypatch.setenv("CLINFER_CACHE_DIR", str(tmp_path / "cache"))

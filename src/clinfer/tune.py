@@ -28,6 +28,7 @@ from clinfer.workbench import groups_of, open_engine, run_engine
 _PATIENCE = 30.0  # seconds for one candidate, on top of a hundred times its default's time
 _PATIENCE_WITH_MODEL = 3600.0
 _SECONDS_OF_MODEL_RUNS = 1.0
+_LARGEST_BATCH = 36
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class _Search:
         self._child = Isolated(lambda: self._show())
         self._ready = False
         self._deadline = math.inf
+        self._pace = 1.0  # seconds for each candidate, so that the last batch fits the budget
         self._jobs: list[Job] = []
         self._seconds: list[float] = []
 
@@ -134,7 +136,8 @@ class _Search:
 
     def _try_a_batch(self) -> bool:
         tried = [*map(self._verdicts, range(len(self._jobs)))]
-        batch = next_candidates(self._jobs, self._seconds, tried, min(max(2 * host.usable_cores(), 12), 36))
+        most = min(max(2 * host.usable_cores(), 12), _LARGEST_BATCH, math.ceil(self._left() / self._pace))
+        batch, started = next_candidates(self._jobs, self._seconds, tried, most), time.monotonic()
         with contextlib.suppress(ClinferError):  # the guilty candidate will meet it again, alone
             self._call(_build, batch, seconds=4 * _PATIENCE)
         for place, (number, choice) in enumerate(batch):
@@ -151,6 +154,7 @@ class _Search:
             self._journal.note(self._jobs[number].key, choice, verdict)
             self._record(number)
             self._show()
+        self._pace = (time.monotonic() - started) / max(len(batch), 1)
         return bool(batch)
 
     def _call(self, function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:

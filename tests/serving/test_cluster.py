@@ -57,12 +57,15 @@ def cluster():
             yield address, environment, replica_pids
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def test_replicas_on_ray_survive_the_loss_of_one_under_load(cluster, models):
     address, environment, replica_pids = cluster
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     arguments = (models["affine"], "--ray", address, "--replicas", 2)
-    with running_server(*arguments, port=port, environment=environment) as server:
+    with running_server(*arguments, port=free_port(), environment=environment) as server:
         x = np.arange(8, dtype=np.float32).reshape(2, 4)
         with tritonclient.http.InferenceServerClient(server.http) as client:
             inputs = [tritonclient.http.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)]
@@ -96,3 +99,22 @@ def test_replicas_on_ray_survive_the_loss_of_one_under_load(cluster, models):
     assert len(failed) <= len(clients) and all(status >= 500 for status in failed)  # those it held
     assert set(statuses[replaced_at:]) == {200}
     assert server.process.returncode == 0
+
+
+def test_replicas_that_cannot_start_say_why(cluster, models):
+    address, environment, _ = cluster
+    command = [
+        sys.executable,
+        "-m",
+        "clinfer",
+        "serve",
+        models["affine"],
+        "--ray",
+        address,
+        "--device=absent",
+    ]
+    done = subprocess.run(
+        [*command, f"--port={free_port()}"], env=environment, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 1
+    assert "No working device matches" in done.stderr.splitlines()[-1]

@@ -1,5 +1,6 @@
 """The same service as replicas on Ray Serve. Each replica chooses among its own node's devices."""
 
+import re
 import signal
 import threading
 from collections.abc import Sequence
@@ -119,13 +120,17 @@ def serve_on_ray(
                 on_ready({"http": f"http://{endpoint(host, port)}", "grpc": None, "models": names})
             stop.wait()
         except RuntimeError as error:
-            raise ClinferError(f"Ray Serve could not start the replicas: {_last_line(error)}") from None
+            raise ClinferError(
+                f"Ray Serve could not start the replicas: {_cause(ray_serve) or error}"
+            ) from None
         finally:
             ray_serve.delete(APPLICATION)
     finally:
         ray.shutdown()
 
 
-def _last_line(error: Exception) -> str:
-    """Ray's message holds the replica's whole traceback, which ends in the cause."""
-    return str(error).strip().rsplit("\n", 1)[-1]
+def _cause(ray_serve: Any) -> str:
+    """A failed deployment's status holds its replica's whole traceback."""
+    application = ray_serve.status().applications.get(APPLICATION)
+    messages = [deployment.message for deployment in application.deployments.values()] if application else []
+    return "".join(re.findall(r"\wError: (.+)", "\n".join(messages))[-1:])

@@ -1,17 +1,22 @@
 // A work-item takes {{ width * vectors }} queries of one head, with a query in each vector lane. Keys and values are then
 // read in place, as scalars, and the softmax needs no sum across lanes. Keys go by in blocks of {{ block }}.
+{% from "cpu/tiles.cl" import declare_sums, each_sum, multiply %}
 {% set V = "float" ~ width %}
 {% set I = range(tile) %}
-{% set J = range(vectors) %}
 {% set features = holes.columns %}
-{% macro multiply(scalars, vector) %}
-{% for j in J %}
-const {{ V }} operand{{ j }} = {{ vector }}[{{ j }}];
+{% macro transpose(source, target) %}
+{% set rounds = width.bit_length() - 1 %}
+{% for i in range(width) %}
+const {{ V }} round0_{{ i }} = {{ source.format(i=i) }};
 {% endfor %}
-{% for i in I %}
-const {{ V }} scalar{{ i }} = {{ scalars | replace("#", i) }};
-{% for j in J %}sum{{ i }}_{{ j }} += scalar{{ i }} * operand{{ j }}{{ ";" if loop.last else ", " }}{% endfor %}
-
+{% for round in range(rounds) %}
+{% for i in range(width) %}
+{% set pair, half = 2 * i % width, "even" if 2 * i < width else "odd" %}
+const {{ V }} round{{ round + 1 }}_{{ i }} = ({{ V }})(round{{ round }}_{{ pair }}.{{ half }}, round{{ round }}_{{ pair + 1 }}.{{ half }});
+{% endfor %}
+{% endfor %}
+{% for i in range(width) %}
+{{ target.format(i=i) }} = round{{ rounds }}_{{ i }};
 {% endfor %}
 {% endmacro %}
 const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
@@ -20,12 +25,19 @@ const int rows = min({{ width * vectors }}, {{ size(holes.rows) }} - first_row);
 {{ V }} queries[{{ holes.depth }}][{{ vectors }}], weights[{{ block }}][{{ vectors }}], mixed[{{ padded_features }}][{{ vectors }}];
 {{ V }} greatest[{{ vectors }}], total[{{ vectors }}], fade[{{ vectors }}];
 
-for (int lane = 0; lane < {{ width * vectors }}; ++lane) {
-    const int row = first_row + min(lane, rows - 1);
-    {{ holes.point("query", "row", "__global const float* query") }}
-    for (int depth = 0; depth < {{ holes.depth }}; ++depth) ((float*)queries[depth])[lane] = query[depth];
-}
+#pragma nounroll
 for (int j = 0; j < {{ vectors }}; ++j) {
+    __global const float* lanes[{{ width }}];
+    #pragma nounroll
+    for (int lane = 0; lane < {{ width }}; ++lane) {
+        const int row = first_row + min(j * {{ width }} + lane, rows - 1);
+        {{ holes.point("query", "row", "lanes[lane]") }}
+        for (int depth = {{ holes.depth // width * width }}; depth < {{ holes.depth }}; ++depth) ((float*)&queries[depth][j])[lane] = lanes[lane][depth];
+    }
+    #pragma nounroll
+    for (int square = 0; square < {{ holes.depth // width }}; ++square) {
+        {{ transpose("vload%d(square, lanes[{i}])" % width, "queries[square * %d + {i}][j]" % width) }}
+    }
     greatest[j] = -MAXFLOAT, total[j] = 0.0f;
     for (int feature = 0; feature < {{ padded_features }}; ++feature) mixed[feature][j] = 0.0f;
 }
@@ -36,16 +48,13 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
         {% for i in I %}
         const int position{{ i }} = first_key + min(done + {{ i }}, keys - 1);
         {{ holes.point("key", "position%d" % i, "__global const float* key%d" % i) }}
-        {{ V }} {% for j in J %}sum{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
-
         {% endfor %}
+        {{ declare_sums(V, "0.0f", tile, vectors) }}
+        #pragma nounroll
         for (size_t depth = 0; depth < {{ holes.depth }}; ++depth) {
-            {{ multiply("key#[depth]", "queries[depth]") }}
+            {{ multiply(V, "key{i}[depth]", "queries[depth][{j}]", tile, vectors) }}
         }
-        {% for i in I %}
-        {% for j in J %}weights[done + {{ i }}][{{ j }}] = sum{{ i }}_{{ j }}{{ ";" if loop.last else ", " }}{% endfor %}
-
-        {% endfor %}
+        {{ each_sum("weights[done + {i}][{j}] = {sum}", tile, vectors) }}
     }
 
     for (int j = 0; j < {{ vectors }}; ++j) {
@@ -67,25 +76,39 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
     for (int feature = 0; feature < {{ features }}; feature += {{ tile }}) {
         {% for i in I %}
         const size_t feature{{ i }} = {{ "feature + %d" % i if features % tile == 0 else "min(feature + %d, %d)" % (i, features - 1) }};
-        {{ V }} {% for j in J %}sum{{ i }}_{{ j }} = mixed[feature + {{ i }}][{{ j }}] * fade[{{ j }}]{{ ";" if loop.last else ", " }}{% endfor %}
-
         {% endfor %}
+        {{ declare_sums(V, "mixed[feature + {i}][{j}] * fade[{j}]", tile, vectors) }}
+        #pragma nounroll
         for (int done = 0; done < keys; ++done) {
             const int position = first_key + done;
             {{ holes.point("value", "position", "__global const float* value") }}
-            {{ multiply("value[feature#]", "weights[done]") }}
+            {{ multiply(V, "value[feature{i}]", "weights[done][{j}]", tile, vectors) }}
         }
-        {% for i in I %}
-        {% for j in J %}mixed[feature + {{ i }}][{{ j }}] = sum{{ i }}_{{ j }}{{ ";" if loop.last else ", " }}{% endfor %}
-
-        {% endfor %}
+        {{ each_sum("mixed[feature + {i}][{j}] = {sum}", tile, vectors) }}
     }
 }
 
-for (int lane = 0; lane < rows; ++lane) {
-    const int row = first_row + lane;
-    const float sum = ((const float*)total)[lane], scale = sum == 0.0f ? {{ holes.empty_row_scale }} : 1.0f / sum;
-    for (int feature = 0; feature < {{ features }}; ++feature) {
-        {{ holes.finish("row", "feature", 1, ["((const float*)mixed[feature])[lane] * scale"]) }}
+#pragma nounroll
+for (int j = 0; j * {{ width }} < rows; ++j) {
+    const int top_row = first_row + j * {{ width }}, lanes = min({{ width }}, rows - j * {{ width }});
+    const {{ V }} scale = total[j] == 0.0f ? ({{ V }})({{ holes.empty_row_scale }}) : 1.0f / total[j];
+    {% if features >= width %}
+    #pragma nounroll
+    for (int square = 0; square < {{ features // width }}; ++square) {
+        {{ V }} results[{{ width }}];
+        {{ transpose("mixed[square * %d + {i}][j] * scale" % width, "results[{i}]") }}
+        #pragma nounroll
+        for (int row = top_row; row < top_row + lanes; ++row) {
+            {{ holes.finish("row", "square", width, ["results[row - top_row]"]) }}
+        }
     }
+    {% endif %}
+    {% if features % width %}
+    for (int feature = {{ features // width * width }}; feature < {{ features }}; ++feature) {
+        const {{ V }} results = mixed[feature][j] * scale;
+        for (int row = top_row; row < top_row + lanes; ++row) {
+            {{ holes.finish("row", "feature", 1, ["((const float*)&results)[row - top_row]"]) }}
+        }
+    }
+    {% endif %}
 }

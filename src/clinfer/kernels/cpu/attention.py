@@ -34,7 +34,7 @@ class QueryLanes(Choice):
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     """`work` is the number of queries."""
-    tiles = {1: 8, 2: 8, 4: 4} if capabilities.vector_registers >= 32 else {1: 8, 2: 4}
+    tiles = {1: 8, 2: 8, 3: 8, 4: 4} if capabilities.vector_registers >= 32 else {1: 8, 2: 4}
     return {
         QueryLanes(vectors, tile): sizes.round_up(work, vectors * capabilities.vector_width)
         * (1 + 0.5 / vectors**2)

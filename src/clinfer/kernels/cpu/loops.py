@@ -1,4 +1,4 @@
-"""Elementwise work and reductions on a CPU. A work-item takes some thousands of elements, a vector at a time."""
+"""Elementwise work and reductions on a CPU. A work-item takes thousands of elements, in vectors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes
 from clinfer.ir.indexing import stride_along
-from clinfer.ir.sizes import Atom, Size, axes_of
+from clinfer.ir.sizes import Atom, axes_of
 from clinfer.ir.values import Value
 from clinfer.kernels.choice import Choice, Costs, ranked
 from clinfer.kernels.cpu.sweeps import SHARE, Places, margins_in, sweep, tasks_in_shares, width_for

@@ -30,13 +30,8 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
         }
         {% endfor %}
         {{ declare_sums(V, "0.0f", tile_rows, vectors) }}
-        {% if blocks != 1 %}
-        if (block) {
-            {{ each_sum("{sum} = sums[kept][{i}][{j}]", tile_rows, vectors) }}
-        }
-        {% endif %}
         __global const {{ stored }}* weights = panel_start + ({{ index }})first_chunk * {{ size(chunk * width * vectors) }};
-        {% if fetches_ahead %}
+        {% if fetches_weights %}
         // The first tiles fetch the next block's weights between them, one cache line a step.
         __global const char* ahead = (__global const char*)(weights + (end_chunk - first_chunk) * {{ size(chunk * width * vectors) }})
             + min(tile, {{ lines - 1 }}) * (end_chunk - first_chunk) * {{ size(chunk * 64) }};
@@ -51,14 +46,27 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
             __global const float* left{{ i }} = {{ holes.left }} + (offset{{ i }} + shift);
             {% endif %}
             {% endfor %}
+            {% if row_step %}
+            // The weights are few and stay in the cache, so it is the rows of a later tile that are fetched.
+            __global const char* ahead = (__global const char*)(left0 + {{ 2 * tile_rows * row_step }});
+            {% endif %}
+            {% if tile_rows * vectors >= 16 %}
+            #pragma nounroll
+            {% endif %}
             for (size_t step = 0; step < {{ size(chunk) }}; ++step, weights += {{ width * vectors }}) {
-                {% if fetches_ahead %}
+                {% if fetches_weights or row_step %}
                 __builtin_prefetch(ahead, 0, 2);
-                ahead += 64;
+                ahead += {{ [4 * tile_rows * row_step // chunk, 64] | min if row_step else 64 }};
                 {% endif %}
                 {{ multiply(V, "left{i}[step * %s]" % size(stride), "vload%s%d({j}, weights)" % ("_half" * (stored == "half"), width), tile_rows, vectors) }}
             }
         }
+        {% if blocks != 1 %}
+        // Each block is summed apart, which keeps a long sum's rounding errors small.
+        if (block) {
+            {{ each_sum("{sum} += sums[kept][{i}][{j}]", tile_rows, vectors) }}
+        }
+        {% endif %}
         {{ each_sum("sums[kept][{i}][{j}] = {sum}", tile_rows, vectors) }}
         if (block < {{ size(blocks - 1) }}) continue;
 

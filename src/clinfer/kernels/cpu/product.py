@@ -19,7 +19,6 @@ from clinfer.schedule.target import Matrix
 
 _LONGEST_CHUNK = 512
 _MOST_STRIP_TILES = 36
-_FEW_WEIGHTS = 16 << 10  # bytes that the first tile brings in for all the others
 
 
 def panel_shape(columns: Size, capabilities: Capabilities) -> tuple[int, int]:
@@ -70,7 +69,7 @@ def step_cost(tile_rows: int, vectors: int) -> float:
 
 
 def _with_longest_run(product: Product) -> Product:
-    """Taps that follow each other in memory, as in an image that has its padding stored, join the channels."""
+    """Taps that follow each other in memory, as in an image whose padding is stored, join the channels."""
     last = product.inner[-2:]
     if len(last) < 2 or any(not axes_of(margin).isdisjoint(last) for margin in product.left.mask):
         return product
@@ -94,7 +93,6 @@ class RegisterTiles(Choice):
     variant = "cpu-product"
     tile_rows: int
     strip_tiles: int  # tiles that one work-item takes, at most
-    block_depth: int = 512
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         assert isinstance(group.core, Product)
@@ -103,12 +101,16 @@ class RegisterTiles(Choice):
         names = panel_names(holes, writer.capabilities)
         chunk = _chunk_of(holes.channels)
         chunks = count(product.inner[:-1]) * (holes.channels // chunk)
-        block_chunks = max(1, self.block_depth // sizes.estimate(chunk))
+        block_chunks = max(1, _LONGEST_CHUNK // sizes.estimate(chunk))
         stride = stride_along(product.left.index[0], product.inner[-1])
         tiles = sizes.ceil_div(holes.rows, self.tile_rows)
         strips, panels = sizes.ceil_div(tiles, self.strip_tiles), names["panels"]
         stored = product.packed.source.dtype
         weight_bytes = sizes.estimate(holes.depth * holes.columns) * stored.itemsize
+        row_step = stride_along(product.left.index[0], product.rows[-1]) if product.rows else None
+        streams = weight_bytes <= writer.capabilities.cache_bytes // 6 and isinstance(chunk, int) and stride == 1
+        if not (streams and writer.capabilities.has_prefetch and isinstance(row_step, int)):
+            row_step = 0
         body = writer.render(
             "cpu/product.cl",
             **names,
@@ -123,8 +125,9 @@ class RegisterTiles(Choice):
             block_chunks=block_chunks,
             blocks=sizes.maximum(sizes.ceil_div(chunks, block_chunks), 1),
             stride=stride,
+            row_step=row_step,
             stored=writer.stored_type(stored),
-            fetches_ahead=writer.capabilities.has_prefetch and weight_bytes > _FEW_WEIGHTS,
+            fetches_weights=writer.capabilities.has_prefetch and not row_step,
             zeros=writer.buffer(zeros(int(chunk * stride))) if holes.bounds else "",  # type: ignore[operator]
         )
         return writer.finish("product", body, holes.batches * strips * panels, 1)

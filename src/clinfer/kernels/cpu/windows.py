@@ -4,6 +4,7 @@ A work-item walks along rows of the image. Clear of the side padding it takes a 
 windows, which share their loads and test no column. At the edges it takes one window at a time.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes, values
 from clinfer.ir.dtypes import BOOL
 from clinfer.ir.indexing import stride_along
-from clinfer.ir.rewriting import Rewriter, substitute
+from clinfer.ir.rewriting import Rewriter, loads_in, substitute
 from clinfer.ir.sizes import Atom, Size, axes_of
 from clinfer.ir.values import Value
 from clinfer.kernels.choice import Choice, Costs, ranked
@@ -23,6 +24,7 @@ from clinfer.schedule.groups import Group, count
 from clinfer.schedule.operands import places_of
 
 _WIDEST_WINDOW = 15
+_AHEAD = 768  # elements
 _SHORTEST_WALK = 64  # windows, where one row is all that several work-items have to share
 
 
@@ -55,7 +57,7 @@ class Windows(Choice):
                     def visit(along: Size) -> None:
                         places = rows.places(task // walks, along)
                         points = [places | {column: first + step} for step in range(number)]
-                        _slide(out, group, reduction, term, points)
+                        _slide(out, group, reduction, term, points, {column, *span.run})
 
                     sweep(out, span.length, None, visit)
                     out.line(f"x += {number};")
@@ -67,7 +69,7 @@ class Windows(Choice):
                 ]
                 clear = out.condition(values.tidy_mask([*corners, end - self.block - first]))
                 with out.block(f"if ({clear or 1})"):
-                    windows(self.block, _without(body, sides))
+                    windows(self.block, _assuming(body, sides, True))
                 with out.block("else"):
                     windows(1, body)
         return writer.finish("window", out.text(), items, 1)
@@ -90,25 +92,44 @@ def _tightest(margin: Size, column: Atom, block: int, tap: Atom) -> tuple[int, S
     return (block - 1) * falls[0], (tap.extent - 1) * falls[1]
 
 
-def _without(body: Value, margins: Sequence[Size]) -> Value:
-    def drop(value: Value) -> Value:
+def _assuming(body: Value, margins: Sequence[Size], hold: bool) -> Value:
+    def settle(value: Value) -> Value:
         if value.op == "load":
-            mask = [margin for margin in value.mask if margin not in margins]
+            mask = [margin if margin not in margins else 0 if hold else -1 for margin in value.mask]
             return values.load(value.source, value.index, mask, value.dtype)
-        return values.const(True, BOOL) if value.op == "holds" and value.args[0] in margins else value
+        return values.const(hold, BOOL) if value.op == "holds" and value.args[0] in margins else value
 
-    return Rewriter(replace=drop)(body)
+    return Rewriter(replace=settle)(body)
 
 
-def _slide(out: Emitter, group: Group, reduction: Value, term: Value, points: list[Places]) -> None:
+def _adds_nothing(reduction: Value, term: Value) -> bool:
+    factors = term.args if term.op == "mul" and reduction.op == "sum" else (term,)
+    return any(factor is values.neutral_element(reduction.op, reduction.dtype) for factor in factors)
+
+
+def _slide(
+    out: Emitter, group: Group, reduction: Value, term: Value, points: list[Places], along: set[Atom]
+) -> None:
+    """A line of the windows that lies in the padding is skipped whole. `along` are the axes within a line."""
     *lines, last = reduction.args[1]
+    edges = [
+        margin
+        for margin in margins_in(term)
+        if axes_of(margin).isdisjoint({*along, last})
+        and _adds_nothing(reduction, _assuming(term, [margin], False))
+    ]
+    term = _assuming(term, edges, True)
     in_vectors = any(axes_of(place) & axes_of(out.lane) for place in points[0].values())
     totals = [out.accumulator(reduction, vector=in_vectors) for _ in points]
     with out.loop("line", count(lines)) as line:
+        taps = places_of(line, lines)
+        if inside := out.condition(values.tidy_mask(substitute(tuple(edges), points[0] | taps))):
+            out.line(f"if (!({inside})) continue;")
+        if out.writer.capabilities.has_prefetch and len(points) > 1:
+            _fetch_ahead(out, term, [places | taps | {last: 0} for places in points])
         for tap in range(last.extent):
-            taps = places_of(line, lines) | {last: tap}
             for total, places in zip(totals, points, strict=True):
-                out.accumulate(reduction.op, total, out.placed(term, places | taps))
+                out.accumulate(reduction.op, total, out.placed(term, places | taps | {last: tap}))
     out.store(
         [
             store
@@ -116,6 +137,15 @@ def _slide(out: Emitter, group: Group, reduction: Value, term: Value, points: li
             for store in out.placed_stores(group.stores, places, {reduction: total})
         ]
     )
+
+
+def _fetch_ahead(out: Emitter, term: Value, points: list[Places]) -> None:
+    """The hardware's own prefetcher loses track of a walk that hops between pixels and lines."""
+    first_lane = dict.fromkeys(axes_of(out.lane), 0)
+    for load, places in itertools.product(loads_in(term), points):
+        if load.source.role != "constant" and not getattr(load.index[0], "reads_data", False):
+            address = out.index(substitute(substitute(load.index[0], places), first_lane))
+            out.line(f"__builtin_prefetch({out.writer.buffer(load.source)} + ({address}) + {_AHEAD}, 0, 2);")
 
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:

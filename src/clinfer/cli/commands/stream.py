@@ -1,0 +1,249 @@
+"""`clinfer stream`"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
+
+from clinfer.cli import options
+from clinfer.cli.printing import print_json, printable
+from clinfer.errors import ClinferError
+
+if TYPE_CHECKING:
+    from clinfer.vision import Pipeline
+    from clinfer.vision.statistics import Report
+
+_STATUS_SECONDS = 1.0
+_LOG_SECONDS = 30.0  # where standard error is no terminal
+
+
+def command(
+    model: options.Model,
+    sources: Annotated[
+        list[str],
+        typer.Argument(help="Videos, images, folders, ROS bags, /dev/videoN, rtsp://…, or - for raw frames."),
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the JSON lines here, not to standard output.")
+    ] = None,
+    annotate: Annotated[
+        Path | None, typer.Option(help="Also write a video with the decisions drawn in.")
+    ] = None,
+    task: Annotated[str | None, typer.Option(help="classify, detect, segment or raw.")] = None,
+    layout: Annotated[
+        str | None, typer.Option(help="yolov5, yolov8, nms-free, detr, detr-sigmoid or rt-detr.")
+    ] = None,
+    labels: Annotated[Path | None, typer.Option(help="Class names: one a line, or JSON.")] = None,
+    threshold: Annotated[float | None, typer.Option(help="The score to pass.")] = None,
+    iou: Annotated[float | None, typer.Option(help="The overlap past which the weaker box goes.")] = None,
+    classes: Annotated[
+        str | None, typer.Option(help="Keep only these: labels or numbers, with commas.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(help="How many classes to give. [default: 5]")] = None,
+    max_detections: Annotated[int | None, typer.Option(help="The most boxes a frame. [default: 300]")] = None,
+    config: Annotated[
+        str | None, typer.Option(help="A preprocessor_config.json, or hf://owner/repo.")
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="The input's size, if the model leaves it open.")
+    ] = None,
+    fit: Annotated[str | None, typer.Option(help="stretch, crop, letterbox or aspect.")] = None,
+    filter: Annotated[str | None, typer.Option(help="nearest, bilinear, bicubic or area.")] = None,
+    antialias: Annotated[bool | None, typer.Option(help="Resize as Pillow does, or as OpenCV does.")] = None,
+    order: Annotated[str | None, typer.Option(help="The model's channels: rgb or bgr.")] = None,
+    scale: Annotated[float | None, typer.Option(help="What grey levels are multiplied by.")] = None,
+    mean: Annotated[
+        str | None, typer.Option(help="What is then subtracted: one number, or three with commas.")
+    ] = None,
+    std: Annotated[str | None, typer.Option(help="What they are then divided by.")] = None,
+    fps: Annotated[
+        float | None, typer.Option(help="The most frames a second to take from each source.")
+    ] = None,
+    max_frames: Annotated[int | None, typer.Option(min=1, help="Stop after this many.")] = None,
+    frame_size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="Of raw frames, or to ask a camera for.")
+    ] = None,
+    format: Annotated[
+        str | None, typer.Option(help="Of raw frames or a camera: rgb, nv12, yuyv, mjpeg…")
+    ] = None,
+    topic: Annotated[str | None, typer.Option(help="The topic to read from a bag.")] = None,
+    live: Annotated[
+        bool | None, typer.Option(help="Drop frames rather than lag. [default: cameras and streams]")
+    ] = None,
+    hardware_decoding: Annotated[bool, typer.Option(help="Where there is any.")] = True,
+    device: options.Device = "auto",
+    frugal: Annotated[
+        str | None, typer.Option(help="A second device, used while it keeps to --budget-ms.")
+    ] = None,
+    budget_ms: Annotated[
+        float | None, typer.Option(help="The time a frame may take on the frugal device.")
+    ] = None,
+    precision: options.Precision = "fp32",
+    fallback: options.Fallback = "warn",
+    as_json: options.Json = False,
+) -> None:
+    """Run a vision model over videos, cameras and images, and write a line of JSON for each frame."""
+    from clinfer import InferenceSession, vision
+    from clinfer.vision.annotate import VideoWriter
+
+    if (frugal is None) != (budget_ms is None):
+        raise ClinferError("--frugal and --budget-ms go together.")
+    if sources.count("-") > 1:
+        raise ClinferError("Standard input can be only one of the sources.")
+    if (
+        output
+        and output.exists()
+        and any(os.path.exists(name) and output.samefile(name) for name in (model, *sources))
+    ):
+        raise ClinferError(f"'{output}' is an input, and --output would overwrite it.")
+    choices: dict[str, Any] = {
+        "task": task,
+        "layout": layout,
+        "labels": labels,
+        "threshold": threshold,
+        "iou": iou,
+        "classes": None if classes is None else [name.strip() for name in classes.split(",")],
+        "top_k": top_k,
+        "max_detections": max_detections,
+        "config": config,
+        "size": _size("--size", size),
+        "fit": fit,
+        "filter": filter,
+        "antialias": antialias,
+        "order": order,
+        "scale": scale,
+        "mean": _numbers("--mean", mean),
+        "std": _numbers("--std", std),
+    }
+    raw_size = _size("--frame-size", frame_size)
+    opened = [
+        vision.open_source(
+            name, size=raw_size, format=format, topic=topic, hardware=hardware_decoding, live=live
+        )
+        for name in sources
+    ]
+    opening: dict[str, Any] = {"precision": precision, "fallback": fallback, "wait": "sleep"}
+    session = (
+        InferenceSession(model, device=device, **opening)
+        if budget_ms is None
+        else vision.AdaptiveSession(
+            model, budget_ms=budget_ms, frugal=frugal, fast=device, on_switch=_say, **opening
+        )
+    )
+    pipeline = vision.Pipeline(
+        session,
+        *opened,
+        fps=fps,
+        on_problem=lambda source, index, problem: _say(f"{source}, at frame {index}: {problem.message}"),
+        **choices,
+    )
+    for subject, choice in pipeline.chosen.items():
+        _say(f"{subject + ':':16}{choice}")
+
+    with contextlib.ExitStack() as stack:
+        video = annotate and stack.enter_context(
+            contextlib.closing(VideoWriter(annotate, pipeline.sources, fps))
+        )
+        lines = (
+            stack.enter_context(output.open("w", encoding="utf-8"))
+            if output
+            else None
+            if as_json
+            else sys.stdout
+        )
+        stack.enter_context(_stopping_on_signals(pipeline))
+        kept = _run(pipeline, lines, video, max_frames)
+    report = pipeline.report()
+    if as_json:
+        summary = {"version": 1, "chosen": pipeline.chosen, **dataclasses.asdict(report)}
+        print_json(summary if output else summary | {"results": kept})
+    else:
+        _say(_summary(report))
+    if report.corrupt and not report.frames:
+        raise ClinferError("No frame could be read.")
+
+
+def _run(
+    pipeline: "Pipeline", lines: TextIO | None, video: Any, max_frames: int | None
+) -> list[dict[str, Any]]:
+    """Gives the results that had nowhere else to go."""
+    kept = []
+    in_place = sys.stderr.isatty() and not (lines and lines.isatty())
+    pause = _STATUS_SECONDS if in_place else _LOG_SECONDS
+    next_status = time.monotonic() + pause
+    for count, result in enumerate(pipeline, 1):
+        if lines:
+            print(json.dumps(result.to_json()), file=lines, flush=True)
+        else:
+            kept.append(result.to_json())
+        if video:
+            video.write(result)
+        if count == max_frames:
+            pipeline.stop()
+        if time.monotonic() > next_status:
+            _say(_status(pipeline.report()), end="\r" if in_place else "\n")
+            next_status = time.monotonic() + pause
+    return kept
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(pipeline: "Pipeline") -> Iterator[None]:
+    """The first Ctrl-C or SIGTERM ends the run in good order, so that the video is playable."""
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def stop(*_: object) -> None:
+        restore()
+        pipeline.stop()
+
+    usual = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        restore()
+
+
+def _say(text: object, end: str = "\n") -> None:
+    clear_line = "\033[K" if sys.stderr.isatty() else ""
+    print(clear_line + printable(text), end=end, file=sys.stderr, flush=True)
+
+
+def _status(report: "Report") -> str:
+    latency = "".join(
+        f", {rank} {report.latency_ms[rank]:.1f} ms" for rank in ("p95", "p99") if report.frames
+    )
+    return f"{report.frames} frames, {report.fps:.1f} fps{latency}, {report.dropped} dropped, CPU {report.cpu_cores:.0%}"
+
+
+def _summary(report: "Report") -> str:
+    stages = ", ".join(f"{stage} {taken:.2f}" for stage, taken in report.stage_ms.items())
+    events = f"{report.corrupt} corrupt, {report.thinned} left out by --fps, {report.disconnected} times disconnected"
+    return "\n".join(
+        [_status(report), events, f"stages in ms: {stages or 'none ran'}", *map(str, report.power)]
+    )
+
+
+def _size(flag: str, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d{1,9})(?:[x×X](\d{1,9}))?", text.strip())):
+        raise ClinferError(f"{flag} '{text}' is not of the form WIDTHxHEIGHT, such as 1920x1080.")
+    return int(found[2] or found[1]), int(found[1])
+
+
+def _numbers(flag: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ClinferError(f"{flag} '{text}' is not a number, or three with commas between.") from None

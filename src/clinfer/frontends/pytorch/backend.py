@@ -1,0 +1,114 @@
+"""The back end behind `torch.compile(model, backend="clinfer")`."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from clinfer.errors import ClinferWarning, UnsupportedError
+from clinfer.frontends.pytorch.export import export
+from clinfer.frontends.pytorch.session import ExportedSession, check_options
+
+_MOST_VARIANTS = 64  # layers of one class can share a graph, each with weights of its own
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+) -> "CompiledGraph":
+    """`options` are those of `InferenceSession`."""
+    check_options(options or {})
+    return CompiledGraph(graph, example_inputs, options or {})
+
+
+@dataclass
+class _Variant:
+    """The graph with one set of weights compiled in."""
+
+    weights: list[weakref.ref[torch.Tensor]]
+    stamps: list[tuple[int, int]]
+    sessions: list[ExportedSession] = field(default_factory=list)
+
+
+class CompiledGraph:
+    """PyTorch passes weights, sizes and inputs alike as arguments.
+
+    Weights are compiled in, and again if they change. Sizes are read from the inputs that have them. The export
+    waits for the first call, which has real tensors and runs outside PyTorch's own tracing.
+    """
+
+    def __init__(self, graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
+        self._graph, self._options = graph, options
+        places = [node for node in graph.graph.nodes if node.op == "placeholder"]
+        traced = [node.meta.get("example_value", example) for node, example in zip(places, examples, strict=True)]
+        tensors = [at for at, example in enumerate(examples) if isinstance(example, torch.Tensor)]
+        self._weights = [at for at in tensors if _is_weight(places[at], examples[at])]
+        self._inputs = {at: places[at].name for at in tensors if at not in self._weights}
+        self._open_axes = {
+            at: [axis for axis, size in enumerate(traced[at].shape) if isinstance(size, torch.SymInt)]
+            for at in self._inputs
+        }
+        homes = {str(traced[at].shape[axis]): (at, axis) for at, axes in self._open_axes.items() for axis in axes}
+        others = [at for at in range(len(examples)) if at not in tensors]
+        self._sizes = {at: homes[str(traced[at])] for at in others if str(traced[at]) in homes}
+        self._numbers = [at for at in others if at not in self._sizes]
+        self._variants: dict[tuple[Any, ...], _Variant] = {}
+        self._lock = threading.Lock()
+        self._is_refused = False
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not self._is_refused:
+            tensors = [arguments[at] for at in self._inputs]
+            try:
+                with self._lock:
+                    session = self._session(arguments, tensors)
+                return session.run_tensors(tensors)
+            except UnsupportedError as error:
+                fallback = self._options.get("fallback", "warn")
+                if fallback == "error":
+                    raise
+                if fallback == "warn":
+                    warnings.warn(f"A part of the model stays in PyTorch. {error}", ClinferWarning, stacklevel=2)
+                self._is_refused = True
+        return self._graph(*arguments)
+
+    def _session(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor]) -> ExportedSession:
+        weights = [arguments[at] for at in self._weights]
+        stamps = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+        key = (*map(id, weights), *(arguments[at] for at in self._numbers))
+        variant = self._variants.pop(key, None)
+        # An id can come back once its tensor is gone.
+        if variant is None or variant.stamps != stamps or any(alive() is None for alive in variant.weights):
+            variant = _Variant([weakref.ref(weight) for weight in weights], stamps)
+        self._variants[key] = variant  # the most recently used comes last
+        if len(self._variants) > _MOST_VARIANTS:
+            del self._variants[next(iter(self._variants))]
+        session = next((known for known in variant.sessions if known.accepts(tensors)), None)
+        if session is None:
+            session = self._export(arguments)
+            variant.sessions.append(session)
+        return session
+
+    def _export(self, arguments: Sequence[Any]) -> ExportedSession:
+        owner = torch.nn.Module()
+        owner.graph = self._graph
+        for at in self._weights:
+            owner.register_buffer(f"weight{at}", arguments[at].detach())
+
+        def call(holder: Any, *tensors: torch.Tensor) -> Any:
+            given = dict(enumerate(arguments)) | dict(zip(self._inputs, tensors, strict=True))
+            given |= {at: getattr(holder, f"weight{at}") for at in self._weights}
+            given |= {at: given[home].shape[axis] for at, (home, axis) in self._sizes.items()}
+            return holder.graph(*given.values())
+
+        inputs = {name: arguments[at] for at, name in self._inputs.items()}
+        return ExportedSession(export(owner, call, inputs, list(self._open_axes.values())), **self._options)
+
+
+def _is_weight(place: torch.fx.Node, example: torch.Tensor) -> bool:
+    """A module's parameter or buffer, which PyTorch marks as staying at one address."""
+    marks = place.meta.get("tensor_dict", {})
+    return isinstance(example, torch.nn.Parameter) or "_dynamo_static_input_type" in marks

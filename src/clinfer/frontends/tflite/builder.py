@@ -1,0 +1,129 @@
+"""Collects ONNX nodes, and remembers what each TensorFlow Lite tensor has become.
+
+Images are NHWC there and NCHW in ONNX's convolutions. A value stays channels-first for as long as operators
+can take it so, which leaves transposes only at the ends of most networks.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from clinfer.errors import UnsupportedError
+from clinfer.frontends.tflite.reader import Operator, Tensor
+
+TO_CHANNELS_FIRST = (0, 3, 1, 2)
+TO_CHANNELS_LAST = (0, 2, 3, 1)
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    channels_first: bool = False
+
+
+Rule = Callable[..., Value | Sequence[Value]]
+RULES: dict[str, Rule] = {}
+
+
+def converts(*names: str) -> Callable[[Rule], Rule]:
+    """Registers `rule(graph, operator, *inputs)`, which gives real numbers, before any fused activation."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+class Builder:
+    def __init__(self, reserved: set[str]) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
+        self.label = "input"  # of the operator being converted, so that messages can name it
+        self._reserved, self._numbers = reserved, itertools.count()
+        self._forms: dict[Tensor, dict[bool, str]] = {}
+        self._constants: dict[Tensor, np.ndarray] = {}
+
+    def node(self, kind: str, *inputs: str | np.ndarray, output: str = "", **attributes: Any) -> str:
+        names = [each if isinstance(each, str) else self._initializer(each) for each in inputs]
+        name = self._fresh(kind)
+        self.nodes.append(helper.make_node(kind, names, [output or name], name, **attributes))
+        return output or name
+
+    def bind(self, tensor: Tensor, value: Value | np.ndarray) -> None:
+        if isinstance(value, Value):
+            self._forms[tensor] = {value.channels_first: value.name}
+        else:
+            self._constants[tensor] = value
+
+    def known(self, tensor: Tensor) -> np.ndarray | None:
+        return self._constants.get(tensor, tensor.constant)
+
+    def constant(self, tensor: Tensor) -> np.ndarray:
+        values = self.known(tensor)
+        if values is None:
+            raise UnsupportedError(f"{self.label} needs '{tensor.name}' to be a constant")
+        return values
+
+    def prefers_channels_first(self, *tensors: Tensor) -> bool:
+        return any(next(iter(self._forms.get(tensor, [False]))) for tensor in tensors)
+
+    def read(self, tensor: Tensor, channels_first: bool = False) -> str:
+        """Channels-first, a tensor of lower rank is padded to four axes, as broadcasting would."""
+        forms = self._forms.setdefault(tensor, {})
+        if channels_first not in forms:
+            padded = ints(*range(4 - tensor.rank))
+            if (values := self.known(tensor)) is not None:
+                if channels_first and values.ndim:
+                    values = np.expand_dims(values, tuple(padded)).transpose(TO_CHANNELS_FIRST)
+                forms[channels_first] = self._initializer(values)
+            elif not forms:
+                raise ValueError(f"nothing computes the tensor '{tensor.name}'")
+            elif channels_first:
+                whole = self.node("Unsqueeze", forms[False], padded) if len(padded) else forms[False]
+                forms[True] = self.node("Transpose", whole, perm=TO_CHANNELS_FIRST)
+            else:
+                forms[False] = self.node("Transpose", forms[True], perm=TO_CHANNELS_LAST)
+        return forms[channels_first]
+
+    def as_it_is(self, tensor: Tensor) -> Value:
+        channels_first = self.prefers_channels_first(tensor)
+        return Value(self.read(tensor, channels_first), channels_first)
+
+    def permuted(self, tensor: Tensor, order: Sequence[int]) -> str | np.ndarray:
+        values = self.known(tensor)
+        return self.node("Transpose", self.read(tensor), perm=order) if values is None else values.transpose(order)
+
+    def indices(self, tensor: Tensor) -> str | np.ndarray:
+        """Sizes and axes, which are int32 there and int64 here."""
+        values = self.known(tensor)
+        if values is None:
+            return self.node("Cast", self.read(tensor), to=onnx.TensorProto.INT64)
+        return values.astype(np.int64).ravel()
+
+    def _initializer(self, values: np.ndarray) -> str:
+        self.initializers.append(numpy_helper.from_array(values, self._fresh("constant")))
+        return self.initializers[-1].name
+
+    def _fresh(self, kind: str) -> str:
+        names = (f"{self.label}/{kind}_{number}" for number in self._numbers)
+        return next(name for name in names if name not in self._reserved)
+
+
+def ints(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def like(operator: Operator, value: float) -> np.ndarray:
+    """A number of the type that the operator computes in."""
+    result = operator.outputs[0]
+    return np.array(value, result.dtype if result.scale is None else np.float32)
+
+
+def axis_in(axis: int, channels_first: bool) -> int:
+    return TO_CHANNELS_LAST[axis] if channels_first else int(axis)

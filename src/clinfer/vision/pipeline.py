@@ -1,0 +1,264 @@
+"""Sources to decisions, with decoding, upload and compute all under way at once."""
+
+import dataclasses
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from clinfer.errors import ClinferError
+from clinfer.session import InferenceSession
+from clinfer.vision.adaptive import AdaptiveSession
+from clinfer.vision.checks import check_number
+from clinfer.vision.frame import Frame
+from clinfer.vision.intake import Intake, Job, Trouble
+from clinfer.vision.launcher import link_of
+from clinfer.vision.ports import find_image_port
+from clinfer.vision.postprocess import Postprocess
+from clinfer.vision.power import PowerMeter
+from clinfer.vision.preprocess import Preprocess, Staged
+from clinfer.vision.results import Result
+from clinfer.vision.sources.base import Item, Problem, Source, from_iterable
+from clinfer.vision.sources.opening import open_source
+from clinfer.vision.statistics import Report, Tally
+from clinfer.vision.task import Choices, Task, choose_task
+
+_log = logging.getLogger("clinfer.vision")
+_PATIENCE = 0.1  # seconds between looks at whether to stop
+_QUICK = 0.008  # seconds; behind a slower frame than this, a live one would only grow stale on the device
+_SAMPLE_SECONDS, _SAMPLE_FRAMES = 1.0, 16  # the least between two frames whose stages are timed
+
+
+@dataclass(frozen=True)
+class _Running:
+    job: Job
+    feeds: Mapping[str, Any]
+    started: float
+    finish: Callable[[], Any]
+
+
+class Pipeline:
+    """Iterate over it for each Result, or call `run`. It runs once."""
+
+    def __init__(
+        self,
+        session: InferenceSession | AdaptiveSession,
+        *sources: Any,
+        prepare: Preprocess | None = None,
+        postprocess: Postprocess[Any] | None = None,
+        on_result: Callable[[Result], object] | None = None,
+        on_problem: Callable[[str, int, Problem], object] | None = None,
+        fps: float | None = None,
+        **choices: Any,
+    ) -> None:
+        """
+        sources: addresses as `open_source` takes them, Sources, or iterables of Frames, arrays or feed dicts.
+        prepare, postprocess: by default worked out from the model. `chosen` tells how.
+        on_result: called with each Result, on the thread that runs the pipeline.
+        on_problem: called with a source's name, a frame's index and the Problem. By default it is logged.
+        fps: the most frames a second to take from each source.
+        choices: task, layout, labels, config, threshold, iou, max_detections, top_k, classes, or Preprocess's options.
+        """
+        known = [field.name for field in dataclasses.fields(Choices)]
+        if unknown := choices.keys() - set(known):
+            raise ClinferError(f"Pipeline has no option {min(unknown)!r}. It can choose: {', '.join(known)}.")
+        if fps is not None:
+            check_number("fps", fps, 1e-3)
+        self._adaptive = session if isinstance(session, AdaptiveSession) else None
+        sessions = [session.frugal, session.fast] if isinstance(session, AdaptiveSession) else [session]
+        for each in sessions:
+            link_of(each)
+            if any(
+                part is not None and part._link.context is not each._link.context
+                for part in (prepare, postprocess)
+            ):
+                raise ClinferError(
+                    "prepare and postprocess serve one device. Give their options to Pipeline instead."
+                )
+        self.sources = _as_sources(sources)
+        self._tasks = {each: choose_task(each, Choices(**choices), prepare, postprocess) for each in sessions}
+        self._first = self._tasks[sessions[0]]
+        self.prepare, self.postprocess = self._first.prepare, self._first.postprocess
+        self.chosen = self._first.chosen | {"device": ", or ".join(each.device.name for each in sessions)}
+        self._on_result, self._on_problem, self._fps = on_result, on_problem or _log_problem, fps
+        self._meter = None if self._adaptive else PowerMeter(sessions[0].device)
+        self._stop, self._tally, self._has_run = threading.Event(), Tally(), False
+        self._last_done = self._last_seconds = self._next_sample = 0.0
+        self._frames_to_sample = 1
+        for task in self._tasks.values():
+            _warm_up(task)
+
+    def run(self) -> Report:
+        """Until the sources end or `stop` is called."""
+        for _ in self:
+            pass
+        return self.report()
+
+    def stop(self) -> None:
+        """From any thread, a callback or a signal handler. No further Result is given."""
+        self._stop.set()
+
+    def report(self) -> Report:
+        """The figures so far."""
+        if self._adaptive:
+            return self._tally.report(self._adaptive.power())
+        return self._tally.report((self._meter.report(),) if self._meter else ())
+
+    def __iter__(self) -> Iterator[Result]:
+        if self._has_run:
+            raise ClinferError("This Pipeline has run. Make another.")
+        if self._meter:
+            self._meter.resume()
+        self._has_run, self._tally = True, Tally()
+        intake = Intake(self.sources, self._stage, self._fps, self._tally, self._stop)
+        running: deque[_Running] = deque()
+        try:
+            while not self._stop.is_set() and (running or not intake.is_exhausted):
+                taken = intake.take(0 if running else _PATIENCE) if self._has_room(running) else None
+                if isinstance(taken, Trouble):
+                    self._on_problem(taken.source.name, taken.index, taken.problem)
+                elif taken is not None:
+                    running.append(self._submit(taken, is_alone=not running))
+                elif running:
+                    result = self._collect(running[0])
+                    running.popleft()
+                    if self._on_result:
+                        self._on_result(result)
+                    yield result
+            if intake.failure is not None:
+                raise intake.failure
+        finally:
+            self._tally.end()
+            if self._meter:
+                self._meter.pause()
+            for task in self._tasks.values():  # the device may still be reading frames in place
+                task.session._link.wait()
+            intake.close()
+
+    def _has_room(self, running: deque[_Running]) -> bool:
+        """A second frame on the device hides the host's work. It waits when the stages are to be timed."""
+        if len(running) != 1:
+            return not running
+        return not self._wants_sample() and (self._last_seconds < _QUICK or not running[0].job.source.is_live)
+
+    def _wants_sample(self) -> bool:
+        return self._frames_to_sample <= 0 and time.perf_counter() >= self._next_sample
+
+    def _stage(self, item: Item) -> tuple[Task, Staged | dict[str, Any]]:
+        """On the source's thread, which may write over the item once this returns."""
+        task = self._tasks[self._adaptive.active] if self._adaptive else self._first
+        data = _as_frame_or_feeds(item.data, task)
+        if not isinstance(data, Frame):
+            return task, data
+        if task.prepare is None:
+            find_image_port(task.session)  # says what is wrong with the inputs, if it can
+            raise ClinferError(
+                "The model's input has no batch axis and may not be a picture. If it is, give its size."
+            )
+        if task.prepare._uploader.reads_in_place and not item.is_ours:
+            data = data.copy()
+        return task, task.prepare._stage(data, ahead=True)
+
+    def _submit(self, job: Job, *, is_alone: bool) -> _Running:
+        task, payload, started = job.task, job.payload, time.perf_counter()
+        self._tally.time("queue", started - job.queued)
+        is_timed, marks = is_alone and self._wants_sample(), [started]
+        self._frames_to_sample -= 1
+        if is_timed:
+            self._frames_to_sample, self._next_sample = _SAMPLE_FRAMES, started + _SAMPLE_SECONDS
+
+        def ended(stage: str) -> None:
+            if is_timed:
+                task.session._link.wait()
+                marks.append(time.perf_counter())
+                self._tally.time(stage, marks[-1] - marks[-2])
+
+        feeds, placement = payload, None
+        try:
+            if isinstance(payload, Staged) and task.prepare:
+                placement = payload.placement
+                feeds = task.feeds(task.prepare._apply(payload), placement.target)
+                ended("preprocess")
+            assert isinstance(feeds, dict)
+            outputs = task.session.run_on_device(None, feeds)
+            ended("model")
+            finish = task.postprocess._start(outputs, placement)
+            ended("postprocess")
+        except BaseException:
+            task.session._link.wait()  # before the frame's memory goes
+            raise
+        return _Running(job, feeds, started, finish)
+
+    def _collect(self, running: _Running) -> Result:
+        job, decision, done = running.job, running.finish(), time.perf_counter()
+        self._last_seconds, self._last_done = done - max(running.started, self._last_done), done
+        self._tally.time("latency", done - job.arrived)
+        if self._adaptive:
+            self._adaptive._record(job.task.session, self._last_seconds, running.feeds)
+        elif self._meter:
+            self._meter.count_frame()
+        frame = job.payload.frame if isinstance(job.payload, Staged) else None
+        return Result(
+            job.source.name,
+            job.index,
+            job.item.time,
+            decision,
+            1e3 * (done - job.arrived),
+            frame,
+            job.item.origin,
+        )
+
+
+def _as_sources(given: Sequence[Any]) -> tuple[Source, ...]:
+    named = str | os.PathLike | Source
+    if len(given) == 1 and isinstance(given[0], list | tuple) and given[0]:
+        given = given[0] if all(isinstance(item, named | Iterator) for item in given[0]) else given
+    if not given:
+        raise ClinferError(
+            "A Pipeline needs a source: a file, a folder, a camera, an address or an iterator."
+        )
+    sources: dict[str, Source] = {}
+    for item in given:
+        if not isinstance(item, named | Iterable):
+            raise ClinferError(
+                f"A {type(item).__name__} is no source. Give an address, or an iterable of frames."
+            )
+        if not isinstance(item, Source):
+            item = open_source(item) if isinstance(item, str | os.PathLike) else from_iterable(item)
+        name = f"{item.name} ({len(sources) + 1})" if item.name in sources else item.name
+        sources[name] = dataclasses.replace(item, name=name)
+    return tuple(sources.values())
+
+
+def _as_frame_or_feeds(data: Any, task: Task) -> Frame | dict[str, Any]:
+    if isinstance(data, Frame):
+        return data
+    if isinstance(data, Mapping):
+        return {name: np.array(array) for name, array in data.items()}
+    if not isinstance(data, np.ndarray):
+        raise ClinferError(
+            f"A source gave a {type(data).__name__}. It may give Frames, arrays, or dicts of arrays."
+        )
+    if task.prepare and data.dtype == np.uint8 and data.ndim in (2, 3):
+        return Frame(data, "grey" if data.ndim == 2 else {1: "grey", 4: "rgba"}.get(data.shape[2], "rgb"))
+    port = task.session.get_inputs()[0]
+    return {port.name: np.array(data[None] if data.ndim == len(port.shape) - 1 else data)}
+
+
+def _warm_up(task: Task) -> None:
+    """Builds the kernels before a camera is kept waiting, and finds a wrong layout before the first frame."""
+    if task.prepare:
+        frame = Frame(np.zeros((*task.prepare._size, 3), np.uint8))
+        placement = task.prepare.placement(frame)
+        outputs = task.session.run_on_device(None, task.feeds(task.prepare(frame), placement.target))
+        task.postprocess(outputs, placement)
+
+
+def _log_problem(source: str, index: int, problem: Problem) -> None:
+    _log.warning("%s, at frame %d: %s", source, index, problem.message)

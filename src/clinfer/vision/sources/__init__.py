@@ -1,0 +1,1 @@
+"""Where frames come from: videos, cameras, streams, images, bags and raw bytes."""

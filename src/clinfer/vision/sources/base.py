@@ -1,0 +1,40 @@
+"""What every source is to the pipeline."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Item:
+    data: Any  # a Frame, an array, or a dict of arrays by input name
+    time: float | None = None  # seconds, on the source's own clock
+    origin: Any = None  # what else the source knows of it: a file's name, a ROS header
+    is_ours: bool = True  # nobody will write over its memory
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that the pipeline goes on after."""
+
+    kind: str  # "corrupt": a frame was skipped; "disconnected": the source is being tried again
+    message: str
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # safe to log
+    read: Callable[[threading.Event], Iterator[Item | Problem]]  # should end soon after the event is set
+    is_live: bool = False  # frames come whether or not anyone is ready
+    rate: float | None = None  # frames a second, if it is known
+
+
+def from_iterable(items: Iterable[Any], *, name: str = "iterator", live: bool = False) -> Source:
+    """Frames or arrays from your own code. A `live` one drops its oldest item rather than lag."""
+
+    def read(stop: threading.Event) -> Iterator[Item | Problem]:
+        for item in items:
+            yield item if isinstance(item, Item | Problem) else Item(item, is_ours=False)
+
+    return Source(name, read, live)

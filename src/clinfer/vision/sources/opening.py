@@ -1,0 +1,54 @@
+"""Tells what kind of source an address names."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from clinfer.errors import ClinferError
+from clinfer.vision import images
+from clinfer.vision.sources import bag, files, video
+from clinfer.vision.sources.base import Source
+from clinfer.vision.sources.passwords import without_password
+
+_LIVE_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "rtp", "srt", "udp", "tcp", "http", "https")
+
+
+def open_source(
+    address: str | os.PathLike[str],
+    *,
+    size: tuple[int, int] | None = None,
+    format: str | None = None,
+    topic: str | None = None,
+    hardware: bool = True,
+    live: bool | None = None,
+) -> Source:
+    """
+    address: a video, an image, a folder of images, a ROS bag, /dev/videoN, a stream's URL, or "-" for raw
+        frames on standard input.
+    size, format: those of raw frames, or those to ask a V4L2 camera for. `size` is (height, width).
+    topic: the one to read from a bag that has several with images.
+    hardware: decode video in hardware where there is any.
+    live: drop frames rather than lag. By default cameras and streams do.
+    """
+    name = os.fspath(address)
+    if name == "-":
+        # Unbuffered, since Python can't exit while another thread waits in a buffered read.
+        stream = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
+        return files.raw_frames(stream, size, format or "rgb", name="stdin", live=bool(live))
+    if scheme := re.match(r"([A-Za-z][\w+.-]*)://", name):
+        if scheme[1].lower() not in _LIVE_SCHEMES:
+            raise ClinferError(
+                f"Can't read '{without_password(name)}'. Streams may be {', '.join(_LIVE_SCHEMES)}."
+            )
+        return video.open_stream(scheme[0].lower() + name[scheme.end() :], hardware=hardware, live=live)
+    path = Path(name)
+    if not name or not os.path.exists(name):
+        raise ClinferError(f"There is no file, folder or camera at '{without_password(name)}'.")
+    if path.is_char_device():
+        return video.open_camera(name, size, format, hardware=hardware)
+    if bag.is_bag(path):
+        return bag.open_bag(path, topic)
+    if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
+        return files.open_images(path)
+    return video.open_file(name, hardware=hardware, live=bool(live))

@@ -1,0 +1,181 @@
+"""Video files, V4L2 cameras and network streams, through PyAV."""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from clinfer.errors import ClinferError, import_extra
+from clinfer.vision import formats
+from clinfer.vision.checks import checked_size
+from clinfer.vision.frame import Frame
+from clinfer.vision.sources.base import Item, Problem, Source
+from clinfer.vision.sources.passwords import without_password
+
+_SILENCE_SECONDS = 5.0  # a stream that says nothing for this long is taken to be lost
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+_MATRICES = {1: "bt709", 9: "bt2020", 10: "bt2020"}  # by FFmpeg's numbers; it too takes the rest for BT.601
+_FULL_RANGE = 2
+
+Opener = Callable[..., Any]  # av.open, with all but the hardware decoder filled in
+
+
+def open_file(path: str, *, hardware: bool, live: bool) -> Source:
+    """With `live`, the file plays at its own speed, as a camera would."""
+    av = import_extra("av", "vision")
+    # A playlist in a file must not send us to the network, nor a colon in its name to another protocol.
+    opener = functools.partial(
+        av.open, f"file:{os.path.abspath(path)}", options={"protocol_whitelist": "file"}
+    )
+    rate = None
+    if os.path.isfile(path):  # a pipe can be opened only once
+        try:
+            with opener() as container:
+                rate = float(_video_stream(container).guessed_rate or 0) or None
+        except (av.FFmpegError, ClinferError) as error:
+            raise ClinferError(f"Can't read '{path}' as a video: {_reason(error)}.") from None
+
+    def read(stop: threading.Event) -> Iterator[Item | Problem]:
+        try:
+            items = _decode(opener, hardware and os.path.isfile(path), is_live=False)
+            yield from _paced(items, stop) if live else items
+        except av.FFmpegError as error:
+            yield Problem("corrupt", f"The rest of the file can't be read: {_reason(error)}.")
+
+    return Source(path, read, live, rate)
+
+
+def open_camera(path: str, size: tuple[int, int] | None, format: str | None, *, hardware: bool) -> Source:
+    av = import_extra("av", "vision")
+    options = {"input_format": formats.FFMPEG_NAMES.get(format, format)} if format else {}
+    if size is not None:
+        options["video_size"] = "{1}x{0}".format(*checked_size("The frame size", size))
+    opener = functools.partial(av.open, path, format="v4l2", options=options)
+    try:
+        opener().close()
+    except (av.FFmpegError, ValueError) as error:
+        raise ClinferError(
+            f"Can't open '{path}' as a camera: {_reason(error)}. It must be a V4L2 capture device that is "
+            "not in use, and you must be in its group (usually 'video')."
+        ) from None
+    return Source(path, functools.partial(_reconnecting, opener, hardware), is_live=True)
+
+
+def open_stream(address: str, *, hardware: bool, live: bool | None) -> Source:
+    av = import_extra("av", "vision")
+    options = {"rtsp_transport": "tcp", "analyzeduration": "500000"}  # UDP loses parts of large frames
+    opener = functools.partial(av.open, address, options=options, timeout=_SILENCE_SECONDS)
+    name = without_password(address)
+    if live is None and address.startswith("http"):  # a file on a web server has an end; a camera has none
+        with contextlib.suppress(av.FFmpegError), opener() as container:
+            live = not container.duration
+    if live is not False:
+        return Source(name, functools.partial(_reconnecting, opener, hardware), is_live=True)
+
+    def read(stop: threading.Event) -> Iterator[Item | Problem]:
+        try:
+            yield from _decode(opener, hardware, is_live=False)
+        except av.FFmpegError as error:
+            raise ClinferError(f"Can't read '{name}': {_reason(error)}.") from None
+
+    return Source(name, read)
+
+
+def frame_from_av(picture: Any) -> Frame:
+    """The decoder's own memory, unless its format is a rare one or the camera was held sideways."""
+    name = picture.format.name
+    if turns := round(picture.rotation / 90) % 4:
+        return Frame(np.rot90(picture.to_ndarray(format="rgb24"), turns))
+    is_full = name.startswith("yuvj") or picture.color_range == _FULL_RANGE
+    name = name.replace("yuvj", "yuv")
+    name = formats.ALIASES.get(name, name)
+    if name not in formats.FORMATS or any(plane.line_size <= 0 for plane in picture.planes):
+        return Frame(picture.to_ndarray(format="rgb24"))
+    planes = [np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size) for plane in picture.planes]
+    return Frame(
+        planes,
+        name,
+        size=(picture.height, picture.width),
+        matrix=_MATRICES.get(picture.colorspace, "bt601"),
+        range="full" if is_full else "limited",
+    )
+
+
+def _reconnecting(opener: Opener, hardware: bool, stop: threading.Event) -> Iterator[Item | Problem]:
+    av, pause = import_extra("av", "vision"), _FIRST_PAUSE
+    while True:
+        reason = "the stream ended"
+        try:
+            for item in _decode(opener, hardware, is_live=True):
+                pause = _FIRST_PAUSE
+                yield item
+        except (av.FFmpegError, ClinferError) as error:
+            reason = "it fell silent" if isinstance(error, av.ExitError) else _reason(error)
+        yield Problem("disconnected", f"No frames: {reason}. Trying again in {pause:g} s.")
+        if stop.wait(pause):
+            return
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _decode(opener: Opener, hardware: bool, *, is_live: bool) -> Iterator[Item | Problem]:
+    av = import_extra("av", "vision")
+    kind = _hardware_decoder() if hardware else None
+    accelerator = kind and av.codec.hwaccel.HWAccel(kind, allow_software_fallback=True)
+    with opener(hwaccel=accelerator) as container:
+        stream = _video_stream(container)
+        # Threads that each take a frame delay every frame by their number, and hide which one was bad.
+        stream.thread_type = "SLICE" if is_live else "AUTO"
+        for packet in container.demux(stream):
+            try:
+                pictures = packet.decode()
+            except av.FFmpegError as error:
+                yield Problem("corrupt", f"A frame can't be decoded: {_reason(error)}.")
+                continue
+            for picture in pictures:
+                try:
+                    if picture.is_corrupt:
+                        raise ClinferError("The decoder found a frame damaged.")
+                    yield Item(frame_from_av(picture), picture.time)
+                except (ClinferError, av.FFmpegError) as error:
+                    yield Problem("corrupt", f"{_reason(error)}.")
+
+
+@functools.cache
+def _hardware_decoder() -> str | None:
+    """The first kind that this FFmpeg knows and this machine has."""
+    av = import_extra("av", "vision")
+    for kind in import_extra("av.codec.hwaccel", "vision").hwdevices_available():
+        try:
+            accelerator = av.codec.hwaccel.HWAccel(kind, allow_software_fallback=False)
+            if av.CodecContext.create("h264", "r", hwaccel=accelerator).is_hwaccel:
+                return str(kind)
+        except (av.FFmpegError, RuntimeError, ValueError):
+            continue
+    return None
+
+
+def _paced(items: Iterator[Item | Problem], stop: threading.Event) -> Iterator[Item | Problem]:
+    zero = None
+    for item in items:
+        if isinstance(item, Item) and item.time is not None:
+            zero = time.monotonic() - item.time if zero is None else zero
+            stop.wait(zero + item.time - time.monotonic())
+        yield item
+
+
+def _video_stream(container: Any) -> Any:
+    if not container.streams.video or container.streams.video[0].codec_context is None:
+        raise ClinferError("it holds no video that FFmpeg can decode")
+    return container.streams.video[0]
+
+
+def _reason(error: Exception) -> str:
+    """PyAV's full message quotes the address, password and all."""
+    if hasattr(error, "strerror"):
+        return str(error.strerror or type(error).__name__)
+    return str(error).rstrip(".")

@@ -1,0 +1,269 @@
+"""Works out what a model is for and how to feed it, from its metadata, the files beside it and its shapes."""
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from clinfer.device.array import DeviceArray
+from clinfer.errors import ClinferError
+from clinfer.session import InferenceSession
+from clinfer.vision import hub_config
+from clinfer.vision.checks import check_choice
+from clinfer.vision.detect import Detect, guess_layout
+from clinfer.vision.filters import Step
+from clinfer.vision.labels import labels_in, parse_literal, read_labels
+from clinfer.vision.ports import ImagePort, find_image_port
+from clinfer.vision.postprocess import Postprocess, Raw, Segment, TopK
+from clinfer.vision.preprocess import Preprocess
+
+_TASKS = ("classify", "detect", "segment", "raw")
+# Of Ultralytics' models that outline objects or find key points, the boxes are decoded.
+_ULTRALYTICS_TASKS = {"classify": "classify", "detect": "detect", "segment": "detect", "pose": "detect"}
+_PREPARING = (
+    "size",
+    "fit",
+    "filter",
+    "antialias",
+    "order",
+    "scale",
+    "mean",
+    "std",
+    "pad",
+    "crop_fraction",
+    "steps",
+)
+_ONLY_FOR = {
+    "layout": ("detect",),
+    "iou": ("detect",),
+    "max_detections": ("detect",),
+    "top_k": ("classify",),
+    "classes": ("detect", "classify"),
+    "threshold": ("detect", "classify", "segment"),
+}
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user decides. Whatever is None is worked out."""
+
+    task: str | None = None
+    layout: str | None = None
+    labels: str | os.PathLike[str] | Sequence[str] | None = None
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None
+    threshold: float | None = None
+    iou: float | None = None
+    max_detections: int | None = None
+    top_k: int | None = None
+    classes: Sequence[int | str] | None = None
+    size: tuple[int, int] | None = None
+    fit: str | None = None
+    filter: str | None = None
+    antialias: bool | None = None
+    order: str | None = None
+    scale: float | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    pad: float | None = None
+    crop_fraction: float | None = None
+    steps: Sequence[Step] | None = None
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+@dataclass(frozen=True)
+class Task:
+    session: InferenceSession
+    prepare: Preprocess | None  # None for a model that takes no picture
+    postprocess: Postprocess[Any]
+    chosen: dict[str, str]  # each choice in words, and where it came from
+    _masks: dict[tuple[int, int], dict[str, DeviceArray]] = field(default_factory=dict)
+
+    def feeds(self, picture: DeviceArray, size: tuple[int, int]) -> dict[str, DeviceArray]:
+        """The picture, and a mask that hides none of it for a model such as DETR that asks for one."""
+        assert self.prepare is not None
+        if size not in self._masks:
+            self._masks.clear()
+            others = [port for port in self.session.get_inputs() if port.name != self.prepare.input_name]
+            self._masks[size] = {port.name: self.session.to_device(_full_mask(port, size)) for port in others}
+        return {self.prepare.input_name: picture, **self._masks[size]}
+
+
+def choose_task(
+    session: InferenceSession,
+    choices: Choices,
+    prepare: Preprocess | None = None,
+    postprocess: Postprocess[Any] | None = None,
+) -> Task:
+    metadata = session.get_modelmeta().custom_metadata_map
+    port = _picture_port(session, insists=bool(choices.given("config", *_PREPARING)))
+    settings = _beside(session, "config.json") if port else {}
+    labels, labels_from = _labels(choices, metadata, settings)
+    if choices.task is not None:
+        check_choice("task", choices.task, _TASKS)
+        name, task_from = choices.task, "as asked"
+    elif metadata.get("task") == "obb" and postprocess is None:
+        raise ClinferError(
+            "This model finds rotated boxes, which aren't decoded. The task 'raw' gives its outputs."
+        )
+    elif metadata.get("task") in _ULTRALYTICS_TASKS and "names" in metadata:
+        name, task_from = _ULTRALYTICS_TASKS[metadata["task"]], "from the model's metadata"
+    else:
+        name = "detect" if choices.layout else _task_by_shape(session, port, labels)
+        task_from = "from the outputs' shapes"
+    chosen = {"device": session.device.name, "task": f"{name} ({task_from})"}
+    if postprocess is None:
+        postprocess, chosen["postprocessing"] = _postprocess(session, name, choices, labels, metadata)
+        chosen["labels"] = f"{len(labels)} ({labels_from})" if labels else "none found; classes are numbered"
+    else:
+        chosen["task"] = f"{type(postprocess).__name__} (as given)"
+    if prepare is None and port is not None:
+        options, origin = _preparing(session, port, name, choices, postprocess, metadata, settings)
+        overrides = choices.given(*_PREPARING)
+        prepare = Preprocess(session, **options | overrides)
+        chosen["preprocessing"] = (
+            f"{prepare} ({origin}{'; as asked: ' * bool(overrides)}{', '.join(overrides)})"
+        )
+    elif prepare is not None:
+        chosen["preprocessing"] = f"{prepare} (as given)"
+    return Task(session, prepare, postprocess, chosen)
+
+
+def _picture_port(session: InferenceSession, *, insists: bool) -> ImagePort | None:
+    if not insists and all(len(port.shape) != 4 for port in session.get_inputs()):
+        return None  # three axes are far more often a batch of signals
+    try:
+        return find_image_port(session)
+    except ClinferError:
+        if insists:
+            raise
+        return None
+
+
+def _beside(session: InferenceSession, filename: str) -> Mapping[str, Any]:
+    """A settings file in the model's folder or repository. Hubs keep ONNX files in a subfolder."""
+    source = session._engine.plans.source
+    if source.label.startswith("hf://"):
+        with contextlib.suppress(ClinferError):
+            return hub_config.read_config("/".join([*source.label.split("/")[:4], filename]))
+    elif source.path is not None:
+        folder = source.path.parent
+        for candidate in [folder, *[folder.parent] * (folder.name == "onnx")]:
+            if (candidate / filename).is_file():
+                return hub_config.read_config(candidate / filename)
+    return {}
+
+
+def _labels(
+    choices: Choices, metadata: Mapping[str, str], settings: Mapping[str, Any]
+) -> tuple[Sequence[str], str]:
+    if choices.labels is not None:
+        return read_labels(choices.labels), "as asked"
+    if found := labels_in(metadata):
+        return found, "from the model's metadata"
+    return labels_in(settings), "from config.json"
+
+
+def _task_by_shape(session: InferenceSession, port: ImagePort | None, labels: Sequence[str]) -> str:
+    shapes = [output.shape for output in session.get_outputs()]
+    wide_axes = [size for size in shapes[0][1:] if size != 1]
+    if len(wide_axes) <= 1 and shapes[0] and (port or labels):
+        return "classify"
+    if port and len(shapes[0]) == 4:
+        return "segment"
+    return "detect" if port and guess_layout(shapes, len(labels)) else "raw"
+
+
+def _postprocess(
+    session: InferenceSession, name: str, choices: Choices, labels: Sequence[str], metadata: Mapping[str, str]
+) -> tuple[Postprocess[Any], str]:
+    for option in choices.given(*_ONLY_FOR):
+        if name not in _ONLY_FOR[option]:
+            raise ClinferError(
+                f"{option} means nothing to the task {name!r}. Leave it out, or name another task."
+            )
+    if name == "detect":
+        options = choices.given("threshold", "iou", "max_detections", "classes")
+        detect = Detect(session, choices.layout or _declared_layout(metadata), labels=labels, **options)
+        suppression = f"NMS at an overlap of {detect.iou:g}" if detect.iou < 1 else "no NMS"
+        return detect, f"{detect.layout} layout, scores over {detect.threshold:g}, {suppression}"
+    if name == "classify":
+        count = 5 if choices.top_k is None else choices.top_k
+        return TopK(
+            session, count, labels=labels, **choices.given("threshold", "classes")
+        ), f"the best {count}"
+    if name == "segment":
+        shape = session.get_outputs()[0].shape
+        sizes = [size if isinstance(size, int) else math.inf for size in shape]
+        last = len(shape) == 4 and sizes[3] < sizes[1] and find_image_port(session).interleaved
+        segment = Segment(session, channels_last=last, labels=labels, **choices.given("threshold"))
+        return segment, f"each pixel's likeliest class, on the {'last' if last else 'second'} axis"
+    return Raw(session), "none"
+
+
+def _declared_layout(metadata: Mapping[str, str]) -> str:
+    exported_with = parse_literal(metadata.get("args", ""))
+    if "rtdetr" in metadata.get("description", "").lower().replace("-", ""):
+        return "rt-detr"
+    if metadata.get("end2end") == "True" or (isinstance(exported_with, dict) and exported_with.get("nms")):
+        return "nms-free"
+    # One more value a box is objectness in YOLOv5, but here it would be a key point or a mask's weight.
+    return "yolov8" if metadata.get("task") in ("segment", "pose") else "auto"
+
+
+def _preparing(
+    session: InferenceSession,
+    port: ImagePort,
+    name: str,
+    choices: Choices,
+    postprocess: Postprocess[Any],
+    metadata: Mapping[str, str],
+    settings: Mapping[str, Any],
+) -> tuple[dict[str, Any], str]:
+    if choices.config is not None:
+        return hub_config.options_from_config(
+            hub_config.read_config(choices.config), port.size
+        ), "from the config"
+    if config := _beside(session, hub_config.PREPROCESSOR_CONFIG):
+        return hub_config.options_from_config(config, port.size), f"from {hub_config.PREPROCESSOR_CONFIG}"
+    if "pretrained_cfg" in settings:
+        return hub_config.options_from_config(settings, port.size), "from config.json"
+    layout = postprocess.layout if isinstance(postprocess, Detect) else ""
+    usual: dict[str, Any] = {"size": 224 if name == "classify" else 640}
+    if "detr" in layout:
+        usual |= hub_config.IMAGENET if layout != "rt-detr" else {"antialias": False}
+    elif layout:
+        usual |= {"fit": "letterbox", "antialias": False}
+    elif "imgsz" in metadata:
+        usual |= {"fit": "crop"}
+    elif port.channels == 3:
+        usual |= {"fit": "crop", "crop_fraction": 0.875} if name == "classify" else {}
+        # Channels come last in models from TensorFlow, most of which take −1 to 1.
+        usual |= {"mean": 0.5, "std": 0.5} if port.interleaved else hub_config.IMAGENET
+    if port.dtype.kind != "f" or port.channels == 1:
+        usual |= {"mean": 128 * (port.dtype == np.int8), "std": 1}
+    size = parse_literal(metadata.get("imgsz", "")) or usual["size"]
+    sides = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
+    usual["size"] = tuple(fixed or side for fixed, side in zip(port.size, sides, strict=True))
+    return (
+        usual,
+        "as Ultralytics trains" if "imgsz" in metadata else "a guess: what is usual for such a model",
+    )
+
+
+def _full_mask(port: Any, size: tuple[int, int]) -> np.ndarray:
+    if "mask" not in port.name.lower() or len(port.shape) != 3:
+        raise ClinferError(
+            f"Besides the picture the model needs {port.name!r}, which a frame can't supply. "
+            "Use Preprocess and run_on_device yourself."
+        )
+    shape = [
+        fixed if isinstance(fixed, int) else side for fixed, side in zip(port.shape, (1, *size), strict=True)
+    ]
+    element = port.type.removeprefix("tensor(").rstrip(")")
+    return np.ones(shape, "float32" if element == "float" else element)

@@ -1,0 +1,66 @@
+import json
+import os
+from dataclasses import replace
+
+import pytest
+
+from clinfer.assess.selftest import selftest
+from clinfer.assess.selftest.cases import CASES
+from clinfer.assess.selftest.checks import TOLERANCES, list_checks, measure
+from clinfer.device.discovery import select_device
+from clinfer.device.records import RECORDS
+from clinfer.isolation import Isolated
+from clinfer.kernels.families import DeviceTarget
+from tests.cli.program import clinfer
+from tests.models import launches_of, plan
+
+(PRODUCT,) = (case for case in CASES if case.name == "odd product")
+
+
+def fresh_gpu():
+    return select_device("cpu").restricted(RECORDS["generic-gpu"])
+
+
+def variant_in_use():
+    launches = launches_of(plan(PRODUCT.model(), fresh_gpu().capabilities))
+    return next(launch.choice.split()[0] for launch in launches if launch.name == "product")
+
+
+@pytest.mark.usefixtures("uncached_plans")
+def test_a_check_notices_one_wrong_row_of_weights(cpu_device, monkeypatch):
+    pack = DeviceTarget.pack
+
+    def pack_wrongly(target, matrix, half):
+        def element(batch, depth, column):
+            return matrix.element(batch, depth - depth // 66, column)  # the last row repeats the one before
+
+        return pack(target, replace(matrix, element=element), half)
+
+    monkeypatch.setattr(DeviceTarget, "pack", pack_wrongly)
+    (check,) = list_checks(PRODUCT, "fp16", cpu_device, 1)
+    assert measure(check, cpu_device).error > TOLERANCES["fp16"]
+
+
+def test_a_variant_that_crashes_is_avoided_until_it_passes(own_cache, monkeypatch):
+    faulty, call = variant_in_use(), Isolated.call
+
+    def crash(child, function, *arguments, seconds):
+        if function is measure and (arguments[0].variant, arguments[0].precision) == (faulty, "fp16"):
+            function, arguments = os._exit, (9,)
+        return call(child, function, *arguments, seconds=seconds)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Isolated, "call", crash)
+        result = selftest(fresh_gpu(), per_variant=1, cases=[PRODUCT])
+    assert result.avoided == [faulty] != [variant_in_use()]
+    assert "exit status 9" in json.dumps(result.to_json())
+    assert selftest(fresh_gpu(), per_variant=1, cases=[PRODUCT]).avoided == []
+    assert variant_in_use() == faulty
+
+
+@pytest.mark.slow
+def test_the_command_passes_and_writes_its_report(own_cache, tmp_path):
+    assert "Every check passed" in clinfer("selftest", "--choices", 1, cwd=tmp_path).stdout
+    report = json.loads((tmp_path / "clinfer-selftest.json").read_text())
+    assert (report["version"], report["avoided"]) == (1, [])
+    assert {check["case"] for check in report["checks"]} == {case.name for case in CASES}

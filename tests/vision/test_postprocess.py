@@ -1,0 +1,159 @@
+import cv2
+import numpy as np
+import pytest
+
+from clinfer import ClinferError
+from clinfer.vision import Detect, Segment, TopK
+from clinfer.vision.detect import guess_layout
+from clinfer.vision.placement import place
+from tests.vision.models import taking
+
+LETTERBOX = place((1080, 1920), (640, 640), "letterbox")  # a third of the size, under a bar of 140
+
+
+@pytest.fixture(scope="module")
+def session(device):
+    return taking(device)
+
+
+def softmax(logits):
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def crowd(count=3000, classes=7):
+    """Centres and sizes, and class scores."""
+    random = np.random.default_rng(0)
+    boxes = np.hstack([random.uniform(0, 640, (count, 2)), random.uniform(40, 200, (count, 2))])
+    return boxes.astype(np.float32), random.random((count, classes), np.float32) ** 8
+
+
+def corners_in_frame(boxes):
+    corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+    return ((corners - [0, 140, 0, 140]) * 3).clip(0, [1920, 1080, 1920, 1080])
+
+
+def assert_as_opencv_suppresses(found, boxes, scores, *, groups=None, threshold=0.25, most=300):
+    groups = scores.argmax(1) if groups is None else groups
+    rectangles = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, 2:]]).astype(np.float64)
+    rectangles[:, 0] += 2000 * groups
+    kept = np.array(cv2.dnn.NMSBoxes(rectangles, scores.max(1), threshold, 0.45))[:most]
+    assert len(kept) > 10
+    assert found.classes.tolist() == scores.argmax(1)[kept].tolist()
+    np.testing.assert_allclose(found.scores, scores.max(1)[kept], rtol=1e-6)
+    np.testing.assert_allclose(found.boxes, corners_in_frame(boxes[kept]), atol=1e-3)
+
+
+def test_yolov8_boxes_are_those_that_opencv_keeps_in_the_frames_pixels(session):
+    boxes, scores = crowd()
+    output = session.to_device(np.hstack([boxes, scores]).T[None])
+    before = session.stats.bytes_from_device
+    assert_as_opencv_suppresses(Detect(session, "yolov8")([output], LETTERBOX), boxes, scores)
+    assert session.stats.bytes_from_device - before == 4 + 300 * 24
+    found = Detect(session, "yolov8", across_classes=True, max_detections=40)(output, LETTERBOX)
+    assert_as_opencv_suppresses(found, boxes, scores, groups=np.zeros(len(boxes)), most=40)
+
+
+def test_yolov5_scores_are_scaled_by_objectness(session):
+    boxes, scores = crowd()
+    objectness = np.random.default_rng(1).random((len(boxes), 1), np.float32)
+    found = Detect(session, "yolov5", threshold=0.6)(np.hstack([boxes, objectness, scores])[None], LETTERBOX)
+    assert_as_opencv_suppresses(found, boxes, scores * objectness, threshold=0.6)
+
+
+def test_classes_are_chosen_by_label_and_values_after_them_are_ignored(session):
+    boxes, scores = crowd()
+    output = np.hstack([boxes, scores, np.full((len(boxes), 5), 9, np.float32)]).T[None]
+    found = Detect(session, "yolov8", labels=list("abcdefg"), classes=["C", 4])(output, LETTERBOX)
+    wanted = np.isin(scores.argmax(1), [2, 4])
+    assert_as_opencv_suppresses(found, boxes[wanted], scores[wanted])
+    assert set(found.labels) == {"c", "e"}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_nms_free_rows_are_kept_even_where_they_overlap_but_not_where_they_are_nan(session, dtype):
+    rows = [
+        [10, 150, 50, 200, 0.5, 3],
+        [10, 150, 50, 200, 0.75, 3],
+        [10, 150, 50, 200, 0.125, 1],
+        [np.nan, 150, 50, 200, 0.9, 2],
+        [10, 150, 50, 200, np.nan, 2],
+    ]
+    found = Detect(session, "nms-free")(np.array([rows], dtype), LETTERBOX)
+    assert found.to_json()["detections"] == [
+        {"class": 3, "label": "3", "score": score, "box": [30, 30, 150, 180]} for score in (0.75, 0.5)
+    ]
+    assert len(Detect(session, "nms-free", threshold=0.9)(np.array([rows], dtype), LETTERBOX)) == 0
+
+
+@pytest.mark.parametrize("layout", ["detr", "detr-sigmoid"])
+def test_detr_logits_become_scores_and_boxes_are_scaled_to_the_frame(session, layout):
+    boxes, _ = crowd(100)
+    logits = np.random.default_rng(2).normal(0, 3, (100, 12)).astype(np.float32)
+    scores = softmax(logits)[:, :-1] if layout == "detr" else 1 / (1 + np.exp(-logits))
+    kept = np.argsort(-scores.max(1))[: (scores.max(1) > 0.5).sum()]
+    for outputs in [logits[None], boxes[None] / 640], [boxes[None] / 640, logits[None]]:
+        found = Detect(session, layout)(outputs, LETTERBOX)
+        assert found.classes.tolist() == scores.argmax(1)[kept].tolist()
+        np.testing.assert_allclose(found.scores, scores.max(1)[kept], rtol=1e-5)
+        np.testing.assert_allclose(found.boxes, corners_in_frame(boxes[kept]), atol=1e-2)
+
+
+def test_top_k_applies_softmax_to_logits_but_not_to_probabilities(session):
+    logits = np.random.default_rng(0).normal(0, 3, (1, 1000)).astype(np.float32)
+    logits[0, [700, 3]] = 12
+    best = np.argsort(-logits[0], kind="stable")[:5]
+    for scores in logits, softmax(logits):
+        found = TopK(session)([scores])
+        assert found.classes.tolist() == best.tolist()
+        np.testing.assert_allclose(found.scores, softmax(logits)[0, best], rtol=1e-5)
+    assert TopK(session, classes=[5, 700])(logits).classes.tolist() == [700, 5]
+    assert TopK(session, 9, activation="none")(np.array([[1, np.nan, 3]], np.float32)).scores.tolist() == [
+        3,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_mask_is_the_argmax_without_the_letterboxs_bars(session, channels_last):
+    scores = np.random.default_rng(0).random((1, 300, 32, 32), np.float32)
+    output = scores.transpose(0, 2, 3, 1) if channels_last else scores
+    mask = Segment(session, channels_last=channels_last)(output, LETTERBOX)
+    np.testing.assert_array_equal(mask.classes, scores[0].argmax(0)[7:25])
+    assert mask.box == (0, 0, 1920, 1080)
+    runs = mask.to_json()["mask"]["runs"]
+    np.testing.assert_array_equal(np.repeat(runs[::2], runs[1::2]), mask.classes.reshape(-1))
+    np.testing.assert_array_equal(Segment(session)(scores[:, :1]).classes, scores[0, 0] > 0.5)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "classes", "layout"),
+    [
+        ([(1, 84, 8400)], 0, "yolov8"),
+        ([("batch", 84, "anchors")], 0, "yolov8"),
+        ([(1, 6, 8400)], 2, "yolov8"),
+        ([(1, 8400, 84)], 80, "yolov8"),
+        ([(1, 25200, 85)], 0, "yolov5"),
+        ([(1, 25200, 6)], 1, "yolov5"),
+        ([(1, 300, 6)], 80, "nms-free"),
+        ([(1, 100, 92), (1, 100, 4)], 91, "detr"),
+        ([(1, 300, 80), (1, 300, 4)], 80, "detr-sigmoid"),
+        ([(1, 1000)], 0, None),
+    ],
+)
+def test_the_layout_is_told_from_the_shapes(shapes, classes, layout):
+    assert guess_layout(shapes, classes) == layout
+
+
+def test_outputs_and_classes_that_dont_fit_are_refused(cpu_device):
+    session, table = taking(cpu_device), np.zeros((1, 7, 50), np.float32)
+    with pytest.raises(ClinferError, match="don't have the layout 'detr'"):
+        Detect(session, "detr")(table, LETTERBOX)
+    with pytest.raises(ClinferError, match="no class 3"):
+        Detect(session, "yolov8", classes=[3])(table, LETTERBOX)
+    with pytest.raises(ClinferError, match="no class 'cow'"):
+        Detect(session, "yolov8", labels=["cat"], classes=["cow"])
+    with pytest.raises(ClinferError, match="one row of scores"):
+        TopK(session)(table)
+    with pytest.raises(ClinferError, match="Can't tell"):
+        Detect(session)

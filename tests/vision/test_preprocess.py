@@ -1,0 +1,261 @@
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from clinfer import ClinferError
+from clinfer.vision import Convolution, Frame, Gaussian, OpenCLStep, Preprocess, Sobel
+from tests.vision.models import noise, taking
+
+GREY_LEVELS = 1.5
+PILLOW = {"nearest": Image.NEAREST, "bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC, "area": Image.BOX}
+OPENCV = {
+    "nearest": cv2.INTER_NEAREST,
+    "bilinear": cv2.INTER_LINEAR,
+    "bicubic": cv2.INTER_CUBIC,
+    "area": cv2.INTER_AREA,
+}
+RESIZES = [
+    ((97, 131), (32, 45)),
+    ((31, 23), (75, 150)),
+    ((90, 20), (33, 61)),
+    ((96, 192), (32, 64)),
+    ((64, 64), (32, 32)),
+    ((40, 40), (40, 40)),
+    ((1, 1), (5, 3)),
+    ((9, 3000), (4, 2)),
+    ((270, 1921), (224, 224)),
+]
+
+
+@pytest.fixture(scope="module")
+def session(device):
+    return taking(device)
+
+
+def levels(session, frame, size=None, **options):
+    prepare = Preprocess(session, size or (frame.height, frame.width), scale=1, **options)
+    return prepare(frame).numpy()[0].transpose(1, 2, 0)
+
+
+def assert_close(found, expected, tolerance=GREY_LEVELS):
+    assert found.shape == expected.shape
+    assert np.abs(found - expected.astype(np.float64)).max() <= tolerance
+
+
+@pytest.mark.parametrize("filter", PILLOW)
+def test_antialiased_filters_match_pillow(session, filter):
+    for source, size in RESIZES:
+        pixels = noise(*source, 3)
+        expected = np.asarray(Image.fromarray(pixels).resize(size[::-1], PILLOW[filter]))
+        assert_close(levels(session, Frame(pixels), size, filter=filter), expected)
+
+
+@pytest.mark.parametrize("filter", OPENCV)
+def test_plain_filters_match_opencv(session, filter):
+    for source, size in RESIZES:
+        pixels = noise(*source, 3)
+        expected = cv2.resize(pixels, size[::-1], interpolation=OPENCV[filter])
+        assert_close(levels(session, Frame(pixels), size, filter=filter, antialias=False), expected)
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "conversion"),
+    [
+        ("bgr", (48, 70, 3), cv2.COLOR_BGR2RGB),
+        ("rgba", (48, 70, 4), cv2.COLOR_RGBA2RGB),
+        ("bgra", (48, 70, 4), cv2.COLOR_BGRA2RGB),
+        ("grey", (48, 70), cv2.COLOR_GRAY2RGB),
+        ("nv12", (72, 70), cv2.COLOR_YUV2RGB_NV12),
+        ("nv21", (72, 70), cv2.COLOR_YUV2RGB_NV21),
+        ("i420", (72, 70), cv2.COLOR_YUV2RGB_I420),
+        ("yuyv", (48, 70, 2), cv2.COLOR_YUV2RGB_YUYV),
+        ("uyvy", (48, 70, 2), cv2.COLOR_YUV2RGB_UYVY),
+    ],
+)
+def test_formats_match_opencv_with_and_without_row_padding(session, format, shape, conversion):
+    data = noise(*shape)
+    expected = cv2.cvtColor(data, conversion)
+    padded = noise(shape[0], shape[1] + 9, *shape[2:], seed=1)
+    padded[:, : shape[1]] = data
+    for frame in (
+        Frame(data, format),
+        Frame(padded[:, : shape[1]], format),
+        Frame(data.tobytes(), format, size=(48, 70)),
+    ):
+        assert_close(levels(session, frame), expected, 1)
+    assert_close(
+        levels(session, Frame(data, format), (21, 33), antialias=False), cv2.resize(expected, (33, 21))
+    )
+
+
+@pytest.mark.parametrize(("matrix", "red", "blue"), [("bt601", 0.299, 0.114), ("bt709", 0.2126, 0.0722)])
+@pytest.mark.parametrize("value_range", ["limited", "full"])
+def test_odd_sized_yuv_decodes_to_the_colours_that_were_encoded(session, matrix, red, blue, value_range):
+    blocks = noise(11, 19, 3).astype(np.float64)
+    luma = blocks @ [red, 1 - red - blue, blue]
+    chroma = np.stack([(blocks[..., 2] - luma) / (2 - 2 * blue), (blocks[..., 0] - luma) / (2 - 2 * red)], -1)
+    if value_range == "limited":
+        luma, chroma = 16 + luma * 219 / 255, chroma * 224 / 255
+    luma = np.rint(luma).astype(np.uint8).repeat(2, 0).repeat(2, 1)[:21, :37]
+    chroma = np.rint(chroma + 128).clip(0, 255).astype(np.uint8)
+    flat = np.zeros((32, 64), np.uint8)
+    flat[:21, :37], flat[21:, :38] = luma, chroma.reshape(11, 38)
+    colour = {"matrix": matrix, "range": value_range}
+    for frame in (
+        Frame((luma, chroma), "nv12", **colour),
+        Frame((luma, chroma[..., 0], chroma[..., 1]), "i420", **colour),
+        Frame(flat.tobytes(), "nv12", size=(21, 37), stride=64, **colour),
+    ):
+        # Encoding rounded each sample by up to half a step, which the matrix magnifies.
+        assert_close(levels(session, frame), blocks.repeat(2, 0).repeat(2, 1)[:21, :37], 2)
+
+
+def test_flipped_and_channel_reversed_views_are_read_as_they_look(session):
+    pixels = noise(20, 30, 3)[::-1, ::-1, ::-1]
+    assert_close(levels(session, Frame(pixels)), pixels, 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "resized", "corner"), [((90, 160), (36, 64), (14, 0)), ((100, 51), (64, 33), (0, 15))]
+)
+def test_a_letterbox_is_centred_between_grey_bars(session, shape, resized, corner):
+    pixels, expected = noise(*shape, 3), np.full((64, 64, 3), 114)
+    expected[corner[0] :, corner[1] :][: resized[0], : resized[1]] = cv2.resize(pixels, resized[::-1])
+    assert_close(levels(session, Frame(pixels), (64, 64), fit="letterbox", antialias=False), expected)
+
+
+def test_a_crop_resizes_the_short_side_and_keeps_the_centre(session):
+    pixels = noise(100, 150, 3)
+    expected = np.asarray(Image.fromarray(pixels).resize((96, 64), Image.BILINEAR))[4:60, 20:76]
+    assert_close(levels(session, Frame(pixels), (56, 56), fit="crop", crop_fraction=0.875), expected)
+
+
+@pytest.mark.parametrize(
+    ("declared", "axes", "tolerance"),
+    [
+        ("float[1,3,10,14]", (2, 0, 1), 1e-5),
+        ("float16[n,10,14,3]", (0, 1, 2), 4e-3),
+        ("float[3,10,14]", (2, 0, 1), 1e-5),
+    ],
+)
+def test_values_are_normalised_into_the_layout_and_type_of_the_input(device, declared, axes, tolerance):
+    session, pixels = taking(device, declared), noise(10, 14, 3)
+    mean, std = (0.4, 0.5, 0.6), (0.2, 0.25, 0.3)
+    prepared = Preprocess(session, order="bgr", mean=mean, std=std)(Frame(pixels))
+    found = session.run_on_device(None, {"x": prepared})[0].numpy()
+    assert_close(found.squeeze(), ((pixels[..., ::-1] / 255 - mean) / std).transpose(axes), tolerance)
+
+
+def test_a_model_of_grey_bytes_gets_luma_unscaled(device):
+    pixels = noise(10, 14, 3)
+    found = Preprocess(taking(device, "uint8[1,10,14,1]"))(Frame(pixels)).numpy()
+    assert found.dtype == np.uint8
+    assert_close(found[0, ..., 0], cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), 1)
+
+
+def test_a_new_frame_size_builds_nothing_and_a_frame_is_one_launch(session):
+    prepare = Preprocess(session, (32, 32), fit="letterbox")
+    prepare(Frame(noise(50, 60, 3)))
+    before = session.stats
+    for shape in (7, 301), (480, 640), (33, 33):
+        prepare(Frame(noise(*shape, 3)))
+    assert len(prepare._kernels) == 1
+    assert (session.stats.kernels_built, session.stats.launches) == (
+        before.kernels_built,
+        before.launches + 3,
+    )
+
+
+@pytest.mark.parametrize("memory", ["in place", "mapped", "card"])
+def test_each_way_to_the_device_lets_the_caller_reuse_the_frame(cpu_device, memory):
+    session = taking(cpu_device)
+    link = session._link
+    link.memory.capabilities = replace(
+        link.memory.capabilities,
+        shares_host_memory=memory != "card",
+        wraps_host_pointers=memory == "in place",
+    )
+    prepare = Preprocess(session, (10, 16), scale=1, antialias=False)
+    for reused in (
+        np.empty((120, 100), np.uint8),
+        np.empty((120, 128), np.uint8)[:, :100],
+        prepare.mapped((120, 100)),
+    ):
+        prepared = []
+        for seed in range(8):
+            reused[:] = noise(120, 100, seed=seed)
+            prepared.append(prepare(Frame(reused, "nv12")))
+        reused[:] = 0
+        for seed, found in enumerate(prepared):
+            expected = cv2.resize(cv2.cvtColor(noise(120, 100, seed=seed), cv2.COLOR_YUV2RGB_NV12), (16, 10))
+            assert_close(found.numpy()[0].transpose(1, 2, 0), expected)
+
+
+def test_filter_steps_match_opencv(session):
+    pixels = noise(20, 31, 3)
+    exact, weights = pixels.astype(np.float32), np.arange(12, dtype=np.float32).reshape(3, 4) - 5
+    across, down = cv2.Sobel(exact, -1, 1, 0), cv2.Sobel(exact, -1, 0, 1)
+    for steps, expected in [
+        ([Gaussian(1.5, 7)], cv2.GaussianBlur(exact, (7, 7), 1.5)),
+        ([Sobel("x")], across),
+        ([Sobel("y")], down),
+        ([Sobel()], np.hypot(across, down)),
+        ([Convolution(weights), Sobel("x")], cv2.Sobel(cv2.filter2D(exact, -1, weights), -1, 1, 0)),
+    ]:
+        assert_close(levels(session, Frame(pixels), steps=steps), expected, 0.01)
+
+
+def test_a_users_kernel_sees_the_picture_but_not_the_bars(session):
+    invert = """kernel void invert(global const float *source, global float *target, int height, int width) {
+        int at = (get_global_id(2) * height + get_global_id(1)) * width + get_global_id(0);
+        target[at] = 255.0f - source[at]; }"""
+    pixels, expected = noise(8, 16, 3), np.full((16, 16, 3), 114)
+    expected[4:12] = 255 - pixels
+    found = levels(session, Frame(pixels), (16, 16), fit="letterbox", steps=[OpenCLStep(invert, "invert")])
+    assert_close(found, expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": (9, 8)}, "takes .height, width"),
+        ({"size": (0, 8)}, "size is"),
+        ({"fit": "zoom"}, "letterbox"),
+        ({"fit": "aspect"}, "open size"),
+        ({"filter": "lanczos"}, "bicubic"),
+        ({"std": (1, 0, 1)}, "divided"),
+        ({"mean": (1, 2)}, "mean is"),
+        ({"scale": float("nan")}, "scale is"),
+        ({"input": "other"}, "no input named 'other'"),
+        ({"steps": [Gaussian(1, 4)]}, "odd"),
+        ({"steps": [Convolution([1, 2])]}, "2-D"),
+        ({"steps": [OpenCLStep("kernel void k(int a) { oops }", "k")]}, "oops"),
+        ({"steps": [OpenCLStep("kernel void k(int a) {}", "k")]}, "takes 1 arguments"),
+    ],
+)
+def test_bad_options_are_named(cpu_device, options, message):
+    with pytest.raises(ClinferError, match=message):
+        Preprocess(taking(cpu_device, "float[1,3,8,8]"), **options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((np.zeros((4, 4, 3), np.float32),), {}, "uint8"),
+        ((noise(4, 4),), {}, "no rgb frame"),
+        ((noise(0, 4, 3),), {}, "size"),
+        ((noise(7, 4), "nv12"), {}, "3/2"),
+        ((noise(6, 5), "nv12"), {}, "6 bytes"),
+        ((noise(4, 4, 3), "hsv"), {}, "format is"),
+        ((bytes(10), "nv12"), {}, "needs size"),
+        ((bytes(23), "nv12"), {"size": (4, 4)}, "too few"),
+        ((bytes(99), "rgb"), {"size": (4, 4), "stride": 11}, "stride is"),
+        ((noise(4, 4, 3),), {"size": (5, 4)}, "5 rows"),
+    ],
+)
+def test_a_frame_that_would_be_misread_is_refused(arguments, options, message):
+    with pytest.raises(ClinferError, match=message):
+        Frame(*arguments, **options)
