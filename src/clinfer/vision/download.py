@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from clinfer.device import api
-
 import numpy as np
 import pyopencl as cl
 
+from clinfer.device import api
 from clinfer.device.array import DeviceArray
 from clinfer.device.transfer import Link
 

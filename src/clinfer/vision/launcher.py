@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from clinfer.device import api
-
 import numpy as np
 import pyopencl as cl
 
+from clinfer.device import api
 from clinfer.device.memory import Allocation
 from clinfer.device.programs import Source, build_programs
 from clinfer.device.transfer import Link

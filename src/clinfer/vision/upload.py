@@ -13,11 +13,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clinfer.device import api
-
 import numpy as np
 import pyopencl as cl
 
+from clinfer.device import api
 from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
 

@@ -40,10 +40,14 @@ class CompiledGraph:
     waits for the first call, which has real tensors and runs outside PyTorch's own tracing.
     """
 
-    def __init__(self, graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
+    ) -> None:
         self._graph, self._options = graph, options
         places = [node for node in graph.graph.nodes if node.op == "placeholder"]
-        traced = [node.meta.get("example_value", example) for node, example in zip(places, examples, strict=True)]
+        traced = [
+            node.meta.get("example_value", example) for node, example in zip(places, examples, strict=True)
+        ]
         tensors = [at for at, example in enumerate(examples) if isinstance(example, torch.Tensor)]
         self._weights = [at for at in tensors if _is_weight(places[at], examples[at])]
         self._inputs = {at: places[at].name for at in tensors if at not in self._weights}
@@ -51,7 +55,9 @@ class CompiledGraph:
             at: [axis for axis, size in enumerate(traced[at].shape) if isinstance(size, torch.SymInt)]
             for at in self._inputs
         }
-        homes = {str(traced[at].shape[axis]): (at, axis) for at, axes in self._open_axes.items() for axis in axes}
+        homes = {
+            str(traced[at].shape[axis]): (at, axis) for at, axes in self._open_axes.items() for axis in axes
+        }
         others = [at for at in range(len(examples)) if at not in tensors]
         self._sizes = {at: homes[str(traced[at])] for at in others if str(traced[at]) in homes}
         self._numbers = [at for at in others if at not in self._sizes]
@@ -71,7 +77,9 @@ class CompiledGraph:
                 if fallback == "error":
                     raise
                 if fallback == "warn":
-                    warnings.warn(f"A part of the model stays in PyTorch. {error}", ClinferWarning, stacklevel=2)
+                    warnings.warn(
+                        f"A part of the model stays in PyTorch. {error}", ClinferWarning, stacklevel=2
+                    )
                 self._is_refused = True
         return self._graph(*arguments)
 

@@ -31,7 +31,11 @@ class Exported:
     def rebuild(self, outputs: Sequence[torch.Tensor]) -> Any:
         remaining = iter(outputs)
         leaves = [
-            leaf if not isinstance(leaf, Computed) else int(next(remaining)) if leaf.is_size else next(remaining)
+            leaf
+            if not isinstance(leaf, Computed)
+            else int(next(remaining))
+            if leaf.is_size
+            else next(remaining)
             for leaf in self.leaves
         ]
         return pytree.tree_unflatten(leaves, self.structure)

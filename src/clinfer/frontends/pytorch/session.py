@@ -26,7 +26,9 @@ class ExportedSession(InferenceSession):
         if sum(value.const_value.nbytes for value in weights) < _LARGEST_MESSAGE:
             model = exported.program.model_proto
         else:
-            self._folder = tempfile.TemporaryDirectory(prefix="clinfer-torch-")  # lives as long as the session
+            self._folder = tempfile.TemporaryDirectory(
+                prefix="clinfer-torch-"
+            )  # lives as long as the session
             model = Path(self._folder.name, "module.onnx")
             exported.program.save(model, external_data=True)
         super().__init__(model, **options)
@@ -50,7 +52,11 @@ class TorchSession(ExportedSession):
     """An `InferenceSession` that can also be called with tensors, as its module was."""
 
     def __init__(
-        self, module: torch.nn.Module, example_inputs: Any, open_axes: Mapping[str, Sequence[int]], **options: Any
+        self,
+        module: torch.nn.Module,
+        example_inputs: Any,
+        open_axes: Mapping[str, Sequence[int]],
+        **options: Any,
     ) -> None:
         self._signature = inspect.signature(module.forward)
         if isinstance(example_inputs, Mapping):
@@ -86,7 +92,9 @@ class TorchSession(ExportedSession):
             raise ClinferError(f"The session was made for the arguments {expected}, and got {list(leaves)}.")
         for name, leaf in leaves.items():
             if name not in self._fixed and not isinstance(leaf, torch.Tensor):
-                raise ClinferError(f"'{name}' must be a tensor, not a {type(leaf).__name__}. Arrays go to run().")
+                raise ClinferError(
+                    f"'{name}' must be a tensor, not a {type(leaf).__name__}. Arrays go to run()."
+                )
             if name in self._fixed and (isinstance(leaf, torch.Tensor) or leaf != self._fixed[name]):
                 raise ClinferError(f"'{name}' was {self._fixed[name]!r} in the example, and is compiled in.")
         return self.run_tensors([leaf for name, leaf in leaves.items() if name not in self._fixed])
@@ -130,7 +138,9 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise ClinferError(f"There is no option '{unknown[0]}'. The options are {', '.join(known)}.")
 
 
-def _check_open_axes(open_axes: Mapping[str, Sequence[int]], inputs: Mapping[str, torch.Tensor]) -> list[list[int]]:
+def _check_open_axes(
+    open_axes: Mapping[str, Sequence[int]], inputs: Mapping[str, torch.Tensor]
+) -> list[list[int]]:
     for name, axes in open_axes.items():
         if name not in inputs:
             raise ClinferError(f"open_axes names '{name}', but the inputs are {list(inputs)}.")

@@ -8,7 +8,8 @@ from clinfer.frontends.tflite.reader import Operator, Tensor
 
 CLIPS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 _UNARY = {
-    name: name.title() for name in ("ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "LOG", "NEG", "RELU", "ROUND")
+    name: name.title()
+    for name in ("ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "LOG", "NEG", "RELU", "ROUND")
 } | {"SIN": "Sin", "SQRT": "Sqrt", "TANH": "Tanh", "LOGISTIC": "Sigmoid", "HARD_SWISH": "HardSwish"}
 _BINARY = {name: name.title() for name in ("ADD", "SUB", "MUL", "DIV", "POW", "EQUAL", "GREATER", "LESS")} | {
     "MAXIMUM": "Max",
@@ -35,7 +36,9 @@ def activate(graph: Builder, operator: Operator, name: str, value: Value) -> Val
     elif name == "LEAKY_RELU":
         result = graph.node("LeakyRelu", value.name, alpha=float(operator.option("Alpha")))
     elif name == "GELU":
-        result = graph.node("Gelu", value.name, approximate="tanh" if operator.option("Approximate") else "none")
+        result = graph.node(
+            "Gelu", value.name, approximate="tanh" if operator.option("Approximate") else "none"
+        )
     elif name == "RSQRT":
         result = graph.node("Reciprocal", graph.node("Sqrt", value.name))
     elif name == "SQUARE":
@@ -53,7 +56,9 @@ def unary(graph: Builder, operator: Operator, values: Tensor) -> Value:
 @converts(*_BINARY)
 def binary(graph: Builder, operator: Operator, left: Tensor, right: Tensor) -> Value:
     first = graph.prefers_channels_first(left, right) and max(left.rank, right.rank) == 4
-    result = Value(graph.node(_BINARY[operator.name], graph.read(left, first), graph.read(right, first)), first)
+    result = Value(
+        graph.node(_BINARY[operator.name], graph.read(left, first), graph.read(right, first)), first
+    )
     return activate(graph, operator, "SQUARE", result) if operator.name == "SQUARED_DIFFERENCE" else result
 
 
@@ -66,7 +71,9 @@ def select(graph: Builder, operator: Operator, *tensors: Tensor) -> Value:
 def change_storage(graph: Builder, operator: Operator, values: Tensor) -> Value:
     """Every value is already a dense array of real numbers, and each quantised result is rounded anyway."""
     value, target = graph.as_it_is(values), like(operator, 0).dtype
-    return Value(graph.node("Cast", value.name, to=helper.np_dtype_to_tensor_dtype(target)), value.channels_first)
+    return Value(
+        graph.node("Cast", value.name, to=helper.np_dtype_to_tensor_dtype(target)), value.channels_first
+    )
 
 
 @converts("FULLY_CONNECTED")
@@ -83,7 +90,9 @@ def fully_connected(
 @converts("BATCH_MATMUL")
 def batch_matmul(graph: Builder, operator: Operator, left: Tensor, right: Tensor) -> Value:
     operands = [
-        graph.permuted(side, [*range(side.rank - 2), side.rank - 1, side.rank - 2]) if adjoint else graph.read(side)
+        graph.permuted(side, [*range(side.rank - 2), side.rank - 1, side.rank - 2])
+        if adjoint
+        else graph.read(side)
         for side, adjoint in ((left, operator.option("AdjX")), (right, operator.option("AdjY")))
     ]
     return Value(graph.node("MatMul", *operands))
@@ -100,7 +109,9 @@ def softmax(graph: Builder, operator: Operator, values: Tensor) -> Value:
 @converts("L2_NORMALIZATION")
 def l2_normalisation(graph: Builder, operator: Operator, values: Tensor) -> Value:
     norm = graph.node("ReduceL2", graph.read(values), ints(-1))
-    return Value(graph.node("Div", graph.read(values), graph.node("Max", norm, like(operator, _SMALLEST_NORM))))
+    return Value(
+        graph.node("Div", graph.read(values), graph.node("Max", norm, like(operator, _SMALLEST_NORM)))
+    )
 
 
 @converts(*_REDUCTIONS)
@@ -111,7 +122,11 @@ def reduce(graph: Builder, operator: Operator, values: Tensor, axes: Tensor) -> 
     first = graph.prefers_channels_first(values) and (keep or {1, 2} <= set(chosen))
     moved = ints(*(axis_in(axis, first) for axis in chosen))
     result = graph.node(
-        _REDUCTIONS[operator.name], graph.read(values, first), moved, keepdims=int(keep), noop_with_empty_axes=1
+        _REDUCTIONS[operator.name],
+        graph.read(values, first),
+        moved,
+        keepdims=int(keep),
+        noop_with_empty_axes=1,
     )
     return Value(result, first and keep)
 
@@ -120,4 +135,6 @@ def reduce(graph: Builder, operator: Operator, values: Tensor, axes: Tensor) -> 
 def arg_extreme(graph: Builder, operator: Operator, values: Tensor, axis: Tensor) -> Value:
     kind = "ArgMax" if operator.name == "ARG_MAX" else "ArgMin"
     found = graph.node(kind, graph.read(values), axis=graph.constant(axis).item(), keepdims=0)
-    return Value(found if operator.outputs[0].dtype == np.int64 else graph.node("Cast", found, to=TensorProto.INT32))
+    return Value(
+        found if operator.outputs[0].dtype == np.int64 else graph.node("Cast", found, to=TensorProto.INT32)
+    )

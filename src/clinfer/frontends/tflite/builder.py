@@ -97,7 +97,11 @@ class Builder:
 
     def permuted(self, tensor: Tensor, order: Sequence[int]) -> str | np.ndarray:
         values = self.known(tensor)
-        return self.node("Transpose", self.read(tensor), perm=order) if values is None else values.transpose(order)
+        return (
+            self.node("Transpose", self.read(tensor), perm=order)
+            if values is None
+            else values.transpose(order)
+        )
 
     def indices(self, tensor: Tensor) -> str | np.ndarray:
         """Sizes and axes, which are int32 there and int64 here."""

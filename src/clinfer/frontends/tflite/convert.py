@@ -40,7 +40,10 @@ def _convert(model: Model) -> onnx.ModelProto:
     outputs = list(zip(model.outputs, names[len(inputs) :], strict=True))
     graph = Builder(set(names))
     for tensor, name in inputs:
-        graph.bind(tensor, Value(name if tensor.scale is None else graph.node("DequantizeLinear", name, *_grid(tensor))))
+        graph.bind(
+            tensor,
+            Value(name if tensor.scale is None else graph.node("DequantizeLinear", name, *_grid(tensor))),
+        )
     for index, operator in enumerate(model.operators):
         graph.label = f"{operator.name}_{index}"
         _add_operator(graph, operator)
@@ -50,7 +53,10 @@ def _convert(model: Model) -> onnx.ModelProto:
             graph.node("Identity", graph.read(tensor), output=name)
         else:
             graph.node("QuantizeLinear", graph.read(tensor), *_grid(tensor), output=name)
-    ports = [[_port(tensor, name, are_inputs) for tensor, name in each] for each, are_inputs in ((inputs, True), (outputs, False))]
+    ports = [
+        [_port(tensor, name, are_inputs) for tensor, name in each]
+        for each, are_inputs in ((inputs, True), (outputs, False))
+    ]
     converted = helper.make_model(
         helper.make_graph(graph.nodes, "tflite", ports[0], ports[1], graph.initializers),
         ir_version=_IR_VERSION,
@@ -72,7 +78,9 @@ def _add_operator(graph: Builder, operator: Operator) -> None:
         return
     results = RULES[operator.name](graph, operator, *operator.inputs)
     activation = _FUSED_ACTIVATIONS[operator.option("FusedActivationFunction")]
-    for tensor, value in zip(operator.outputs, [results] if isinstance(results, Value) else results, strict=True):
+    for tensor, value in zip(
+        operator.outputs, [results] if isinstance(results, Value) else results, strict=True
+    ):
         if activation:
             value = arithmetic.activate(graph, operator, activation, value)
         if tensor.scale is not None:
@@ -89,5 +97,7 @@ def _grid(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _port(tensor: Tensor, name: str, is_input: bool) -> onnx.ValueInfoProto:
-    sizes = [f"{name}_axis{axis}" if size is None and is_input else size for axis, size in enumerate(tensor.shape)]
+    sizes = [
+        f"{name}_axis{axis}" if size is None and is_input else size for axis, size in enumerate(tensor.shape)
+    ]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(tensor.dtype), sizes)

@@ -13,7 +13,18 @@ from clinfer.frontends.tflite.sparsity import densify
 
 _TYPES = {
     name.upper(): np.dtype(name)
-    for name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint32", "bool")
+    for name in (
+        "float16",
+        "float32",
+        "float64",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "uint8",
+        "uint32",
+        "bool",
+    )
 } | {"INT4": np.dtype("int8")}
 READING_ERRORS = (struct.error, LookupError, ValueError, TypeError, OverflowError, AttributeError)
 
@@ -128,7 +139,9 @@ class Reader:
         buffer = self._root.Buffers(stored.Buffer())
         if buffer.DataLength():
             raw = buffer.DataAsNumpy()
-        elif hasattr(buffer, "Offset") and buffer.Offset() > 1:  # kept after the flatbuffer, as large models do
+        elif (
+            hasattr(buffer, "Offset") and buffer.Offset() > 1
+        ):  # kept after the flatbuffer, as large models do
             raw = np.frombuffer(self._data, np.uint8, buffer.Size(), buffer.Offset())
         else:
             return None if math.prod(sizes) else np.zeros(sizes, _TYPES[type_name])

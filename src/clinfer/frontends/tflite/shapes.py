@@ -21,7 +21,9 @@ def reshape(graph: Builder, operator: Operator, values: Tensor, sizes: Tensor | 
     if sizes is not None and sizes.rank == 1:
         wanted = graph.indices(sizes)
     else:  # older files keep the shape among the options
-        wanted = np.array(operator.option("NewShapeAsNumpy") if operator.option("NewShapeLength") else [], np.int64)
+        wanted = np.array(
+            operator.option("NewShapeAsNumpy") if operator.option("NewShapeLength") else [], np.int64
+        )
     return Value(graph.node("Reshape", graph.read(values), wanted))
 
 
@@ -53,13 +55,19 @@ def concatenation(graph: Builder, operator: Operator, *parts: Tensor) -> Value:
 @converts("PACK")
 def pack(graph: Builder, operator: Operator, *parts: Tensor) -> Value:
     axis = operator.option("Axis")
-    return Value(graph.node("Concat", *(graph.node("Unsqueeze", graph.read(part), ints(axis)) for part in parts), axis=axis))
+    return Value(
+        graph.node(
+            "Concat", *(graph.node("Unsqueeze", graph.read(part), ints(axis)) for part in parts), axis=axis
+        )
+    )
 
 
 @converts("UNPACK")
 def unpack(graph: Builder, operator: Operator, values: Tensor) -> list[Value]:
     return [
-        Value(graph.node("Gather", graph.read(values), np.array(index, np.int64), axis=operator.option("Axis")))
+        Value(
+            graph.node("Gather", graph.read(values), np.array(index, np.int64), axis=operator.option("Axis"))
+        )
         for index in range(len(operator.outputs))
     ]
 
@@ -121,7 +129,9 @@ def strided_slice(graph: Builder, operator: Operator, values: Tensor, *bounds: T
 
 
 @converts("PAD", "PADV2", "MIRROR_PAD")
-def pad(graph: Builder, operator: Operator, values: Tensor, widths: Tensor, filler: Tensor | None = None) -> Value:
+def pad(
+    graph: Builder, operator: Operator, values: Tensor, widths: Tensor, filler: Tensor | None = None
+) -> Value:
     value, amounts = graph.as_it_is(values), graph.constant(widths).astype(np.int64)
     amounts = amounts[list(TO_CHANNELS_FIRST)] if value.channels_first else amounts
     if operator.name != "MIRROR_PAD":
@@ -141,7 +151,9 @@ def pad(graph: Builder, operator: Operator, values: Tensor, widths: Tensor, fill
 def gather(graph: Builder, operator: Operator, values: Tensor, positions: Tensor) -> Value:
     if operator.option("BatchDims"):
         raise UnsupportedError(f"{graph.label} has batch_dims")
-    return Value(graph.node("Gather", graph.read(values), graph.read(positions), axis=operator.option("Axis")))
+    return Value(
+        graph.node("Gather", graph.read(values), graph.read(positions), axis=operator.option("Axis"))
+    )
 
 
 @converts("TILE")

@@ -38,7 +38,12 @@ def convolution(
 
 @converts("TRANSPOSE_CONV")
 def transposed_convolution(
-    graph: Builder, operator: Operator, shape: Tensor, weights: Tensor, image: Tensor, bias: Tensor | None = None
+    graph: Builder,
+    operator: Operator,
+    shape: Tensor,
+    weights: Tensor,
+    image: Tensor,
+    bias: Tensor | None = None,
 ) -> Value:
     known = graph.known(shape)
     wanted = operator.outputs[0].shape if known is None else known.tolist()
@@ -115,7 +120,11 @@ def resize(graph: Builder, operator: Operator, image: Tensor, size: Tensor) -> V
         "",
         sizes,
         mode="linear" if operator.name == "RESIZE_BILINEAR" else "nearest",
-        coordinate_transformation_mode="align_corners" if corners else "half_pixel" if centres else "asymmetric",
+        coordinate_transformation_mode="align_corners"
+        if corners
+        else "half_pixel"
+        if centres
+        else "asymmetric",
         nearest_mode="round_prefer_ceil" if corners or centres else "floor",
     )
     return Value(result, True)

@@ -108,7 +108,9 @@ class RegisterTiles(Choice):
         stored = product.packed.source.dtype
         weight_bytes = sizes.estimate(holes.depth * holes.columns) * stored.itemsize
         row_step = stride_along(product.left.index[0], product.rows[-1]) if product.rows else None
-        streams = weight_bytes <= writer.capabilities.cache_bytes // 6 and isinstance(chunk, int) and stride == 1
+        streams = (
+            weight_bytes <= writer.capabilities.cache_bytes // 6 and isinstance(chunk, int) and stride == 1
+        )
         if not (streams and writer.capabilities.has_prefetch and isinstance(row_step, int)):
             row_step = 0
         body = writer.render(
