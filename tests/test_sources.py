@@ -52,7 +52,6 @@ def test_one_changed_byte_changes_the_digest(place):
         (zipped(), "PyTorch"),
         (pickle.dumps({}), "pickle"),
         (gzip.compress(b"model"), "compressed"),
-        (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
         (b'\x08\x01\0\0\0\0\0\0{"weight": {}}', "safetensors"),
         (b'{"architectures": []}', "JSON"),
     ],

@@ -8,6 +8,7 @@ from clinfer.errors import ClinferError, ClinferWarning
 if TYPE_CHECKING:
     from clinfer.device.array import DeviceArray
     from clinfer.device.discovery import Device, devices
+    from clinfer.frontends.pytorch import from_torch
     from clinfer.session import InferenceSession
     from clinfer.user_kernels import register_kernel
 
@@ -19,6 +20,7 @@ __all__ = [
     "DeviceArray",
     "InferenceSession",
     "devices",
+    "from_torch",
     "register_kernel",
 ]
 
@@ -27,6 +29,7 @@ _HOMES = {
     "DeviceArray": "device.array",
     "InferenceSession": "session",
     "devices": "device.discovery",
+    "from_torch": "frontends.pytorch",
     "register_kernel": "user_kernels",
 }
 

@@ -23,7 +23,7 @@ from clinfer.tuning import results
 if TYPE_CHECKING:
     import onnx_ir
 
-_COMPILER = ("compiler", "graph", "ir", "kernels", "ops", "runtime", "schedule", "tuning")
+_COMPILER = ("compiler", "frontends/tflite", "graph", "ir", "kernels", "ops", "runtime", "schedule", "tuning")
 
 
 @functools.cache

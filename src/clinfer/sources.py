@@ -44,7 +44,6 @@ _OTHER_FORMATS = (
     ),
     (rb"\x80[\x02-\x05]", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export"),
     (rb"\x1f\x8b|\xfd7zXZ|BZh|\x28\xb5\x2f\xfd", "a compressed archive. Unpack it first"),
-    (rb"(?s).{4}TFL3", f"a TensorFlow Lite model. {_EXPORT}"),
     (rb"(?s).{4}ORTM", "in ONNX Runtime's own .ort format. Use the .onnx file that it was made from"),
     (rb'(?s).{4}\0{4}\{"', f"a safetensors file, which holds weights but no graph. {_EXPORT}"),
     (rb"GGUF", f"a GGUF model. {_EXPORT}"),
@@ -266,8 +265,18 @@ def starts_like_bundle(head: bytes) -> bool:
     return head.startswith(b"PK\x03\x04") and head[30:].startswith(BUNDLE_MANIFEST.encode())
 
 
+def starts_like_tflite(head: bytes) -> bool:
+    """A flatbuffer opens with a small offset. In ONNX, a producer's name may lie where the mark is."""
+    return head[3:8] == b"\0TFL3"
+
+
+def is_tflite(source: ModelSource) -> bool:
+    with source.open() as stream:
+        return starts_like_tflite(stream.read(HEAD_BYTES))
+
+
 def _refuse_other_formats(head: bytes, label: str) -> None:
-    if starts_like_bundle(head):
+    if starts_like_bundle(head) or starts_like_tflite(head):
         return
     if not head:
         raise ClinferError(f"The model '{label}' is empty. Download or export it again.")

@@ -20,6 +20,7 @@ from clinfer.ops.fallback import reads_of
 from clinfer.plans import Plans, Recipe
 from clinfer.progress import build_progress
 from clinfer.session import InferenceSession
+from clinfer.sources import is_tflite
 from clinfer.workbench import open_engine, run_engine
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
@@ -112,7 +113,7 @@ def compare(name: str, ours: Any, theirs: Any, tolerance: float) -> Difference:
 
 def _original(plans: Plans) -> str | bytes:
     """The user's own file where possible, so that our loader is checked too."""
-    if is_bundle(plans.source):
+    if is_bundle(plans.source) or is_tflite(plans.source):
         return bytes(onnx_ir.to_proto(plans.model()).SerializeToString())
     return str(plans.source.path) if plans.source.path else plans.source.read()
 

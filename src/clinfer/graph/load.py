@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from clinfer.bundle_file import BundleReader, is_bundle
 from clinfer.errors import ClinferError
+from clinfer.frontends.tflite import convert
 from clinfer.graph.constants import drop_constant_inputs, lift_constants
 from clinfer.graph.dead_nodes import drop_dead_nodes
 from clinfer.graph.inline import inline_functions
@@ -19,7 +20,7 @@ from clinfer.graph.value_types import attach_map_types, check_declared_types
 from clinfer.graph.walk import all_bodies, nested_graphs
 from clinfer.graph.weights import WeightReader, check_tensors
 from clinfer.graph.wire import Unparsable, parse_model
-from clinfer.sources import ModelSource
+from clinfer.sources import ModelSource, is_tflite
 
 _EXTERNAL_FILES = "clinfer.external_files"
 
@@ -35,6 +36,8 @@ def load_model(source: ModelSource) -> ir.Model:
 
 
 def _load_or_explain(source: ModelSource) -> ir.Model:
+    if is_tflite(source):
+        source = ModelSource(source.label, data=convert(source.read(), source.label).SerializeToString())
     try:
         with source.open() as stream:
             return _load(source, stream)

@@ -1,11 +1,54 @@
-"""PyTorch modules, through PyTorch's own ONNX exporter. Importing this needs PyTorch."""
+"""PyTorch modules, through PyTorch's own ONNX exporter. PyTorch is imported on first use."""
 
-from clinfer.errors import import_extra
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import_extra("torch", "torch")
-import_extra("onnxscript", "torch")
+from clinfer.errors import ClinferError, import_extra
+from clinfer.session import InferenceSession
 
-from clinfer.frontends.pytorch.backend import compile_graph  # noqa: E402
-from clinfer.frontends.pytorch.session import TorchSession, from_torch  # noqa: E402
+if TYPE_CHECKING:
+    import torch
 
-__all__ = ["TorchSession", "compile_graph", "from_torch"]
+    from clinfer.frontends.pytorch.backend import CompiledGraph
+    from clinfer.frontends.pytorch.session import TorchSession
+
+__all__ = ["compile_graph", "from_torch"]
+
+
+def from_torch(
+    module: "torch.nn.Module",
+    example_inputs: Any,
+    *,
+    open_axes: Mapping[str, Sequence[int]] | None = None,
+    **options: Any,
+) -> "TorchSession":
+    """A session for a module in evaluation mode, with a copy of its present weights.
+
+    example_inputs: a tensor, a tuple of arguments, or a dict of keyword arguments.
+    open_axes: for each input, the axes whose size may change, such as {"input_ids": [0, 1]}.
+    options: those of `InferenceSession`.
+    """
+    _prepare(options)
+    from clinfer.frontends.pytorch.session import TorchSession
+
+    return TorchSession(module, example_inputs, open_axes or {}, **options)
+
+
+def compile_graph(
+    graph: "torch.fx.GraphModule", example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+) -> "CompiledGraph":
+    """What `torch.compile(model, backend="clinfer")` calls. `options` are those of `InferenceSession`."""
+    _prepare(options or {})
+    from clinfer.frontends.pytorch.backend import CompiledGraph
+
+    return CompiledGraph(graph, example_inputs, options or {})
+
+
+def _prepare(options: Mapping[str, Any]) -> None:
+    """Finds mistakes before an export, which can take minutes."""
+    import_extra("torch", "torch")
+    import_extra("onnxscript", "torch")
+    known = list(inspect.signature(InferenceSession).parameters)[1:]
+    if unknown := [name for name in options if name not in known]:
+        raise ClinferError(f"There is no option '{unknown[0]}'. The options are {', '.join(known)}.")

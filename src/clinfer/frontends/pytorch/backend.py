@@ -11,17 +11,9 @@ import torch
 
 from clinfer.errors import ClinferWarning, UnsupportedError
 from clinfer.frontends.pytorch.export import export
-from clinfer.frontends.pytorch.session import ExportedSession, check_options
+from clinfer.frontends.pytorch.session import ExportedSession
 
 _MOST_VARIANTS = 64  # layers of one class can share a graph, each with weights of its own
-
-
-def compile_graph(
-    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
-) -> "CompiledGraph":
-    """`options` are those of `InferenceSession`."""
-    check_options(options or {})
-    return CompiledGraph(graph, example_inputs, options or {})
 
 
 @dataclass
@@ -36,8 +28,8 @@ class _Variant:
 class CompiledGraph:
     """PyTorch passes weights, sizes and inputs alike as arguments.
 
-    Weights are compiled in, and again if they change. Sizes are read from the inputs that have them. The export
-    waits for the first call, which has real tensors and runs outside PyTorch's own tracing.
+    Weights are compiled in, and again if they change. Sizes are read from the inputs that have them. The
+    export waits for the first call, which has real tensors and runs outside PyTorch's own tracing.
     """
 
     def __init__(

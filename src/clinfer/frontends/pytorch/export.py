@@ -94,8 +94,8 @@ def export(
     changed = signature.buffers_to_mutate | signature.user_inputs_to_mutate | signature.parameters_to_mutate
     if changed:
         raise UnsupportedError(
-            f"The module changes '{next(iter(changed.values()))}' in place, and clinfer only computes outputs. "
-            "If it is in training mode, call .eval() first."
+            f"The module changes '{next(iter(changed.values()))}' in place, and clinfer only computes "
+            "outputs. If it is in training mode, call .eval() first."
         )
     return Exported(program, *seen[-1])
 

@@ -58,6 +58,8 @@ class TorchSession(ExportedSession):
         open_axes: Mapping[str, Sequence[int]],
         **options: Any,
     ) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise ClinferError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}.")
         self._signature = inspect.signature(module.forward)
         if isinstance(example_inputs, Mapping):
             arguments, named = (), dict(example_inputs)
@@ -112,32 +114,6 @@ class TorchSession(ExportedSession):
         return leaves, structure
 
 
-def from_torch(
-    module: torch.nn.Module,
-    example_inputs: Any,
-    *,
-    open_axes: Mapping[str, Sequence[int]] | None = None,
-    **options: Any,
-) -> TorchSession:
-    """A session for a module in evaluation mode, with a copy of its present weights.
-
-    example_inputs: a tensor, a tuple of arguments, or a dict of keyword arguments.
-    open_axes: for each input, the axes whose size may change, such as {"input_ids": [0, 1]}.
-    options: those of `InferenceSession`.
-    """
-    if not isinstance(module, torch.nn.Module):
-        raise ClinferError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}.")
-    check_options(options)
-    return TorchSession(module, example_inputs, open_axes or {}, **options)
-
-
-def check_options(options: Mapping[str, Any]) -> None:
-    """Before an export, which can take minutes."""
-    known = list(inspect.signature(InferenceSession).parameters)[1:]
-    if unknown := [name for name in options if name not in known]:
-        raise ClinferError(f"There is no option '{unknown[0]}'. The options are {', '.join(known)}.")
-
-
 def _check_open_axes(
     open_axes: Mapping[str, Sequence[int]], inputs: Mapping[str, torch.Tensor]
 ) -> list[list[int]]:
@@ -149,8 +125,8 @@ def _check_open_axes(
                 raise ClinferError(f"open_axes: '{name}' has no axis {axis}.")
             if inputs[name].shape[axis] < 2:
                 raise ClinferError(
-                    f"open_axes: PyTorch fixes sizes of 0 and 1, so give the example of '{name}' a size of at "
-                    f"least 2 on axis {axis}. The session then takes 1 as well."
+                    f"open_axes: PyTorch fixes sizes of 0 and 1, so give the example of '{name}' a size "
+                    f"of at least 2 on axis {axis}. The session then takes 1 as well."
                 )
     return [[axis % tensor.ndim for axis in open_axes.get(name, ())] for name, tensor in inputs.items()]
 

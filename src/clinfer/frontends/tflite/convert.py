@@ -28,7 +28,8 @@ def convert(data: bytes, label: str) -> onnx.ModelProto:
         ) from None
     except (*READING_ERRORS, ZeroDivisionError, AssertionError) as error:
         raise ClinferError(
-            f"'{label}' is not a valid TensorFlow Lite model ({str(error)[:200]}). Download or export it again."
+            f"'{label}' is not a valid TensorFlow Lite model ({str(error)[:200]}). "
+            "Download or export it again."
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""Expands TensorFlow Lite's sparse tensors: one dense or compressed level for each axis and each block axis."""
+"""Expands TensorFlow Lite's sparse tensors: one dense or compressed level for each axis and block axis."""
 
 import math
 from typing import Any
