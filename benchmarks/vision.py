@@ -1,4 +1,7 @@
-"""The edge pipeline beside OpenCV and ONNX Runtime: `python -m benchmarks.vision [preprocess] [detector] [adaptive]`."""
+"""The edge pipeline beside OpenCV and ONNX Runtime.
+
+python -m benchmarks.vision [preprocess] [detector] [adaptive]
+"""
 
 import argparse
 import itertools
@@ -130,7 +133,10 @@ def detector_file(folder: Path) -> Path:
     for exporter in "dynamo", "script":
         if (path := model_path(Case("yolo", exporter=exporter), folder)).exists():
             return path
-    code = "import sys, pathlib, benchmarks.files as f; f.make_file(f.Case('yolo', 1, 'script'), pathlib.Path(sys.argv[1]), True)"
+    code = (
+        "import sys, pathlib, benchmarks.files as f; "
+        "f.make_file(f.Case('yolo', 1, 'script'), pathlib.Path(sys.argv[1]), True)"
+    )
     subprocess.run([sys.executable, "-c", code, str(folder)], check=True)
     return path
 
@@ -182,8 +188,9 @@ def detector(options: argparse.Namespace, frames: list[np.ndarray]) -> None:
             f"{stage} {taken:.2f}" for stage, taken in report.stage_ms.items() if stage != "decode"
         )
         print(
-            f"| {label} | {report.fps:.1f} | {report.latency_ms['p95']:.1f} | {report.latency_ms['p99']:.1f} | "
-            f"{report.dropped} | {report.cpu_cores:.1f} | {up:.0f}, {down:.1f} | {boxes / report.frames:.0f} | {stages} |"
+            f"| {label} | {report.fps:.1f} | {report.latency_ms['p95']:.1f} | "
+            f"{report.latency_ms['p99']:.1f} | {report.dropped} | {report.cpu_cores:.1f} | "
+            f"{up:.0f}, {down:.1f} | {boxes / report.frames:.0f} | {stages} |"
         )
         return report
 

@@ -106,7 +106,8 @@ class Engine:
             narrower = signatures.satisfying(signature, found, inputs)
             if narrower == signature:
                 raise ClinferError(
-                    f"The model needs a size that depends on its data ({', '.join(found.sizes)}) to be known in advance."
+                    f"The model needs a size that depends on its data ({', '.join(found.sizes)}) "
+                    "to be known in advance."
                 )
             signature = narrower
         return found

@@ -64,7 +64,7 @@ class Feeds:
 def read_inputs(texts: Sequence[str | os.PathLike[str]]) -> list[Given]:
     """Each text is FILE.npz, FILE.npy or NAME=FILE.npy."""
     given = []
-    for text in map(os.fspath, texts):
+    for text in (os.fspath(text) for text in texts):
         name, _, rest = ("", "", text) if os.path.exists(text) or "=" not in text else text.partition("=")
         path = Path(rest).expanduser()
         arrays = _read_file(path)
@@ -137,11 +137,11 @@ def complete_inputs(
             )
     known = dict(sizes)
     for port in (port for port in ports if port.name in arrays):
-        for name, size in zip(port.shape or (), arrays[port.name].shape, strict=False):
-            if isinstance(name, str) and name != "?":
-                if sizes.get(name, size) != size:
-                    raise ClinferError(f"The file for {port.name!r} makes {name} {size}, not {sizes[name]}.")
-                known[name] = size
+        for axis, size in zip(port.shape or (), arrays[port.name].shape, strict=False):
+            if isinstance(axis, str) and axis != "?":
+                if sizes.get(axis, size) != size:
+                    raise ClinferError(f"The file for {port.name!r} makes {axis} {size}, not {sizes[axis]}.")
+                known[axis] = size
     missing = [port for port in ports if port.name not in arrays and not port.type.startswith("optional")]
     shapes = [_shape_of(port, known) for port in missing]
     for port, shape in zip(missing, shapes, strict=True):

@@ -45,7 +45,7 @@ class Inspection:
 
 
 def inspect_session(session: InferenceSession, inputs: Mapping[str, Any], *, repeats: int = 5) -> Inspection:
-    """Each segment of the run is replayed on a queue that times its kernels. A time is the median of the replays."""
+    """Replays each segment of the run on a queue that times its kernels, and takes the medians."""
     session.run(None, inputs)
     engine = session._engine
     recorder = _Recorder(session, repeats)

@@ -75,7 +75,7 @@ def save_outputs(outputs: Mapping[str, Any], path: Path) -> None:
         if len(arrays) != 1:
             raise ClinferError(f"The model has {len(arrays)} outputs, and '{path}' holds one. Use .npz.")
         with path.open("wb") as file:
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:  # numpy.savez would take an output named "file" for its own
         for name, array in arrays.items():

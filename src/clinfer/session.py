@@ -95,7 +95,7 @@ class InferenceSession:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        """The named outputs, or all of them, as numpy arrays. `run_options` is ONNX Runtime's, and is ignored."""
+        """The named outputs, or all of them, as numpy arrays. ONNX Runtime's `run_options` is ignored."""
         numbers, inputs = self._numbers(output_names), self._check_inputs(input_feed)
         held: list[np.ndarray] = []
         try:

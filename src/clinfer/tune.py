@@ -204,7 +204,8 @@ class _Model:
         """Untuned and tuned, by turns."""
         engines = self._untuned, open_engine(self._plans(None), self._request.device, self._ports)
         timers = [self._timer(engine) for engine in engines]
-        rounds, deadline = [], time.monotonic() + _SECONDS_OF_MODEL_RUNS
+        rounds: list[list[float]] = []
+        deadline = time.monotonic() + _SECONDS_OF_MODEL_RUNS
         while len(rounds) < 5 or time.monotonic() < deadline:
             rounds.append([timer() for timer in timers])
         untuned, tuned = map(statistics.median, zip(*rounds, strict=True))

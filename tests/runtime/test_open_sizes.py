@@ -11,7 +11,8 @@ ENCODER = (
 )
 HALVING = (  # as in a U-Net, the skip connection fits only if the length is even
     "float[1, 2, n] x",
-    """down = MaxPool<kernel_shape = [2], strides = [2]>(x) scales = Constant<value_floats = [1.0, 1.0, 2.0]>()
+    """down = MaxPool<kernel_shape = [2], strides = [2]>(x)
+    scales = Constant<value_floats = [1.0, 1.0, 2.0]>()
     up = Resize(down, "", scales) y = Concat<axis = 1>(x, up)""",
 )
 

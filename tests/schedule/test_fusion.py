@@ -18,7 +18,8 @@ SOFTMAX = "top = ReduceMax(s, last) d = Sub(s, top) e = Exp(d) total = ReduceSum
 ONE_LAUNCH = {
     "chain_of_elementwise_operators_and_views": (
         "float[4, 6] x, float[3, 8] z",
-        "shape = Constant<value_ints = [8, 3]>() a = Exp(x) b = Reshape(a, shape) c = Transpose(b) y = Mul(c, z)",
+        "shape = Constant<value_ints = [8, 3]>() a = Exp(x) b = Reshape(a, shape) "
+        "c = Transpose(b) y = Mul(c, z)",
     ),
     "bias_spelled_out_gelu_and_residual_after_a_product": (
         "float[5, 32] x, float[32, 32] Weights, float[32] Bias",

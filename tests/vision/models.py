@@ -25,14 +25,15 @@ def taking(device, declared="float[1,3,h,w]"):
 def colour_classifier():
     """Says whether a picture is red, green or blue."""
     return model_from(
-        "(float[1,3,16,16] x) => (float[1,3] y) { m = ReduceMean<axes=[2,3], keepdims=0>(x) y = Mul(m, gain) }",
+        "(float[1,3,16,16] x) => (float[1,3] y) "
+        "{ m = ReduceMean<axes=[2,3], keepdims=0>(x) y = Mul(m, gain) }",
         {"names": "{0: 'red', 1: 'green', 2: 'blue'}"},
         gain=np.array(10, np.float32),
     )
 
 
 def cell_detector():
-    """YOLOv8's layout: each 8×8 cell of a 64×64 input is a box, which scores by how purely it has each colour."""
+    """YOLOv8's layout: each 8×8 cell of a 64×64 input is a box, scored by how pure each colour is."""
     rows, columns = np.mgrid[:8, :8].reshape(2, -1) * 8 + 4
     return model_from(
         """(float[1,3,64,64] images) => (float[1,7,64] y) {

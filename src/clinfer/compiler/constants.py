@@ -32,9 +32,10 @@ class Constants:
         total = nbytes + sum(item.data.nbytes for item in self.weights)
         if nbytes > device.max_allocation or total > device.memory_bytes:
             raise ClinferError(
-                f"The model is too large for this device: its weights take over {total / 1e6:,.0f} MB, one of them "
-                f"{nbytes / 1e6:,.0f} MB, and the device has {device.memory_bytes / 1e6:,.0f} MB in buffers of at most "
-                f"{device.max_allocation / 1e6:,.0f} MB. Use precision='fp16', a quantised model or another device."
+                f"The model is too large for this device: its weights take over {total / 1e6:,.0f} MB, "
+                f"one of them {nbytes / 1e6:,.0f} MB, and the device has {device.memory_bytes / 1e6:,.0f} MB "
+                f"in buffers of at most {device.max_allocation / 1e6:,.0f} MB. "
+                "Use precision='fp16', a quantised model or another device."
             )
         data, values = page_aligned(nbytes), evaluate(buffer.contents)
         with np.errstate(over="ignore"):

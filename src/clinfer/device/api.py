@@ -1,4 +1,4 @@
-"""The few OpenCL calls of a run, made directly. Through pyopencl each would create an event, at twice the cost."""
+"""A run's few OpenCL calls, made directly. Through pyopencl each creates an event, at twice the cost."""
 
 import ctypes
 from ctypes import c_int, c_size_t, c_uint, c_void_p
@@ -38,7 +38,7 @@ def check(status: int, doing: str) -> None:
             "Use smaller inputs, or precision='fp16'."
         )
     if status:
-        name = pyopencl.status_code.to_string(status, "status %d")
+        name = pyopencl.status_code.to_string(status, "status %d")  # type: ignore[operator]
         raise ClinferError(
             f"The OpenCL driver failed while {doing}: {name}. `clinfer doctor` checks the driver."
         )

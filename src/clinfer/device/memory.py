@@ -62,15 +62,16 @@ class Memory:
         if largest > self.capabilities.max_allocation:
             raise OutOfMemory(
                 f"{purpose} needs one buffer of {_megabytes(largest)}, and the device allows at most "
-                f"{_megabytes(self.capabilities.max_allocation)}. Use smaller inputs, precision='fp16' or another device."
+                f"{_megabytes(self.capabilities.max_allocation)}. "
+                "Use smaller inputs, precision='fp16' or another device."
             )
         if self.used + nbytes > self._limit:
             self._idle.clear()
             self.returned.clear()
         if self.used + nbytes > self._limit:
             raise OutOfMemory(
-                f"{purpose} needs {_megabytes(nbytes)} beside the {_megabytes(self.used)} in use, and {self._limit_name} "
-                f"is {_megabytes(self._limit)}. Use smaller inputs, precision='fp16' or another device."
+                f"{purpose} needs {_megabytes(nbytes)} beside the {_megabytes(self.used)} in use, "
+                f"and {self._limit_name} is {_megabytes(self._limit)}. Use smaller inputs, precision='fp16' or another device."
             )
 
     def allocate(
@@ -78,7 +79,7 @@ class Memory:
     ) -> Allocation:
         """With `wrap`, the buffer is `contents` itself where the device can use host memory in place."""
         nbytes = max(nbytes, _SMALLEST if contents is None else 1)
-        flags = cl.mem_flags.READ_WRITE
+        flags: int = cl.mem_flags.READ_WRITE
         if contents is not None and contents.size:
             wraps = wrap and self.capabilities.wraps_host_pointers
             flags |= cl.mem_flags.USE_HOST_PTR if wraps else cl.mem_flags.COPY_HOST_PTR

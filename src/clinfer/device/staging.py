@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -60,8 +61,8 @@ class Staging:
         size = 1 << (nbytes - 1).bit_length()
         try:
             buffer = cl.Buffer(self._context.cl, cl.mem_flags.ALLOC_HOST_PTR, size)
-            flags = cl.map_flags.READ | cl.map_flags.WRITE
-            return Stage(cl.enqueue_map_buffer(self._side_queue, buffer, flags, 0, (size,), np.uint8)[0])
+            flags, byte = cast("cl.map_flags", cl.map_flags.READ | cl.map_flags.WRITE), np.dtype(np.uint8)
+            return Stage(cl.enqueue_map_buffer(self._side_queue, buffer, flags, 0, (size,), byte)[0])
         except cl.Error:
             return Stage(np.empty(nbytes, np.uint8))
 

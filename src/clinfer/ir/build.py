@@ -106,7 +106,7 @@ def reduce(
     term: Callable[[Index, Index], Value],
     dtype: Any = None,
 ) -> Tensor:
-    """The "sum", "product", "greatest" or "least" of `term(index, inner)` over all `inner` within `extents`."""
+    """The "sum", "product", "greatest" or "least" of `term(index, inner)` for `inner` in `extents`."""
     axes, inner = new_axes(extents)
     return compute(shape, lambda *index: values.reduced(reduction, term(index, inner), axes), dtype)
 

@@ -10,7 +10,7 @@ import math
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 LARGEST = 2**31 - 1
 _TYPICAL_OPEN_SIZE = 64
@@ -337,11 +337,12 @@ def _common_factors(size: Size, divisor: Size) -> list[Size]:
         if isinstance(factor, Expr) and bounds(factor)[0] >= 0 and divide_exactly(divisor, factor) is not None
     ]
     numbers = {math.gcd(factor, content) for factor in terms_of(size).values()} - {1}
-    return [factor for factor in (*open_factors, *sorted(numbers, reverse=True)) if factor != divisor]
+    factors: list[Size] = [*open_factors, *sorted(numbers, reverse=True)]
+    return [factor for factor in factors if factor != divisor]
 
 
 def _divmod(size: Size, divisor: Size) -> tuple[Size, Size]:
-    """Floor division by a size that is not negative. Dividing by 0 gives 0: there is then nothing to index."""
+    """Floor division by a size that is not negative. Dividing by 0 gives 0: nothing is then indexed."""
     if not isinstance(divisor, Expr):
         divisor = int(divisor)
         if divisor < 0:
@@ -372,10 +373,18 @@ def _divmod(size: Size, divisor: Size) -> tuple[Size, Size]:
     return whole + interned_atom("div", (rest, divisor), min(corners), max(corners)), remainder
 
 
+@overload
+def ceil_div(size: int, divisor: int) -> int: ...
+@overload
+def ceil_div(size: Size, divisor: Size) -> Size: ...
 def ceil_div(size: Size, divisor: Size) -> Size:
     return _divmod(size + divisor - 1, divisor)[0]
 
 
+@overload
+def round_up(size: int, multiple: int) -> int: ...
+@overload
+def round_up(size: Size, multiple: int) -> Size: ...
 def round_up(size: Size, multiple: int) -> Size:
     return ceil_div(size, multiple) * multiple
 

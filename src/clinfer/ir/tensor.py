@@ -66,7 +66,7 @@ class Contract:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """softmax(score) over `keys`, times `value`. `score` has a hole for the sum over `depth` of query * key."""
+    """softmax(score) over `keys`, times `value`. `score` has a hole for query * key, summed on `depth`."""
 
     axes: tuple[Atom, ...]  # batch axes, then the query's position, then the value's feature
     keys: Atom
@@ -84,7 +84,7 @@ class Attention:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """Work on whole row-major tensors: a routine on the device (scan, sort, scatter), or a step on the host."""
+    """Work on whole row-major tensors: a routine on the device (scan, sort, scatter), or a host step."""
 
     kind: str
     inputs: tuple[Tensor, ...]
@@ -168,9 +168,14 @@ class Tensor(Arithmetic):
             return self.load(index, (-1,))
         if self.is_known and sizes.is_static(index) and (self.is_small or not any(self.varies)):
             return masked(self._element(index), mask)
-        if isinstance(definition, Map) and self.is_known and not self.sources and _is_cheap(definition.body):
-            if not any(isinstance(place, Expr) and place.reads_data for place in index):
-                return self.inlined(index, mask)
+        if (
+            isinstance(definition, Map)
+            and self.is_known
+            and not self.sources
+            and _is_cheap(definition.body)
+            and not any(isinstance(place, Expr) and place.reads_data for place in index)
+        ):
+            return self.inlined(index, mask)
         return self.load(index, mask)
 
     def padded(self, *index: Size, fill: Any = 0) -> Value:

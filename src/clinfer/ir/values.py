@@ -25,7 +25,7 @@ class Value(Arithmetic):
     index     (size,)                      a size or an index, as int64
     holds     (size,)                      whether it is at least 0
     load      (source, index, mask)        0 where the mask fails, and then memory is not touched
-    checked   (value, extent, node, mask)  the value clamped into its extent; reports the node if it was outside
+    checked   (value, extent, node, mask)  clamps the value into its extent; reports the node if outside
     hole      (name,)                      filled in by a kernel template
     cast, bitcast (value,);  round_to (value, type name)
     sum, product, greatest, least  (value, axes)

@@ -68,7 +68,8 @@ class Emitter:
         name = self.writer.fresh(prefix)
         advance = f"++{name}" if step == 1 else f"{name} += {step}"
         with self.block(
-            f"for ({self.writer.index_type} {name} = {start}; {name} < {stop or self.index(extent)}; {advance})"
+            f"for ({self.writer.index_type} {name} = {start}; "
+            f"{name} < {stop or self.index(extent)}; {advance})"
         ):
             yield self.variable(name, extent)
 
@@ -251,7 +252,8 @@ class Emitter:
         index, extent = self.value(value.args[0]), self.index(value.args[1])
         outside = self._declare("int", f"{index} < 0 || {index} >= {extent}", "bad")
         self.line(
-            f"if ({' && '.join(filter(None, [outside, self.condition(value.mask)]))}) {self.writer.report(value.args[2])}"
+            f"if ({' && '.join(filter(None, [outside, self.condition(value.mask)]))}) "
+            f"{self.writer.report(value.args[2])}"
         )
         return f"{outside} ? 0 : (int){index}"
 

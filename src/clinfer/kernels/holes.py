@@ -39,7 +39,7 @@ class _Epilogue:
         return widest_dividing(self.columns, limit)
 
     def finish(self, row: str, vector: str, width: int, results: Sequence[str], step: int = 1) -> str:
-        """Store whole vectors of results, all inside the matrix: the `vector`th of its row, and each `step` on."""
+        """Store whole vectors, all inside the matrix: the `vector`th of its row, and each `step` on."""
         out = Emitter(self._writer, width)
         with out.block():
             places = self._at_row(out, row)
@@ -59,7 +59,7 @@ class _Epilogue:
     def finish_runs(
         self, row: str, column: str, runs: Sequence[str], length: int, spacing: int, tile: int
     ) -> str:
-        """Store vectors of `length` results that start at `column` and `spacing` apart, in a tile of `tile` columns."""
+        """Store vectors of `length` results from `column` on, `spacing` apart, in a tile `tile` wide."""
         width, first = self.widest(length), self._writer.fresh("vector")
         lines = [f"const int {first} = {column} / {width};"]
         if is_multiple(self.columns, tile) and width == length:
@@ -162,7 +162,7 @@ class AttentionHoles(_Epilogue):
         }
 
     def point(self, name: str, position: str, target: str) -> str:
-        """Statements that give `target` the address of one query, key or value, whose features are neighbours."""
+        """Statements that point `target` at one query, key or value, whose features are neighbours."""
         load, axis, along = self._operand(name)
         out = Emitter(self._writer)
         address = out.index(substitute(load.index[0], self._at(out, axis, position) | {along: 0}))
@@ -176,7 +176,8 @@ class AttentionHoles(_Epilogue):
         with out.block():
             feature = out.variable(vector, along.extent // width) * width + out.lane
             out.line(
-                f"{target} = {out.widened(out.placed(load, self._at(out, axis, position) | {along: feature}), width)};"
+                f"{target} = "
+                f"{out.widened(out.placed(load, self._at(out, axis, position) | {along: feature}), width)};"
             )
         return out.text()
 

@@ -58,7 +58,8 @@ def _templates() -> jinja2.Environment:
 
 
 def indented(text: str) -> str:
-    lines, depth = [], 0
+    lines: list[str] = []
+    depth = 0
     for line in (line.strip() for line in text.splitlines()):
         code = line.split("//")[0] if '"' not in line else ""
         if line or (lines and lines[-1] and not lines[-1].endswith("{")):
@@ -155,7 +156,8 @@ class KernelWriter:
         lines = body.strip().splitlines()
         summary = next((number for number, line in enumerate(lines) if not line.startswith("//")), 0)
         parameters = [
-            f"__global {'' if buffer in self._written else 'const '}{self.stored_type(buffer.dtype)}* restrict {label}"
+            f"__global {'' if buffer in self._written else 'const '}"
+            f"{self.stored_type(buffer.dtype)}* restrict {label}"
             for buffer, label in self._buffers.items()
         ]
         parameters += ["__global const int* restrict sizes"] * bool(self._sizes)

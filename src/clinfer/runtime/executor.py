@@ -1,6 +1,7 @@
 """Runs one plan. New sizes cost some arithmetic; a repeat only binds its inputs and outputs, and launches."""
 
 import ctypes
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -102,11 +103,8 @@ class Executor:
         for number, bound in enumerate(self.segments):
             if number:
                 step = plan.between[number - 1]
-                given = (
-                    watcher(self, step, lambda: self._step(step, arrays, given))
-                    if watcher
-                    else self._step(step, arrays, given)
-                )
+                take_step = functools.partial(self._step, step, arrays, given)
+                given = watcher(self, step, take_step) if watcher else take_step()
             if given != bound.given:
                 self._bind(number, given)
             self._attach(bound, arrays)
@@ -169,13 +167,15 @@ class Executor:
                 continue
             if len(item.shape) != len(array.shape) or item.dtype != dtype_named(array.dtype):
                 raise ClinferError(
-                    f"A value of {item.dtype}{list(item.shape)} arrived where the model implies {array.dtype} of rank {len(array.shape)}."
+                    f"A value of {item.dtype}{list(item.shape)} arrived "
+                    f"where the model implies {array.dtype} of rank {len(array.shape)}."
                 )
             for slot, size in zip(array.shape, item.shape, strict=True):
                 expected = found.setdefault(slot, size) if slot in self._given else self._known(slot)
                 if expected != size:
                     raise WrongSizes(
-                        f"A value has the shape {list(item.shape)}, with {size} where the model implies {expected}."
+                        f"A value has the shape {list(item.shape)}, "
+                        f"with {size} where the model implies {expected}."
                     )
         return [number for pair in found.items() for number in pair]
 
@@ -255,7 +255,8 @@ class Executor:
                 )
             if elements > _MOST_ELEMENTS and self.plan.formulas[need.elements] != ["sum", [elements]]:
                 raise WrongSizes(
-                    f"A tensor would have {elements:,} elements, and one whose size is open may have {_MOST_ELEMENTS:,}."
+                    f"A tensor would have {elements:,} elements, "
+                    f"and one whose size is open may have {_MOST_ELEMENTS:,}."
                 )
             if need.place.kind != "shared":
                 wanted[need.place] = max(wanted.get(need.place, 0), elements * need.item_size)

@@ -62,7 +62,8 @@ class InputChecker:
                     item = as_array(item, f"Input {port.name!r}", self._link, dtype)
                 if item.dtype != dtype:
                     raise ClinferError(
-                        f"Input {port.name!r} is {item.dtype}, but the model takes {dtype}. Convert it with .astype('{dtype}')."
+                        f"Input {port.name!r} is {item.dtype}, but the model takes {dtype}. "
+                        f"Convert it with .astype('{dtype}')."
                     )
                 if item.shape != self._accepted[number]:
                     _check_shape(port, item.shape)
@@ -92,5 +93,6 @@ def _check_shape(port: Port, shape: tuple[int, ...]) -> None:
             else f"the shape {list(shape)}"
         )
         raise ClinferError(
-            f"Input {port.name!r} has {problem}, but the model takes rank {len(port.shape)}, {list(port.shape)}."
+            f"Input {port.name!r} has {problem}, "
+            f"but the model takes rank {len(port.shape)}, {list(port.shape)}."
         )

@@ -1,4 +1,4 @@
-"""Plans as bytes: a JSON header, then the arrays, each on a page boundary so that a mapping can be used in place."""
+"""Plans as bytes: a JSON header, then the arrays, page-aligned so that a mapping can be used in place."""
 
 import dataclasses
 import json
@@ -13,7 +13,7 @@ from clinfer.runtime import description, plan
 VERSION = 1
 PAGE = 4096
 _PREFIX = struct.Struct("<IQ")  # version, header length
-_CLASSES = {
+_CLASSES: dict[str, Any] = {
     name: item
     for module in (plan, description)
     for name, item in vars(module).items()
@@ -63,9 +63,9 @@ def decode(data: memoryview) -> Any:
         if tag in ("bytes", "array"):
             view = blobs[parts[0] : parts[0] + parts[1]]
             return bytes(view) if tag == "bytes" else np.frombuffer(view, np.uint8)
-        return (
-            {"dict": dict, "tuple": tuple}[tag](parts) if tag in ("dict", "tuple") else _CLASSES[tag](*parts)
-        )  # type: ignore[operator]
+        if tag in ("dict", "tuple"):
+            return dict(parts) if tag == "dict" else tuple(parts)
+        return _CLASSES[tag](*parts)
 
     return json.loads(bytes(data[_PREFIX.size : header_end]), object_hook=rebuild)
 

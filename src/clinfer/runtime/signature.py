@@ -88,7 +88,7 @@ def satisfying(signature: Signature, needs: Needs, inputs: Sequence[Any]) -> Sig
 
 
 def loosened(signature: Signature, inputs: Sequence[Any]) -> Signature:
-    """For inputs that break a plan's assumptions: sizes of 0 and 1 are fixed, and the others are unrelated."""
+    """For inputs that break a plan's assumptions: sizes of 0 and 1 are fixed, and the rest unrelated."""
     return _resized(
         signature, inputs, lambda slot, axis, _, size: size if size <= 1 else f"{slot.name}[{axis}]"
     )

@@ -79,13 +79,16 @@ def _match(second: Contract, distance: dict[Tensor, int]) -> tuple[Attention, tu
     guarded = weights.op == "where" and weights.args[0] is weights.args[1].equals(weights.args[1])
     if guarded and weights.args[2].is_number(0):
         weights = _without_rounding(weights.args[1])
-    if weights.op != "div" or expander.term_of(weights.args[1], "sum", keys) is not weights.args[0]:
+    normalised = weights.op == "div" and expander.term_of(weights.args[1], "sum", keys) is weights.args[0]
+    if not normalised:
         return None
     if weights.args[0].op != "exp" or weights.args[0].args[0].op != "sub":
         return None
+    score: Value
     score, greatest = weights.args[0].args[0].args
     dots = [load for load in loads_in(score) if load.source in distance]
-    if expander.term_of(greatest, "greatest", keys) is not score or len(dots) != 1 or dots[0].mask:
+    shifted = expander.term_of(greatest, "greatest", keys) is score
+    if not shifted or len(dots) != 1 or dots[0].mask:
         return None
     first = dots[0].source.definition
     if not isinstance(first, Contract) or len(first.inner) != 1 or not first.bias.is_number(0):

@@ -19,7 +19,8 @@ def fuse_epilogues(stages: Sequence[Stage], kept: set[Tensor], origins: Mapping[
     for stage in stages:
         # Only the last producer is sure to run after everything else that the stage needs.
         last = max((made_by.get(tensor, -1) for tensor in stage.reads), default=-1)
-        symbols = frozenset().union(*(item.symbols for item in (*stage.expressions, *stage.writes)))
+        symbols = {symbol for value in stage.expressions for symbol in value.symbols}
+        symbols |= {symbol for tensor in stage.writes for symbol in tensor.symbols}
         sized = max((made_by.get(origins[symbol], -1) for symbol in symbols if symbol in origins), default=-1)
         if last <= sized or not _absorb(fused[last], stage):
             last = len(fused)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -107,9 +108,8 @@ class _Planner:
                 index = tuple(axes[axis].expr if axis in wanted.order else 0 for axis in range(source.rank))
                 order = tuple(axes[axis] for axis in wanted.order)
                 self.stages.append(Stage(order, {copy: (index, source.load(index))}))
-        stage.core = replace(
-            stage.core, **{need.field: self._copies[source, wanted].load(load.index, load.mask)}
-        )
+        operand: dict[str, Any] = {need.field: self._copies[source, wanted].load(load.index, load.mask)}
+        stage.core = replace(stage.core, **operand)
 
     def _place(self, stage: Stage) -> None:
         ((tensor, (index, value)),) = stage.stores.items()
@@ -195,7 +195,7 @@ def choose_layouts(
     half: set[Tensor],
     allowed: bool,
 ) -> tuple[list[Stage], dict[Tensor, Layout]]:
-    """Also adds a copy wherever an operand can't be stored as its kernel needs. Most fuse into the producer."""
+    """Also adds a copy where an operand can't be stored as its kernel needs. Most fuse into the producer."""
     planner = _Planner(target, pinned, wide, half, allowed)
     planner.plan(stages)
     return planner.stages, planner.layouts

@@ -88,7 +88,7 @@ def schedule(program: Program, target: Target, *, half: bool, fuse: bool = True)
         steps += [
             ReadSizes(buffer_of(tensor), program.trace.read_sizes[tensor], " ".join(tensor.nodes))
             for tensor in read
-            if origins.get(program.trace.read_sizes[tensor][0].atom) is tensor  # type: ignore[union-attr]
+            if origins.get(program.trace.read_sizes[tensor][0].atom) is tensor  # type: ignore[union-attr, arg-type]
         ]
     return Schedule(tuple(steps), tuple(map(buffer_of, program.inputs)), tuple(map(buffer_of, outputs)))
 

@@ -19,9 +19,15 @@ def describe(group: Group) -> str:
     core = group.core
     parts = list(walk(*(store.value for store in group.stores)))
     if isinstance(core, Product):
-        kind = f"product {core.packed.source.dtype} columns {_extents(core.columns)} depth {_extents(core.inner)}"
+        kind = (
+            f"product {core.packed.source.dtype} columns {_extents(core.columns)} "
+            f"depth {_extents(core.inner)}"
+        )
     elif isinstance(core, Attention):
-        kind = f"attention {core.query.source.dtype} heads {_extents(core.axes[:-2])} depth {_extents([core.depth, core.axes[-1]])}"
+        kind = (
+            f"attention {core.query.source.dtype} heads {_extents(core.axes[:-2])} "
+            f"depth {_extents([core.depth, core.axes[-1]])}"
+        )
     else:
         reductions = [f"{part.op} {_extents(part.args[1])}" for part in parts if part.op in REDUCTIONS]
         kind = " ".join(

@@ -61,7 +61,7 @@ class Trial:
         """An element that the kernel fails to write comes back with all its bits set: NaN, for a float."""
         for buffer in self._results:
             cl.enqueue_fill_buffer(
-                self._queue, self._buffer(buffer), np.uint8(255), 0, self._buffer(buffer).size
+                self._queue, self._buffer(buffer), np.array([255], np.uint8), 0, self._buffer(buffer).size
             )
         with self._bound(kernel, program) as (handle, items, work_group):
             cl.enqueue_nd_range_kernel(self._queue, handle, (items,), (work_group,))

@@ -23,7 +23,7 @@ _GOLDEN = 0.618034  # steps of this much round the colour wheel never land close
 
 
 class VideoWriter:
-    """A file for each source: `path`, or with several, `path` numbered from 1. It encodes on its own thread."""
+    """A file for each source: `path`, or with several, `path` numbered from 1. A thread encodes."""
 
     def __init__(
         self, path: str | os.PathLike[str], sources: Sequence[Source], fps: float | None = None

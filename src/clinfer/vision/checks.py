@@ -16,7 +16,8 @@ def check_choice(name: str, given: object, allowed: Collection[str]) -> None:
 
 
 def check_number(name: str, given: Any, least: float, most: float = math.inf, *, whole: bool = False) -> None:
-    if not (isinstance(given, Integral if whole else Real) and least <= given <= most and given < math.inf):
+    is_number = isinstance(given, Integral if whole else Real)
+    if not (is_number and least <= given <= most and given < math.inf):
         bounds = f"of {least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
         raise ClinferError(f"{name} is {given!r}. Give a {'whole ' * whole}number {bounds}.")
 

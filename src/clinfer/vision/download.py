@@ -22,7 +22,7 @@ class Downloader:
         self._polls = True
 
     def start(self, arrays: Sequence[Any], sources: Sequence[Any] = ()) -> Callable[[], list[Any]]:
-        """Queue the copies, and give a function that waits for them. `sources` are the outputs they came from."""
+        """Queue the copies, and give a function that waits. `sources` are the outputs they came from."""
         queue, copies = self._link.context.queue, {}
         for number, array in enumerate(arrays):
             if isinstance(array, DeviceArray) and array.nbytes:

@@ -1,4 +1,4 @@
-"""Steps between resizing and normalising. They see planes of float grey levels, in the model's channel order."""
+"""Steps between resizing and normalising. They see float planes of levels, in the model's channel order."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ Pass = tuple[Kernel, tuple[Allocation | bytes, ...]]  # a launch, and its argume
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """Slides a 2-D array of weights over each channel, unflipped and with mirrored edges, as `cv2.filter2D`."""
+    """Slides a 2-D array of weights over each channel, unflipped, with mirrored edges, as `cv2.filter2D`."""
 
     weights: Any
 

@@ -75,7 +75,8 @@ def options_from_config(
             raise ClinferError(f"These settings say nothing of pictures. Give a {PREPROCESSOR_CONFIG}.")
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise ClinferError(
-            f"Can't make sense of the preprocessing settings ({error!r}). Give Preprocess its options directly."
+            f"Can't make sense of the preprocessing settings ({error!r}). "
+            "Give Preprocess its options directly."
         ) from None
     if None not in model_size:
         options["size"] = model_size

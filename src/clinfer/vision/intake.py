@@ -146,7 +146,7 @@ class Intake:
 
 
 class _Thinner:
-    """Holds a source to a frame rate: by skipping where frames have times, and by waiting where they don't."""
+    """Holds a source to a frame rate: by skipping where frames have times, by waiting where they don't."""
 
     def __init__(self, fps: float | None) -> None:
         self._period = 1 / fps if fps else 0.0

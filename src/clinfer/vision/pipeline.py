@@ -63,7 +63,8 @@ class Pipeline:
         on_result: called with each Result, on the thread that runs the pipeline.
         on_problem: called with a source's name, a frame's index and the Problem. By default it is logged.
         fps: the most frames a second to take from each source.
-        choices: task, layout, labels, config, threshold, iou, max_detections, top_k, classes, or Preprocess's options.
+        choices: task, layout, labels, config, threshold, iou, max_detections, top_k, classes,
+            or Preprocess's options.
         """
         known = [field.name for field in dataclasses.fields(Choices)]
         if unknown := choices.keys() - set(known):

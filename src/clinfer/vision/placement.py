@@ -8,7 +8,7 @@ FITS = ("stretch", "crop", "letterbox", "aspect")
 
 @dataclass(frozen=True)
 class Placement:
-    """The frame is resized, and its top left corner put at `shift` in the target. Pairs are (height, width)."""
+    """The frame is resized, and its top left put at `shift` in the target. Pairs are (height, width)."""
 
     frame: tuple[int, int]
     resized: tuple[int, int]

@@ -49,6 +49,7 @@ def find_image_port(session: Any, name: str | None = None) -> ImagePort:
             return ImagePort(port.name, dtype, 3, False, True, (middle, last))
     described = ", ".join(f"{port.name!r} {port.type}{port.shape}" for port in inputs)
     raise ClinferError(
-        f"The model has no input{f' named {name!r}' * bool(name)} that takes a picture: 1 or 3 channels, first "
+        f"The model has no input{f' named {name!r}' * bool(name)} that takes a picture: "
+        "1 or 3 channels, first "
         f"or last, of {', '.join(_TYPES.values())}. Its inputs are {described}."
     )

@@ -44,6 +44,8 @@ class PowerMeter:
 
     def __init__(self, device: Device, system: Path = Path("/sys")) -> None:
         self._device, self._system = device, system
+        self._nvml: Any
+        self._handle: Any
         self._nvml, self._handle = _nvidia(device.name) if device.kind == "gpu" else (None, None)
         self._sensor, self._files = ("NVML", []) if self._nvml else _find_sensor(device, system)
         self._lock = threading.Lock()

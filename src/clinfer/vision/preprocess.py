@@ -124,11 +124,11 @@ class Preprocess:
                 self._link.download([], list(staged.uploaded.borrowed))
 
     def placement(self, frame: Frame) -> Placement:
-        """Where the frame lands in the input. Postprocessing takes it to give results in the frame's pixels."""
+        """Where the frame lands in the input. Postprocessing uses it for results in the frame's pixels."""
         return place((frame.height, frame.width), self._size, self._fit, self._crop_fraction)
 
     def mapped(self, shape: int | Sequence[int]) -> np.ndarray:
-        """A uint8 array for a camera or decoder to fill. A Frame over it reaches a card with no copy on the host."""
+        """A uint8 array for a camera or decoder to fill. A Frame over it is uploaded with no host copy."""
         sides = [shape] if isinstance(shape, int) else list(shape)
         check_number("The array's size", math.prod(sides), 1, 4 * LONGEST_SIDE**2, whole=True)
         return self._uploader.mapped(math.prod(sides)).reshape(sides)
@@ -168,7 +168,7 @@ class Preprocess:
         frame, resampling, uploaded = staged.frame, staged.resampling, staged.uploaded
         layout = formats.FORMATS[frame.format]
         samples = layout.samples if layout.is_yuv else ((0, 0),) * 3
-        arguments = (
+        arguments: tuple[Any, ...] = (
             *(uploaded.buffers[plane] for plane, _ in samples),
             ints(*(uploaded.offsets[plane] + start for plane, start in samples), 0),
             ints(*(uploaded.strides[plane] for plane, _ in samples), 0),

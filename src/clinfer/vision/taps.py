@@ -1,4 +1,4 @@
-"""Resampling along one axis as a table of weights. The kernels know no filter: they only apply such tables."""
+"""Resampling along one axis as a table of weights. The kernels know no filter: they apply such tables."""
 
 import math
 from dataclasses import dataclass

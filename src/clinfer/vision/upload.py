@@ -171,7 +171,7 @@ class Uploader:
 
     def _map(self, buffer: cl.Buffer, nbytes: int) -> np.ndarray:
         flags = cl.map_flags.WRITE_INVALIDATE_REGION
-        return cl.enqueue_map_buffer(self._side_queue, buffer, flags, 0, (nbytes,), np.uint8)[0]
+        return cl.enqueue_map_buffer(self._side_queue, buffer, flags, 0, (nbytes,), np.dtype(np.uint8))[0]
 
 
 def _is_free(slot: _Slot) -> bool:

@@ -223,12 +223,18 @@ def _status(report: "Report") -> str:
     latency = "".join(
         f", {rank} {report.latency_ms[rank]:.1f} ms" for rank in ("p95", "p99") if report.frames
     )
-    return f"{report.frames} frames, {report.fps:.1f} fps{latency}, {report.dropped} dropped, CPU {report.cpu_cores:.0%}"
+    return (
+        f"{report.frames} frames, {report.fps:.1f} fps{latency}, "
+        f"{report.dropped} dropped, CPU {report.cpu_cores:.0%}"
+    )
 
 
 def _summary(report: "Report") -> str:
     stages = ", ".join(f"{stage} {taken:.2f}" for stage, taken in report.stage_ms.items())
-    events = f"{report.corrupt} corrupt, {report.thinned} left out by --fps, {report.disconnected} times disconnected"
+    events = (
+        f"{report.corrupt} corrupt, {report.thinned} left out by --fps, "
+        f"{report.disconnected} times disconnected"
+    )
     return "\n".join(
         [_status(report), events, f"stages in ms: {stages or 'none ran'}", *map(str, report.power)]
     )

@@ -98,8 +98,8 @@ def _sum_in_batches(
         out.loop("batch", sizes.ceil_div(span.length, _BATCH)) as batch,
     ):
         part = out.accumulator(reduction, vector=vector)
-        limits = map(out.index, (batch * _BATCH, sizes.minimum((batch + 1) * _BATCH, span.length)))
-        with out.loop("term", span.length, *limits) as along:
+        start, stop = map(out.index, (batch * _BATCH, sizes.minimum((batch + 1) * _BATCH, span.length)))
+        with out.loop("term", span.length, start, stop) as along:
             out.accumulate(
                 "sum", part, out.placed(reduction.args[0], places | span.places(outer, along), known)
             )

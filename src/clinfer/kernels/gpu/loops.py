@@ -106,7 +106,8 @@ class _TeamKernel:
         out.line(f"const int thread = get_local_id(0), member = thread {member};")
         out.line(f"const {index} wanted = get_group_id(0) * {self._teams} + thread {seat};")
         out.line(
-            f"const {index} row = min(wanted, ({index}){self._writer.size(rows - 1)});  // all must reach the barriers"
+            f"const {index} row = min(wanted, ({index}){self._writer.size(rows - 1)});"
+            "  // all must reach the barriers"
         )
         row = out.variable("row", rows)
         places = (

@@ -54,7 +54,7 @@ class Problem:
         return self.batches * math.ceil(self.rows / rows) * math.ceil(self.columns / columns)
 
     def time(self, groups: int, resident: float, busy: float, alone: float) -> float:
-        """A work-group keeps its unit `busy` for so long, takes `alone` by itself, and `resident` fit at once."""
+        """A work-group keeps its unit `busy` so long, takes `alone` by itself; `resident` fit at once."""
         units = self.capabilities.compute_units
         each_unit = math.ceil(groups / units)
         together = max(1, min(each_unit, int(resident)))

@@ -24,7 +24,7 @@ _WIDTHS = (32, 64, 96, 128, 192, 256)
 
 
 def pack(matrix: Matrix) -> Tensor:
-    """As local memory holds it: [step][column][depth], 16-byte chunks swizzled, columns in the order of lanes."""
+    """As in local memory: [step][column][depth], 16-byte chunks swizzled, columns in order of lanes."""
     steps, padded = sizes.ceil_div(matrix.depth, STEP), sizes.round_up(matrix.columns, 32)
 
     def element(

@@ -33,7 +33,7 @@ def run_node(
 ) -> Report:
     """Serve until ROS shuts down. Call it on the main thread. `choices` are Pipeline's.
 
-    Detections go out as vision_msgs/Detection2DArray where that is installed, unless `as_json`. Everything else
+    Detections go out as vision_msgs/Detection2DArray where that is installed, unless `as_json`. All else
     goes out as JSON in a std_msgs/String. Either way it carries the header of its frame.
     """
     middleware, inbox = find_middleware(), _Inbox()
