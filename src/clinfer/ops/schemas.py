@@ -32,7 +32,7 @@ def _expectations(
     if schema is None:
         return [], {}
     inputs = [(item.name, item.type_str * item.is_homogeneous, set(item.types)) for item in schema.inputs]
-    return inputs, {key: int(attribute.type) for key, attribute in schema.attributes.items()}
+    return inputs, {key: attribute.type.value for key, attribute in schema.attributes.items()}  # type: ignore[attr-defined]
 
 
 def check_node(node: onnx_ir.Node, opset: int, inputs: Sequence[Lowered | None]) -> None:
