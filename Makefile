@@ -7,10 +7,12 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$name && break; done)
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 REQUIREMENTS := $(wildcard tests/requirements/*.txt)
 
 export ORT_DISABLE_TELEMETRY := 1
+# The tests start hundreds of processes, and each would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 # Kernels that the tests build are kept for the next run, apart from your own cache.
 export CLINFER_TEST_CACHE ?= $(abspath build/test-cache)
 
@@ -62,7 +64,7 @@ $(VENV)/has-demo: pyproject.toml $(VENV)/has-pip
 # tritonclient caps protobuf and ml_dtypes below versions that it works with, so its own needs are listed apart.
 $(VENV)/has-tests: pyproject.toml $(REQUIREMENTS) $(VENV)/has-pip
 	@echo "Installing clinfer, its extras and the test tools into $(VENV). This takes a few minutes."
-	@$(INSTALL) --editable ".[all]" $(addprefix --requirement ,$(REQUIREMENTS))
+	@$(INSTALL) --no-compile --editable ".[all]" $(addprefix --requirement ,$(REQUIREMENTS))
 	@$(INSTALL) --no-deps tritonclient
 	@touch $@
 

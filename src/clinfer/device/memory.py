@@ -71,7 +71,8 @@ class Memory:
         if self.used + nbytes > self._limit:
             raise OutOfMemory(
                 f"{purpose} needs {_megabytes(nbytes)} beside the {_megabytes(self.used)} in use, "
-                f"and {self._limit_name} is {_megabytes(self._limit)}. Use smaller inputs, precision='fp16' or another device."
+                f"and {self._limit_name} is {_megabytes(self._limit)}. "
+                "Use smaller inputs, precision='fp16' or another device."
             )
 
     def allocate(

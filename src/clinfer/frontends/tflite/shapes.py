@@ -102,7 +102,9 @@ def strided_slice(graph: Builder, operator: Operator, values: Tensor, *bounds: T
     def marked(mask: str, entry: int) -> bool:
         return bool(operator.option(f"{mask}Mask") >> entry & 1)
 
-    ranges, dropped, added = [], [], []
+    ranges = []
+    dropped: list[int] = []
+    added: list[int] = []
     axis = 0
     for entry, (begin, end, step) in enumerate(entries):
         if marked("Ellipsis", entry):
