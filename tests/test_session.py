@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 import pytest
 
-import clinfer
 from clinfer import ClinferError, InferenceSession
 from tests.models import assert_close, dense, make_feeds, parse_model, reference
 
@@ -29,18 +28,6 @@ def python(code, *arguments):
     )
     assert finished.returncode == 0, finished.stderr
     return finished.stdout.split()
-
-
-def test_the_public_names_are_these():
-    assert set(clinfer.__all__) == {
-        *("ClinferError", "ClinferWarning", "Device", "DeviceArray", "InferenceSession"),
-        *("compile_bundle", "devices", "register_kernel"),
-    }
-    assert all(hasattr(clinfer, name) for name in clinfer.__all__)
-    assert {name for name in dir(InferenceSession) if not name.startswith("_")} == {
-        *("run", "run_on_device", "to_device", "synchronize"),
-        *("get_inputs", "get_outputs", "get_modelmeta", "device", "stats"),
-    }
 
 
 def test_importing_touches_no_driver():

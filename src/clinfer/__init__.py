@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from clinfer.errors import ClinferError, ClinferWarning
 
 if TYPE_CHECKING:
+    from clinfer.bundles import compile_bundle
     from clinfer.device.array import DeviceArray
     from clinfer.device.discovery import Device, devices
     from clinfer.frontends.pytorch import from_torch
@@ -19,6 +20,7 @@ __all__ = [
     "Device",
     "DeviceArray",
     "InferenceSession",
+    "compile_bundle",
     "devices",
     "from_torch",
     "register_kernel",
@@ -28,6 +30,7 @@ _HOMES = {
     "Device": "device.discovery",
     "DeviceArray": "device.array",
     "InferenceSession": "session",
+    "compile_bundle": "bundles",
     "devices": "device.discovery",
     "from_torch": "frontends.pytorch",
     "register_kernel": "user_kernels",
