@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -51,6 +52,7 @@ def main(question: str = QUESTION, *sentences: str) -> None:
 
 
 if __name__ == "__main__":
+    warnings.formatwarning = lambda message, *_: f"note: {message}\n"
     try:
         main(*sys.argv[1:])
     except clinfer.ClinferError as error:
