@@ -25,6 +25,20 @@ class OnlyDlpack:
         return GIVEN.__dlpack_device__()
 
 
+class OnAnotherDevice:
+    """As CuPy's arrays and PyTorch's CUDA tensors: they reach the host only when asked through DLPack."""
+
+    def __dlpack__(self, dl_device=None, **options):
+        assert dl_device == (1, 0)
+        return GIVEN.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion is not allowed.")
+
+
 class OnlyArray:
     def __array__(self, dtype=None, copy=None):
         return GIVEN
@@ -45,6 +59,7 @@ def own_queue(device):
     "given",
     [
         OnlyDlpack(),
+        OnAnotherDevice(),
         OnlyArray(),
         memoryview(GIVEN),
         GIVEN.tolist(),
@@ -53,7 +68,7 @@ def own_queue(device):
         np.frombuffer(GIVEN.tobytes(), np.float32).reshape(GIVEN.shape),
         GIVEN.astype(">f4"),
     ],
-    ids=["dlpack", "__array__", "buffer", "lists", "fortran", "strided", "read-only", "big-endian"],
+    ids=["dlpack", "gpu", "__array__", "buffer", "lists", "fortran", "strided", "read-only", "big-endian"],
 )
 def test_any_kind_of_host_array_is_an_input(session, given):
     assert_close(session.run(None, {"in0": given}), EXPECTED)

@@ -1,5 +1,6 @@
 """Checks what a caller feeds a model. Nothing is cast."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from clinfer.runtime.description import Port
 from clinfer.runtime.plan import dtype_named
 from clinfer.runtime.signature import fits
 
+_DLPACK_HOST = 1
+
 
 def as_array(item: Any, what: str, link: Link, dtype: np.dtype | None = None) -> np.ndarray | DeviceArray:
     """Nested lists have no type of their own, so they take `dtype` if their numbers are of its kind."""
@@ -19,14 +22,12 @@ def as_array(item: Any, what: str, link: Link, dtype: np.dtype | None = None) ->
         if item._link.context is not link.context:
             raise ClinferError(f"{what} is on another device. Bring it over with to_device(array.numpy()).")
         return item
-    if type(item).__module__ == "pyopencl.array":
+    if isinstance(item, getattr(sys.modules.get("pyopencl.array"), "Array", ())):
         return link.adopt(item)
     try:
-        if (
-            not isinstance(item, np.ndarray | np.generic)
-            and hasattr(item, "__dlpack__")
-            and not hasattr(item, "__array__")
-        ):
+        if hasattr(item, "__dlpack_device__") and item.__dlpack_device__()[0] != _DLPACK_HOST:
+            return np.from_dlpack(item, device="cpu")  # another API's memory: its owner copies it out
+        if hasattr(item, "__dlpack__") and not hasattr(item, "__array__"):
             return np.from_dlpack(item)
         array = np.asarray(item)
         if (
