@@ -21,6 +21,11 @@ def found(tmp_path, name, text):
     [
         ("model.cuda()", ["1 cuda-device"]),
         ("x.to(f'cuda:{index}')", ["1 cuda-device"]),
+        ("x.to('cuda:%d' % index)\nx.to('cuda:{}'.format(index))", ["1 cuda-device", "2 cuda-device"]),
+        ("import jax\njax.devices('gpu')\ntf.device('/GPU:0')", ["2 cuda-device", "3 cuda-device"]),
+        ("import torch.distributed as dist\ndist.init_process_group(dist.Backend.NCCL)", ["2 nccl"]),
+        ("run('nvcc -O3 add.cu')\nload(sources=['add.cu'])\nnote = 'nvcc is missing'", ["1 nvcc", "2 nvcc"]),
+        ("@vectorize(types, target='cuda')\ndef add(): pass", ["1 numba-cuda"]),
         ("import torch as t\nt.cuda.synchronize()", ["2 cuda-device"]),
         ("import cupy as cp\ncp.RawKernel(code, 'add')", ["1 cupy", "2 cuda-kernel"]),
         ("from numba import cuda, njit\n@cuda.jit\ndef add(): pass", ["1 numba-cuda", "2 numba-cuda"]),
@@ -122,6 +127,10 @@ def test_comments_docstrings_messages_and_questions_are_not_ties(tmp_path):
             "/* __global__\n */\n#include <cudnn.h>\n__global__ void add() {}",
             ["3 cudnn", "4 cuda-kernel"],
         ),
+        ("Dockerfile", "FROM pytorch/pytorch:2.1.0-cuda12.1-cudnn8-runtime", ["1 base-image"]),
+        ("run.yaml", "device: cuda:0\n# device: cuda\ndist_backend: 'nccl'", ["1 cuda-device", "3 nccl"]),
+        ("model.engine", "ftrt", ["1 tensorrt"]),
+        ("predict", "#!/usr/bin/env python3\nx.cuda()", ["2 cuda-device"]),
         ("helper.cu", "int helper();", ["1 cuda-kernel"]),
         (
             "a.cpp",
@@ -170,6 +179,13 @@ def test_an_unparsable_file_is_named_and_the_rest_is_kept(tmp_path):
     assert [problem["file"] for problem in result["problems"]] == ["deep.py", "old.py"]
     assert "line 2 is not valid Python" in result["problems"][1]["message"]
     assert [(each["opencl"], each["hip"]) for each in result["findings"]] == [("none", "RCCL")]
+
+
+def test_a_file_for_another_python_is_scanned_around_the_lines_that_do_not_parse(tmp_path):
+    (tmp_path / "old.py").write_text("def move(x):\n    print 'x.cuda()'\n    if x <> 1:\n        x.cuda()")
+    result = scan(tmp_path)
+    assert [(each.line, each.kind) for each in result.findings] == [(4, "cuda-device")]
+    assert len(result.problems) == 2
 
 
 def test_a_missing_path_is_refused(tmp_path):

@@ -26,7 +26,7 @@ KINDS = {
     "numba-cuda": Kind("Numba CUDA", "rewrite in OpenCL C for PyOpenCL", "numba-hip"),
     "triton": Kind("Triton kernel", NONE, "Triton's AMD back end; tune again"),
     "cuda-kernel": Kind("CUDA kernel", "rewrite in OpenCL C", "convert with HIPIFY; check for 32-wide warps"),
-    "ptx": Kind("Inline PTX", NONE, NONE),
+    "ptx": Kind("PTX or GPU machine code", NONE, NONE),
     "cuda-api": Kind(
         "CUDA runtime or driver", "the OpenCL host API, or PyOpenCL", "the HIP runtime, through HIPIFY"
     ),
@@ -57,7 +57,8 @@ KINDS = {
 }
 
 _CUDA_PACKAGES = (
-    "cudf cuml cugraph rmm apex flash_attn transformer_engine cutlass nvidia.dali tinycudann cvcuda"
+    "cudf cuml cugraph rmm apex flash_attn transformer_engine cutlass nvidia.dali tinycudann cvcuda "
+    "xformers flashinfer nvdiffrast spconv PyNvVideoCodec"
 )
 # Dotted Python names; the longest prefix decides. An empty kind marks calls that work without a GPU.
 PYTHON_NAMES = {
@@ -76,6 +77,7 @@ PYTHON_NAMES = {
         ]
     },
     "torch.cuda.nccl": "nccl",
+    "torch.distributed.Backend.NCCL": "nccl",
     "torch.backends.cudnn": "cudnn",
     "torch.backends.cudnn.is_available": "",
     "torch.utils.cpp_extension.CUDAExtension": "nvcc",
@@ -105,14 +107,17 @@ PYTHON_NAMES = {
     "nvidia.nccl": "nccl",
     "skcuda": "cublas",
     **dict.fromkeys(("tensorrt", "tensorrt_llm", "torch_tensorrt", "torch2trt", "polygraphy"), "tensorrt"),
-    "pynvml": "nvml",
+    **dict.fromkeys(("pynvml", "GPUtil"), "nvml"),
     "migraphx": "rocm",
     **dict.fromkeys(_CUDA_PACKAGES.split(), "cuda-package"),
 }
 
 # Whole Python strings.
 PYTHON_STRINGS = (
-    (re.compile(r"cuda(:\d*)?"), "cuda-device"),
+    (re.compile(r"cuda(:(\d*|%[dsi]|\{\w*\}))?|torch\.cuda\.\w+Tensor"), "cuda-device"),
+    (re.compile(r"(?i)/(device:)?gpu:(\d*|%[dsi]|\{\w*\})|gpu_(hist|predictor)"), "cuda-device"),
+    (re.compile(r"(/[\w./-]*/)?nvcc( +(-|\S+\.cu\b).*)?"), "nvcc"),
+    (re.compile(r"[\w./*-]*[\w*]\.cu"), "nvcc"),
     (re.compile(r"CUDAExecutionProvider"), "cuda-provider"),
     (re.compile(r"TensorrtExecutionProvider"), "tensorrt"),
     (re.compile(r"(ROCM|MIGraphX)ExecutionProvider"), "rocm"),
@@ -137,7 +142,7 @@ FLAGS = _patterns(
 )
 WHEELS = _patterns(
     (
-        r"\+cu\d{2,3}\b|/whl/(nightly/)?cu\d{2,3}\b|\w-cu(da)?\d{2,3}x?\b|\bjax\[cuda|\[and-cuda\]|pypi\.nvidia\.com"
+        r"\+cu\d{2,3}\b|/whl/(nightly/)?cu\d{2,3}\b|[a-z]-cu(da)?\d{2,3}x?\b|\bjax\[cuda|\[and-cuda\]|pypi\.nvidia\.com"
         r"|\b(onnxruntime|tensorflow|faiss|paddlepaddle)[-_]gpu\b|\b(pytorch-cuda|cudatoolkit|cuda-toolkit)\b",
         "wheel",
     ),
@@ -150,7 +155,8 @@ REQUIREMENTS = WHEELS + _patterns(
     (_NAMED % "triton", "triton"),
     (_NAMED % "numba-cuda", "numba-cuda"),
     (_NAMED % "pycuda|cuda-python", "cuda-api"),
-    (_NAMED % r"flash[-_]attn|transformer[-_]engine|cudf|cuml", "cuda-package"),
+    (_NAMED % r"flash[-_]attn|transformer[-_]engine|cudf|cuml|xformers", "cuda-package"),
+    (_NAMED % "pynvml|nvidia-ml-py3?|gputil", "nvml"),
     (_NAMED % r"(nvidia-)?cudnn(-cu\d+)?", "cudnn"),
     (_NAMED % r"nvidia-cublas(-cu\d+)?", "cublas"),
     (_NAMED % r"(nvidia-)?nccl(-cu\d+)?", "nccl"),
@@ -175,6 +181,15 @@ CONTAINERS = _patterns(
         "container-runtime",
     ),
 )
+_SETTING = r"(?i)^[\s-]*[\"']?\w*(%s)\w*[\"']?\s*[:=]\s*[\"']?%s[\"']?\s*,?\s*$"
+SETTINGS = _patterns(
+    (_SETTING % ("device|accelerator", r"cuda(:\d+)?"), "cuda-device"),
+    (_SETTING % ("backend", "nccl"), "nccl"),
+    (r"^(?!.*CPUExecutionProvider).*\bCUDAExecutionProvider\b", "cuda-provider"),
+    (r"\bTensorrtExecutionProvider\b|\bplatform:\s*\"tensorrt_plan\"", "tensorrt"),
+)
+# Files that only NVIDIA's software can load, whatever they hold.
+COMPILED = {".engine": "tensorrt", ".trt": "tensorrt", ".ptx": "ptx", ".cubin": "ptx", ".fatbin": "ptx"}
 NATIVE_SOURCE = _patterns(
     (r"\b__global__\b|<<<[^<>]*>>>", "cuda-kernel"),
     (

@@ -11,6 +11,8 @@ from clinfer.assess.scan.kinds import Hit
 _MESSAGE_CALLS = re.compile(r"print|debug|info|warn|warning|error|exception|\w+Error|Exception")
 _LOOKUP_CALLS = ("startswith", "endswith", "hasattr", "find_spec", "replace", "split", "find", "get", "pop")
 _IMPORTING_CALLS = ("import_module", "__import__")
+_NUMBA_CALLS = ("vectorize", "guvectorize", "jit")
+_MOST_MENDED_LINES = 20
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -23,12 +25,12 @@ class PythonScanner:
         self._flags: dict[str, bool] = {}
         self._hits: list[Hit] = []
 
-    def scan(self, source: str) -> list[Hit]:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
+    def scan(self, source: str) -> tuple[list[Hit], list[SyntaxError]]:
+        """The ties, and the fault of each line that was left out."""
+        tree, faults = _parse(source)
         self._hits = []
         self._block(tree.body, guarded=False)
-        return self._hits
+        return self._hits, faults
 
     def _block(self, statements: Sequence[ast.stmt], guarded: bool) -> None:
         for statement in statements:
@@ -46,6 +48,10 @@ class PythonScanner:
                 self._import(node, guarded)
             case ast.If():
                 self._if(node, guarded)
+            case ast.While(test, body, orelse):
+                self._visit(test, guarded)
+                self._block(body, guarded or guards.polarity(test, self._flags) is True)
+                self._block(orelse, guarded)
             case ast.IfExp(test, body, orelse):
                 present = guards.polarity(test, self._flags)
                 self._visit(test, guarded)
@@ -159,17 +165,23 @@ class PythonScanner:
 
     def _call(self, node: ast.Call, guarded: bool) -> None:
         callee = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
-        if callee == "cuda" and isinstance(node.func, ast.Attribute):
+        if callee in ("cuda", "pin_memory") and isinstance(node.func, ast.Attribute):
             self._hits.append(Hit(node.func.end_lineno or node.lineno, "cuda-device", guarded))
         first = node.args[0].value if node.args and isinstance(node.args[0], ast.Constant) else None
         if callee in _IMPORTING_CALLS and isinstance(first, str) and (kind := _kind_of_name(first)):
             self._hits.append(Hit(node.lineno, kind, guarded))
+        if first == "gpu" and self._resolve(node.func)[0] in ("jax.devices", "jax.local_devices"):
+            self._hits.append(Hit(node.lineno, "cuda-device", guarded))
         self._visit(node.func, guarded)
         arguments = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg != "help")]
         if _MESSAGE_CALLS.fullmatch(callee):
             arguments = [argument for argument in arguments if not isinstance(argument, ast.Constant)]
         elif callee in _LOOKUP_CALLS and node.args and _is_literal(node.args[0]):
             arguments = arguments[1:]
+        elif callee in _NUMBA_CALLS:
+            on_gpu = [each for each in arguments if getattr(each, "value", None) == "cuda"]
+            self._hits += [Hit(each.lineno, "numba-cuda", guarded) for each in on_gpu]
+            arguments = [each for each in arguments if each not in on_gpu]
         self._each(arguments, guarded or callee == "autocast")  # which only warns where there is no GPU
 
     def _name(self, node: ast.Attribute | ast.Name, guarded: bool) -> None:
@@ -194,6 +206,24 @@ class PythonScanner:
         if re.search(r"__global__\s+void", text):
             found.append("cuda-kernel")
         self._hits += [Hit(line, kind, guarded) for kind in found]
+
+
+def _parse(source: str) -> tuple[ast.Module, list[SyntaxError]]:
+    """Code for an older or a newer Python than ours is mostly readable once a few lines are set aside."""
+    lines = source.split("\n")
+    faults: list[SyntaxError] = []
+    while True:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return ast.parse("\n".join(lines)), faults
+        except SyntaxError as fault:
+            at = (fault.lineno or 0) - 1
+            is_new = all(earlier.lineno != fault.lineno for earlier in faults)
+            faults.append(fault)
+            if not (is_new and 0 <= at < len(lines)) or len(faults) > _MOST_MENDED_LINES:
+                raise faults[0] from None
+            opens_block = lines[at].partition("#")[0].rstrip().endswith(":")
+            lines[at] = lines[at].removesuffix(lines[at].lstrip()) + ("if True:" if opens_block else "...")
 
 
 def _kind_of_name(dotted: str) -> str:

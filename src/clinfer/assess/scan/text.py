@@ -28,7 +28,7 @@ class Language:
 
 _PREPROCESSOR = (r"#\s*if", r"#\s*elif", r"#\s*else\b", r"#\s*endif\b")
 _COMMANDS = kinds.BUILDS + kinds.WHEELS + kinds.CONTAINERS
-SHELL = Language("*.sh *.bash", _COMMANDS, branches=(r"if\s", r"elif\s", r"else\b", r"fi\b"))
+SHELL = Language("*.sh *.bash *.slurm *.sbatch", _COMMANDS, branches=(r"if\s", r"elif\s", r"else\b", r"fi\b"))
 LANGUAGES = (
     Language("*.cu *.cuh", kinds.NATIVE_SOURCE, _C_COMMENT, _PREPROCESSOR, is_kernel=True),
     Language("*.c *.cc *.cpp *.cxx *.h *.hh *.hpp *.hip", kinds.NATIVE_SOURCE, _C_COMMENT, _PREPROCESSOR),
@@ -46,7 +46,8 @@ LANGUAGES = (
         "*requirements*.txt *requirements*.in constraints*.txt *environment*.y*ml pipfile", kinds.REQUIREMENTS
     ),
     Language("pyproject.toml setup.cfg", kinds.REQUIREMENTS + kinds.FLAGS),
-    Language("*.yml *.yaml", _COMMANDS),
+    Language("*.yml *.yaml", _COMMANDS + kinds.SETTINGS),
+    Language("*.toml *.ini *.cfg config.pbtxt", kinds.SETTINGS),
     SHELL,
 )
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from clinfer.assess.scan import notebook, text
-from clinfer.assess.scan.kinds import KINDS, Hit
+from clinfer.assess.scan.kinds import COMPILED, KINDS, Hit
 from clinfer.assess.scan.python import PythonScanner
 from clinfer.assess.scan.result import FORMAT, VERSION, Finding, Problem, Scan
 from clinfer.errors import ClinferError
@@ -81,22 +81,35 @@ def _files(root: Path, problems: list[Problem]) -> Iterator[Path]:
 
 
 def _is_known(file: Path) -> bool:
-    known = file.suffix.lower() in (*_PYTHON_SUFFIXES, ".ipynb") or text.language_of(
-        file.name, file.parent.name
-    )
-    return bool(known) and file.is_file()
+    by_name = file.suffix.lower() in (".ipynb", *COMPILED) or text.language_of(file.name, file.parent.name)
+    return file.is_file() and bool(by_name or _is_python(file))
+
+
+def _is_python(file: Path) -> bool:
+    if file.suffix:
+        return file.suffix.lower() in _PYTHON_SUFFIXES
+    try:
+        with file.open("rb") as stream:
+            first = stream.readline(200)
+    except OSError:
+        return False
+    return first.startswith(b"#!") and b"python" in first
 
 
 def _scan_file(file: Path, name: str) -> Iterator[Finding | Problem]:
+    if kind := COMPILED.get(file.suffix.lower()):
+        yield from _findings([Hit(1, kind, False)], "the whole file", name)
+        return
     try:
         limit = MOST_NOTEBOOK_BYTES if file.suffix.lower() == ".ipynb" else MOST_SOURCE_BYTES
         if file.stat().st_size > limit:
             raise ValueError(f"it is larger than {limit >> 20} MB")
-        source = _decode(file.read_bytes(), is_python=file.suffix.lower() in _PYTHON_SUFFIXES)
+        source = _decode(file.read_bytes(), is_python=_is_python(file))
         if file.suffix.lower() == ".ipynb":
             yield from _scan_notebook(source, name)
-        elif file.suffix.lower() in _PYTHON_SUFFIXES:
-            hits = PythonScanner(lists_requirements=file.name == "setup.py").scan(source)
+        elif _is_python(file):
+            hits, faults = PythonScanner(lists_requirements=file.name == "setup.py").scan(source)
+            yield from (Problem(name, f"Scanned in part: {_describe(fault)}.") for fault in faults)
             yield from _findings(hits, source, name)
         elif language := text.language_of(file.name, file.parent.name):
             yield from _findings(text.scan_text(source, language), source, name)
@@ -111,7 +124,10 @@ def _scan_notebook(content: str, name: str) -> Iterator[Finding | Problem]:
         hits = text.scan_text(cell.source if cell.file_name else cell.shell, language) if language else []
         written = "\n" + cell.source.partition("\n")[2] if cell.file_name.endswith(".py") else ""
         try:
-            hits += scanner.scan(written or cell.python)
+            in_python, faults = scanner.scan(written or cell.python)
+            hits += in_python
+            for fault in faults:
+                yield Problem(name, f"Cell {cell.number} was scanned in part: {_describe(fault)}.")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             yield Problem(name, f"Cell {cell.number} was not scanned: {_describe(error)}.")
         yield from _findings(hits, cell.source, name, cell.number)
