@@ -1,4 +1,5 @@
 import copy
+import pickle
 import re
 import subprocess
 import sys
@@ -117,6 +118,7 @@ def test_arrays_in_any_layout_just_work(session, disguise):
         (None, {"x": [[1.0], [1.0, 2.0]]}, "'x' can't be read as an array"),
         (["z"], {"x": X}, r"no output named 'z'.*\['y'\]"),
         ("y", {"x": X}, "list of output names"),
+        (np.array(["y"]), {"x": X}, "list of output names"),
     ],
 )
 def test_a_bad_call_names_its_cause_and_the_session_works_on(session, names, feeds, cause):
@@ -133,6 +135,8 @@ def test_a_bad_call_names_its_cause_and_the_session_works_on(session, names, fee
         ({"fallback": "never"}, "fallback is 'never'"),
         ({"wait": True}, "wait is True"),
         ({"memory_limit": "1GB"}, "memory_limit"),
+        ({"memory_limit": True}, "memory_limit is True"),
+        ({"memory_limit": float("nan")}, "memory_limit is nan"),
         ({"device": "abacus"}, "abacus"),
         ({"shapes": (1, 8)}, "Give a dict"),
         ({"shapes": {"z": (1, 8)}}, "names 'z'"),
@@ -143,6 +147,16 @@ def test_a_bad_call_names_its_cause_and_the_session_works_on(session, names, fee
 def test_a_bad_option_names_its_cause(cpu_device, options, cause):
     with pytest.raises(ClinferError, match=cause):
         InferenceSession(MODEL, **{"device": cpu_device} | options)
+
+
+@pytest.mark.parametrize("names", [None, [], (), ("y",)])
+def test_no_names_means_every_output(session, names):
+    assert_close(session.run(names, {"x": X}), EXPECTED)
+
+
+def test_a_session_sent_to_another_process_says_what_to_do(session):
+    with pytest.raises(ClinferError, match="Open the model again"):
+        pickle.dumps(session)
 
 
 def with_weights_at(location):
@@ -185,7 +199,7 @@ def test_a_model_too_large_for_the_device_is_refused(cpu_device, limit):
 
 
 def test_a_run_past_the_memory_limit_is_refused_and_the_session_works_on(cpu_device):
-    session = InferenceSession(MODEL, device=cpu_device, memory_limit=1 << 20)
+    session = InferenceSession(MODEL, device=cpu_device, memory_limit=1e6)
     with pytest.raises(ClinferError, match="memory"):
         session.run(None, {"x": np.ones((1 << 17, 8), np.float32)})
     assert_close(session.run(None, {"x": X}), EXPECTED)

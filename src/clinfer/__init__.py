@@ -38,7 +38,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backend", "ort", "vision"):
+    if name in ("assess", "backend", "generation", "ort", "serving", "vision"):
         return importlib.import_module(f"clinfer.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'clinfer' has no attribute {name!r}")

@@ -21,6 +21,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise ClinferError(
-            f"This needs the package '{module}' ({error}). Install it with: pip install 'clinfer[{extra}]'"
+            f"This needs the package '{package}' ({error}). Install it with: pip install 'clinfer[{extra}]'"
         ) from error

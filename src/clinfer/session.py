@@ -1,7 +1,9 @@
 """The public face of the engine."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -40,7 +42,7 @@ class InferenceSession:
         precision: Literal["fp32", "fp16"] | str = "fp32",
         fallback: Literal["warn", "error", "allow"] | str = "warn",
         shapes: Mapping[str, Sequence[int]] | None = None,
-        memory_limit: int | None = None,
+        memory_limit: float | None = None,
         wait: Literal["spin", "sleep"] | str = "spin",
     ) -> None:
         """
@@ -55,8 +57,7 @@ class InferenceSession:
         _check_option("precision", precision, ("fp32", "fp16"))
         _check_option("fallback", fallback, ("warn", "error", "allow"))
         _check_option("wait", wait, ("spin", "sleep"))
-        if memory_limit is not None and not (isinstance(memory_limit, int | np.integer) and memory_limit > 0):
-            raise ClinferError(f"memory_limit is {memory_limit!r}. Give a number of bytes.")
+        limit = None if memory_limit is None else _as_bytes(memory_limit)
         if shapes is not None and not isinstance(shapes, Mapping):
             raise ClinferError(f"shapes is {shapes!r}. Give a dict, such as {{'x': (1, 3, 224, 224)}}.")
         source = resolve_source(model)
@@ -64,7 +65,7 @@ class InferenceSession:
         plans = Plans(source, chosen, Recipe(half=precision == "fp16", fallback=fallback != "error"))
         ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
         self._engine = Engine(
-            plans, ports, chosen, warn=fallback == "warn", sleeps=wait == "sleep", memory_limit=memory_limit
+            plans, ports, chosen, warn=fallback == "warn", sleeps=wait == "sleep", memory_limit=limit
         )
         self._link = self._engine.link
         self._check_inputs = InputChecker(ports, self._link)
@@ -132,7 +133,7 @@ class InferenceSession:
         self._engine.faults.raise_unreported()
 
     def _numbers(self, output_names: Sequence[str] | None) -> list[int] | None:
-        if output_names is None or output_names == []:
+        if output_names is None:
             return None
         known = self._output_numbers
         if not isinstance(output_names, list | tuple):
@@ -142,12 +143,22 @@ class InferenceSession:
         for name in output_names:
             if not isinstance(name, str) or name not in known:
                 raise ClinferError(f"The model has no output named {name!r}. Its outputs are {list(known)}.")
-        return [known[name] for name in output_names]
+        return [known[name] for name in output_names] or None
+
+    def __reduce__(self) -> Any:
+        raise ClinferError("A session can't be copied or pickled. Open the model again in each process.")
 
 
 def _check_option(name: str, given: object, allowed: tuple[str, ...]) -> None:
-    if given not in allowed:
+    if not isinstance(given, str) or given not in allowed:
         raise ClinferError(f"{name} is {given!r}. Use one of {', '.join(map(repr, allowed))}.")
+
+
+def _as_bytes(limit: Any) -> int:
+    is_number = isinstance(limit, Real) and not isinstance(limit, bool)
+    if not (is_number and 1 <= limit < math.inf):
+        raise ClinferError(f"memory_limit is {limit!r}. Give a number of bytes.")
+    return int(limit)
 
 
 def _node_arg(port: Port) -> NodeArg:
