@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
-from clinfer.errors import ClinferWarning, UnsupportedError
+from clinfer.errors import ClinferError, ClinferWarning, UnsupportedError
 from clinfer.frontends.pytorch.export import export
 from clinfer.frontends.pytorch.session import ExportedSession
 
@@ -63,7 +64,7 @@ class CompiledGraph:
             try:
                 with self._lock:
                     session = self._session(arguments, tensors)
-                return session.run_tensors(tensors)
+                return _without_gradients(session.run_tensors(tensors), arguments)
             except UnsupportedError as error:
                 fallback = self._options.get("fallback", "warn")
                 if fallback == "error":
@@ -106,6 +107,24 @@ class CompiledGraph:
 
         inputs = {name: arguments[at] for at, name in self._inputs.items()}
         return ExportedSession(export(owner, call, inputs, list(self._open_axes.values())), **self._options)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, outputs: list[torch.Tensor], source: torch.Tensor) -> torch.Tensor:
+        return outputs[0]  # in a list, or it would become a view that can't be changed in place
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        raise ClinferError("clinfer is for inference, and has no gradients. Train with another back end.")
+
+
+def _without_gradients(outputs: Any, arguments: Sequence[Any]) -> Any:
+    """Makes backward() raise. Detached outputs would let the rest of a model train, and this part not."""
+    source = next((each for each in arguments if getattr(each, "requires_grad", False)), None)
+    if source is None or not torch.is_grad_enabled():
+        return outputs
+    return pytree.tree_map_only(torch.Tensor, lambda each: _NoGradient.apply([each], source), outputs)
 
 
 def _is_weight(place: torch.fx.Node, example: torch.Tensor) -> bool:

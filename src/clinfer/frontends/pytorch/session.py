@@ -1,6 +1,7 @@
 """A session that is called like the module it was made from."""
 
 import inspect
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -108,9 +109,9 @@ class TorchSession(ExportedSession):
         except TypeError as error:
             raise ClinferError(f"The inputs don't fit the module's forward(): {error}.") from None
         paths, structure = pytree.tree_flatten_with_path(dict(bound.arguments))
-        leaves = {
-            "_".join(str(next(iter(vars(step).values()))) for step in path): leaf for path, leaf in paths
-        }
+        leaves = {re.sub(r"\W+", "_", pytree.keystr(path)).strip("_"): leaf for path, leaf in paths}
+        if len(leaves) < len(paths):
+            raise ClinferError(f"Two of the inputs would have one name, among {list(leaves)}. Rename one.")
         return leaves, structure
 
 

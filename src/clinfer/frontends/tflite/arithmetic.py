@@ -1,7 +1,6 @@
 """Elementwise operators, products and reductions."""
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from clinfer.frontends.tflite.builder import Builder, Value, axis_in, converts, ints, like
 from clinfer.frontends.tflite.reader import Operator, Tensor
@@ -10,7 +9,14 @@ CLIPS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 _UNARY = {
     name: name.title()
     for name in ("ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "LOG", "NEG", "RELU", "ROUND")
-} | {"SIN": "Sin", "SQRT": "Sqrt", "TANH": "Tanh", "LOGISTIC": "Sigmoid", "HARD_SWISH": "HardSwish"}
+} | {
+    "SIN": "Sin",
+    "SQRT": "Sqrt",
+    "TANH": "Tanh",
+    "LOGISTIC": "Sigmoid",
+    "HARD_SWISH": "HardSwish",
+    "LOGICAL_NOT": "Not",
+}
 _BINARY = {name: name.title() for name in ("ADD", "SUB", "MUL", "DIV", "POW", "EQUAL", "GREATER", "LESS")} | {
     "MAXIMUM": "Max",
     "MINIMUM": "Min",
@@ -18,6 +24,9 @@ _BINARY = {name: name.title() for name in ("ADD", "SUB", "MUL", "DIV", "POW", "E
     "GREATER_EQUAL": "GreaterOrEqual",
     "LESS_EQUAL": "LessOrEqual",
     "SQUARED_DIFFERENCE": "Sub",
+    "NOT_EQUAL": "Equal",
+    "LOGICAL_AND": "And",
+    "LOGICAL_OR": "Or",
 }
 _REDUCTIONS = {
     "MEAN": "ReduceMean",
@@ -56,24 +65,44 @@ def unary(graph: Builder, operator: Operator, values: Tensor) -> Value:
 @converts(*_BINARY)
 def binary(graph: Builder, operator: Operator, left: Tensor, right: Tensor) -> Value:
     first = graph.prefers_channels_first(left, right) and max(left.rank, right.rank) == 4
-    result = Value(
-        graph.node(_BINARY[operator.name], graph.read(left, first), graph.read(right, first)), first
-    )
-    return activate(graph, operator, "SQUARE", result) if operator.name == "SQUARED_DIFFERENCE" else result
+    result = graph.node(_BINARY[operator.name], graph.read(left, first), graph.read(right, first))
+    if operator.name == "SQUARED_DIFFERENCE":
+        result = graph.node("Mul", result, result)
+    return Value(graph.node("Not", result) if operator.name == "NOT_EQUAL" else result, first)
 
 
-@converts("SELECT_V2")
-def select(graph: Builder, operator: Operator, *tensors: Tensor) -> Value:
-    return Value(graph.node("Where", *map(graph.read, tensors)))
+@converts("FLOOR_DIV", "FLOOR_MOD")
+def floor_division(graph: Builder, operator: Operator, left: Tensor, right: Tensor) -> Value:
+    dividend, divisor = graph.read(left), graph.read(right)
+    if like(operator, 0).dtype.kind == "f":
+        quotient = graph.node("Floor", graph.node("Div", dividend, divisor))
+    else:  # ONNX divides integers towards zero, but its Mod has the divisor's sign
+        multiple = graph.node("Sub", dividend, graph.node("Mod", dividend, divisor))
+        quotient = graph.node("Div", multiple, divisor)
+    if operator.name == "FLOOR_DIV":
+        return Value(quotient)
+    return Value(graph.node("Sub", dividend, graph.node("Mul", quotient, divisor)))
+
+
+@converts("ADD_N")
+def add_all(graph: Builder, operator: Operator, *terms: Tensor) -> Value:
+    first = graph.prefers_channels_first(*terms)
+    return Value(graph.node("Sum", *(graph.read(term, first) for term in terms)), first)
+
+
+@converts("SELECT", "SELECT_V2")
+def select(graph: Builder, operator: Operator, condition: Tensor, chosen: Tensor, other: Tensor) -> Value:
+    where = graph.read(condition)
+    if operator.name == "SELECT" and condition.rank == 1 < chosen.rank:  # it picks along the first axis
+        where = graph.node("Unsqueeze", where, ints(*range(1, chosen.rank)))
+    return Value(graph.node("Where", where, graph.read(chosen), graph.read(other)))
 
 
 @converts("CAST", "QUANTIZE", "DEQUANTIZE", "DENSIFY")
 def change_storage(graph: Builder, operator: Operator, values: Tensor) -> Value:
     """Every value is already a dense array of real numbers, and each quantised result is rounded anyway."""
     value, target = graph.as_it_is(values), like(operator, 0).dtype
-    return Value(
-        graph.node("Cast", value.name, to=helper.np_dtype_to_tensor_dtype(target)), value.channels_first
-    )
+    return Value(graph.cast(value.name, target), value.channels_first)
 
 
 @converts("FULLY_CONNECTED")
@@ -135,6 +164,16 @@ def reduce(graph: Builder, operator: Operator, values: Tensor, axes: Tensor) -> 
 def arg_extreme(graph: Builder, operator: Operator, values: Tensor, axis: Tensor) -> Value:
     kind = "ArgMax" if operator.name == "ARG_MAX" else "ArgMin"
     found = graph.node(kind, graph.read(values), axis=graph.constant(axis).item(), keepdims=0)
-    return Value(
-        found if operator.outputs[0].dtype == np.int64 else graph.node("Cast", found, to=TensorProto.INT32)
-    )
+    return Value(graph.cast(found, operator.outputs[0].dtype))
+
+
+@converts("TOPK_V2")
+def top_k(graph: Builder, operator: Operator, values: Tensor, count: Tensor) -> list[Value]:
+    largest, places = graph.top(graph.read(values), ints(graph.constant(count).item()))
+    return [Value(largest), Value(graph.cast(places, operator.outputs[1].dtype))]
+
+
+@converts("CUMSUM")
+def cumulative_sum(graph: Builder, operator: Operator, values: Tensor, axis: Tensor) -> Value:
+    ends = {name.lower(): int(operator.option(name)) for name in ("Exclusive", "Reverse")}
+    return Value(graph.node("CumSum", graph.read(values), np.array(graph.constant(axis).item()), **ends))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 from clinfer.errors import UnsupportedError
@@ -54,6 +55,15 @@ class Builder:
         name = self._fresh(kind)
         self.nodes.append(helper.make_node(kind, names, [output or name], name, **attributes))
         return output or name
+
+    def top(self, values: str, count: np.ndarray) -> tuple[str, str]:
+        """The largest values along the last axis, and their places."""
+        largest, places = self.node("TopK", values, count), self._fresh("places")
+        self.nodes[-1].output.append(places)
+        return largest, places
+
+    def cast(self, name: str, dtype: DTypeLike) -> str:
+        return self.node("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def bind(self, tensor: Tensor, value: Value | np.ndarray) -> None:
         if isinstance(value, Value):
@@ -107,7 +117,7 @@ class Builder:
         """Sizes and axes, which are int32 there and int64 here."""
         values = self.known(tensor)
         if values is None:
-            return self.node("Cast", self.read(tensor), to=onnx.TensorProto.INT64)
+            return self.cast(self.read(tensor), np.int64)
         return values.astype(np.int64).ravel()
 
     def _initializer(self, values: np.ndarray) -> str:

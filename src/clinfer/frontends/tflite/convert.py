@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from clinfer.errors import ClinferError, UnsupportedError
-from clinfer.frontends.tflite import arithmetic, shapes, windows  # noqa: F401  (they register their rules)
+from clinfer.frontends.tflite import arithmetic, detection, shapes, windows  # noqa: F401  (they register)
 from clinfer.frontends.tflite.builder import RULES, Builder, Value
 from clinfer.frontends.tflite.reader import READING_ERRORS, Model, Operator, Reader, Tensor
 

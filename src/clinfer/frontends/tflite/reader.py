@@ -26,6 +26,7 @@ _TYPES = {
         "bool",
     )
 } | {"INT4": np.dtype("int8")}
+_BUILTIN_CODE_SLOT = 10
 READING_ERRORS = (struct.error, LookupError, ValueError, TypeError, OverflowError, AttributeError)
 
 
@@ -67,6 +68,7 @@ class Reader:
 
     def __init__(self, data: bytes) -> None:
         self._schema, self._data = import_extra("tflite", "tflite"), data
+        self._int32 = import_extra("flatbuffers.number_types", "tflite").Int32Flags
         self._root = self._schema.Model.GetRootAsModel(data, 0)
         self._graph = self._list(self._root, "Subgraphs")[0]
         self._type_names = _names_of(self._schema.TensorType)
@@ -101,7 +103,9 @@ class Reader:
         return [getattr(table, field)(index) for index in range(length)]
 
     def _kind(self, code: Any) -> str:
-        number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())  # old files have only the second
+        # Writers fill in either field. The schema package's BuiltinCode() hides the newer one's small values.
+        newer = code._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, self._int32)
+        number = max(newer, code.DeprecatedBuiltinCode())
         if number == self._schema.BuiltinOperator.CUSTOM:
             return code.CustomCode().decode(errors="replace")
         return _names_of(self._schema.BuiltinOperator).get(number, f"built-in operator {number}")
@@ -124,7 +128,12 @@ class Reader:
         quantisation, scale, zero_point = stored.Quantization(), None, None
         if quantisation and quantisation.DetailsType():
             raise UnsupportedError(f"the tensor '{name}' is quantised in blocks or in a custom way")
-        if quantisation and quantisation.ScaleLength() and dtype.kind in "iu":
+        if (
+            quantisation
+            and quantisation.ScaleLength()
+            and dtype.kind in "iu"
+            and quantisation.ScaleAsNumpy().any()
+        ):
             scale = quantisation.ScaleAsNumpy()
             zero_point = np.array(_numbers(quantisation.ZeroPointAsNumpy) or [0])
         constant = self._values(stored, type_name, sizes)

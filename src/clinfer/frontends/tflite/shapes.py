@@ -1,7 +1,6 @@
 """Operators that move values without changing them."""
 
 import numpy as np
-from onnx import helper
 
 from clinfer.errors import UnsupportedError
 from clinfer.frontends.tflite.builder import TO_CHANNELS_FIRST, Builder, Value, axis_in, converts, ints, like
@@ -13,7 +12,7 @@ _END = np.iinfo(np.int64).max
 @converts("SHAPE")
 def shape(graph: Builder, operator: Operator, values: Tensor) -> Value:
     sizes = graph.node("Shape", graph.read(values))
-    return Value(graph.node("Cast", sizes, to=helper.np_dtype_to_tensor_dtype(operator.outputs[0].dtype)))
+    return Value(graph.cast(sizes, operator.outputs[0].dtype))
 
 
 @converts("RESHAPE")
@@ -151,8 +150,13 @@ def pad(
 
 @converts("GATHER")
 def gather(graph: Builder, operator: Operator, values: Tensor, positions: Tensor) -> Value:
-    if operator.option("BatchDims"):
-        raise UnsupportedError(f"{graph.label} has batch_dims")
+    if batched := operator.option("BatchDims"):
+        if batched != operator.option("Axis"):
+            raise UnsupportedError(
+                f"{graph.label} has axes between its batch axes and the one that it indexes"
+            )
+        places = graph.node("Unsqueeze", graph.cast(graph.read(positions), np.int64), ints(-1))
+        return Value(graph.node("GatherND", graph.read(values), places, batch_dims=batched))
     return Value(
         graph.node("Gather", graph.read(values), graph.read(positions), axis=operator.option("Axis"))
     )
@@ -161,3 +165,20 @@ def gather(graph: Builder, operator: Operator, values: Tensor, positions: Tensor
 @converts("TILE")
 def tile(graph: Builder, operator: Operator, values: Tensor, repeats: Tensor) -> Value:
     return Value(graph.node("Tile", graph.read(values), graph.indices(repeats)))
+
+
+@converts("GATHER_ND")
+def gather_nd(graph: Builder, operator: Operator, values: Tensor, positions: Tensor) -> Value:
+    return Value(graph.node("GatherND", graph.read(values), graph.cast(graph.read(positions), np.int64)))
+
+
+@converts("BROADCAST_TO", "FILL")
+def broadcast(graph: Builder, operator: Operator, *tensors: Tensor) -> Value:
+    values, sizes = tensors if operator.name == "BROADCAST_TO" else tensors[::-1]
+    return Value(graph.node("Expand", graph.read(values), graph.indices(sizes)))
+
+
+@converts("REVERSE_V2")
+def reverse(graph: Builder, operator: Operator, values: Tensor, axes: Tensor) -> Value:
+    bounds = np.array([(-1, -_END, axis, -1) for axis in graph.constant(axes).ravel().tolist()], np.int64)
+    return Value(graph.node("Slice", graph.read(values), *bounds.T))

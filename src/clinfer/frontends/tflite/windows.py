@@ -2,8 +2,6 @@
 
 import struct
 
-import numpy as np
-
 from clinfer.errors import UnsupportedError
 from clinfer.frontends.tflite.builder import Builder, Value, converts, ints
 from clinfer.frontends.tflite.reader import Operator, Tensor
@@ -90,29 +88,24 @@ def _transposed(
     return Value(result, True)
 
 
-@converts("MAX_POOL_2D", "AVERAGE_POOL_2D")
+@converts("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
 def pool(graph: Builder, operator: Operator, image: Tensor) -> Value:
+    pixels, of_squares = graph.read(image, True), operator.name == "L2_POOL_2D"
     result = graph.node(
         "MaxPool" if operator.name == "MAX_POOL_2D" else "AveragePool",
-        graph.read(image, True),
+        graph.node("Mul", pixels, pixels) if of_squares else pixels,
         kernel_shape=[operator.option("FilterHeight"), operator.option("FilterWidth")],
         strides=_pair(operator, "Stride{}"),
         auto_pad=_PADDINGS[operator.option("Padding")],
     )
-    return Value(result, True)
+    return Value(graph.node("Sqrt", result) if of_squares else result, True)
 
 
 @converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 def resize(graph: Builder, operator: Operator, image: Tensor, size: Tensor) -> Value:
     corners, centres = operator.option("AlignCorners"), operator.option("HalfPixelCenters")
     pixels = graph.read(image, True)
-    leading = image.shape[0], image.shape[3]
-    known = graph.known(size)
-    sizes: str | np.ndarray
-    if known is not None and leading[0] is not None and leading[1] is not None:
-        sizes = ints(leading[0], leading[1], *known.ravel())
-    else:
-        sizes = graph.node("Concat", graph.node("Shape", pixels, end=2), graph.indices(size), axis=0)
+    sizes = graph.node("Concat", graph.node("Shape", pixels, end=2), graph.indices(size), axis=0)
     result = graph.node(
         "Resize",
         pixels,
@@ -134,3 +127,33 @@ def resize(graph: Builder, operator: Operator, image: Tensor, size: Tensor) -> V
 def shuffle_blocks(graph: Builder, operator: Operator, image: Tensor) -> Value:
     kind = "DepthToSpace" if operator.name == "DEPTH_TO_SPACE" else "SpaceToDepth"
     return Value(graph.node(kind, graph.read(image, True), blocksize=operator.option("BlockSize")), True)
+
+
+@converts("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
+def shuffle_batch(graph: Builder, operator: Operator, image: Tensor, block: Tensor, edges: Tensor) -> Value:
+    """Older converters wrap a dilated convolution in these."""
+    high, wide = graph.constant(block).tolist() if image.rank == 4 else (0, 0)
+    _, height, width, channels = image.shape if high else (None,) * 4
+    if height is None or width is None or channels is None:
+        raise UnsupportedError(f"{graph.label} needs an image of fixed size")
+    (top, bottom), (left, right) = graph.constant(edges).tolist()
+    values = graph.read(image)
+    if operator.name == "SPACE_TO_BATCH_ND":
+        height, width = (top + height + bottom) // high, (left + width + right) // wide
+        values = graph.node("Pad", values, ints(0, top, left, 0, 0, bottom, right, 0))
+        values = graph.node("Reshape", values, ints(-1, height, high, width, wide, channels))
+        values = graph.node("Transpose", values, perm=(2, 4, 0, 1, 3, 5))
+        return Value(graph.node("Reshape", values, ints(-1, height, width, channels)))
+    values = graph.node("Reshape", values, ints(high, wide, -1, height, width, channels))
+    values = graph.node("Transpose", values, perm=(2, 3, 0, 4, 1, 5))
+    values = graph.node("Reshape", values, ints(-1, height * high, width * wide, channels))
+    ends = ints(height * high - bottom, width * wide - right)
+    return Value(graph.node("Slice", values, ints(top, left), ends, ints(1, 2)))
+
+
+@converts("LOCAL_RESPONSE_NORMALIZATION")
+def local_response(graph: Builder, operator: Operator, image: Tensor) -> Value:
+    size = 2 * operator.option("Radius") + 1
+    alpha, beta, bias = (float(operator.option(name)) for name in ("Alpha", "Beta", "Bias"))
+    pixels = graph.read(image, True)
+    return Value(graph.node("LRN", pixels, size=size, alpha=alpha * size, beta=beta, bias=bias), True)
