@@ -24,7 +24,9 @@ def open_session(contender: Contender, settings: Settings) -> Any:
 
     device = select_device(settings.device)
     if contender.portable:
-        plain = dataclasses.replace(device.capabilities, ptx=False, tensor_cores=False, warpgroup_mma=False)
+        plain = dataclasses.replace(
+            device.capabilities, ptx=False, tensor_cores=False, warpgroup_mma=False, chains=False
+        )
         device = device.restricted(plain)
     waiting = {"wait": contender.wait} if contender.wait else {}
     path = model_path(contender.case, settings.folder)

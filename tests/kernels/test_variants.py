@@ -51,5 +51,5 @@ def test_cases_reach_every_variant_of_the_family(device):
     if capabilities.family == "gpu":
         expected = {"gpu-points", "gpu-teams", "gpu-local-tiles", "gpu-register-tiles", "gpu-attention"}
         expected |= {"nvidia-mma", "nvidia-attention"} if capabilities.tensor_cores else set()
-        expected |= {"nvidia-wgmma"} if capabilities.warpgroup_mma else set()
+        expected |= {"nvidia-wgmma", "nvidia-wgmma-attention"} if capabilities.warpgroup_mma else set()
     assert reached >= expected

@@ -6,19 +6,19 @@ from typing import Any
 
 from clinfer.compiler.constants import Constants
 from clinfer.compiler.formulas import Formulas
+from clinfer.compiler.launches import RunWriter, Written
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes
-from clinfer.ir.sizes import Atom, Size
+from clinfer.ir.sizes import Atom
 from clinfer.ir.tensor import Tensor
 from clinfer.ir.trace import Program
-from clinfer.kernels.families import DeviceTarget, variants_of, work_of
+from clinfer.kernels.families import DeviceTarget
 from clinfer.kernels.workload import buffers_of, bytes_of, flops_of
-from clinfer.kernels.writer import Kernel, KernelWriter, Tables
+from clinfer.kernels.writer import Tables
 from clinfer.runtime import plan
 from clinfer.schedule.groups import Buffer, Group, ReadSizes, Routine
 from clinfer.schedule.reuse import assign_slots
 from clinfer.schedule.scheduler import schedule
-from clinfer.tuning.keys import preferences
 from clinfer.tuning.results import Results
 
 
@@ -38,14 +38,6 @@ class _Pool:
     sources: dict[plan.KernelSource, int] = field(default_factory=dict)
     nodes: dict[str, int] = field(default_factory=dict)
     fallbacks: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class _Written:
-    group: Group
-    kernel: Kernel
-    choice: str
-    chosen: Size  # 1 for the sizes that this variant serves, else 0
 
 
 def make_plan(program: Program, options: Options) -> plan.Compiled:
@@ -71,18 +63,19 @@ class _Planner:
         self._kernel_sizes: list[int] = []
 
     def make(self) -> plan.Plan:
-        runs: list[list[_Written]] = [[]]
+        stretches: list[list[Group]] = [[]]
         breaks: list[Group | ReadSizes] = []
-        sizes_known: list[int] = []
         for step in self._schedule.steps:
             if isinstance(step, ReadSizes) or (isinstance(step.core, Routine) and step.core.call.on_host):
                 breaks.append(step)
-                runs.append([])
-                sizes_known.append(len(self._tables.sizes))
+                stretches.append([])
             else:
-                runs[-1] += self._write(step)
-        sizes_known.append(len(self._tables.sizes))
-        uses = [(number, item.kernel.buffers) for number, run in enumerate(runs) for item in run]
+                stretches[-1].append(step)
+        runs, sizes_known = [], []
+        for groups in stretches:
+            runs.append(RunWriter(groups, self._options.capabilities, self._options.tuned, self._tables))
+            sizes_known.append(len(self._tables.sizes))
+        uses = [(number, use.buffers) for number, run in enumerate(runs) for use in run.uses]
         slots = assign_slots([buffers for _, buffers in uses], [number for number, _ in uses])
         self._places = {buffer: plan.Place("scratch", slot) for buffer, slot in slots.items()}
 
@@ -103,29 +96,6 @@ class _Planner:
             tuple(between),
         )
 
-    def _write(self, group: Group) -> list[_Written]:
-        capabilities = self._options.capabilities
-
-        def writer() -> KernelWriter:
-            return KernelWriter(capabilities, self._tables, buffers_of(group))
-
-        if isinstance(group.core, Routine):
-            from clinfer.kernels.routines import write_routine
-
-            return [
-                _Written(group, kernel, group.core.call.kind, 1)
-                for kernel in write_routine(group.core, writer)
-            ]
-        if all(store.buffer.size == 0 for store in group.stores):
-            return []
-        written, work = [], work_of(group)
-        served: Size = 0
-        for limit, choice in variants_of(group, capabilities, preferences(group, self._options.tuned)):
-            so_far = 1 if limit is None else sizes.clamp(limit + 1 - work, 0, 1)
-            written.append(_Written(group, choice.write(writer(), group), str(choice), so_far - served))
-            served = so_far
-        return written
-
     def _place(self, buffer: Buffer) -> plan.Place:
         if buffer not in self._places:
             number = self._pool.constants.number(buffer) if buffer.role == "constant" else len(self._places)
@@ -139,21 +109,21 @@ class _Planner:
         )
 
     def _segment(
-        self, run: list[_Written], kernel_sizes_end: int, following: Group | ReadSizes | None
+        self, run: RunWriter, kernel_sizes_end: int, following: Group | ReadSizes | None
     ) -> plan.Segment:
         slot = self._formulas.slot
         due = [guard for guard in self._guards if sizes.symbols_of(guard.margin) <= self._known]
         self._guards = [guard for guard in self._guards if not sizes.symbols_of(guard.margin) <= self._known]
         guards = tuple(plan.Guard(slot(guard.margin), guard.exact, guard.node, guard.reason) for guard in due)
         needs: dict[plan.Need, None] = {}
-        for item in run:
+        for item in run.uses:
             own = buffers_of(item.group)
-            for buffer in item.kernel.buffers:
+            for buffer in item.buffers:
                 if buffer.role != "constant":
                     size = buffer.size if buffer in own else buffer.size * item.chosen
                     needs[plan.Need(self._place(buffer), slot(size), buffer.dtype.itemsize)] = None
         # An empty array has no kernel, yet must exist by the time that it is handed over.
-        wanted = [*(buffer for item in run for buffer in item.kernel.buffers), *self._handed_over(following)]
+        wanted = [*(buffer for item in run.uses for buffer in item.buffers), *self._handed_over(following)]
         new = [
             buffer
             for buffer in dict.fromkeys(wanted)
@@ -161,7 +131,7 @@ class _Planner:
         ]
         self._created.update(new)
         created = self._arrays(new, [buffer.contents for buffer in new if buffer.contents is not None])
-        launches = tuple(map(self._launch, run))
+        launches = tuple(map(self._launch, run.launches))
         self._kernel_sizes += map(slot, list(self._tables.sizes)[len(self._kernel_sizes) : kernel_sizes_end])
         if isinstance(following, Group) and isinstance(
             following.core, Routine
@@ -178,7 +148,7 @@ class _Planner:
             return following.core.inputs
         return () if following else self._schedule.outputs
 
-    def _launch(self, item: _Written) -> plan.Launch:
+    def _launch(self, item: Written) -> plan.Launch:
         kernel, sources, slot = item.kernel, self._pool.sources, self._formulas.slot
         return plan.Launch(
             sources.setdefault(plan.KernelSource(kernel.source, kernel.exact_architecture), len(sources)),
@@ -188,11 +158,11 @@ class _Planner:
             kernel.reports,
             slot(kernel.work_groups * kernel.work_group_size * item.chosen),
             kernel.work_group_size,
-            item.group.nodes,
+            tuple(node for group in item.groups for node in group.nodes),
             item.choice,
             kernel.local_memory,
-            slot(flops_of(item.group)),
-            slot(bytes_of(item.group)),
+            slot(sizes.total(map(flops_of, item.groups))),
+            slot(sizes.total(map(bytes_of, item.groups))),
         )
 
     def _break(self, step: Group | ReadSizes) -> plan.Read | plan.HostStep:

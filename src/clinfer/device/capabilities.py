@@ -31,4 +31,5 @@ class Capabilities:
     ptx: bool = False  # inline PTX builds: warp shuffles and fences
     tensor_cores: bool = False  # mma.sync, ldmatrix and cp.async
     warpgroup_mma: bool = False  # wgmma, through PTX reloaded for the exact architecture
+    chains: bool = False  # work-groups start in order, and one can wait for earlier ones
     avoided_variants: tuple[str, ...] = ()  # kernel variants that failed the self-test here

@@ -14,6 +14,10 @@ class Choice:
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         raise NotImplementedError
 
+    def as_link(self, threads: int) -> "Choice | None":
+        """This choice, or its like, as a link of a chain whose work-groups have this size."""
+        return None
+
     def __str__(self) -> str:
         """Tuning results store this."""
         return " ".join([self.variant, *(f"{name}={int(number)}" for name, number in asdict(self).items())])

@@ -51,11 +51,11 @@ class DeviceTarget:
         if self.capabilities.family == "cpu":
             return OperandRules(FLOAT32, 0)
         return OperandRules(
-            FLOAT16 if half else FLOAT32, 8 if _on_tensor_cores(self.capabilities, half) else 4
+            FLOAT16 if half else FLOAT32, 8 if on_tensor_cores(self.capabilities, half) else 4
         )
 
     def pack(self, matrix: Matrix, half: bool) -> Tensor:
-        if _on_tensor_cores(self.capabilities, half):
+        if on_tensor_cores(self.capabilities, half):
             return nvidia_product.pack(matrix)
         family = cpu_product if self.capabilities.family == "cpu" else gpu_product
         return family.pack(matrix, half, self.capabilities)
@@ -69,7 +69,7 @@ class DeviceTarget:
         return usable and max(depth, features) <= _LARGEST_HEAD
 
 
-def _on_tensor_cores(capabilities: Capabilities, half: bool) -> bool:
+def on_tensor_cores(capabilities: Capabilities, half: bool) -> bool:
     return (
         half
         and capabilities.tensor_cores
@@ -84,14 +84,27 @@ def work_of(group: Group) -> Size:
     return group.core.axes[-2].extent if isinstance(group.core, Attention) else count(group.axes)
 
 
+def least_work(group: Group) -> int:
+    work = work_of(group)
+    return max(sizes.estimate(substitute(work, dict.fromkeys(sizes.symbols_of(work), 1))), 1)
+
+
+def prefer(costs: Costs, tuned: Mapping[int, str], work: int, is_open: bool) -> None:
+    """Put the measured winner first, if there is one for this amount of work, or near an open one."""
+    near = [amount for amount in tuned if amount == work or (is_open and 3 * work < 4 * amount <= 6 * work)]
+    for choice in costs if near else ():
+        if str(choice) == tuned[near[0]]:
+            costs[choice] = min(costs.values()) / 1.5
+
+
 def costs_of(group: Group, capabilities: Capabilities, work: int) -> Costs:
     on_cpu = capabilities.family == "cpu"
     sources: list[Callable[[Group, Capabilities, int], Costs]]
     if isinstance(group.core, Product) and group.core.winograd:
         sources = [cpu_winograd.choices]
     elif isinstance(group.core, Product):
-        on_tensor_cores = _on_tensor_cores(capabilities, group.core.half)
-        sources = [(cpu_product if on_cpu else nvidia_product if on_tensor_cores else gpu_product).choices]
+        on_gpu = nvidia_product if on_tensor_cores(capabilities, group.core.half) else gpu_product
+        sources = [(cpu_product if on_cpu else on_gpu).choices]
     elif isinstance(group.core, Attention):
         sources = [nvidia_attention.choices] * capabilities.tensor_cores
         sources.append((cpu_attention if on_cpu else gpu_attention).choices)
@@ -116,26 +129,13 @@ def variants_of(
 
     `tuned` names the measured winners, by amount of work.
     """
-    work = work_of(group)
-    least = max(sizes.estimate(substitute(work, dict.fromkeys(sizes.symbols_of(work), 1))), 1)
+    is_open, least = not isinstance(work_of(group), int), least_work(group)
     samples = [least]
-    while not isinstance(work, int) and samples[-1] < max(64 * least, _typical_most(group)):
+    while is_open and samples[-1] < max(64 * least, _typical_most(group)):
         samples.append(2 * samples[-1])
     tables = [costs_of(group, capabilities, sample) for sample in samples]
     for sample, table in zip(samples, tables, strict=True):
-        near = [
-            amount
-            for amount in tuned
-            if amount == sample or (len(samples) > 1 and 3 * sample < 4 * amount <= 6 * sample)
-        ]
-        table.update(
-            {
-                choice: min(table.values()) / 1.5
-                for amount in near[:1]
-                for choice in table
-                if str(choice) == tuned[amount]
-            }
-        )
+        prefer(table, tuned, sample, is_open)
     losses = [{choice: cost / min(table.values()) for choice, cost in table.items()} for table in tables]
 
     def loss(table: dict[Choice, float], among: list[Choice]) -> float:

@@ -131,11 +131,74 @@ float {{ name }}(float x, int flipped_bits) {
 }
 {% endmacro %}
 
-{# For a result that is rounded to half at once. #}
-{% macro rough_exp(name, T, N, writer) %}
+{# The rough ones follow products of halves, whose own error is a hundred times theirs. #}
+{% macro rough_exp2(name, T, N, writer) %}
+{% if N %}
+float{{ N }} {{ name }}(float{{ N }} x) {
+    return (float{{ N }})({% for lane in range(N | int) %}{{ writer.helper("rough_exp2") }}(x.s{{ "%x" % lane }}){{ ", " if not loop.last }}{% endfor %});
+}
+{% else %}
 float {{ name }}(float x) {
-    float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
-    return result;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+{% endif %}
+{% endmacro %}
+
+{% macro rough_exp(name, T, N, writer) %}
+float{{ N }} {{ name }}(float{{ N }} x) {
+    return {{ writer.helper("rough_exp2", T, N | int(1)) }}(x * 1.44269504f);
+}
+{% endmacro %}
+
+{# The polynomial is a minimax log2 of erfc. Within 2e-6. #}
+{% macro rough_erf(name, T, N, writer) %}
+float{{ N }} {{ name }}(float{{ N }} x) {
+    const float{{ N }} size = fabs(x);
+    const float{{ N }} power = size * ({{ horner("size", ["-1.62786118", "-9.18696158e-1", "-1.48288424e-1", "2.93017355e-2", "-2.87130543e-3"]) }});
+    return as_float{{ N }}(as_uint{{ N }}(1.0f - {{ writer.helper("rough_exp2", T, N | int(1)) }}(power)) | (as_uint{{ N }}(x) & 0x80000000u));
+}
+{% endmacro %}
+
+{# A link of a chain. One work-item watches the count, less keenly while the link before has yet to start. #}
+{% macro await_groups(name, T, N, writer) %}
+void {{ name }}(__global uint* progress, uint wanted, uint nearly) {
+    if (get_local_id(0) == 0 && wanted) {
+        uint done = 0, looks = 0;
+        {% if writer.capabilities.ptx %}
+        nearly = min(nearly, wanted - 1);
+        while (done < wanted) {
+            if (done < nearly) {
+                asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"(progress) : "memory");
+                if ((done = min(done, nearly)) < nearly) asm volatile("nanosleep.u32 500;");
+            } else {
+                asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"(progress) : "memory");
+            }
+            if (++looks == 1 << 24) asm volatile("trap;");  // seconds have passed: fail the run, don't hang
+        }
+        {% else %}
+        while (done < wanted && ++looks < 1 << 30) done = atomic_add(progress, 0);
+        {% endif %}
+    }
+    barrier(CLK_GLOBAL_MEM_FENCE);
+}
+{% endmacro %}
+
+{# The last work-group of all leaves the count at 0. #}
+{% macro finish_group(name, T, N, writer) %}
+void {{ name }}(__global uint* progress, uint groups) {
+    barrier(CLK_GLOBAL_MEM_FENCE);
+    {% if writer.capabilities.ptx %}
+    if (get_local_id(0) == 0) asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" :: "l"(progress), "r"(groups - 1) : "memory");
+    {% else %}
+    if (get_local_id(0) == 0 && atomic_inc(progress) == groups - 1) atomic_xchg(progress, 0);
+    {% endif %}
+}
+{% endmacro %}
+
+{% macro prefetch_lines(name, T, N, writer) %}
+void {{ name }}(__global const uchar* data, int bytes, int item, int items) {
+    #pragma unroll 1
+    for (int at = item * 128; at < bytes; at += items * 128) asm volatile("prefetch.global.L2 [%0];" :: "l"(data + at));
 }
 {% endmacro %}

@@ -108,6 +108,8 @@ def _helper_for(writer: KernelWriter, value: Value, precise: bool) -> str | None
     if value.dtype == FLOAT32:
         if op == "div" and precise and not on_cpu:
             return "divide_precisely"
+        if op in ("erf", "exp") and writer.is_rough and not precise:
+            return f"rough_{op}"
         return op if op in ("erf", "tanh") or (op == "exp" and on_cpu) else None
     safe = op != "pow" and last.op == "const" and last.number > 0
     return op if value.dtype.kind != "f" and op in ("div", "rem", "pow") and not safe else None

@@ -1,6 +1,6 @@
 """Gathers what a kernel uses while its body is written, then puts the signature and helpers around it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -69,6 +69,8 @@ def indented(text: str) -> str:
 
 
 class KernelWriter:
+    chained = False  # the kernel is a link of a chain
+
     def __init__(self, capabilities: Capabilities, tables: Tables, buffers: Iterable[Buffer] = ()) -> None:
         """`buffers` decide the width of indices."""
         self.capabilities = capabilities
@@ -76,12 +78,14 @@ class KernelWriter:
         if huge and not capabilities.has_int64:
             raise UnsupportedError("A tensor has over 2^31 elements, and this device has no 64-bit integers.")
         self.index_type = "long" if huge else "int"
+        self.is_rough = False  # the operands are halves, so erf and exp may be cheaper
         self._tables = tables
         self._buffers: dict[Buffer, str] = {}
         self._written: set[Buffer] = set()
         self._sizes: dict[Size, str] = {}
         self._helpers: dict[str, str] = {}
-        self._reports = False
+        self._reads_sizes = self._reports = False
+        self._local_bytes = 0
         self._doubles = False
         self._names = 0
 
@@ -114,6 +118,7 @@ class KernelWriter:
         """A size that no loop variable enters. The host works out those that are open."""
         if isinstance(size, int):
             return str(size)
+        self._reads_sizes = True
         return self._sizes.setdefault(size, f"size{len(self._sizes)}")
 
     def report(self, node: str) -> str:
@@ -136,10 +141,22 @@ class KernelWriter:
         given = {
             "size": self.size,
             "helper": self.helper,
+            "local": self.local,
+            "await_inputs": self.await_inputs,
             "index": self.index_type,
             "device": self.capabilities,
         }
         return _templates().get_template(template).render(given | names)
+
+    def local(self, c_type: str, name: str, length: int, nbytes: int, alignment: int = 0) -> str:
+        """The declaration of an array in local memory."""
+        self._local_bytes += nbytes
+        aligned = f" __attribute__((aligned({alignment})))" * bool(alignment)
+        return f"__local {c_type} {name}[{length}]{aligned};"
+
+    def await_inputs(self) -> str:
+        """A statement before which only constants may be read. A launch of its own need not wait."""
+        return ""
 
     def finish(
         self,
@@ -152,41 +169,44 @@ class KernelWriter:
         local_memory: int = 0,
         exact_architecture: bool = False,
     ) -> Kernel:
-        """A comment that opens the body goes above the kernel."""
-        lines = body.strip().splitlines()
-        summary = next((number for number, line in enumerate(lines) if not line.startswith("//")), 0)
-        parameters = [
-            f"__global {'' if buffer in self._written else 'const '}"
-            f"{self.stored_type(buffer.dtype)}* restrict {label}"
-            for buffer, label in self._buffers.items()
-        ]
-        parameters += ["__global const int* restrict sizes"] * bool(self._sizes)
-        parameters += ["__global int* status", "int run"] * self._reports
-        slots = self._tables.sizes
+        """`local_memory` is what the body declares without `local`."""
         # Without the hint, Intel's CPU compiler also vectorises across work-items, slowly and to no gain.
         hint = "__attribute__((vec_type_hint(float16))) " * (self.capabilities.family == "cpu")
-        text = [
-            "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * self._doubles,
-            *self._helpers.values(),
-            preamble,
-            *lines[:summary],
-            f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))",
-            f"void {name}({', '.join(parameters)}) {{",
-            *(
-                f"const int {label} = sizes[{slots.setdefault(size, len(slots))}];"
-                for size, label in self._sizes.items()
-            ),
-            *lines[summary:],
-            "}",
-        ]
+        heading = f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))"
+        function = self._function(f"{heading}\nvoid {name}({', '.join(self._parameters())})", body)
         return Kernel(
             name,
-            indented("\n".join(text)),
+            indented("\n".join([*self._definitions(), preamble, function])),
             tuple(self._buffers),
-            bool(self._sizes),
+            self._reads_sizes,
             self._reports,
             work_groups,
             work_group_size,
-            local_memory,
+            self._local_bytes + local_memory,
             exact_architecture,
         )
+
+    def _definitions(self) -> list[str]:
+        return ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * self._doubles, *self._helpers.values()]
+
+    def _is_unaliased(self, buffer: Buffer) -> bool:
+        return True
+
+    def _parameters(self) -> list[str]:
+        buffers = [
+            f"__global {'' if buffer in self._written else 'const '}{self.stored_type(buffer.dtype)}*"
+            f"{' restrict' * self._is_unaliased(buffer)} {label}"
+            for buffer, label in self._buffers.items()
+        ]
+        sizes = ["__global const int* restrict sizes"] * self._reads_sizes
+        return [*buffers, *sizes, *["__global int* status", "int run"] * self._reports]
+
+    def _function(self, heading: str, body: str, opening: Sequence[str] = ()) -> str:
+        """A comment that opens the body goes above the function."""
+        lines, slots = body.strip().splitlines(), self._tables.sizes
+        summary = next((number for number, line in enumerate(lines) if not line.startswith("//")), 0)
+        reads = [
+            f"const int {label} = sizes[{slots.setdefault(size, len(slots))}];"
+            for size, label in self._sizes.items()
+        ]
+        return "\n".join([*lines[:summary], f"{heading} {{", *reads, *opening, *lines[summary:], "}"])

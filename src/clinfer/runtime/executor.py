@@ -280,7 +280,7 @@ class Executor:
             self._scratch.pop(place, None)
         memory.require(sum(growing.values()), max(growing.values()), "This run")
         for place, size in growing.items():
-            zeros = np.zeros(max(size, 4), np.uint8) if place.kind == "counters" else None
+            zeros = np.zeros(max(size, 4), np.uint8) if place.kind != "scratch" else None
             allocation = self._scratch[place] = memory.allocate(
                 size if zeros is None else zeros.size, "This run", zeros
             )

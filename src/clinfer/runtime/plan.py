@@ -13,7 +13,7 @@ Formula = list[Any]
 class Place:
     """Where a kernel's argument lives: the `number`th of its kind."""
 
-    kind: Literal["constant", "scratch", "counters", "shared"]
+    kind: Literal["constant", "scratch", "counters", "progress", "shared"]
     number: int
 
 

@@ -19,10 +19,10 @@ DOT = Value("hole", ("dot",), FLOAT32)  # query times key, in an attention's sco
 class Buffer:
     """`shared` buffers are whole arrays that the caller or a host step sees. Scratch is reused.
 
-    Counters start at 0, and each kernel leaves them so.
+    Counters, and the progress of a chain, start at 0, and each kernel leaves them so.
     """
 
-    role: Literal["constant", "scratch", "shared", "counters"]
+    role: Literal["constant", "scratch", "shared", "counters", "progress"]
     dtype: np.dtype
     size: Size
     contents: Tensor | None = None  # for a constant, with its axes in memory order

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 from onnx.reference import ReferenceEvaluator
@@ -69,6 +69,7 @@ def list_checks(
 def build_checks(checks: Iterable[Check], device: Device) -> None:
     """Fill the cache on all cores. A kernel that doesn't build fails its own check later."""
     sources: list[Source] = []
+    device = _unchained(device)
     for check in checks:
         plans = _plans(check, device)
         compiled = plans.get(signatures.general(plans.description.inputs), device.capabilities)
@@ -79,6 +80,7 @@ def build_checks(checks: Iterable[Check], device: Device) -> None:
 
 
 def measure(check: Check, device: Device) -> Measurement:
+    device = _unchained(device)
     engine = open_engine(_plans(check, device), device)
     runs = _expected(check.case, check.precision)
     errors = []
@@ -89,6 +91,11 @@ def measure(check: Check, device: Device) -> Measurement:
         (result,) = run_engine(engine, feeds)
         errors.append(_error(result, expected))
     return Measurement(max(errors), check.choice in launched_choices(engine))
+
+
+def _unchained(device: Device) -> Device:
+    """A chain would take other choices than the one to check."""
+    return device.restricted(replace(device.capabilities, chains=False))
 
 
 def _error(result: np.ndarray, expected: np.ndarray) -> float:

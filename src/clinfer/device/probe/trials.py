@@ -64,6 +64,8 @@ def feature_trials(listing: Listing) -> Iterator[Trial]:
     if limit := _SHARED_MEMORY_KB.get(listing.compute_capability):
         # The driver keeps a few bytes for itself, and alignment rounds those up.
         yield from (_local_memory_trial(size << 10) for size in (limit, limit - 1, limit - 3))
+    if listing.compute_capability >= 70:
+        yield Trial("chains", _RELAY, (bytes(4),), _packed("I", range(4096)), 128 * 4096, 128)
     if listing.compute_capability == 90:
         yield _product_trial("warpgroup_mma", _WGMMA, rows=64, items=128)
 
@@ -77,6 +79,17 @@ __kernel void probe(__global uint* output) {
     asm volatile("shfl.sync.bfly.b32 %0, %1, 5, 31, 0xffffffff;" : "=r"(other) : "r"(lane));
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
     output[lane] = other;
+}"""
+
+# Far more work-groups than are resident, each of which waits for all before it. A wait that runs out shows.
+_RELAY = """
+__kernel void probe(__global uint* finished, __global uint* output) {
+    uint group = get_group_id(0), seen = 0;
+    if (get_local_id(0)) return;
+    for (int looks = 0; seen < group && looks < 1 << 18; ++looks)
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(finished) : "memory");
+    output[group] = seen;
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(finished) : "memory");
 }"""
 
 # Both products multiply left[rows][16] by right[8][16] transposed, in half precision.

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes, values
@@ -34,6 +34,9 @@ class Points(Choice):
     width: int
     unroll: int  # neighbouring windows that are computed together, and share their loads
     group_size: int
+
+    def as_link(self, threads: int) -> Choice:
+        return replace(self, group_size=threads)
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         nest, out = Nest(group), Emitter(writer, self.width)
@@ -73,6 +76,9 @@ class Teams(Choice):
     team: int
     group_size: int
 
+    def as_link(self, threads: int) -> Choice | None:
+        return Teams(self.width, self.team, threads) if self.team <= threads else None
+
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         return _TeamKernel(self, writer, Nest(group)).write()
 
@@ -92,7 +98,6 @@ class _TeamKernel:
         self._teams = choice.group_size // choice.team
         self._known: dict[Value, Value] = {}
         self._shared: list[str] = []
-        self._local_memory = 0
 
     def write(self) -> Kernel:
         out, nest, choice, index = self._out, self._nest, self._choice, self._writer.index_type
@@ -121,6 +126,7 @@ class _TeamKernel:
             and sizes.bounds(count(nest.group.columns))[1] <= choice.team * choice.width
         ):
             self._each(nest.group.columns, lambda point, mask: self._preload(places | point, mask))
+        out.line(self._writer.await_inputs())
         for reduction in nest.reductions:
             self._known[reduction] = self._reduce(reduction, places)
         stores = nest.group.stores
@@ -140,9 +146,7 @@ class _TeamKernel:
         body = "\n".join([*self._shared, out.text()])
         groups = sizes.ceil_div(rows, self._teams)
         preamble = _SUBGROUPS if isinstance(choice, SubgroupTeams) else ""
-        return self._writer.finish(
-            "reduce", body, groups, choice.group_size, preamble=preamble, local_memory=self._local_memory
-        )
+        return self._writer.finish("reduce", body, groups, choice.group_size, preamble=preamble)
 
     def _preload(self, places: Places, mask: Mask) -> None:
         """A scale and a bias would otherwise start their way from memory only after the last barrier."""
@@ -150,7 +154,7 @@ class _TeamKernel:
             if (
                 load.source.role == "constant"
                 and load.axes <= places.keys()
-                and not getattr(load.index[0], "reads_data", False)
+                and not any(getattr(size, "reads_data", False) for size in (*load.index, *load.mask))
             ):
                 self._out.value(masked(self._out.placed(load, places), mask))
 
@@ -227,9 +231,8 @@ class _TeamKernel:
 
     def _local(self, c_type: str, item_size: int) -> str:
         """An array in local memory, with an element for each work-item."""
-        name = self._writer.fresh("shared")
-        self._shared.append(f"__local {c_type} {name}[{self._choice.group_size}];")
-        self._local_memory += self._choice.group_size * item_size
+        name, length = self._writer.fresh("shared"), self._choice.group_size
+        self._shared.append(self._writer.local(c_type, name, length, length * item_size))
         return name
 
 

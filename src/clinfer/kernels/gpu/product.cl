@@ -45,7 +45,7 @@ for (int i = 0; i < {{ right_loads }}; ++i) {
     ({{ buffer }})[{{ left_fours }} + thread + i * {{ threads }}] = next_right[i];
 }
 {% endmacro %}
-__local float4 tiles[{{ local_memory // 16 }}];
+{{ local("float4", "tiles", local_memory // 16, local_memory) }}
 const int thread = get_local_id(0);
 const {{ index }} group = get_group_id(0), batch = group / {{ size(row_tiles * column_tiles) }};
 const {{ index }} first_row = group / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ rows }};
@@ -75,6 +75,7 @@ float4 next_left[{{ left_loads }}], next_right[{{ right_loads }}];
 float4 {% for j in range(item_columns // 4) %}sum{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
+{{ await_inputs() }}
 {{ fetch(0) }}
 {{ stash("tiles") }}
 barrier(CLK_LOCAL_MEM_FENCE);

@@ -88,7 +88,10 @@ class LocalTiles(Choice):
             whole_tiles=is_multiple(holes.rows, self.rows),
         )
         groups = holes.batches * names["row_tiles"] * names["column_tiles"]
-        return writer.finish("product", body, groups, self.threads, local_memory=self.local_memory)
+        return writer.finish("product", body, groups, self.threads)
+
+    def as_link(self, threads: int) -> Choice | None:
+        return self if self.threads == threads else None
 
     def cost(self, problem: Problem) -> float:
         area, sums = self.rows * self.columns / 1e4, self.item_rows * self.item_columns

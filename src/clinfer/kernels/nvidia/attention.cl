@@ -1,8 +1,6 @@
 {% import "nvidia/ptx.cl" as ptx %}
 // A warp takes 16 queries of one head on the tensor cores, with a running softmax over tiles of {{ keys }} keys. The
 // scores never leave registers: two blocks of sums, rounded to half, are just what the next product reads.
-{% set depth_pitch = padded_depth * 2 + 16 %}
-{% set feature_pitch = padded_features * 2 + 16 %}
 {% set stage_bytes = keys * (depth_pitch + feature_pitch) %}
 {% set threads = rows * 2 %}
 {% macro fetch(name, target, count, first, limit, length, padded, pitch) %}
@@ -11,20 +9,21 @@ for (int part = thread; part < {{ count * padded // 8 }}; part += {{ threads }})
     const int place = part / {{ padded // 8 }}, chunk = part % {{ padded // 8 }};
     const int position = min({{ first }} + place, {{ size(limit - 1) }});
     {{ holes.point(name, "position", "__global const half* source") }}
-    {{ ptx.copy("%s + place * %d + chunk * 16" % (target, pitch), "source + chunk * 8", none if length == padded else "chunk < %d" % (length // 8)) }}
+    {{ ptx.copy("%s + place * %d + %s * 16" % (target, pitch, "(chunk ^ place % 8)" if warpgroups else "chunk"), "source + chunk * 8", none if length == padded else "chunk < %d" % (length // 8)) }}
 }
 {% endmacro %}
 {% macro fetch_tile(first, stage) %}
 {{ fetch("key", "tiles + (%s) * %d" % (stage, stage_bytes), keys, first, holes.keys, holes.depth, padded_depth, depth_pitch) }}
 {{ fetch("value", "tiles + (%s) * %d + %d" % (stage, stage_bytes, keys * depth_pitch), keys, first, holes.keys, holes.columns, padded_features, feature_pitch) }}
 {% endmacro %}
-__local uchar memory[{{ local_memory }}] __attribute__((aligned(16)));
+{{ local("uchar", "memory", local_memory, local_memory, 1024 if warpgroups else 16) }}
 const uint query_tile = (uint)(size_t)memory, tiles = query_tile + {{ rows * depth_pitch }};
 const int thread = get_local_id(0), warp = thread / 32, lane = thread % 32;
 const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
 const int first_row = get_group_id(0) % {{ size(strips) }} * {{ rows }};
 const int own_row = first_row + warp * 16 + lane / 4;
 
+{{ await_inputs() }}
 {{ fetch("query", "query_tile", rows, "first_row", holes.rows, holes.depth, padded_depth, depth_pitch) }}
 if ({{ size(holes.keys) }} > 0) {
     {{ fetch_tile("0", "0") }}
@@ -36,18 +35,32 @@ for (int n = 0; n < {{ padded_features // 2 }}; ++n) mixed[n / 4][n % 4] = 0.0f;
 
 for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys }}, stage ^= 1) {
     {{ ptx.await_copies(0) }}
+    {% if warpgroups %}
+    {{ ptx.late("fence.proxy.async.shared::cta") }}
+    {% endif %}
     barrier(CLK_LOCAL_MEM_FENCE);
     if (first_key + {{ keys }} < {{ size(holes.keys) }}) {
         {{ fetch_tile("first_key + %d" % keys, "stage ^ 1") }}
     }
     {{ ptx.commit_copies() }}
+    {% if not warpgroups %}
     if (first_row + warp * 16 >= {{ size(holes.rows) }}) continue;
+    {% endif %}
     const uint key_tile = tiles + stage * {{ stage_bytes }}, value_tile = key_tile + {{ keys * depth_pitch }};
 
     float scores[{{ keys // 8 }}][4];
-    uint left[4], right[4];
     #pragma unroll
     for (int n = 0; n < {{ keys // 2 }}; ++n) scores[n / 4][n % 4] = 0.0f;
+    {% if warpgroups %}
+    const ulong queries = {{ ptx.tile_descriptor("query_tile + warp / 4 * 8192") }};
+    const ulong key_rows = {{ ptx.tile_descriptor("key_tile") }}, value_rows = {{ ptx.tile_descriptor("value_tile") }};
+    {% call ptx.warpgroup_products("scores", keys // 8) %}
+    {% for quarter in range(padded_depth // 16) %}
+    {{ ptx.warpgroup_multiply("scores", keys // 8, "queries + %d" % (2 * quarter), "key_rows + %d" % (2 * quarter)) }}
+    {% endfor %}
+    {% endcall %}
+    {% else %}
+    uint left[4], right[4];
     #pragma unroll
     for (int depth = 0; depth < {{ padded_depth }}; depth += 16) {
         {{ ptx.load_matrices("left", "query_tile + (warp * 16 + lane %% 16) * %d + depth * 2 + lane / 16 * 16" % depth_pitch) }}
@@ -58,6 +71,7 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
             {{ ptx.multiply("scores[block + 1]", "left", "right[2]", "right[3]") }}
         }
     }
+    {% endif %}
 
     #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
@@ -93,6 +107,19 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
         for (int n = 0; n < {{ padded_features // 4 }}; ++n) mixed[n / 2][lower * 2 + n % 2] *= fade;
     }
 
+    {% if warpgroups %}
+    uint shares[{{ keys // 16 }}][4];
+    #pragma unroll
+    for (int n = 0; n < {{ keys // 4 }}; ++n) {
+        shares[n / 4][n % 4] = {{ helper("pack_halves") }}(scores[n / 2][n % 2 * 2], scores[n / 2][n % 2 * 2 + 1]);
+        asm volatile("" : "+r"(shares[n / 4][n % 4]));
+    }
+    {% call ptx.warpgroup_products("mixed", 8) %}
+    {% for part in range(keys // 16) %}
+    {{ ptx.warpgroup_multiply_registers("mixed", 8, "shares[%d]" % part, "value_rows + %d" % (128 * part)) }}
+    {% endfor %}
+    {% endcall %}
+    {% else %}
     #pragma unroll
     for (int block = 0; block < {{ keys // 8 }}; block += 2) {
         #pragma unroll
@@ -104,6 +131,7 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
             {{ ptx.multiply("mixed[feature + 1]", "left", "right[2]", "right[3]") }}
         }
     }
+    {% endif %}
 }
 
 const int column = lane % 4 * 2;

@@ -2,51 +2,73 @@
 
 import math
 from dataclasses import asdict, dataclass
+from typing import ClassVar
 
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes
 from clinfer.ir.dtypes import FLOAT16
 from clinfer.ir.indexing import is_multiple
 from clinfer.ir.rewriting import substitute
+from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Attention
 from clinfer.kernels.choice import Choice, Costs
 from clinfer.kernels.holes import AttentionHoles
 from clinfer.kernels.writer import Kernel, KernelWriter
 from clinfer.schedule.groups import Group, count
 
-_MOST_FEATURES = 128  # their sums are in registers
+# Their sums are in registers.
+_MOST_FEATURES = 128
+_MOST_KEYS = 224
 
 
 @dataclass(frozen=True)
 class FlashTiles(Choice):
     variant = "nvidia-attention"
+    warpgroups: ClassVar[bool] = False
     rows: int
     keys: int
 
-    def local_memory(self, depth: int, features: int) -> int:
-        depth_pitch, feature_pitch = (2 * int(sizes.round_up(size, 16)) + 16 for size in (depth, features))
-        return self.rows * depth_pitch + 2 * self.keys * (depth_pitch + feature_pitch)
+    def pitch(self, length: Size) -> int:
+        """Bytes of a row in local memory: skewed across the banks, or else swizzled."""
+        return 128 if self.warpgroups else 2 * int(sizes.round_up(length, 16)) + 16
+
+    def local_memory(self, attention: Attention) -> int:
+        depth, features = self.pitch(attention.depth.extent), self.pitch(attention.axes[-1].extent)
+        stages = 1 if sizes.bounds(attention.keys.extent)[1] <= self.keys else 2
+        return self.rows * depth + stages * self.keys * (depth + features)
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = AttentionHoles(writer, group)
-        strips, local_memory = (
-            sizes.ceil_div(holes.rows, self.rows),
-            self.local_memory(holes.depth, int(holes.columns)),
-        )
+        strips = sizes.ceil_div(holes.rows, self.rows)
         body = writer.render(
             "nvidia/attention.cl",
             **asdict(self),
             holes=holes,
+            warpgroups=self.warpgroups,
             strips=strips,
-            local_memory=local_memory,
+            local_memory=self.local_memory(holes.attention),
+            depth_pitch=self.pitch(holes.depth),
+            feature_pitch=self.pitch(holes.columns),
             padded_depth=sizes.round_up(holes.depth, 16),
             padded_features=sizes.round_up(holes.columns, 16),
             whole_tiles=is_multiple(holes.keys, self.keys),
             runs=[f"pair{run}" for run in range(int(holes.columns) // 8)],
         )
+        groups = holes.batches * strips
         return writer.finish(
-            "tensor_attention", body, holes.batches * strips, 2 * self.rows, local_memory=local_memory
+            "tensor_attention", body, groups, 2 * self.rows, exact_architecture=self.warpgroups
         )
+
+    def as_link(self, threads: int) -> Choice | None:
+        return self if 2 * self.rows == threads else None
+
+
+@dataclass(frozen=True)
+class WarpgroupFlashTiles(FlashTiles):
+    """For heads of 64 features, whose rows fill the swizzle. Four warps share each read of local memory."""
+
+    variant = "nvidia-wgmma-attention"
+    warpgroups = True
 
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
@@ -59,15 +81,20 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         if load.source.dtype != FLOAT16 or not aligned or along.extent > _MOST_FEATURES:
             return {}
     heads, keys = sizes.estimate(count(attention.axes[:-2])), sizes.estimate(attention.keys.extent)
+    # Tiles that divide a known number of keys evenly waste the least.
+    even = [
+        16 * math.ceil(keys / parts / 16) for parts in (1, 2, 3) if isinstance(attention.keys.extent, int)
+    ]
+    lengths = sorted({32, 64, 128, *(size for size in even if 0 < size <= _MOST_KEYS)})
+    options = [FlashTiles(rows, size) for rows in (16, 32, 64, 128) for size in lengths]
+    if capabilities.warpgroup_mma and depth.extent <= 64 == feature.extent:
+        options += [WarpgroupFlashTiles(rows, size) for rows in (64, 128) for size in lengths]
     costs: Costs = {}
-    for tiles in (FlashTiles(rows, size) for rows in (16, 32, 64, 128) for size in (32, 48, 64, 112, 128)):
-        if tiles.local_memory(int(depth.extent), int(feature.extent)) <= capabilities.local_memory:
+    for tiles in options:
+        if tiles.local_memory(attention) <= capabilities.local_memory:
             waves = math.ceil(heads * math.ceil(work / tiles.rows) / capabilities.compute_units)
             busy = max(waves * (min(tiles.rows, work + 15) + 12), 128 + 1024 / tiles.rows)
-            costs[tiles] = (
-                busy
-                * math.ceil(keys / tiles.keys)
-                * (tiles.keys + 16)
-                * (1 + (tiles.rows * tiles.keys > 8192) / 3)
-            )
+            crowded = tiles.rows * tiles.keys > 8192
+            steps = math.ceil(keys / tiles.keys) * (tiles.keys + 16)
+            costs[tiles] = busy * steps * (1 + crowded / 3) * (0.7 if tiles.warpgroups else 1)
     return costs

@@ -7,7 +7,7 @@
 {% set row_step = threads // 8 %}
 {% set blocks = warp_columns // 8 %}
 {% set ahead = stages - 1 - lag %}
-{% macro fetch(step, stage) %}
+{% macro fetch_left(step, stage) %}
 {
     const int chunk = (first_step + {{ step }}) * 8 + thread % 8;
     {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
@@ -28,6 +28,11 @@
         {{ ptx.copy("target + left_place + %d" % (i * row_step * 128), "%s + (offset[%d] + shift)" % (holes.left, i), in_depth ~ holes.inside("row_bound{}[%d]" % i, "tap_bound{}"), reuses_rows) }}
         {% endfor %}
     }
+}
+{% endmacro %}
+{% macro fetch_weights(step, stage) %}
+{
+    const uint target = tiles + ({{ stage }}) * {{ stage_bytes }};
     __global const half* const weights = right + ({{ index }})(first_step + {{ step }}) * {{ size(padded_columns * 64) }};
     {% for i in range((columns * 8 + threads - 1) // threads) %}
     {% if (i + 1) * threads > columns * 8 %}
@@ -37,30 +42,53 @@
     {% endfor %}
 }
 {% endmacro %}
-__local uchar memory[{{ stages * stage_bytes }}] __attribute__((aligned(1024)));
+{% macro fetch(step, stage) %}
+{
+    {{ fetch_left(step, stage) }}
+    {{ fetch_weights(step, stage) }}
+}
+{% endmacro %}
+{{ local("uchar", "memory", stages * stage_bytes, stages * stage_bytes, 1024) }}
 const uint tiles = (uint)(size_t)memory;
 const int thread = get_local_id(0), warp = thread / 32, lane = thread % 32;
-const uint tile = get_group_id(0) / {{ splits }}, split = get_group_id(0) % {{ splits }};
+const int warp_row = warp % {{ warps_down }} * 16, warp_column = warp / {{ warps_down }} * {{ warp_columns }};
+const uint left_place = thread / 8 * 128 + (thread % 8 ^ thread / 8 % 8) * 16, split = get_group_id(0) % {{ splits }};
+const int first_step = split * {{ size(steps) }} / {{ splits }}, steps = (split + 1) * {{ size(steps) }} / {{ splits }} - first_step;
+uint tile = get_group_id(0) / {{ splits }};
+{{ index }} offset[{{ left_loads }}]{% for bound in range(holes.bounds) %}, row_bound{{ bound }}[{{ left_loads }}]{% endfor %};
+__global const half* right;
+{% macro place_tile() %}
 const {{ index }} batch = tile / {{ size(row_tiles * column_tiles) }};
 const {{ index }} first_row = tile / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ rows }};
 const int first_column = tile % {{ size(column_tiles) }} * {{ columns }};
-const int first_step = split * {{ size(steps) }} / {{ splits }}, steps = (split + 1) * {{ size(steps) }} / {{ splits }} - first_step;
-
-const uint left_place = thread / 8 * 128 + (thread % 8 ^ thread / 8 % 8) * 16;
-{{ index }} offset[{{ left_loads }}]{% for bound in range(holes.bounds) %}, row_bound{{ bound }}[{{ left_loads }}]{% endfor %};
-#pragma unroll
-for (int i = 0; i < {{ left_loads }}; ++i) {
-    const {{ index }} row = min(first_row + thread / 8 + i * {{ row_step }}, ({{ index }}){{ size(holes.rows - 1) }});
-    {{ holes.locate_row("row", "offset[i]", "row_bound{}[i]") }}
+{% endmacro %}
+{% set early = stages if all_in_stages else ahead %}
+{% macro start_tile() %}
+{
+    {{ place_tile() }}
+    #pragma unroll
+    for (int i = 0; i < {{ left_loads }}; ++i) {
+        const {{ index }} row = min(first_row + thread / 8 + i * {{ row_step }}, ({{ index }}){{ size(holes.rows - 1) }});
+        {{ holes.locate_row("row", "offset[i]", "row_bound{}[i]") }}
+    }
+    right = {{ holes.packed }} + batch * {{ size(steps * padded_columns * 64) }} + first_column * 64 + thread * 8;
+    {% if early_weights %}
+    #pragma unroll
+    for (int step = 0; step < {{ early }}; ++step) if (step < steps) {{ fetch_weights("step", "step") }}
+    {% endif %}
+    {{ await_inputs() }}
+    #pragma unroll
+    for (int step = 0; step < {{ early }}; ++step) {
+        if (step < steps) {{ (fetch_left if early_weights else fetch)("step", "step") }}
+        {{ ptx.commit_copies() }}
+    }
 }
-__global const half* const right = {{ holes.packed }} + batch * {{ size(steps * padded_columns * 64) }} + first_column * 64 + thread * 8;
-#pragma unroll
-for (int step = 0; step < {{ stages if resident else ahead }}; ++step) {
-    if (step < steps) {{ fetch("step", "step") }}
-    {{ ptx.commit_copies() }}
-}
-
-const int warp_row = warp % {{ warps_down }} * 16, warp_column = warp / {{ warps_down }} * {{ warp_columns }};
+{% endmacro %}
+{{ start_tile() }}
+{% if resident_groups %}
+while (tile < {{ size(tile_count) }}) {
+{% endif %}
+{{ place_tile() }}
 float sums[{{ bands }}][{{ blocks }}][4];
 #pragma unroll
 for (int n = 0; n < {{ bands * blocks * 4 }}; ++n) sums[n / {{ blocks * 4 }}][n / 4 % {{ blocks }}][n % 4] = 0.0f;
@@ -104,7 +132,7 @@ for (int quarter = 0; quarter < {{ quarters }}; ++quarter) {
 }
 {% endif %}
 {% endmacro %}
-{% if resident %}
+{% if all_in_stages %}
 {% for step in range(stages) %}
 {
     const int stage = {{ step }};
@@ -160,6 +188,12 @@ for (int other = 0; other < {{ splits }}; ++other) {
     }
 }
 {% endif %}
+{% if resident_groups %}
+// The work-group stays for another tile, whose first operands arrive while this one is finished.
+tile += {{ resident_groups }};
+barrier(CLK_LOCAL_MEM_FENCE);
+if (tile < {{ size(tile_count) }}) {{ start_tile() }}
+{% endif %}
 
 const int column = first_column + warp_column + lane % 4 * 8;
 {% for band in range(bands) %}
@@ -176,3 +210,6 @@ const int column = first_column + warp_column + lane % 4 * 8;
 }
 {% endfor %}
 {% endfor %}
+{% if resident_groups %}
+}
+{% endif %}

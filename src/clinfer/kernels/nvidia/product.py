@@ -1,8 +1,9 @@
 """Half-precision matrix products and convolutions on tensor cores."""
 
+import functools
 import itertools
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 from clinfer.device.capabilities import Capabilities
@@ -21,6 +22,34 @@ from clinfer.schedule.target import Matrix
 
 STEP = 64  # the depth of one tile: a row of it fills the 128 bytes that the swizzle spans
 _WIDTHS = (32, 64, 96, 128, 192, 256)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Microseconds, for 10,000 results or for 100 rows or columns. Fitted: see `occupancy`."""
+
+    wgmma: float = 0.19
+    wgmma_rows: float = 0.01
+    mma: float = 0.33
+    copy: float = 0.09
+    taps: float = 0.06
+    no_lag: float = 1.145
+    step: float = 0.05
+    issue: float = 1.3
+    latency: float = 0.63
+    store: float = 0.6
+    residual: float = 0.77
+    costly: float = 0.7
+    finish_threads: float = 120
+    group: float = 0.03
+    start: float = 1.2
+    next_tile: float = 0.3
+    share: float = 1.2
+    join: float = 2.7
+    join_area: float = 1.0
+
+
+RATES = Rates()
 
 
 def pack(matrix: Matrix) -> Tensor:
@@ -49,9 +78,8 @@ class _Tiles(Choice):
     columns: int
     stages: int
     splits: int  # work-groups that share the depth of one tile
-    cached: bool = (
-        False  # the left operand goes through the first-level cache, where neighbouring taps find it
-    )
+    cached: bool = False  # the left operand stays in the first-level cache, for the neighbouring taps
+    persistent: bool = False  # only as many work-groups as fit at once, each taking tile after tile
 
     @property
     def warps(self) -> tuple[int, int]:
@@ -80,6 +108,10 @@ class _Tiles(Choice):
         )
         tiles, padded = holes.batches * row_tiles * column_tiles, sizes.round_up(holes.columns, 32)
         down, across = self.warps
+        resident_groups = (
+            self.persistent * self.resident(writer.capabilities) * writer.capabilities.compute_units
+        )
+        writer.is_rough = True
         names = asdict(self)
         if self.splits > 1:
             shares = Buffer("scratch", FLOAT32, tiles * self.splits * self.rows * self.columns)
@@ -94,7 +126,10 @@ class _Tiles(Choice):
             holes=holes,
             warpgroups=self.warpgroups,
             lag=self.lag,
-            resident=steps == self.stages * self.splits,
+            resident_groups=resident_groups,
+            tile_count=tiles,
+            early_weights=writer.chained and holes.product.packed.source.role == "constant",
+            all_in_stages=steps == self.stages * self.splits,
             threads=self.threads,
             warps_down=down,
             bands=self.rows // (16 * down),
@@ -114,40 +149,45 @@ class _Tiles(Choice):
         return writer.finish(
             "tensor_product",
             body,
-            tiles * self.splits,
+            sizes.minimum(tiles, resident_groups) if self.persistent else tiles * self.splits,
             self.threads,
-            local_memory=self.local_memory,
             exact_architecture=self.warpgroups,
         )
 
-    def cost(self, problem: Problem) -> float:
+    def as_link(self, threads: int) -> Choice | None:
+        return self if self.threads == threads and not self.persistent else None
+
+    def resident(self, capabilities: Capabilities) -> int:
+        """How many work-groups fit a unit at once."""
+        by_registers = REGISTERS // (self.rows * self.columns + (50 + 24 * self.persistent) * self.threads)
+        return max(min(by_registers, (capabilities.local_memory + 2048) // (self.local_memory + 1024)), 1)
+
+    def cost(self, problem: Problem, rates: Rates = RATES) -> float:
         area, edge = self.rows * self.columns / 1e4, (self.rows + self.columns) / 100
-        steps, filled = (
-            math.ceil(math.ceil(problem.depth / STEP) / self.splits),
-            min(math.ceil(problem.depth / 16) / 4, 1),
+        steps = math.ceil(math.ceil(problem.depth / STEP) / self.splits)
+        filled = min(math.ceil(problem.depth / 16) / 4, 1)
+        copying = edge * rates.copy + self.rows / 100 * problem.has_taps * rates.taps
+        multiplying = (
+            area * rates.wgmma + self.rows / 100 * rates.wgmma_rows if self.warpgroups else area * rates.mma
         )
-        copying = (edge + 0.0065 * self.rows * problem.has_taps) * 0.12
-        step_busy = filled * math.hypot(area * (0.05 if self.warpgroups else 0.253), copying)
+        step_busy = filled * math.hypot(multiplying, copying)
         in_flight = self.stages if steps <= self.stages else self.stages - 1 - self.lag
+        issuing = rates.step + rates.issue * edge / self.threads
         step_alone = math.hypot(
-            step_busy * (1 if self.lag else 1.145) + 0.05 + 1.3 * edge / self.threads, 0.63 / in_flight
+            step_busy * (1 if self.lag else rates.no_lag) + issuing, rates.latency / in_flight
         )
-        finish = area * (0.6 + 0.77 * problem.reads_residual + 1.4 * problem.has_costly_epilogue)
-        shared = self.splits > 1
-        busy = steps * step_busy + finish + 0.03 + shared * area * 1.2
-        alone = (
-            steps * step_alone + finish * 120 / self.threads + 0.9 + shared * (2.7 + 1.0 * area * self.splits)
+        finish = area * (
+            rates.store + rates.residual * problem.reads_residual + rates.costly * problem.has_costly_epilogue
         )
-        resident = min(
-            REGISTERS / (self.rows * self.columns + 50 * self.threads),
-            (problem.capabilities.local_memory + 2048) / (self.local_memory + 1024),
-        )
+        joining = (self.splits > 1) * (rates.join + rates.join_area * area * self.splits)
+        start = rates.next_tile if self.persistent else rates.start
+        busy = steps * step_busy + finish + rates.group + (self.splits > 1) * area * rates.share
+        alone = steps * step_alone + finish * rates.finish_threads / self.threads + start + joining
+        groups = problem.tiles(self.rows, self.columns) * self.splits
+        time = problem.time(groups, self.resident(problem.capabilities), busy, alone)
         # The cache is what local memory leaves, and a narrow tile has the most to gain from it.
         gains = self.columns <= 64 and problem.rows > 128 * problem.capabilities.compute_units
-        bonus = (0.97 if gains else 1.01) if self.cached else 1
-        return bonus * problem.time(
-            problem.tiles(self.rows, self.columns) * self.splits, resident, busy, alone
-        )
+        return (time + self.persistent * rates.start) * ((0.97 if gains else 1.01) if self.cached else 1)
 
 
 @dataclass(frozen=True)
@@ -181,8 +221,12 @@ def _stage_counts(steps: int, splits: int, known_depth: bool) -> list[int]:
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     assert isinstance(group.core, Product)
-    problem = Problem.of(group, capabilities, work)
-    steps, known_depth = math.ceil(problem.depth / STEP), isinstance(count(group.core.inner), int)
+    return dict(_costs(Problem.of(group, capabilities, work), isinstance(count(group.core.inner), int)))
+
+
+@functools.lru_cache(1024)  # layers repeat
+def _costs(problem: Problem, known_depth: bool) -> Costs:
+    steps, capabilities = math.ceil(problem.depth / STEP), problem.capabilities
     widths = [
         size for size in _WIDTHS if size < (2 * problem.columns if size % 64 == 0 else problem.columns + 32)
     ]
@@ -199,4 +243,11 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
                     _stage_counts(steps, splits, known_depth), {False, problem.has_taps}
                 )
                 options += [kind(rows, columns, stages, splits, cached) for stages, cached in counts]
-    return {item: item.cost(problem) for item in options if item.local_memory <= capabilities.local_memory}
+    options = [item for item in options if item.local_memory <= capabilities.local_memory]
+    options += [
+        replace(item, persistent=True)
+        for item in options
+        if item.splits == 1
+        and problem.tiles(item.rows, item.columns) > item.resident(capabilities) * capabilities.compute_units
+    ]
+    return {item: item.cost(problem) for item in options}

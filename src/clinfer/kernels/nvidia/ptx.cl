@@ -37,6 +37,21 @@ asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 { %0, %1, %2, %3
 asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}k16.f32.f16.f16 { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks }}, %{{ 4 * blocks + 1 }}, 1, 1, 1, 0, 0;" : {{ sums_of(sums, blocks) }} : "l"({{ left }}), "l"({{ right }}) : "memory");
 {%- endmacro %}
 
+{# The same with the left operand in registers, and a right one whose rows run along the columns of the sums. #}
+{% macro warpgroup_multiply_registers(sums, blocks, left, right) -%}
+asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}k16.f32.f16.f16 { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, { {% for n in range(4) %}%{{ 4 * blocks + n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks + 4 }}, 1, 1, 1, 1;" : {{ sums_of(sums, blocks) }} : {% for n in range(4) %}"r"({{ left }}[{{ n }}]), {% endfor %}"l"({{ right }}) : "memory");
+{%- endmacro %}
+
+{# Starts the caller's products, and waits for their sums. #}
+{% macro warpgroup_products(sums, blocks) -%}
+{{ hold(sums, blocks) }}
+{{ late("wgmma.fence.sync.aligned") }}
+{{ caller() }}
+{{ late("wgmma.commit_group.sync.aligned") }}
+{{ late("wgmma.wait_group.sync.aligned 0") }}
+{{ hold(sums, blocks) }}
+{% endmacro %}
+
 {% macro tile_descriptor(address) -%}
 (ulong)((({{ address }}) & 0x3FFFF) >> 4) | 1ul << 16 | 64ul << 32 | 1ul << 62
 {%- endmacro %}

@@ -1,0 +1,128 @@
+"""Writes the kernels for a run of groups: each group's variants, and chains of the short ones."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from clinfer.device.capabilities import Capabilities
+from clinfer.ir import sizes
+from clinfer.ir.sizes import Size
+from clinfer.kernels.families import variants_of, work_of
+from clinfer.kernels.gpu.chain import PROGRESS, Link, LinkWriter, write_chain
+from clinfer.kernels.links import link_choice, link_threads, most_work_groups
+from clinfer.kernels.workload import buffers_of
+from clinfer.kernels.writer import Kernel, KernelWriter, Tables
+from clinfer.schedule.groups import Buffer, Group, Routine
+from clinfer.tuning.keys import preferences
+from clinfer.tuning.results import Results
+
+_CHAIN_LENGTHS = range(10, 4, -1)  # the device is idle until the first chain's arguments are all handed over
+_FEWEST_LINKS = 3  # a pair between long kernels is launched while those run
+
+
+@dataclass(frozen=True)
+class Use:
+    """The buffers of one way to compute a group."""
+
+    group: Group
+    buffers: tuple[Buffer, ...]
+    chosen: Size  # 1 for the sizes that this way serves, else 0
+
+
+@dataclass(frozen=True)
+class Written:
+    groups: tuple[Group, ...]
+    kernel: Kernel
+    choice: str
+    chosen: Size
+
+
+@dataclass(frozen=True)
+class _Linked:
+    group: Group
+    link: Link
+    choice: str
+    margin: Size  # not negative for the sizes at which the group is short
+
+
+class RunWriter:
+    def __init__(self, groups: Sequence[Group], capabilities: Capabilities, tuned: Results, tables: Tables):
+        self.uses: list[Use] = []
+        self.launches: list[Written] = []
+        self._capabilities, self._tuned, self._tables = capabilities, tuned, tables
+        groups = [group for group in groups if isinstance(group.core, Routine) or not _is_empty(group)]
+        threads = link_threads(groups, capabilities)
+        linked = [(threads and self._link(group, threads)) or group for group in groups]
+        for is_short, stretch in itertools.groupby(linked, lambda item: isinstance(item, _Linked)):
+            if is_short:
+                for chain in _cut([item for item in stretch if isinstance(item, _Linked)]):
+                    self._write_chain(chain)
+            else:
+                for group in stretch:
+                    assert isinstance(group, Group)
+                    self._write_alone(group, 1)
+
+    def _link(self, group: Group, threads: int) -> _Linked | None:
+        found = link_choice(group, self._capabilities, threads, preferences(group, self._tuned))
+        if found is None:
+            return None
+        limit, choice = found
+        link = choice.write(LinkWriter(self._capabilities, self._tables, buffers_of(group)), group)
+        assert isinstance(link, Link)
+        margin = sizes.minimum(
+            limit - work_of(group), most_work_groups(self._capabilities) - link.work_groups
+        )
+        return _Linked(group, link, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
+
+    def _write_chain(self, chain: Sequence[_Linked]) -> None:
+        margin: Size = 0 if len(chain) >= _FEWEST_LINKS else -1
+        for item in chain:
+            margin = sizes.minimum(margin, item.margin)
+        chosen = sizes.maximum(margin + 1, 0)
+        for item in chain:
+            if chosen != 1:
+                self._write_alone(item.group, 1 - chosen)
+            if chosen != 0:
+                self.uses.append(Use(item.group, (*item.link.buffers, PROGRESS), chosen))
+        if chosen != 0:
+            kernel = write_chain([item.link for item in chain], self._capabilities, self._tables)
+            choices = "; ".join(item.choice for item in chain)
+            self.launches.append(Written(tuple(item.group for item in chain), kernel, choices, chosen))
+
+    def _write_alone(self, group: Group, wanted: Size) -> None:
+        for kernel, choice, serves in self._variants(group):
+            chosen = sizes.minimum(serves, wanted) if wanted != 1 else serves
+            self.uses.append(Use(group, kernel.buffers, chosen))
+            self.launches.append(Written((group,), kernel, choice, chosen))
+
+    def _variants(self, group: Group) -> Iterator[tuple[Kernel, str, Size]]:
+        def writer() -> KernelWriter:
+            return KernelWriter(self._capabilities, self._tables, buffers_of(group))
+
+        if isinstance(group.core, Routine):
+            from clinfer.kernels.routines import write_routine
+
+            yield from ((kernel, group.core.call.kind, 1) for kernel in write_routine(group.core, writer))
+            return
+        served: Size = 0
+        for limit, choice in variants_of(group, self._capabilities, preferences(group, self._tuned)):
+            so_far = 1 if limit is None else sizes.clamp(limit + 1 - work_of(group), 0, 1)
+            yield choice.write(writer(), group), str(choice), so_far - served
+            served = so_far
+
+
+def _is_empty(group: Group) -> bool:
+    return all(store.buffer.size == 0 for store in group.stores)
+
+
+def _cut(stretch: Sequence[_Linked]) -> list[Sequence[_Linked]]:
+    """Into few chains that leave little to compile: where layers repeat, so should the chains."""
+
+    def cost(chains: list[Sequence[_Linked]]) -> int:
+        distinct = {tuple(item.link.source for item in chain) for chain in chains}
+        return len(chains) + sum(map(len, distinct))
+
+    starts = range(len(stretch))
+    return min(
+        ([stretch[at : at + length] for at in starts[::length]] for length in _CHAIN_LENGTHS), key=cost
+    )

@@ -1,0 +1,67 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from clinfer import ClinferError, InferenceSession
+from tests.models import GPU, NVIDIA, assert_close, launches_of, make_feeds, parse_model, plan, reference
+
+CHAINING = replace(NVIDIA, chains=True)
+
+
+@pytest.fixture(params=["pocl", pytest.param("nvidia", marks=pytest.mark.nvidia)])
+def chaining_device(request):
+    device = request.getfixturevalue(f"{request.param}_device")
+    if request.param == "nvidia":
+        assert device.capabilities.chains
+        return device
+    # PoCL hands out work-groups in order too, which lets a CPU check everything but the PTX.
+    device = device.restricted(replace(GPU, local_memory=64 << 10))
+    return replace(device, capabilities=replace(device.capabilities, chains=True, compute_units=32))
+
+
+def layers(rows, repeats):
+    weights = ", ".join(f"float[64, 64] W{n}, float[64] Scale{n}" for n in range(repeats))
+    body = " ".join(
+        f"p{n} = MatMul(x{n}, W{n}) r{n} = Add(p{n}, x{n}) x{n + 1} = LayerNormalization(r{n}, Scale{n})"
+        for n in range(repeats)
+    )
+    return parse_model(
+        f"int64[{rows}] ids, float[50, 64] Table, {weights}",
+        f"x0 = Gather(Table, ids) {body} y = Neg(x{repeats})",
+    )
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 4e-3)])
+def test_a_chain_gives_each_run_its_own_answer(chaining_device, precision, tolerance):
+    model = layers(37, 2)
+    session = InferenceSession(model, device=chaining_device, precision=precision)
+    for seed in range(20):
+        feeds = {"ids": np.random.default_rng(seed).integers(0, 50, 37)}
+        assert_close(session.run(None, feeds), reference(model, feeds), tolerance)
+    assert session.stats.launches == 20
+
+
+def test_open_sizes_leave_the_chain_when_they_outgrow_it(chaining_device):
+    model = layers("n", 1)
+    session, counts = InferenceSession(model, device=chaining_device), []
+    for rows in (5, 0, 30_000, 33):
+        feeds, before = make_feeds(model, {"n": rows}), session.stats.launches
+        assert_close(session.run(None, feeds), reference(model, feeds))
+        counts.append(session.stats.launches - before)
+    assert counts == [1, 0, 3, 1]
+
+
+def test_a_bad_index_inside_a_chain_is_reported(chaining_device):
+    model = layers(37, 2)
+    session = InferenceSession(model, device=chaining_device)
+    with pytest.raises(ClinferError, match="x0"):
+        session.run(None, {"ids": np.full(37, 50)})
+    feeds = {"ids": np.arange(37)}
+    assert_close(session.run(None, feeds), reference(model, feeds))
+
+
+def test_repeated_layers_share_one_chain():
+    compiled = plan(layers(128, 40), CHAINING, half=True)
+    assert len(launches_of(compiled)) <= 14
+    assert len(compiled.sources) <= 3
