@@ -141,15 +141,47 @@ def detector_file(folder: Path) -> Path:
     return path
 
 
-def peer_boxes(session: object, nv12: np.ndarray, threshold: float) -> np.ndarray:
+def peer_boxes(table: np.ndarray, threshold: float) -> np.ndarray:
+    """Corners in the frame, best first."""
     import cv2
 
-    table = session.run(None, {"pixel_values": with_opencv(nv12)})[0][0]
     scores = table[4:].max(0)
     passing = table[:, scores > threshold]
     boxes = np.vstack([passing[:2] - passing[2:4] / 2, passing[2:4]]).T
     kept = cv2.dnn.NMSBoxesBatched(boxes, scores[scores > threshold], passing[4:].argmax(0), threshold, IOU)
-    return (boxes[list(kept)] - [0, BAR, 0, 0]) * (WIDTH / SIDE)
+    corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])[list(kept)]
+    return ((corners - [0, BAR] * 2) * (WIDTH / SIDE)).clip(0, [WIDTH, HEIGHT] * 2)
+
+
+def check_detector(
+    session: clinfer.InferenceSession, peer: object, nv12: np.ndarray, threshold: float
+) -> None:
+    """In two halves, since with random weights the least rounding changes which boxes pass."""
+    (result,) = pipeline = Pipeline(session, [Frame(nv12, "nv12")], threshold=threshold, iou=IOU)
+    feeds = {"pixel_values": pipeline.prepare(result.frame).numpy()}
+    ours, theirs = (engine.run(None, feeds)[0][0] for engine in (session, peer))
+    error = np.abs(ours[4:] - theirs[4:]).max(), np.abs(ours[:4] - theirs[:4]).max()
+    cosine = min(
+        np.vdot(mine, other) / np.linalg.norm(mine) / np.linalg.norm(other)
+        for mine, other in zip(np.split(ours, [4]), np.split(theirs, [4]), strict=True)
+    )
+    verdict(
+        f"ONNX Runtime's outputs (cosine {cosine:.5f}; scores within {error[0]:.1g}, boxes {error[1]:.1g})",
+        cosine >= 0.999,
+    )
+    found, expected = (np.sort(boxes, 0) for boxes in (result.decision.boxes, peer_boxes(ours, threshold)))
+    verdict(
+        f"the {len(expected)} boxes that OpenCV's NMS keeps of them",
+        found.shape == expected.shape and np.allclose(found, expected, atol=0.1),
+    )
+
+
+def open_peer(path: Path) -> object:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = len(os.sched_getaffinity(0))
+    return onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
 
 
 def playing(frames: list[np.ndarray], seconds: float, fps: float = 0, start: float = 0) -> Iterator[Frame]:
@@ -210,20 +242,21 @@ def detector(options: argparse.Namespace, frames: list[np.ndarray]) -> None:
         verdict("600 frames a second", flat_out.fps >= CAMERAS * CAMERA_FPS)
         verdict("ten cameras, p95 under 16 ms", all(report.latency_ms["p95"] < 16 for report in reports))
         verdict("ten cameras, no frame dropped", not any(report.dropped for report in reports))
+        check_detector(session, open_peer(path), frames[0], threshold)
         return
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    import onnxruntime
+    peer = open_peer(path)
 
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = len(os.sched_getaffinity(0))
-    peer = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-    peer_boxes(peer, frames[0], threshold)
+    def with_peers(nv12: np.ndarray) -> np.ndarray:
+        return peer_boxes(peer.run(None, {"pixel_values": with_opencv(nv12)})[0][0], threshold)
+
+    with_peers(frames[0])
     ours, theirs = [], []
     for _ in range(3):
         ours.append(stream("clinfer", playing(frames, options.seconds)).fps)
         started = time.perf_counter()
         counts = [
-            len(peer_boxes(peer, frames[number % DISTINCT_FRAMES], threshold))
+            len(with_peers(frames[number % DISTINCT_FRAMES]))
             for number, _ in enumerate(playing(frames, options.seconds))
         ]
         theirs.append(len(counts) / (time.perf_counter() - started))
@@ -232,6 +265,7 @@ def detector(options: argparse.Namespace, frames: list[np.ndarray]) -> None:
     ratio = statistics.median(ours) / statistics.median(theirs)
     verdict(f"at least the rate of OpenCV and ONNX Runtime ({ratio:.2f}×)", ratio >= 1)
     verdict(f"within 1 GB (this process peaked at {peak:.0f} MB)", peak < 1000)
+    check_detector(session, peer, frames[0], threshold)
 
 
 def adaptive(options: argparse.Namespace, frames: list[np.ndarray]) -> None:

@@ -58,3 +58,10 @@ def scene(column=2, colour=0):
 def noise(*shape, seed=0):
     """The hardest picture for a filter: any shift or wrong weight shows."""
     return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def column_of(result):
+    """Where a pipeline of `cell_detector` saw the one square of a `scene`."""
+    ((left, top, right, bottom),) = result.decision.boxes.tolist()
+    assert (top, bottom, right - left) == (32, 64, 32)
+    return left / 32

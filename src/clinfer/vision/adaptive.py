@@ -144,6 +144,13 @@ class _OthersLoad:
 
     @staticmethod
     def _seconds() -> np.ndarray:
-        ticks = [int(count) for count in read_text("/proc/stat").partition("\n")[0].split()[1:9]]
-        tick = 1 / os.sysconf("SC_CLK_TCK")
-        return np.array([sum(ticks) * tick, sum(ticks[3:5]) * tick, time.process_time()])
+        """All time and idle time on the cores that we may use, and our own time."""
+        usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+        cores = {f"cpu{number}" for number in usable}
+        rows = [
+            row[1:9]
+            for row in map(str.split, read_text("/proc/stat").splitlines())
+            if row and row[0] in cores
+        ]
+        seconds = np.array(rows, np.float64).reshape(-1, 8).sum(0) / os.sysconf("SC_CLK_TCK")
+        return np.array([seconds.sum(), seconds[3:5].sum(), time.process_time()])

@@ -1,5 +1,6 @@
 """Box decoding and non-maximum suppression for the YOLO and DETR families."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,7 +35,20 @@ LAYOUTS = {
     "rt-detr": _Layout(4, is_relative=True),
 }
 _UNNAMED_CLASSES = 1 << 12  # an NMS-free output doesn't tell how many there are
+_GRID_CELLS = (21, 85)  # in a pyramid of three or four levels, for each cell of the coarsest
+_FEW_VALUES = 40
 _MOST_DECIDED = 1000  # such outputs have a few hundred rows; YOLOv5 with one class has six columns too
+
+
+def holds_boxes(shapes: Sequence[Sequence[Any]], classes: int) -> bool:
+    """A transformer's features and a depth map have three axes too, and would give boxes of nonsense."""
+    layout = guess_layout(shapes, classes)
+    if layout not in ("yolov5", "yolov8"):
+        return layout is not None
+    table = next(shape for shape in shapes if len(shape) == 3)
+    values, candidates = sorted(size if isinstance(size, int) else math.inf for size in table[1:])
+    is_grid = candidates > 2 * values and any(candidates % cells == 0 for cells in _GRID_CELLS)
+    return is_grid or values <= _FEW_VALUES or values - (classes or 80) in (4, 5)
 
 
 def guess_layout(shapes: Sequence[Sequence[Any]], classes: int = 0) -> str | None:

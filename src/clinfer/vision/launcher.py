@@ -66,6 +66,7 @@ class Kernel:
         self._name, self._handle = name, self._kernel.int_ptr
         self._handles = ctypes.c_void_p(self._context.queue.int_ptr), ctypes.c_void_p(self._handle)
         self.parameters: int = self._kernel.num_args
+        self._bound: list[object] = [None] * self.parameters
         self.largest_group: int = min(
             self._kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._context.handle),
             session._link.memory.capabilities.max_work_group,
@@ -84,12 +85,14 @@ class Kernel:
         self._context.check_process()
         with self._context.lock:
             for position, argument in enumerate(arguments):
-                if isinstance(argument, bytes):
-                    status = api.set_argument(self._handle, position, len(argument), argument)
-                else:
-                    status = api.set_argument(self._handle, position, _POINTER, argument.argument)
-                if status:
+                # Most stay the same from frame to frame, and each call lets another thread take Python.
+                value = argument if isinstance(argument, bytes) else argument.argument
+                if value == self._bound[position]:
+                    continue
+                size = len(value) if isinstance(value, bytes) else _POINTER
+                if status := api.set_argument(self._handle, position, size, value):
                     api.check(status, f"setting argument {position} of the kernel {self._name!r}")
+                self._bound[position] = value
             if status := api.enqueue_kernel(*self._handles, rank, None, grid, group, 0, None, None):
                 api.check(status, f"launching the kernel {self._name!r}")
             self._engine.launches += 1

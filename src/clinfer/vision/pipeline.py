@@ -186,6 +186,8 @@ class Pipeline:
                 placement = payload.placement
                 feeds = task.feeds(task.prepare._apply(payload), placement.target)
                 ended("preprocess")
+            elif task.prepare and isinstance(payload, dict):
+                placement = task.prepare._in_place(payload)
             assert isinstance(feeds, dict)
             outputs = task.session.run_on_device(None, feeds)
             ended("model")
@@ -230,6 +232,8 @@ def _as_sources(given: Sequence[Any]) -> tuple[Source, ...]:
             raise ClinferError(
                 f"A {type(item).__name__} is no source. Give an address, or an iterable of frames."
             )
+        if isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.shape[2:] in ((3,), (4,)):
+            raise ClinferError("This source is one picture, and its rows are no frames. Put it in a list.")
         if not isinstance(item, Source):
             item = open_source(item) if isinstance(item, str | os.PathLike) else from_iterable(item)
         name = f"{item.name} ({len(sources) + 1})" if item.name in sources else item.name

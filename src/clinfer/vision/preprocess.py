@@ -136,6 +136,14 @@ class Preprocess:
     def __str__(self) -> str:
         return self._description
 
+    def _in_place(self, feeds: Mapping[str, np.ndarray]) -> Placement | None:
+        """For an input that the caller has prepared: results stay in its own pixels."""
+        shape = np.shape(feeds.get(self._port.name, ()))
+        if len(shape) < 3 or not all(shape):
+            return None
+        height, width = shape[-3:-1] if self._port.interleaved else shape[-2:]
+        return place((height, width), (height, width), "stretch")
+
     def _stage(self, frame: Frame, *, ahead: bool) -> Staged:
         """The half of the work that a pipeline does on the source's thread."""
         if not isinstance(frame, Frame):

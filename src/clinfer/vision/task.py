@@ -1,10 +1,11 @@
 """Works out what a model is for and how to feed it, from its metadata, the files beside it and its shapes."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from clinfer.device.array import DeviceArray
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
 from clinfer.vision import hub_config
-from clinfer.vision.checks import check_choice
-from clinfer.vision.detect import Detect, guess_layout
+from clinfer.vision.checks import check_choice, checked_size
+from clinfer.vision.detect import Detect, guess_layout, holds_boxes
 from clinfer.vision.filters import Step
 from clinfer.vision.labels import labels_in, parse_literal, read_labels
 from clinfer.vision.ports import ImagePort, find_image_port
@@ -24,6 +25,7 @@ from clinfer.vision.preprocess import Preprocess
 _TASKS = ("classify", "detect", "segment", "raw")
 # Of Ultralytics' models that outline objects or find key points, the boxes are decoded.
 _ULTRALYTICS_TASKS = {"classify": "classify", "detect": "detect", "segment": "detect", "pose": "detect"}
+_TRIAL_SIDE = 224
 _PREPARING = (
     "size",
     "fit",
@@ -102,8 +104,11 @@ def choose_task(
 ) -> Task:
     metadata = session.get_modelmeta().custom_metadata_map
     port = _picture_port(session, insists=bool(choices.given("config", *_PREPARING)))
-    settings = _beside(session, "config.json") if port else {}
+    settings: Mapping[str, Any] = {}
+    with contextlib.suppress(ClinferError):  # any program may own a file of this name
+        settings = _beside(session, "config.json") if port else {}
     labels, labels_from = _labels(choices, metadata, settings)
+    shapes = functools.cache(lambda: _output_shapes(session, port, choices))
     if choices.task is not None:
         check_choice("task", choices.task, _TASKS)
         name, task_from = choices.task, "as asked"
@@ -114,11 +119,14 @@ def choose_task(
     elif metadata.get("task") in _ULTRALYTICS_TASKS and "names" in metadata:
         name, task_from = _ULTRALYTICS_TASKS[metadata["task"]], "from the model's metadata"
     else:
-        name = "detect" if choices.layout else _task_by_shape(session, port, labels)
+        name = "detect" if choices.layout else _task_by_shape(shapes(), port, labels)
         task_from = "from the outputs' shapes"
     chosen = {"device": session.device.name, "task": f"{name} ({task_from})"}
     if postprocess is None:
-        postprocess, chosen["postprocessing"] = _postprocess(session, name, choices, labels, metadata)
+        if name == "detect" and choices.layout in (None, "auto"):
+            layout = _declared_layout(metadata) or guess_layout(shapes(), len(labels)) or "auto"
+            choices = replace(choices, layout=layout)
+        postprocess, chosen["postprocessing"] = _postprocess(session, name, choices, labels)
         chosen["labels"] = f"{len(labels)} ({labels_from})" if labels else "none found; classes are numbered"
     else:
         chosen["task"] = f"{type(postprocess).__name__} (as given)"
@@ -169,18 +177,38 @@ def _labels(
     return labels_in(settings), "from config.json"
 
 
-def _task_by_shape(session: InferenceSession, port: ImagePort | None, labels: Sequence[str]) -> str:
-    shapes = [output.shape for output in session.get_outputs()]
+def _output_shapes(
+    session: InferenceSession, port: ImagePort | None, choices: Choices
+) -> list[Sequence[Any]]:
+    """As declared. Exporters often leave too many sizes open to go by, and then a blank picture is tried."""
+    declared: list[Sequence[Any]] = [output.shape for output in session.get_outputs()]
+    is_telling = all(shape and all(isinstance(size, int) for size in shape[1:]) for shape in declared)
+    if port is None or is_telling or (len(declared[0]) == 4 and isinstance(declared[0][1], int)):
+        return declared
+    wanted = checked_size("size", choices.size or _TRIAL_SIDE)
+    size = port.size[0] or wanted[0], port.size[1] or wanted[1]
+    try:
+        feeds = {
+            other.name: _full_mask(other, size) for other in session.get_inputs() if other.name != port.name
+        }
+        outputs = session.run_on_device(None, feeds | {port.name: np.zeros(port.shape(size), port.dtype)})
+    except ClinferError:
+        return declared
+    found = [getattr(output, "shape", ()) for output in outputs]
+    return found if all(map(all, found)) else declared  # a model with its own NMS finds nothing there
+
+
+def _task_by_shape(shapes: Sequence[Sequence[Any]], port: ImagePort | None, labels: Sequence[str]) -> str:
     wide_axes = [size for size in shapes[0][1:] if size != 1]
     if len(wide_axes) <= 1 and shapes[0] and (port or labels):
         return "classify"
     if port and len(shapes[0]) == 4:
         return "segment"
-    return "detect" if port and guess_layout(shapes, len(labels)) else "raw"
+    return "detect" if port and holds_boxes(shapes, len(labels)) else "raw"
 
 
 def _postprocess(
-    session: InferenceSession, name: str, choices: Choices, labels: Sequence[str], metadata: Mapping[str, str]
+    session: InferenceSession, name: str, choices: Choices, labels: Sequence[str]
 ) -> tuple[Postprocess[Any], str]:
     for option in choices.given(*_ONLY_FOR):
         if name not in _ONLY_FOR[option]:
@@ -189,7 +217,7 @@ def _postprocess(
             )
     if name == "detect":
         options = choices.given("threshold", "iou", "max_detections", "classes")
-        detect = Detect(session, choices.layout or _declared_layout(metadata), labels=labels, **options)
+        detect = Detect(session, choices.layout or "auto", labels=labels, **options)
         suppression = f"NMS at an overlap of {detect.iou:g}" if detect.iou < 1 else "no NMS"
         return detect, f"{detect.layout} layout, scores over {detect.threshold:g}, {suppression}"
     if name == "classify":
@@ -206,14 +234,14 @@ def _postprocess(
     return Raw(session), "none"
 
 
-def _declared_layout(metadata: Mapping[str, str]) -> str:
+def _declared_layout(metadata: Mapping[str, str]) -> str | None:
     exported_with = parse_literal(metadata.get("args", ""))
     if "rtdetr" in metadata.get("description", "").lower().replace("-", ""):
         return "rt-detr"
     if metadata.get("end2end") == "True" or (isinstance(exported_with, dict) and exported_with.get("nms")):
         return "nms-free"
     # One more value a box is objectness in YOLOv5, but here it would be a key point or a mask's weight.
-    return "yolov8" if metadata.get("task") in ("segment", "pose") else "auto"
+    return "yolov8" if metadata.get("task") in ("segment", "pose") else None
 
 
 def _preparing(

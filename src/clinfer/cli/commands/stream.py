@@ -57,6 +57,9 @@ def command(
         str | None, typer.Option(metavar="WxH", help="The input's size, if the model leaves it open.")
     ] = None,
     fit: Annotated[str | None, typer.Option(help="stretch, crop, letterbox or aspect.")] = None,
+    crop_fraction: Annotated[
+        float | None, typer.Option(help="The share of the short side that a crop keeps.")
+    ] = None,
     filter: Annotated[str | None, typer.Option(help="nearest, bilinear, bicubic or area.")] = None,
     antialias: Annotated[bool | None, typer.Option(help="Resize as Pillow does, or as OpenCV does.")] = None,
     order: Annotated[str | None, typer.Option(help="The model's channels: rgb or bgr.")] = None,
@@ -75,6 +78,8 @@ def command(
     format: Annotated[
         str | None, typer.Option(help="Of raw frames or a camera: rgb, nv12, yuyv, mjpeg…")
     ] = None,
+    matrix: Annotated[str, typer.Option(help="Of raw YUV frames: bt601, bt709 or bt2020.")] = "bt601",
+    range: Annotated[str, typer.Option(help="Of raw YUV frames: limited or full.")] = "limited",
     topic: Annotated[str | None, typer.Option(help="The topic to read from a bag.")] = None,
     live: Annotated[
         bool | None, typer.Option(help="Drop frames rather than lag. [default: cameras and streams]")
@@ -94,17 +99,15 @@ def command(
     """Run a vision model over videos, cameras and images, and write a line of JSON for each frame."""
     from clinfer import InferenceSession, vision
     from clinfer.vision.annotate import VideoWriter
+    from clinfer.vision.sources.passwords import without_password
 
     if (frugal is None) != (budget_ms is None):
         raise ClinferError("--frugal and --budget-ms go together.")
     if sources.count("-") > 1:
         raise ClinferError("Standard input can be only one of the sources.")
-    if (
-        output
-        and output.exists()
-        and any(os.path.exists(name) and output.samefile(name) for name in (model, *sources))
-    ):
-        raise ClinferError(f"'{output}' is an input, and --output would overwrite it.")
+    if re.match(r"(?!hf:)[\w+.-]+://", model):
+        raise ClinferError(f"'{without_password(model)}' is no model file. Name the model, then the sources.")
+    _check_outputs(output, annotate, [model, *sources, labels, config])
     choices: dict[str, Any] = {
         "task": task,
         "layout": layout,
@@ -117,6 +120,7 @@ def command(
         "config": config,
         "size": _size("--size", size),
         "fit": fit,
+        "crop_fraction": crop_fraction,
         "filter": filter,
         "antialias": antialias,
         "order": order,
@@ -124,11 +128,9 @@ def command(
         "mean": _numbers("--mean", mean),
         "std": _numbers("--std", std),
     }
-    raw_size = _size("--frame-size", frame_size)
+    raw: dict[str, Any] = {"size": _size("--frame-size", frame_size), "matrix": matrix, "range": range}
     opened = [
-        vision.open_source(
-            name, size=raw_size, format=format, topic=topic, hardware=hardware_decoding, live=live
-        )
+        vision.open_source(name, format=format, topic=topic, hardware=hardware_decoding, live=live, **raw)
         for name in sources
     ]
     opening: dict[str, Any] = {"precision": precision, "fallback": fallback, "wait": "sleep"}
@@ -153,13 +155,9 @@ def command(
         video = annotate and stack.enter_context(
             contextlib.closing(VideoWriter(annotate, pipeline.sources, fps))
         )
-        lines = (
-            stack.enter_context(output.open("w", encoding="utf-8"))
-            if output
-            else None
-            if as_json
-            else sys.stdout
-        )
+        lines: TextIO | None = None if as_json else sys.stdout
+        if output:
+            lines = stack.enter_context(output.open("w", encoding="utf-8"))
         stack.enter_context(_stopping_on_signals(pipeline))
         kept = _run(pipeline, lines, video, max_frames)
     report = pipeline.report()
@@ -170,6 +168,15 @@ def command(
         _say(_summary(report))
     if report.corrupt and not report.frames:
         raise ClinferError("No frame could be read.")
+
+
+def _check_outputs(output: Path | None, annotate: Path | None, inputs: list[Any]) -> None:
+    if output and annotate and output.resolve() == annotate.resolve():
+        raise ClinferError("--output and --annotate name the same file.")
+    present = [Path(name) for name in inputs if name and os.path.exists(name)]
+    for flag, target in ("--output", output), ("--annotate", annotate):
+        if target and target.exists() and any(map(target.samefile, present)):
+            raise ClinferError(f"'{target}' is an input, and {flag} would overwrite it.")
 
 
 def _run(

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -25,7 +25,9 @@ class Problem:
 @dataclass(frozen=True)
 class Source:
     name: str  # safe to log
-    read: Callable[[threading.Event], Iterator[Item | Problem]]  # should end soon after the event is set
+    read: Callable[[threading.Event], Iterator[Item | Problem]] = field(
+        repr=False
+    )  # ends once the event is set
     is_live: bool = False  # frames come whether or not anyone is ready
     rate: float | None = None  # frames a second, if it is known
 

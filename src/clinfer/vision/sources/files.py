@@ -36,16 +36,17 @@ def open_images(path: Path) -> Source:
 
 
 def raw_frames(
-    stream: Any, size: tuple[int, int] | None, format: str = "rgb", *, name: str = "raw", live: bool = False
+    stream: Any, size: tuple[int, int] | None, format: str, *, live: bool, **colour: Any
 ) -> Source:
     """Frames that follow each other with no header or padding, as `ffmpeg -f rawvideo` writes them."""
     if size is None:
         raise ClinferError(
             "Raw frames need their size and format, such as --frame-size 1920x1080 --format nv12."
         )
-    size, format = checked_size("The frame size", size), formats.ALIASES.get(format, format)
+    size, format = checked_size("The frame size", size), formats.ALIASES.get(format.lower(), format.lower())
     check_choice("format", format, formats.FORMATS)
     nbytes = sum(rows * row_bytes for rows, row_bytes in formats.plane_shapes(format, *size))
+    Frame(np.empty(nbytes, np.uint8), format, size=size, **colour)  # refuses bad options before any wait
 
     def read(stop: threading.Event) -> Iterator[Item | Problem]:
         while True:
@@ -54,13 +55,13 @@ def raw_frames(
                 filled += count
             if filled < nbytes:
                 break
-            yield Item(Frame(data, format, size=size))
+            yield Item(Frame(data, format, size=size, **colour))
         if filled:
             yield Problem(
                 "corrupt", f"The last frame has {filled:,} of {nbytes:,} bytes. Check the size and format."
             )
 
-    return Source(name, read, live)
+    return Source("stdin", read, live)
 
 
 def _natural(path: Path) -> tuple[list[Any], str]:

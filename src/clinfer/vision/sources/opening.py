@@ -19,6 +19,8 @@ def open_source(
     *,
     size: tuple[int, int] | None = None,
     format: str | None = None,
+    matrix: str = "bt601",
+    range: str = "limited",
     topic: str | None = None,
     hardware: bool = True,
     live: bool | None = None,
@@ -27,15 +29,18 @@ def open_source(
     address: a video, an image, a folder of images, a ROS bag, /dev/videoN, a stream's URL, or "-" for raw
         frames on standard input.
     size, format: those of raw frames, or those to ask a V4L2 camera for. `size` is (height, width).
+    matrix, range: of raw YUV frames, as for Frame. Videos and cameras tell their own.
     topic: the one to read from a bag that has several with images.
     hardware: decode video in hardware where there is any.
     live: drop frames rather than lag. By default cameras and streams do.
     """
+    if not isinstance(address, str | os.PathLike):
+        raise ClinferError(f"A source's address is text or a path, not a {type(address).__name__}.")
     name = os.fspath(address)
     if name == "-":
         # Unbuffered, since Python can't exit while another thread waits in a buffered read.
         stream = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
-        return files.raw_frames(stream, size, format or "rgb", name="stdin", live=bool(live))
+        return files.raw_frames(stream, size, format or "rgb", live=bool(live), matrix=matrix, range=range)
     if scheme := re.match(r"([A-Za-z][\w+.-]*)://", name):
         if scheme[1].lower() not in _LIVE_SCHEMES:
             raise ClinferError(
@@ -49,6 +54,6 @@ def open_source(
         return video.open_camera(name, size, format, hardware=hardware)
     if bag.is_bag(path):
         return bag.open_bag(path, topic)
-    if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
+    if path.is_dir() or path.suffix.lower() in images.SUFFIXES - {".gif"}:
         return files.open_images(path)
     return video.open_file(name, hardware=hardware, live=bool(live))

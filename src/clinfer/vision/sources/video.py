@@ -29,9 +29,7 @@ def open_file(path: str, *, hardware: bool, live: bool) -> Source:
     """With `live`, the file plays at its own speed, as a camera would."""
     av = import_extra("av", "vision")
     # A playlist in a file must not send us to the network, nor a colon in its name to another protocol.
-    opener = functools.partial(
-        av.open, f"file:{os.path.abspath(path)}", options={"protocol_whitelist": "file"}
-    )
+    opener = _opener(f"file:{os.path.abspath(path)}", options={"protocol_whitelist": "file"})
     rate = None
     if os.path.isfile(path):  # a pipe can be opened only once
         try:
@@ -42,7 +40,7 @@ def open_file(path: str, *, hardware: bool, live: bool) -> Source:
 
     def read(stop: threading.Event) -> Iterator[Item | Problem]:
         try:
-            items = _decode(opener, hardware and os.path.isfile(path), is_live=False)
+            items = _decode(opener, hardware)
             yield from _paced(items, stop) if live else items
         except av.FFmpegError as error:
             yield Problem("corrupt", f"The rest of the file can't be read: {_reason(error)}.")
@@ -55,7 +53,7 @@ def open_camera(path: str, size: tuple[int, int] | None, format: str | None, *, 
     options = {"input_format": formats.FFMPEG_NAMES.get(format, format)} if format else {}
     if size is not None:
         options["video_size"] = "{1}x{0}".format(*checked_size("The frame size", size))
-    opener = functools.partial(av.open, path, format="v4l2", options=options)
+    opener = _opener(path, format="v4l2", options=options)
     try:
         opener().close()
     except (av.FFmpegError, ValueError) as error:
@@ -63,23 +61,23 @@ def open_camera(path: str, size: tuple[int, int] | None, format: str | None, *, 
             f"Can't open '{path}' as a camera: {_reason(error)}. It must be a V4L2 capture device that is "
             "not in use, and you must be in its group (usually 'video')."
         ) from None
-    return Source(path, functools.partial(_reconnecting, opener, hardware), is_live=True)
+    return Source(path, functools.partial(_reconnecting, path, opener, hardware), is_live=True)
 
 
 def open_stream(address: str, *, hardware: bool, live: bool | None) -> Source:
     av = import_extra("av", "vision")
     options = {"rtsp_transport": "tcp", "analyzeduration": "500000"}  # UDP loses parts of large frames
-    opener = functools.partial(av.open, address, options=options, timeout=_SILENCE_SECONDS)
+    opener = _opener(address, options=options, timeout=_SILENCE_SECONDS)
     name = without_password(address)
     if live is None and address.startswith("http"):  # a file on a web server has an end; a camera has none
         with contextlib.suppress(av.FFmpegError), opener() as container:
             live = not container.duration
     if live is not False:
-        return Source(name, functools.partial(_reconnecting, opener, hardware), is_live=True)
+        return Source(name, functools.partial(_reconnecting, name, opener, hardware), is_live=True)
 
     def read(stop: threading.Event) -> Iterator[Item | Problem]:
         try:
-            yield from _decode(opener, hardware, is_live=False)
+            yield from _decode(opener, hardware)
         except av.FFmpegError as error:
             raise ClinferError(f"Can't read '{name}': {_reason(error)}.") from None
 
@@ -106,33 +104,48 @@ def frame_from_av(picture: Any) -> Frame:
     )
 
 
-def _reconnecting(opener: Opener, hardware: bool, stop: threading.Event) -> Iterator[Item | Problem]:
-    av, pause = import_extra("av", "vision"), _FIRST_PAUSE
+def _opener(address: str, **options: Any) -> Opener:
+    # Titles and such are often in some old encoding. A closure, unlike a partial, shows no address.
+    av = import_extra("av", "vision")
+    return lambda hwaccel=None: av.open(address, metadata_errors="ignore", hwaccel=hwaccel, **options)
+
+
+def _reconnecting(
+    name: str, opener: Opener, hardware: bool, stop: threading.Event
+) -> Iterator[Item | Problem]:
+    av, pause, has_worked = import_extra("av", "vision"), _FIRST_PAUSE, False
     while True:
         reason = "the stream ended"
         try:
-            for item in _decode(opener, hardware, is_live=True):
-                pause = _FIRST_PAUSE
+            for item in _decode(opener, hardware):
+                pause, has_worked = _FIRST_PAUSE, True
                 yield item
         except (av.FFmpegError, ClinferError) as error:
             reason = "it fell silent" if isinstance(error, av.ExitError) else _reason(error)
+            # Cameras lock out whoever keeps trying a wrong password.
+            if isinstance(error, av.HTTPUnauthorizedError) and not has_worked:
+                raise ClinferError(
+                    f"'{name}' refused the user name or password. In an address, write any @ : / ? # % in "
+                    "them as %40 %3A %2F %3F %23 %25."
+                ) from None
         yield Problem("disconnected", f"No frames: {reason}. Trying again in {pause:g} s.")
         if stop.wait(pause):
             return
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _decode(opener: Opener, hardware: bool, *, is_live: bool) -> Iterator[Item | Problem]:
+def _decode(opener: Opener, hardware: bool) -> Iterator[Item | Problem]:
     av = import_extra("av", "vision")
     kind = _hardware_decoder() if hardware else None
     accelerator = kind and av.codec.hwaccel.HWAccel(kind, allow_software_fallback=True)
     with opener(hwaccel=accelerator) as container:
         stream = _video_stream(container)
-        # Threads that each take a frame delay every frame by their number, and hide which one was bad.
-        stream.thread_type = "SLICE" if is_live else "AUTO"
-        for packet in container.demux(stream):
+        # Threads that each take a frame delay all by their number, and lose good frames after a bad one.
+        stream.thread_type = "SLICE"
+        is_camera = "v4l2" in container.format.name
+        for packet in map(_detached, container.demux(stream)) if is_camera else container.demux(stream):
             try:
-                pictures = packet.decode()
+                pictures = stream.decode(packet)
             except av.FFmpegError as error:
                 yield Problem("corrupt", f"A frame can't be decoded: {_reason(error)}.")
                 continue
@@ -143,6 +156,14 @@ def _decode(opener: Opener, hardware: bool, *, is_live: bool) -> Iterator[Item |
                     yield Item(frame_from_av(picture), picture.time)
                 except (ClinferError, av.FFmpegError) as error:
                     yield Problem("corrupt", f"{_reason(error)}.")
+
+
+def _detached(packet: Any) -> Any:
+    """A camera's packets, and raw frames made of them, are the driver's memory, which goes when it closes."""
+    copy = type(packet)(packet.size)
+    copy.update(packet)
+    copy.pts, copy.dts, copy.time_base = packet.pts, packet.dts, packet.time_base
+    return copy
 
 
 @functools.cache
@@ -169,9 +190,10 @@ def _paced(items: Iterator[Item | Problem], stop: threading.Event) -> Iterator[I
 
 
 def _video_stream(container: Any) -> Any:
-    if not container.streams.video or container.streams.video[0].codec_context is None:
+    stream = container.streams.best("video")  # the first may be a cover picture
+    if stream is None or stream.codec_context is None:
         raise ClinferError("it holds no video that FFmpeg can decode")
-    return container.streams.video[0]
+    return stream
 
 
 def _reason(error: Exception) -> str:
