@@ -72,6 +72,20 @@ def test_greedy_tokens_match_while_the_cache_stays_on_the_device(device):
     assert session.stats.bytes_from_device - before.bytes_from_device < 40 * (4 * TOKENS + 64)
 
 
+def test_an_export_that_takes_one_token_and_a_cache_switch_is_fed_so(cpu_device):
+    model = tiny_decoder()
+    for info in model.graph.input[:2]:
+        info.type.tensor_type.shape.dim[1].dim_value = 1
+    switch = onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1])
+    model.graph.input.append(switch)
+    session = clinfer.InferenceSession(model, device=cpu_device)
+    switches, run = [], session.run_on_device
+    session.run_on_device = lambda names, feeds: switches.extend(feeds[switch.name]) or run(names, feeds)
+    tokens = list(itertools.islice(Decoder(session).tokens([5, 9, 200]), 4))
+    assert tokens == greedy_without_a_cache([5, 9, 200], 4)
+    assert switches == [False] + [True] * 5
+
+
 def test_text_ends_at_a_stop_token_or_at_the_context_s_end(folder, cpu_device):
     expected = greedy_without_a_cache(load_vocabulary(str(folder)).encode("abc", chat=False), 9)
     last = max(map(expected.index, expected))

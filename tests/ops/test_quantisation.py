@@ -8,6 +8,7 @@ from tests.ops.models import (
     Graph,
     assert_all_same,
     assert_like_onnx_runtime,
+    assert_like_onnx_runtime_with_one_plan,
     integers,
     normal,
     on_onnx_runtime,
@@ -98,7 +99,7 @@ def test_dynamic_products_match(engine):
     assert_like_onnx_runtime(single("DynamicQuantizeMatMul", *operands, domain=MICROSOFT), engine, 1e-4)
 
 
-def n_bits(depth, width, bits=4, zeros=None):
+def n_bits(depth, width, bits=4, zeros=None, rows=3):
     blocks = -(-depth // 32)
     packed, scales = codes(width, blocks, 4 * bits), normal(width * blocks) / 2**bits
     points = {
@@ -109,7 +110,7 @@ def n_bits(depth, width, bits=4, zeros=None):
     sizes = {"K": depth, "N": width, "bits": bits, "block_size": 32}
     return single(
         "MatMulNBits",
-        normal(2, 3, depth),
+        normal(2, rows, depth),
         Fixed(packed),
         Fixed(scales),
         points[zeros],
@@ -121,8 +122,19 @@ def n_bits(depth, width, bits=4, zeros=None):
 @pytest.mark.parametrize(
     ("bits", "zeros"), [(4, None), (4, "packed"), (4, "float"), (8, "packed"), (2, None)]
 )
-def test_packed_weights_unpack_with_a_ragged_last_block(engine, bits, zeros):
-    assert_like_onnx_runtime(n_bits(80, 5, bits, zeros), engine, 1e-4)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_packed_weights_unpack_with_a_ragged_last_block(engine, bits, zeros, rows):
+    assert_like_onnx_runtime(n_bits(80, 70, bits, zeros, rows), engine, 1e-4)
+
+
+def test_packed_weights_are_widened_only_for_many_rows(device):
+    model = n_bits(256, 512, zeros="packed").model()
+    for size, name in zip(model.graph.input[0].type.tensor_type.shape.dim, "ab", strict=False):
+        size.dim_param = name
+    feeds = [{"in0": normal(*rows, 256)} for rows in [(1, 1), (2, 2), (1, 5), (3, 7), (1, 2)]]
+    few = assert_like_onnx_runtime_with_one_plan(model, feeds[:2], device, 1e-4)
+    assert few.stats.device_bytes < 256 * 512 * 2
+    assert_like_onnx_runtime_with_one_plan(model, feeds, device, 1e-4)
 
 
 @pytest.mark.parametrize("with_zeros", [False, True])
@@ -137,7 +149,7 @@ def test_rows_are_gathered_from_a_packed_table(engine, with_zeros):
 def test_weights_stay_small_in_device_memory(device):
     layers, width = 16, 512
     graph = Graph()
-    x = graph.input(normal(1, width))
+    x = graph.input(normal(8, width))
     for layer in range(layers):
         packed = Fixed(np.roll(codes(width, width // 32, 16), layer))
         sizes = {"K": width, "N": width, "bits": 4, "block_size": 32}

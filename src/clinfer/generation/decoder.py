@@ -10,7 +10,8 @@ from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
 
 _PAST, _PRESENT = "past_key_values.", "present."
-_STEP_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_ROWS = ("input_ids", "attention_mask", "position_ids")
+_SETTINGS = ("use_cache_branch", "num_logits_to_keep", "logits_to_keep")
 _TYPES = {
     "tensor(float)": np.float32,
     "tensor(float16)": np.float16,
@@ -61,9 +62,11 @@ class Decoder:
         if missing or not self._pasts:
             raise ClinferError(f"The model has no {(missing or [_PAST + '*'])[0]!r}. {_ADVICE}")
         for name, item in inputs.items():
-            if name not in (*_STEP_INPUTS, *self._pasts) or item.type not in _TYPES:
+            if name not in (*_ROWS, *_SETTINGS, *self._pasts) or item.type not in _TYPES:
                 raise ClinferError(f"clinfer can't fill the model's input {name!r}, a {item.type}. {_ADVICE}")
         self._types = {name: _TYPES[item.type] for name, item in inputs.items()}
+        self._setting_shapes = {name: [1] * len(inputs[name].shape) for name in _SETTINGS if name in inputs}
+        self._takes_one_token = inputs["input_ids"].shape[1:] == [1]
 
     def tokens(self, prompt: Sequence[int], sampling: Sampling | None = None) -> Iterator[int]:
         """The tokens that follow the prompt, for as long as they are asked for."""
@@ -72,19 +75,28 @@ class Decoder:
         sampling = sampling or Sampling()
         generator = np.random.default_rng(sampling.seed)
         cache = [self.session.to_device(self._empty_past(name)) for name in self._pasts]
-        fresh, seen = list(prompt), 0
+        waiting, seen = list(prompt), 0
         while True:
-            total = seen + len(fresh)
-            rows = zip(_STEP_INPUTS, (fresh, np.ones(total), np.arange(seen, total)), strict=True)
-            feeds: dict[str, Any] = {
-                name: self.session.to_device(np.asarray(row, self._types[name])[None])
-                for name, row in rows
-                if name in self._types
-            }
-            feeds.update(zip(self._pasts, cache, strict=True))
+            count = 1 if self._takes_one_token else len(waiting)
+            feeds = self._step_inputs(waiting[:count], seen) | dict(zip(self._pasts, cache, strict=True))
             logits, *cache = self.session.run_on_device(self._wanted, feeds)
-            fresh, seen = [sampling.pick(logits.numpy().reshape(-1, logits.shape[-1])[-1], generator)], total
-            yield fresh[0]
+            waiting, seen = waiting[count:], seen + count
+            if not waiting:
+                waiting = [sampling.pick(logits.numpy().reshape(-1, logits.shape[-1])[-1], generator)]
+                yield waiting[0]
+
+    def _step_inputs(self, fresh: Sequence[int], seen: int) -> dict[str, Any]:
+        total = seen + len(fresh)
+        rows = dict(zip(_ROWS, (fresh, np.ones(total), np.arange(seen, total)), strict=True))
+        settings = {
+            name: np.full(shape, seen > 0 if name == "use_cache_branch" else 1, self._types[name])
+            for name, shape in self._setting_shapes.items()
+        }
+        return settings | {
+            name: self.session.to_device(np.asarray(row, self._types[name])[None])
+            for name, row in rows.items()
+            if name in self._types
+        }
 
     def _empty_past(self, name: str) -> np.ndarray:
         """The first axis is the batch, and the one other open axis is the cache's length."""

@@ -11,6 +11,8 @@ from clinfer.ir.tensor import Tensor, compute, constant, elementwise
 from clinfer.ir.values import Value, as_value
 from clinfer.ops.arguments import open_size
 
+_LARGEST_FOLDED = 1 << 22  # places whose winners are worked out once, and kept with the weights
+
 
 def around(shape: Shape, axis: int) -> Shape:
     """What comes before an axis, the axis, and what comes after it."""
@@ -62,12 +64,34 @@ def scatter(data: Tensor, places: Tensor, updates: Tensor, op: str = "none") -> 
     """
     if 0 in updates.shape:
         return data
+    if op == "none":
+        return _overwritten(data, _winners(places, data.shape[1]), updates)
     dtype = computed_in(data.dtype) if is_float(data.dtype) else data.dtype
     inputs = [data.cast(dtype), places, updates.cast(dtype)]
     if dtype == BOOL:
         op = {"add": "max", "mul": "min"}.get(op, op)
     (result,) = build.routine("scatter", inputs, [(data.shape, dtype)], op=op)
     return result.cast(data.dtype)
+
+
+def _winners(places: Tensor, length: Size) -> Tensor:
+    """For each place, the number of the last update that lands there, or -1."""
+    shape = build.replaced(places.shape, 1, length)
+    if not (places.is_constant and isinstance(length, int) and sizes.product(shape) <= _LARGEST_FOLDED):
+        return build.routine("claim", [places], [(shape, INT32)])[0]
+    winners, rows = np.full([int(size) for size in shape], -1, INT32), as_array(places)
+    outer, number, inner = np.nonzero(rows >= 0)
+    np.maximum.at(winners, (outer, rows[outer, number, inner], inner), number)
+    return constant(winners)
+
+
+def _overwritten(data: Tensor, winners: Tensor, updates: Tensor) -> Tensor:
+    def element(outer: Size, row: Size, inner: Size) -> Value:
+        winner = winners.at(outer, row, 0 if winners.shape[2] == 1 else inner)
+        update = updates.at(outer, values.lookup(winner, updates.shape[1]), inner)
+        return (winner < 0).where(data.at(outer, row, inner), update)
+
+    return compute(data.shape, element, data.dtype)
 
 
 def placed(length: Size, places: Tensor, updates: Tensor) -> Tensor:

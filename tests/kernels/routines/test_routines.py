@@ -64,6 +64,12 @@ def test_scatter_writes_whole_slices(device):
     assert_like_onnx_runtime(single("ScatterND", normal(3, 4, 300), indices, normal(3, 300)), device)
 
 
+def test_a_scatter_to_constant_places_is_one_launch(cpu_device):
+    graph = single("ScatterElements", normal(3, 9), Fixed(integers(-9, 9, 2, 20)), normal(2, 20), axis=1)
+    session = assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], cpu_device)
+    assert session.stats.launches == 1
+
+
 def test_a_count_that_depends_on_data_builds_no_new_kernels(device):
     graph = Graph()
     x = graph.input(normal(2, 3), ["rows", 3])

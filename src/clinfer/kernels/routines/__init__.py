@@ -19,4 +19,9 @@ _WRITERS: dict[str, Callable[[KernelWriter, Routine], Kernel]] = {
 
 def write_routine(routine: Routine, new_writer: Callable[[], KernelWriter]) -> list[Kernel]:
     """The launches that make up the routine, in order."""
+    if routine.call.kind == "claim":
+        return [
+            spreading.write_no_claims(new_writer(), routine),
+            spreading.write_claims(new_writer(), routine),
+        ]
     return [_WRITERS[routine.call.kind](new_writer(), routine)]

@@ -64,3 +64,23 @@ def write_place(writer: KernelWriter, routine: Routine) -> Kernel:
     names = name_buffers(writer, routine, ["places", "updates"], ["result"])
     body = writer.render("routines/place.cl", **names, count=count, length=length)
     return writer.finish("place", body, *independent_items(writer, count))
+
+
+def write_no_claims(writer: KernelWriter, routine: Routine) -> Kernel:
+    winners, count = writer.buffer(routine.results[0], written=True), routine.call.results[0].size
+    body = f"if (get_global_id(0) < {writer.size(count)}) {winners}[get_global_id(0)] = -1;"
+    return writer.finish("no_claims", body, *independent_items(writer, count))
+
+
+def write_claims(writer: KernelWriter, routine: Routine) -> Kernel:
+    (places,), (winners,) = routine.call.inputs, routine.call.results
+    outer, count, inner = places.shape
+    body = writer.render(
+        "routines/claim.cl",
+        **name_buffers(writer, routine, ["places"], ["winners"]),
+        outer=outer,
+        count=count,
+        inner=inner,
+        length=winners.shape[1],
+    )
+    return writer.finish("claim", body, *independent_items(writer, places.size))

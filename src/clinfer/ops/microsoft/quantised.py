@@ -4,18 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from clinfer.ir import build, sizes, values
-from clinfer.ir.dtypes import FLOAT32, INT32, UINT8, is_float
-from clinfer.ir.sizes import Size
-from clinfer.ir.tensor import Tensor, compute
-from clinfer.ir.trace import assume_at_least
-from clinfer.ir.values import Value
+from clinfer.ir import build
+from clinfer.ir.dtypes import FLOAT32
+from clinfer.ir.tensor import Tensor
 from clinfer.ops import activations, pooling
-from clinfer.ops.arguments import axis_of, checked_index, require, require_choice, require_shape, scalar
-from clinfer.ops.gathers import gather
+from clinfer.ops.arguments import scalar
 from clinfer.ops.microsoft.fused import embed_layer_normalization, plus
-from clinfer.ops.narrow_types import decode
-from clinfer.ops.products import matmul, transposed
+from clinfer.ops.products import transposed
 from clinfer.ops.quantisation import (
     dequantised,
     dynamic_quantize_linear,
@@ -52,89 +47,6 @@ def dynamic_quantize_matmul(
 ) -> Tensor:
     left, scale, zero = dynamic_quantize_linear(x)
     return scaled_matmul(left, right, scale, right_scale, zero, right_zero, bias)
-
-
-def _field(packed: Tensor, leading: tuple[Size, ...], place: Size, bits: int) -> Value:
-    """Number `place` of a row of bytes, each of which holds several from its low bits up."""
-    each = 8 // bits
-    byte = packed.at(*leading, place // each).cast(INT32)
-    return byte if each == 1 else (byte >> values.as_value(place % each * bits, INT32)) & (2**bits - 1)
-
-
-@operator("MatMulNBits", domain=MICROSOFT, ignores=("accuracy_level",))
-def matmul_n_bits(
-    x: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    k: int,
-    n: int,
-    block_size: int,
-    bits: int = 4,
-) -> Tensor:
-    require_choice("number of bits", bits, 2, 4, 8)
-    require(block_size > 0 and block_size * bits % 8 == 0, f"its block size {block_size} is no whole bytes")
-    blocks = sizes.ceil_div(k, block_size)
-    packed = build.reshape(packed, (n, blocks * block_size * bits // 8))
-    scales = build.reshape(scales, (n, blocks))
-    if zeros is not None:
-        zeros = build.reshape(
-            zeros, (n, blocks if is_float(zeros.dtype) else sizes.ceil_div(blocks * bits, 8))
-        )
-
-    def weight(row: Size, column: Size) -> Value:
-        block = row // block_size if groups is None else checked_index(groups.at(row), blocks, wraps=False)
-        zero: Value | int = 2 ** (bits - 1)
-        if zeros is not None:
-            zero = (
-                zeros.at(column, block) if is_float(zeros.dtype) else _field(zeros, (column,), block, bits)
-            ).cast(FLOAT32)
-        return (_field(packed, (column,), row, bits).cast(FLOAT32) - zero) * scales.at(column, block)
-
-    if groups is not None:
-        assume_at_least(groups.size, k, "its g_idx is too short")
-    return plus(matmul(x, compute((k, n), weight, x.dtype, at_run_time=True)), bias)
-
-
-@operator("GatherBlockQuantized", domain=MICROSOFT)
-def gather_block_quantized(
-    data: Tensor,
-    indices: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    *,
-    bits: int = 4,
-    block_size: int = 128,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-) -> Tensor:
-    require_choice("number of bits", bits, 2, 4, 8)
-    require(block_size > 0, "its block size is not positive")
-    axis, packed = axis_of(quantize_axis, data.rank), data.dtype == UINT8
-    shape = (*data.shape[:-1], data.shape[-1] * (8 // bits if packed else 1))
-    blocks = build.replaced(shape, axis, sizes.ceil_div(shape[axis], block_size))
-    require_shape(scales, blocks, "scales")
-    if zeros is not None:
-        require_shape(
-            zeros, (*blocks[:-1], sizes.ceil_div(blocks[-1] * bits, 8)) if packed else blocks, "zero_points"
-        )
-
-    def number(tensor: Tensor, index: tuple[Size, ...]) -> Value:
-        whole = (
-            _field(tensor, index[:-1], index[-1], bits) if packed else decode(tensor.at(*index), tensor.dtype)
-        )
-        return whole.cast(FLOAT32)
-
-    def element(*index: Size) -> Value:
-        block = build.replaced(index, axis, index[axis] // block_size)
-        zero = 2 ** (bits - 1) * packed if zeros is None else number(zeros, block)
-        return (number(data, index) - zero) * scales.at(*block)
-
-    table = compute(shape, element, scales.dtype, at_run_time=True)
-    return gather(table, indices, axis=gather_axis)
 
 
 def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
