@@ -215,6 +215,11 @@ class Emitter:
             return operations.choose(
                 self.writer, test, if_true, if_false, value.dtype, self._width(condition)
             )
+        if (
+            self.writer.capabilities.family == "cpu"
+            and (inner := operations.within_one_plus_erf(value)) is not None
+        ):
+            return f"{self.writer.helper('one_plus_erf', 'float', width)}({self.widened(inner, width)})"
         if op == "add" and value.dtype.kind == "f":
             # In one expression the compiler may use a fused multiply-add.
             for product, other in (value.args[::-1], value.args):

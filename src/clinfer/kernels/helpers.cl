@@ -41,6 +41,17 @@ float{{ N }} {{ name }}(float{{ N }} x) {
 }
 {% endmacro %}
 
+{# As in GELU, where only the absolute error counts, and is under 5e-7. Half as long a chain as erf's. #}
+{% macro one_plus_erf(name, T, N, writer) %}
+float{{ N }} {{ name }}(float{{ N }} x) {
+    const float{{ N }} size = fabs(x) > 4.0f ? (float{{ N }})4.0f : fabs(x);
+    const float{{ N }} above = {{ horner("size", ["0.25", "-2.223122125e-2", "-6.459379476e-2", "2.201646567e-2", "-2.046741832e-3"]) }};
+    const float{{ N }} below = {{ horner("size", ["1.0", "2.252600278e-1", "5.016916583e-2", "1.182231653e-1", "-1.982477868e-2", "1.149944357e-2"]) }};
+    const float{{ N }} root = (4.0f - size) * above / below;  // of erfc
+    return x < 0.0f ? root * root : 2.0f - root * root;
+}
+{% endmacro %}
+
 {% macro tanh(name, T, N, writer) %}
 {{ odd_ratio(name, N, 8.0,
     ["1.0", "1.340687521e-1", "3.526401541e-3", "2.112238345e-5", "1.408247895e-8"],

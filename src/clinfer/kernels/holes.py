@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from clinfer.ir import sizes
 from clinfer.ir.dtypes import FLOAT32
-from clinfer.ir.indexing import is_multiple, separate
-from clinfer.ir.rewriting import substitute
+from clinfer.ir.indexing import is_multiple, separate, stride_along
+from clinfer.ir.rewriting import loads_in, substitute
 from clinfer.ir.sizes import Atom, Size, axes_of
 from clinfer.ir.tensor import Attention
 from clinfer.ir.values import Value
@@ -54,6 +54,23 @@ class _Epilogue:
                     self._stores, places | column, {RESULT: out.hole(name, FLOAT32, vector=width > 1)}
                 )
             out.store(stores)
+        return out.text()
+
+    def prefetch(self, row: str, run: str, length: int) -> str:
+        """Statements that fetch what `finish` will read and write for a row's `run`th `length` columns."""
+        out, writer = Emitter(self._writer), self._writer
+        first = out.variable(run, sizes.ceil_div(self.columns, length)) * length
+        places = self._at_row(out, row) | places_of(first, self._columns)
+        loads = loads_in(*(store.value for store in self._stores))
+        touched = [(store.buffer, store.address, True) for store in self._stores]
+        touched += [(load.source, load.index[0], False) for load in loads if load.source.role != "constant"]
+        for buffer, address, written in touched if self._columns else ():
+            if stride_along(address, self._columns[-1]) == 1 and not getattr(address, "reads_data", False):
+                start = (
+                    f"{writer.buffer(buffer, written=written)} + ({out.index(substitute(address, places))})"
+                )
+                for line in range(0, length, 64 // buffer.dtype.itemsize):
+                    out.line(f"__builtin_prefetch({start} + {line});")
         return out.text()
 
     def finish_runs(

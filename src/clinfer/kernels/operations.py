@@ -102,6 +102,19 @@ def spell(writer: KernelWriter, value: Value, operands: list[str], width: int, p
     return f"convert_int{width}({text})" if resized else text
 
 
+def within_one_plus_erf(value: Value) -> Value | None:
+    """`x`, if the value is 1 + erf(x). Its last bit hardly shows, so a division becomes a product."""
+    if value.op != "add" or value.dtype != FLOAT32:
+        return None
+    one, erf = sorted(value.args, key=lambda arg: arg.op)
+    if (one.op, erf.op) != ("const", "erf") or one.number != 1:
+        return None
+    inner: Value = erf.args[0]
+    if inner.op == "div" and inner.args[1].op == "const" and 1e-9 < abs(inner.args[1].number) < 1e9:
+        inner = inner.args[0] * (1 / float(inner.args[1].number))
+    return inner
+
+
 def _helper_for(writer: KernelWriter, value: Value, precise: bool) -> str | None:
     op, last = value.op, value.args[-1]
     on_cpu = writer.capabilities.family == "cpu"

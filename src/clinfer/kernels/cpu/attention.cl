@@ -50,7 +50,7 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
         {{ holes.point("key", "position%d" % i, "__global const float* key%d" % i) }}
         {% endfor %}
         {{ declare_sums(V, "0.0f", tile, vectors) }}
-        #pragma nounroll
+        #pragma unroll {{ 4 if tile * vectors < 16 else 1 }}
         for (size_t depth = 0; depth < {{ holes.depth }}; ++depth) {
             {{ multiply(V, "key{i}[depth]", "queries[depth][{j}]", tile, vectors) }}
         }
@@ -67,6 +67,7 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
             weights[done][j] = score;
             top = score > top ? score : top;
         }
+        #pragma unroll 4
         for (int done = 0; done < keys; ++done) sum += weights[done][j] = {{ helper("exp", "float", width) }}(weights[done][j] - top);
         fade[j] = {{ helper("exp", "float", width) }}(greatest[j] - top);
         greatest[j] = top;

@@ -25,7 +25,7 @@ class QueryLanes(Choice):
             width=width,
             vectors=self.vectors,
             tile=self.tile,
-            block=64 // self.tile * self.tile,
+            block=sizes.round_up(64, self.tile),
             strips=strips,
             padded_features=sizes.round_up(holes.columns, self.tile),
         )
@@ -34,7 +34,7 @@ class QueryLanes(Choice):
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     """`work` is the number of queries."""
-    tiles = {1: 8, 2: 8, 3: 8, 4: 4} if capabilities.vector_registers >= 32 else {1: 8, 2: 4}
+    tiles = {1: 8, 2: 8, 3: 8, 4: 4} if capabilities.vector_registers >= 32 else {1: 8, 2: 6, 3: 4}
     return {
         QueryLanes(vectors, tile): sizes.round_up(work, vectors * capabilities.vector_width)
         * (1 + 0.5 / vectors**2)

@@ -7,7 +7,7 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.ir import build, sizes
 from clinfer.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.ir.indexing import is_multiple, stride_along
-from clinfer.ir.rewriting import substitute
+from clinfer.ir.rewriting import substitute, walk
 from clinfer.ir.sizes import Size, axes_of
 from clinfer.ir.tensor import Tensor, compute
 from clinfer.kernels.choice import Choice, Costs
@@ -18,7 +18,10 @@ from clinfer.schedule.operands import places_of
 from clinfer.schedule.target import Matrix
 
 _LONGEST_CHUNK = 512
-_MOST_STRIP_TILES = 36
+_MOST_STRIP_TILES, _LEAST_STRIP_TILES = 36, 4
+_ITEMS_A_CORE = 8
+_SHALLOW = 128  # up to this depth it shows whether the sums pass through memory on their way to the epilogue
+_CHEAP = ("hole", "const", "load", "add", "sub", "mul", "min", "max")  # worth compiling once for each row
 
 
 def panel_shape(columns: Size, capabilities: Capabilities) -> tuple[int, int]:
@@ -26,11 +29,13 @@ def panel_shape(columns: Size, capabilities: Capabilities) -> tuple[int, int]:
     width, needed = capabilities.vector_width, sizes.estimate(columns)
     while width > 4 and needed <= width // 2:
         width //= 2
-    options = (4, 3, 2, 1) if capabilities.vector_registers >= 32 else (2, 1)
-    # Fewer vectors mean more loads for each multiplication.
-    return width, min(
-        options, key=lambda vectors: sizes.round_up(needed, vectors * width) * (1 + 0.4 / vectors**2)
-    )
+    options = (4, 3, 2, 1) if capabilities.vector_registers >= 32 else (2, 3, 1)
+
+    def cost(vectors: int) -> float:
+        """Fewer vectors mean more loads for each multiplication."""
+        return sizes.round_up(needed, vectors * width) * (1 + 0.4 / min(vectors, options[0]) ** 2)
+
+    return width, min(options, key=cost)
 
 
 def pack(matrix: Matrix, half: bool, capabilities: Capabilities) -> Tensor:
@@ -98,21 +103,27 @@ class RegisterTiles(Choice):
         assert isinstance(group.core, Product)
         product = _with_longest_run(group.core)
         holes = ProductHoles(writer, replace(group, core=product))
-        names = panel_names(holes, writer.capabilities)
+        device = writer.capabilities
+        names = panel_names(holes, device)
         chunk = _chunk_of(holes.channels)
         chunks = count(product.inner[:-1]) * (holes.channels // chunk)
         block_chunks = max(1, _LONGEST_CHUNK // sizes.estimate(chunk))
+        blocks = sizes.maximum(sizes.ceil_div(chunks, block_chunks), 1)
         stride = stride_along(product.left.index[0], product.inner[-1])
-        tiles = sizes.ceil_div(holes.rows, self.tile_rows)
-        strips, panels = sizes.ceil_div(tiles, self.strip_tiles), names["panels"]
-        stored = product.packed.source.dtype
-        weight_bytes = sizes.estimate(holes.depth * holes.columns) * stored.itemsize
+        stored, across = product.packed.source.dtype, names["width"] * names["vectors"]
+        tiles, panels = sizes.ceil_div(holes.rows, self.tile_rows), names["panels"]
+        panel_bytes = sizes.estimate(holes.depth) * across * stored.itemsize
+        weight_bytes = panel_bytes * sizes.estimate(panels)
+        band_panels = _band_panels(panels, panel_bytes, holes.batches * tiles, device) if blocks == 1 else 1
+        bands = sizes.ceil_div(panels, band_panels)
+        strips = _strips(tiles, self.strip_tiles, holes.batches * bands, device)
         row_step = stride_along(product.left.index[0], product.rows[-1]) if product.rows else None
-        streams = (
-            weight_bytes <= writer.capabilities.cache_bytes // 6 and isinstance(chunk, int) and stride == 1
-        )
-        if not (streams and writer.capabilities.has_prefetch and isinstance(row_step, int)):
+        streams = weight_bytes <= device.cache_bytes // 6 and isinstance(chunk, int) and stride == 1
+        if not (streams and device.has_prefetch and isinstance(row_step, int)):
             row_step = 0
+        # A large tile's step is long enough, and its sums leave the compiler no register to spare.
+        unrolls = (4, 3, 2, 1) if self.tile_rows * names["vectors"] < 16 else (1,)
+        cheap = all(part.op in _CHEAP for part in walk(*(store.value for store in group.stores)))
         body = writer.render(
             "cpu/product.cl",
             **names,
@@ -121,18 +132,43 @@ class RegisterTiles(Choice):
             whole_tiles=is_multiple(holes.rows, self.tile_rows),
             tiles=tiles,
             strips=strips,
-            panels_first=weight_bytes <= writer.capabilities.cache_bytes // 2,
+            bands=bands,
+            band_panels=band_panels,
+            whole_bands=is_multiple(panels, band_panels),
+            bands_first=weight_bytes <= device.cache_bytes // 2,
             chunk=chunk,
             chunks=chunks,
             block_chunks=block_chunks,
-            blocks=sizes.maximum(sizes.ceil_div(chunks, block_chunks), 1),
+            blocks=blocks,
+            unroll=next(number for number in unrolls if is_multiple(chunk, number)),
             stride=stride,
             row_step=row_step,
             stored=writer.stored_type(stored),
-            fetches_weights=writer.capabilities.has_prefetch and not row_step,
+            step_bytes=across * stored.itemsize,
+            fetches_weights=device.has_prefetch and not row_step,
+            fetch_row=holes.prefetch("row", "panel", across) if device.has_prefetch else "",
+            from_registers=cheap and names["whole_panels"] and sizes.estimate(holes.depth) <= _SHALLOW,
             zeros=writer.buffer(zeros(int(chunk * stride))) if holes.bounds else "",  # type: ignore[operator]
         )
-        return writer.finish("product", body, holes.batches * strips * panels, 1)
+        return writer.finish("product", body, holes.batches * strips * bands, 1)
+
+
+def _band_panels(panels: Size, panel_bytes: int, tiles: Size, device: Capabilities) -> int:
+    """Small panels go in bands, so that a tile's rows are found once and its results lie together."""
+    if not isinstance(panels, int) or not panels:
+        return 1
+    most = device.cache_bytes // 8 // max(panel_bytes, 1)
+    if isinstance(tiles, int):
+        most = min(most, panels * -(-tiles // _LEAST_STRIP_TILES) // (_ITEMS_A_CORE * device.compute_units))
+    return -(-panels // -(-panels // max(most, 1)))
+
+
+def _strips(tiles: Size, strip_tiles: int, bands: Size, device: Capabilities) -> Size:
+    """More and shorter ones, where the cores would have too few work-items to share."""
+    wanted = sizes.ceil_div(_ITEMS_A_CORE * device.compute_units, sizes.maximum(bands, 1))
+    return sizes.maximum(
+        sizes.ceil_div(tiles, strip_tiles), sizes.minimum(wanted, tiles // _LEAST_STRIP_TILES)
+    )
 
 
 def zeros(length: int) -> Buffer:

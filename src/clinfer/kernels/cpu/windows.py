@@ -1,11 +1,11 @@
 """Pooling and depthwise convolutions on a CPU, with channels in the vector lanes.
 
-A work-item walks along rows of the image. Clear of the side padding it takes a block of neighbouring
-windows, which share their loads and test no column. At the edges it takes one window at a time.
+A work-item walks along rows of the image in blocks of neighbouring windows, which share their loads and test
+no column. The blocks at the edges have code of their own. In a row of open length, they are single windows.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from clinfer.device.capabilities import Capabilities
@@ -17,14 +17,16 @@ from clinfer.ir.sizes import Atom, Size, axes_of
 from clinfer.ir.values import Value
 from clinfer.kernels.choice import Choice, Costs, ranked
 from clinfer.kernels.cpu.sweeps import Places, margins_in, sweep, tasks_in_shares, width_for
-from clinfer.kernels.emitter import Emitter
+from clinfer.kernels.emitter import Emitter, is_unrolled
 from clinfer.kernels.nests import Nest, Span
 from clinfer.kernels.writer import Kernel, KernelWriter
 from clinfer.schedule.groups import Group, count
 from clinfer.schedule.operands import places_of
 
 _WIDEST_WINDOW = 15
-_AHEAD = 768  # elements
+_MOST_PARTS = 4
+_LARGEST_BLOCK = 8
+_AHEAD = 2048  # elements
 _SHORTEST_WALK = 64  # windows, where one row is all that several work-items have to share
 
 
@@ -48,31 +50,58 @@ class Windows(Choice):
             task,
             items,
         ):
-            start = task % walks * walk
-            end = sizes.minimum(start + walk, column.extent)
-            with out.block(f"for ({writer.index_type} x = {out.index(start)}; x < {out.index(end)};)"):
-                first = out.variable("x", column.extent)
 
-                def windows(number: int, term: Value) -> None:
-                    def visit(along: Size) -> None:
-                        places = rows.places(task // walks, along)
-                        points = [places | {column: first + step} for step in range(number)]
-                        _slide(out, group, reduction, term, points, {column, *span.run})
+            def windows(first: Size, number: int, term: Value) -> None:
+                def visit(along: Size) -> None:
+                    places = rows.places(task // walks, along)
+                    points = [places | {column: first + step} for step in range(number)]
+                    _slide(out, group, reduction, term, points, column, span.run)
 
-                    sweep(out, span.length, None, visit)
-                    out.line(f"x += {number};")
+                sweep(out, span.length, None, visit)
 
+            def margins(first: Size) -> list[Size]:
+                """None is negative if the block at `first` is clear of the padding, and of the row's end."""
                 corners = [
                     substitute(margin, {column: first + step, taps[-1]: tap})
                     for margin in sides
                     for step, tap in [_tightest(margin, column, self.block, taps[-1])]
                 ]
-                clear = out.condition(values.tidy_mask([*corners, end - self.block - first]))
-                with out.block(f"if ({clear or 1})"):
-                    windows(self.block, _assuming(body, sides, True))
-                with out.block("else"):
-                    windows(1, body)
+                return [*corners, end - self.block - first]
+
+            start = task % walks * walk
+            end = sizes.minimum(start + walk, column.extent)
+            inner = _assuming(body, sides, True)
+            if known := _known_blocks(end, self.block, margins):
+                for first, blocks in known:
+                    if blocks:
+                        with out.loop("block", blocks) as block:
+                            windows(first + block * self.block, self.block, inner)
+                    else:
+                        with out.block():
+                            windows(first, min(self.block, int(end) - first), body)
+            else:
+                with out.block(f"for ({writer.index_type} x = {out.index(start)}; x < {out.index(end)};)"):
+                    x = out.variable("x", column.extent)
+                    clear = f"if ({out.condition(values.tidy_mask(margins(x))) or 1})"
+                    for header, number, term in ((clear, self.block, inner), ("else", 1, body)):
+                        with out.block(header):
+                            windows(x, number, term)
+                            out.line(f"x += {number};")
         return writer.finish("window", out.text(), items, 1)
+
+
+def _known_blocks(end: Size, block: int, margins: Callable[[Size], list[Size]]) -> list[tuple[int, int]]:
+    """Where each part of a row starts, and its number of clear blocks: 0 for one block at an edge.
+
+    Nothing, if that is known only at run time, or if there are too many parts to write each out.
+    """
+    if not isinstance(end, int) or not sizes.is_static(margins(0)):
+        return []
+    parts: list[tuple[int, int]] = []
+    for clear, run in itertools.groupby(range(0, end, block), lambda x: min(map(int, margins(x))) >= 0):
+        starts = list(run)
+        parts += [(starts[0], len(starts))] if clear else [(first, 0) for first in starts]
+    return parts if len(parts) <= _MOST_PARTS else []
 
 
 def _side_margins(body: Value, column: Atom, tap: Atom) -> list[Size]:
@@ -108,28 +137,48 @@ def _adds_nothing(reduction: Value, term: Value) -> bool:
 
 
 def _slide(
-    out: Emitter, group: Group, reduction: Value, term: Value, points: list[Places], along: set[Atom]
+    out: Emitter,
+    group: Group,
+    reduction: Value,
+    term: Value,
+    points: list[Places],
+    column: Atom,
+    channels: Sequence[Atom],
 ) -> None:
-    """A line of the windows that lies in the padding is skipped whole. `along` are the axes within a line."""
+    """A line of the windows that lies in the padding is skipped whole."""
     *lines, last = reduction.args[1]
     edges = [
         margin
         for margin in margins_in(term)
-        if axes_of(margin).isdisjoint({*along, last})
+        if axes_of(margin).isdisjoint({column, *channels, last})
         and _adds_nothing(reduction, _assuming(term, [margin], False))
     ]
     term = _assuming(term, edges, True)
     in_vectors = any(axes_of(place) & axes_of(out.lane) for place in points[0].values())
     totals = [out.accumulator(reduction, vector=in_vectors) for _ in points]
+    steps = _steps(term, column, last)
+    if len(points) > 1:
+        if out.writer.capabilities.has_prefetch:
+            # The other pixels came with the row above or the window before, if the strides are alike.
+            fresh = range(min(max(steps[0] // max(steps[1], 1), 1), 2))
+            for back, tap in itertools.product(fresh if lines else [0], fresh):
+                corner = {axis: sizes.maximum(axis.extent - 1 - back, 0) for axis in lines} | {last: tap}
+                _fetch_ahead(out, term, [places | corner for places in points])
+        if is_unrolled(reduction):
+            out.line("#pragma unroll")
+    # All the uses of a pixel come together, so that one register holds each pixel in turn.
+    uses = sorted(
+        itertools.product(range(len(points)), range(last.extent)),
+        key=lambda use: use[0] * steps[0] + use[1] * steps[1],
+    )
     with out.loop("line", count(lines)) as line:
         taps = places_of(line, lines)
         if inside := out.condition(values.tidy_mask(substitute(tuple(edges), points[0] | taps))):
             out.line(f"if (!({inside})) continue;")
-        if out.writer.capabilities.has_prefetch and len(points) > 1:
-            _fetch_ahead(out, term, [places | taps | {last: 0} for places in points])
-        for tap in range(last.extent):
-            for total, places in zip(totals, points, strict=True):
-                out.accumulate(reduction.op, total, out.placed(term, places | taps | {last: tap}))
+        for number, tap in uses:
+            placed = out.placed(term, points[number] | taps | {last: tap})
+            if not _adds_nothing(reduction, placed):
+                out.accumulate(reduction.op, totals[number], placed)
     out.store(
         [
             store
@@ -137,6 +186,12 @@ def _slide(
             for store in out.placed_stores(group.stores, places, {reduction: total})
         ]
     )
+
+
+def _steps(term: Value, *axes: Atom) -> list[int]:
+    """How far the read of the image moves along each axis, roughly."""
+    address = next((load.index[0] for load in loads_in(term) if load.axes.issuperset(axes)), 0)
+    return [sizes.estimate(stride_along(address, axis) or 0) for axis in axes]
 
 
 def _fetch_ahead(out: Emitter, term: Value, points: list[Places]) -> None:
@@ -157,11 +212,13 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     masks_lanes = any(not axes_of(margin).isdisjoint(span.run) for margin in margins_in(body))
     if not span.outer or masks_lanes or not isinstance(last, int) or last > _WIDEST_WINDOW:
         return {}
-    # Each window takes a register for its total, and about one more for the pixels that wait their turn.
-    length, most = span.outer[-1].extent, capabilities.vector_registers // 4
+    # Each window's total takes a register, and so does each weight of a line.
+    length, most = (
+        span.outer[-1].extent,
+        min(max(capabilities.vector_registers - last - 2, 4), _LARGEST_BLOCK),
+    )
     if isinstance(length, int):
-        clear = max(length - last + 1, 1)
-        blocks = sorted(range(1, most + 1), key=lambda size: clear // size * (size + 2) + clear % size * 3)
+        blocks = sorted(range(1, most + 1), key=lambda size: (-(-length // size), size))
     else:
         blocks = [most if last > 3 else 4, 4, 2]
     width = width_for(span.length, capabilities.vector_width)

@@ -38,9 +38,6 @@ for (int number = 0; number < tiles * {{ tile_rows }}; ++number) {
             __global const float* pixel;
             {{ point_at_pixel }}
             pixels[y - top][x - left] = pixel;
-            {% if device.has_prefetch and FLAGS is defined and FLAGS.get("w") %}
-            if (x < left + 4) for (int line = 0; line < {{ channels }}; line += 16) __builtin_prefetch(pixel + {{ 6 * channels }} + line, 0, 2);
-            {% endif %}
         }
     }
     #pragma nounroll
