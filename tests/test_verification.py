@@ -46,16 +46,16 @@ def test_a_fault_in_every_product_is_blamed_on_the_first(cpu_device, uncached_pl
 def test_a_fault_that_only_fusion_shows_is_found_with_its_kernel(cpu_device, uncached_plans, monkeypatch):
     flatten = scheduler._flatten
 
-    def spoil_fused_tanh(*arguments):
+    def spoil_fused_sum(*arguments):
         group = flatten(*arguments)
-        fused = isinstance(group.core, Product) and "b" in group.nodes
+        fused = isinstance(group.core, Product) and "e" in group.nodes
         stores = tuple(replace(store, value=store.value * 2.0) for store in group.stores)
         return replace(group, stores=stores) if fused else group
 
-    monkeypatch.setattr(scheduler, "_flatten", spoil_fused_tanh)
+    monkeypatch.setattr(scheduler, "_flatten", spoil_fused_sum)
     found = verified(cpu_device).divergence
-    assert (found.node, found.agrees_unfused) == ("b", True)
-    assert "a" in found.kernel_nodes
+    assert (found.node, found.agrees_unfused) == ("e", True)
+    assert "d" in found.kernel_nodes
 
 
 @pytest.mark.parametrize(
