@@ -99,6 +99,18 @@ def test_detr_logits_become_scores_and_boxes_are_scaled_to_the_frame(session, la
         np.testing.assert_allclose(found.boxes, corners_in_frame(boxes[kept]), atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("values", "label"),
+    [([0.75, 57], 57), ([0.75, 0], 0), ([0.1, 0.75], 1), ([0.75, 0.3], 0), ([0, 0.1, 0.75], 2)],
+)
+def test_rt_detr_may_give_its_best_class_or_a_score_for_each(session, values, label):
+    rows = np.zeros((1, 300, 4 + len(values)), np.float32)
+    rows[0, 7] = [0.5, 0.5, 0.25, 0.5, *values]
+    found = Detect(session, "rt-detr")(rows, place((100, 200), (640, 640), "stretch"))
+    assert (found.classes.tolist(), found.scores.tolist()) == ([label], [0.75])
+    np.testing.assert_allclose(found.boxes, [[75, 25, 125, 75]])
+
+
 def test_top_k_applies_softmax_to_logits_but_not_to_probabilities(session):
     logits = np.random.default_rng(0).normal(0, 3, (1, 1000)).astype(np.float32)
     logits[0, [700, 3]] = 12

@@ -29,7 +29,7 @@ class _Layout:
 LAYOUTS = {
     "yolov5": _Layout(5, iou=0.45, flags={"OBJECTNESS": 1}),
     "yolov8": _Layout(4, iou=0.45),
-    "nms-free": _Layout(4, flags={"DECIDED": 1}),
+    "nms-free": _Layout(4, flags={"DECIDED": 1, "CORNERS": 1}),
     "detr": _Layout(0, 0.5, is_relative=True, flags={"SOFTMAX": 1}),
     "detr-sigmoid": _Layout(0, 0.5, is_relative=True, flags={"SIGMOID": 1}),
     "rt-detr": _Layout(4, is_relative=True),
@@ -109,7 +109,6 @@ class Detect(Postprocess[Detections]):
         check_number("iou", self.iou, 0, 1)
         check_number("max_detections", max_detections, 1, 10_000, whole=True)
         self._most, self._across_classes = max_detections, bool(across_classes)
-        self._definitions = {"FIRST_CLASS": self._layout.first_class, **self._layout.flags}
 
     def _enqueue(
         self, outputs: list[DeviceArray], placement: Placement | None
@@ -117,10 +116,13 @@ class Detect(Postprocess[Detections]):
         if placement is None:
             raise ClinferError("Boxes need the frame: call detect(outputs, prepare.placement(frame)).")
         scores, boxes, strides, candidates, classes = self._read(outputs)
+        definitions = {"FIRST_CLASS": self._layout.first_class, **self._layout.flags}
+        if self._is_decided(scores):
+            definitions["DECIDED"] = 1
         link = self._link
         verdicts, corners, alive = (link.empty((candidates, size), FLOAT, "Candidates") for size in (2, 4, 1))
         result = link.empty((1 + 6 * min(self._most, candidates),), FLOAT, "A result")
-        self._kernel("boxes.cl", "score_candidates", scores, self._definitions)[0].launch(
+        self._kernel("boxes.cl", "score_candidates", scores, definitions)[0].launch(
             max(candidates, 1),
             scores._allocation,
             boxes._allocation,
@@ -133,7 +135,7 @@ class Detect(Postprocess[Detections]):
             floats(self.threshold),
             floats(*(placement.target[::-1] if self._layout.is_relative else (1, 1))),
         )
-        suppress, group = self._kernel("boxes.cl", "suppress", scores, self._definitions)
+        suppress, group = self._kernel("boxes.cl", "suppress", scores, definitions)
         suppress.launch(
             group,
             *(array._allocation for array in (verdicts, corners, alive, result)),
@@ -161,7 +163,7 @@ class Detect(Postprocess[Detections]):
                 return scores, boxes, (values, 1, 4, 1), candidates, values - ("SOFTMAX" in layout.flags)
         elif layout.first_class and tables:
             table, (rows, columns) = tables[0], tables[0].shape[-2:]
-            if "DECIDED" in layout.flags and columns >= 6:
+            if self._is_decided(table) and columns >= 6:
                 return table, table, (columns, 1) * 2, rows, max(named, _UNNAMED_CLASSES)
             expected = layout.first_class + named
             by_rows = columns == expected if named and expected in (rows, columns) else columns < rows
@@ -173,6 +175,10 @@ class Detect(Postprocess[Detections]):
         raise ClinferError(
             f"Outputs of {shapes_of(outputs)} don't have the layout {self.layout!r}. Name another."
         )
+
+    def _is_decided(self, table: DeviceArray) -> bool:
+        """Ultralytics' RT-DETR once gave every class's score, and now gives the best class."""
+        return "DECIDED" in self._layout.flags or (self.layout == "rt-detr" and table.shape[-1] == 6)
 
     def _decode(self, result: np.ndarray) -> Detections:
         rows = result[1 : 1 + 6 * int(result[0])].reshape(-1, 6)

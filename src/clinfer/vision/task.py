@@ -236,7 +236,7 @@ def _postprocess(
 
 def _declared_layout(metadata: Mapping[str, str]) -> str | None:
     exported_with = parse_literal(metadata.get("args", ""))
-    if "rtdetr" in metadata.get("description", "").lower().replace("-", ""):
+    if "rtdetr" in f"{metadata.get('head')} {metadata.get('description')}".lower().replace("-", ""):
         return "rt-detr"
     if metadata.get("end2end") == "True" or (isinstance(exported_with, dict) and exported_with.get("nms")):
         return "nms-free"

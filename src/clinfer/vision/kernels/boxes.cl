@@ -2,7 +2,8 @@
 //   FIRST_CLASS  where class scores start among a candidate's values
 //   OBJECTNESS   the value before them scales them all (YOLOv5)
 //   SOFTMAX      they are logits, with one more for "no object" (DETR); SIGMOID: independent logits
-//   DECIDED      a candidate is two corners, a score and a class (NMS-free YOLO); else its box is centre and size
+//   DECIDED      a score and a class follow the box, in place of a score for each class
+//   CORNERS      a box is two corners, not a centre and a size
 
 // A work-item scores one candidate. `strides` leads from candidate to candidate and from value to value,
 // first in `scores` and then in `boxes`. `unit` is the model's pixels in one unit of a box.
@@ -15,7 +16,15 @@ kernel void score_candidates(global const SCORE *scores, global const SCORE *box
     float best = -INFINITY;
 #ifdef DECIDED
     best = load_score(scores, start);
-    label = convert_int_sat(load_score(scores, start + strides.y));
+    float last = load_score(scores, start + strides.y);
+    label = convert_int_sat(last);
+#ifndef CORNERS
+    // An older RT-DETR with two classes has six values too. Its last is a score, and so no whole number.
+    if (last != rint(last)) {
+        label = last > best;
+        best = fmax(best, last);
+    }
+#endif
 #else
     for (int at = 0; at < classes; at++) {
         float score = load_score(scores, start + at * strides.y);
@@ -39,7 +48,7 @@ kernel void score_candidates(global const SCORE *scores, global const SCORE *box
         int at = candidate * strides.z;
         float2 first = (float2)(load_score(boxes, at), load_score(boxes, at + strides.w)) * unit;
         float2 second = (float2)(load_score(boxes, at + 2 * strides.w), load_score(boxes, at + 3 * strides.w)) * unit;
-#ifdef DECIDED
+#ifdef CORNERS
         float4 box = (float4)(first, second);
 #else
         float4 box = (float4)(first - 0.5f * second, first + 0.5f * second);
