@@ -75,7 +75,7 @@ class RunWriter:
         return _Linked(group, link, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
 
     def _write_chain(self, chain: Sequence[_Linked]) -> None:
-        margin: Size = 0 if len(chain) >= _FEWEST_LINKS else -1
+        margin: Size = 0 if len(chain) > 1 else -1
         for item in chain:
             margin = sizes.minimum(margin, item.margin)
         chosen = sizes.maximum(margin + 1, 0)
@@ -123,6 +123,8 @@ def _cut(stretch: Sequence[_Linked]) -> list[Sequence[_Linked]]:
         return len(chains) + sum(map(len, distinct))
 
     starts = range(len(stretch))
+    if len(stretch) < _FEWEST_LINKS:
+        return [[item] for item in stretch]
     return min(
         ([stretch[at : at + length] for at in starts[::length]] for length in _CHAIN_LENGTHS), key=cost
     )

@@ -6,13 +6,16 @@ from dataclasses import replace
 from clinfer.device.capabilities import Capabilities
 from clinfer.kernels.choice import Choice, Costs
 from clinfer.kernels.families import costs_of, least_work, on_tensor_cores, prefer, work_of
+from clinfer.kernels.gpu.occupancy import Problem
+from clinfer.kernels.nvidia.costs import LINKED, expected_time
+from clinfer.kernels.nvidia.product import Tiles
 from clinfer.kernels.workload import buffers_of
 from clinfer.schedule.groups import Group, Product, Routine
 
 _RESIDENT = 2  # work-groups on a unit: one that works, and one that fetches its weights and waits
 _MOST_BUFFERS = 10  # OpenCL promises room for 128 arguments
 _MOST_ELEMENTS = 8192  # of loops, for each unit
-_LONGEST = 14.0  # microseconds of a product; past that its launch is hidden behind it
+_LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it
 _SAVING = 2.0  # microseconds that a link may be slower than the best kernel of its own
 
 
@@ -61,6 +64,8 @@ def _short_costs(
         if (link := choice.as_link(threads)) and link.variant not in capabilities.avoided_variants:
             costs[link] = min(cost, costs.get(link, cost))
     if isinstance(group.core, Product):
+        problem = Problem.of(group, capabilities, work)
+        costs |= {item: expected_time(item, problem, LINKED) for item in costs if isinstance(item, Tiles)}
         alone = min(costs_of(group, capabilities, work).values())
         is_short = min(costs.values(), default=_LONGEST + 1) <= min(_LONGEST, alone + _SAVING)
     elif group.core:

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from clinfer.device.capabilities import Capabilities
+from clinfer.ir import sizes
 from clinfer.ir.sizes import Size
 from clinfer.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.schedule.groups import Buffer
 
 _NAME = "LINK"
+_PADS = True
 _MOST_PREFETCHED = 10 << 20  # bytes; what is larger is a table, of which a few rows are read
 PROGRESS = Buffer("progress", np.dtype(np.uint32), 1)
 
@@ -89,14 +91,18 @@ def write_chain(links: Sequence[Link], capabilities: Capabilities, tables: Table
     functions: dict[str, str] = {}
     branches, bounds = [], ["0", "0"]
     groups: Size = 0
+    wait = writer.helper("await_groups", "uint")
     for link in links:
         function = functions.setdefault(link.source, f"{link.name}{len(functions)}")
-        groups += link.work_groups
+        real = writer.size(groups + link.work_groups)
+        # With a work-group of each link on every unit, no unit comes to have two that work at once.
+        groups += sizes.round_up(link.work_groups, capabilities.compute_units if _PADS else 1)
         nearly, first, end = *bounds[-2:], writer.size(groups)
         arguments = [writer.buffer(buffer, written=buffer in link.written) for buffer in link.buffers]
         arguments += ["sizes"] * link.reads_sizes + ["status", "run"] * link.reports
         arguments += ["chain_memory", writer.progress, f"group - {first}", first, nearly]
-        branches.append(f"if (group < {end}) {function}({', '.join(arguments)});")
+        branches.append(f"if (group < {real}) {function}({', '.join(arguments)});")
+        branches += [f"if (group < {end}) {wait}({writer.progress}, {first}, {nearly});"] * (end != real)
         bounds.append(end)
     nbytes = max(*(link.local_memory for link in links), 16)
     body = [
@@ -106,8 +112,9 @@ def write_chain(links: Sequence[Link], capabilities: Capabilities, tables: Table
         "\nelse ".join(branches),
         f"{writer.helper('finish_group', 'uint')}({writer.progress}, {bounds[-1]});",
     ]
+    own = writer._definitions()
     definitions = [
-        *dict.fromkeys(text for link in links for text in link.definitions),
+        *dict.fromkeys(text for link in links for text in link.definitions if text not in own),
         *(source.replace(_NAME, name, 1) for source, name in functions.items()),
     ]
     return writer.finish(

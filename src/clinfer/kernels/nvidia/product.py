@@ -16,40 +16,13 @@ from clinfer.ir.values import Value
 from clinfer.kernels.choice import Choice, Costs
 from clinfer.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.kernels.holes import ProductHoles
+from clinfer.kernels.nvidia.costs import ALONE, expected_time
 from clinfer.kernels.writer import Kernel, KernelWriter
 from clinfer.schedule.groups import Buffer, Group, Product, count
 from clinfer.schedule.target import Matrix
 
 STEP = 64  # the depth of one tile: a row of it fills the 128 bytes that the swizzle spans
 _WIDTHS = (32, 64, 96, 128, 192, 256)
-
-
-@dataclass(frozen=True)
-class Rates:
-    """Microseconds, for 10,000 results or for 100 rows or columns. Fitted: see `occupancy`."""
-
-    wgmma: float = 0.19
-    wgmma_rows: float = 0.01
-    mma: float = 0.33
-    copy: float = 0.09
-    taps: float = 0.06
-    no_lag: float = 1.145
-    step: float = 0.05
-    issue: float = 1.3
-    latency: float = 0.63
-    store: float = 0.6
-    residual: float = 0.77
-    costly: float = 0.7
-    finish_threads: float = 120
-    group: float = 0.03
-    start: float = 1.2
-    next_tile: float = 0.3
-    share: float = 1.2
-    join: float = 2.7
-    join_area: float = 1.0
-
-
-RATES = Rates()
 
 
 def pack(matrix: Matrix) -> Tensor:
@@ -72,7 +45,7 @@ def pack(matrix: Matrix) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Tiles(Choice):
+class Tiles(Choice):
     warpgroups: ClassVar[bool]
     rows: int
     columns: int
@@ -108,9 +81,9 @@ class _Tiles(Choice):
         )
         tiles, padded = holes.batches * row_tiles * column_tiles, sizes.round_up(holes.columns, 32)
         down, across = self.warps
-        resident_groups = (
-            self.persistent * self.resident(writer.capabilities) * writer.capabilities.compute_units
-        )
+        capabilities = writer.capabilities
+        resident = self.resident(capabilities, Problem.of(group, capabilities, 1).reads_residual)
+        resident_groups = self.persistent * resident * capabilities.compute_units
         writer.is_rough = True
         names = asdict(self)
         if self.splits > 1:
@@ -157,54 +130,27 @@ class _Tiles(Choice):
     def as_link(self, threads: int) -> Choice | None:
         return self if self.threads == threads and not self.persistent else None
 
-    def resident(self, capabilities: Capabilities) -> int:
+    def resident(self, capabilities: Capabilities, reads_residual: bool) -> int:
         """How many work-groups fit a unit at once."""
-        by_registers = REGISTERS // (self.rows * self.columns + (50 + 24 * self.persistent) * self.threads)
-        return max(min(by_registers, (capabilities.local_memory + 2048) // (self.local_memory + 1024)), 1)
-
-    def cost(self, problem: Problem, rates: Rates = RATES) -> float:
-        area, edge = self.rows * self.columns / 1e4, (self.rows + self.columns) / 100
-        steps = math.ceil(math.ceil(problem.depth / STEP) / self.splits)
-        filled = min(math.ceil(problem.depth / 16) / 4, 1)
-        copying = edge * rates.copy + self.rows / 100 * problem.has_taps * rates.taps
-        multiplying = (
-            area * rates.wgmma + self.rows / 100 * rates.wgmma_rows if self.warpgroups else area * rates.mma
-        )
-        step_busy = filled * math.hypot(multiplying, copying)
-        in_flight = self.stages if steps <= self.stages else self.stages - 1 - self.lag
-        issuing = rates.step + rates.issue * edge / self.threads
-        step_alone = math.hypot(
-            step_busy * (1 if self.lag else rates.no_lag) + issuing, rates.latency / in_flight
-        )
-        finish = area * (
-            rates.store + rates.residual * problem.reads_residual + rates.costly * problem.has_costly_epilogue
-        )
-        joining = (self.splits > 1) * (rates.join + rates.join_area * area * self.splits)
-        start = rates.next_tile if self.persistent else rates.start
-        busy = steps * step_busy + finish + rates.group + (self.splits > 1) * area * rates.share
-        alone = steps * step_alone + finish * rates.finish_threads / self.threads + start + joining
-        groups = problem.tiles(self.rows, self.columns) * self.splits
-        time = problem.time(groups, self.resident(problem.capabilities), busy, alone)
-        # The cache is what local memory leaves, and a narrow tile has the most to gain from it.
-        gains = self.columns <= 64 and problem.rows > 128 * problem.capabilities.compute_units
-        return (time + self.persistent * rates.start) * ((0.97 if gains else 1.01) if self.cached else 1)
+        sums = self.rows * self.columns // self.threads
+        registers = sums + 48 + 24 * self.persistent + 32 * (reads_residual and sums > 64)
+        by_memory = (capabilities.local_memory + 2048) // (self.local_memory + 1024)
+        return max(min(REGISTERS // (registers * self.threads), by_memory), 1)
 
 
 @dataclass(frozen=True)
-class WarpTiles(_Tiles):
+class WarpTiles(Tiles):
     variant = "nvidia-mma"
     warpgroups = False
 
     @property
     def warps(self) -> tuple[int, int]:
         across = 2 if self.columns % 64 == 0 else 1
-        return (
-            4 if self.rows * self.columns > 128 * 128 or across == 1 else 2
-        ) if self.rows > 32 else 2, across
+        return 4 if self.rows > 32 and across == 1 else 2, across
 
 
 @dataclass(frozen=True)
-class WarpgroupTiles(_Tiles):
+class WarpgroupTiles(Tiles):
     variant = "nvidia-wgmma"
     warpgroups = True
 
@@ -230,9 +176,9 @@ def _costs(problem: Problem, known_depth: bool) -> Costs:
     widths = [
         size for size in _WIDTHS if size < (2 * problem.columns if size % 64 == 0 else problem.columns + 32)
     ]
-    kinds: list[tuple[type[_Tiles], tuple[int, ...], int]] = [(WarpTiles, (32, 64, 128), 128 * 128)]
+    kinds: list[tuple[type[Tiles], tuple[int, ...], int]] = [(WarpTiles, (32, 64, 128), 128 * 128)]
     kinds += [(WarpgroupTiles, (64, 128, 256), 128 * 256)] * capabilities.warpgroup_mma
-    options: list[_Tiles] = []
+    options: list[Tiles] = []
     for kind, heights, largest in kinds:
         for rows, columns, splits in itertools.product(heights, widths, (1, 2, 3, 4, 6, 8)):
             leaves_room = problem.tiles(rows, columns) * splits <= 2 * capabilities.compute_units
@@ -248,6 +194,7 @@ def _costs(problem: Problem, known_depth: bool) -> Costs:
         replace(item, persistent=True)
         for item in options
         if item.splits == 1
-        and problem.tiles(item.rows, item.columns) > item.resident(capabilities) * capabilities.compute_units
+        and problem.tiles(item.rows, item.columns)
+        > item.resident(capabilities, problem.reads_residual) * capabilities.compute_units
     ]
-    return {item: item.cost(problem) for item in options}
+    return {item: expected_time(item, problem, ALONE) for item in options}
