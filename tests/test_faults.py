@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import pytest
 import clinfer
 from benchmarks import soak
 from clinfer import ClinferError
+from clinfer.device import cache
 from tests.device.rig import environment, forwarding_library, output_of, run_python, start_python
 from tests.networks import assert_close, assert_right, encoder, perceptron, weights
 from tests.ops.models import Graph, integers, normal, on_onnx_runtime
@@ -61,6 +63,19 @@ def test_a_cache_of_truncated_entries_is_made_again(folder, empty_cache):
         session = clinfer.InferenceSession(folder / "model.onnx", device="cpu")
         assert_right(session, GRAPH)
         assert (session.stats.kernels_built > 0) == rebuilds
+
+
+def test_a_pickle_in_the_cache_is_never_run(folder, empty_cache):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    clinfer.InferenceSession(folder / "model.onnx", device="cpu")
+    entries = list(empty_cache.glob("plans/*"))
+    for entry in entries:
+        cache.write("plans", entry.stem, [pickle.dumps(Trap())])  # with a valid checksum
+    assert_right(clinfer.InferenceSession(folder / "model.onnx", device="cpu"), GRAPH)
+    assert entries and not (folder / "ran").exists()
 
 
 def test_a_changed_driver_builds_its_own_kernels(folder, empty_cache, cpu_device):
@@ -221,6 +236,9 @@ if history == "long runs, then short ones":
     is_right(session)
     for _ in range(3):
         session.run(None, {"in0": case["given"][:1]})
+if history == "short runs only":
+    for _ in range(3):
+        session.run(None, {"in0": case["given"][:1]})
 if history == "many runs in the queue":
     is_right(session), is_right(session)
     on_device = {"in0": session.to_device(case["given"])}
@@ -237,7 +255,9 @@ except KeyboardInterrupt:
 """
 
 
-@pytest.mark.parametrize("history", ["none", "long runs, then short ones", "many runs in the queue"])
+@pytest.mark.parametrize(
+    "history", ["none", "short runs only", "long runs, then short ones", "many runs in the queue"]
+)
 def test_ctrl_c_stops_the_wait_for_a_run_and_the_next_run_is_right(folder, history):
     assert run_python(PRELUDE + INTERRUPTED_RUN, HISTORY=history) == "stopped True"
 

@@ -33,7 +33,7 @@ class Link:
         self._staging = staging.Staging(memory)
         self._in_flight: deque[tuple[cl.Event, Any]] = deque()
         self._has_waited_long = False
-        self._runs_ahead = 0
+        self._runs_ahead = self._usual_product = 0
         keep_in_forks(self)
 
     def empty(self, shape: Sequence[int], dtype: np.dtype, purpose: str = "An array") -> DeviceArray:
@@ -118,8 +118,11 @@ class Link:
         self._runs_ahead += 1
         self.expects_long_wait |= self._runs_ahead > _LONG_BACKLOG
 
-    def expect_new_sizes(self) -> None:
-        self.expects_long_wait |= self._has_waited_long
+    def expect_new_sizes(self, product: int) -> None:
+        """Quick runs so far say nothing of one with far larger sizes."""
+        if far_larger := product > 2 * self._usual_product:
+            self._usual_product = product
+        self.expects_long_wait |= self._has_waited_long or far_larger
 
     def wait(self) -> None:
         """Until the queue is empty."""

@@ -224,7 +224,7 @@ class Executor:
                 message = f"Node {guard.node!r} can't take these sizes: {guard.reason}."
                 raise ClinferError(message) if number else WrongSizes(message)
         self._reserve(segment)
-        self._link.expect_new_sizes()
+        self._link.expect_new_sizes(math.prod(filter(None, given[1::2])))
         first = earlier.kernel_sizes_end if earlier else 0
         if self._sizes and segment.kernel_sizes_end > first:
             read = [
