@@ -199,13 +199,13 @@ def _make_up(port: Port, shape: tuple[int, ...], model: Callable[[], "onnx_ir.Mo
             np.ones(shape, bool) if dtype.kind == "b" else np.asarray(random.random(shape, np.float32), dtype)
         )
     declared = next(value for value in model().graph.inputs if value.name == port.name)
-    rows = min(_table_rows(declared), default=256 if dtype.name.endswith("int8") else 0)
+    rows = min(table_rows(declared), default=256 if dtype.name.endswith("int8") else 0)
     if not rows or dtype.kind not in "iu":
         return np.ones(shape, dtype)
     return np.asarray(random.integers(0, min(rows, np.iinfo(dtype).max + 1), shape, dtype))
 
 
-def _table_rows(indices: "onnx_ir.Value") -> list[int]:
+def table_rows(indices: "onnx_ir.Value") -> list[int]:
     """The length of each axis that these integers index."""
     found, waiting = [], [indices]
     while waiting:

@@ -51,7 +51,7 @@ def test_a_saved_workload_comes_back_the_same_and_only_for_its_model(affine, tex
     with pytest.raises(ClinferError, match="another model"):
         load_workload(path, text_model)
     path.write_bytes(path.read_bytes()[:500])
-    with pytest.raises(ClinferError, match="not an intact"):
+    with pytest.raises(ClinferError, match="cut short"):
         load_workload(path, affine)
 
 

@@ -49,7 +49,9 @@ def _load(record: Record, measured: list[Record]) -> Verdict:
 
 def _conditions(record: Record, measured: list[Record]) -> Verdict:
     absent = "".join(
-        f" {side['name']} is {side['status']}." for side in record["sides"] if side not in measured
+        f" {side['name']} {'has' if side['status'] == 'failed' else 'is'} {side['status']}."
+        for side in record["sides"]
+        if side not in measured
     )
     if len(measured) < 2 or measured[0] is not record["sides"][0]:
         return False, f"clinfer was not measured beside another side.{absent or ' Give --against.'}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from clinfer.feeds import table_rows
 from clinfer.sources import fingerprint_weights, resolve_source
 from clinfer.wire.tensors import TensorSpec, describe
 
@@ -45,14 +46,7 @@ def read_model(model: str | Path) -> ModelFacts:
 def _describe_input(value: Any) -> TensorSpec:
     """Token ids are drawn from the whole table that they index: two tokens would check little of a model."""
     (spec,) = describe([_as_argument(value)])
-    tables = [
-        table.shape[0]
-        for node, place in value.uses()
-        if node.op_type == "Gather" and place == 1 and node.attributes.get_int("axis", 0) == 0
-        if node.inputs[0] is not None
-        and (table := node.inputs[0].const_value) is not None
-        and len(table.shape)
-    ]
+    tables = table_rows(value)
     return replace(spec, choices=max(1, min(tables))) if tables else spec
 
 

@@ -1,8 +1,6 @@
 """The inputs of requests: real ones from files, or made-up ones, at the sizes that are asked for."""
 
 import math
-import zipfile
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +8,7 @@ import numpy as np
 
 from clinfer.assess.bench.trace import LENGTH, ROWS
 from clinfer.errors import ClinferError
+from clinfer.feeds import read_inputs
 from clinfer.wire.tensors import Shape, Tensors, TensorSpec
 
 MAX_BYTES = 2 << 30  # of all samples together: every side holds a copy
@@ -20,18 +19,9 @@ _GUESSED_IMAGE = (1, 3, 224, 224)
 
 def read_arrays(path: Path) -> Tensors:
     """The arrays of an .npz file by name, or that of an .npy file under ""."""
-    try:
-        if not zipfile.is_zipfile(path):
-            mapped = np.load(path, mmap_mode="r", allow_pickle=False)
-            check_total([mapped.nbytes])
-            return {"": np.array(mapped)}
-        with np.load(path, allow_pickle=False) as archive:
-            check_total(entry.file_size for entry in archive.zip.infolist())
-            return {name: np.asarray(archive[name]) for name in archive.files}
-    except OSError as error:
-        raise ClinferError(f"Can't read '{path}': {error.strerror or error}.") from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
-        raise ClinferError(f"'{path}' is not an intact .npz or .npy file of plain arrays.") from None
+    arrays = {given.name: given.array for given in read_inputs([path])}
+    check_total(array.nbytes for array in arrays.values())
+    return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
 
 
 def check_total(sizes: Iterable[int]) -> None:
