@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ print(time.monotonic())
 np.savez(folder + "/outputs.npz", *outputs)
 """
 _NEW_SHAPES = 100
+_SESSIONS = 5  # to each of which every shape is new
 
 
 def process_start(contender: Contender, settings: Settings) -> Runner:
@@ -68,23 +71,31 @@ def new_shapes(contender: Contender, settings: Settings) -> Runner:
     chosen = np.random.default_rng(0).permutation(sizes)[:_NEW_SHAPES].tolist()
     largest = case.feeds()
 
-    def timed(feeds: dict[str, np.ndarray]) -> float:
-        began = time.perf_counter()
-        session.run(None, feeds)
-        return (time.perf_counter() - began) * 1e3
+    def one_pass(session: Any) -> list[list[float]]:
+        """For each shape, the milliseconds of its first run and of a repeat."""
+        session.run(None, largest)
+        times = []
+        for batch, length in chosen:
+            feeds = dataclasses.replace(case, batch=batch, length=length).feeds()
+            times.append(timeit.repeat(partial(session.run, None, feeds), repeat=2, number=1))
+        return (np.array(times) * 1e3).tolist()
 
     def facts() -> dict[str, Any]:
         before = session.stats
-        extras = []
-        for batch, length in chosen:
-            feeds = dataclasses.replace(case, batch=batch, length=length).feeds()
-            extras.append(timed(feeds) - statistics.median(timed(feeds) for _ in range(3)))
+        passes = [
+            one_pass(session),
+            *(one_pass(open_session(contender, settings)) for _ in range(_SESSIONS - 1)),
+        ]
+        # A run's own jitter is more than a shape costs, so each time is the least of the sessions'.
+        first, repeat = np.min(passes, axis=0).T
+        extras = (first - repeat).tolist()
         return {
             "shapes": len(chosen),
             "kernels_built": session.stats.kernels_built - before.kernels_built,
             "median_extra_ms": statistics.median(extras),
             "p95_extra_ms": float(np.percentile(extras, 95)),
             "largest_extra_ms": max(extras),
+            "largest_single_extra_ms": max(first - repeat for first, repeat in passes[0]),
             "memory_growth_bytes": session.stats.device_bytes - before.device_bytes,
         }
 

@@ -123,6 +123,7 @@ def shapes(choice: Choice) -> Table:
         "extra ms, median": fact("clinfer", "median_extra_ms"),
         "extra ms, 95th percentile": fact("clinfer", "p95_extra_ms"),
         "extra ms, largest": fact("clinfer", "largest_extra_ms"),
+        "largest in the first session alone": fact("clinfer", "largest_single_extra_ms"),
         "device MB gained": fact("clinfer", "memory_growth_bytes", MEGA),
     }
     targets = [

@@ -49,8 +49,8 @@ def cpu_device():
 
 @pytest.fixture(scope="session")
 def gpu_family_device(cpu_device):
-    """The CPU runtime under a desktop GPU's record."""
-    return cpu_device.restricted(RECORDS["generic-gpu"])
+    """The CPU runtime under a desktop GPU's record, or under the one that CLINFER_TEST_RECORD names."""
+    return cpu_device.restricted(RECORDS[os.environ.get("CLINFER_TEST_RECORD", "generic-gpu")])
 
 
 @pytest.fixture(scope="session")

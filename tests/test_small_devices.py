@@ -15,14 +15,37 @@ from clinfer.plans import Plans, Recipe
 from clinfer.runtime import signature
 from clinfer.sources import resolve_source
 from tests.device.rig import run_python
-from tests.networks import assert_close, assorted, encoder, mobilenet
-from tests.ops.models import on_onnx_runtime
+from tests.networks import assert_close, assorted, encoder, mobilenet, weights
+from tests.ops.models import Graph, normal, on_onnx_runtime
+
+
+def whole_mobilenet():
+    """MobileNetV2 at its real size, with random weights."""
+    graph = Graph()
+
+    def layer(x, inputs, outputs, size=1, stride=1, group=1, clip=True):
+        kernel = weights(
+            outputs, inputs // group, size, size, fan_in=inputs // group * size * size / (1 + clip)
+        )
+        x = graph.add("Conv", x, kernel, strides=[stride] * 2, pads=[size // 2] * 4, group=group)
+        return graph.add("Clip", x, 0.0, 6.0) if clip else x
+
+    x, width = layer(normal(1, 3, 224, 224), 3, 32, size=3, stride=2), 32
+    stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
+    for outputs, repeats, stride in stages:
+        for repeat in range(repeats):
+            wide = width if outputs == 16 else 6 * width
+            y = x if wide == width else layer(x, width, wide)
+            y = layer(layer(y, wide, wide, 3, 1 if repeat else stride, wide), wide, outputs, clip=False)
+            x, width = graph.add("Add", x, y) if repeat else y, outputs
+    x = graph.add("Flatten", graph.add("GlobalAveragePool", layer(x, width, 1280)))
+    graph.add("Gemm", x, weights(1280, 1000, fan_in=1280))
+    return graph
 
 
 def case(name):
-    graph, outputs = (
-        assorted() if name == "assorted" else ({"mobilenet": mobilenet, "encoder": encoder}[name](), ())
-    )
+    plain = {"mobilenet": mobilenet, "whole mobilenet": whole_mobilenet, "encoder": encoder}
+    graph, outputs = assorted() if name == "assorted" else (plain[name](), ())
     return graph.model(*outputs), graph.feeds
 
 
@@ -63,6 +86,12 @@ def test_each_record_gives_right_answers(cpu_device, record, sample):
 @pytest.mark.parametrize(("record", "sample"), some_slow(RECORDS, SAMPLES[:2], {("mali-g610", "mobilenet")}))
 def test_each_record_gives_right_answers_in_half_precision(cpu_device, record, sample):
     check(sample, cpu_device.restricted(RECORDS[record]), "fp16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("record", RECORDS)
+def test_each_record_runs_the_whole_of_mobilenet_v2(cpu_device, record):
+    check("whole mobilenet", cpu_device.restricted(RECORDS[record]))
 
 
 @pytest.mark.parametrize(("record", "sample"), some_slow(["", "generic-gpu"], SAMPLES, {("", "mobilenet")}))

@@ -19,6 +19,7 @@ class Capabilities:
     cache_bytes: int = 1 << 20  # the largest cache that a CPU core has to itself
     shares_host_memory: bool = False
     wraps_host_pointers: bool = False  # USE_HOST_PTR shares an array with no copy, reliably
+    maps_in_place: bool = False  # a buffer stays at its mapped address, for the host to use while all is idle
     has_half: bool = False
     has_double: bool = False
     has_int64: bool = True

@@ -19,11 +19,12 @@ _POOL_SLACK = 16
 class Allocation:
     """One OpenCL buffer. It stops counting against its owner when the last reference goes."""
 
-    __slots__ = ("__weakref__", "_freed", "argument", "buffer", "handle", "nbytes")
+    __slots__ = ("__weakref__", "_freed", "argument", "buffer", "handle", "host", "nbytes")
 
     def __init__(self, buffer: cl.Buffer, nbytes: int, freed: deque[int] | None = None) -> None:
         self.buffer, self.nbytes, self._freed = buffer, nbytes, freed
         self.handle: int = buffer.int_ptr
+        self.host: ctypes.Array[ctypes.c_char] | None = None  # the same memory, where the host can use it
         self.argument = ctypes.pointer(ctypes.c_void_p(self.handle))
         keep_in_forks(self)
 
@@ -115,9 +116,24 @@ class Memory:
             if idle:
                 idle.remove(max(idle, key=lambda allocation: allocation.nbytes))
             step = 1 << max(nbytes.bit_length() - 4, 0)
-            return self.allocate(
+            allocation = self.allocate(
                 min(-(-nbytes // step) * step, max(nbytes, self.capabilities.max_allocation)), purpose
             )
+            if self.capabilities.maps_in_place:
+                allocation.host = self._mapped(allocation)
+            return allocation
+
+    def _mapped(self, allocation: Allocation) -> "ctypes.Array[ctypes.c_char] | None":
+        queue, nbytes = self.context.queue, allocation.nbytes
+        try:
+            view, _ = cl.enqueue_map_buffer(
+                queue, allocation.buffer, cl.map_flags.READ, 0, (nbytes,), np.uint8, is_blocking=False
+            )
+        except cl.Error:
+            return None
+        address = view.ctypes.data
+        view.base.release(queue)
+        return (ctypes.c_char * nbytes).from_address(address)
 
 
 def _megabytes(nbytes: int) -> str:

@@ -28,6 +28,12 @@ QUIRKS = (
         preference=1,
     ),
     Quirk(
+        r"^Intel\(R\) OpenCL \|",
+        "Here a buffer is one block of host memory, and a queued copy or map costs as much as a launch.",
+        only_kind="cpu",
+        sets={"maps_in_place": True},
+    ),
+    Quirk(
         r"^Intel\(R\) OpenCL \||^Portable Computing Language",
         "These runtimes hold one lock for most of a build, so more threads gain little.",
         only_kind="cpu",

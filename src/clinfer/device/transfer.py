@@ -30,6 +30,7 @@ class Link:
         self._sleeps = sleeps
         self._queue: int = self.context.queue.int_ptr
         self._pins = not memory.capabilities.shares_host_memory
+        self._in_place = memory.capabilities.maps_in_place
         self._staging = staging.Staging(memory)
         self._in_flight: deque[tuple[cl.Event, Any]] = deque()
         self._has_waited_long = False
@@ -46,6 +47,12 @@ class Link:
         self.context.check_process()
         nbytes, kept = array.nbytes, [] if held is None else held
         self.bytes_to_device += nbytes
+        if held is not None and self._in_place and not (self.expects_long_wait or self._sleeps):
+            target = self.empty(array.shape, array.dtype, "An input")
+            if (host := target._allocation.host) is not None:
+                api.check(api.finish(self._queue), "running the model")  # an earlier run may still read it
+                np.ndarray(array.shape, array.dtype, host)[...] = array
+                return target
         source = array if array.flags.c_contiguous else np.ascontiguousarray(array)
         stage = self._stage(nbytes)
         kept.append(stage or source)
@@ -68,6 +75,8 @@ class Link:
     def download(self, arrays: Sequence[DeviceArray], held: list[Any] | None = None) -> list[np.ndarray]:
         self.context.check_process()
         held, self._runs_ahead = held or [], 0
+        if self._in_place and None not in [array._allocation.host for array in arrays]:
+            return self._read_in_place(arrays, held)
         results = [np.empty(array.shape, array.dtype) for array in arrays]
         stages = [self._stage(result.nbytes) for result in results]
         try:
@@ -90,6 +99,19 @@ class Link:
                 if stage:
                     self._staging.receive(stage, result)
             self._staging.idle.extend(item for item in (*held, *stages) if isinstance(item, staging.Stage))
+        return results
+
+    def _read_in_place(self, arrays: Sequence[DeviceArray], held: list[Any]) -> list[np.ndarray]:
+        try:
+            if self.expects_long_wait or self._sleeps:
+                self.wait()
+            api.check(api.finish(self._queue), "running the model")
+        except BaseException:
+            self.hold(*held)
+            raise
+        results = [np.ndarray(array.shape, array.dtype, array._allocation.host).copy() for array in arrays]
+        for result in results:
+            self.bytes_from_device += result.nbytes
         return results
 
     def write_later(self, target: Allocation, contents: np.ndarray, offset: int = 0) -> None:
