@@ -47,7 +47,7 @@ def test_cases_reach_every_variant_of_the_family(device):
         for check in list_checks(case, precision, device, 1)
     }
     capabilities = device.capabilities
-    expected = {"cpu-loops", "cpu-product", "cpu-attention"}
+    expected = {"cpu-loops", "cpu-product", "cpu-attention", "cpu-windows", "cpu-winograd"}
     if capabilities.family == "gpu":
         expected = {"gpu-points", "gpu-teams", "gpu-local-tiles", "gpu-register-tiles", "gpu-attention"}
         expected |= {"nvidia-mma", "nvidia-attention"} if capabilities.tensor_cores else set()

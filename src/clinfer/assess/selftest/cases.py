@@ -141,6 +141,12 @@ CASES = (
         ({"n": 2}, {"n": 11}),
     ),
     Case(
+        "wide depthwise convolution",
+        "loops",
+        "float[2, 20, 6, 29] x, float[20, 1, 5, 5] Filters",
+        "y = Conv<group = 20, pads = [2, 2, 2, 2]>(x, Filters)",
+    ),
+    Case(
         "max pooling",
         "loops",
         "float[2, 8, 15, 7] x",
@@ -163,6 +169,12 @@ CASES = (
         "product",
         "float[256, 384] x, float[384, 256] Weights",
         "a = MatMul(x, Weights) y = Gelu(a)",
+    ),
+    Case(
+        "shallow product",
+        "product",
+        "float[1000, 24] x, float[24, 192] Weights, float[1000, 192] rest",
+        "a = MatMul(x, Weights) b = Add(a, rest) y = Relu(b)",
     ),
     Case(
         "open rows",

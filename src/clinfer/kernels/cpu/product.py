@@ -56,7 +56,6 @@ def panel_names(holes: ProductHoles, capabilities: Capabilities) -> dict[str, An
         "width": width,
         "vectors": vectors,
         "panels": sizes.ceil_div(holes.columns, width * vectors),
-        "lines": -(-width * vectors * holes.product.packed.source.dtype.itemsize // 64),  # in one step
         "whole_panels": is_multiple(holes.columns, width * vectors),
         "tail_width": holes.widest(width),
         "results": [f"results[{vector}]" for vector in range(vectors)],
@@ -69,8 +68,13 @@ def tallest_tile(vectors: int, capabilities: Capabilities) -> int:
 
 
 def step_cost(tile_rows: int, vectors: int) -> float:
-    """Of one step along the depth, in multiplications. Under 8 of them, each waits for the one before."""
-    return max(tile_rows * vectors, 8, 2 * vectors + 2) + 0.6 * vectors + 1
+    """Of one step along the depth, in multiplications. Under 10 of them, each waits for the one before."""
+    return max(tile_rows * vectors, 10, 2 * vectors + 2) + 0.6 * vectors + 1
+
+
+def steps_at_once(sums: int, steps: Size) -> int:
+    """How far to unroll the depth. A large tile's step is long enough, and has no register to spare."""
+    return next(number for number in (4, 3, 2, 1) if is_multiple(steps, number)) if sums < 16 else 1
 
 
 def _with_longest_run(product: Product) -> Product:
@@ -121,8 +125,6 @@ class RegisterTiles(Choice):
         streams = weight_bytes <= device.cache_bytes // 6 and isinstance(chunk, int) and stride == 1
         if not (streams and device.has_prefetch and isinstance(row_step, int)):
             row_step = 0
-        # A large tile's step is long enough, and its sums leave the compiler no register to spare.
-        unrolls = (4, 3, 2, 1) if self.tile_rows * names["vectors"] < 16 else (1,)
         cheap = all(part.op in _CHEAP for part in walk(*(store.value for store in group.stores)))
         body = writer.render(
             "cpu/product.cl",
@@ -140,7 +142,7 @@ class RegisterTiles(Choice):
             chunks=chunks,
             block_chunks=block_chunks,
             blocks=blocks,
-            unroll=next(number for number in unrolls if is_multiple(chunk, number)),
+            unroll=steps_at_once(self.tile_rows * names["vectors"], chunk),
             stride=stride,
             row_step=row_step,
             stored=writer.stored_type(stored),

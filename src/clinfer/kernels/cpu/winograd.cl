@@ -5,6 +5,7 @@
 {% set C = "float" ~ channel_width %}
 {% set channels = holes.channels %}
 {% set panel_size = channels * width * vectors %}
+{% set turn_bytes = 4 * unroll * width * vectors %}
 {% macro transform(T, combinations, lines, source, target) %}
 #pragma nounroll
 for (int line = 0; line < {{ lines }}; ++line) {
@@ -24,6 +25,9 @@ const int top = patch / {{ size(across) }} % {{ size(down) }} * 4, left = patch 
 const int part = get_group_id(0) % {{ parts }}, strip = get_group_id(0) / {{ parts }};
 const int least = {{ size(tiles // strips) }}, longer = {{ size(tiles % strips) }};
 const int tiles = least + (strip < longer), first_patch = (strip * least + min(strip, longer)) * {{ tile_rows }};
+{% if device.has_prefetch %}
+const int pace = ({{ turn_bytes }} + tiles - 1) / tiles;
+{% endif %}
 // The spare vectors keep the points out of each other's cache sets.
 {{ C }} points[{{ strip_tiles * tile_rows }}][36][{{ channels // channel_width + 1 }}];
 {{ V }} sums[{{ strip_tiles * tile_rows }}][36 + 1][{{ vectors }}];
@@ -51,7 +55,6 @@ for (int number = 0; number < tiles * {{ tile_rows }}; ++number) {
 for (int panel = part * {{ panels // parts }}; panel < (part + 1) * {{ panels // parts }}; ++panel) {
     for (int point = 0; point < 36; ++point) {
         {% if device.has_prefetch %}
-        {% set fetched = -(-lines // strip_tiles) %}
         // The tiles fetch the next point's weights between them.
         __global const char* ahead = (__global const char*)({{ holes.packed }} + (point < 35 ? (point + 1) * {{ panels }} + panel : panel + 1) * {{ panel_size }});
         {% endif %}
@@ -60,14 +63,18 @@ for (int panel = part * {{ panels // parts }}; panel < (part + 1) * {{ panels //
             const float* const values = (const float*)points[first][point];
             {{ declare_sums(V, "0.0f", tile_rows, vectors) }}
             #pragma nounroll
-            for (size_t step = 0; step < {{ channels }}; ++step, weights += {{ width * vectors }}) {
+            for (size_t step = 0; step < {{ channels }}; step += {{ unroll }}, weights += {{ unroll * width * vectors }}) {
                 {% if device.has_prefetch %}
-                {% for line in range(fetched) %}
-                __builtin_prefetch(ahead + {{ 64 * line }}, 0, 2);
+                {% for line in range(0, -(-turn_bytes // strip_tiles), 64) %}
+                __builtin_prefetch(ahead + {{ line }}, 0, 2);
                 {% endfor %}
-                ahead += {{ [64 * fetched, 4 * width * vectors] | min }};
+                ahead += pace;
                 {% endif %}
-                {{ multiply(V, "values[{i} * %d + step]" % (36 * (channels + channel_width)), "vload%d({j}, weights)" % width, tile_rows, vectors) }}
+                {% for turn in range(unroll) %}
+                {
+                    {{ multiply(V, "values[{i} * %d + step + %d]" % (36 * (channels + channel_width), turn), "vload%d(%d + {j}, weights)" % (width, turn * vectors), tile_rows, vectors) }}
+                }
+                {% endfor %}
             }
             {{ each_sum("sums[first + {i}][point][{j}] = {sum}", tile_rows, vectors) }}
         }

@@ -11,7 +11,14 @@ from clinfer.ir.rewriting import substitute
 from clinfer.ir.sizes import Size
 from clinfer.ir.values import tidy_mask
 from clinfer.kernels.choice import Choice, Costs
-from clinfer.kernels.cpu.product import panel_names, panel_shape, step_cost, tallest_tile, zeros
+from clinfer.kernels.cpu.product import (
+    panel_names,
+    panel_shape,
+    step_cost,
+    steps_at_once,
+    tallest_tile,
+    zeros,
+)
 from clinfer.kernels.emitter import Emitter
 from clinfer.kernels.holes import ProductHoles
 from clinfer.kernels.nests import widest_dividing
@@ -22,7 +29,7 @@ from clinfer.schedule.winograd import OF_PATCH, OF_SUMS, PATCH, TAPS, TILE
 
 _POINTS = PATCH * PATCH
 _MOST_PRIVATE_BYTES = 768 << 10  # they lie on a thread's stack
-_TRANSFORM_COST = 300  # of one vector of a patch, in multiplications
+_TRANSFORM_COST = 400  # of one vector of a patch, in multiplications
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,17 @@ class Patches(Choice):
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = ProductHoles(writer, group)
-        product = holes.product
+        product, names = holes.product, panel_names(holes, writer.capabilities)
         *_, height, breadth = (axis.extent for axis in product.rows)
         tiles = sizes.ceil_div(_patches(product), self.tile_rows)
         strips = sizes.ceil_div(tiles, self.strip_tiles)
         body = writer.render(
             "cpu/winograd.cl",
-            **panel_names(holes, writer.capabilities),
+            **names,
             tile_rows=self.tile_rows,
             strip_tiles=self.strip_tiles,
             parts=self.parts,
+            unroll=steps_at_once(self.tile_rows * names["vectors"], holes.channels),
             tiles=tiles,
             strips=strips,
             patches=_patches(product),
@@ -101,10 +109,11 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     panels, tallest = -(-columns // (width * vectors)), tallest_tile(vectors, capabilities)
     known = isinstance(_patches(product), int)
     patches = int(_patches(product)) if known else -(-work // (TILE * TILE))
-    room = min(capabilities.cache_bytes * 3 // 4, _MOST_PRIVATE_BYTES)
-    most_patches = room // (4 * _POINTS * (channels + width * vectors))
-    stays_cached = 4 * _POINTS * channels * columns <= capabilities.cache_bytes // 2
-    fetch = vectors * width * (0.25 if stays_cached else 0.8)  # of one step's weights, in multiplications
+    patch_bytes = 4 * _POINTS * (channels + width * vectors)
+    most_patches = min(capabilities.cache_bytes * 3 // 2, _MOST_PRIVATE_BYTES) // patch_bytes
+    # In multiplications, to fetch one weight from the core's own cache, from the shared one or from memory.
+    excess = 4 * _POINTS * channels * columns / capabilities.cache_bytes
+    fetch = vectors * width * (0.25 if excess <= 0.5 else 0.8 if excess <= 8 else 1.6)
     costs: Costs = {}
     for tile_rows, strip_tiles, parts in itertools.product(
         range(tallest // 2, tallest + 1) if known else [tallest],
@@ -117,7 +126,8 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         strips = -(-tiles // strip_tiles)
         longest = -(-tiles // strips)
         multiplying = longest * step_cost(tile_rows, vectors)
-        panel = _POINTS * channels * (max(multiplying, fetch) + fetch / 4)
+        overflows = longest * tile_rows * patch_bytes > capabilities.cache_bytes * 3 // 4
+        panel = _POINTS * channels * (max(multiplying, fetch) + fetch / 4) * (1.1 if overflows else 1)
         transforms = longest * tile_rows * (channels / width + panels // parts * vectors) * _TRANSFORM_COST
         waves = -(-strips * parts // capabilities.compute_units) + 0.1
         costs[Patches(tile_rows, strip_tiles, parts)] = waves * (panels // parts * panel + transforms)
