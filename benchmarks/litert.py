@@ -67,7 +67,11 @@ def most_steps(path: Path, inputs: list[np.ndarray], device: str) -> int:
     for port, values in zip(whole.get_input_details(), inputs, strict=True):
         whole.set_tensor(port["index"], values)
     whole.invoke()
-    model = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
+    data = path.read_bytes()
+    model = schema.ModelT.InitFromPackedBuf(data, 0)
+    for buffer in model.buffers:
+        if buffer.offset > 1:  # kept after the flatbuffer, which is about to change
+            buffer.data, buffer.offset = np.frombuffer(data, np.uint8, buffer.size, buffer.offset), 0
     graph = model.subgraphs[0]
     results = [int(at) for operator in graph.operators for at in operator.outputs]
     graph.outputs = [at for at in results if graph.tensors[at].quantization]

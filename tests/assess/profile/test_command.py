@@ -19,6 +19,12 @@ def test_with_json_the_programs_output_goes_to_standard_error(tmp_path):
     assert result["verdict"] == "cython"
 
 
+def test_a_last_json_is_ours_unless_the_script_knows_it(tmp_path):
+    assert json.loads(clinfer("profile", write_script(tmp_path, ""), "--json").stdout)["verdict"] is None
+    script = write_script(tmp_path, "import sys\nprint('mine' * ('--json' in sys.argv))")
+    assert clinfer("profile", script, "--json").stdout.startswith("mine")
+
+
 def test_a_crash_is_reported_and_the_profile_is_still_printed_and_saved(tmp_path):
     script = write_script(tmp_path, "repeat(spin)\nraise SystemExit(3)")
     done = clinfer("profile", "--output", tmp_path / "saved.json", script)

@@ -68,6 +68,11 @@ def test_a_loop_over_tiny_arrays_is_interpreter_time_that_cython_cannot_help(tmp
     assert result.verdict == "restructure"
 
 
+def test_turning_arrays_into_lists_and_back_is_no_work_for_a_device(tmp_path):
+    body = "import numpy\nvalues = numpy.ones(300_000)\nrepeat(lambda: numpy.array(values.tolist()))"
+    assert profile(tmp_path, body).verdict == "restructure"
+
+
 def test_time_in_others_code_gets_restructure_and_is_charged_to_the_calling_line(tmp_path):
     body = """
     import copy

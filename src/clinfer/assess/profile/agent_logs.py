@@ -1,5 +1,6 @@
 """Turns the agent's logs into spans. A thread's state and its current expression give the kind of time."""
 
+import builtins
 import json
 import statistics
 import sys
@@ -42,7 +43,15 @@ class _Stack:
             places.NUMERIC_PACKAGES | places.HOST_ONLY_PACKAGES | places.IO_PACKAGES | sys.stdlib_module_names
         )
         site = self.site
-        return not site.callee or self.package in known or site.callee in places.IO_CALLS
+        is_named = site.callee in places.IO_CALLS | places.UNBOXING_CALLS or site.callee in vars(builtins)
+        return not site.callee or self.package in known or is_named
+
+    @property
+    def converts_objects(self) -> bool:
+        """Between an array and a list. Copying an array would have let the GIL go."""
+        callee = self.site.callee
+        from_list = callee in places.BOXING_CALLS and self.states[probe.HELD] > self.states[probe.NATIVE]
+        return callee in places.UNBOXING_CALLS or (from_list and not self.site.operand_bytes)
 
     @property
     def makes_long_calls(self) -> bool:
@@ -168,7 +177,13 @@ class _Judge:
         known = package in places.NUMERIC_PACKAGES | places.HOST_ONLY_PACKAGES
         if site.callee in places.IO_CALLS and not (known and site.callee in ("select", "poll")):
             return Activity(frames, Kind.IO)
+        if stack.converts_objects:
+            return Activity(frames, Kind.INTERPRETER, cause=Cause.OTHERS)
         native = stack.makes_long_calls  # a lone sighting among many short calls is a page fault or a mistake
+        asleep = stack.states[probe.BLOCKED] + stack.states[probe.LOCK]
+        if asleep > stack.states.total() / 2 and not self._waits_for_native_threads(stack):
+            # On its way into or out of a wait.
+            return self.activity(stack, max((probe.BLOCKED, probe.LOCK), key=stack.states.__getitem__))
         if native and (package in places.IO_PACKAGES or (seen_kind is Kind.IO and not known)):
             return Activity(frames, Kind.IO)
         if native and (site.is_statement or package == "asyncio") and seen_kind is not Kind.NUMERIC:
@@ -188,6 +203,8 @@ class _Judge:
     def _waits_for_gpu(self, stack: _Stack) -> bool:
         if self.gpu_models and stack.package == "onnxruntime":
             return True
+        if stack.site.on_gpu and stack.makes_long_calls and stack.site.callee not in ("save", "write"):
+            return True  # such as float(x), or any launch once the queue is full
         may_be_device_call = places.is_own(stack.frames[-1]) or stack.package in places.NUMERIC_PACKAGES
         callee = stack.site.callee
         named = callee in places.GPU_WAITS or "synchronize" in callee.lower()
@@ -208,7 +225,7 @@ class _Judge:
         )
 
     def _cause(self, stack: _Stack, state: str, leaf: Frame) -> Cause:
-        if stack.package in places.NUMERIC_PACKAGES:
+        if stack.package in places.NUMERIC_PACKAGES or stack.site.on_gpu:
             return Cause.TINY_CALLS
         in_standard_call = stack.site.package in sys.stdlib_module_names - {"math"}
         if not places.is_own(leaf) or in_standard_call or (state == probe.HELD and stack.site.callee):

@@ -94,7 +94,7 @@ def _coverage(profile: Profile) -> str:
     text = f"These divide {duration(profile.seconds)}{' inside requests' if profile.server else ''}"
     if profile.margin is not None:
         text += (
-            f", give or take {100 * profile.margin:.0f} points ({profile.samples} samples, {profile.sampler})"
+            f", give or take {100 * profile.margin:.1f} points ({profile.samples} samples, {profile.sampler})"
         )
     apart = {
         "start-up and imports": profile.startup_seconds,

@@ -30,6 +30,9 @@ IO_CALLS = _words(
     _accept getaddrinfo select poll sleep input print fromfile tofile urlopen urandom system waitpid
     _waitpid _read _write do_handshake communicate"""
 )
+# These make or read one Python object for each element, which is the interpreter's work in any library.
+UNBOXING_CALLS = _words("tolist fromiter to_list to_dict")
+BOXING_CALLS = _words("array asarray tensor as_tensor")
 PEER_WAITS = _words("acquire wait join get put result __enter__ _wait_for_tstate_lock waitpid _waitpid")
 GPU_WAITS = _words(
     "synchronize finish wait wait_for_events item cpu tolist numpy get asnumpy enqueue_copy to"

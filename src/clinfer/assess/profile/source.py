@@ -10,7 +10,7 @@ from typing import Any
 from clinfer.assess.profile.places import NUMERIC_PACKAGES
 from clinfer.assess.profile.spans import Cause, Frame
 
-Arrays = Mapping[str, Sequence[int]]  # name: rank, bytes
+Arrays = Mapping[str, Sequence[int]]  # name: rank, bytes on the host, whether on a GPU
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.Module)
@@ -30,6 +30,7 @@ class Site:
     is_operator: bool = False
     is_statement: bool = False  # entering or leaving a `with`, or fetching the next item of a `for`
     operand_bytes: int = 0
+    on_gpu: bool = False  # an operand is
 
 
 class Sources:
@@ -43,16 +44,24 @@ class Sources:
         node = file.node_at(position) if file and position else None
         if file is None or node is None:
             return Site()
+        on_gpu = any(arrays.get(_dotted(part), (0, 0, False))[2] for part in ast.walk(node))
         if isinstance(node, ast.Call):
             operands = [*node.args, *(keyword.value for keyword in node.keywords)]
             operands += [node.func.value] if isinstance(node.func, ast.Attribute) else []
-            return Site(_callee(node), file.package(node.func), operand_bytes=_bytes_of(operands, arrays))
+            return Site(
+                _callee(node),
+                file.package(node.func),
+                operand_bytes=_bytes_of(operands, arrays),
+                on_gpu=on_gpu,
+            )
         if isinstance(node, ast.With):
             opened = [item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)]
             return Site("close" if any(_callee(call) == "open" for call in opened) else "", is_statement=True)
         if isinstance(node, ast.For):
             return Site(is_statement=True)
-        return Site(is_operator=True, operand_bytes=_bytes_of(list(ast.iter_child_nodes(node)), arrays))
+        return Site(
+            is_operator=True, operand_bytes=_bytes_of(list(ast.iter_child_nodes(node)), arrays), on_gpu=on_gpu
+        )
 
     def sites_on_line(self, frame: Frame) -> list[Site]:
         """For samplers that know only the line: its calls, with `@` as one of them."""

@@ -67,13 +67,16 @@ def command(
             pid, seconds=seconds, load=load, load_body=body, rate=rate, device=target
         )
     elif not module and Path(program[0]).suffix.lower() in SUFFIXES:
-        if program[1:]:
+        as_json = as_json or program[1:] == ["--json"]
+        if program[1:] not in ([], ["--json"]):
             raise ClinferError(
                 f"Options come before the file: clinfer profile {' '.join(program[1:])} {program[0]}"
             )
         result = profiler.profile_file(program[0], rate=rate, device=target)
     else:
-        if "--json" in program and not as_json:
+        if program[1:][-1:] == ["--json"] and not (as_json or module or _takes_json(Path(program[0]))):
+            program, as_json = program[:-1], True
+        elif "--json" in program and not as_json:
             print(
                 "note: --json follows the script, so it goes to the script. Ours comes before.",
                 file=sys.stderr,
@@ -92,6 +95,10 @@ def command(
     _show(result, output, html, as_json)
     if result.ending == "crashed":
         raise ClinferError(result.notes[0])
+
+
+def _takes_json(script: Path) -> bool:
+    return not script.is_file() or b"--json" in script.read_bytes()
 
 
 def _show(result: "Profile", output: Path | None, html: Path | None, as_json: bool) -> None:

@@ -6,6 +6,7 @@ keeps using the CPU is inside a long native call. One asleep anywhere else is wa
 
 import ctypes
 import os
+import struct
 import time
 
 PYTHON = "python"  # wants the GIL
@@ -17,16 +18,21 @@ ASLEEP = "asleep"  # asleep, on a kernel that doesn't say where
 AWAIT = "await"  # a suspended asyncio task
 
 LONG_CALL_SECONDS = 30e-6  # going to sleep on the GIL costs a thread up to half of this
+LONG_CALL_BESIDE_GPU_SECONDS = 200e-6  # a launch can take this long, and is not a wait
 _PATIENCE_SECONDS = 0.01  # on a crowded machine a runnable thread may not get a core
 _LONGEST_FOLLOW_SECONDS = 0.02
 _FUTEX_WAITS = {0x80, 0x89, 0x109, 0x189}  # WAIT and WAIT_BITSET with the flags that glibc gives them
 _RUNTIME_BYTES = 512 * 1024  # the GIL lies within CPython's _PyRuntime, which is smaller than this
 _RUNNING = "running"
+_PR_SET_TIMERSLACK = 29
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_SLICE_NANOSECONDS = 100_000
 
 
 class Probe:
     def __init__(self) -> None:
         self._libc = ctypes.PyDLL(None)  # calls through a PyDLL keep the GIL
+        self.long_call_seconds = LONG_CALL_SECONDS
         self._buffer = ctypes.create_string_buffer(256)
         self._runtime = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
 
@@ -40,7 +46,7 @@ class Probe:
             for thread, began in list(watched.items()):
                 used = cpu_seconds(thread) - began
                 states[thread] = self._glance(thread)
-                if states[thread] == _RUNNING and used > LONG_CALL_SECONDS:
+                if states[thread] == _RUNNING and used > self.long_call_seconds:
                     states[thread] = NATIVE
                 if states[thread] != _RUNNING:
                     del watched[thread]
@@ -73,6 +79,17 @@ class Probe:
         length = self._libc.read(descriptor, self._buffer, ctypes.c_size_t(len(self._buffer)))
         self._libc.close(descriptor)
         return self._buffer.raw[: max(length, 0)]
+
+
+def wake_on_time() -> None:
+    """For the calling thread alone. Neither request needs a right, and older kernels ignore the second."""
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_TIMERSLACK, *map(ctypes.c_ulong, (1000, 0, 0, 0)))  # or timers may run 50 µs late
+    number, policy = _SCHED_SETATTR.get(os.uname().machine), os.sched_getscheduler(0)
+    if number and policy == os.SCHED_OTHER:
+        # A thread with a short slice needn't wait for another to use up its own, on a busy core.
+        wishes = struct.pack("IIQiIQQQ", 48, policy, 0, os.nice(0), 0, _SLICE_NANOSECONDS, 0, 0)
+        libc.syscall(ctypes.c_long(number), ctypes.c_long(0), wishes, ctypes.c_long(0))
 
 
 def kernel_thread_id(python_thread_id: int) -> int:

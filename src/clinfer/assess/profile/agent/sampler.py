@@ -2,7 +2,6 @@
 
 import _thread
 import contextlib
-import ctypes
 import operator
 import random
 import resource
@@ -27,10 +26,10 @@ _CONTENTION_MEMORY = 0.25  # seconds
 # Native code was keeping the GIL if the sampler timed out on it so often, while its holder computed so long.
 _HELD_WAKE_UPS = 8
 _HELD_SECONDS = 500e-6
+_SHORTEST_PAUSE = 200e-6  # lets the program take the GIL back between two samples
 _FLUSH_SECONDS = 0.05
 _GPU_CHECK_SECONDS = 1.0
 _FOLLOW_EVERY = 16  # one sample in so many follows a native call to its end, to learn how long calls are
-_PR_SET_TIMERSLACK = 29
 
 Leaf = tuple[FrameType, int]  # a thread's innermost frame, and its instruction
 
@@ -47,7 +46,7 @@ class Sampler:
         self._stopping = False
         self._alive = _thread.allocate_lock()
         self._alive.acquire()
-        self._last = time.monotonic()
+        self._last = self._due = time.monotonic()
         _thread.start_new_thread(self._run, ())  # unknown to `threading`, so the program never joins it
 
     def stop(self) -> None:
@@ -58,8 +57,7 @@ class Sampler:
     def _run(self) -> None:
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the program's
-            # Linux lets a timer run 50 µs late unless told otherwise, which would blur the probe.
-            ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, *map(ctypes.c_ulong, (1000, 0, 0, 0)))
+            probe.wake_on_time()
             while not self._stopping and self._keep_log():
                 if self._rate:
                     self._sample()
@@ -75,13 +73,15 @@ class Sampler:
             found = probe.has_gpu_open()
             self._gpu_check_due = float("inf") if found else self._last + _GPU_CHECK_SECONDS
             self._log.add(gpu=found)
+            if found:
+                self._probe.long_call_seconds = probe.LONG_CALL_BESIDE_GPU_SECONDS
         if self._rate and self._last < self._flush_due:
             return True
         self._flush_due = self._last + _FLUSH_SECONDS
         return self._log.flush()
 
     def _sample(self) -> None:
-        pause = self._random.uniform(0.5, 1.5) / self._rate
+        pause = max(self._due - time.monotonic(), _SHORTEST_PAUSE)
         cpu_before = {thread: probe.cpu_seconds(thread) for thread in self._threads}
         wake_ups = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
         if self._last >= self._contended_until:
@@ -123,8 +123,18 @@ class Sampler:
             now = time.monotonic()
         if sum(state != probe.NATIVE for _, _, state in busy) > 1:
             self._contended_until = now + _CONTENTION_MEMORY
-        self._log.add(start=self._last, end=now, threads=seen)
-        self._last = now
+        start = self._last
+        self._schedule(now)
+        self._log.add(start=start, end=self._last, threads=seen)
+
+    def _schedule(self, now: float) -> None:
+        """Time is cut into equal slots, each sampled at a random moment. A late sample takes those it passed.
+
+        Pausing from the end of each sample would fall in step with a program whose calls keep the GIL.
+        """
+        while self._due <= now:
+            self._last += 1 / self._rate
+            self._due = self._last + self._random.random() / self._rate
 
 
 def _sleep_then_look(seconds: float) -> dict[int, Leaf]:

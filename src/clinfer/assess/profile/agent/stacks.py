@@ -79,8 +79,8 @@ def _await_chain(coroutine: object) -> list[FrameType]:
     return frames[::-1]
 
 
-def _arrays_in(frame: FrameType) -> dict[str, tuple[int, int]]:
-    """Rank and bytes of the arrays that a frame's code can name, `self.weights` included."""
+def _arrays_in(frame: FrameType) -> dict[str, tuple[int, int, bool]]:
+    """Rank, host bytes and being on a GPU, of the arrays that a frame can name, `self.weights` included."""
     code = frame.f_code
     if code.co_filename.startswith("<frozen"):
         return {}
@@ -105,7 +105,8 @@ def _arrays_in(frame: FrameType) -> dict[str, tuple[int, int]]:
             _ARRAY_PACKAGES
         ):
             try:
-                arrays[name] = (int(value.ndim), int(value.nbytes))
+                on_gpu = kind.__module__.startswith("cupy") or bool(getattr(value, "is_cuda", False))
+                arrays[name] = (int(value.ndim), 0 if on_gpu else int(value.nbytes), on_gpu)
             except (AttributeError, RuntimeError):  # sparse tensors have no size in bytes
                 continue
     return arrays
