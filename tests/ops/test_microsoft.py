@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 
 from clinfer.errors import UnsupportedError
-from tests.ops.models import MICROSOFT, Fixed, assert_like_onnx_runtime, integers, normal, run, single
+from tests.ops.models import (
+    MICROSOFT,
+    Fixed,
+    assert_all_same,
+    assert_like_onnx_runtime,
+    integers,
+    normal,
+    on_onnx_runtime,
+    run,
+    single,
+)
 
 FLAGS = np.array([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]], np.int32)
 
@@ -119,3 +129,37 @@ def test_rotary_embeddings_match(engine, positions, interleaved):
 def test_a_feature_without_a_kernel_is_refused_not_ignored():
     with pytest.raises(UnsupportedError, match="do_rotary"):
         run(fused("Attention", normal(2, 5, 8), weights(8, 24), weights(24), num_heads=2, do_rotary=1))
+
+
+def assert_like(graph, plain, engine, rearrange=lambda result: result):
+    """For operators that ONNX Runtime has only on CUDA: `plain` says the same in others."""
+    (expected,) = on_onnx_runtime(plain.model(), plain.feeds)
+    assert_all_same(run(graph, engine), [rearrange(expected)], 1e-4)
+
+
+def test_packed_heads_match_separate_ones(engine):
+    packed = normal(2, 5, 2, 3, 4)
+    parts = [packed[:, :, :, part].reshape(2, 5, 8) for part in range(3)]
+    plain = fused("MultiHeadAttention", *parts, num_heads=2)
+    assert_like(fused("MultiHeadAttention", packed, num_heads=2), plain, engine)
+    assert_like(fused("MultiHeadAttention", parts[0], packed[:, :, :, 1:], num_heads=2), plain, engine)
+
+
+def test_diffusion_models_operators_match(engine):
+    image, filters, vector = normal(2, 4, 3, 5), normal(6, 4, 3, 2), Fixed(normal(4))
+
+    def last(array):
+        return array.transpose(0, 2, 3, 1)
+
+    assert_like(fused("NhwcConv", last(image), last(filters)), single("Conv", image, filters), engine, last)
+    plain = single("GroupNormalization", image, vector, weights(4), num_groups=2)
+    plain.add("QuickGelu", plain.nodes[0].output[0], alpha=1.0, domain=MICROSOFT)
+    assert_like(
+        fused("GroupNorm", last(image), vector, weights(4), groups=2, activation=1), plain, engine, last
+    )
+    x = normal(2, 3, 4)
+    assert_like(fused("BiasAdd", x, vector, x * 2), single("Add", x * 3, vector), engine)
+    value, gate = np.split(x + vector.array, 2, -1)
+    assert_like(
+        fused("BiasSplitGelu", x, vector), single("Gelu", gate), engine, lambda result: result * value
+    )

@@ -159,3 +159,15 @@ def test_weights_stay_small_in_device_memory(device):
     session = clinfer.InferenceSession(graph.model(), device=device, fallback="error")
     assert_all_same(session.run(None, graph.feeds), on_onnx_runtime(graph.model(), graph.feeds), 1e-3)
     assert session.stats.device_bytes < layers * width * width * 4 / 3
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["fp4", "nf4"])
+def test_bitsandbytes_weights_unpack(engine, kind):
+    sizes = {"K": 23, "N": 5, "block_size": 16, "quant_type": kind}
+    operands = normal(3, 23), Fixed(codes(58)), Fixed(normal(8))
+    assert_like_onnx_runtime(single("MatMulBnb4", *operands, domain=MICROSOFT, **sizes), engine)
+
+
+def test_quantised_where_matches(engine):
+    operands = normal(9) > 0, codes(4, 9), 0.031, zero(128), codes(9), 0.017, zero(90), 0.043, zero(100)
+    assert_within_one_step(single("QLinearWhere", *operands, domain=MICROSOFT), engine)

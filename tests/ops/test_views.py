@@ -122,3 +122,18 @@ def test_a_sequence_of_known_length_stays_on_the_device(engine):
     )
     graph.add("ConcatFromSequence", parts, axis=1)
     assert_like_onnx_runtime(graph, engine)
+
+
+def test_a_squeeze_without_axes_needs_no_plan_for_each_length(cpu_device):
+    graph = Graph()
+    graph.add("Neg", graph.add("Squeeze", graph.input(normal(1), ["batch", 1, "length"])))
+    for batch in (2, 1):
+        feeds = [{"in0": normal(batch, 1, length)} for length in (5, 9, 30)]
+        session = assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, cpu_device)
+        assert len(session._engine.loaded()) <= 2
+
+
+def test_a_model_that_counts_on_squeezing_an_open_size_runs(cpu_device):
+    graph = Graph()
+    graph.add("Transpose", graph.add("Squeeze", graph.input(normal(1, 2, 3), ["batch", 2, 3])), perm=[1, 0])
+    assert_like_onnx_runtime(graph, cpu_device)

@@ -109,3 +109,13 @@ def test_one_plan_serves_every_batch_and_width(device):
     feeds = [{"in0": normal(batch, 3, 4, width)} for batch, width in [(1, 9), (2, 20), (3, 5)]]
     session = assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, device, 1e-4)
     assert session.run(None, {"in0": normal(0, 3, 4, 9)})[0].shape == (0, 2, 4, 7)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    "attributes",
+    [{"kernel_shape": [3, 2]}, {"kernel_shape": [2, 2], "auto_pad": "VALID", "ceil_mode": 1}],
+    ids=["taller than the image", "valid and rounded up"],
+)
+def test_a_pool_s_last_window_hangs_over_as_in_shape_inference(engine, op, attributes):
+    assert_like_onnx_runtime(single(op, normal(1, 2, 2, 5), strides=[3, 2], **attributes), engine)

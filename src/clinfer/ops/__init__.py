@@ -26,6 +26,7 @@ from clinfer.ops import (  # noqa: F401  (importing a family registers its opera
     sequences,
     signal,
     views,
+    withdrawn,
 )
 from clinfer.ops.lowering import InputSpec, lower_model
 

@@ -52,7 +52,12 @@ def lower_model(
             scope.host_types[tensor] = value_info(declared[spec.name]).type
     wanted = list(model.graph.outputs) if outputs is None else _named_values(model.graph, outputs)
     with tracing() as trace:
-        results = tuple(scope.packed(item) for item in scope.lower(model.graph, wanted))
+        try:
+            results = tuple(scope.packed(item) for item in scope.lower(model.graph, wanted))
+        except ClinferError:
+            if scope.guessed:  # the guess may be at fault, and not the model
+                raise sizes.NeedsSizes(frozenset(scope.guessed)) from None
+            raise
     return Program(tuple(tensors), results, trace)
 
 

@@ -95,7 +95,8 @@ def average_pool(
     def taps_counted(axis: int, place: Size) -> Size:
         """What hangs over the padding's end in ceil mode is never counted."""
         before, after, gap = window.before[axis], window.after[axis], window.dilations[axis]
-        if not ceil_mode and (count_include_pad or before == after == 0):
+        fits = not ceil_mode and window.output[axis] != 1
+        if fits and (count_include_pad or before == after == 0):
             return kernel_shape[axis]
         start = place * window.strides[axis] - before
         low, high = (-before, image[axis] + after) if count_include_pad else (0, image[axis])

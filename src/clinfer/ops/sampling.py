@@ -24,7 +24,7 @@ from clinfer.ops.arguments import (
     require_shape,
 )
 from clinfer.ops.convolution import add_bias, convolve
-from clinfer.ops.registry import operator
+from clinfer.ops.registry import MICROSOFT, operator
 from clinfer.ops.resize import cubic
 from clinfer.ops.windows import sliding_window
 
@@ -63,6 +63,7 @@ def _reflect(coordinate: Value, low: float, span: Value) -> Value:
 
 
 @operator("GridSample", widen=True)
+@operator("GridSample", domain=MICROSOFT, widen=True)
 def grid_sample(
     x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Tensor:

@@ -15,9 +15,9 @@ from clinfer.graph import expand_function
 from clinfer.graph.limits import MAX_ELEMENTS, MAX_RANK
 from clinfer.ir import build, sizes
 from clinfer.ir.host import NeedsInputs
-from clinfer.ir.sizes import Atom, NeedsSizes
+from clinfer.ir.sizes import Atom, NeedsSizes, Size
 from clinfer.ir.tensor import SMALL, Input, Tensor, constant
-from clinfer.ir.trace import ShapeError, current_trace
+from clinfer.ir.trace import ShapeError, assume_at_least, current_trace
 from clinfer.ops import schemas
 from clinfer.ops.fallback import Piece, describe_refusals, reads_of, type_proto
 from clinfer.ops.registry import HOST, Lowered, Node, Unsupported
@@ -62,6 +62,16 @@ class Scope:
     shared: dict[Hashable, Any] = field(default_factory=dict)  # equal constants and nodes are lowered once
     nested: bool = False  # a branch or a loop's body
     caller: str = ""  # the function operator whose body this is
+    guessed: set[Atom] = field(default_factory=set)  # open sizes that `is_one` took for longer
+
+    def is_one(self, size: Size) -> bool:
+        """An open size is taken to be longer, so that one plan serves all the lengths but that."""
+        symbols = sizes.symbols_of(size)
+        if not symbols or self.nested or not symbols <= self.fixable.symbols:
+            return int(size) == 1
+        self.guessed |= symbols
+        assume_at_least(size, 2, "an axis that was to stay has only one element")
+        return False
 
     def get(self, value: onnx_ir.Value) -> Lowered:
         if value not in self.values:

@@ -24,7 +24,7 @@ from clinfer.ops.arguments import (
     scalar,
     simplified,
 )
-from clinfer.ops.registry import Lowered, Node, operator
+from clinfer.ops.registry import MICROSOFT, Lowered, Node, operator
 
 
 @operator("Identity", any_value=True)
@@ -84,10 +84,11 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @operator("Squeeze")
-def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
+def squeeze(x: Tensor, axes: Tensor | None = None, *, node: Node | None = None) -> Tensor:
     chosen = [] if axes is None else axes_of(numbers(axes), x.rank)
     if not chosen:
-        chosen = [axis for axis, size in enumerate(x.shape) if int(size) == 1]
+        assert node is not None
+        chosen = [axis for axis, size in enumerate(x.shape) if node.scope.is_one(size)]
     for axis in chosen:
         assume_equal(x.shape[axis], 1, f"axis {axis} of shape {list(x.shape)} can't be squeezed out")
     kept = [axis for axis in range(x.rank) if axis not in chosen]
@@ -278,6 +279,7 @@ def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] | None = No
 
 
 @operator("Trilu")
+@operator("Trilu", domain=MICROSOFT)
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     require(x.rank >= 2, "its input is no matrix")
     diagonal = scalar(constant(0) if k is None else k).at()

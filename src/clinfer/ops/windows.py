@@ -48,8 +48,9 @@ def sliding_window(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
-    ceil_mode: int = 0,
+    ceil_mode: int | None = None,
 ) -> Window:
+    """`ceil_mode` is None for a convolution, whose window never hangs over the padding's end."""
     rank = len(image)
     require(rank and len(kernel) == rank, f"a window of {list(kernel)} doesn't fit an image of {list(image)}")
     require_choice("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -68,7 +69,9 @@ def sliding_window(
             before, after = pads[axis], pads[axis + rank]
             room = size + before + after - reach
             count = room // stride + 1
-            if ceil_mode and auto_pad != "VALID":  # a window may hang over the end, but not start there
+            if ceil_mode is not None and isinstance(room, int) and -stride < room < 0:
+                count = 1  # as ONNX's shape inference has it, and models for small images rely on
+            if ceil_mode:  # a window may hang over the end, but not start there
                 count = sizes.minimum(sizes.ceil_div(room, stride) + 1, sizes.ceil_div(size + before, stride))
             assume_at_least(
                 count, 1, f"an image of {list(image)} is smaller than its window of {list(kernel)}"

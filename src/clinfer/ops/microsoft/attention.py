@@ -129,7 +129,15 @@ def quantised_attention(
     return _self_attention(parts, mask, past, None, num_heads, **settings)
 
 
-@operator("MultiHeadAttention", domain=MICROSOFT, note="no packed inputs, no shared cache")
+def _unpacked(x: Tensor, count: int) -> list[Tensor]:
+    """(batch, position, head, part, feature) as parts of (batch, position, hidden)."""
+    if x.rank != 5:
+        raise Unsupported(f"clinfer has no kernel for packed inputs of shape {list(x.shape)}")
+    shape = (*x.shape[:2], x.shape[2] * x.shape[4])
+    return [build.reshape(part, shape) for part in split_into(x, 3, [1] * count)]
+
+
+@operator("MultiHeadAttention", domain=MICROSOFT, note="no shared cache")
 def multi_head_attention(
     query: Tensor,
     key: Tensor | None = None,
@@ -147,7 +155,7 @@ def multi_head_attention(
 ) -> tuple[Tensor, ...]:
     _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if key is None or value is None:
-        raise Unsupported("clinfer has no kernel for its packed inputs")
+        query, key, value = _unpacked(query, 3) if key is None else (query, *_unpacked(key, 2))
     parts = [query, key, value]
     starts = accumulate((query.shape[2], query.shape[2]), initial=0)
     for place, (part, start) in enumerate(zip(parts, starts, strict=True)):

@@ -6,10 +6,10 @@ from clinfer.ir import build, sizes, values
 from clinfer.ir.dtypes import FLOAT32, INT32, UINT8, is_float
 from clinfer.ir.indexing import Index
 from clinfer.ir.sizes import Size
-from clinfer.ir.tensor import Tensor, compute
+from clinfer.ir.tensor import Tensor, compute, constant
 from clinfer.ir.trace import assume_at_least, assume_equal
 from clinfer.ir.values import Value
-from clinfer.ops.arguments import axis_of, checked_index, require, require_choice, require_shape
+from clinfer.ops.arguments import axis_of, checked_index, choose, require, require_choice, require_shape
 from clinfer.ops.gathers import gather
 from clinfer.ops.microsoft.fused import plus
 from clinfer.ops.narrow_types import decode
@@ -18,6 +18,12 @@ from clinfer.ops.registry import MICROSOFT, operator
 
 _PANEL = 64  # columns whose bytes lie side by side: a cache line
 _FEW_ROWS = 4  # with no more, widening the weights into memory costs more than it saves
+_FLOAT4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
+_NORMAL_FLOAT4 = [
+    -1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+]  # fmt: skip
+_LEVELS = {0: [*_FLOAT4, *(-level for level in _FLOAT4)], 1: _NORMAL_FLOAT4}
 
 
 def _bits_of(byte: Value, place: Size, bits: int) -> Value:
@@ -105,6 +111,32 @@ def _by_rows(x: Tensor, few: Callable[[Size], Tensor], many: Callable[[Size], Te
         return large.at(*index, mask=(is_many - 1,)) + small.at(*index, mask=(-is_many,))
 
     return compute((*x.shape[:-1], small.shape[-1] + large.shape[-1]), element, x.dtype)
+
+
+@operator("MatMulBnb4", domain=MICROSOFT, ignores=("training_mode",))
+def matmul_bitsandbytes(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    *,
+    k: int,
+    n: int,
+    block_size: int,
+    quant_type: int,
+    trans_b: int = 1,
+) -> Tensor:
+    """Each half of a byte, the high one first, picks one of 16 levels."""
+    require(block_size > 0, "its block size is not positive")
+    levels = constant(choose("quant_type", quant_type, _LEVELS), FLOAT32)
+    packed = build.reshape(packed, [sizes.ceil_div(n * k, 2)])
+    scales = build.reshape(scales, [sizes.ceil_div(n * k, block_size)])
+
+    def weight(row: Size, column: Size) -> Value:
+        place = column * k + row if trans_b else row * k + column
+        code = _bits_of(packed.at(place // 2), place + 1, 4)
+        return levels.at(values.lookup(code, 16)) * scales.at(place // block_size)
+
+    return matmul(x, compute((k, n) if trans_b else (n, k), weight, x.dtype, at_run_time=True))
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)

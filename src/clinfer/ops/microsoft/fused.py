@@ -11,15 +11,24 @@ from clinfer.ops import activations
 from clinfer.ops.arguments import as_float, require_rank
 from clinfer.ops.convolution import conv
 from clinfer.ops.gathers import gather
-from clinfer.ops.normalisation import affine, root_mean_square_scaled, standardised
+from clinfer.ops.normalisation import affine, group_normalization, root_mean_square_scaled, standardised
 from clinfer.ops.products import gemm, matmul, transposed
-from clinfer.ops.registry import MICROSOFT, Unsupported, operator
+from clinfer.ops.registry import MICROSOFT, Node, Unsupported, operator
+from clinfer.ops.views import split_into
 
 
 def plus(x: Tensor, *others: Tensor | None) -> Tensor:
     for other in others:
         x = x if other is None else x + other.cast(x.dtype)
     return x
+
+
+def to_channels_first(x: Tensor) -> Tensor:
+    return build.transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def to_channels_last(x: Tensor) -> Tensor:
+    return build.transpose(x, [0, *range(2, x.rank), 1])
 
 
 @operator("Gelu", "BiasGelu", domain=MICROSOFT, widen=True)
@@ -35,6 +44,40 @@ def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
 @operator("QuickGelu", domain=MICROSOFT, widen=True)
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return activations.swish(x, alpha=alpha)
+
+
+@operator("BiasAdd", domain=MICROSOFT)
+def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
+    return plus(x, bias, skip)
+
+
+@operator("BiasSplitGelu", domain=MICROSOFT, widen=True)
+def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    value, gate = split_into(x + bias, x.rank - 1, [x.shape[-1] // 2] * 2)
+    return value * activations.gelu(gate)
+
+
+@operator("NhwcConv", domain=MICROSOFT, ignores=("kernel_shape",))
+def channels_last_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **geometry: Any) -> Tensor:
+    return to_channels_last(conv(to_channels_first(x), to_channels_first(weight), bias, **geometry))
+
+
+@operator("GroupNorm", domain=MICROSOFT, widen=True)
+def group_norm(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    *,
+    groups: int,
+    activation: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+    node: Node,
+) -> Tensor:
+    image = to_channels_first(x) if channels_last else x
+    result = group_normalization(image, scale, shift, num_groups=groups, epsilon=epsilon, node=node)
+    result = activations.swish(result) if activation else result
+    return to_channels_last(result) if channels_last else result
 
 
 @operator("SkipLayerNormalization", domain=MICROSOFT)

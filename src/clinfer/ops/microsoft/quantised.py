@@ -9,7 +9,7 @@ from clinfer.ir.dtypes import FLOAT32
 from clinfer.ir.tensor import Tensor
 from clinfer.ops import activations, pooling
 from clinfer.ops.arguments import scalar
-from clinfer.ops.microsoft.fused import embed_layer_normalization, plus
+from clinfer.ops.microsoft.fused import embed_layer_normalization, plus, to_channels_first, to_channels_last
 from clinfer.ops.products import transposed
 from clinfer.ops.quantisation import (
     dequantised,
@@ -85,9 +85,9 @@ def _unary(
     **settings: Any,
 ) -> Tensor:
     real = _real(x, x_scale, x_zero)
-    real = build.transpose(real, [0, x.rank - 1, *range(1, x.rank - 1)]) if channels_last else real
+    real = to_channels_first(real) if channels_last else real
     result = function(real, **settings)
-    result = build.transpose(result, [0, *range(2, x.rank), 1]) if channels_last else result
+    result = to_channels_last(result) if channels_last else result
     return _stored(result, scale, zero, x)
 
 
@@ -127,6 +127,13 @@ operator("QLinearMul", domain=MICROSOFT)(partial(_binary, "mul"))
 def quantised_concat(scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
     parts = map(_real, triples[::3], triples[1::3], triples[2::3])
     return _stored(concat(*parts, axis=axis), scale, zero, zero)
+
+
+@operator("QLinearWhere", domain=MICROSOFT)
+def quantised_where(condition: Tensor, *operands: Tensor) -> Tensor:
+    """Two values, each with its scale and zero point, then the result's."""
+    first, second, (scale, zero) = operands[:3], operands[3:6], operands[6:]
+    return _stored(condition.where(_real(*first), _real(*second)), scale, zero, zero)
 
 
 @operator("QGemm", domain=MICROSOFT)
