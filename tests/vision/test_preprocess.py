@@ -7,6 +7,7 @@ from PIL import Image
 
 from clinfer import ClinferError
 from clinfer.vision import Convolution, Frame, Gaussian, OpenCLStep, Preprocess, Sobel
+from clinfer.vision.formats import plane_shapes
 from tests.vision.models import noise, taking
 
 GREY_LEVELS = 1.5
@@ -157,12 +158,11 @@ def test_a_model_of_grey_bytes_gets_luma_unscaled(device):
 
 
 def test_a_new_frame_size_builds_nothing_and_a_frame_is_one_launch(session):
-    prepare = Preprocess(session, (32, 32), fit="letterbox")
+    prepare = Preprocess(session, (32, 32), fit="stretch", filter="bicubic")
     prepare(Frame(noise(50, 60, 3)))
     before = session.stats
-    for shape in (7, 301), (480, 640), (33, 33):
+    for shape in (7, 3001), (480, 40), (33, 33):
         prepare(Frame(noise(*shape, 3)))
-    assert len(prepare._kernels) == 1
     assert (session.stats.kernels_built, session.stats.launches) == (
         before.kernels_built,
         before.launches + 3,
@@ -192,6 +192,19 @@ def test_each_way_to_the_device_lets_the_caller_reuse_the_frame(cpu_device, memo
         for seed, found in enumerate(prepared):
             expected = cv2.resize(cv2.cvtColor(noise(120, 100, seed=seed), cv2.COLOR_YUV2RGB_NV12), (16, 10))
             assert_close(found.numpy()[0].transpose(1, 2, 0), expected)
+
+
+def test_a_frame_that_is_still_on_its_way_to_a_card_outlives_its_preprocess(cpu_device):
+    session = taking(cpu_device.restricted(replace(cpu_device.capabilities, shares_host_memory=False)))
+    frame, busy = Frame(noise(600, 600, 3)), Preprocess(session, (1500, 1500))
+    expected = Preprocess(session, (32, 32))(frame).numpy()
+    for _ in range(5):
+        prepare = Preprocess(session, (32, 32))
+        prepare(frame).numpy()
+        busy(frame)
+        found = prepare(frame)
+        del prepare
+        np.testing.assert_array_equal(found.numpy(), expected)
 
 
 def test_filter_steps_match_opencv(session):
@@ -259,3 +272,27 @@ def test_bad_options_are_named(cpu_device, options, message):
 def test_a_frame_that_would_be_misread_is_refused(arguments, options, message):
     with pytest.raises(ClinferError, match=message):
         Frame(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("format", "lanes"), [("rgb", 8), ("bgra", 16), ("grey", 8), ("nv21", 16), ("i420", 8), ("uyvy", 8)]
+)
+def test_the_cpus_kernel_agrees_with_the_gpus_at_awkward_sizes(cpu_device, gpu_family_device, format, lanes):
+    on_cpu = taking(cpu_device.restricted(replace(cpu_device.capabilities, vector_width=lanes)))
+    on_gpu, random = taking(gpu_family_device), np.random.default_rng(0)
+    sizes = [(1, 1), (3, 2000), (1500, 5), (33, 65), *random.integers(1, 400, (6, 2)).tolist()]
+    for fit, filter, antialias, target in [
+        ("stretch", "bicubic", True, (9, 21)),
+        ("letterbox", "bilinear", False, (70, 700)),
+        ("crop", "bicubic", False, (130, 97)),
+    ]:
+        options = {"fit": fit, "filter": filter, "antialias": antialias, "scale": 1}
+        ours, other = (Preprocess(session, target, **options) for session in (on_cpu, on_gpu))
+        for size in sizes if fit != "crop" else sizes[3:]:
+            frame = Frame(
+                [noise(*shape, seed=shape[1]) for shape in plane_shapes(format, *size)], format, size=size
+            )
+            # A tie in rounding to bytes may fall either way.
+            np.testing.assert_allclose(
+                ours(frame).numpy(), other(frame).numpy(), atol=1.3, err_msg=f"{fit} {size}"
+            )

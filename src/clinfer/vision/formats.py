@@ -59,12 +59,10 @@ def plane_shapes(name: str, height: int, width: int) -> list[tuple[int, int]]:
 
 def kernel_definitions(name: str) -> dict[str, object]:
     layout = FORMATS[name]
-    if layout.is_yuv:
-        return {"STEP": layout.step, "CHROMA_STEP": layout.chroma_step}
-    red, green, blue = (place for _, place in layout.samples)
-    lanes = [pixel * layout.step + place for pixel in range(4) for place in (red, green, blue, blue)]
-    swizzle = "s" + "".join(f"{lane:x}" for lane in lanes)
-    return {"STEP": layout.step, "RED": red, "GREEN": green, "BLUE": blue, "FOUR_PIXELS": swizzle}
+    names = ("Y_BYTE", "U_BYTE", "V_BYTE") if layout.is_yuv else ("RED", "GREEN", "BLUE")
+    places = {name: place for name, (_, place) in zip(names, layout.samples, strict=True)}
+    chroma = {"CHROMA_STEP": layout.chroma_step} if layout.is_yuv else {}
+    return {"STEP": layout.step, "PLANES": layout.planes, **places, **chroma}
 
 
 @functools.cache

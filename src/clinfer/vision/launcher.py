@@ -57,10 +57,10 @@ class Kernel:
 
     def __init__(self, session: InferenceSession, source: str, name: str) -> None:
         self._engine, self._context = session._engine, session._link.context
-        (program,), built = build_programs(self._context, [Source(source)])
+        (self._program,), built = build_programs(self._context, [Source(source)])
         self._engine.kernels_built += built
         try:
-            self._kernel = cl.Kernel(program, name)
+            self._kernel = cl.Kernel(self._program, name)
         except cl.Error:
             raise ClinferError(f"The OpenCL source has no kernel named {name!r}.") from None
         self._name, self._handle = name, self._kernel.int_ptr

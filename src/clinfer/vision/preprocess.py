@@ -20,7 +20,7 @@ from clinfer.vision.hub_config import options_from_config, read_config
 from clinfer.vision.launcher import Kernel, floats, ints, kernel_source, link_of, typed
 from clinfer.vision.placement import FITS, Placement, place
 from clinfer.vision.ports import ImagePort, find_image_port
-from clinfer.vision.resampling import TILING, Resampling, plan_resampling
+from clinfer.vision.resampling import Resampling, plan_resampling, tiling_for
 from clinfer.vision.upload import Uploaded, Uploader
 
 FILTERS = ("nearest", "bilinear", "bicubic", "area")
@@ -90,6 +90,8 @@ class Preprocess:
         self._normalising = floats(*(scale / deviations), 0), floats(*(-means / deviations), 0)
         self._passes = build_passes(session, steps)
         self._uploader = Uploader(self._link)
+        on_cpu = self._link.memory.capabilities.family == "cpu"
+        self._resamplers = ("resample_pixels", "resample_tiles")[: 1 + on_cpu]
         self._kernels: dict[tuple[str, str], Kernel] = {}
         self._resampling = functools.lru_cache(_SIZES_KEPT)(
             functools.partial(plan_resampling, self._link, filter=filter, antialias=self._antialias)
@@ -174,12 +176,11 @@ class Preprocess:
         self, result: DeviceArray, staged: Staged, size: tuple[int, int], normalising: tuple[bytes, bytes]
     ) -> None:
         frame, resampling, uploaded = staged.frame, staged.resampling, staged.uploaded
-        layout = formats.FORMATS[frame.format]
-        samples = layout.samples if layout.is_yuv else ((0, 0),) * 3
+        planes = [plane for plane, _ in formats.FORMATS[frame.format].samples]
         arguments: tuple[Any, ...] = (
-            *(uploaded.buffers[plane] for plane, _ in samples),
-            ints(*(uploaded.offsets[plane] + start for plane, start in samples), 0),
-            ints(*(uploaded.strides[plane] for plane, _ in samples), 0),
+            *[uploaded.buffers[plane] for plane in planes],
+            ints(*[uploaded.offsets[plane] for plane in planes], 0),
+            ints(*[uploaded.strides[plane] for plane in planes], 0),
             formats.colour_terms(frame.matrix, frame.range),
             result._allocation,
             *resampling.tables,
@@ -188,10 +189,10 @@ class Preprocess:
             *normalising,
             floats(self._pad),
         )
-        if self._link.memory.capabilities.family == "cpu" and (columns := resampling.tile_columns):
-            tiles = -(-size[0] // TILING["BAND"]) * -(-size[1] // columns)
+        if "resample_tiles" in self._resamplers and resampling.tiles:
+            row_bytes = ints(frame.planes[0].shape[1], frame.planes[-1].shape[1])
             self._kernel("resample_tiles", frame).launch(
-                tiles, *arguments, ints(columns, frame.width), group=1
+                resampling.tiles, *arguments, resampling.tile, row_bytes, group=1
             )
         else:
             self._kernel("resample_pixels", frame).launch(size[0] * size[1], *arguments)
@@ -224,9 +225,11 @@ class Preprocess:
                 "CHANNELS": port.channels,
                 "INTERLEAVED": int(port.interleaved and not feeds_filters),
                 "BLUE_FIRST": int(self._blue_first),
-                **TILING,
+                **tiling_for(self._link),
             }
-            source = kernel_source("pixels.cl", f"{name}.cl", definitions=definitions)
+            # A frame's size chooses between the resamplers, so they are built together.
+            files = [f"{each}.cl" for each in (self._resamplers if name in self._resamplers else [name])]
+            source = kernel_source("pixels.cl", *files, definitions=definitions)
             self._kernels[name, frame.format] = Kernel(self._session, source, name)
         return self._kernels[name, frame.format]
 

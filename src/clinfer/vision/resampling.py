@@ -1,5 +1,6 @@
 """The tables and launch sizes that take one size of frame to the model's input."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,9 @@ from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
 from clinfer.vision.launcher import ints, upload_table
 from clinfer.vision.placement import Placement
-from clinfer.vision.taps import Taps, taps_for
+from clinfer.vision.taps import MOST_LANES, Taps, taps_for
 from clinfer.vision.upload import Rows
 
-TILING = {"BAND": 8, "TILE": 128, "SPAN": 1024}  # see resample_tiles.cl
 _WORTH_THINNING = 0.8  # a frame is uploaded whole if more of its rows than this are read
 
 
@@ -22,7 +22,14 @@ class Resampling:
     rows: tuple[Rows, ...]  # of each plane, those that any tap reads
     whole_rows: Allocation  # where the kernel finds each row, if all were uploaded
     thinned_rows: Allocation  # and if only `rows` were
-    tile_columns: int  # 0 where the kernel of tiles can't serve
+    tiles: int  # for resample_tiles.cl, or 0 where that can't serve
+    tile: bytes
+
+
+def tiling_for(link: Link) -> dict[str, int]:
+    """The definitions of resample_tiles.cl. Its rings are 170 kB, of which a usual frame uses a third."""
+    lanes = 16 if link.memory.capabilities.vector_width >= 16 else 8
+    return {"LANES": lanes, "BAND": 64, "RING": 256, "LINES": 10240 // lanes}
 
 
 def plan_resampling(
@@ -36,7 +43,9 @@ def plan_resampling(
     fewer_rows, fewer_columns = np.subtract(placement.frame, placement.resized)
     # Pillow 13's rule. Only a cubic overshoots, so with the other filters the order changes nothing.
     columns_first = antialias and filter == "bicubic" and fewer_rows > max(2 * fewer_columns, 0)
-    tables = across.starts, across.weights, down.starts, down.weights
+    read = np.unique(np.unique(down.starts)[:, None] + np.arange(down.count))
+    row_starts = np.searchsorted(read, down.starts).astype(np.int32)
+    tables = across.starts, across.weights, row_starts, down.weights
     sizes = (
         ints(across.count, down.count),
         ints(len(across.starts), len(down.starts)),
@@ -44,29 +53,29 @@ def plan_resampling(
         ints(*placement.content),
         ints(2 if columns_first else int(antialias)),  # enum Passes
     )
-    every = np.arange(placement.frame[0])
-    chroma_shift = int(planes > 1)
-    whole = thinned = upload_table(link, np.stack([every, every >> chroma_shift], 1).astype(np.int32))
-    rows: tuple[Rows, ...] = (None,) * planes
-    read = np.unique(np.unique(down.starts)[:, None] + np.arange(down.count))
-    if len(read) < _WORTH_THINNING * len(every):
-        chroma = np.unique(read >> chroma_shift)
-        places = [np.searchsorted(read, every), np.searchsorted(chroma, every >> chroma_shift)]
-        rows, thinned = (
-            (read, chroma, chroma)[:planes],
-            upload_table(link, np.stack(places, 1).astype(np.int32)),
+
+    def places(first: np.ndarray, chroma: np.ndarray) -> Allocation:
+        return upload_table(
+            link, np.pad(np.stack([first, chroma], 1), ((0, MOST_LANES), (0, 0)), "edge").astype(np.int32)
         )
+
+    rows: tuple[Rows, ...] = (None,) * planes
+    whole = thinned = places(read, read >> (planes > 1))
+    if len(read) < _WORTH_THINNING * placement.frame[0]:
+        chroma, chroma_places = np.unique(read >> (planes > 1), return_inverse=True)
+        rows, thinned = (read, chroma, chroma)[:planes], places(np.arange(len(read)), chroma_places)
     uploaded = tuple(upload_table(link, table) for table in tables)
-    return Resampling(uploaded, sizes, rows, whole, thinned, 0 if columns_first else _tile_columns(across))
+    tiles, tile = (0, b"") if columns_first else _tiles(across, down, placement.target, tiling_for(link))
+    return Resampling(uploaded, sizes, rows, whole, thinned, tiles, tile)
 
 
-def _tile_columns(across: Taps) -> int:
-    """The widest tile whose source pixels fit the kernel's buffer."""
-    columns = TILING["TILE"]
-    while columns >= 4:
-        edges = np.arange(0, len(across.starts), columns)
-        reach = np.maximum.reduceat(across.starts, edges) - (np.minimum.reduceat(across.starts, edges) & ~1)
-        if reach.max() + across.count <= TILING["SPAN"]:
-            return columns
-        columns //= 2
-    return 0
+def _tiles(across: Taps, down: Taps, size: tuple[int, int], tiling: dict[str, int]) -> tuple[int, bytes]:
+    """A ring holds a window of taps and what is made past it: the rest of four pixels, or of the lanes."""
+    pixels, lines = 1 << (across.count + 2).bit_length(), 1 << (down.count + tiling["LANES"] - 2).bit_length()
+    if pixels > tiling["RING"] or lines > tiling["LINES"]:
+        return 0, b""
+    blocks = math.ceil(size[1] / tiling["LANES"])
+    each = math.ceil(blocks / math.ceil(blocks / (tiling["LINES"] // lines)))
+    return math.ceil(size[0] / tiling["BAND"]) * math.ceil(blocks / each), ints(
+        each, pixels - 1, lines - 1, 0
+    )

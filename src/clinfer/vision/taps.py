@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+MOST_LANES = 16  # the CPU's kernel reads up to this many at a time
 _SUPPORT = {"area": 0.5, "bilinear": 1.0, "bicubic": 2.0}
 _NEGLIGIBLE = 1e-7
 
@@ -13,7 +14,7 @@ Scattered = tuple[np.ndarray, np.ndarray]  # source indices and their weights, a
 
 @dataclass(frozen=True)
 class Taps:
-    starts: np.ndarray  # int32 [target]: the first source index that each target index reads
+    starts: np.ndarray  # int32 [target]: the first source index that each target index reads; it never falls
     weights: np.ndarray  # float32 [tap, target]: all zero in the padding
 
     @property
@@ -35,14 +36,14 @@ def taps_for(
         indices, weights = _as_opencv(shown, source, resized, filter, enlarges)
     indices = indices.astype(np.int64).clip(0, source - 1)
     matters = np.abs(weights) > _NEGLIGIBLE
-    starts = np.where(matters, indices, source).min(1)
+    starts = np.minimum.accumulate(np.where(matters, indices, source).min(1)[::-1])[::-1]
     count = int((np.where(matters, indices, 0).max(1) - starts).max()) + 1
     starts = np.minimum(starts, source - count)
     table = np.zeros((count, len(shown)))
     results = matters.nonzero()[0]
     np.add.at(table, (indices[matters] - starts[results], results), weights[matters])
     before = max(shift, 0)
-    padding = before, -(-target // 4) * 4 - before - len(shown)  # the CPU's kernel reads four at a time
+    padding = before, target + -target % MOST_LANES - before - len(shown)
     return Taps(
         np.pad(starts, padding, "edge").astype(np.int32), np.pad(table, ((0, 0), padding)).astype(np.float32)
     )

@@ -17,6 +17,7 @@ import numpy as np
 import pyopencl as cl
 
 from clinfer.device import api
+from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
 
@@ -32,6 +33,14 @@ class _Slot:
     allocation: Allocation
     pinned: np.ndarray | None
     last_read: cl.Event | None = None
+
+    def __post_init__(self) -> None:
+        keep_in_forks(self)
+
+    def __del__(self) -> None:
+        # A queued copy knows the pinned memory only by its address.
+        if self.pinned is not None and self.last_read is not None and not _is_free(self):
+            self.last_read.wait()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 // Reading a frame's pixels and writing a model's. A pixel is a float4 of red, green, blue and a spare lane.
 //
 // The frame's format: STEP bytes lie between the first samples of neighbouring pixels. With CHROMA_STEP the
-// samples are Y, U and V, and two neighbours share U and V; without it RED, GREEN and BLUE give their places.
+// samples are Y, U and V, in PLANES planes, and two neighbours share U and V. Y_BYTE, U_BYTE and V_BYTE, or else
+// RED, GREEN and BLUE, tell where in its row a sample first comes.
 // The model's input: TARGET is its element type, and it has CHANNELS planes, or is INTERLEAVED.
 
 typedef struct {
@@ -17,8 +18,9 @@ inline Row row_of(Row frame, int4 strides, int2 stored) {
 // `colour` holds what a step of U adds to each channel, then of V, then luma's black level and gain.
 inline float4 load_pixel(Row row, int x, float16 colour) {
 #ifdef CHROMA_STEP
-    float luma = max(row.first[x * STEP] - colour.s8, 0.0f) * colour.s9;
-    float u = row.u[(x >> 1) * CHROMA_STEP] - 128.0f, v = row.v[(x >> 1) * CHROMA_STEP] - 128.0f;
+    float luma = max(row.first[x * STEP + Y_BYTE] - colour.s8, 0.0f) * colour.s9;
+    int at = (x >> 1) * CHROMA_STEP;
+    float u = row.u[at + U_BYTE] - 128.0f, v = row.v[at + V_BYTE] - 128.0f;
     return rint(clamp(luma + u * colour.s0123 + v * colour.s4567, 0.0f, 255.0f));
 #else
     global const uchar *pixel = row.first + x * STEP;
@@ -66,7 +68,8 @@ inline bool is_content(int4 content, int x, int y) {
 enum Passes { EXACT, ROWS_FIRST_IN_BYTES, COLUMNS_FIRST_IN_BYTES };
 
 // Both resampling kernels take these. A table gives, for each target column or row, the first source one that
-// it reads, and then one weight for each tap, stored tap by tap with `pitch` between them.
+// it reads, and then one weight for each tap, stored tap by tap with `pitch` between them. Source rows
+// are numbered among those that any tap reads.
 #define RESAMPLE_PARAMETERS                                                                             \
     global const uchar *first_plane, global const uchar *u_plane, global const uchar *v_plane,          \
     int4 offsets, int4 strides, float16 colour, global TARGET *restrict target,                         \

@@ -1,112 +1,220 @@
-// For CPUs: a work-item makes a tile of BAND rows and up to TILE columns of the model's input, four pixels to
-// a vector. Each source row under the tile is converted and shrunk once, and added to the rows that tap it.
-// The converted stretch (up to SPAN pixels) and the tile together fit a core's first cache.
+// For CPUs: a work-item makes a tile of the model's input, BAND rows high.
+//
+// Resampling along a row would gather. So LANES (8 or 16) source rows are transposed as bytes, which makes each row a
+// lane: a pixel is then one vector a channel, and a tap one multiply-add by a scalar. The shrunken rows are
+// transposed back into a ring of lines, and summed down. Pixels and rows that no tap reads are never converted.
 
-#define EACH_FOUR_TIMES(values) (values).s0000111122223333
-#define WIDEN(values) convert_float16(convert_int16(values))  // drops any fraction
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("unroll") for
+#define CHUNK (4 * LANES)  // bytes of each row in one transposition
+#define JOIN(one, other) one##other
+#define JOINED(one, other) JOIN(one, other)
+#define WIDE(name) JOINED(name, LANES)
 
-#if STEP == 1
-#define LUMA_OF_FOUR(start) EACH_FOUR_TIMES(vload4(0, start))
+typedef WIDE(float) Floats;
+typedef WIDE(int) Ints;
+typedef WIDE(uint) Words;
+constant int COUNTING[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+typedef struct __attribute__((packed)) {
+    Words words;
+} Unaligned;
+
+typedef struct {
+    Floats red, green, blue;
+} Pixels;
+
+// The last two chunks read of a plane, as words of four bytes.
+typedef struct {
+    Words words[2 * LANES];
+    global const uchar *rows[LANES];
+    int end;
+} Window;
+
+INLINE void transpose(Words *square) {
+    Words other[LANES];
+#if LANES == 16
+#define UNZIP(from, to)                                                     \
+    UNROLLED (int pair = 0; pair < 8; pair++) {                             \
+        to[pair] = (Words)(from[2 * pair].even, from[2 * pair + 1].even);   \
+        to[pair + 8] = (Words)(from[2 * pair].odd, from[2 * pair + 1].odd); \
+    }
+    UNZIP(square, other) UNZIP(other, square) UNZIP(square, other) UNZIP(other, square)
 #else
-#define LUMA_OF_FOUR(start) vload8(0, start).s0000222244446666
+    // Shuffles across a vector's halves are dear before AVX-512, so the four quarters are done first.
+#define UNZIP(from, to)                                                \
+    UNROLLED (int pair = 0; pair < 4; pair++) {                        \
+        Words a = from[2 * pair], b = from[2 * pair + 1];              \
+        to[pair + pair / 2 * 2] = (Words)(a.s02, b.s02, a.s46, b.s46); \
+        to[pair + pair / 2 * 2 + 2] = (Words)(a.s13, b.s13, a.s57, b.s57); \
+    }
+    UNZIP(square, other) UNZIP(other, square)
+    UNROLLED (int row = 0; row < 4; row++) {
+        Words a = square[row], b = square[row + 4];
+        square[row] = (Words)(a.lo, b.lo);
+        square[row + 4] = (Words)(a.hi, b.hi);
+    }
 #endif
-#if CHROMA_STEP == 1
-#define CHROMA_OF_FOUR(start) vload4(0, start).s0000000011111111
-#elif CHROMA_STEP == 2
-#define CHROMA_OF_FOUR(start) vload4(0, start).s0000000022222222
-#else
-#define CHROMA_OF_FOUR(start) vload8(0, start).s0000000044444444
-#endif
+}
 
-// Reads up to sixteen bytes from pixel x on, which must be even.
-inline float16 load_four(Row row, int x, float16 colour) {
+static __attribute__((noinline)) void read_chunk(Window *window, int at, int row_bytes) {
+    Words square[LANES];
+    if (at + CHUNK <= row_bytes) {
+        UNROLLED (int row = 0; row < LANES; row++) square[row] = ((global const Unaligned *)(window->rows[row] + at))->words;
+    } else {
+        Words rest[LANES] = {0};
+        for (int row = 0; row < LANES; row++)
+            for (int byte = at; byte < row_bytes; byte++) ((uchar *)(rest + row))[byte - at] = window->rows[row][byte];
+        UNROLLED (int row = 0; row < LANES; row++) square[row] = rest[row];
+    }
+    transpose(square);
+    UNROLLED (int word = 0; word < LANES; word++) window->words[(at & CHUNK) / 4 + word] = square[word];
+    window->end = at + CHUNK;
+}
+
+INLINE void reach(Window *window, int first, int count, int row_bytes) {
+    while (__builtin_expect(window->end < first + count, 0))
+        read_chunk(window, max(window->end, first & -CHUNK), row_bytes);
+}
+
+INLINE Floats byte_at(const Window *window, uint place) {
+    return WIDE(convert_float)(WIDE(as_int)(window->words[place / 4 % (2 * LANES)] >> place % 4 * 8 & 255));
+}
+
+// Drops any fraction. Comparing integers is one instruction everywhere; min and max of floats are not.
+INLINE Floats as_byte(Floats level) {
+    Ints whole = WIDE(convert_int)(level);
+    whole = whole < 0 ? 0 : whole;
+    return WIDE(convert_float)(whole > 255 ? 255 : whole);
+}
+
+INLINE Floats within_bytes(Floats level) {
+    level = level > 0.0f ? level : 0.0f;
+    return level < 255.0f ? level : 255.0f;
+}
+
+// Four pixels are whole words, so each shift is a constant.
+INLINE void convert_four(Window *windows, uint four, int2 row_bytes, float16 colour, Pixels *pixels) {
+    reach(windows, four * 4 * STEP, 4 * STEP, row_bytes.x);
 #ifdef CHROMA_STEP
-    int at = (x >> 1) * CHROMA_STEP;
-    float16 luma = max(WIDEN(LUMA_OF_FOUR(row.first + x * STEP)), colour.s8);
-    float16 u = WIDEN(CHROMA_OF_FOUR(row.u + at)), v = WIDEN(CHROMA_OF_FOUR(row.v + at));
-    float16 for_u = colour.s0123012301230123, for_v = colour.s4567456745674567;
-    float16 offset = 0.5f - colour.s8 * colour.s9 - 128.0f * (for_u + for_v);
-    return WIDEN(min(max(luma * colour.s9 + (u * for_u + (v * for_v + offset)), 0.0f), 255.0f));
+    UNROLLED (int plane = 1; plane < PLANES; plane++)
+        reach(windows + plane, four * 2 * CHROMA_STEP, 2 * CHROMA_STEP, row_bytes.y);
+    float4 offset = 0.5f - colour.s8 * colour.s9 - 128.0f * (colour.s0123 + colour.s4567);
+    UNROLLED (uint pair = 0; pair < 2; pair++) {
+        uint at = (2 * four + pair) * CHROMA_STEP;
+        Floats u = byte_at(windows + (PLANES > 1), at + U_BYTE), v = byte_at(windows + PLANES - 1, at + V_BYTE);
+        Pixels tint = {v * colour.s4 + offset.x, u * colour.s1 + (v * colour.s5 + offset.y), u * colour.s2 + offset.z};
+        UNROLLED (uint pixel = 2 * pair; pixel < 2 * pair + 2; pixel++) {
+            Floats luma = byte_at(windows, (4 * four + pixel) * STEP + Y_BYTE);
+            luma = luma > colour.s8 ? luma : colour.s8;
+            pixels[pixel].red = as_byte(luma * colour.s9 + tint.red);
+            pixels[pixel].green = as_byte(luma * colour.s9 + tint.green);
+            pixels[pixel].blue = as_byte(luma * colour.s9 + tint.blue);
+        }
+    }
 #else
-    return WIDEN(vload16(0, row.first + x * STEP).FOUR_PIXELS);
-#endif
-}
-
-inline void store_four(global TARGET *target, int2 size, int x, int y, float16 pixels, float4 gain, float4 bias) {
-#if defined(TARGET_IS_float) && CHANNELS == 3 && !INTERLEAVED
-    if (x + 4 <= size.x) {
-        global float *start = target + y * size.x + x;
-        vstore4((BLUE_FIRST ? pixels.s26ae : pixels.s048c) * gain.x + bias.x, 0, start);
-        vstore4(pixels.s159d * gain.y + bias.y, 0, start + size.x * size.y);
-        vstore4((BLUE_FIRST ? pixels.s048c : pixels.s26ae) * gain.z + bias.z, 0, start + 2 * size.x * size.y);
-        return;
+    UNROLLED (uint pixel = 0; pixel < 4; pixel++) {
+        uint start = (4 * four + pixel) * STEP;
+        pixels[pixel].red = byte_at(windows, start + RED);
+        pixels[pixel].green = byte_at(windows, start + GREEN);
+        pixels[pixel].blue = byte_at(windows, start + BLUE);
     }
 #endif
-    float apart[16];
-    vstore16(pixels, 0, apart);
-    for (int pixel = 0; pixel < min(4, size.x - x); pixel++)
-        store_pixel(target, size, x + pixel, y, in_model_order(vload4(pixel, apart)) * gain + bias);
 }
 
-// `shape` holds the tile's columns, a multiple of four, and the frame's width.
-kernel __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(float16)))
-void resample_tiles(RESAMPLE_PARAMETERS, int2 shape) {
-    int tiles_across = (size.x + shape.x - 1) / shape.x;
-    int left = get_global_id(0) % tiles_across * shape.x, top = get_global_id(0) / tiles_across * BAND;
-    int fours = (min(shape.x, size.x - left) + 3) / 4, rows = min(BAND, size.y - top);
+INLINE Pixels weighed(Pixels sum, float weight, const Pixels *next) {
+    Pixels result = {sum.red + weight * next->red, sum.green + weight * next->green, sum.blue + weight * next->blue};
+    return result;
+}
+
+// From a vector for each column of a block to one for each line.
+static __attribute__((noinline)) void lay_down(const Floats *columns, Floats *lines, int pitch) {
+    Words square[LANES];
+    UNROLLED (int column = 0; column < LANES; column++) square[column] = WIDE(as_uint)(columns[3 * column]);
+    transpose(square);
+    UNROLLED (int line = 0; line < LANES; line++) lines[line * pitch] = WIDE(as_float)(square[line]);
+}
+
+INLINE void store_block(global TARGET *target, int2 size, int x, int y, Pixels pixels, float4 gain, float4 bias) {
+#if CHANNELS == 1
+    Floats values[] = {0.299f * pixels.red + 0.587f * pixels.green + 0.114f * pixels.blue};
+#else
+    Floats values[] = {BLUE_FIRST ? pixels.blue : pixels.red, pixels.green, BLUE_FIRST ? pixels.red : pixels.blue};
+#endif
+    int start = (y * size.x + x) * (INTERLEAVED ? CHANNELS : 1), count = min(LANES, size.x - x);
+    UNROLLED (int channel = 0; channel < CHANNELS; channel++) {
+        Floats value = channel == 0   ? values[channel] * gain.x + bias.x
+                        : channel == 1 ? values[channel] * gain.y + bias.y
+                                       : values[channel] * gain.z + bias.z;
+        global TARGET *first = target + start + channel * (INTERLEAVED ? 1 : size.x * size.y);
+#if defined(TARGET_IS_float) && !INTERLEAVED
+        if (count == LANES) {
+            ((global Unaligned *)first)->words = WIDE(as_uint)(value);
+            continue;
+        }
+#elif defined(TARGET_IS_half) && !INTERLEAVED
+        if (count == LANES) {
+            WIDE(vstore_half)(value, 0, first);
+            continue;
+        }
+#endif
+        float apart[LANES];
+        WIDE(vstore)(value, 0, apart);
+        for (int lane = 0; lane < count; lane++) store_value(first, lane * (INTERLEAVED ? CHANNELS : 1), apart[lane]);
+    }
+}
+
+// `tile` holds the tile's width in blocks of LANES, then one less than the lengths of the rings of pixels and lines.
+kernel __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(Floats)))
+void resample_tiles(RESAMPLE_PARAMETERS, int4 tile, int2 row_bytes) {
+    int tiles_across = (size.x + LANES * tile.x - 1) / (LANES * tile.x);
+    int left = get_global_id(0) % tiles_across * LANES * tile.x, top = get_global_id(0) / tiles_across * BAND;
+    int blocks = min(tile.x, (size.x - left + LANES - 1) / LANES), rows_end = 0, first_row = row_starts[top];
     Row frame = {first_plane + offsets.x, u_plane + offsets.y, v_plane + offsets.z};
-    float stretch[SPAN * 4] __attribute__((aligned(64)));
-    float16 line[TILE / 4], sums[BAND][TILE / 4];
+    Window windows[PLANES];
+    Pixels pixels[RING], lines[LINES], shrunk[LANES];
+    const Pixels nothing = {0.0f, 0.0f, 0.0f};
 
-    int from_x = INT_MAX, to_x = 0, from_y = INT_MAX, to_y = 0;
-    for (int x = left; x < left + 4 * fours; x++) {
-        from_x = min(from_x, column_starts[x] & ~1);
-        to_x = max(to_x, column_starts[x] + taps.x);
-    }
-    for (int row = 0; row < rows; row++) {
-        from_y = min(from_y, row_starts[top + row]);
-        to_y = max(to_y, row_starts[top + row] + taps.y);
-        for (int four = 0; four < fours; four++) sums[row][four] = 0.0f;
-    }
-
-    for (int source_y = from_y; source_y < to_y; source_y++) {
-        float weights[BAND];
-        bool is_tapped = false;
-        for (int row = 0; row < rows; row++) {
-            int tap = source_y - row_starts[top + row];
-            weights[row] = tap >= 0 && tap < taps.y ? row_weights[tap * pitch.y + top + row] : 0.0f;
-            is_tapped |= weights[row] != 0.0f;
+    for (int y = top; y < min(top + BAND, size.y); y++) {
+        bool is_bar = y < content.y || y >= content.w;
+        int start = row_starts[y] - first_row;
+        for (; !is_bar && rows_end < start + taps.y; rows_end += LANES) {
+            for (int lane = 0; lane < LANES; lane++) {
+                Row row = row_of(frame, strides, stored_rows[first_row + rows_end + lane]);
+                UNROLLED (int plane = 0; plane < PLANES; plane++) {
+                    windows[plane].rows[lane] = plane == 0 ? row.first : plane == 1 ? row.u : row.v;
+                    windows[plane].end = 0;
+                }
+            }
+            for (uint block = 0, four = 0; block < blocks; block++) {
+                for (int column = 0; column < LANES; column++) {
+                    uint x = left + LANES * block + column, from = column_starts[x], to = from + taps.x;
+                    for (four = max(four, from / 4); 4 * four < to; four++)
+                        convert_four(windows, four, row_bytes, colour, pixels + (4 * four & tile.y));
+                    Pixels sum = nothing;
+                    global const float *weight = column_weights + x;
+                    for (size_t at = from; at < to; at++, weight += pitch.x)
+                        sum = weighed(sum, *weight, pixels + (at & (size_t)tile.y));
+                    if (passes == ROWS_FIRST_IN_BYTES)
+                        sum = (Pixels){as_byte(sum.red + 0.5f), as_byte(sum.green + 0.5f), as_byte(sum.blue + 0.5f)};
+                    shrunk[column] = sum;
+                }
+                Pixels *first = lines + (rows_end & tile.z) * tile.x + block;
+                for (int channel = 0; channel < 3; channel++)
+                    lay_down((Floats *)shrunk + channel, (Floats *)first + channel, 3 * tile.x);
+            }
         }
-        if (!is_tapped) continue;
 
-        Row source = row_of(frame, strides, stored_rows[source_y]);
-        int x = from_x, vectors_end = min(to_x - 3, shape.y - 15 / STEP);
-        for (; x < vectors_end; x += 4) vstore16(load_four(source, x, colour), 0, stretch + 4 * (x - from_x));
-        for (; x < to_x; x++) vstore4(load_pixel(source, x, colour), x - from_x, stretch);
-
-        for (int four = 0; four < fours; four++) {
-            global const int *starts = column_starts + left + 4 * four;
-            const float *one = stretch + 4 * (starts[0] - from_x), *two = stretch + 4 * (starts[1] - from_x);
-            const float *three = stretch + 4 * (starts[2] - from_x), *last = stretch + 4 * (starts[3] - from_x);
-            float16 sum = 0.0f;
-            for (int tap = 0; tap < taps.x; tap++)
-                sum += EACH_FOUR_TIMES(vload4(four, column_weights + tap * pitch.x + left)) *
-                       (float16)(vload4(tap, one), vload4(tap, two), vload4(tap, three), vload4(tap, last));
-            if (passes == ROWS_FIRST_IN_BYTES) sum = WIDEN(min(max(sum, 0.0f), 255.0f) + 0.5f);
-            line[four] = sum;
-        }
-        for (int row = 0; row < rows; row++)
-            if (weights[row] != 0.0f)
-                for (int four = 0; four < fours; four++) sums[row][four] += weights[row] * line[four];
-    }
-
-    for (int row = 0; row < rows; row++) {
-        bool is_padding = top + row < content.y || top + row >= content.w;
-        for (int four = 0; four < fours; four++) {
-            int16 columns = left + 4 * four + EACH_FOUR_TIMES((int4)(0, 1, 2, 3));
-            int16 shows_frame = columns >= content.x & columns < (is_padding ? 0 : content.z);
-            float16 pixels = select((float16)(padding), min(max(sums[row][four], 0.0f), 255.0f), shows_frame);
-            store_four(target, size, left + 4 * four, top + row, pixels, gain, bias);
+        for (int block = 0; block < blocks; block++) {
+            Pixels sum = nothing;
+            for (int tap = 0; tap < (is_bar ? 0 : taps.y); tap++)
+                sum = weighed(sum, row_weights[tap * pitch.y + y], lines + (start + tap & tile.z) * tile.x + block);
+            Ints columns = left + LANES * block + WIDE(vload)(0, COUNTING);
+            Ints shows_frame = (columns >= content.x) & (columns < (is_bar ? 0 : content.z));
+            sum.red = shows_frame ? within_bytes(sum.red) : padding;
+            sum.green = shows_frame ? within_bytes(sum.green) : padding;
+            sum.blue = shows_frame ? within_bytes(sum.blue) : padding;
+            store_block(target, size, left + LANES * block, y, sum, gain, bias);
         }
     }
 }
