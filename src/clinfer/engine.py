@@ -132,9 +132,11 @@ class Engine:
             finally:
                 self.launches += shared.launches
                 shared.launches = 0
-        for output in outputs if verify else ():
-            if isinstance(output, DeviceArray) and not any(output is item for item in arrays):
-                output._verify = verify
+        if verify:
+            given = set(map(id, arrays))
+            for output in outputs:
+                if isinstance(output, DeviceArray) and id(output) not in given:
+                    output._verify = verify
         return outputs, verify
 
     def _obtain(self, signature: Signature) -> Loaded | Needs:

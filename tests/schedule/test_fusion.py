@@ -39,6 +39,11 @@ ONE_LAUNCH = {
         f"""{LAST_AXIS} squares = Mul(x, x) mean = ReduceMean(squares, last) root = Sqrt(mean)
         inverse = Reciprocal(root) n = Mul(x, inverse) y = Mul(n, Scale)""",
     ),
+    "rotary_embedding": (
+        "float[5, 32] x, float[5, 32] cosine, float[5, 32] sine",
+        """low, high = Split<axis = 1, num_outputs = 2>(x) m = Neg(high) turned = Concat<axis = 1>(m, low)
+        a = Mul(x, cosine) b = Mul(turned, sine) y = Add(a, b)""",
+    ),
     "spelled_out_softmax": ("float[5, 32] s", f"{LAST_AXIS} {SOFTMAX} y = Identity(p)"),
 }
 ATTENTION = {

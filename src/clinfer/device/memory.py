@@ -104,10 +104,13 @@ class Memory:
             idle = self._idle
             while self.returned:
                 idle.append(self.returned.popleft())
-            best = None
+            step = 1 << max(nbytes.bit_length() - 4, 0)
+            rounded, best = -(-nbytes // step) * step, None
             for allocation in idle:
                 if nbytes <= allocation.nbytes and (best is None or allocation.nbytes < best.nbytes):
                     best = allocation
+                    if best.nbytes <= rounded:  # a new one would be no smaller
+                        break
             if best is not None:
                 idle.remove(best)
                 del idle[: -(self.returned.maxlen or 0)]
@@ -115,10 +118,7 @@ class Memory:
             # Sizes are growing. What this request has outgrown would only pile up.
             if idle:
                 idle.remove(max(idle, key=lambda allocation: allocation.nbytes))
-            step = 1 << max(nbytes.bit_length() - 4, 0)
-            allocation = self.allocate(
-                min(-(-nbytes // step) * step, max(nbytes, self.capabilities.max_allocation)), purpose
-            )
+            allocation = self.allocate(min(rounded, max(nbytes, self.capabilities.max_allocation)), purpose)
             if self.capabilities.maps_in_place:
                 allocation.host = self._mapped(allocation)
             return allocation

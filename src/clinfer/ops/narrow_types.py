@@ -51,7 +51,8 @@ def encode(number: Value, dtype: np.dtype, saturate: bool = True, round_mode: st
     """The bit pattern of the nearest number, ties to even. An integer keeps its low bits."""
     if is_narrow_integer(dtype):
         limits = ml_dtypes.iinfo(dtype)
-        if is_float(number.dtype):  # ONNX leaves one that is out of range undefined: 0, as in ml_dtypes
+        # ONNX leaves a float that is out of range undefined. Like its evaluator, do as ml_dtypes does.
+        if is_float(number.dtype) and not _code_of(int(limits.max) + 2, dtype):
             number = ((number > int(limits.min) - 1) & (number < int(limits.max) + 1)).where(number, 0)
         return (number.cast(INT32) & (2**limits.bits - 1)).cast(UINT8)
     number = number.cast(FLOAT32)

@@ -138,7 +138,9 @@ def _join(tensor: Tensor, readers: list[Stage], length: Size | None) -> bool:
         stage: [load for load in loads_in(*stage.expressions) if load.source is tensor] for stage in readers
     }
     uses = {stage: loads for stage, loads in uses.items() if loads}
-    free = is_view(tensor) or not (tensor.sources or length)
+    body = tensor.definition.body
+    negates = body.op == "neg" and body.args[0].op == "load"  # as in each rotary embedding
+    free = is_view(tensor) or negates or not (tensor.sources or length)
     if not free and uses:
         (stage, loads), *others = uses.items()
         crowded = stage.inlined > 2 * MOST_TENSORS or len({*stage.reads, *tensor.sources}) > MOST_TENSORS
