@@ -1,7 +1,7 @@
 """The advice was offload: the same model and calls, on the best OpenCL device."""
 
-from frames import build_model, process_frames
+from frames import MODEL, process_frames
 
 import clinfer
 
-process_frames(clinfer.InferenceSession(build_model()))
+process_frames(clinfer.InferenceSession(MODEL))

@@ -1,6 +1,6 @@
 """Runs a convolutional network over frames with ONNX Runtime on the CPU."""
 
 import onnxruntime
-from frames import build_model, process_frames
+from frames import MODEL, process_frames
 
-process_frames(onnxruntime.InferenceSession(build_model(), providers=["CPUExecutionProvider"]))
+process_frames(onnxruntime.InferenceSession(MODEL, providers=["CPUExecutionProvider"]))

@@ -5,7 +5,7 @@ import time
 import numpy
 from onnx import TensorProto, helper, numpy_helper
 
-FRAMES, SIDE = 150, 224
+FRAMES, SIDE = 300, 224
 LAYERS = [(3, 32, 2), (32, 64, 2), (64, 64, 1), (64, 128, 2), (128, 128, 1), (128, 256, 2), (256, 256, 1)]
 
 
@@ -27,13 +27,17 @@ def build_model():
     ).SerializeToString()
 
 
+# Made on import, so that the profile counts them as start-up, as the timer below does.
+MODEL = build_model()
+CLIP = numpy.random.default_rng(1).integers(0, 256, (4, 1, 3, SIDE, SIDE), dtype=numpy.uint8)
+
+
 def process_frames(session):
-    frames = numpy.random.default_rng(1).integers(0, 256, (4, 1, 3, SIDE, SIDE), dtype=numpy.uint8)
-    session.run(None, {"frame": frames[0].astype(numpy.float32)})  # a first run sets things up
+    session.run(None, {"frame": CLIP[0].astype(numpy.float32)})  # a first run sets things up
     began = time.perf_counter()
     total = 0.0
     for index in range(FRAMES):
-        (features,) = session.run(None, {"frame": frames[index % 4] * numpy.float32(1 / 255)})
+        (features,) = session.run(None, {"frame": CLIP[index % 4] * numpy.float32(1 / 255)})
         ranking = sorted(enumerate(features.ravel().tolist()), key=lambda pair: -pair[1])
         total += sum(value for _, value in ranking[:5])
     print(time.perf_counter() - began, total)

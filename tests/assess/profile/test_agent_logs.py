@@ -27,6 +27,11 @@ def test_a_long_call_on_a_gpus_array_is_a_wait_and_a_short_one_a_launch(tmp_path
         "position": [1, 1, 0, len(expression)],
         "arrays": {"there": [2, 0, True], "here": [2, 1 << 20, False]},
     }
-    records = [{"process": 7}, {"gpu": True}, stack, {"start": 0, "end": 1, "threads": [[7, 0, state]]}]
+    records = [
+        {"process": 7},
+        {"gpu": True},
+        stack,
+        {"start": 0, "end": 1, "samples": 1, "threads": [[7, 0, state]]},
+    ]
     (tmp_path / "7.jsonl").write_text("\n".join(map(json.dumps, records)))
     assert [span.activity.kind for span in read_samples(tmp_path, 7, {}).spans] == [kind]

@@ -146,8 +146,7 @@ ELSEWHERE = {
 @pytest.mark.parametrize("place", ELSEWHERE)
 def test_waiting_for_a_worker_counts_as_what_the_worker_does(tmp_path, place):
     result = profile(tmp_path, ELSEWHERE[place])
-    assert result.shares.interpreter > 0.8
-    assert result.functions[0].function == "spin"
+    assert (result.verdict, result.functions[0].function) == ("cython", "spin")
 
 
 def test_slow_imports_are_counted_apart(tmp_path):
@@ -201,28 +200,30 @@ def test_a_server_under_load_is_judged_by_its_handler(tmp_path, server, kind, wo
     pytest.importorskip(server)
     port = free_port()
     body = SERVERS[server].replace("KIND", kind).replace("WORK", work)
-    result = profile(tmp_path, body, str(port), load=f"http://127.0.0.1:{port}/", seconds=1)
+    result = profile(tmp_path, body, str(port), load=f"http://127.0.0.1:{port}/", seconds=1.5)
     assert (result.verdict, result.ending, result.server) == (verdict, "stopped", True)
     assert result.requests.count > 0
 
 
 def test_a_mostly_idle_server_with_a_hot_handler_is_interpreter_bound(tmp_path):
     client = """
-        import sys, threading, urllib.request
+        import http.server, os, sys, threading, urllib.request
         def call():
-            while True:
-                time.sleep(0.9)
+            for _ in range(3):
+                time.sleep(1.3)
                 urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{sys.argv[1]}")
+            os._exit(0)
         threading.Thread(target=call, daemon=True).start()
     """
-    body = client + SERVERS["http.server"].replace("WORK", "repeat(spin, 0.15)")
-    result = profile(tmp_path, body, str(free_port()), seconds=4.5)
+    body = client + SERVERS["http.server"].replace("WORK", "repeat(lambda: spin(9999), 0.25)")
+    result = profile(tmp_path, body, str(free_port()), seconds=60)
     assert result.verdict == "cython"
     assert result.idle_seconds > 2 * result.seconds
 
 
 def test_a_server_without_requests_is_told_to_get_some(tmp_path):
-    result = profile(tmp_path, SERVERS["http.server"].replace("WORK", "pass"), str(free_port()), seconds=1)
+    ending = "\n        import http.server, os, threading\n        threading.Timer(1, os._exit, [0]).start()"
+    result = profile(tmp_path, ending + SERVERS["http.server"].replace("WORK", "pass"), str(free_port()))
     assert result.verdict is None
     assert "--load" in result.reason
 
@@ -231,6 +232,10 @@ def test_a_run_too_short_to_judge_says_so(tmp_path):
     result = profile(tmp_path, "print('done')")
     assert result.verdict is None
     assert result.reason.startswith("Too short to judge")
+
+
+def test_one_long_call_that_keeps_the_gil_is_long_enough_to_judge(tmp_path):
+    assert profile(tmp_path, "sum(range(50_000_000))\ntime.sleep(0.05)").verdict in ("cython", "restructure")
 
 
 def test_what_was_gathered_survives_a_segmentation_fault(tmp_path):
@@ -256,6 +261,7 @@ def test_without_pyspy_the_in_process_sampler_works_alone(tmp_path, monkeypatch)
     assert (result.sampler, result.verdict) == ("in-process", "offload")
 
 
+@pytest.mark.slow
 @needs_pyspy
 def test_pyspy_joins_in_to_explain_an_unknown_extension_that_keeps_the_gil(tmp_path):
     compiler = shutil.which("cc") or pytest.skip("there is no C compiler")

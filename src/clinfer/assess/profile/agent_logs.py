@@ -80,7 +80,7 @@ def read_samples(folder: Path, root: int, native: NativeView, *, gpu_models: boo
     for records in _lives(folder):
         judge = _Judge(sources, native, any(record.get("gpu") for record in records), gpu_models)
         spans += _process_spans(records, root, sources, judge)
-        samples += sum("threads" in record for record in records)
+        samples += _samples(records)
     return Recording(tuple(spans), "in-process + py-spy" if native else "in-process", samples)
 
 
@@ -90,21 +90,28 @@ def needs_native_frames(folder: Path, sources: Sources) -> bool:
     for records in _lives(folder):
         if any(record.get("gpu") for record in records):
             return True
-        ticks = max(ticks, sum("threads" in record for record in records))
+        ticks = max(ticks, _samples(records))
         for stack in _stacks(records, sources).values():
             if not stack.is_explained and not places.is_startup(stack.frames):
                 unexplained += stack.states[probe.NATIVE] + stack.states[probe.HELD]
     return unexplained > max(_FEWEST_UNEXPLAINED, _UNEXPLAINED_SHARE * ticks)
 
 
+def _samples(records: list[dict[str, Any]]) -> int:
+    return sum(record.get("samples", 0) for record in records)
+
+
 def _lives(folder: Path) -> Iterator[list[dict[str, Any]]]:
     """Each process's records. One that replaces its program with exec numbers its stacks afresh."""
     for path in sorted(folder.glob("*.jsonl")):
         records: list[dict[str, Any]] = []
+        is_first = True
         for record in read_log(path):
             if "process" in record and records:
                 yield records
-                records = []
+                records, is_first = [], False
+            if "boot" in record and not is_first:  # it would reach back over the earlier life
+                continue
             records.append(record)
         yield records
 
@@ -125,7 +132,7 @@ def _stacks(records: list[dict[str, Any]], sources: Sources) -> dict[int, _Stack
             stacks[record["followed"]].call_rests.append(record["seconds"])
         for _, number, state in record.get("threads", ()):
             if number in stacks:
-                stacks[number].states[state] += 1
+                stacks[number].states[state] += record["samples"]
     return stacks
 
 
@@ -136,7 +143,10 @@ def _process_spans(records: list[dict[str, Any]], root: int, sources: Sources, j
     for number, stack in stacks.items():
         for state in stack.states:
             activities[number][state] = judge.activity(stack, state)
-    return [
+    boots = [
+        Span(Activity((), Kind.STARTUP), each["seconds"], each["boot"]) for each in records if "boot" in each
+    ]
+    return boots + [
         Span(
             activities[number][state], tick["end"] - tick["start"], tick["start"], str(thread), thread == root
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -38,7 +39,9 @@ def add_offload(
     findings, notes = _replay(worthwhile, folder, device)
     runs = tuple(_model_run(model, findings) for model in worthwhile)
     costs = next((DeviceCosts(**found["device"]) for found in findings if "device" in found), None)
-    offload = estimate(seconds, costs, list(zip(worthwhile, runs, strict=True))) if costs else None
+    offload = (
+        estimate(seconds, costs, list(zip(worthwhile, runs, strict=True)), profile.samples) if costs else None
+    )
     return dataclasses.replace(profile, offload=offload, models=runs, notes=profile.notes + tuple(notes))
 
 
@@ -101,6 +104,7 @@ def estimate(
     seconds: Mapping[Activity, float],
     costs: DeviceCosts,
     models: Sequence[tuple[CapturedModel, ModelRun]] = (),
+    samples: int | None = None,
 ) -> Offload:
     total = sum(spent for activity, spent in seconds.items() if activity.kind is not Kind.STARTUP)
     kernels = SAME_PROCESSOR if costs.kind == "cpu" else amdahl.Gains().gpu_kernels
@@ -133,11 +137,22 @@ def estimate(
     return Offload(
         device=costs,
         basis="measured" if is_measured else "estimated",
-        speedup=amdahl.speedup_range(parts),
+        speedup=_with_sampling_error(parts, samples),
         break_even_call_seconds=costs.round_trip_seconds / saved_fraction if saved_fraction > 0 else None,
         break_even_bytes=_break_even_bytes(hottest, costs, saved_fraction) if hottest else None,
         explanation=_explain(is_measured, costs, kernels, elsewhere),
     )
+
+
+def _with_sampling_error(parts: list[tuple[float, Range]], samples: int | None) -> Range:
+    """After a large gain, what is left is a small share that few samples saw, and its error decides."""
+    moved = min(1.0, sum(share for share, _ in parts))
+    error = 1.96 * math.sqrt(moved * (1 - moved) / samples) / moved if samples and moved else 0.0
+    expected, less, more = (
+        amdahl.speedup_range([(share * scale, gain) for share, gain in parts])
+        for scale in (1, max(0.0, 1 - error), min(1 + error, 1 / (moved or 1)))
+    )
+    return Range(expected.expected, min(less.low, more.low), max(less.high, more.high))
 
 
 def _seconds_per_byte(costs: DeviceCosts) -> float:

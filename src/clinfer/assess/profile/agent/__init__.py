@@ -7,9 +7,11 @@ sees, one log a process; the judging is done outside.
 import ctypes
 import os
 import sys
+import time
 
 from .capture import ModelCapture
 from .log import Log
+from .probe import age_seconds
 from .sampler import Sampler
 
 FOLDER_VARIABLE = "CLINFER_PROFILE_FOLDER"
@@ -40,6 +42,11 @@ class Agent:
         self._log.flush()
         self._capture.report_to(self._log)
         self._sampler = Sampler(self._log, self._rate)
+
+    def note_boot(self) -> None:
+        """Python's own start is start-up too, and not a wait of the parent's."""
+        seconds = age_seconds()
+        self._log.add(boot=time.monotonic() - seconds, seconds=seconds)
 
     def stop(self) -> None:
         self._stopped = True

@@ -97,6 +97,16 @@ def kernel_thread_id(python_thread_id: int) -> int:
     return ~(time.pthread_getcpuclockid(python_thread_id) >> 3)
 
 
+def age_seconds() -> float:
+    """Of this process; 0 if the kernel doesn't say."""
+    try:
+        with open("/proc/self/stat", "rb") as status:
+            born = int(status.read().rpartition(b") ")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+    except (OSError, LookupError, ValueError):
+        return 0.0
+    return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - born)
+
+
 def cpu_seconds(thread: int) -> float:
     try:
         return time.clock_gettime(~thread << 3 | 6)

@@ -42,7 +42,7 @@ class Sampler:
         self._own_switch_interval = sys.getswitchinterval()
         self._contended_until = self._flush_due = self._gpu_check_due = 0.0
         self._count = 0
-        self._threads: list[int] = []
+        self._threads = [_thread.get_native_id()]
         self._stopping = False
         self._alive = _thread.allocate_lock()
         self._alive.acquire()
@@ -125,7 +125,9 @@ class Sampler:
             self._contended_until = now + _CONTENTION_MEMORY
         start = self._last
         self._schedule(now)
-        self._log.add(start=start, end=self._last, threads=seen)
+        # A call that kept the GIL was there at every sample that it held up.
+        samples = max(1, round((self._last - start) * self._rate)) if holders else 1
+        self._log.add(start=start, end=self._last, threads=seen, samples=samples)
 
     def _schedule(self, now: float) -> None:
         """Time is cut into equal slots, each sampled at a random moment. A late sample takes those it passed.

@@ -22,6 +22,7 @@ def start_agent() -> None:
     agent = package.Agent(
         folder, float(os.environ[package.RATE_VARIABLE]), int(os.environ[package.TRACER_VARIABLE])
     )
+    agent.note_boot()
     atexit.register(agent.stop)
 
 
