@@ -9,7 +9,7 @@ from clinfer.ir import sizes
 from clinfer.ir.sizes import Size
 from clinfer.kernels.families import variants_of, work_of
 from clinfer.kernels.gpu.chain import PROGRESS, Link, LinkWriter, write_chain
-from clinfer.kernels.links import link_choice, link_threads, most_work_groups
+from clinfer.kernels.links import link_choice, link_threads, margin_of
 from clinfer.kernels.workload import buffers_of
 from clinfer.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.schedule.groups import Buffer, Group, Routine
@@ -69,9 +69,7 @@ class RunWriter:
         limit, choice = found
         link = choice.write(LinkWriter(self._capabilities, self._tables, buffers_of(group)), group)
         assert isinstance(link, Link)
-        margin = sizes.minimum(
-            limit - work_of(group), most_work_groups(self._capabilities) - link.work_groups
-        )
+        margin = margin_of(group, link, limit, self._capabilities)
         return _Linked(group, link, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
 
     def _write_chain(self, chain: Sequence[_Linked]) -> None:

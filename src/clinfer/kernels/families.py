@@ -136,7 +136,11 @@ def variants_of(
     tables = [costs_of(group, capabilities, sample) for sample in samples]
     for sample, table in zip(samples, tables, strict=True):
         prefer(table, tuned, sample, is_open)
-    losses = [{choice: cost / min(table.values()) for choice, cost in table.items()} for table in tables]
+    bests = [min(table.values()) for table in tables]
+    losses = [
+        {choice: cost / best for choice, cost in table.items()}
+        for table, best in zip(tables, bests, strict=True)
+    ]
 
     def loss(table: dict[Choice, float], among: list[Choice]) -> float:
         return min(table.get(choice, 4.0) for choice in among)

@@ -4,18 +4,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from clinfer.device.capabilities import Capabilities
+from clinfer.ir import sizes
+from clinfer.ir.sizes import Size
 from clinfer.kernels.choice import Choice, Costs
 from clinfer.kernels.families import costs_of, least_work, on_tensor_cores, prefer, work_of
 from clinfer.kernels.gpu.occupancy import Problem
+from clinfer.kernels.gpu.product import LocalTiles
 from clinfer.kernels.nvidia.costs import LINKED, expected_time
 from clinfer.kernels.nvidia.product import Tiles
-from clinfer.kernels.workload import buffers_of
+from clinfer.kernels.workload import buffers_of, flops_of
+from clinfer.kernels.writer import Kernel
 from clinfer.schedule.groups import Group, Product, Routine
 
 _RESIDENT = 2  # work-groups on a unit: one that works, and one that fetches its weights and waits
 _MOST_BUFFERS = 10  # OpenCL promises room for 128 arguments
-_MOST_ELEMENTS = 8192  # of loops, for each unit
+_MOST_GROUPS = 6  # for each unit
+_MOST_OPERATIONS = 1024  # of a work-item, in loops
 _LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it
+_CLOSE = 1.15
 _SAVING = 2.0  # microseconds that a link may be slower than the best kernel of its own
 
 
@@ -27,49 +33,61 @@ def link_threads(groups: Sequence[Group], capabilities: Capabilities) -> int:
     return min(128 if on_tensor_cores(capabilities, half) else 256, capabilities.max_work_group)
 
 
-def most_work_groups(capabilities: Capabilities) -> int:
-    return 6 * capabilities.compute_units
+def margin_of(group: Group, link: Kernel, most_work: int, capabilities: Capabilities) -> Size:
+    """Not negative for the sizes at which the link is short."""
+    work_items = link.work_groups * link.work_group_size
+    own = most_work - work_of(group) if group.core else _MOST_OPERATIONS * work_items - flops_of(group)
+    return sizes.minimum(own, _MOST_GROUPS * capabilities.compute_units - link.work_groups)
 
 
 def link_choice(
     group: Group, capabilities: Capabilities, threads: int, tuned: Mapping[int, str]
 ) -> tuple[int, Choice] | None:
-    """The most work for which the group is short, and the choice that does best up to there."""
+    """The most work for which the group is short, and its choice."""
     if isinstance(group.core, Routine) or len(buffers_of(group)) > _MOST_BUFFERS:
         return None
-    share = replace(capabilities, local_memory=capabilities.local_memory // _RESIDENT - 1024)
     is_open = not isinstance(work_of(group), int)
-    work, totals = least_work(group), None
-    while (costs := _short_costs(group, capabilities, share, threads, work)) is not None:
-        prefer(costs, tuned, work, is_open)
-        least = min(costs.values())
-        joined = {
-            choice: cost / least + (totals[choice] if totals else 0)
-            for choice, cost in costs.items()
-            if totals is None or choice in totals
-        }
-        if not joined:
-            break
-        totals, work = joined, 2 * work
-        if not is_open:
-            break
-    return (work * 3 // 4, min(totals, key=totals.__getitem__)) if totals else None
-
-
-def _short_costs(
-    group: Group, capabilities: Capabilities, share: Capabilities, threads: int, work: int
-) -> Costs | None:
+    work = _usual_work(group) if is_open else least_work(group)
+    share = replace(capabilities, local_memory=capabilities.local_memory // _RESIDENT - 1024)
     costs: Costs = {}
-    for choice, cost in costs_of(group, share, work).items():
-        if (link := choice.as_link(threads)) and link.variant not in capabilities.avoided_variants:
+    for alone, cost in costs_of(group, share, work).items():
+        if link := alone.as_link(threads):
             costs[link] = min(cost, costs.get(link, cost))
     if isinstance(group.core, Product):
         problem = Problem.of(group, capabilities, work)
-        costs |= {item: expected_time(item, problem, LINKED) for item in costs if isinstance(item, Tiles)}
-        alone = min(costs_of(group, capabilities, work).values())
-        is_short = min(costs.values(), default=_LONGEST + 1) <= min(_LONGEST, alone + _SAVING)
-    elif group.core:
-        is_short = work <= 256
-    else:
-        is_short = work <= _MOST_ELEMENTS * capabilities.compute_units
-    return costs if costs and is_short else None
+        costs = {link: _link_time(link, problem) for link in costs}
+    if not costs:
+        return None
+    # The tuner times a kernel alone, so its winner only settles a close race between links.
+    close = _CLOSE * min(costs.values())
+    costs = {link: cost for link, cost in costs.items() if cost <= close}
+    prefer(costs, tuned, work, is_open)
+    choice = min(costs, key=costs.__getitem__)
+    if choice.variant in capabilities.avoided_variants:
+        return None
+    if not isinstance(group.core, Product):
+        return sizes.LARGEST, choice
+    limit = 0
+    while (is_open or not limit) and _is_short(group, choice, capabilities, work):
+        limit, work = work * 3 // 2, 2 * work
+    return (limit, choice) if limit else None
+
+
+def _usual_work(group: Group) -> int:
+    """A batch of one. Where that is next to nothing, the open size is a length, such as a sentence's."""
+    least = least_work(group)
+    if group.core:
+        return least if least >= 16 else 128
+    return max(least, 1 << 15)
+
+
+def _link_time(choice: Choice, problem: Problem) -> float:
+    if isinstance(choice, Tiles):
+        return expected_time(choice, problem, LINKED, most_resident=_RESIDENT)
+    assert isinstance(choice, LocalTiles)
+    return choice.cost(problem)
+
+
+def _is_short(group: Group, choice: Choice, capabilities: Capabilities, work: int) -> bool:
+    time = _link_time(choice, Problem.of(group, capabilities, work))
+    return time <= _LONGEST and time <= min(costs_of(group, capabilities, work).values()) + _SAVING

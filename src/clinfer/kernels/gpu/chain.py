@@ -17,7 +17,6 @@ from clinfer.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.schedule.groups import Buffer
 
 _NAME = "LINK"
-_PADS = True
 _MOST_PREFETCHED = 10 << 20  # bytes; what is larger is a table, of which a few rows are read
 PROGRESS = Buffer("progress", np.dtype(np.uint32), 1)
 
@@ -96,7 +95,7 @@ def write_chain(links: Sequence[Link], capabilities: Capabilities, tables: Table
         function = functions.setdefault(link.source, f"{link.name}{len(functions)}")
         real = writer.size(groups + link.work_groups)
         # With a work-group of each link on every unit, no unit comes to have two that work at once.
-        groups += sizes.round_up(link.work_groups, capabilities.compute_units if _PADS else 1)
+        groups += sizes.round_up(link.work_groups, capabilities.compute_units)
         nearly, first, end = *bounds[-2:], writer.size(groups)
         arguments = [writer.buffer(buffer, written=buffer in link.written) for buffer in link.buffers]
         arguments += ["sizes"] * link.reads_sizes + ["status", "run"] * link.reports

@@ -54,18 +54,22 @@ class Problem:
         return self.batches * math.ceil(self.rows / rows) * math.ceil(self.columns / columns)
 
     def time(self, groups: int, resident: float, busy: float, alone: float) -> float:
-        """A work-group keeps its unit `busy` so long, takes `alone` by itself; `resident` fit at once."""
+        moved = self.batches * self.rows * self.columns * (1 + self.reads_residual) * self.item_size
+        computing = self.computing_time(groups, resident, busy, alone, relief=0.05)
+        return soft_maximum(computing, moved / (_BYTES_A_UNIT * self.capabilities.compute_units)) + 1.5
+
+    def computing_time(self, groups: int, resident: float, busy: float, alone: float, relief: float) -> float:
+        """A work-group keeps its unit `busy` so long, takes `alone` by itself; `resident` fit at once.
+
+        Idle units leave the others more of the cache's bandwidth: `relief` says how much that is worth.
+        """
         units = self.capabilities.compute_units
         each_unit = math.ceil(groups / units)
         together = max(1, min(each_unit, int(resident)))
         rounds, rest = divmod(each_unit, together)
-        compute = rounds * _soft_maximum(together * busy, alone) + (rest > 0) * _soft_maximum(
-            rest * busy, alone
-        )
-        compute *= 1 - 0.05 * (1 - groups / units / each_unit)
-        moved = self.batches * self.rows * self.columns * (1 + self.reads_residual) * self.item_size
-        return _soft_maximum(compute, moved / (_BYTES_A_UNIT * units)) + 1.5
+        time = rounds * soft_maximum(together * busy, alone) + (rest > 0) * soft_maximum(rest * busy, alone)
+        return time * (1 - relief * (1 - groups / units / each_unit))
 
 
-def _soft_maximum(first: float, second: float) -> float:
+def soft_maximum(first: float, second: float) -> float:
     return float((first**3 + second**3) ** (1 / 3))

@@ -9,7 +9,7 @@ for (int part = thread; part < {{ count * padded // 8 }}; part += {{ threads }})
     const int place = part / {{ padded // 8 }}, chunk = part % {{ padded // 8 }};
     const int position = min({{ first }} + place, {{ size(limit - 1) }});
     {{ holes.point(name, "position", "__global const half* source") }}
-    {{ ptx.copy("%s + place * %d + %s * 16" % (target, pitch, "(chunk ^ place % 8)" if warpgroups else "chunk"), "source + chunk * 8", none if length == padded else "chunk < %d" % (length // 8)) }}
+    {{ ptx.copy("%s + place * %d + %s * 16" % (target, pitch, "(chunk ^ place % 8)" if warpgroups else "chunk"), "source + chunk * 8", "%s + place < %s" % (first, size(limit)) ~ ("" if length == padded else " && chunk < %d" % (length // 8))) }}
 }
 {% endmacro %}
 {% macro fetch_tile(first, stage) %}

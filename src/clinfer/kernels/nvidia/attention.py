@@ -94,7 +94,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         if tiles.local_memory(attention) <= capabilities.local_memory:
             waves = math.ceil(heads * math.ceil(work / tiles.rows) / capabilities.compute_units)
             busy = max(waves * (min(tiles.rows, work + 15) + 12), 128 + 1024 / tiles.rows)
-            crowded = tiles.rows * tiles.keys > 8192
+            crowded = tiles.rows > 64 if tiles.warpgroups else tiles.rows * tiles.keys > 8192
             steps = math.ceil(keys / tiles.keys) * (tiles.keys + 16)
             costs[tiles] = busy * steps * (1 + crowded / 3) * (0.7 if tiles.warpgroups else 1)
     return costs

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from clinfer.kernels.gpu.occupancy import Problem
+from clinfer.kernels.gpu.occupancy import Problem, soft_maximum
 
 if TYPE_CHECKING:
     from clinfer.kernels.nvidia.product import Tiles
@@ -34,21 +34,25 @@ class Rates:
     share: float  # area, to hand over partial sums
     join: float
     join_area: float  # area of all the partial sums
+    residual_wait: float  # for each of a work-item's rows
+    written: float  # a megabyte, on 132 units
+    read: float
+    launch: float
 
 
 ALONE = Rates(
-    wgmma=0.037, mma=0.17, copy=0.12, taps=0.11, step=0.0077, issue=0.37, no_lag=0.089, latency=0.64,
-    store=1.6, residual=0.47, costly=0.48, finish_threads=60, group=0.0082, start=0.23, next_tile=0.085,
-    share=1.2, join=2.7, join_area=1,
+    wgmma=0.065, mma=0.2, copy=0.11, taps=0.073, step=0.0073, issue=0.41, no_lag=0.17, latency=0.56,
+    store=0.94, residual=0.18, costly=0.84, finish_threads=41, group=0.014, start=0.26, next_tile=0.14,
+    share=2.1, join=1.2, join_area=0.62, residual_wait=0.63, written=0.43, read=0.24, launch=1.6,
 )  # fmt: skip
 LINKED = Rates(
-    wgmma=0.11, mma=0.17, copy=0.074, taps=0.1, step=0.025, issue=1.2, no_lag=0.085, latency=0.3, store=0.65,
-    residual=0.73, costly=0.5, finish_threads=160, group=0.04, start=0.062, next_tile=0.5, share=3.1,
-    join=0.67, join_area=0.7,
+    wgmma=0.093, mma=0.27, copy=0.12, taps=0.07, step=0.055, issue=1.2, no_lag=0.21, latency=0.52, store=0.76,
+    residual=0.37, costly=0.92, finish_threads=250, group=0.042, start=0.51, next_tile=0.3, share=2.1,
+    join=1.1, join_area=0.49, residual_wait=0.41, written=0.8, read=0.28, launch=0.84,
 )  # fmt: skip
 
 
-def expected_time(tiles: "Tiles", problem: Problem, rates: Rates) -> float:
+def expected_time(tiles: "Tiles", problem: Problem, rates: Rates, most_resident: int = 32) -> float:
     area, edge = tiles.rows * tiles.columns / 1e4, (tiles.rows + tiles.columns) / 100
     steps = math.ceil(math.ceil(problem.depth / 64) / tiles.splits)
     filled = min(math.ceil(problem.depth / 16) / 4, 1)
@@ -65,8 +69,13 @@ def expected_time(tiles: "Tiles", problem: Problem, rates: Rates) -> float:
     alone = steps * step_alone + finish * rates.finish_threads / tiles.threads
     alone += rates.next_tile if tiles.persistent else rates.start
     alone += is_split * (rates.join + rates.join_area * area * tiles.splits)
-    groups = problem.tiles(tiles.rows, tiles.columns) * tiles.splits
-    time = problem.time(groups, tiles.resident(problem.capabilities, problem.reads_residual), busy, alone)
+    alone += problem.reads_residual * rates.residual_wait * 2 * tiles.rows / tiles.threads
+    groups, capabilities = problem.tiles(tiles.rows, tiles.columns) * tiles.splits, problem.capabilities
+    resident = min(tiles.resident(capabilities, problem.reads_residual), most_resident)
+    computing = problem.computing_time(groups, resident, busy, alone, relief=0.3)
+    read = problem.columns * problem.reads_residual + problem.depth / (9 if problem.has_taps else 1)
+    moving = 2e-6 * problem.batches * problem.rows * (problem.columns * rates.written + read * rates.read)
+    time = soft_maximum(computing + tiles.persistent * rates.start, moving * 132 / capabilities.compute_units)
     # The cache is what local memory leaves, and a narrow tile has the most to gain from it.
-    gains = tiles.columns <= 64 and problem.rows > 128 * problem.capabilities.compute_units
-    return (time + tiles.persistent * rates.start) * ((0.97 if gains else 1.01) if tiles.cached else 1)
+    gains = tiles.columns <= 64 and problem.rows > 128 * capabilities.compute_units
+    return time * ((0.97 if gains else 1.01) if tiles.cached else 1) + rates.launch

@@ -25,7 +25,7 @@
     {% endif %}
     {
         {% for i in range(left_loads) %}
-        {{ ptx.copy("target + left_place + %d" % (i * row_step * 128), "%s + (offset[%d] + shift)" % (holes.left, i), in_depth ~ holes.inside("row_bound{}[%d]" % i, "tap_bound{}"), reuses_rows) }}
+        {{ ptx.copy("target + left_place + %d" % (i * row_step * 128), "%s + (offset[%d] + shift)" % (holes.left, i), in_depth ~ ("" if whole_tiles else "%d < rows_left && " % (i * row_step)) ~ holes.inside("row_bound{}[%d]" % i, "tap_bound{}"), reuses_rows) }}
         {% endfor %}
     }
 }
@@ -57,6 +57,9 @@ const int first_step = split * {{ size(steps) }} / {{ splits }}, steps = (split 
 uint tile = get_group_id(0) / {{ splits }};
 {{ index }} offset[{{ left_loads }}]{% for bound in range(holes.bounds) %}, row_bound{{ bound }}[{{ left_loads }}]{% endfor %};
 __global const half* right;
+{% if not whole_tiles %}
+int rows_left;  // rows past the end are not read: copies of one row would all queue at one slice of the cache
+{% endif %}
 {% macro place_tile() %}
 const {{ index }} batch = tile / {{ size(row_tiles * column_tiles) }};
 const {{ index }} first_row = tile / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ rows }};
@@ -66,6 +69,9 @@ const int first_column = tile % {{ size(column_tiles) }} * {{ columns }};
 {% macro start_tile() %}
 {
     {{ place_tile() }}
+    {% if not whole_tiles %}
+    rows_left = min({{ size(holes.rows) }} - first_row, ({{ index }}){{ rows }}) - thread / 8;
+    {% endif %}
     #pragma unroll
     for (int i = 0; i < {{ left_loads }}; ++i) {
         const {{ index }} row = min(first_row + thread / 8 + i * {{ row_step }}, ({{ index }}){{ size(holes.rows - 1) }});
