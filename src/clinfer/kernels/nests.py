@@ -1,6 +1,7 @@
 """How a group without a core maps onto loops. The CPU and GPU families share this analysis."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -44,6 +45,10 @@ def widest_dividing(length: Size, limit: int) -> int:
     return next(width for width in (16, 8, 4, 2, 1) if width <= limit and is_multiple(length, width))
 
 
+# The cost rules ask again for each amount of work, and a span over open sizes is slow to find.
+_spans: weakref.WeakKeyDictionary[Group, dict[tuple, Span]] = weakref.WeakKeyDictionary()
+
+
 class Nest:
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -55,6 +60,7 @@ class Nest:
             item for item in self.values if item.op in REDUCTIONS and item.axes <= set(self.rows)
         ]
         self.windowed = group.windowed
+        self._spans = _spans.setdefault(group, {})
 
     @cached_property
     def _indices(self) -> list[Size]:
@@ -63,6 +69,19 @@ class Nest:
         return found + [size for load in self.loads for size in (*load.index, *load.mask)]
 
     def span(self, axes: Sequence[Atom]) -> Span:
+        return self._remembered(Nest._find_span, axes)
+
+    def inner_span(self, axes: Sequence[Atom]) -> Span:
+        """Columns or reduced axes, in the order in which the largest operand stores them."""
+        return self._remembered(Nest._find_inner_span, axes)
+
+    def _remembered(self, find: "Callable[[Nest, Sequence[Atom]], Span]", axes: Sequence[Atom]) -> Span:
+        key = (find, *axes)
+        if key not in self._spans:
+            self._spans[key] = find(self, axes)
+        return self._spans[key]
+
+    def _find_span(self, axes: Sequence[Atom]) -> Span:
         start = max(len(axes) - 1, 0)
         while start > 0 and self._is_one_run(axes[start - 1 :]):
             start -= 1
@@ -76,8 +95,7 @@ class Nest:
             for size in substitute(touched, places_of(merged.expr, axes))
         )
 
-    def inner_span(self, axes: Sequence[Atom]) -> Span:
-        """Columns or reduced axes, in the order in which the largest operand stores them."""
+    def _find_inner_span(self, axes: Sequence[Atom]) -> Span:
         main = max(self.loads, key=lambda load: _weight(load, axes), default=None)
         steps = {axis: average_step(main.index[0], axis) if main is not None else 0 for axis in axes}
         return self.span(sorted(axes, key=lambda axis: (-steps[axis], axis.serial)))
