@@ -182,7 +182,8 @@ def under_load(settings: argparse.Namespace, model: Path, pool: ProcessPoolExecu
 
     def capacity(port: int) -> float:
         arguments = (closed_loop, port, request, SATURATING_CONNECTIONS // clients, seconds)
-        return sum(job.result() for job in [pool.submit(run_client, *arguments) for _ in range(clients)])
+        jobs = [pool.submit(run_client, *arguments) for _ in range(clients)]
+        return sum(job.result() for job in jobs) or sys.exit("No answer came in time. Raise --seconds.")
 
     with server(model, settings, "--max-batch=1") as (port, _, _):
         unbatched = capacity(port)

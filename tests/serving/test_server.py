@@ -1,6 +1,8 @@
 """Batching, overload and faults. A stopped worker holds the queue still, so nothing here depends on speed."""
 
 import contextlib
+import http.client
+import json
 import os
 import signal
 import socket
@@ -17,7 +19,7 @@ from tritonclient.utils import InferenceServerException
 from clinfer import ClinferError
 from clinfer.assess.bench.trace import read_trace
 from clinfer.serving import ServeOptions, serve
-from tests.serving.running import frozen, running_server, wait_until
+from tests.serving.running import frozen, json_request, running_server, wait_until
 
 ROW = np.ones((1, 4), np.float32)
 
@@ -81,8 +83,37 @@ def test_overload_is_shed_while_the_worker_is_still_busy(server, pool):
     assert server.metric("requests_total", "affine", status="429") == 12
 
 
+def test_a_connection_goes_on_after_refusals_whole_or_in_pieces(server, pool):
+    body = json.dumps(json_request("x", ROW)).encode()
+    head = b"POST /v2/models/centred/infer HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+    request = head % len(body) + body
+
+    def ask(*pieces):
+        for piece in pieces:
+            connection.sendall(piece)
+            server.request("/v2/health/live")  # by now the server has read that piece
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        return response.status, json.loads(response.read())
+
+    with socket.create_connection(server.http.split(":"), timeout=60) as connection:
+        with busy_worker(server, "centred", pool, ROW):
+            waiting = [pool.submit(server.infer, "centred", ROW) for _ in range(8)]
+            wait_until(lambda: server.metric("queue_length", "centred") == 8)
+            refusals = [
+                ask(request),
+                ask(request[:-5], request[-5:]),
+                ask(head % len(request), request),  # a body that looks like a request is still a body
+                ask(request),
+            ]
+        assert refusals == [(429, {"error": "The queue is full. Try again later."})] * 4
+        assert [future.result()[0] for future in waiting] == [200] * 8
+        assert values(ask(request)) == [[0, 0, 0, 0]]
+    assert server.metric("requests_total", "centred", status="429") == 4
+
+
 def test_a_second_worker_serves_while_the_first_is_stuck_then_crashes(models, pool):
-    with running_server(models["affine"], "--device", "cpu") as server:
+    with running_server(models["affine"], "--device", "cpu", "--queue-seconds", 600) as server:
         first, second = server.worker_pids("affine")
         with busy_worker(server, "affine", pool, ROW) as stuck:
             assert values(server.infer("affine", ROW)) == [[3, 3, 3, 3]]

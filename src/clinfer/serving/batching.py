@@ -13,6 +13,8 @@ from clinfer.serving.options import ServeOptions
 from clinfer.serving.refusal import Refusal
 from clinfer.wire.tensors import Tensors
 
+QUEUE_FULL = "The queue is full. Try again later."
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Waiting:
@@ -39,10 +41,7 @@ class RequestQueue:
 
     def check_room(self, size: int = 0) -> None:
         if len(self._waiting) >= self._options.max_queue or self._bytes + size > self._options.max_held_bytes:
-            raise Refusal(
-                HTTPStatus.TOO_MANY_REQUESTS,
-                f"The queue is full, with {len(self._waiting)} requests waiting. Try again later.",
-            )
+            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, QUEUE_FULL)
 
     def add(self, inputs: Tensors, *, may_batch: bool) -> asyncio.Future[Tensors]:
         """`inputs` are in the model's order."""

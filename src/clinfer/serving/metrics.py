@@ -1,5 +1,6 @@
 """Prometheus metrics."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,9 +41,8 @@ class ModelMetrics:
     def __init__(
         self, metrics: Metrics, model: str, queue_length: Callable[[], int], workers: Callable[[], int]
     ) -> None:
-        self._model = model
-        self._requests = metrics.requests
-        self.answered = metrics.requests.labels(model, "200")
+        self._requests = functools.cache(lambda status: metrics.requests.labels(model, str(int(status))))
+        self.answered = self._requests(200)
         self.restarts = metrics.restarts.labels(model)
         self.queue = metrics.queue.labels(model)
         self.transfer = metrics.transfer.labels(model)
@@ -52,4 +52,4 @@ class ModelMetrics:
         metrics.workers.labels(model).set_function(workers)
 
     def count_refusal(self, status: int) -> None:
-        self._requests.labels(self._model, str(int(status))).inc()
+        self._requests(status).inc()

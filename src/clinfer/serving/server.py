@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import importlib.util
 import ipaddress
@@ -38,15 +39,19 @@ def serve(
 
     `on_ready` gets the addresses and the models' workers once every model is warm.
     """
-    if threading.current_thread() is not threading.main_thread():
-        raise ClinferError("Call serve() from the main thread, which alone receives signals.")
+    require_main_thread()
     options = options or ServeOptions()
     new_loop = import_extra("uvloop", "serve").new_event_loop if importlib.util.find_spec("uvloop") else None
-    with _listen(host, port) as listener, asyncio.Runner(loop_factory=new_loop) as runner:
+    with listen(host, port) as listener, asyncio.Runner(loop_factory=new_loop) as runner:
         warn_if_open(listener.getsockname()[0], options)
         if grpc_port is None:
             grpc_port = _port_beside(host, port)
         runner.run(_run(Service(models, options), listener, grpc_port, on_ready))
+
+
+def require_main_thread() -> None:
+    if threading.current_thread() is not threading.main_thread():
+        raise ClinferError("Serve from the main thread, which alone receives signals.")
 
 
 def warn_if_open(host: str, options: ServeOptions) -> None:
@@ -72,7 +77,7 @@ def endpoint(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     family, address = resolve(host, port)
     try:
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
@@ -88,7 +93,7 @@ def _port_beside(host: str, port: int) -> int:
     if port == 0:
         return 0
     try:
-        _listen(host, port + 1).close()
+        listen(host, port + 1).close()
     except ClinferError:
         message = f"Port {port + 1} is not free, so gRPC takes another. Choose one with --grpc-port."
         warnings.warn(message, ClinferWarning, stacklevel=3)
@@ -96,10 +101,19 @@ def _port_beside(host: str, port: int) -> int:
     return port + 1
 
 
+def _http_protocol(service: Service) -> Any:
+    if service.options.record or not importlib.util.find_spec("httptools"):  # a trace needs every request
+        return "auto"
+    from clinfer.serving.shedding import Gate, SheddingProtocol
+
+    return functools.partial(SheddingProtocol, Gate(service))
+
+
 def _build_http_server(service: Service) -> Any:
     uvicorn = import_extra("uvicorn", "serve")
     config = uvicorn.Config(
         HttpApi(service),
+        http=_http_protocol(service),
         interface="asgi3",
         lifespan="off",
         ws="none",
@@ -128,7 +142,7 @@ async def _run(service: Service, listener: socket.socket, grpc_port: int, on_rea
 
     host, port = listener.getsockname()[:2]
     http_server, grpc_server = _build_http_server(service), GrpcApi(service).build_server()
-    _listen(host, grpc_port).close()  # gRPC's own message for a taken port doesn't say so
+    listen(host, grpc_port).close()  # gRPC's own message for a taken port doesn't say so
     grpc_port = grpc_server.add_insecure_port(endpoint(host, grpc_port))
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -16,6 +16,7 @@ from clinfer.wire.tensors import Tensors, describe, made_up_inputs
 # Tried in turn for the open sizes after the first, until the model takes one.
 _TRIAL_LENGTHS = (32, 224, 3, 1, 4096)
 _MAX_TRIAL_ELEMENTS = 1 << 22
+_SMALL_BYTES = 128 << 10
 
 
 class LoadedModel:
@@ -32,6 +33,7 @@ class LoadedModel:
         self._inputs = describe(self._session.get_inputs())
         self._outputs = describe(self._session.get_outputs())
         self._known_good: Tensors | None = None
+        self._last_output_bytes = 0
 
     def warm_up(self) -> Loaded:
         length = self._find_length()
@@ -47,14 +49,21 @@ class LoadedModel:
         return Loaded(f"{self._device.name} ({self._device.platform})", self._inputs, self._outputs, reason)
 
     def run(self, inputs: Tensors) -> Result:
-        on_device = {name: self._session.to_device(array) for name, array in inputs.items()}
-        started = time.perf_counter()
-        outputs = self._session.run_on_device(None, on_device)
-        self._session.synchronize()
-        seconds = time.perf_counter() - started
-        return Result(
-            {spec.name: output.numpy() for spec, output in zip(self._outputs, outputs, strict=True)}, seconds
-        )
+        """Timing the copies apart takes a wait for each, which costs more than a small copy does."""
+        session = self._session
+        if sum([array.nbytes for array in inputs.values()]) + self._last_output_bytes < _SMALL_BYTES:
+            started = time.perf_counter()
+            outputs = session.run(None, inputs)
+            seconds = time.perf_counter() - started
+        else:
+            on_device = {name: session.to_device(array) for name, array in inputs.items()}
+            started = time.perf_counter()
+            results = session.run_on_device(None, on_device)
+            session.synchronize()
+            seconds = time.perf_counter() - started
+            outputs = [result.numpy() for result in results]
+        self._last_output_bytes = sum([array.nbytes for array in outputs])
+        return Result({spec.name: array for spec, array in zip(self._outputs, outputs, strict=True)}, seconds)
 
     def answer(self, inputs: Tensors) -> Result | Failure:
         try:

@@ -1,7 +1,7 @@
 """A child process that answers messages, so that a driver's crash or hang stays out of ours.
 
-The two sides take turns. A message lies in a file in memory and the socket carries only its sizes,
-so sending never waits for the other side, however large the tensors and however stuck the peer.
+The two sides take turns. A large message lies in a file in memory and the socket carries only its
+sizes, so sending never waits for the other side, however large the tensors and however stuck the peer.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 _COPY_APART_FROM_BYTES = 16 << 10
+_STORED = b"@"  # no pickle starts with it
 
 
 class Channel:
@@ -41,17 +42,24 @@ class Channel:
             large.append(buffer.raw())
             return False
 
-        parts = [memoryview(pickle.dumps(message, 5, buffer_callback=stays_inline)), *large]
+        pickled = pickle.dumps(message, 5, buffer_callback=stays_inline)
+        if not large and len(pickled) < _COPY_APART_FROM_BYTES:
+            self._connection.send_bytes(pickled)
+            return
+        parts = [memoryview(pickled), *large]
         offset = 0
         for part in parts:
             while part:
                 written = os.pwrite(self._store, part, offset)
                 part, offset = part[written:], offset + written
-        self._connection.send_bytes(pickle.dumps([len(part) for part in parts]))
+        self._connection.send_bytes(_STORED + pickle.dumps([len(part) for part in parts]))
 
     def receive(self) -> Any:
         """Raises EOFError or OSError once the other side is gone."""
-        parts = [np.empty(size, np.uint8).data for size in pickle.loads(self._connection.recv_bytes())]
+        received = self._connection.recv_bytes()
+        if not received.startswith(_STORED):
+            return pickle.loads(received)
+        parts = [np.empty(size, np.uint8).data for size in pickle.loads(received[len(_STORED) :])]
         offset = 0
         for part in parts:
             while part:
@@ -77,7 +85,7 @@ class Child:
                 pass_fds=(theirs.fileno(), store),
                 stdin=subprocess.PIPE,
                 stdout=2,  # what a driver prints must not land in our --json output
-                start_new_session=True,
+                process_group=0,  # Ctrl-C is for the parent, which decides when we are done
             )
         self.channel = Channel(ours, store)
         self.pid = self._process.pid
