@@ -61,6 +61,8 @@ def diagnose(*, device: Device | str | int | None = None, measure: bool = True) 
     findings = explain(evidence)
     sound = (outcome for outcome in evidence.outcomes if outcome.tried.failure is None)
     working = [make_device(outcome.driver, outcome.listing, outcome.tried) for outcome in sound]
+    if device is not None:  # however long a slow machine took so far, the one that is asked for gets its time
+        deadline = time.monotonic() + _MEASURE_UNTIL_S
     chosen = select_device(device).listing if device is not None and working else None
     reports: list[DeviceReport] = []
     for found in working:

@@ -1,5 +1,6 @@
 """The measurements themselves. They run in a child process, where a driver's crash is only a result."""
 
+import contextlib
 import json
 import os
 import time
@@ -72,7 +73,7 @@ def measure(library: str, listing_json: str) -> Iterator[dict[str, object]]:
         meter = _Meter(device)
         yield meter.launches()
         yield {"fp32_gflops": meter.arithmetic("float")}
-        yield {"fp16_gflops": meter.arithmetic("half") if meter.limits.has_half else None}
+        yield {"fp16_gflops": meter.half_arithmetic()}
         yield {"tensor_gflops": meter.tensor_cores() if meter.limits.tensor_cores else None}
         yield {"memory_gbps": meter.memory()}
         yield meter.transfers()
@@ -115,13 +116,19 @@ class _Meter:
             vector=vector,
             width=width,
             declarations=" ".join(
-                f"{vector} chain{index} = convert_{vector}({_load(width, f'numbers + 2 + {index}')});"
-                for index in chains
+                f"{vector} chain{index} = {_start(scalar, width, index)};" for index in chains
             ),
             updates=" ".join(f"chain{index} = chain{index} * scale + step;" for index in chains) * 8,
             total=" + ".join(f"chain{index}" for index in chains),
         )
         return self._rate(source, flops_a_trip=2 * 8 * _CHAINS * width, expected=2 * _CHAINS)
+
+    def half_arithmetic(self) -> float | None:
+        if self.limits.has_half:
+            return self.arithmetic("half")
+        with contextlib.suppress(ClinferError):  # NVIDIA's compiler takes it without announcing it
+            return self.arithmetic("half") if self.limits.ptx else None
+        return None
 
     def tensor_cores(self) -> float:
         return self._rate(_TENSOR_CORES, flops_a_trip=8 * 2 * 16 * 8 * 16 // 32, expected=32 * 16)
@@ -209,5 +216,7 @@ class _Meter:
         return cl.Buffer(self._context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=array)
 
 
-def _load(width: int, address: str) -> str:
-    return f"vload{width}(0, {address})" if width > 1 else f"*({address})"
+def _start(scalar: str, width: int, first: int) -> str:
+    """Values that the compiler can't know to be equal. NVIDIA's has no convert_half."""
+    lanes = ", ".join(f"({scalar})numbers[{2 + first + lane}]" for lane in range(width))
+    return f"({scalar}{width})({lanes})" if width > 1 else lanes
