@@ -309,6 +309,26 @@ def test_a_run_larger_than_the_device_is_refused_and_a_smaller_one_works(device)
         assert_right(session, graph)
 
 
+DROPPED = """
+x = numpy.tile(case["given"], (512, 1))
+for _ in range(4):
+    session = opened()
+    given = {"in0": session.to_device(x)}
+    (expected,) = session.run(None, given)
+    results = [session.run_on_device(None, given)[0] for _ in range(4)]
+    del session
+    print(all(numpy.array_equal(result.numpy(), expected) for result in results), end=" ")
+"""
+
+
+def test_queued_runs_outlive_their_model(folder):
+    graph = Graph()
+    graph.add("MatMul", graph.input(normal(1, 1024), ["rows", 1024]), weights(1024, 1024, fan_in=1024))
+    onnx.save(graph.model(), folder / "model.onnx")
+    np.savez(folder / "case.npz", given=graph.feeds["in0"])
+    assert run_python(PRELUDE + DROPPED).split() == ["True"] * 4
+
+
 def test_dropping_a_model_frees_its_memory_without_the_garbage_collector(device):
     clinfer.InferenceSession(GRAPH.model(), device=device)
     gc.disable()

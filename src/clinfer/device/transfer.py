@@ -189,6 +189,10 @@ class Link:
             else None
         )
 
+    def drain(self) -> None:
+        """For finalisers, before they free what queued commands may still use. It never raises."""
+        api.finish(self._queue)
+
     def __del__(self) -> None:
         if any(marker.command_execution_status > 0 for marker, _ in self._in_flight):
-            api.finish(self._queue)
+            self.drain()

@@ -56,6 +56,9 @@ class Shared:
     word: ctypes.c_int = field(default_factory=ctypes.c_int)  # the current run's status word
     watcher: Callable[["Executor", "Bound | HostStep | Read", Callable[[], Any]], Any] | None = None
 
+    def __del__(self) -> None:
+        self.link.drain()  # the constants may be host memory, which a queued run doesn't keep alive
+
 
 @dataclass(eq=False)
 class Bound:
