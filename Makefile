@@ -2,6 +2,8 @@
 
 VENV ?= .venv
 PYTEST_ARGS ?=
+# A file stays on one worker, so that its servers start once.
+WORKERS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$name && break; done)
@@ -30,8 +32,9 @@ demo: $(VENV)/has-demo
 	@$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m "not slow" $(WORKERS) $(PYTEST_ARGS)
 
+# One at a time, since some of the slow tests measure.
 test-all: lint $(VENV)/has-slow-tests
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 

@@ -17,10 +17,11 @@ def pytest_configure(config):
     # Before collection, and in the environment, so that child processes share it.
     folder = os.environ.get("CLINFER_TEST_CACHE")
     if not folder:
-        folder = tempfile.mkdtemp(prefix="clinfer-tests-")
+        folder = os.environ["CLINFER_TEST_CACHE"] = tempfile.mkdtemp(prefix="clinfer-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["CLINFER_CACHE_DIR"] = folder
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["CLINFER_PROBE_TIMEOUT"] = "120"  # on a busy machine, a sound driver must not seem to hang
 
 
 def pytest_runtest_setup(item):

@@ -120,7 +120,7 @@ def test_broken_drivers_are_passed_over_even_though_they_list_gpus(cpu_device, t
         (tmp_path / f"{fault}.icd").write_text(compile_driver(tmp_path / f"{fault}.so", fault))
     (tmp_path / "sound.icd").write_text(cpu_device.library)
     code = "from tests.device.rig import add_on; print(add_on('auto'))"
-    assert run_python(code, OCL_ICD_VENDORS=tmp_path, CLINFER_PROBE_TIMEOUT=5) == "42"
+    assert run_python(code, OCL_ICD_VENDORS=tmp_path, CLINFER_PROBE_TIMEOUT=10) == "42"
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_each_broken_driver_is_a_finding_and_the_sound_one_still_works(cpu_devic
     (tmp_path / "libneeded.so").unlink()
     for name, library in {**libraries, "sound": cpu_device.library, "icd-unreadable": ""}.items():
         (tmp_path / f"{name}.icd").write_text(library)
-    devices, findings = doctor(OCL_ICD_VENDORS=tmp_path)
+    devices, findings = doctor(OCL_ICD_VENDORS=tmp_path, CLINFER_PROBE_TIMEOUT=10)
     assert cpu_device.name in [device["name"] for device in devices]
     for code in [*libraries, "icd-unreadable"]:
         assert f"{code}.icd" in findings[code]["summary"]
