@@ -61,3 +61,8 @@ def test_a_device_that_is_not_there_costs_only_the_estimate(tmp_path):
     result = profile_program([write_script(tmp_path, MODEL)], device="no such device")
     assert (result.verdict, result.offload) == ("offload", None)
     assert "no such device" in result.notes[0]
+
+
+def test_the_range_widens_with_fewer_samples():
+    few, many = (estimate(half_numeric(10e-3, 5_000_000), GPU, samples=count).speedup for count in (50, 5000))
+    assert few.low < many.low < few.expected == many.expected < many.high < few.high
