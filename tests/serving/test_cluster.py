@@ -18,6 +18,16 @@ from tests.serving.running import running_server, wait_until
 
 pytestmark = pytest.mark.slow
 
+# On a busy machine Ray would take its own slow processes for dead.
+PATIENCE = {
+    "RAY_worker_niceness": "0",
+    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "300",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "300",
+}
+
 # Prints the cluster's address, then the running replicas' process ids for each line that it reads.
 HEAD = """
 import sys, ray
@@ -33,7 +43,7 @@ ray.shutdown()
 """
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cluster():
     pytest.importorskip("ray.serve")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short: Ray's sockets lie in it
@@ -44,6 +54,7 @@ def cluster():
             "HOME": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            **PATIENCE,
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", HEAD, home], env=environment, **pipes) as head:
@@ -62,10 +73,18 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def is_free(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
 def test_replicas_on_ray_survive_the_loss_of_one_under_load(cluster, models):
     address, environment, replica_pids = cluster
     arguments = (models["affine"], "--ray", address, "--replicas", 2)
-    with running_server(*arguments, port=free_port(), environment=environment) as server:
+    port = free_port()
+    with running_server(*arguments, port=port, environment=environment) as server:
+        (node,) = server.status["nodes"]
+        assert len(node["devices"]) == 1
         x = np.arange(8, dtype=np.float32).reshape(2, 4)
         with tritonclient.http.InferenceServerClient(server.http) as client:
             inputs = [tritonclient.http.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)]
@@ -99,22 +118,22 @@ def test_replicas_on_ray_survive_the_loss_of_one_under_load(cluster, models):
     assert len(failed) <= len(clients) and all(status >= 500 for status in failed)  # those it held
     assert set(statuses[replaced_at:]) == {200}
     assert server.process.returncode == 0
+    wait_until(lambda: is_free(port))
 
 
-def test_replicas_that_cannot_start_say_why(cluster, models):
+@pytest.mark.parametrize(
+    ("model", "option", "cause"),
+    [
+        ("affine.onnx", "--device=absent", "No working device matches"),
+        ("absent.onnx", "--device=cpu", "It has no file"),
+        ("affine.onnx", "--replicas=5", "hold 4 replicas"),
+        ("affine.onnx", "--shape=z=1x4", "'z'"),
+    ],
+)
+def test_replicas_that_cannot_start_say_why(cluster, models, model, option, cause):
     address, environment, _ = cluster
-    command = [
-        sys.executable,
-        "-m",
-        "clinfer",
-        "serve",
-        models["affine"],
-        "--ray",
-        address,
-        "--device=absent",
-    ]
-    done = subprocess.run(
-        [*command, f"--port={free_port()}"], env=environment, capture_output=True, text=True, timeout=600
-    )
-    assert done.returncode == 1
-    assert "No working device matches" in done.stderr.splitlines()[-1]
+    command = [sys.executable, "-m", "clinfer", "serve", models["affine"].with_name(model), option]
+    command += [f"--ray={address}", f"--port={free_port()}"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert cause in done.stderr.splitlines()[-1]

@@ -1,6 +1,8 @@
 """`clinfer serve`"""
 
+import contextlib
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -59,8 +61,11 @@ def command(
         record=record,
     )
 
+    output = sys.stdout
+
     def announce(status: dict[str, Any]) -> None:
-        print(json.dumps(status) if as_json else printable(_describe(status, max_batch)), flush=True)
+        text = json.dumps(status) if as_json else printable(_describe(status, max_batch))
+        print(text, file=output, flush=True)
 
     if ray is None:
         if replicas is not None:
@@ -69,9 +74,10 @@ def command(
     elif grpc_port is not None:
         raise ClinferError("On Ray, models are served over HTTP only. Leave out --grpc-port.")
     else:
-        serving.serve_on_ray(
-            models, settings, address=ray, replicas=replicas, host=host, port=port, on_ready=announce
-        )
+        with contextlib.redirect_stdout(sys.stderr):  # Ray prints its cluster's warnings there
+            serving.serve_on_ray(
+                models, settings, address=ray, replicas=replicas, host=host, port=port, on_ready=announce
+            )
 
 
 def _describe(status: dict[str, Any], max_batch: int) -> str:
@@ -85,5 +91,7 @@ def _describe(status: dict[str, Any], max_batch: int) -> str:
         lines.append(
             f"{model['name']}: on {', '.join(one['device'] for one in model['workers'])}; {batching}"
         )
+    for node in status.get("nodes", ()):
+        lines.append(f"node {node['address']}: {', '.join(node['devices']) or 'no replica'}")
     grpc = f", gRPC at {status['grpc']}" if status["grpc"] else ""
     return "\n".join([*lines, f"Ready at {status['http']}{grpc}"])
