@@ -3,14 +3,18 @@
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import onnx
+import pyopencl
 import pytest
 
 import clinfer
+from clinfer.device import api
 from clinfer.device.drivers import find_library
 from clinfer.device.records import RECORDS
+from clinfer.inspection import inspect_session
 from clinfer.plans import Plans, Recipe
 from clinfer.runtime import signature
 from clinfer.sources import resolve_source
@@ -97,6 +101,24 @@ def test_each_record_runs_the_whole_of_mobilenet_v2(cpu_device, record):
 @pytest.mark.parametrize(("record", "sample"), some_slow(["", "generic-gpu"], SAMPLES, {("", "mobilenet")}))
 def test_pocl_gives_right_answers(pocl_device, record, sample):
     check(sample, pocl_device.restricted(RECORDS[record]) if record else pocl_device)
+
+
+def test_a_kernels_own_work_group_limit_is_respected(cpu_device, monkeypatch):
+    """As on Mali, where a kernel with many registers gets less than the device promises."""
+    monkeypatch.setattr(pyopencl.Kernel, "get_work_group_info", lambda *_: 32)
+    model, feeds = case("mobilenet")
+    session = clinfer.InferenceSession(model, device=cpu_device.restricted(RECORDS["intel-gen9"]))
+    assert_close(session.run(None, feeds), on_onnx_runtime(model, feeds))
+    assert max(kernel.work_group for kernel in inspect_session(session, feeds, repeats=1).kernels) == 32
+
+
+def test_the_queue_is_flushed_as_often_as_a_record_asks(cpu_device, monkeypatch):
+    model, feeds = case("mobilenet")
+    device = cpu_device.restricted(replace(RECORDS["powervr"], flush_every=2))
+    session, flushes, flush = clinfer.InferenceSession(model, device=device), [], api.flush
+    monkeypatch.setattr(api, "flush", lambda queue: flushes.append(flush(queue)))
+    session.run(None, feeds)
+    assert len(flushes) == (session.stats.launches - 1) // 2 > 1
 
 
 @pytest.mark.parametrize("name", RECORDS)

@@ -16,6 +16,8 @@ from clinfer.kernels.workload import buffers_of, flops_of
 from clinfer.kernels.writer import Kernel
 from clinfer.schedule.groups import Group, Product, Routine
 
+CHAIN = "gpu-chain"  # the name under which the self-test checks chains
+
 _RESIDENT = 2  # work-groups on a unit: one that works, and one that fetches its weights and waits
 _MOST_BUFFERS = 10  # OpenCL promises room for 128 arguments
 _MOST_GROUPS = 6  # for each unit
@@ -27,7 +29,7 @@ _SAVING = 2.0  # microseconds that a link may be slower than the best kernel of 
 
 def link_threads(groups: Sequence[Group], capabilities: Capabilities) -> int:
     """The work-group size of this run's chains, or 0 if it is to have none."""
-    if not capabilities.chains or capabilities.family != "gpu":
+    if not capabilities.chains or capabilities.family != "gpu" or CHAIN in capabilities.avoided_variants:
         return 0
     half = any(isinstance(group.core, Product) and group.core.half for group in groups)
     return min(128 if on_tensor_cores(capabilities, half) else 256, capabilities.max_work_group)

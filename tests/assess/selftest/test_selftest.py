@@ -58,9 +58,32 @@ def test_a_variant_that_crashes_is_avoided_until_it_passes(own_cache, monkeypatc
     assert variant_in_use() == faulty
 
 
+def test_chains_are_checked_and_can_be_avoided(pocl_device):
+    record = replace(
+        pocl_device.restricted(RECORDS["generic-gpu"]).capabilities, chains=True, compute_units=32
+    )
+    device = replace(pocl_device, capabilities=record)  # PoCL starts work-groups in order too
+    (case,) = (case for case in CASES if case.kind == "chain")
+    (check,) = list_checks(case, "fp32", device, 1)
+    measured = measure(check, device)
+    assert measured.launched
+    assert measured.error <= TOLERANCES["fp32"]
+    unchained = plan(case.model(), replace(record, avoided_variants=(check.variant,)))
+    assert len(launches_of(unchained)) == 4
+
+
+def test_the_checks_reach_half_arithmetic_and_subgroups(cpu_device):
+    mali = replace(cpu_device, capabilities=RECORDS["mali-g610"])
+    choices = [check.choice for case in CASES[:12] for check in list_checks(case, "fp16", mali, 2)]
+    assert any("half_arithmetic=1" in choice for choice in choices)
+    assert any(choice.startswith("gpu-subgroups") for choice in choices)
+
+
 @pytest.mark.slow
 def test_the_command_passes_and_writes_its_report(own_cache, tmp_path):
     assert "Every check passed" in clinfer("selftest", "--choices", 1, cwd=tmp_path).stdout
     report = json.loads((tmp_path / "clinfer-selftest.json").read_text())
     assert (report["version"], report["avoided"]) == (1, [])
-    assert {check["case"] for check in report["checks"]} == {case.name for case in CASES}
+    assert {check["case"] for check in report["checks"]} == {
+        case.name for case in CASES if case.kind != "chain"
+    }

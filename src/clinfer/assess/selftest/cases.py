@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
-Kind = Literal["loops", "product", "attention"]
+Kind = Literal["loops", "product", "attention", "chain"]
 
 
 @dataclass(frozen=True)
@@ -227,5 +227,11 @@ CASES = (
         "attention",
         "float[2, 2, 21, 40] q, float[2, 2, 70, 40] k, float[2, 2, 70, 24] v, bool[21, 70] mask",
         _attention(0.16, _INFINITE_MASK, _NAN_TO_ZERO).replace("MatMul(weights", "MatMul(kept"),
+    ),
+    Case(
+        "short layers in a row",
+        "chain",
+        "float[37, 64] x, float[64, 64] First, float[64, 64] Second, float[64] Scale",
+        "a = MatMul(x, First) b = LayerNormalization(a, Scale) c = MatMul(b, Second) y = Softmax(c)",
     ),
 )

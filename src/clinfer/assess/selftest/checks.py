@@ -17,6 +17,7 @@ from clinfer.graph import load_model
 from clinfer.ir.tensor import Attention
 from clinfer.kernels.choice import Choice, Costs
 from clinfer.kernels.families import costs_of
+from clinfer.kernels.links import CHAIN
 from clinfer.plans import Plans, Recipe
 from clinfer.runtime import signature as signatures
 from clinfer.runtime.plan import Compiled
@@ -50,6 +51,8 @@ def list_checks(
     case: Case, precision: str, device: Device, per_variant: int, *, seed: str = ""
 ) -> list[Check]:
     """Some choices of each variant that can serve the case. Different cases get different ones."""
+    if case.kind == "chain":  # nothing is forced: its links choose for themselves
+        return [Check(case.name, precision, CHAIN, CHAIN, "", 0)] if device.capabilities.chains else []
     half = precision == "fp16"
     source, feeds = _source(case.name, precision), _expected(case.name, precision)[-1][0]
     signature = signatures.general(Plans(source, device, Recipe(half, False)).description.inputs)
@@ -69,10 +72,10 @@ def list_checks(
 def build_checks(checks: Iterable[Check], device: Device) -> None:
     """Fill the cache on all cores. A kernel that doesn't build fails its own check later."""
     sources: list[Source] = []
-    device = _unchained(device)
     for check in checks:
-        plans = _plans(check, device)
-        compiled = plans.get(signatures.general(plans.description.inputs), device.capabilities)
+        own = _device_for(check, device)
+        plans = _plans(check, own)
+        compiled = plans.get(signatures.general(plans.description.inputs), own.capabilities)
         assert isinstance(compiled, Compiled)
         sources += [Source(item.text, item.exact_architecture) for item in compiled.sources]
     with contextlib.suppress(BuildError):
@@ -80,7 +83,7 @@ def build_checks(checks: Iterable[Check], device: Device) -> None:
 
 
 def measure(check: Check, device: Device) -> Measurement:
-    device = _unchained(device)
+    device = _device_for(check, device)
     engine = open_engine(_plans(check, device), device)
     runs = _expected(check.case, check.precision)
     errors = []
@@ -90,12 +93,13 @@ def measure(check: Check, device: Device) -> Measurement:
         run_engine(engine, scrambled)  # or a reused buffer might hold the right answer already
         (result,) = run_engine(engine, feeds)
         errors.append(_error(result, expected))
-    return Measurement(max(errors), check.choice in launched_choices(engine))
+    launched = [CHAIN if ";" in choice else choice for choice in launched_choices(engine)]
+    return Measurement(max(errors), check.choice in launched)
 
 
-def _unchained(device: Device) -> Device:
+def _device_for(check: Check, device: Device) -> Device:
     """A chain would take other choices than the one to check."""
-    return device.restricted(replace(device.capabilities, chains=False))
+    return device.restricted(replace(device.capabilities, chains=check.variant == CHAIN))
 
 
 def _error(result: np.ndarray, expected: np.ndarray) -> float:

@@ -66,7 +66,7 @@ def selftest(device: Any = "auto", *, per_variant: int = 2, cases: Sequence[Case
     outcomes: list[Outcome] = []
     with Isolated() as child:
         # Loops come first: the other cases use them to lay out their operands.
-        for kind in ("loops", "product", "attention"):
+        for kind in ("loops", "product", "attention", "chain"):
             sound = _avoiding(chosen, _failed_variants(outcomes))
             checks = [
                 check
