@@ -188,6 +188,8 @@ def test_oclgrind_finds_no_race_and_no_access_out_of_bounds(tmp_path, record, sa
         pytest.skip("needs Oclgrind")
     log = tmp_path / "log"
     under = ["oclgrind", "--data-races", "--uniform-writes", "--max-errors", "5", "--log", str(log)]
+    if sample == "assorted":  # in optimised code, Oclgrind 21.10 widens a vector's true to 255 and not to 1
+        under += ["--build-options", "-cl-opt-disable"]
     assert check_in_another_process(tmp_path, sample, record, under=under) == "Oclgrind"
     assert log.read_text() == ""
 
