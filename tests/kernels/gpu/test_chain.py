@@ -9,13 +9,15 @@ from tests.models import GPU, NVIDIA, assert_close, launches_of, make_feeds, par
 CHAINING = replace(NVIDIA, chains=True)
 
 
-@pytest.fixture(params=["pocl", pytest.param("nvidia", marks=pytest.mark.nvidia)])
+@pytest.fixture(params=["cpu", pytest.param("nvidia", marks=pytest.mark.nvidia)])
 def chaining_device(request):
     device = request.getfixturevalue(f"{request.param}_device")
     if request.param == "nvidia":
         assert device.capabilities.chains
         return device
-    # PoCL hands out work-groups in order too, which lets a CPU check everything but the PTX.
+    # Intel's runtime starts each thread's work-groups in order, so it can check everything but the PTX.
+    if not device.platform.startswith("Intel"):
+        pytest.skip("PoCL miscompiles barriers in branches")
     device = device.restricted(replace(GPU, local_memory=64 << 10))
     return replace(device, capabilities=replace(device.capabilities, chains=True, compute_units=32))
 
