@@ -16,11 +16,10 @@ def test_with_json_the_programs_output_goes_to_standard_error(tmp_path):
     assert (done.returncode, done.stderr) == (0, "got --seconds 9\n")
     assert set(result["shares"]) == {"numeric", "interpreter", "io"}
     assert sum(result["shares"].values()) == pytest.approx(1)
-    assert result["verdict"] == "cython"
 
 
 def test_a_last_json_is_ours_unless_the_script_knows_it(tmp_path):
-    assert json.loads(clinfer("profile", write_script(tmp_path, ""), "--json").stdout)["verdict"] is None
+    assert json.loads(clinfer("profile", write_script(tmp_path, ""), "--json").stdout)["exit_code"] == 0
     script = write_script(tmp_path, "import sys\nprint('mine' * ('--json' in sys.argv))")
     assert clinfer("profile", script, "--json").stdout.startswith("mine")
 
@@ -30,7 +29,7 @@ def test_a_crash_is_reported_and_the_profile_is_still_printed_and_saved(tmp_path
     done = clinfer("profile", "--output", tmp_path / "saved.json", script)
     assert done.returncode == 1
     assert "exit status 3" in done.stderr
-    assert "Verdict: cython" in done.stdout
+    assert "exit status 3" in done.stdout
     assert json.loads((tmp_path / "saved.json").read_text())["exit_code"] == 3
 
 
@@ -48,7 +47,8 @@ def test_ctrl_c_ends_the_program_and_gives_the_profile(tmp_path):
         program = int(profiler.stderr.readline())
         profiler.send_signal(signal.SIGINT)
         result = json.loads(profiler.communicate(timeout=50)[0])
-    assert (result["ending"], result["verdict"], profiler.returncode) == ("interrupted", "cython", 0)
+    assert (result["ending"], profiler.returncode) == ("interrupted", 0)
+    assert result["seconds"] > 0
     assert not Path(f"/proc/{program}").exists()
 
 

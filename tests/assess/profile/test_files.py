@@ -78,6 +78,7 @@ def test_speedscope_without_native_frames_is_judged_by_the_source(tmp_path):
     assert "--native" in result.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "verdict"),
     [

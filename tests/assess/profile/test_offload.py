@@ -45,6 +45,7 @@ repeat(lambda: [session.run(None, feed) for feed in feeds], 2.5)
 """
 
 
+@pytest.mark.slow
 def test_a_model_is_measured_on_clinfer_with_the_programs_own_inputs(tmp_path):
     pytest.importorskip("onnxruntime")
     result = profile_program([write_script(tmp_path, MODEL)])
@@ -56,11 +57,12 @@ def test_a_model_is_measured_on_clinfer_with_the_programs_own_inputs(tmp_path):
     assert result.offload.device.upload_bytes_per_second > 0
 
 
+@pytest.mark.slow
 def test_a_device_that_is_not_there_costs_only_the_estimate(tmp_path):
     pytest.importorskip("onnxruntime")
     result = profile_program([write_script(tmp_path, MODEL)], device="no such device")
     assert (result.verdict, result.offload) == ("offload", None)
-    assert "no such device" in result.notes[0]
+    assert "no such device" in result.notes[-1]
 
 
 def test_the_range_widens_with_fewer_samples():

@@ -24,6 +24,7 @@ def profile(folder, body, *arguments, **options):
     return profile_program([write_script(folder, body), *arguments], **{"device": None} | options)
 
 
+@pytest.mark.slow
 def test_an_operator_counts_as_numeric_on_its_own_line(tmp_path):
     result = profile(tmp_path, PRODUCT)
     assert result.verdict == "offload"
@@ -33,6 +34,7 @@ def test_an_operator_counts_as_numeric_on_its_own_line(tmp_path):
     assert result.startup_seconds > 0
 
 
+@pytest.mark.slow
 def test_a_python_loop_gets_cython_with_its_function_named(tmp_path):
     result = profile(tmp_path, "repeat(spin)")
     assert result.verdict == "cython"
@@ -40,6 +42,7 @@ def test_a_python_loop_gets_cython_with_its_function_named(tmp_path):
     assert result.interpreter_causes["own_arithmetic"] > 0.85
 
 
+@pytest.mark.slow
 def test_a_loop_over_array_elements_gets_cython(tmp_path):
     body = """
     import numpy
@@ -54,6 +57,7 @@ def test_a_loop_over_array_elements_gets_cython(tmp_path):
     assert profile(tmp_path, body).interpreter_causes["own_arithmetic"] > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["vector * vector + vector", "numpy.dot(vector, vector)", "vector.sum()"])
 def test_a_loop_over_tiny_arrays_is_interpreter_time_that_cython_cannot_help(tmp_path, step):
     body = f"""
@@ -68,11 +72,13 @@ def test_a_loop_over_tiny_arrays_is_interpreter_time_that_cython_cannot_help(tmp
     assert result.verdict == "restructure"
 
 
+@pytest.mark.slow
 def test_turning_arrays_into_lists_and_back_is_no_work_for_a_device(tmp_path):
     body = "import numpy\nvalues = numpy.ones(300_000)\nrepeat(lambda: numpy.array(values.tolist()))"
     assert profile(tmp_path, body).verdict == "restructure"
 
 
+@pytest.mark.slow
 def test_time_in_others_code_gets_restructure_and_is_charged_to_the_calling_line(tmp_path):
     body = """
     import copy
@@ -84,6 +90,7 @@ def test_time_in_others_code_gets_restructure_and_is_charged_to_the_calling_line
     assert result.lines[0].line == line_of(result.command[0], "deepcopy")
 
 
+@pytest.mark.slow
 def test_compression_is_library_work_that_no_device_takes(tmp_path):
     result = profile(
         tmp_path, "import os, zlib\ndata = os.urandom(1 << 20)\nrepeat(lambda: zlib.compress(data))"
@@ -111,6 +118,7 @@ WAITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", WAITS)
 def test_waiting_gets_fix_io_and_is_charged_to_the_users_code(tmp_path, wait):
     result = profile(tmp_path, WAITS[wait])
@@ -143,12 +151,14 @@ ELSEWHERE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ELSEWHERE)
 def test_waiting_for_a_worker_counts_as_what_the_worker_does(tmp_path, place):
     result = profile(tmp_path, ELSEWHERE[place])
     assert (result.verdict, result.functions[0].function) == ("cython", "spin")
 
 
+@pytest.mark.slow
 def test_slow_imports_are_counted_apart(tmp_path):
     (tmp_path / "heavy.py").write_text("import time\ntime.sleep(1)")
     result = profile(tmp_path, "import heavy\nrepeat(spin, 0.5)")
@@ -188,6 +198,7 @@ SERVERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("server", "kind", "work", "verdict"),
     [
@@ -205,6 +216,7 @@ def test_a_server_under_load_is_judged_by_its_handler(tmp_path, server, kind, wo
     assert result.requests.count > 0
 
 
+@pytest.mark.slow
 def test_a_mostly_idle_server_with_a_hot_handler_is_interpreter_bound(tmp_path):
     client = """
         import http.server, os, sys, threading, urllib.request
@@ -221,6 +233,7 @@ def test_a_mostly_idle_server_with_a_hot_handler_is_interpreter_bound(tmp_path):
     assert result.idle_seconds > 2 * result.seconds
 
 
+@pytest.mark.slow
 def test_a_server_without_requests_is_told_to_get_some(tmp_path):
     ending = "\n        import http.server, os, threading\n        threading.Timer(1, os._exit, [0]).start()"
     result = profile(tmp_path, ending + SERVERS["http.server"].replace("WORK", "pass"), str(free_port()))
@@ -228,16 +241,19 @@ def test_a_server_without_requests_is_told_to_get_some(tmp_path):
     assert "--load" in result.reason
 
 
+@pytest.mark.slow
 def test_a_run_too_short_to_judge_says_so(tmp_path):
     result = profile(tmp_path, "print('done')")
     assert result.verdict is None
     assert result.reason.startswith("Too short to judge")
 
 
+@pytest.mark.slow
 def test_one_long_call_that_keeps_the_gil_is_long_enough_to_judge(tmp_path):
     assert profile(tmp_path, "sum(range(50_000_000))\ntime.sleep(0.05)").verdict in ("cython", "restructure")
 
 
+@pytest.mark.slow
 def test_what_was_gathered_survives_a_segmentation_fault(tmp_path):
     result = profile(tmp_path, "import os, signal\nrepeat(spin)\nos.kill(os.getpid(), signal.SIGSEGV)")
     assert (result.ending, result.verdict) == ("crashed", "cython")
@@ -255,6 +271,7 @@ def test_the_program_sees_its_own_arguments_threads_and_sitecustomize(tmp_path, 
     assert profile(tmp_path, body, "--json", "a b").exit_code == 0
 
 
+@pytest.mark.slow
 def test_without_pyspy_the_in_process_sampler_works_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(pyspy, "find_program", lambda: None)
     result = profile(tmp_path, PRODUCT)
@@ -276,6 +293,7 @@ def test_pyspy_joins_in_to_explain_an_unknown_extension_that_keeps_the_gil(tmp_p
     assert (result.sampler, result.verdict) == ("in-process + py-spy", "offload")
 
 
+@pytest.mark.slow
 @needs_pyspy
 @pytest.mark.parametrize(("body", "verdict"), [(PRODUCT, "offload"), ("repeat(spin)", "cython")])
 def test_a_running_process_is_sampled_and_left_running(tmp_path, body, verdict):
@@ -295,6 +313,7 @@ def test_a_running_process_is_sampled_and_left_running(tmp_path, body, verdict):
     assert (result.verdict, result.sampler) == (verdict, "py-spy")
 
 
+@pytest.mark.slow
 def test_a_block_is_profiled_even_if_it_raises_and_leaves_nothing_behind():
     before = dict(os.environ), sys.getswitchinterval(), list(sys.meta_path)
     with pytest.raises(KeyError), profiling(device=None) as block:

@@ -19,8 +19,10 @@ from clinfer.assess.profile.spans import Activity, Cause, Claim, Frame, Kind, Re
 # is judged as a whole: by how often its calls outlast the probe, or failing that by the size of its operands.
 _OUTLASTING_SHARE = 0.2
 _LARGE_OPERAND_BYTES = 64 * 1024
+_TINY_OPERAND_BYTES = 4096
 _UNEXPLAINED_SHARE = 0.05
 _FEWEST_UNEXPLAINED = 10
+_FEWEST_SLOTS = 50
 
 NativeView = Mapping[tuple[str, int], tuple[Kind, str]]  # file and line: what py-spy's native frames show
 
@@ -31,6 +33,7 @@ class _Stack:
     site: Site
     arrays: Arrays
     states: Counter[str] = field(default_factory=Counter)
+    native_samples: int = 0
     call_rests: list[float] = field(default_factory=list)
 
     @property
@@ -59,7 +62,9 @@ class _Stack:
         if outlasting and outlasting >= _OUTLASTING_SHARE * self.states.total():
             return True
         in_library = self.package in places.NUMERIC_PACKAGES
-        if in_library and self.states[probe.HELD] >= 0.5 * self.states.total():
+        # On a busy machine, tiny calls that keep letting the GIL go and taking it back can look like one.
+        is_tiny = 0 < self.site.operand_bytes < _TINY_OPERAND_BYTES
+        if in_library and not is_tiny and self.states[probe.HELD] >= 0.5 * self.states.total():
             return True
         return (self.site.is_operator or in_library) and self.site.operand_bytes >= _LARGE_OPERAND_BYTES
 
@@ -76,12 +81,15 @@ def read_log(path: Path) -> Iterator[dict[str, Any]]:
 def read_samples(folder: Path, root: int, native: NativeView, *, gpu_models: bool = False) -> Recording:
     sources = Sources()
     spans: list[Span] = []
-    samples = 0
+    samples = slots = 0
     for records in _lives(folder):
         judge = _Judge(sources, native, any(record.get("gpu") for record in records), gpu_models)
         spans += _process_spans(records, root, sources, judge)
         samples += _samples(records)
-    return Recording(tuple(spans), "in-process + py-spy" if native else "in-process", samples)
+        slots += sum(record.get("slots", 0) for record in records)
+    note = f"Only {samples} of {slots} samples could be taken, so the split is rough. Is the machine busy?"
+    notes = (note,) if samples < slots / 2 and slots > _FEWEST_SLOTS else ()
+    return Recording(tuple(spans), "in-process + py-spy" if native else "in-process", samples, notes)
 
 
 def needs_native_frames(folder: Path, sources: Sources) -> bool:
@@ -93,7 +101,7 @@ def needs_native_frames(folder: Path, sources: Sources) -> bool:
         ticks = max(ticks, _samples(records))
         for stack in _stacks(records, sources).values():
             if not stack.is_explained and not places.is_startup(stack.frames):
-                unexplained += stack.states[probe.NATIVE] + stack.states[probe.HELD]
+                unexplained += stack.native_samples
     return unexplained > max(_FEWEST_UNEXPLAINED, _UNEXPLAINED_SHARE * ticks)
 
 
@@ -132,7 +140,8 @@ def _stacks(records: list[dict[str, Any]], sources: Sources) -> dict[int, _Stack
             stacks[record["followed"]].call_rests.append(record["seconds"])
         for _, number, state in record.get("threads", ()):
             if number in stacks:
-                stacks[number].states[state] += record["samples"]
+                stacks[number].states[state] += 1
+                stacks[number].native_samples += record["samples"] * (state in (probe.NATIVE, probe.HELD))
     return stacks
 
 
@@ -217,7 +226,8 @@ class _Judge:
             return True  # such as float(x), or any launch once the queue is full
         may_be_device_call = places.is_own(stack.frames[-1]) or stack.package in places.NUMERIC_PACKAGES
         callee = stack.site.callee
-        named = callee in places.GPU_WAITS or "synchronize" in callee.lower()
+        on_host = stack.converts_objects and stack.site.operand_bytes > 0
+        named = (callee in places.GPU_WAITS and not on_host) or "synchronize" in callee.lower()
         return (
             self.gpu_open
             and may_be_device_call

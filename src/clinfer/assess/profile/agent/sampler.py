@@ -110,7 +110,8 @@ class Sampler:
             # Now and then a thread takes the GIL back during the probe, which shows that it wanted it.
             moved = latest.get(ident) is not frame or frame.f_lasti != instruction
             state = probe.PYTHON if moved else states.get(thread, probe.PYTHON)
-            state = probe.HELD if thread in holders and state == probe.PYTHON else state
+            if thread in holders and state == probe.PYTHON and may_be_in_call(frame, instruction):
+                state = probe.HELD
             stack = callers(frame)
             seen.append((thread, self._stacks.number(stack, instruction), state))
             if state in (probe.BLOCKED, probe.ASLEEP):
@@ -125,9 +126,10 @@ class Sampler:
             self._contended_until = now + _CONTENTION_MEMORY
         start = self._last
         self._schedule(now)
+        slots = round((self._last - start) * self._rate)
         # A call that kept the GIL was there at every sample that it held up.
-        samples = max(1, round((self._last - start) * self._rate)) if holders else 1
-        self._log.add(start=start, end=self._last, threads=seen, samples=samples)
+        samples = slots if any(state == probe.HELD for _, _, state in seen) else 1
+        self._log.add(start=start, end=self._last, threads=seen, slots=slots, samples=samples)
 
     def _schedule(self, now: float) -> None:
         """Time is cut into equal slots, each sampled at a random moment. A late sample takes those it passed.
