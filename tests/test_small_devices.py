@@ -20,7 +20,7 @@ from clinfer.runtime import signature
 from clinfer.sources import resolve_source
 from tests.device.rig import run_python
 from tests.networks import assert_close, assorted, encoder, mobilenet, weights
-from tests.ops.models import Graph, normal, on_onnx_runtime
+from tests.ops.models import Graph, assert_like_onnx_runtime, normal, on_onnx_runtime, single
 
 
 def whole_mobilenet():
@@ -101,6 +101,11 @@ def test_each_record_runs_the_whole_of_mobilenet_v2(cpu_device, record):
 @pytest.mark.parametrize(("record", "sample"), some_slow(["", "generic-gpu"], SAMPLES, {("", "mobilenet")}))
 def test_pocl_gives_right_answers(pocl_device, record, sample):
     check(sample, pocl_device.restricted(RECORDS[record]) if record else pocl_device)
+
+
+def test_a_table_made_in_doubles_needs_none_on_the_device(cpu_device):
+    graph = single("DFT", normal(2, 12, 2))
+    assert_like_onnx_runtime(graph, cpu_device.restricted(RECORDS["mali-g610"]), 1e-4)
 
 
 def test_a_kernels_own_work_group_limit_is_respected(cpu_device, monkeypatch):

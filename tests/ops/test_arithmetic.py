@@ -21,7 +21,13 @@ LOWEST = np.finfo(np.float32).min
 WIDE = np.array([2**53 + 1, -(2**40) - 1, 7, -7, 2**53 + 2, 2**53 + 2])
 
 
+def require_64_bits(engine):
+    if engine is not None and not engine.capabilities.has_int64:
+        pytest.skip("needs 64-bit integers")
+
+
 def test_integers_divide_towards_zero_in_all_their_bits(engine):
+    require_64_bits(engine)
     assert_like_onnx_runtime(single("Div", WIDE, np.array([3, 2, -2, 2, 1, -5])), engine)
 
 
@@ -37,6 +43,7 @@ def test_a_negative_base_has_whole_powers(engine, exponent):
 
 
 def test_integer_powers_are_exact(engine):
+    require_64_bits(engine)
     (result,) = run(single("Pow", np.array([3, -1, 2, 0, -1]), np.array([39, 101, -1, 0, -4])), engine)
     assert result.tolist() == [3**39, -1, 0, 1, 1]
 
@@ -77,6 +84,8 @@ def test_softmax_flattens_only_before_opset_13(engine, op, opset):
 @pytest.mark.parametrize("last", [0, 1])
 @pytest.mark.parametrize("x", [WIDE, np.full(5, -np.inf, np.float32)], ids=["wide", "infinite"])
 def test_argmax_breaks_ties_by_position(engine, x, last):
+    if x is WIDE:
+        require_64_bits(engine)
     ties = np.flatnonzero(x == x.max())
     assert run(single("ArgMax", x, select_last_index=last, keepdims=0), engine)[0] == ties[-last]
 

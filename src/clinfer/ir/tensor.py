@@ -11,7 +11,7 @@ import numpy as np
 
 from clinfer.ir import sizes, values
 from clinfer.ir.arithmetic import COMPARISONS, REDUCTIONS, Arithmetic
-from clinfer.ir.dtypes import BOOL, FLOAT32, INT64, computed_in, is_raw
+from clinfer.ir.dtypes import BOOL, FLOAT64, FLOAT32, INT64, computed_in, is_raw
 from clinfer.ir.indexing import Index, Shape
 from clinfer.ir.rewriting import Rewriter, loads_in, masked, substitute, unrolled, walk
 from clinfer.ir.sizes import Atom, Expr, Size
@@ -173,6 +173,7 @@ class Tensor(Arithmetic):
             and self.is_known
             and not self.sources
             and _is_cheap(definition.body)
+            and not (self.is_constant and _narrows_doubles(definition.body))
             and not any(isinstance(place, Expr) and place.reads_data for place in index)
         ):
             return self.inlined(index, mask)
@@ -229,6 +230,11 @@ class Tensor(Arithmetic):
 def _is_cheap(value: Value) -> bool:
     parts = list(itertools.islice(walk(value), 4 * SMALL))
     return len(parts) < 4 * SMALL and not any(part.op in REDUCTIONS for part in parts)
+
+
+def _narrows_doubles(value: Value) -> bool:
+    """Such a table is left to the host, since many GPUs have no doubles."""
+    return value.dtype != FLOAT64 and any(part.dtype == FLOAT64 for part in walk(value))
 
 
 def _varying_axes(array: np.ndarray) -> tuple[bool, ...]:
