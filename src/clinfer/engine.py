@@ -146,9 +146,7 @@ class Engine:
                 compiled = self.plans.get(signature, self.capabilities)
                 try:
                     found = compiled if isinstance(compiled, Needs) else self._load(compiled)
-                except (
-                    WorkGroupTooLarge
-                ) as error:  # a kernel that needs many registers can't have the device's largest
+                except WorkGroupTooLarge as error:  # a kernel with many registers has a lower limit
                     self.capabilities = replace(self.capabilities, max_work_group=error.limit)
             self._loaded[signature] = found
             if len(self._loaded) > _MOST_PLANS:

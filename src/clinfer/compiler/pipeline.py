@@ -23,7 +23,6 @@ _RECURSION = 8000  # expressions are walked recursively, and a fused one can be 
 
 @contextmanager
 def deep_recursion() -> Iterator[None]:
-
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION))
     try:
         yield
@@ -53,9 +52,8 @@ def lower(
             pair = [monomial[0] for monomial in terms if len(monomial) == 1 and monomial[0] in own]
             if guard.exact and len(pair) == len(terms) == 2 and sorted(terms.values()) == [-1, 1]:
                 kept, dropped = sorted(renamed.get(atom.args[0], atom.args[0]) for atom in pair)
-                renamed = {old: kept if new == dropped else new for old, new in renamed.items()} | {
-                    dropped: kept
-                }
+                renamed = {old: kept if new == dropped else new for old, new in renamed.items()}
+                renamed[dropped] = kept
         if not renamed:
             return program
         specs = [replace(spec, shape=tuple(renamed.get(size, size) for size in spec.shape)) for spec in specs]

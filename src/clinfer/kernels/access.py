@@ -53,9 +53,9 @@ def fetch(writer: KernelWriter, run: Run) -> tuple[str, str]:
         return stored, f"({fits})" if dtype.kind == "i" else low
     if run.width == 1:
         return stored, f"{name}[{run.address}]"
-    return stored, f"*(__global const {stored}*)({pointer})" if _casts_pointer(
-        writer, run
-    ) else f"vload{suffix}(0, {pointer})"
+    if _casts_pointer(writer, run):
+        return stored, f"*(__global const {stored}*)({pointer})"
+    return stored, f"vload{suffix}(0, {pointer})"
 
 
 def decode(writer: KernelWriter, run: Run, fetched: str) -> str:

@@ -50,9 +50,8 @@ class DeviceTarget:
     def operand_rules(self, half: bool) -> OperandRules:
         if self.capabilities.family == "cpu":
             return OperandRules(FLOAT32, 0)
-        return OperandRules(
-            FLOAT16 if half else FLOAT32, 8 if on_tensor_cores(self.capabilities, half) else 4
-        )
+        alignment = 8 if on_tensor_cores(self.capabilities, half) else 4
+        return OperandRules(FLOAT16 if half else FLOAT32, alignment)
 
     def pack(self, matrix: Matrix, half: bool) -> Tensor:
         if on_tensor_cores(self.capabilities, half):
@@ -164,8 +163,7 @@ def variants_of(
 def _typical_most(group: Group) -> int:
     if isinstance(group.core, Attention):
         return 256
-    return (
-        1 << 14
-        if isinstance(group.core, Product) and len(sizes.symbols_of(work_of(group))) < 3
-        else 1 << (16 if group.core else 23)
-    )
+    if group.core is None:
+        return 1 << 23
+    is_image = len(sizes.symbols_of(work_of(group))) >= 3
+    return 1 << (16 if is_image else 14)

@@ -20,9 +20,8 @@ def literal(writer: KernelWriter, value: Value) -> str:
     number, name = value.number, writer.computed_type(value.dtype)
     if value.dtype.kind == "f":
         if not math.isfinite(number):
-            return f"({name})" * (name != "float") + (
-                "NAN" if math.isnan(number) else "(-INFINITY)" if number < 0 else "INFINITY"
-            )
+            text = "NAN" if math.isnan(number) else "(-INFINITY)" if number < 0 else "INFINITY"
+            return text if name == "float" else f"({name}){text}"
         text = (
             f"{np.format_float_scientific(np.float32(number), trim='0')}f"
             if name == "float"
