@@ -4,15 +4,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 
 pytestmark = pytest.mark.slow
 
 STRICT = ("--engine", "clinfer", "--fallback", "error")
 
 
-def test_rapidocr_reads_the_same_text(launch):
+def test_rapidocr_reads_the_same_text(launch, tmp_path):
     pytest.importorskip("rapidocr")
-    pytest.importorskip("skimage")
+    lines = ["Receipt 20417", "Two coffees and a scone", "Total: 11.85"]
+    page = Image.new("RGB", (420, 180), "white")
+    for number, line in enumerate(lines):
+        ImageDraw.Draw(page).text((20, 20 + 50 * number), line, "black", font_size=28)
+    page.rotate(2, Image.Resampling.BILINEAR, fillcolor="white").save(tmp_path / "page.png")
     # Naming the packaged models keeps rapidocr from ever fetching one.
     folder = Path(importlib.util.find_spec("rapidocr").origin).parent / "models"
     paths = {
@@ -20,14 +25,14 @@ def test_rapidocr_reads_the_same_text(launch):
         for part in ("Det", "Cls", "Rec")
     }
     program = f"""
-import json, rapidocr, skimage.data
-print(json.dumps(rapidocr.RapidOCR(params={paths!r})(skimage.data.page()).txts))
+import json, rapidocr
+print(json.dumps(rapidocr.RapidOCR(params={paths!r})("page.png").txts))
 """
     ours, theirs = launch(program, *STRICT), launch(program, launcher=False)
     assert ours.returncode == 0, ours.stderr
     assert ours.stderr.count("clinfer.ort: ") == 3 and "left to" not in ours.stderr
     assert json.loads(ours.stdout) == json.loads(theirs.stdout)
-    assert "segmentation" in ours.stdout
+    assert all(word in ours.stdout for word in ("20417", "coffees", "11.85"))
 
 
 def test_piper_speaks(launch, tmp_path):
