@@ -10,7 +10,6 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-REQUIREMENTS := $(wildcard tests/requirements/*.txt)
 
 export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, and each would compile the same modules again.
@@ -65,9 +64,9 @@ $(VENV)/has-demo: pyproject.toml $(VENV)/has-pip
 	@touch $@
 
 # tritonclient caps protobuf and ml_dtypes below versions that it works with, so its own needs are listed apart.
-$(VENV)/has-tests: pyproject.toml $(REQUIREMENTS) $(VENV)/has-pip
+$(VENV)/has-tests: pyproject.toml tests/requirements.txt $(VENV)/has-pip
 	@echo "Installing clinfer, its extras and the test tools into $(VENV). This takes a few minutes."
-	@$(INSTALL) --no-compile --editable ".[all]" $(addprefix --requirement ,$(REQUIREMENTS))
+	@$(INSTALL) --no-compile --editable ".[all]" --requirement tests/requirements.txt
 	@$(INSTALL) --no-deps tritonclient
 	@touch $@
 
