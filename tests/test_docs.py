@@ -15,10 +15,11 @@ import typer
 
 from clinfer.cli.main import build_app
 from tests.models import parse_model
+from tests.vision.cameras import moving_square, write_video
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-# The others' examples need a server, a camera or a download. Their imports and options are checked.
+# Elsewhere an example may need a server, a GPU or a download. Imports and options are checked everywhere.
 SELF_CONTAINED = ["README", "getting-started", "python", "commands", "file-formats"]
 TAKES_MINUTES = ("selftest", "tune model.onnx")
 PROGRAM = typer.main.get_command(build_app())
@@ -36,6 +37,18 @@ def command_lines(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if found := re.search(r"(?:^|\| +)clinfer +(.*?)(?: +[|&>].*)?$", line):
             yield shlex.split(found[1], comments=True)
+
+
+def page_named(name):
+    return next(page for page in PAGES if page.stem == name)
+
+
+def run_python_of(name, **names):
+    """Runs a page's examples in turn, but for those that need a GPU. Returns what they defined."""
+    for script in blocks(page_named(name), "python"):
+        if '"gpu"' not in script:
+            exec(compile(script, name, "exec"), names)
+    return names
 
 
 def anchors(page):
@@ -60,14 +73,35 @@ def readers_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", SELF_CONTAINED)
 def test_examples_run(readers_folder, name):
-    page = next(page for page in PAGES if page.stem == name)
-    scripts, lines, names = blocks(page, "python"), list(command_lines(page)), {}
-    assert scripts or lines
-    for script in scripts:
-        exec(compile(script, page.name, "exec"), names)
+    lines = list(command_lines(page_named(name)))
+    assert run_python_of(name) or lines
     for arguments in lines:
         if not " ".join(arguments).startswith(TAKES_MINUTES):
             assert not PROGRAM.main(arguments, standalone_mode=False), arguments
+
+
+@pytest.mark.parametrize("name", ["devices", "porting"])
+def test_python_examples_run(readers_folder, name):
+    assert run_python_of(name)
+
+
+def test_the_camera_examples_run(readers_folder):
+    nodes = """a = Conv<strides = [32, 32]>(images, Filters) b = Sigmoid(a)
+    shape = Constant<value_ints = [1, 6, 400]>() output0 = Reshape(b, shape)"""
+    inputs = "float[1, 3, 640, 640] images, float[6, 3, 1, 1] Filters"
+    detector = parse_model(inputs, nodes, "float[1, 6, 400] output0")
+    onnx.helper.set_model_props(detector, {"task": "detect", "names": "{0: 'person', 1: 'bicycle'}"})
+    onnx.save(detector, "yolo11n.onnx")
+    for name in ("front.mp4", "back.mp4"):
+        write_video(Path(name), moving_square(2))
+    names = run_python_of("edge", array=np.zeros((90, 80), np.uint8))
+    assert names["pipeline"].report().frames == 4
+
+
+@pytest.mark.slow
+def test_the_pytorch_examples_run(readers_folder):
+    pytest.importorskip("torch")
+    assert run_python_of("frameworks")["scores"].shape == (5, 4)
 
 
 @each_page
