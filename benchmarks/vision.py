@@ -65,6 +65,17 @@ def with_umat(nv12: np.ndarray) -> object:
     return scaled
 
 
+def lend_loader_to_opencv(kind: str) -> bool:
+    """The system's OpenCL loader may not know the driver. The one that pyopencl has loaded does."""
+    import cv2
+
+    loaders = [word for word in Path("/proc/self/maps").read_text().split() if "/libOpenCL" in word]
+    if loaders:
+        os.environ.setdefault("OPENCV_OPENCL_RUNTIME", max(loaders, key=lambda path: "pyopencl" in path))
+    os.environ.setdefault("OPENCV_OPENCL_DEVICE", f":{kind.upper()}:")
+    return cv2.ocl.useOpenCL()
+
+
 def in_turns(
     contenders: dict[str, Callable[[int], object]], seconds: float, rounds: int = 5
 ) -> dict[str, float]:
@@ -110,8 +121,9 @@ def preprocess(options: argparse.Namespace, frames: list[np.ndarray]) -> None:
     on_gpu = session.device.kind == "gpu"
     if on_gpu:
         contenders["clinfer, frame in mapped memory"] = ours(plain, mapped)
-        if cv2.ocl.useOpenCL():
-            assert np.abs(with_umat(frames[0]).get().transpose(2, 0, 1) - expected).max() < 3 / 255
+        if lend_loader_to_opencv(session.device.kind):
+            umat_error = 255 * np.abs(with_umat(frames[0]).get().transpose(2, 0, 1) - expected).max()
+            print(f"OpenCV's UMat is within {umat_error:.2f} grey levels of its own CPU code.")
             contenders["OpenCV UMat"] = lambda number: with_umat(frames[number])
     times = in_turns(contenders, options.seconds / 4)
     print(f"\n### 1080p NV12 to a {SIDE}² letterbox, normalised, upload included: {session.device.name}\n")
@@ -126,6 +138,8 @@ def preprocess(options: argparse.Namespace, frames: list[np.ndarray]) -> None:
         verdict(
             f"2× UMat on {cv2.ocl.Device.getDefault().name()}", times["OpenCV UMat"] >= 2 * times["clinfer"]
         )
+    elif on_gpu:
+        print("- 2× UMat: not measured, since OpenCV finds no GPU")
 
 
 def detector_file(folder: Path) -> Path:

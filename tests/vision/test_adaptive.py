@@ -71,7 +71,7 @@ def test_a_pipeline_changes_device_without_losing_a_frame(cpu_device, pocl_devic
     assert frugal.frames >= 3 and fast.frames >= 10 and frugal.frames + fast.frames == 24
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(not adaptive._OthersLoad._seconds()[0], reason="/proc/stat counts nothing here")
 def test_another_programs_work_counts_as_load(monkeypatch):
     monkeypatch.setattr(adaptive, "_LOAD_SECONDS", 0)
     load = adaptive._OthersLoad()

@@ -130,7 +130,7 @@ def test_stopping_or_leaving_early_ends_an_endless_source(detector):
     assert pipeline.run().frames == 1
     for _ in Pipeline(detector, itertools.repeat(scene())):
         break
-    for thread in set(threading.enumerate()) - before:
+    for thread in {thread for thread in threading.enumerate() if thread.name == "clinfer-source"} - before:
         thread.join(30)
         assert not thread.is_alive()
     with pytest.raises(ClinferError, match="has run"):

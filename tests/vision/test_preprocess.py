@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import cv2
@@ -157,6 +158,14 @@ def test_a_model_of_grey_bytes_gets_luma_unscaled(device):
     assert_close(found[0, ..., 0], cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), 1)
 
 
+def test_pocl_builds_the_cpus_kernel_rightly(pocl_device):
+    nv12 = noise(90, 100)
+    found = Preprocess(taking(pocl_device), (25, 37), scale=1, antialias=False)(Frame(nv12, "nv12")).numpy()
+    assert_close(
+        found[0].transpose(1, 2, 0), cv2.resize(cv2.cvtColor(nv12, cv2.COLOR_YUV2RGB_NV12), (37, 25))
+    )
+
+
 def test_a_new_frame_size_builds_nothing_and_a_frame_is_one_launch(session):
     prepare = Preprocess(session, (32, 32), fit="stretch", filter="bicubic")
     prepare(Frame(noise(50, 60, 3)))
@@ -192,6 +201,17 @@ def test_each_way_to_the_device_lets_the_caller_reuse_the_frame(cpu_device, memo
         for seed, found in enumerate(prepared):
             expected = cv2.resize(cv2.cvtColor(noise(120, 100, seed=seed), cv2.COLOR_YUV2RGB_NV12), (16, 10))
             assert_close(found.numpy()[0].transpose(1, 2, 0), expected)
+
+
+@pytest.mark.parametrize("antialias", [False, True], ids=["some rows", "all rows"])
+def test_a_large_frame_is_copied_for_a_card_in_pieces_and_arrives_whole(cpu_device, antialias):
+    card = cpu_device.restricted(replace(cpu_device.capabilities, shares_host_memory=False))
+    for rows in noise(1620, 1920), noise(1620, 2048)[:, :1920]:
+        found, expected = (
+            Preprocess(taking(device), (360, 640), antialias=antialias)(Frame(rows, "nv12")).numpy()
+            for device in (card, cpu_device)
+        )
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_a_frame_that_is_still_on_its_way_to_a_card_outlives_its_preprocess(cpu_device):
@@ -296,3 +316,12 @@ def test_the_cpus_kernel_agrees_with_the_gpus_at_awkward_sizes(cpu_device, gpu_f
             np.testing.assert_allclose(
                 ours(frame).numpy(), other(frame).numpy(), atol=1.3, err_msg=f"{fit} {size}"
             )
+
+
+def test_queued_frames_outlive_their_preprocessor(portable_device):
+    session, frames = taking(portable_device), [Frame(noise(*shape, 3)) for shape in ((50, 60), (480, 640))]
+    expected = [Preprocess(session, (32, 32))(frame).numpy() for frame in frames]
+    for _ in range(40):
+        found = [Preprocess(session, (32, 32))(frame) for frame in frames]
+        gc.collect(0)
+        assert all(np.array_equal(item.numpy(), right) for item, right in zip(found, expected, strict=True))

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import clinfer
-from clinfer import ClinferError
+from clinfer import ClinferError, ClinferWarning
 from clinfer.vision import Pipeline
 from clinfer.vision.detect import holds_boxes
 from clinfer.vision.hub_config import options_from_config
@@ -115,7 +115,7 @@ def test_a_preprocessor_config_is_read_as_its_own_library_reads_it(config, expec
     assert [options["mean"], options["std"]] == list(IMAGENET.values())
 
 
-@pytest.mark.parametrize("config", [{"vocab_size": 3}, {"size": "large"}, {"size": 8, "resample": 1}])
+@pytest.mark.parametrize("config", [{"vocab_size": 3}, {"size": "large"}, {"size": 8, "resample": 9}])
 def test_a_config_that_cant_be_followed_is_refused(config):
     with pytest.raises(ClinferError, match="settings"):
         options_from_config(config, (None, None))
@@ -127,6 +127,9 @@ def test_a_config_that_cant_be_followed_is_refused(config):
         ("a.txt", "cat\ncafé table\n\n", "utf-8"),
         ("a.txt", "cat \r\ncafé table", "utf-16"),
         ("a.names", "cat\r\ncafé table\r\n", "cp1252"),
+        ("a.txt", "0  cat\n1  café table\n", "utf-8"),
+        ("data.yaml", "path: here\nnames:\n  0: cat  # a pet\n  1: café table\n", "utf-8"),
+        ("data.yml", "nc: 2\nnames: [cat, 'café table']\n", "utf-8"),
         ("a.json", '["cat", "café table"]', "utf-8-sig"),
         ("a.json", '{"1": ["n02", "café table"], "0": ["n01", "cat"]}', "utf-8"),
         ("a.txt", "{0: 'cat',\n 1: 'café table'}", "utf-8"),
@@ -135,3 +138,14 @@ def test_a_config_that_cant_be_followed_is_refused(config):
 def test_labels_are_read_as_people_save_them(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.encode(encoding))
     assert read_labels(tmp_path / name) == ("cat", "café table")
+
+
+def test_only_lines_that_count_from_zero_are_taken_as_numbered(tmp_path):
+    for text, expected in ("0 cat\n2 dog", ("cat", "1", "dog")), ("20 mph\n30 mph", ("20 mph", "30 mph")):
+        (tmp_path / "a.txt").write_text(text)
+        assert read_labels(tmp_path / "a.txt") == expected
+
+
+def test_a_filter_that_is_missing_is_replaced_with_a_warning():
+    with pytest.warns(ClinferWarning, match="Lanczos"):
+        assert options_from_config({"size": 8, "resample": 1}, (None, None))["filter"] == "bicubic"

@@ -17,6 +17,7 @@ from clinfer.vision.frame import Frame
 from clinfer.vision.results import Classes, Detections, Mask, Result
 from clinfer.vision.sources.base import Source
 
+_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi", ".webm")
 _USUAL_RATE = 30
 _TICKS = 1000  # a second; MPEG-4 allows no finer
 _GOLDEN = 0.618034  # steps of this much round the colour wheel never land close together
@@ -30,6 +31,8 @@ class VideoWriter:
     ) -> None:
         self._av, path = import_extra("av", "vision"), Path(path)
         import_extra("PIL.Image", "vision")
+        if path.suffix.lower() not in _SUFFIXES:
+            raise ClinferError(f"Can't write a video named '{path}'. End it in one of {' '.join(_SUFFIXES)}.")
         self.paths = {
             source.name: path.with_stem(f"{path.stem}-{number}") if len(sources) > 1 else path
             for number, source in enumerate(sources, 1)
@@ -42,10 +45,7 @@ class VideoWriter:
                 raise ClinferError(f"'{target}' is a source, and the annotated video would overwrite it.")
             if not target.parent.is_dir():
                 raise ClinferError(f"Can't write '{target}': there is no folder '{target.parent}'.")
-        try:
-            self._files = {name: self._av.open(f"file:{target}", "w") for name, target in self.paths.items()}
-        except (ValueError, self._av.FFmpegError):
-            raise ClinferError(f"'{path}' names no kind of video. End it in .mp4 or .mkv.") from None
+        self._files = {name: self._av.open(f"file:{target}", "w") for name, target in self.paths.items()}
         self._last: dict[str, tuple[int, float | None]] = {}  # the latest frame's tick, and its source's time
         self._waiting: queue.Queue[Result | None] = queue.Queue(4)
         self._failure: Exception | None = None

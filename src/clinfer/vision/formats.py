@@ -16,7 +16,7 @@ class Layout:
     def is_yuv(self) -> bool:
         return self.chroma_step > 0
 
-    @property
+    @functools.cached_property
     def planes(self) -> int:
         return 1 + max(plane for plane, _ in self.samples)
 

@@ -2,15 +2,17 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from clinfer.errors import ClinferError, import_extra
+from clinfer.errors import ClinferError, ClinferWarning, import_extra
 
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic", 4: "area"}  # by Pillow's numbers
+_MISSING_FILTERS = {1: ("Lanczos", 3), 5: ("Hamming", 2)}
 _LARGEST_FILE = 16 << 20
 _CONVNEXT_STRETCHES_FROM = 384
 
@@ -44,12 +46,16 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[s
     if path.is_dir():
         path /= PREPROCESSOR_CONFIG
     try:
-        found = json.loads(read_text(path))
+        found = json.loads(read_text(path), parse_float=_whole_if_possible)
     except (ValueError, RecursionError) as error:
         raise ClinferError(f"'{path}' is not valid JSON: {error}.") from None
     if not isinstance(found, dict):
         raise ClinferError(f"'{path}' should hold one JSON object.")
     return found
+
+
+def _whole_if_possible(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def fetch(address: str) -> Path:
@@ -120,11 +126,10 @@ def _geometry(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _values(config: Mapping[str, Any]) -> dict[str, Any]:
     resample = config.get("resample", 2)
-    if resample not in _FILTERS:
-        raise ClinferError(
-            f"The settings ask for Pillow's filter {resample!r}, and only {_FILTERS} exist here. "
-            "Read them into a dict and change 'resample' to the nearest."
-        )
+    if resample in _MISSING_FILTERS:
+        name, resample = _MISSING_FILTERS[resample]
+        message = f"The model was trained with the {name} filter, for which {_FILTERS[resample]} stands in."
+        warnings.warn(message, ClinferWarning, stacklevel=4)
     options = {
         "filter": _FILTERS[resample],
         "scale": config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1,

@@ -42,6 +42,14 @@ class Trouble:
 Stager = Callable[[Item], tuple[Task, Staged | dict[str, Any]]]
 
 
+class _Queue(deque[Job]):
+    """One source's. Each has its own signal, so that a frame taken wakes only the thread that can go on."""
+
+    def __init__(self, lock: threading.Lock) -> None:
+        super().__init__()
+        self.has_room = threading.Condition(lock)
+
+
 class Intake:
     def __init__(
         self, sources: Sequence[Source], stage: Stager, fps: float | None, tally: Tally, stop: threading.Event
@@ -49,9 +57,8 @@ class Intake:
         self._stage, self._fps, self._tally, self._stop = stage, fps, tally, stop
         self._lock = threading.Lock()
         self._has_news = threading.Condition(self._lock)
-        self._has_room = threading.Condition(self._lock)
-        self._queues: list[deque[Job]] = [deque() for _ in sources]
-        self._turns: deque[deque[Job]] = deque()  # the queues that hold a job, longest unserved first
+        self._queues = [_Queue(self._lock) for _ in sources]
+        self._turns: deque[_Queue] = deque()  # the queues that hold a job, longest unserved first
         self._troubles: deque[Trouble] = deque()
         self._running = len(sources)
         self.failure: BaseException | None = None
@@ -79,18 +86,19 @@ class Intake:
             job = queue.popleft()
             if queue:
                 self._turns.append(queue)
-            self._has_room.notify_all()
+            queue.has_room.notify()
             return job
 
     def close(self) -> None:
         self._stop.set()
         with self._lock:
-            self._has_room.notify_all()
+            for queue in self._queues:
+                queue.has_room.notify()
         deadline = time.monotonic() + _PARTING_SECONDS
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _work(self, source: Source, queue: deque[Job]) -> None:
+    def _work(self, source: Source, queue: _Queue) -> None:
         try:
             with contextlib.closing(source.read(self._stop)) as items:  # type: ignore[type-var]
                 self._pump(source, items, queue)
@@ -101,7 +109,7 @@ class Intake:
                 self._running -= 1
                 self._has_news.notify()
 
-    def _pump(self, source: Source, items: Any, queue: deque[Job]) -> None:
+    def _pump(self, source: Source, items: Any, queue: _Queue) -> None:
         index, thinner, asked = 0, _Thinner(self._fps), time.perf_counter()
         for item in items:
             arrived = time.perf_counter()
@@ -121,7 +129,7 @@ class Intake:
                 return
             index, asked = index + 1, time.perf_counter()
 
-    def _offer(self, source: Source, index: int, item: Item, queue: deque[Job]) -> None:
+    def _offer(self, source: Source, index: int, item: Item, queue: _Queue) -> None:
         arrived = time.perf_counter()
         task, payload = self._stage(item)
         job = Job(source, index, item, arrived, task, payload, time.perf_counter())
@@ -133,7 +141,7 @@ class Intake:
             queue.append(job)
             self._has_news.notify()
             while len(queue) >= _READ_AHEAD and not self._stop.is_set():
-                self._has_room.wait()
+                queue.has_room.wait()
         if stale is not None:
             stale.discard()
             self._tally.count("dropped")

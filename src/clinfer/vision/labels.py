@@ -3,28 +3,43 @@
 import ast
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from clinfer.errors import ClinferError
-from clinfer.vision.hub_config import read_text
+from clinfer.errors import ClinferError, import_extra
+from clinfer.vision.hub_config import read_config, read_text
 
 _MOST_CLASSES = 1 << 20
 
 
 def read_labels(labels: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
-    """A list; or a file of a name a line, of a JSON list or object, or a hub's config.json."""
+    """A list, or a file: a name a line, a JSON list or object, a hub's config.json, or Ultralytics' YAML."""
     if not isinstance(labels, str | os.PathLike):
         return tuple(map(str, labels))
     text = read_text(Path(labels)).rstrip()
-    if text.lstrip().startswith(("{", "[")) or Path(labels).suffix.lower() == ".json":
-        found = labels_in(parse_literal(text))
+    suffix = Path(labels).suffix.lower()
+    if suffix in (".yaml", ".yml"):
+        yaml = import_extra("ruamel.yaml", "vision")
+        try:
+            found = labels_in(yaml.YAML(typ="base").load(text))
+        except (yaml.YAMLError, RecursionError) as error:
+            raise ClinferError(f"'{labels}' is not valid YAML: {' '.join(str(error).split())}") from None
+    elif text.lstrip().startswith(("{", "[")) or suffix == ".json":
+        found = labels_in(parse_literal(text) or read_config(labels))  # the latter says what is wrong with it
     else:
-        found = tuple(line.strip() for line in text.splitlines())
+        found = _from_lines([line.strip() for line in text.splitlines()])
     if not found:
         raise ClinferError(f"'{labels}' holds no labels. Give one a line, a JSON list, or a config.json.")
     return found
+
+
+def _from_lines(lines: list[str]) -> tuple[str, ...]:
+    """Lines may be numbered from 0, with gaps, as in "0  person". Names such as "20 mph" are left alone."""
+    numbered = [re.fullmatch(r"([0-9]+)[\s:]+(.+)", line) for line in lines if line]
+    names = {found[1]: found[2] for found in numbered if found}
+    return (labels_in(names) if "0" in names and len(names) == len(numbered) else ()) or tuple(lines)
 
 
 def labels_in(found: Any) -> tuple[str, ...]:

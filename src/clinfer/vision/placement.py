@@ -1,5 +1,6 @@
 """Where a frame lands in the model's input, and the way back."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -33,6 +34,7 @@ class Placement:
         return Placement(self.frame, self.resized, shift, (bottom - top, right - left))
 
 
+@functools.lru_cache(64)
 def place(frame: tuple[int, int], size: tuple[int, int], fit: str, crop_fraction: float = 1.0) -> Placement:
     """Sizes round as in the code that models are trained with: torchvision's crop, Ultralytics' letterbox."""
     height, width = frame

@@ -20,12 +20,11 @@ from clinfer.device import api
 from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
+from clinfer.vision.copying import Rows, copy_rows, copy_together
 
 _IDLE_SLOTS = 32
 _QUEUED_SLOTS = 4  # a caller this far ahead of the device is made to wait
 _CACHE_LINE = 64
-
-Rows = np.ndarray | None  # those of a plane that are worth copying; None for all
 
 
 @dataclass(eq=False)
@@ -35,6 +34,7 @@ class _Slot:
     last_read: cl.Event | None = None
 
     def __post_init__(self) -> None:
+        self.address = 0 if self.pinned is None else self.pinned.ctypes.data
         keep_in_forks(self)
 
     def __del__(self) -> None:
@@ -65,6 +65,10 @@ class Uploader:
         self._idle: deque[_Slot] = deque(maxlen=_IDLE_SLOTS)
         self._lock = threading.Lock()
         self._mapped: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        keep_in_forks(self)
+
+    def __del__(self) -> None:
+        self._link.drain()  # Intel's runtime crashes if a buffer in use outlives the queue that mapped it
 
     def mapped(self, nbytes: int) -> np.ndarray:
         """Host memory from which a frame needs no staging."""
@@ -92,13 +96,20 @@ class Uploader:
         nbytes = offsets.pop()
         slot = self._take_slot(nbytes)
         host = self._map(slot.allocation.buffer, nbytes) if slot.pinned is None else slot.pinned
-        for plane, chosen, offset, shape in zip(planes, rows, offsets, shapes, strict=True):
-            _copy_rows(plane, chosen, host[offset : offset + shape[0] * shape[1]].reshape(shape))
+        copies = [
+            (plane, chosen, np.ndarray(shape, np.uint8, host, offset))
+            for plane, chosen, offset, shape in zip(planes, rows, offsets, shapes, strict=True)
+        ]
+        if ahead:  # nobody waits for this thread, and more of them would only fight over Python
+            for copy in copies:
+                copy_rows(*copy)
+        else:
+            copy_together(copies)
         if slot.pinned is None:
             host.base.release(self._side_queue).wait()  # type: ignore[union-attr]
             self._count(nbytes)
         else:
-            self._send(slot, host.ctypes.data, nbytes, ahead)
+            self._send(slot, slot.address, nbytes, ahead)
         strides = [row_bytes for _, row_bytes in shapes]
         return Uploaded([slot.allocation] * len(planes), offsets, strides, slot, is_thinned=True)
 
@@ -190,12 +201,3 @@ def _is_free(slot: _Slot) -> bool:
 def _span(plane: np.ndarray) -> tuple[int, int]:
     start = plane.ctypes.data
     return start, start + (plane.shape[0] - 1) * plane.strides[0] + plane.shape[1]
-
-
-def _copy_rows(plane: np.ndarray, rows: Rows, target: np.ndarray) -> None:
-    if rows is None:
-        target[:] = plane
-    elif plane.flags.c_contiguous:
-        plane.take(rows, 0, target, "clip")  # any other mode goes through a buffer
-    else:
-        target[:] = plane[rows]

@@ -42,7 +42,7 @@ def command(
     layout: Annotated[
         str | None, typer.Option(help="yolov5, yolov8, nms-free, detr, detr-sigmoid or rt-detr.")
     ] = None,
-    labels: Annotated[Path | None, typer.Option(help="Class names: one a line, or JSON.")] = None,
+    labels: Annotated[Path | None, typer.Option(help="Class names: one a line, JSON or YAML.")] = None,
     threshold: Annotated[float | None, typer.Option(help="The score to pass.")] = None,
     iou: Annotated[float | None, typer.Option(help="The overlap past which the weaker box goes.")] = None,
     classes: Annotated[

@@ -42,10 +42,10 @@ INLINE void transpose(Words *square) {
     UNZIP(square, other) UNZIP(other, square) UNZIP(square, other) UNZIP(other, square)
 #else
     // Shuffles across a vector's halves are dear before AVX-512, so the four quarters are done first.
-#define UNZIP(from, to)                                                \
-    UNROLLED (int pair = 0; pair < 4; pair++) {                        \
-        Words a = from[2 * pair], b = from[2 * pair + 1];              \
-        to[pair + pair / 2 * 2] = (Words)(a.s02, b.s02, a.s46, b.s46); \
+#define UNZIP(from, to)                                                    \
+    UNROLLED (int pair = 0; pair < 4; pair++) {                            \
+        Words a = from[2 * pair], b = from[2 * pair + 1];                  \
+        to[pair + pair / 2 * 2] = (Words)(a.s02, b.s02, a.s46, b.s46);     \
         to[pair + pair / 2 * 2 + 2] = (Words)(a.s13, b.s13, a.s57, b.s57); \
     }
     UNZIP(square, other) UNZIP(other, square)
@@ -60,7 +60,8 @@ INLINE void transpose(Words *square) {
 static __attribute__((noinline)) void read_chunk(Window *window, int at, int row_bytes) {
     Words square[LANES];
     if (at + CHUNK <= row_bytes) {
-        UNROLLED (int row = 0; row < LANES; row++) square[row] = ((global const Unaligned *)(window->rows[row] + at))->words;
+        UNROLLED (int row = 0; row < LANES; row++)
+            square[row] = ((global const Unaligned *)(window->rows[row] + at))->words;
     } else {
         Words rest[LANES] = {0};
         for (int row = 0; row < LANES; row++)
