@@ -24,7 +24,7 @@ class Allocation:
     def __init__(self, buffer: cl.Buffer, nbytes: int, freed: deque[int] | None = None) -> None:
         self.buffer, self.nbytes, self._freed = buffer, nbytes, freed
         self.handle: int = buffer.int_ptr
-        self.host: ctypes.Array[ctypes.c_char] | None = None  # the same memory, where the host can use it
+        self.host: memoryview | None = None  # the same memory, where the host can use it
         self.argument = ctypes.pointer(ctypes.c_void_p(self.handle))
         keep_in_forks(self)
 
@@ -123,17 +123,23 @@ class Memory:
                 allocation.host = self._mapped(allocation)
             return allocation
 
-    def _mapped(self, allocation: Allocation) -> "ctypes.Array[ctypes.c_char] | None":
+    def _mapped(self, allocation: Allocation) -> memoryview | None:
         queue, nbytes = self.context.queue, allocation.nbytes
         try:
             view, _ = cl.enqueue_map_buffer(
-                queue, allocation.buffer, cl.map_flags.READ, 0, (nbytes,), np.uint8, is_blocking=False
+                queue,
+                allocation.buffer,
+                cl.map_flags.READ,
+                0,
+                (nbytes,),
+                np.dtype(np.uint8),
+                is_blocking=False,
             )
         except cl.Error:
             return None
         address = view.ctypes.data
-        view.base.release(queue)
-        return (ctypes.c_char * nbytes).from_address(address)
+        view.base.release(queue)  # type: ignore[union-attr]
+        return memoryview((ctypes.c_char * nbytes).from_address(address))
 
 
 def _megabytes(nbytes: int) -> str:

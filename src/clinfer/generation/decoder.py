@@ -88,7 +88,7 @@ class Decoder:
     def _step_inputs(self, fresh: Sequence[int], seen: int) -> dict[str, Any]:
         total = seen + len(fresh)
         rows = dict(zip(_ROWS, (fresh, np.ones(total), np.arange(seen, total)), strict=True))
-        settings = {
+        settings: dict[str, Any] = {
             name: np.full(shape, seen > 0 if name == "use_cache_branch" else 1, self._types[name])
             for name, shape in self._setting_shapes.items()
         }

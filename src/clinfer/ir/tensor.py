@@ -11,7 +11,7 @@ import numpy as np
 
 from clinfer.ir import sizes, values
 from clinfer.ir.arithmetic import COMPARISONS, REDUCTIONS, Arithmetic
-from clinfer.ir.dtypes import BOOL, FLOAT64, FLOAT32, INT64, computed_in, is_raw
+from clinfer.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, computed_in, is_raw
 from clinfer.ir.indexing import Index, Shape
 from clinfer.ir.rewriting import Rewriter, loads_in, masked, substitute, unrolled, walk
 from clinfer.ir.sizes import Atom, Expr, Size

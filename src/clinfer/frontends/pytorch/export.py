@@ -49,7 +49,8 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         leaves, structure = pytree.tree_flatten(self._call(self.owner, *tensors))
-        outputs, marks = [], []
+        outputs = []
+        marks: list[Any] = []
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor | torch.SymInt):
                 is_size = isinstance(leaf, torch.SymInt)

@@ -1,5 +1,7 @@
 """Elementwise operators, products and reductions."""
 
+from typing import Any
+
 import numpy as np
 
 from clinfer.frontends.tflite.builder import Builder, Value, axis_in, converts, ints, like
@@ -175,5 +177,5 @@ def top_k(graph: Builder, operator: Operator, values: Tensor, count: Tensor) -> 
 
 @converts("CUMSUM")
 def cumulative_sum(graph: Builder, operator: Operator, values: Tensor, axis: Tensor) -> Value:
-    ends = {name.lower(): int(operator.option(name)) for name in ("Exclusive", "Reverse")}
+    ends: dict[str, Any] = {name.lower(): int(operator.option(name)) for name in ("Exclusive", "Reverse")}
     return Value(graph.node("CumSum", graph.read(values), np.array(graph.constant(axis).item()), **ends))
