@@ -37,6 +37,8 @@ def test_the_template_never_overwrites(tmp_path):
     ("text", "message"),
     [
         ("horizon_month = 3", "unknown key 'horizon_month'. Did you mean 'horizon_months'?"),
+        ("", "sets nothing"),
+        ('version = "1"', "must be a whole number"),
         ("[assumptions]\ncython_hour = 3", "'assumptions.cython_hour'. Did you mean 'cython_hours'?"),
         ("[assumptions]\nhourly_rate = 3", "belongs at the top"),
         ("second_vendor_chance = 30", "must be from 0 to 1, not 30"),

@@ -180,7 +180,9 @@ def read_settings(path: str | os.PathLike[str]) -> Settings:
         place = re.search(r"at line (\d+)", str(error))
         quoted = " The line is: " + text.split("\n")[int(place[1]) - 1].strip()[:100] if place else ""
         raise ClinferError(f"{path} is not valid TOML: {error}.{quoted}") from error
-    if document.get("version", VERSION) != VERSION:
+    if not document:
+        raise ClinferError(f"{path} sets nothing. `clinfer advise --init` writes a file to start from.")
+    if isinstance(document.get("version"), int) and document["version"] != VERSION:
         raise ClinferError(
             f"{path} is of version {document['version']}; this clinfer reads version {VERSION}."
         )
@@ -189,6 +191,8 @@ def read_settings(path: str | os.PathLike[str]) -> Settings:
     names = [target.name for target in settings.targets]
     if len(names) > MOST_TARGETS:
         raise ClinferError(f"{path} lists {len(names)} targets; the most is {MOST_TARGETS}.")
+    if not all(name.strip() for name in names):
+        raise ClinferError(f"{path}: a target's name is empty.")
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ClinferError(f"{path}: two targets are named '{repeated[0]}'. Give each its own name.")
     return settings
