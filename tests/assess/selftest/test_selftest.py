@@ -74,7 +74,7 @@ def test_chains_are_checked_and_can_be_avoided(pocl_device):
 
 def test_the_checks_reach_half_arithmetic_and_subgroups(cpu_device):
     mali = replace(cpu_device, capabilities=RECORDS["mali-g610"])
-    choices = [check.choice for case in CASES[:12] for check in list_checks(case, "fp16", mali, 2)]
+    choices = [check.choice for case in CASES[:13] for check in list_checks(case, "fp16", mali, 2)]
     assert any("half_arithmetic=1" in choice for choice in choices)
     assert any(choice.startswith("gpu-subgroups") for choice in choices)
 

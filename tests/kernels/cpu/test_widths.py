@@ -9,10 +9,17 @@ import numpy as np
 import pytest
 
 from clinfer import InferenceSession
+from clinfer.workbench import launched_choices
 from tests.networks import assert_close, encoder, weights
 from tests.ops.models import Graph, normal, on_onnx_runtime
 
 REGISTERS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32)}
+VARIANTS = {
+    "depthwise": "cpu-windows",
+    "pool": "cpu-windows",
+    "convolution": "cpu-product",
+    "winograd": "cpu-winograd",
+}
 SEEDS = int(os.environ.get("CLINFER_TEST_SEEDS", "1"))  # for a deeper run
 
 
@@ -26,12 +33,15 @@ def shaped_device(request, cpu_device):
 def random_layer(graph, kind, draw):
     channels = draw.choice([16, 24, 40] if kind == "winograd" else [3, 8, 12, 20, 48])
     height, width = draw.randint(19, 24) if kind == "winograd" else draw.randint(13, 16), draw.randint(19, 45)
-    sizes = [2, channels, height, width]
-    x = graph.input(normal(*sizes), [f"size{size}" if draw.random() < 0.2 else size for size in sizes])
+    sizes = [2, height, width, channels]
+    x = graph.input(
+        normal(*sizes), [*(f"size{size}" if draw.random() < 0.2 else size for size in sizes[:3]), channels]
+    )
+    x = graph.add("Transpose", x, perm=[0, 3, 1, 2])  # channels last, as between two convolutions
     if kind == "winograd":
         taps, options = [3, 3], {}
     else:
-        taps = [draw.choice([1, 2, 3, 3, 5, 7]) for _ in range(2)]
+        taps = [draw.choice([1, 2, 3, 3, 5, 7]), draw.choice([2, 3, 3, 5, 7])]
         options = {name: [draw.choice([1, 1, 2]) for _ in range(2)] for name in ("strides", "dilations")}
     options["pads"] = [draw.randrange(size) for size in 2 * taps]
     if kind == "pool":
@@ -46,13 +56,16 @@ def check(graph, outputs, device):
     model = graph.model(*outputs)
     session = InferenceSession(model, device=device, fallback="error")
     assert_close(session.run(None, graph.feeds), on_onnx_runtime(model, graph.feeds), 2e-5)
+    return {choice.split()[0] for choice in launched_choices(session._engine)}
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-@pytest.mark.parametrize("kind", ["depthwise", "pool", "convolution", "winograd"])
+@pytest.mark.parametrize("kind", VARIANTS)
 def test_random_layers_agree_with_onnx_runtime(shaped_device, kind, seed):
     graph, draw = Graph(), random.Random(f"{kind} {seed} {shaped_device.capabilities.vector_width}")
-    check(graph, [random_layer(graph, kind, draw)], shaped_device)
+    result = graph.add("Transpose", random_layer(graph, kind, draw), perm=[0, 2, 3, 1])
+    variants = check(graph, [result], shaped_device)
+    assert seed or VARIANTS[kind] in variants  # a few other seeds draw a layer that another variant serves
 
 
 @pytest.mark.slow

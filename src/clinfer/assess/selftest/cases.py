@@ -91,6 +91,11 @@ def _attention(
         y = MatMul(weights, v)"""
 
 
+def _channels_last(operation: str) -> str:
+    """As between two convolutions."""
+    return f"planes = Transpose<perm = [0, 3, 1, 2]>(x) a = {operation} y = Transpose<perm = [0, 2, 3, 1]>(a)"
+
+
 _LOWEST_MASK = """
     zero = Constant<value_float = 0.0>() lowest = Constant<value_float = -3.4e38>()
     bias = Where(mask, zero, lowest) masked = Add(scores, bias)"""
@@ -141,10 +146,17 @@ CASES = (
         ({"n": 2}, {"n": 11}),
     ),
     Case(
-        "wide depthwise convolution",
+        "depthwise convolution, channels last",
         "loops",
-        "float[2, 20, 6, 29] x, float[20, 1, 5, 5] Filters",
-        "y = Conv<group = 20, pads = [2, 2, 2, 2]>(x, Filters)",
+        "float[2, 6, 29, 20] x, float[20, 1, 5, 5] Filters",
+        _channels_last("Conv<group = 20, pads = [2, 2, 2, 2]>(planes, Filters)"),
+    ),
+    Case(
+        "open pooling, channels last",
+        "loops",
+        "float[1, 7, n, 24] x",
+        _channels_last("MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(planes)"),
+        ({"n": 1}, {"n": 27}),
     ),
     Case(
         "max pooling",
