@@ -222,8 +222,17 @@ def detector(options: argparse.Namespace, frames: list[np.ndarray]) -> None:
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|---|")
 
+    # A warm-up, which loads the kernel for NV12 and sets memory aside for each camera.
+    warm = Pipeline(
+        session,
+        *(playing(frames, 0.2) for _ in range(CAMERAS if on_gpu else 1)),
+        threshold=threshold,
+        iou=IOU,
+    )
+    warm.run()
+
     def stream(label: str, *sources: object) -> Report:
-        pipeline, boxes = Pipeline(session, *sources, threshold=threshold, iou=IOU), 0
+        pipeline, boxes = Pipeline(session, *sources, prepare=warm.prepare, postprocess=warm.postprocess), 0
         before = session.stats
         for result in pipeline:
             boxes += len(result.decision)
@@ -240,7 +249,6 @@ def detector(options: argparse.Namespace, frames: list[np.ndarray]) -> None:
         )
         return report
 
-    Pipeline(session, playing(frames, 0.2), threshold=threshold).run()  # builds the kernel for NV12
     if on_gpu:
         flat_out = stream(
             "clinfer, flat out", playing(frames, options.seconds), playing(frames, options.seconds)

@@ -122,6 +122,8 @@ def test_ones_own_preprocessing_and_postprocessing_are_used(classifier):
     parts = {"prepare": Preprocess(classifier, order="bgr"), "postprocess": TopK(classifier, 1)}
     (result,) = Pipeline(classifier, [Frame(scene(colour=0))], **parts)
     assert result.decision.classes.tolist() == [2]
+    with pytest.raises(ClinferError, match="threshold would have no effect"):
+        Pipeline(classifier, [scene()], threshold=0.5, **parts)
 
 
 def test_stopping_or_leaving_early_ends_an_endless_source(detector):

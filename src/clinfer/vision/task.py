@@ -102,6 +102,13 @@ def choose_task(
     prepare: Preprocess | None = None,
     postprocess: Postprocess[Any] | None = None,
 ) -> Task:
+    settled = (
+        ("prepare", prepare, ("config", *_PREPARING)),
+        ("postprocess", postprocess, ("labels", *_ONLY_FOR)),
+    )
+    for argument, part, names in settled:
+        if part is not None and (unused := choices.given(*names)):
+            raise ClinferError(f"{argument} is given, so {min(unused)} would have no effect. Leave one out.")
     metadata = session.get_modelmeta().custom_metadata_map
     port = _picture_port(session, insists=bool(choices.given("config", *_PREPARING)))
     settings: Mapping[str, Any] = {}
