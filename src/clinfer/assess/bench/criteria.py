@@ -43,7 +43,8 @@ def _load(record: Record, measured: list[Record]) -> Verdict:
     if not record["workload"]["load_was_chosen"]:
         return False, "No load was given. Give --rate, --concurrency or --trace."
     if any(side["load"]["p95"]["high"] is None for side in measured):
-        return False, "Too few requests to bound p95. Raise --seconds."
+        remedy = "Use a longer trace" if record["workload"]["kind"] == "trace" else "Raise --seconds"
+        return False, f"Too few requests to bound p95. {remedy}."
     return True, describe_load(record["workload"]) + "."
 
 

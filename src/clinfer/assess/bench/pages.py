@@ -10,6 +10,8 @@ from clinfer.assess.report import Block, Heading, Note, Paragraph, Series, durat
 
 Record = dict[str, Any]
 
+_OVER_THE_ROOF = 1.1
+
 
 def record_title(record: Record) -> tuple[str, str]:
     machine = record["machine"]
@@ -198,6 +200,12 @@ def _causes(sides: tables.Named, record: Record) -> Iterator[Block]:
         total = sum(causes["seconds_by_bound"].values())
         shares = (f"{seconds / total:.0%} {bound}" for bound, seconds in causes["seconds_by_bound"].items())
         yield Paragraph(f"The time of {name}: {', '.join(shares)}.")
+        if any((kernel["share_of_roof"] or 0) > _OVER_THE_ROOF for kernel in causes["kernels"]):
+            yield Paragraph(
+                "Some kernels lie above the roof: their data stayed in a cache, they need fewer products "
+                "than are counted, or the machine was busy while the roof was measured.",
+                quiet=True,
+            )
         yield from _roofline(name, causes, total)
         yield tables.kernel_table(name, causes)
 
