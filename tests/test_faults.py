@@ -329,6 +329,25 @@ def test_queued_runs_outlive_their_model(folder):
     assert run_python(PRELUDE + DROPPED).split() == ["True"] * 4
 
 
+@pytest.mark.parametrize(("condition", "limit"), [("going", "1,000,000"), ("computed", "20 ")])
+def test_an_endless_loop_is_refused_and_a_counted_one_works(cpu_device, monkeypatch, condition, limit):
+    monkeypatch.setattr("clinfer.runtime.steps.control_flow.MAX_UNCOUNTED_ITERATIONS", 20)
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 17]>
+        counting (int64 trips, float x) => (float y) <bool yes = {{1}}> {{
+            y = Loop(trips, yes, x) <body = step (int64 i, bool going, float old) => (bool on, float new) {{
+                one = Constant<value = float {{1}}>()
+                new = Add(old, one)
+                computed = Greater(new, old)
+                on = Identity({condition})
+            }}>
+        }}""")
+    session, zero = clinfer.InferenceSession(model, device=cpu_device), np.zeros((), np.float32)
+    with pytest.raises(ClinferError, match=f"limit of {limit}"):
+        session.run(None, {"trips": np.array(2**62), "x": zero})
+    assert session.run(None, {"trips": np.array(30), "x": zero}) == [30]
+
+
 def test_dropping_a_model_frees_its_memory_without_the_garbage_collector(device):
     clinfer.InferenceSession(GRAPH.model(), device=device)
     gc.disable()

@@ -10,6 +10,7 @@ from clinfer.errors import ClinferError
 from clinfer.runtime.steps.host import Host, Step
 
 MAX_ITERATIONS = 1_000_000
+MAX_UNCOUNTED_ITERATIONS = 50_000  # an endless loop shows only by running, which must take seconds
 
 
 def open_if(options: Mapping[str, Any]) -> Step:
@@ -23,20 +24,22 @@ def open_if(options: Mapping[str, Any]) -> Step:
 def open_loop(options: Mapping[str, Any]) -> Step:
     """The inputs are the trip count, the condition, the states and the captures."""
     body, carried, checks, node = options["body"], options["states"], options["checks"], options["node"]
-    endless = (
-        f"Node {node!r} loops past clinfer's limit of {MAX_ITERATIONS:,} iterations. Check its trip count."
-    )
+
+    def endless(most: int) -> ClinferError:
+        return ClinferError(
+            f"Node {node!r} loops past clinfer's limit of {most:,} iterations. Check its trip count."
+        )
 
     def step(inputs: list[Any], host: Host) -> list[Any]:
         limit, condition, *rest = inputs
         states, captures = rest[:carried], rest[carried:]
         trips = int(host.download(limit)) if host.download(condition) else 0
         if trips > MAX_ITERATIONS and not checks:
-            raise ClinferError(endless)
+            raise endless(MAX_ITERATIONS)
         columns: list[list[DeviceArray]] = [[] for _ in options["rows"]]
         for iteration in range(trips):
-            if iteration == MAX_ITERATIONS:
-                raise ClinferError(endless)
+            if trips > MAX_ITERATIONS and iteration == MAX_UNCOUNTED_ITERATIONS:
+                raise endless(MAX_UNCOUNTED_ITERATIONS)
             condition, *results = body(
                 [host.upload(np.array(iteration, np.int64)), condition, *states, *captures]
             )
