@@ -55,7 +55,8 @@ def host_speedup(route: str, evidence: Evidence, settings: Settings) -> Figure:
         return Figure(1.0, Basis.MEASURED)
     profile = evidence.profile
     gains = settings.assumptions.gains()
-    gain = amdahl.predict(profile.shares.io, profile.interpreter_causes, profile.host_fraction, gains)[route]
+    shares = profile.shares.io, profile.interpreter_causes, profile.host_fraction
+    gain = amdahl.predict(*shares, gains, profile.samples)[route]
     return Figure(gain.expected, Basis.ESTIMATED, "on the machine that was profiled", gain.low, gain.high)
 
 

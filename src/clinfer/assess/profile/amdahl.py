@@ -1,5 +1,6 @@
 """Amdahl's law, and the speed-up it predicts for each route that needs no device."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -30,22 +31,28 @@ def ceiling(share: float) -> float:
     return speedup([(share, float("inf"))])
 
 
-def speedup_range(parts: list[tuple[float, Range]]) -> Range:
+def speedup_range(parts: list[tuple[float, Range]], samples: int | None) -> Range:
+    """After a large gain, what is left is a small share that few samples saw, so their error counts too."""
+    moved = min(1.0, sum(share for share, _ in parts))
+    error = 1.96 * math.sqrt(moved * (1 - moved) / samples) / moved if samples and moved else 0.0
+    scales = max(0.0, 1 - error), min(1 + error, 1 / (moved or 1))
     return Range(
         speedup((share, gain.expected) for share, gain in parts),
-        speedup((share, gain.low) for share, gain in parts),
-        speedup((share, gain.high) for share, gain in parts),
+        min(speedup((share * scale, gain.low) for share, gain in parts) for scale in scales),
+        max(speedup((share * scale, gain.high) for share, gain in parts) for scale in scales),
     )
 
 
-def predict(io: float, causes: Mapping[str, float], host_fraction: float, gains: Gains) -> dict[str, Range]:
+def predict(
+    io: float, causes: Mapping[str, float], host_fraction: float, gains: Gains, samples: int | None
+) -> dict[str, Range]:
     share = {cause: causes.get(cause, 0.0) * host_fraction for cause in Cause}
     arithmetic = (share[Cause.ARITHMETIC], gains.cython_arithmetic)
     rewritten = share[Cause.OBJECTS] + share[Cause.OTHERS]
     tiny_calls = (share[Cause.TINY_CALLS], gains.batching)
     return {
-        "fix-io": speedup_range([(io * host_fraction, gains.io_overlap)]),
-        "restructure": speedup_range([tiny_calls, (share[Cause.OTHERS], gains.replacing_calls)]),
-        "cython": speedup_range([arithmetic, (share[Cause.OBJECTS], gains.cython_objects)]),
-        "native": speedup_range([arithmetic, tiny_calls, (rewritten, gains.native_objects)]),
+        "fix-io": speedup_range([(io * host_fraction, gains.io_overlap)], samples),
+        "restructure": speedup_range([tiny_calls, (share[Cause.OTHERS], gains.replacing_calls)], samples),
+        "cython": speedup_range([arithmetic, (share[Cause.OBJECTS], gains.cython_objects)], samples),
+        "native": speedup_range([arithmetic, tiny_calls, (rewritten, gains.native_objects)], samples),
     }

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -137,22 +136,11 @@ def estimate(
     return Offload(
         device=costs,
         basis="measured" if is_measured else "estimated",
-        speedup=_with_sampling_error(parts, samples),
+        speedup=amdahl.speedup_range(parts, samples),
         break_even_call_seconds=costs.round_trip_seconds / saved_fraction if saved_fraction > 0 else None,
         break_even_bytes=_break_even_bytes(hottest, costs, saved_fraction) if hottest else None,
         explanation=_explain(is_measured, costs, kernels, elsewhere),
     )
-
-
-def _with_sampling_error(parts: list[tuple[float, Range]], samples: int | None) -> Range:
-    """After a large gain, what is left is a small share that few samples saw, and its error decides."""
-    moved = min(1.0, sum(share for share, _ in parts))
-    error = 1.96 * math.sqrt(moved * (1 - moved) / samples) / moved if samples and moved else 0.0
-    expected, less, more = (
-        amdahl.speedup_range([(share * scale, gain) for share, gain in parts])
-        for scale in (1, max(0.0, 1 - error), min(1 + error, 1 / (moved or 1)))
-    )
-    return Range(expected.expected, min(less.low, more.low), max(less.high, more.high))
 
 
 def _seconds_per_byte(costs: DeviceCosts) -> float:

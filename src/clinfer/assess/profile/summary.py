@@ -67,7 +67,7 @@ def summarise(recording: Recording, wall: WallTime, command: tuple[str, ...], en
         interpreter_causes=causes,
         offloadable=offloadable,
         ceilings={name: amdahl.ceiling(share * host_fraction) for name, share in shares.items()},
-        predictions=amdahl.predict(shares["io"], causes, host_fraction, amdahl.Gains()),
+        predictions=amdahl.predict(shares["io"], causes, host_fraction, amdahl.Gains(), samples),
         compile=tuple(
             spot
             for spot in _hotspots(compilable, divisor, by_line=False)
