@@ -230,7 +230,7 @@ def stall():
     gate = pyopencl.UserEvent(context.cl)
     pyopencl.enqueue_barrier(context.queue, wait_for=[gate])
     return gate
-history = os.environ["HISTORY"]
+history, gates = os.environ["HISTORY"], []
 if history == "long runs, then short ones":
     threading.Timer(0.4, stall().set_status, (0,)).start()
     is_right(session)
@@ -242,15 +242,22 @@ if history == "short runs only":
 if history == "many runs in the queue":
     is_right(session), is_right(session)
     on_device = {"in0": session.to_device(case["given"])}
-gate = stall()
-for _ in range(20 * (history == "many runs in the queue")):
-    session.run_on_device(None, on_device)
-signal.alarm(30)
-threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    gates.append(stall())
+    for _ in range(20):
+        session.run_on_device(None, on_device)
+def launch_a_long_run(*arguments):
+    del session._engine._launch
+    launched = session._engine._launch(*arguments)
+    gates.append(stall())
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    return launched
+session._engine._launch = launch_a_long_run
+signal.alarm(60)
 try:
     is_right(session)
 except KeyboardInterrupt:
-    gate.set_status(pyopencl.command_execution_status.COMPLETE)
+    for gate in gates:
+        gate.set_status(pyopencl.command_execution_status.COMPLETE)
     print("stopped", is_right(session))
 """
 
