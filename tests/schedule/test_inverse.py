@@ -1,5 +1,5 @@
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from clinfer.ir import indexing, sizes
@@ -9,7 +9,6 @@ from tests.ir.test_indexing import FACTORS, every_point, grouped, opened, proper
 
 
 @properties
-@settings(deadline=None, derandomize=True, database=None)
 @given(FACTORS, st.data())
 def test_an_inverse_leads_back_to_every_element(factors, data):
     factors, values = opened(data, factors)
