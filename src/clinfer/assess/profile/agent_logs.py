@@ -5,7 +5,7 @@ import json
 import statistics
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,9 @@ _TINY_OPERAND_BYTES = 4096
 _UNEXPLAINED_SHARE = 0.05
 _FEWEST_UNEXPLAINED = 10
 _FEWEST_SLOTS = 50
+_KNOWN_PACKAGES = (
+    places.NUMERIC_PACKAGES | places.HOST_ONLY_PACKAGES | places.IO_PACKAGES | sys.stdlib_module_names
+)
 
 NativeView = Mapping[tuple[str, int], tuple[Kind, str]]  # file and line: what py-spy's native frames show
 
@@ -42,12 +45,9 @@ class _Stack:
 
     @property
     def is_explained(self) -> bool:
-        known = (
-            places.NUMERIC_PACKAGES | places.HOST_ONLY_PACKAGES | places.IO_PACKAGES | sys.stdlib_module_names
-        )
         site = self.site
         is_named = site.callee in places.IO_CALLS | places.UNBOXING_CALLS or site.callee in vars(builtins)
-        return not site.callee or self.package in known or is_named
+        return not site.callee or self.package in _KNOWN_PACKAGES or is_named
 
     @property
     def converts_objects(self) -> bool:
@@ -99,7 +99,8 @@ def needs_native_frames(folder: Path, sources: Sources) -> bool:
         if any(record.get("gpu") for record in records):
             return True
         ticks = max(ticks, _samples(records))
-        for stack in _stacks(records, sources).values():
+        # This runs beside the program, so it spares itself the parsing of libraries that are known anyway.
+        for stack in _stacks(records, sources, unread=_KNOWN_PACKAGES).values():
             if not stack.is_explained and not places.is_startup(stack.frames):
                 unexplained += stack.native_samples
     return unexplained > max(_FEWEST_UNEXPLAINED, _UNEXPLAINED_SHARE * ticks)
@@ -124,7 +125,9 @@ def _lives(folder: Path) -> Iterator[list[dict[str, Any]]]:
         yield records
 
 
-def _stacks(records: list[dict[str, Any]], sources: Sources) -> dict[int, _Stack]:
+def _stacks(
+    records: list[dict[str, Any]], sources: Sources, unread: Set[str] = frozenset()
+) -> dict[int, _Stack]:
     stacks: dict[int, _Stack] = {}
     for record in records:
         if "stack" in record:
@@ -132,7 +135,7 @@ def _stacks(records: list[dict[str, Any]], sources: Sources) -> dict[int, _Stack
             # Start-up passes through hundreds of files, and none of them needs parsing.
             site = (
                 Site()
-                if places.is_startup(frames)
+                if places.package_of(frames[-1].file) in unread or places.is_startup(frames)
                 else sources.site(frames[-1], record["position"], record["arrays"])
             )
             stacks[record["stack"]] = _Stack(frames, site, record["arrays"])
