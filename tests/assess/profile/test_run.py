@@ -250,7 +250,10 @@ def test_a_run_too_short_to_judge_says_so(tmp_path):
 
 @pytest.mark.slow
 def test_one_long_call_that_keeps_the_gil_is_long_enough_to_judge(tmp_path):
-    assert profile(tmp_path, "sum(range(50_000_000))\ntime.sleep(0.05)").verdict in ("cython", "restructure")
+    assert profile(tmp_path, "time.sleep(0.13)\nsum(range(50_000_000))\ntime.sleep(0.05)").verdict in (
+        "cython",
+        "restructure",
+    )
 
 
 @pytest.mark.slow

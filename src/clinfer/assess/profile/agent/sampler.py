@@ -32,6 +32,7 @@ _GPU_CHECK_SECONDS = 1.0
 _FOLLOW_EVERY = 16  # one sample in so many follows a native call to its end, to learn how long calls are
 
 Leaf = tuple[FrameType, int]  # a thread's innermost frame, and its instruction
+Entry = tuple[int, int, str]  # a thread, its stack's number, and its state
 
 
 class Sampler:
@@ -43,6 +44,7 @@ class Sampler:
         self._contended_until = self._flush_due = self._gpu_check_due = 0.0
         self._count = 0
         self._threads = [_thread.get_native_id()]
+        self._last_in_python: dict[int, Entry] = {}
         self._stopping = False
         self._alive = _thread.allocate_lock()
         self._alive.acquire()
@@ -87,16 +89,17 @@ class Sampler:
         if self._last >= self._contended_until:
             sys.setswitchinterval(_SWITCH_PROMPTLY)
         leaves = _sleep_then_look(pause)
-        holders = []
-        if resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - wake_ups > _HELD_WAKE_UPS:
-            overrun = pause + _HELD_SECONDS
-            holders = [
-                thread for thread, cpu in cpu_before.items() if probe.cpu_seconds(thread) - cpu > overrun
+        wake_ups = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - wake_ups
+        overran = []  # threads that computed on while we waited for the GIL; one wake-up is the pause's own
+        if wake_ups > 1:
+            limit = pause + _HELD_SECONDS
+            overran = [
+                thread for thread, cpu in cpu_before.items() if probe.cpu_seconds(thread) - cpu > limit
             ]
         with contextlib.suppress(KeyError, OSError, RuntimeError):  # a task or variable went while being read
-            self._record(leaves, holders)
+            self._record(leaves, overran, overran if wake_ups > _HELD_WAKE_UPS else [])
 
-    def _record(self, leaves: dict[int, Leaf], holders: list[int]) -> None:
+    def _record(self, leaves: dict[int, Leaf], overran: list[int], holders: list[int]) -> None:
         now = time.monotonic()
         # A thread that has ended since has no kernel id to ask for.
         threads = {ident: probe.kernel_thread_id(ident) for ident in sys._current_frames() if ident in leaves}
@@ -117,6 +120,7 @@ class Sampler:
             if state in (probe.BLOCKED, probe.ASLEEP):
                 tasks = suspended_tasks(stack)
                 seen += [(thread, self._stacks.number(task, task[0].f_lasti), probe.AWAIT) for task in tasks]
+        seen = self._as_when_due(seen, overran)
         busy = [entry for entry in seen if entry[2] in (probe.PYTHON, probe.HELD, probe.NATIVE)]
         self._count += 1
         if len(busy) == 1 and busy[0][2] == probe.NATIVE and self._count % _FOLLOW_EVERY == 0:
@@ -130,6 +134,16 @@ class Sampler:
         # A call that kept the GIL was there at every sample that it held up.
         samples = slots if any(state == probe.HELD for _, _, state in seen) else 1
         self._log.add(start=start, end=self._last, threads=seen, slots=slots, samples=samples)
+
+    def _as_when_due(self, seen: list[Entry], overran: list[int]) -> list[Entry]:
+        """A loop of tiny calls that let the GIL go can keep us out until it ends, in a long call or a wait.
+
+        Had the thread been there when the sample was due, the GIL would have been free.
+        """
+        self._last_in_python.update((entry[0], entry) for entry in seen if entry[2] == probe.PYTHON)
+        if len(overran) != 1 or any(state in (probe.PYTHON, probe.HELD) for _, _, state in seen):
+            return seen
+        return [self._last_in_python.get(entry[0], entry) if entry[0] in overran else entry for entry in seen]
 
     def _schedule(self, now: float) -> None:
         """Time is cut into equal slots, each sampled at a random moment. A late sample takes those it passed.
