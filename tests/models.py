@@ -12,7 +12,7 @@ from clinfer.compiler.pipeline import compile_model
 from clinfer.compiler.planner import Options
 from clinfer.device.records import RECORDS
 from clinfer.graph import load_model
-from clinfer.runtime.plan import evaluate_formulas
+from clinfer.runtime.formulas import evaluate_steps, steps_of
 from clinfer.runtime.signature import general
 from clinfer.sources import resolve_source
 
@@ -46,7 +46,7 @@ def launches_of(compiled, *shapes):
     for array, shape in zip(whole.inputs, shapes, strict=False):
         for slot, size in zip(array.shape, shape, strict=True):
             values[slot] = size
-    evaluate_formulas(whole.formulas, values, 0, len(values))
+    evaluate_steps(steps_of(whole.formulas, 0, len(values)), values)
     (segment,) = whole.segments
     return [launch for launch in segment.launches if values[launch.work_items]]
 

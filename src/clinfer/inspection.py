@@ -95,10 +95,11 @@ class _Recorder:
         return watch
 
     def _time_kernels(self, loaded: Loaded, executor: Executor, bound: Bound) -> None:
-        values, launches = executor.values, [bound.segment.launches[number] for number in bound.active]
+        values, active = executor.values, executor.active(bound)
+        launches = [bound.segment.launches[number] for number in active]
         grids = [
             (bound.kernels[number], (values[launch.work_items],), (launch.work_group,))
-            for number, launch in zip(bound.active, launches, strict=True)
+            for number, launch in zip(active, launches, strict=True)
         ]
         replays = [
             [cl.enqueue_nd_range_kernel(self._queue, *grid) for grid in grids] for _ in range(self._repeats)

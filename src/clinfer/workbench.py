@@ -75,5 +75,9 @@ def run_engine(engine: Engine, feeds: Mapping[str, Any]) -> list[Any]:
 
 def launched_choices(engine: Engine) -> list[str]:
     """The choice of each kernel that the last run launched."""
-    segments = [bound for loaded in engine.loaded() for bound in loaded.executor.segments]
-    return [bound.segment.launches[number].choice for bound in segments for number in bound.active]
+    return [
+        bound.segment.launches[number].choice
+        for loaded in engine.loaded()
+        for bound in loaded.executor.segments
+        for number in loaded.executor.active(bound)
+    ]

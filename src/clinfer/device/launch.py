@@ -2,12 +2,14 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import platform
 import shutil
+import struct
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -52,9 +54,9 @@ class LaunchTable:
         self._start, self._row_bytes = start, row_bytes
         self.count = 0
 
-    def fill(self, rows: np.ndarray) -> None:
+    def fill(self, rows: Sequence[tuple[int, int, int]]) -> None:
         self.count = len(rows)
-        self._rows[: self.count] = rows
+        struct.pack_into(f"{3 * self.count}N", self._rows, 0, *itertools.chain.from_iterable(rows))
 
     def replay(self) -> None:
         for first in range(0, self.count, self._flush_every):

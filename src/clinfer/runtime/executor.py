@@ -18,6 +18,7 @@ from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
 from clinfer.errors import ClinferError
 from clinfer.runtime.faults import Faults
+from clinfer.runtime.formulas import Step, evaluate_steps, steps_of
 from clinfer.runtime.plan import (
     Array,
     HostStep,
@@ -27,7 +28,6 @@ from clinfer.runtime.plan import (
     Read,
     Segment,
     dtype_named,
-    evaluate_formulas,
 )
 
 _LARGEST = 2**31 - 1
@@ -67,11 +67,11 @@ class Bound:
     segment: Segment
     table: LaunchTable
     kernels: list[cl.Kernel]
-    template: np.ndarray  # each launch's kernel, slot of work-items, and work-group
+    template: list[tuple[int, int, int]]  # each launch's kernel, slot of work-items, and work-group
     shared_arguments: list[tuple[int, int, int]]  # kernel, position, shared buffer
     status_arguments: list[tuple[int, int]]
+    steps: list[Step] = field(default_factory=list)
     given: list[int] | None = None
-    active: list[int] = field(default_factory=list)
     created: list[tuple[int, tuple[int, ...], np.dtype]] = field(default_factory=list)
 
 
@@ -88,6 +88,12 @@ class Executor:
         self._scratch: dict[Place, Allocation] = {}
         self._users: dict[Place, list[tuple[int, int]]] = defaultdict(list)
         self.segments = [self._load(segment) for segment in plan.segments]
+        start = 0
+        for bound in self.segments:
+            bound.steps, start = (
+                steps_of(plan.formulas, start, bound.segment.formulas_end),
+                bound.segment.formulas_end,
+            )
         self._steps = {id(step): self._open(step) for step in plan.between if isinstance(step, HostStep)}
         self._last_shapes: list[Any] | None = None
         self._input_sizes: list[int] = []
@@ -118,6 +124,10 @@ class Executor:
             self._shared.launches += bound.table.count
         return [arrays[array.place.number] for array in plan.outputs]
 
+    def active(self, bound: Bound) -> list[int]:
+        """The launches that serve the present sizes."""
+        return [number for number, (_, slot, _) in enumerate(bound.template) if self.values[slot] > 0]
+
     def _load(self, segment: Segment) -> Bound:
         link, launches = self._link, segment.launches
         kernels = [self._kernel(launch) for launch in launches]
@@ -126,7 +136,7 @@ class Executor:
             for kernel, item in zip(kernels, launches, strict=True)
         ]
         table = LaunchTable(link.context, link.memory.capabilities, len(launches))
-        bound = Bound(segment, table, kernels, np.array(template, np.uintp).reshape(-1, 3), [], [])
+        bound = Bound(segment, table, kernels, template, [], [])
         for (handle, _, _), launch in zip(template, launches, strict=True):
             for position, place in enumerate(launch.arguments):
                 if place.kind == "constant":
@@ -183,7 +193,7 @@ class Executor:
         return [number for pair in found.items() for number in pair]
 
     def _known(self, slot: int) -> int:
-        evaluate_formulas(self.plan.formulas, self.values, slot, slot + 1)
+        evaluate_steps(steps_of(self.plan.formulas, slot, slot + 1), self.values)
         return self.values[slot]
 
     def _step(self, step: Read | HostStep, arrays: dict[int, Any], given: list[int]) -> list[int]:
@@ -221,7 +231,7 @@ class Executor:
             later.given = None
         for slot, value in zip(given[::2], given[1::2], strict=True):
             values[slot] = value
-        evaluate_formulas(plan.formulas, values, earlier.formulas_end if earlier else 0, segment.formulas_end)
+        evaluate_steps(bound.steps, values)
         for guard in segment.guards:
             if values[guard.margin] < 0 or (guard.exact and values[guard.margin]):
                 message = f"Node {guard.node!r} can't take these sizes: {guard.reason}."
@@ -230,15 +240,13 @@ class Executor:
         self._link.expect_new_sizes(math.prod(filter(None, given[1::2])))
         first = earlier.kernel_sizes_end if earlier else 0
         if self._sizes and segment.kernel_sizes_end > first:
-            read = [
-                min(max(values[slot], -_LARGEST), _LARGEST)
-                for slot in plan.kernel_sizes[first : segment.kernel_sizes_end]
-            ]
+            read = [values[slot] for slot in plan.kernel_sizes[first : segment.kernel_sizes_end]]
+            if max(read) > _LARGEST or min(read) < -_LARGEST:
+                read = [min(max(size, -_LARGEST), _LARGEST) for size in read]
             self._link.write_later(self._sizes, np.array(read, np.int32), 4 * first)
-        rows = bound.template.copy()
-        rows[:, 1] = [max(values[launch.work_items], 0) for launch in segment.launches]
-        bound.active = rows[:, 1].nonzero()[0].tolist()
-        bound.table.fill(rows[bound.active])
+        bound.table.fill(
+            [(kernel, values[slot], group) for kernel, slot, group in bound.template if values[slot] > 0]
+        )
         created = [
             (item.place.number, tuple(values[slot] for slot in item.shape), dtype_named(item.dtype))
             for item in segment.created

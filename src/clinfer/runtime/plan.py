@@ -138,21 +138,3 @@ def dtype_named(name: str) -> np.dtype:
 
         return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
-
-
-def evaluate_formulas(formulas: tuple[Formula, ...], values: list[int], start: int, end: int) -> None:
-    for slot in range(start, end):
-        kind, *operands = formulas[slot]
-        if kind == "sum":
-            total = 0
-            for factor, *slots in operands:
-                for other in slots:
-                    factor *= values[other]
-                total += factor
-            values[slot] = total
-        elif kind != "given":
-            left, right = values[operands[0]], values[operands[1]]
-            if kind in ("min", "max"):
-                values[slot] = min(left, right) if kind == "min" else max(left, right)
-            else:
-                values[slot] = divmod(left, right)[kind == "mod"] if right else 0

@@ -81,7 +81,7 @@ class Trial:
 
     def _time(self, launches: list[_Launch], repeats: int) -> float:
         table = LaunchTable(self._context, self._device.capabilities, len(launches) * repeats)
-        table.fill(np.array([(handle.int_ptr, *grid) for handle, *grid in launches] * repeats))
+        table.fill([(handle.int_ptr, items, group) for handle, items, group in launches] * repeats)
         times = []
         for _ in range(3):
             started = time.perf_counter()
