@@ -55,6 +55,15 @@ def gpu_family_device(cpu_device):
 
 
 @pytest.fixture(scope="session")
+def chaining_cpu(gpu_family_device):
+    """Intel's runtime starts each thread's work-groups in order, so it can run a chain without PTX."""
+    if not gpu_family_device.platform.startswith("Intel"):
+        pytest.skip("PoCL miscompiles barriers in branches")
+    record = replace(gpu_family_device.capabilities, chains=True, compute_units=32, local_memory=64 << 10)
+    return replace(gpu_family_device, capabilities=record)
+
+
+@pytest.fixture(scope="session")
 def pocl_device():
     found = _first(lambda device: device.platform == "Portable Computing Language" and device.kind == "cpu")
     return found or pytest.skip("needs PoCL")

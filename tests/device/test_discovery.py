@@ -152,7 +152,7 @@ def test_a_driver_with_no_icd_file_or_behind_the_system_loader_is_used(cpu_devic
         from tests.device.rig import add_on
         print(add_on("cpu"), discovery.select_device("cpu").library)
     """
-    assert run_python(code, LD_LIBRARY_PATH=tmp_path) == f"42 {tmp_path / name}"
+    assert run_python(code, LD_LIBRARY_PATH=tmp_path, OCL_ICD_FILENAMES="") == f"42 {tmp_path / name}"
 
 
 @pytest.mark.parametrize("text", ["{}", "{}\n", "{}\r\n", "  {}  \n\n", "{}\n# a remark\n", "\ufeff{}\r\n"])

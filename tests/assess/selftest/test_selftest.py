@@ -58,11 +58,8 @@ def test_a_variant_that_crashes_is_avoided_until_it_passes(own_cache, monkeypatc
     assert variant_in_use() == faulty
 
 
-def test_chains_are_checked_and_can_be_avoided(pocl_device):
-    record = replace(
-        pocl_device.restricted(RECORDS["generic-gpu"]).capabilities, chains=True, compute_units=32
-    )
-    device = replace(pocl_device, capabilities=record)  # PoCL starts work-groups in order too
+def test_chains_are_checked_and_can_be_avoided(chaining_cpu):
+    device, record = chaining_cpu, chaining_cpu.capabilities
     (case,) = (case for case in CASES if case.kind == "chain")
     (check,) = list_checks(case, "fp32", device, 1)
     measured = measure(check, device)

@@ -4,22 +4,16 @@ import numpy as np
 import pytest
 
 from clinfer import ClinferError, InferenceSession
-from tests.models import GPU, NVIDIA, assert_close, launches_of, make_feeds, parse_model, plan, reference
+from tests.models import NVIDIA, assert_close, launches_of, make_feeds, parse_model, plan, reference
 
 CHAINING = replace(NVIDIA, chains=True)
 
 
-@pytest.fixture(params=["cpu", pytest.param("nvidia", marks=pytest.mark.nvidia)])
+@pytest.fixture(params=["chaining_cpu", pytest.param("nvidia_device", marks=pytest.mark.nvidia)])
 def chaining_device(request):
-    device = request.getfixturevalue(f"{request.param}_device")
-    if request.param == "nvidia":
-        assert device.capabilities.chains
-        return device
-    # Intel's runtime starts each thread's work-groups in order, so it can check everything but the PTX.
-    if not device.platform.startswith("Intel"):
-        pytest.skip("PoCL miscompiles barriers in branches")
-    device = device.restricted(replace(GPU, local_memory=64 << 10))
-    return replace(device, capabilities=replace(device.capabilities, chains=True, compute_units=32))
+    device = request.getfixturevalue(request.param)
+    assert device.capabilities.chains
+    return device
 
 
 def layers(rows, repeats):
