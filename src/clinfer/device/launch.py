@@ -56,7 +56,7 @@ class LaunchTable:
 
     def fill(self, rows: Sequence[tuple[int, int, int]]) -> None:
         self.count = len(rows)
-        struct.pack_into(f"{3 * self.count}N", self._rows, 0, *itertools.chain.from_iterable(rows))
+        struct.pack_into(f"{3 * self.count}N", self._rows.data, 0, *itertools.chain.from_iterable(rows))
 
     def replay(self) -> None:
         for first in range(0, self.count, self._flush_every):

@@ -16,7 +16,7 @@ def steps_of(formulas: Sequence[Formula], start: int, end: int) -> list[Step]:
             number = sum(factor for factor, *slots in operands if not slots)
             steps.append(("sum", slot, number, [(factor, slots) for factor, *slots in operands if slots]))
         elif kind != "given":
-            steps.append((kind, slot, *operands))
+            steps.append((kind, slot, operands[0], operands[1]))
     return steps
 
 
