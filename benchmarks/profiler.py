@@ -11,7 +11,6 @@ import json
 import os
 import random
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -186,7 +185,8 @@ def measure(name: str, seconds: float, repeats: int, sampler: str) -> dict[str, 
             profiled_totals.append(total)
             shares = dataclasses.asdict(profile.shares)
             errors.append(max(abs(shares[kind] - truth[kind] / total) for kind in KINDS))
-    slowdown = statistics.median(profiled_totals) / statistics.median(plain_totals) - 1
+    # Each side's best, since a shared host slows whole runs by more than the sampler does.
+    slowdown = min(profiled_totals) / min(plain_totals) - 1
     return {
         "program": name,
         "truth": [round(truth[kind] / total, 3) for kind in KINDS],
