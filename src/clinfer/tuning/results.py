@@ -7,6 +7,7 @@ from pathlib import Path
 from clinfer.device import cache
 from clinfer.device.discovery import Device
 from clinfer.errors import ClinferError
+from clinfer.files import read_at_most
 
 FORMAT, VERSION = "clinfer-tuning", 1
 _LARGEST_FILE = 64 << 20
@@ -36,13 +37,7 @@ def export_results(device: Device, path: Path) -> int:
 
 def import_results(path: Path) -> int:
     """They are filed under the device that they came from, which need not be present."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise ClinferError(f"Can't read {path}: {error.strerror}.") from None
-    if len(data) > _LARGEST_FILE:
-        raise ClinferError(f"{path} is over {_LARGEST_FILE >> 20} MB, and can't be a file of tuning results.")
+    data = read_at_most(path, _LARGEST_FILE, "It can't be a file of tuning results.")
     identity, found = _parse(data, str(path))
     _merge(identity, found)
     return _count(found)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError, ClinferWarning, import_extra
+from clinfer.files import read_at_most
 
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -19,13 +20,7 @@ _CONVNEXT_STRETCHES_FROM = 384
 
 def read_text(path: Path) -> str:
     """Text as any editor saves it."""
-    try:
-        with path.open("rb") as stream:
-            data = stream.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise ClinferError(f"Can't read '{path}': {error.strerror}.") from error
-    if len(data) > _LARGEST_FILE:
-        raise ClinferError(f"'{path}' is over {_LARGEST_FILE >> 20} MB, too large for settings or labels.")
+    data = read_at_most(path, _LARGEST_FILE, "That is too large for settings or labels.")
     try:
         return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeError:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from clinfer.errors import ClinferError
+from clinfer.files import read_at_most
 
 MAX_BYTES = 256 << 20
 _DELIMITERS = ";\t,|"
@@ -39,13 +40,7 @@ class Row(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ClinferError(f"Can't read '{path}': {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise ClinferError(f"'{path}' is over {MAX_BYTES >> 20} MB. Use a part of it.")
+    data = read_at_most(path, MAX_BYTES, "Use a part of it.")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ClinferError(f"'{path}' is a workbook or an archive. Save it as CSV.")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
