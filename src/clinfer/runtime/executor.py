@@ -70,7 +70,7 @@ class Bound:
     template: list[tuple[int, int, int]]  # each launch's kernel, slot of work-items, and work-group
     shared_arguments: list[tuple[int, int, int]]  # kernel, position, shared buffer
     status_arguments: list[tuple[int, int]]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Step]  # of its formulas
     given: list[int] | None = None
     created: list[tuple[int, tuple[int, ...], np.dtype]] = field(default_factory=list)
 
@@ -87,13 +87,8 @@ class Executor:
         )
         self._scratch: dict[Place, Allocation] = {}
         self._users: dict[Place, list[tuple[int, int]]] = defaultdict(list)
-        self.segments = [self._load(segment) for segment in plan.segments]
-        start = 0
-        for bound in self.segments:
-            bound.steps, start = (
-                steps_of(plan.formulas, start, bound.segment.formulas_end),
-                bound.segment.formulas_end,
-            )
+        starts = [0, *(segment.formulas_end for segment in plan.segments)]
+        self.segments = [*map(self._load, plan.segments, starts)]
         self._steps = {id(step): self._open(step) for step in plan.between if isinstance(step, HostStep)}
         self._last_shapes: list[Any] | None = None
         self._input_sizes: list[int] = []
@@ -128,7 +123,7 @@ class Executor:
         """The launches that serve the present sizes."""
         return [number for number, (_, slot, _) in enumerate(bound.template) if self.values[slot] > 0]
 
-    def _load(self, segment: Segment) -> Bound:
+    def _load(self, segment: Segment, first_formula: int) -> Bound:
         link, launches = self._link, segment.launches
         kernels = [self._kernel(launch) for launch in launches]
         template = [
@@ -136,7 +131,8 @@ class Executor:
             for kernel, item in zip(kernels, launches, strict=True)
         ]
         table = LaunchTable(link.context, link.memory.capabilities, len(launches))
-        bound = Bound(segment, table, kernels, template, [], [])
+        steps = steps_of(self.plan.formulas, first_formula, segment.formulas_end)
+        bound = Bound(segment, table, kernels, template, [], [], steps)
         for (handle, _, _), launch in zip(template, launches, strict=True):
             for position, place in enumerate(launch.arguments):
                 if place.kind == "constant":
