@@ -189,7 +189,9 @@ def test_a_bad_index_fails_only_the_thread_that_gave_it(cpu_device):
 FORK = """
 import gc
 session = opened(os.environ["DEVICE"])
-(on_device,) = session.run_on_device(None, {"in0": case["given"]})
+many_rows = session.to_device(numpy.resize(case["given"], (200_000, 16)))
+for _ in range(8):  # the device is still at work when the process forks
+    (on_device,) = session.run_on_device(None, {"in0": many_rows})
 if (child := os.fork()) == 0:
     signal.alarm(30)
     uses = [lambda: is_right(session), lambda: session.to_device([1]), on_device.numpy, session.synchronize]
@@ -198,17 +200,17 @@ if (child := os.fork()) == 0:
             use()
         except clinfer.ClinferError as error:
             print("spawn" in str(error), end=" ")
-    del session, on_device, uses
+    del session, many_rows, on_device, uses
     gc.collect()
-    sys.exit(0)
-print(os.waitpid(child, 0)[1], is_right(session))
+    sys.exit(7)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), is_right(session))
 """
 
 
 @pytest.mark.parametrize("runtime", ["cpu", "pocl", pytest.param("nvidia", marks=pytest.mark.nvidia)])
 def test_a_forked_child_gets_clear_errors_and_exits_and_its_parent_goes_on(request, folder, runtime):
     request.getfixturevalue(f"{runtime}_device")
-    assert run_python(PRELUDE + FORK, DEVICE=runtime) == "True " * 5 + "0 True"
+    assert run_python(PRELUDE + FORK, DEVICE=runtime) == "True " * 5 + "7 True"
 
 
 def test_a_child_forked_before_the_model_is_opened_works(folder):

@@ -36,9 +36,21 @@ def _after_fork() -> None:
     _forked_from_a_user = _driver_in_use
     if _driver_in_use:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_owners]))
+        _skip_library_destructors()
     if "pyopencl" in sys.modules and not _driver_in_use:
         with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
             _mapped_at_fork = maps.read()
+
+
+def _skip_library_destructors() -> None:
+    """A driver's destructor waits for queued work, which in a child has no threads left to do it.
+
+    C's exit handlers run after Python has shut down, the last registered first.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # musl lacks it
+        libc.on_exit(libc._exit, None)  # a handler's first argument is the exit status
+        libc.__cxa_atexit(libc.fflush, None, None)
 
 
 os.register_at_fork(after_in_child=_after_fork)
