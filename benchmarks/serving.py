@@ -29,7 +29,7 @@ from benchmarks.files import make_file, model_path
 from clinfer.assess.bench.meters import usable_cores
 from clinfer.assess.bench.workload import poisson_arrivals
 from clinfer.cli.printing import print_json, print_table
-from clinfer.sources import resolve_source
+from clinfer.storage.sources import resolve_source
 from clinfer.wire.inference_protocol import HEADER_LENGTH, encode_body
 
 SMALL_REQUESTS = 3000

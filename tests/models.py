@@ -14,7 +14,7 @@ from clinfer.device.records import RECORDS
 from clinfer.graph import load_model
 from clinfer.runtime.formulas import evaluate_steps, steps_of
 from clinfer.runtime.signature import general
-from clinfer.sources import resolve_source
+from clinfer.storage.sources import resolve_source
 
 GPU = RECORDS["generic-gpu"]
 CPU = replace(GPU, family="cpu", compute_units=4, vector_width=16, vector_registers=32)

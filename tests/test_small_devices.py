@@ -14,10 +14,10 @@ import clinfer
 from clinfer.device import api
 from clinfer.device.drivers import find_library
 from clinfer.device.records import RECORDS
-from clinfer.inspection import inspect_session
 from clinfer.plans import Plans, Recipe
 from clinfer.runtime import signature
-from clinfer.sources import resolve_source
+from clinfer.storage.sources import resolve_source
+from clinfer.tools.inspection import inspect_session
 from tests.device.rig import run_python
 from tests.networks import assert_close, assorted, encoder, mobilenet, weights
 from tests.ops.models import Graph, assert_like_onnx_runtime, normal, on_onnx_runtime, single

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from clinfer.errors import ClinferError, ClinferWarning
 
 if TYPE_CHECKING:
-    from clinfer.bundles import compile_bundle
     from clinfer.device.array import DeviceArray
     from clinfer.device.discovery import Device, devices
     from clinfer.frontends.pytorch import from_torch
     from clinfer.session import InferenceSession
+    from clinfer.tools.bundles import compile_bundle
     from clinfer.user_kernels import register_kernel
 
 __version__ = "0.1.0"
@@ -30,7 +30,7 @@ _HOMES = {
     "Device": "device.discovery",
     "DeviceArray": "device.array",
     "InferenceSession": "session",
-    "compile_bundle": "bundles",
+    "compile_bundle": "tools.bundles",
     "devices": "device.discovery",
     "from_torch": "frontends.pytorch",
     "register_kernel": "user_kernels",

@@ -4,7 +4,6 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from clinfer.bundle_file import BundleReader, DamagedBundle
 from clinfer.device import cache
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import open_context
@@ -15,7 +14,8 @@ from clinfer.runtime import serialisation
 from clinfer.runtime.description import Description
 from clinfer.runtime.plan import Compiled, KernelSource, Needs
 from clinfer.runtime.signature import Signature
-from clinfer.sources import ModelSource
+from clinfer.storage.bundle_file import BundleReader, DamagedBundle
+from clinfer.storage.sources import ModelSource
 from clinfer.tuning.results import Results
 
 VERSION = 1

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clinfer import user_kernels
-from clinfer.bundle_file import is_bundle
 from clinfer.bundle_plans import BundledPlans
 from clinfer.device import cache
 from clinfer.device.capabilities import Capabilities
@@ -17,7 +16,8 @@ from clinfer.runtime import serialisation
 from clinfer.runtime.description import Description
 from clinfer.runtime.plan import Compiled, Needs
 from clinfer.runtime.signature import Signature
-from clinfer.sources import ModelSource, weights_match
+from clinfer.storage.bundle_file import is_bundle
+from clinfer.storage.sources import ModelSource, weights_match
 from clinfer.tuning import results
 
 if TYPE_CHECKING:

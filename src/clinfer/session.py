@@ -16,7 +16,7 @@ from clinfer.plans import Plans, Recipe
 from clinfer.runtime.description import ModelMetadata, NodeArg, Port
 from clinfer.runtime.inputs import InputChecker, as_array
 from clinfer.runtime.signature import with_shapes
-from clinfer.sources import resolve_source
+from clinfer.storage.sources import resolve_source
 
 
 @dataclass(frozen=True)

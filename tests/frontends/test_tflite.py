@@ -391,7 +391,7 @@ def test_every_operator_that_we_lack_is_named(cpu_device):
 
 def test_a_damaged_file_is_refused_by_name_or_loads(tmp_path):
     from clinfer.graph import load_model
-    from clinfer.sources import resolve_source
+    from clinfer.storage.sources import resolve_source
 
     network = Network()
     network.add(

@@ -5,7 +5,7 @@ import onnx
 from onnx import numpy_helper
 
 from clinfer.graph import load_model
-from clinfer.sources import resolve_source
+from clinfer.storage.sources import resolve_source
 
 
 def parse(text, opsets='"": 18, "local": 1', **weights):

@@ -11,7 +11,7 @@ from benchmarks.conformance import assert_same
 from clinfer.graph import load_model
 from clinfer.ir.evaluate import evaluate
 from clinfer.ops import InputSpec, lower_model
-from clinfer.sources import resolve_source
+from clinfer.storage.sources import resolve_source
 
 MICROSOFT = "com.microsoft"
 

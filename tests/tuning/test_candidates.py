@@ -4,10 +4,10 @@ import pytest
 
 from clinfer.plans import Plans, Recipe
 from clinfer.runtime.signature import general
-from clinfer.sources import resolve_source
+from clinfer.storage.sources import resolve_source
+from clinfer.tools.workbench import groups_of, launched_choices, open_engine, run_engine
 from clinfer.tuning.candidates import Bench, Job, next_candidates, winner_of
 from clinfer.tuning.trial import Trial
-from clinfer.workbench import groups_of, launched_choices, open_engine, run_engine
 from tests.models import assert_close, dense, make_feeds, reference
 
 JOB = Job("product", 64, ("node",), 1, "default", (("likely", 1.1), ("unlikely", 3.0)))

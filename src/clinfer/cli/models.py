@@ -13,8 +13,8 @@ from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
-    from clinfer.feeds import Feeds
     from clinfer.session import InferenceSession
+    from clinfer.tools.feeds import Feeds
 
 Inputs = Annotated[
     list[str] | None,
@@ -43,8 +43,8 @@ def open_model(
     sizes: Sequence[str] | None,
     **options: Any,
 ) -> tuple["InferenceSession", "Feeds"]:
-    from clinfer.feeds import complete_inputs, read_inputs
     from clinfer.session import InferenceSession
+    from clinfer.tools.feeds import complete_inputs, read_inputs
 
     progress.show_without_terminal = True
     given, named_sizes = read_inputs(inputs or ()), parse_sizes(sizes)  # before a long compile

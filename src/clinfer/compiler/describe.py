@@ -5,7 +5,7 @@ import onnx_ir
 
 from clinfer.graph import external_files, value_info
 from clinfer.runtime.description import Description, ModelMetadata, Port
-from clinfer.sources import ModelSource, fingerprint_weights
+from clinfer.storage.sources import ModelSource, fingerprint_weights
 
 
 def describe(source: ModelSource, model: onnx_ir.Model) -> Description:

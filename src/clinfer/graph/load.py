@@ -5,7 +5,6 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 
-from clinfer.bundle_file import BundleReader, is_bundle
 from clinfer.errors import ClinferError
 from clinfer.frontends.tflite import convert
 from clinfer.graph.constants import drop_constant_inputs, lift_constants
@@ -20,7 +19,8 @@ from clinfer.graph.value_types import attach_map_types, check_declared_types
 from clinfer.graph.walk import all_bodies, nested_graphs
 from clinfer.graph.weights import WeightReader, check_tensors
 from clinfer.graph.wire import Unparsable, parse_model
-from clinfer.sources import ModelSource, is_tflite
+from clinfer.storage.bundle_file import BundleReader, is_bundle
+from clinfer.storage.sources import ModelSource, is_tflite
 
 _EXTERNAL_FILES = "clinfer.external_files"
 

@@ -15,7 +15,7 @@ from clinfer.errors import ClinferError
 from clinfer.graph.limits import InvalidModel, check_sizes
 from clinfer.graph.walk import Body, nested_graphs
 from clinfer.graph.wire import IN_MODEL_FILE
-from clinfer.sources import HEAD_BYTES, ModelSource, describe_other_format, weights_path
+from clinfer.storage.sources import HEAD_BYTES, ModelSource, describe_other_format, weights_path
 
 _ELEMENT_TYPES = frozenset(int(dtype) for dtype in ir.DataType) - {onnx.TensorProto.UNDEFINED}
 _LIST_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")

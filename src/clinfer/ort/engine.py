@@ -17,7 +17,7 @@ from clinfer.ort import real
 from clinfer.ort.helper import HelperSession
 from clinfer.ort.rules import VARIABLE, Placement
 from clinfer.plans import Plans, Recipe
-from clinfer.sources import ModelSource
+from clinfer.storage.sources import ModelSource
 
 _TRIAL_RUNS = 3, 30  # at least, at most
 _TRIAL_SECONDS = 0.3

@@ -11,7 +11,7 @@ from typing import Any
 
 import clinfer
 from clinfer.errors import ClinferError
-from clinfer.sources import ModelSource
+from clinfer.storage.sources import ModelSource
 from clinfer.wire.child import Child, connect_to_parent
 
 

@@ -16,7 +16,7 @@ from clinfer.ort.options import SessionOptions, fixed_sizes, needs_onnxruntime
 from clinfer.ort.rules import Placement, placement_of
 from clinfer.ort.values import DEVICE_TYPE, OrtValue, device_value, host_value
 from clinfer.runtime.description import ModelMetadata, NodeArg, Port
-from clinfer.sources import resolve_source
+from clinfer.storage.sources import resolve_source
 
 # Azure's provider computes nothing. CPU builds list it, and programs pass the whole list on.
 _TAKEN_OVER = (real.CPU_PROVIDER, "AzureExecutionProvider")

@@ -15,7 +15,7 @@ from clinfer.serving.model import ServedModel
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.recording import Recorder
 from clinfer.serving.refusal import Refusal
-from clinfer.sources import resolve_source
+from clinfer.storage.sources import resolve_source
 from clinfer.wire.tensors import DATATYPES, Tensors, TensorSpec
 
 MODEL_VERSION = "1"

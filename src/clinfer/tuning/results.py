@@ -7,7 +7,7 @@ from pathlib import Path
 from clinfer.device import cache
 from clinfer.device.discovery import Device
 from clinfer.errors import ClinferError
-from clinfer.files import read_at_most
+from clinfer.storage.files import read_at_most
 
 FORMAT, VERSION = "clinfer-tuning", 1
 _LARGEST_FILE = 64 << 20

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError, ClinferWarning, import_extra
-from clinfer.files import read_at_most
+from clinfer.storage.files import read_at_most
 
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

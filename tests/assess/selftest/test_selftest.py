@@ -9,8 +9,8 @@ from clinfer.assess.selftest.cases import CASES
 from clinfer.assess.selftest.checks import TOLERANCES, list_checks, measure
 from clinfer.device.discovery import select_device
 from clinfer.device.records import RECORDS
-from clinfer.isolation import Isolated
 from clinfer.kernels.families import DeviceTarget
+from clinfer.tools.isolation import Isolated
 from tests.cli.program import clinfer
 from tests.models import launches_of, plan
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from clinfer import InferenceSession
-from clinfer.workbench import launched_choices
+from clinfer.tools.workbench import launched_choices
 from tests.networks import assert_close, encoder, weights
 from tests.ops.models import Graph, normal, on_onnx_runtime
 

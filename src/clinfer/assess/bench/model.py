@@ -7,8 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from clinfer.feeds import table_rows
-from clinfer.sources import fingerprint_weights, resolve_source
+from clinfer.storage.sources import fingerprint_weights, resolve_source
+from clinfer.tools.feeds import table_rows
 from clinfer.wire.tensors import TensorSpec, describe
 
 

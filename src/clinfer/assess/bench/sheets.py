@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from clinfer.errors import ClinferError
-from clinfer.files import read_at_most
+from clinfer.storage.files import read_at_most
 
 MAX_BYTES = 256 << 20
 _DELIMITERS = ";\t,|"

@@ -22,9 +22,9 @@ from clinfer.plans import Plans, Recipe
 from clinfer.runtime import signature as signatures
 from clinfer.runtime.plan import Compiled
 from clinfer.schedule.groups import Group, Product
-from clinfer.sources import ModelSource, resolve_source
+from clinfer.storage.sources import ModelSource, resolve_source
+from clinfer.tools.workbench import groups_of, launched_choices, open_engine, run_engine
 from clinfer.tuning.keys import describe
-from clinfer.workbench import groups_of, launched_choices, open_engine, run_engine
 
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3}  # the largest error, as a share of the largest result
 

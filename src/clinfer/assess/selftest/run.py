@@ -13,8 +13,8 @@ from clinfer.assess.selftest.cases import CASES, Case
 from clinfer.assess.selftest.checks import TOLERANCES, Check, build_checks, list_checks, measure
 from clinfer.device.discovery import Device, avoid_variants, select_device
 from clinfer.errors import ClinferError
-from clinfer.isolation import Isolated
 from clinfer.progress import build_progress
+from clinfer.tools.isolation import Isolated
 
 FORMAT, VERSION = "clinfer-selftest", 1
 

@@ -21,7 +21,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Write a bundle that starts without compiling on a like device."""
-    from clinfer.bundles import compile_bundle
+    from clinfer.tools.bundles import compile_bundle
 
     made = compile_bundle(
         model, output, device=device, precision=precision, fallback=fallback, shapes=parse_shapes(shapes)

@@ -8,7 +8,7 @@ from clinfer.cli.printing import print_json, print_table
 from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
-    from clinfer.inspection import Inspection, KernelReport
+    from clinfer.tools.inspection import Inspection, KernelReport
 
 _LONGEST_NAME = 200
 
@@ -28,7 +28,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Show each kernel of a run with its nodes, time, FLOP/s and bytes/s, or its source."""
-    from clinfer.inspection import inspect_session
+    from clinfer.tools.inspection import inspect_session
 
     session, feeds = models.open_model(
         model, inputs, shape, size, device=device, precision=precision, fallback=fallback

@@ -22,7 +22,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Run a model on inputs from .npy and .npz files, or on made-up ones."""
-    from clinfer import running
+    from clinfer.tools import running
 
     if output:
         running.check_destination(output)

@@ -11,7 +11,7 @@ from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
-    from clinfer.tune import Tuning
+    from clinfer.tools.tune import Tuning
 
 
 def command(
@@ -46,7 +46,7 @@ def command(
         chosen = select_device(device)
         done["device"] = {"name": chosen.name, "platform": chosen.platform, "driver": chosen.driver}
     if model:
-        from clinfer.tune import tune
+        from clinfer.tools.tune import tune
 
         given = {"inputs": inputs or (), "shapes": parse_shapes(shape), "sizes": models.parse_sizes(size)}
         tuning = tune(model, device=chosen, precision=precision, budget=budget, **given)  # type: ignore[arg-type]

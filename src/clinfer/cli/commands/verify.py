@@ -7,7 +7,7 @@ from clinfer.cli import models, options
 from clinfer.cli.printing import print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from clinfer.verification import Divergence
+    from clinfer.tools.verification import Divergence
 
 
 def command(
@@ -25,7 +25,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Compare a model's outputs with ONNX Runtime's, and name the first node that diverges."""
-    from clinfer import verification
+    from clinfer.tools import verification
 
     verification.require_onnx_runtime()
     session, feeds = models.open_model(

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from clinfer import __version__, bundle_plans
-from clinfer.bundle_file import BundleReader, Chunks, is_bundle, write_bundle
 from clinfer.device.discovery import Device
 from clinfer.device.programs import Source, export_binaries
 from clinfer.errors import ClinferError, ClinferWarning
@@ -17,7 +16,8 @@ from clinfer.plans import compiler_digest
 from clinfer.runtime import serialisation
 from clinfer.runtime.plan import Compiled
 from clinfer.session import InferenceSession
-from clinfer.sources import ModelSource, weights_path
+from clinfer.storage.bundle_file import BundleReader, Chunks, is_bundle, write_bundle
+from clinfer.storage.sources import ModelSource, weights_path
 
 _MODEL = "model.onnx"
 

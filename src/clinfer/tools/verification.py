@@ -14,14 +14,14 @@ import numpy as np
 import onnx
 import onnx_ir
 
-from clinfer.bundle_file import is_bundle
 from clinfer.errors import ClinferError, import_extra
 from clinfer.ops.fallback import reads_of
 from clinfer.plans import Plans, Recipe
 from clinfer.progress import build_progress
 from clinfer.session import InferenceSession
-from clinfer.sources import is_tflite
-from clinfer.workbench import open_engine, run_engine
+from clinfer.storage.bundle_file import is_bundle
+from clinfer.storage.sources import is_tflite
+from clinfer.tools.workbench import open_engine, run_engine
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
 

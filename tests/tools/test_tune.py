@@ -3,8 +3,8 @@ import os
 import onnx
 import pytest
 
-from clinfer import tune as tuner
-from clinfer.isolation import Isolated
+from clinfer.tools import tune as tuner
+from clinfer.tools.isolation import Isolated
 from clinfer.tuning import results
 from tests.cli.program import clinfer, clinfer_json
 from tests.models import parse_model

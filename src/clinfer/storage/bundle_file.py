@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from clinfer.errors import ClinferError
-from clinfer.sources import BUNDLE_MANIFEST, HEAD_BYTES, ModelSource, starts_like_bundle
+from clinfer.storage.sources import BUNDLE_MANIFEST, HEAD_BYTES, ModelSource, starts_like_bundle
 
 _BLOCK = 1 << 20
 _LARGEST_MANIFEST = 64 << 20

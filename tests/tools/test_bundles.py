@@ -11,9 +11,9 @@ import pytest
 
 import clinfer
 from clinfer import ClinferError, ClinferWarning, plans
-from clinfer.bundles import compile_bundle
 from clinfer.device import programs
-from clinfer.sources import BUNDLE_MANIFEST
+from clinfer.storage.sources import BUNDLE_MANIFEST
+from clinfer.tools.bundles import compile_bundle
 from clinfer.tuning import results
 from tests.device.rig import environment, run_python
 from tests.networks import assert_right, perceptron

@@ -73,6 +73,6 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    from clinfer import isolation  # so that the parent knows the classes that are sent
+    from clinfer.tools import isolation  # so that the parent knows the classes that are sent
 
     isolation._serve()

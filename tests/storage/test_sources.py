@@ -12,7 +12,7 @@ import pytest
 
 from clinfer import ClinferError
 from clinfer.graph import external_files, load_model
-from clinfer.sources import fingerprint_weights, resolve_source, weights_match
+from clinfer.storage.sources import fingerprint_weights, resolve_source, weights_match
 from tests.graph.models import dense_layer, save_external
 
 
@@ -143,7 +143,8 @@ def test_a_published_model_loads_from_the_hub():
 def test_finding_and_hashing_a_model_imports_no_onnx(tmp_path):
     path = save_external(dense_layer()[0], tmp_path / "model.onnx")
     program = (
-        "import sys; from clinfer.sources import resolve_source; resolve_source(sys.argv[1]).digest();"
+        "import sys; from clinfer.storage.sources import resolve_source;"
+        "resolve_source(sys.argv[1]).digest();"
         "print([name for name in ('onnx', 'onnx_ir') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program, path], text=True).strip() == "[]"

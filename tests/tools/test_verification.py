@@ -9,7 +9,7 @@ from clinfer import InferenceSession
 from clinfer.kernels.families import DeviceTarget
 from clinfer.schedule import scheduler
 from clinfer.schedule.groups import Product
-from clinfer.verification import compare, verify
+from clinfer.tools.verification import compare, verify
 from tests.models import make_feeds, parse_model
 
 MODEL = parse_model(

@@ -7,9 +7,9 @@ import pytest
 
 from clinfer import ClinferError
 from clinfer.compiler.describe import describe
-from clinfer.feeds import complete_inputs, read_inputs
 from clinfer.graph import load_model
-from clinfer.sources import resolve_source
+from clinfer.storage.sources import resolve_source
+from clinfer.tools.feeds import complete_inputs, read_inputs
 from tests.models import dense, parse_model
 
 X = np.arange(16, dtype=np.float32).reshape(2, 8)

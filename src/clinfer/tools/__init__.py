@@ -1,0 +1,1 @@
+"""What the engine's commands do: run, inspect, verify, tune and bundle a model."""
