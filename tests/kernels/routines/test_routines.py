@@ -101,6 +101,15 @@ def test_suppression_picks_the_same_boxes(device, centred):
     ("cell", "hidden", "attributes"),
     [
         ("LSTM", 8, {"direction": "bidirectional", "clip": 0.9}),
+        (
+            "LSTM",
+            6,
+            {
+                "activations": ["HardSigmoid", "Softsign", "Elu"],
+                "activation_alpha": [0.2, 0.7],
+                "activation_beta": [0.5],
+            },
+        ),
         ("GRU", 5, {"direction": "reverse"}),
         ("GRU", 16, {"linear_before_reset": 1}),
         (
