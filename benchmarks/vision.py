@@ -22,7 +22,7 @@ from benchmarks.catalog import Case
 from benchmarks.files import model_path
 from clinfer.device.discovery import select_device
 from clinfer.vision import AdaptiveSession, Frame, Pipeline, Preprocess, from_iterable
-from clinfer.vision.statistics import Report
+from clinfer.vision.streaming.statistics import Report
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 

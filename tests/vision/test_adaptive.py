@@ -5,8 +5,9 @@ import time
 import numpy as np
 import pytest
 
-from clinfer.vision import AdaptiveSession, Pipeline, adaptive
-from clinfer.vision.switching import Policy
+from clinfer.vision import AdaptiveSession, Pipeline
+from clinfer.vision.power import adaptive
+from clinfer.vision.power.switching import Policy
 from tests.vision.cameras import moving_square
 from tests.vision.models import cell_detector, column_of, model_from
 

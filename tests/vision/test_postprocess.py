@@ -4,8 +4,8 @@ import pytest
 
 from clinfer import ClinferError
 from clinfer.vision import Detect, Segment, TopK
-from clinfer.vision.detect import guess_layout
-from clinfer.vision.placement import place
+from clinfer.vision.postprocessing.detect import guess_layout
+from clinfer.vision.preprocessing.placement import place
 from tests.vision.models import taking
 
 LETTERBOX = place((1080, 1920), (640, 640), "letterbox")  # a third of the size, under a bar of 140

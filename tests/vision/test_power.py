@@ -3,8 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from clinfer.vision import power
-from clinfer.vision.power import PowerMeter
+from clinfer.vision.power.meter import PowerMeter
 
 
 @dataclass
@@ -29,7 +28,7 @@ class Board:
 @pytest.fixture
 def board(tmp_path, monkeypatch):
     board = Board(tmp_path)
-    monkeypatch.setattr(power, "time", SimpleNamespace(monotonic=lambda: board.now))
+    monkeypatch.setattr("clinfer.vision.power.meter.time", SimpleNamespace(monotonic=lambda: board.now))
     return board
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from clinfer import ClinferError
 from clinfer.vision import Convolution, Frame, Gaussian, OpenCLStep, Preprocess, Sobel
-from clinfer.vision.formats import plane_shapes
+from clinfer.vision.frames.formats import plane_shapes
 from tests.vision.models import noise, taking
 
 GREY_LEVELS = 1.5

@@ -7,9 +7,9 @@ import pytest
 import clinfer
 from clinfer import ClinferError, ClinferWarning
 from clinfer.vision import Pipeline
-from clinfer.vision.detect import holds_boxes
-from clinfer.vision.hub_config import options_from_config
-from clinfer.vision.labels import read_labels
+from clinfer.vision.postprocessing.detect import holds_boxes
+from clinfer.vision.postprocessing.labels import read_labels
+from clinfer.vision.preprocessing.hub_config import options_from_config
 from tests.vision.models import cell_detector, colour_classifier, column_of, model_from, scene
 
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}

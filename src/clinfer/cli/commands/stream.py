@@ -20,7 +20,7 @@ from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
     from clinfer.vision import Pipeline
-    from clinfer.vision.statistics import Report
+    from clinfer.vision.streaming.statistics import Report
 
 _STATUS_SECONDS = 1.0
 _LOG_SECONDS = 30.0  # where standard error is no terminal
@@ -98,8 +98,8 @@ def command(
 ) -> None:
     """Run a vision model over videos, cameras and images, and write a line of JSON for each frame."""
     from clinfer import InferenceSession, vision
-    from clinfer.vision.annotate import VideoWriter
     from clinfer.vision.sources.passwords import without_password
+    from clinfer.vision.streaming.annotate import VideoWriter
 
     if (frugal is None) != (budget_ms is None):
         raise ClinferError("--frugal and --budget-ms go together.")

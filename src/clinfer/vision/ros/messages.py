@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError
-from clinfer.vision.frame import Frame
-from clinfer.vision.images import read_image
-from clinfer.vision.results import Result
+from clinfer.vision.frames.frame import Frame
+from clinfer.vision.frames.images import read_image
+from clinfer.vision.postprocessing.results import Result
 
 _ENCODINGS = {
     "rgb8": "rgb",

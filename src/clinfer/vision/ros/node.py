@@ -10,14 +10,14 @@ from typing import Any
 
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
-from clinfer.vision.adaptive import AdaptiveSession
-from clinfer.vision.detect import Detect
-from clinfer.vision.pipeline import Pipeline
-from clinfer.vision.results import Result
+from clinfer.vision.postprocessing.detect import Detect
+from clinfer.vision.postprocessing.results import Result
+from clinfer.vision.power.adaptive import AdaptiveSession
 from clinfer.vision.ros import messages
 from clinfer.vision.ros.middleware import find_middleware
 from clinfer.vision.sources.base import Item, Problem, Source
-from clinfer.vision.statistics import Report
+from clinfer.vision.streaming.pipeline import Pipeline
+from clinfer.vision.streaming.statistics import Report
 
 
 def run_node(

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError, import_extra
-from clinfer.vision import formats, images
 from clinfer.vision.checks import check_choice, checked_size
-from clinfer.vision.frame import Frame
+from clinfer.vision.frames import formats, images
+from clinfer.vision.frames.frame import Frame
 from clinfer.vision.sources.base import Item, Problem, Source
 
 

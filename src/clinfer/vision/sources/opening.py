@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from clinfer.errors import ClinferError
-from clinfer.vision import images
+from clinfer.vision.frames import images
 from clinfer.vision.sources import bag, files, video
 from clinfer.vision.sources.base import Source
 from clinfer.vision.sources.passwords import without_password

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError, import_extra
-from clinfer.vision import formats
 from clinfer.vision.checks import checked_size
-from clinfer.vision.frame import Frame
+from clinfer.vision.frames import formats
+from clinfer.vision.frames.frame import Frame
 from clinfer.vision.sources.base import Item, Problem, Source
 from clinfer.vision.sources.passwords import without_password
 

@@ -14,20 +14,20 @@ import numpy as np
 
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
-from clinfer.vision.adaptive import AdaptiveSession
 from clinfer.vision.checks import check_number
-from clinfer.vision.frame import Frame
-from clinfer.vision.intake import Intake, Job, Trouble
-from clinfer.vision.launcher import link_of
-from clinfer.vision.ports import find_image_port
-from clinfer.vision.postprocess import Postprocess
-from clinfer.vision.power import PowerMeter
-from clinfer.vision.preprocess import Preprocess, Staged
-from clinfer.vision.results import Result
+from clinfer.vision.frames.frame import Frame
+from clinfer.vision.kernels.launcher import link_of
+from clinfer.vision.postprocessing.base import Postprocess
+from clinfer.vision.postprocessing.results import Result
+from clinfer.vision.power.adaptive import AdaptiveSession
+from clinfer.vision.power.meter import PowerMeter
+from clinfer.vision.preprocessing.ports import find_image_port
+from clinfer.vision.preprocessing.preprocess import Preprocess, Staged
 from clinfer.vision.sources.base import Item, Problem, Source, from_iterable
 from clinfer.vision.sources.opening import open_source
-from clinfer.vision.statistics import Report, Tally
-from clinfer.vision.task import Choices, Task, choose_task
+from clinfer.vision.streaming.intake import Intake, Job, Trouble
+from clinfer.vision.streaming.statistics import Report, Tally
+from clinfer.vision.streaming.task import Choices, Task, choose_task
 
 _log = logging.getLogger("clinfer.vision")
 _PATIENCE = 0.1  # seconds between looks at whether to stop

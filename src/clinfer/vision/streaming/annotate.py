@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError, import_extra
-from clinfer.vision import formats
-from clinfer.vision.frame import Frame
-from clinfer.vision.results import Classes, Detections, Mask, Result
+from clinfer.vision.frames import formats
+from clinfer.vision.frames.frame import Frame
+from clinfer.vision.postprocessing.results import Classes, Detections, Mask, Result
 from clinfer.vision.sources.base import Source
 
 _SUFFIXES = (".mp4", ".mkv", ".mov", ".avi", ".webm")

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clinfer.vision.preprocess import Staged
+from clinfer.vision.preprocessing.preprocess import Staged
 from clinfer.vision.sources.base import Item, Problem, Source
-from clinfer.vision.statistics import Tally
-from clinfer.vision.task import Task
+from clinfer.vision.streaming.statistics import Tally
+from clinfer.vision.streaming.task import Task
 
 _READ_AHEAD = 2  # frames of a file; of a live source only the newest is kept
 _PARTING_SECONDS = 1.0  # how long to wait for a thread that may be stuck in a read

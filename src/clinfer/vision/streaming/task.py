@@ -13,14 +13,16 @@ import numpy as np
 from clinfer.device.array import DeviceArray
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
-from clinfer.vision import hub_config
 from clinfer.vision.checks import check_choice, checked_size
-from clinfer.vision.detect import Detect, guess_layout, holds_boxes
-from clinfer.vision.filters import Step
-from clinfer.vision.labels import labels_in, parse_literal, read_labels
-from clinfer.vision.ports import ImagePort, find_image_port
-from clinfer.vision.postprocess import Postprocess, Raw, Segment, TopK
-from clinfer.vision.preprocess import Preprocess
+from clinfer.vision.postprocessing.base import Postprocess, Raw
+from clinfer.vision.postprocessing.classify import TopK
+from clinfer.vision.postprocessing.detect import Detect, guess_layout, holds_boxes
+from clinfer.vision.postprocessing.labels import labels_in, parse_literal, read_labels
+from clinfer.vision.postprocessing.segment import Segment
+from clinfer.vision.preprocessing import hub_config
+from clinfer.vision.preprocessing.filters import Step
+from clinfer.vision.preprocessing.ports import ImagePort, find_image_port
+from clinfer.vision.preprocessing.preprocess import Preprocess
 
 _TASKS = ("classify", "detect", "segment", "raw")
 # Of Ultralytics' models that outline objects or find key points, the boxes are decoded.

@@ -1,7 +1,5 @@
-"""From a model's outputs to a decision, on the device. Only the decision crosses to the host."""
+"""What the kinds of postprocessing share, and the kind that does nothing."""
 
-import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Generic, TypeVar
@@ -12,20 +10,24 @@ from clinfer.device.array import DeviceArray
 from clinfer.device.memory import Allocation
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
-from clinfer.vision.checks import check_choice, check_number
-from clinfer.vision.download import Downloader
-from clinfer.vision.launcher import C_TYPES, Kernel, floats, ints, kernel_source, link_of, typed, upload_table
-from clinfer.vision.placement import Placement
-from clinfer.vision.results import Classes, Mask
+from clinfer.vision.kernels.launcher import (
+    C_TYPES,
+    Kernel,
+    kernel_source,
+    link_of,
+    typed,
+    upload_table,
+)
+from clinfer.vision.postprocessing.download import Downloader
+from clinfer.vision.preprocessing.placement import Placement
 
 Decision = TypeVar("Decision")
 FLOAT = np.dtype(np.float32)
-_ACTIVATIONS = ("auto", "softmax", "sigmoid", "none")
 _GROUP = 256
 
 
 class Postprocess(Generic[Decision]):
-    """What the kinds of postprocessing share. Any number of threads may call one."""
+    """Any number of threads may call one."""
 
     def __init__(
         self, session: InferenceSession, labels: Sequence[str], classes: Sequence[int | str] | None = None
@@ -89,87 +91,6 @@ class Postprocess(Generic[Decision]):
         return self._wanted_tables[count]
 
 
-class TopK(Postprocess[Classes]):
-    """A classifier's best classes. "auto" applies softmax unless all scores already lie from 0 to 1."""
-
-    def __init__(
-        self,
-        session: InferenceSession,
-        k: int = 5,
-        *,
-        activation: str = "auto",
-        threshold: float | None = None,
-        labels: Sequence[str] = (),
-        classes: Sequence[int | str] | None = None,
-    ) -> None:
-        super().__init__(session, labels, classes)
-        check_number("k", k, 1, 10_000, whole=True)
-        check_choice("activation", activation, _ACTIVATIONS)
-        if threshold is not None:
-            check_number("threshold", threshold, 0, 1)
-        self._k, self._activation = k, _ACTIVATIONS.index(activation)
-        self._threshold = -math.inf if threshold is None else threshold
-
-    def _enqueue(
-        self, outputs: list[DeviceArray], placement: Placement | None
-    ) -> tuple[DeviceArray, Callable[[np.ndarray], Classes]]:
-        scores = next(
-            (item for item in outputs if math.prod(item.shape) == max(item.shape, default=1) > 0), None
-        )
-        if scores is None:
-            raise ClinferError(f"A classifier gives one row of scores, and this gave {shapes_of(outputs)}.")
-        count = math.prod(scores.shape)
-        result = self._link.empty((min(self._k, count), 2), FLOAT, "A result")
-        kernel, group = self._kernel("top_k.cl", "top_k", scores, {})
-        buffers = scores._allocation, self._wanted(count), result._allocation
-        kernel.launch(
-            group, *buffers, ints(count), ints(result.shape[0]), ints(self._activation), group=group
-        )
-        return result, self._decode
-
-    def _decode(self, pairs: np.ndarray) -> Classes:
-        pairs = pairs[(pairs[:, 0] >= 0) & (pairs[:, 1] >= self._threshold) & np.isfinite(pairs[:, 1])]
-        return Classes(pairs[:, 0].astype(np.int64), pairs[:, 1], self._labels)
-
-
-class Segment(Postprocess[Mask]):
-    """The likeliest class of each pixel. A single channel is compared with `threshold` instead."""
-
-    def __init__(
-        self,
-        session: InferenceSession,
-        *,
-        channels_last: bool = False,
-        threshold: float = 0.5,
-        labels: Sequence[str] = (),
-    ) -> None:
-        super().__init__(session, labels)
-        check_number("threshold", threshold, -1e30, 1e30)
-        self._channels_last, self._threshold = channels_last, threshold
-
-    def _enqueue(
-        self, outputs: list[DeviceArray], placement: Placement | None
-    ) -> tuple[DeviceArray, Callable[[np.ndarray], Mask]]:
-        scores = next((item for item in outputs if len(item.shape) == 4 and item.shape[0] == 1), None)
-        if scores is None or not scores.nbytes:
-            raise ClinferError(f"Segmenting needs (1, classes, height, width), not {shapes_of(outputs)}.")
-        if self._channels_last:
-            _, height, width, count = scores.shape
-            strides = count, width * count, 1
-        else:
-            _, count, height, width = scores.shape
-            strides = 1, width, height * width
-        check_number("The number of classes", count, 1, 1 << 16)
-        window, box = _window(
-            placement or Placement((height, width), (height, width), (0, 0), (height, width)), height, width
-        )
-        result = self._link.empty(window[:1:-1], np.dtype(np.uint8 if count <= 256 else np.uint16), "A mask")
-        kernel, _ = self._kernel("argmax.cl", "argmax", scores, {"LABEL": C_TYPES[result.dtype.name]})
-        values = ints(*window), ints(*strides, 0), ints(count), floats(self._threshold)
-        kernel.launch(window[2] * window[3], scores._allocation, result._allocation, *values)
-        return result, functools.partial(Mask, box=box, names=self._labels)
-
-
 class Raw(Postprocess[dict[str, Any]]):
     """The model's outputs as they are, by name."""
 
@@ -184,18 +105,6 @@ class Raw(Postprocess[dict[str, Any]]):
 
 def shapes_of(outputs: Sequence[Any]) -> str:
     return " and ".join(str(list(item.shape)) for item in outputs) or "nothing"
-
-
-def _window(
-    placement: Placement, height: int, width: int
-) -> tuple[tuple[int, int, int, int], tuple[float, float, float, float]]:
-    """The left, top, width and height of the output's cells that show the frame, and their box in it."""
-    cell = np.array([placement.target[1] / width, placement.target[0] / height])
-    content = np.reshape(placement.content, (2, 2)) / cell
-    cells = np.array([np.floor(content[0] + 1e-6), np.ceil(content[1] - 1e-6)])
-    box = cells * cell * placement.to_frame[:2] + placement.to_frame[2:]
-    left, top, right, bottom = map(int, cells.flat)
-    return (left, top, right - left, bottom - top), tuple(box.reshape(-1).tolist())
 
 
 def _class_numbers(classes: Sequence[int | str], labels: Sequence[str]) -> list[int]:

@@ -11,7 +11,7 @@ from clinfer.device.memory import Allocation
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, check_number
-from clinfer.vision.launcher import Kernel, ints, kernel_source, upload_table
+from clinfer.vision.kernels.launcher import Kernel, ints, kernel_source, upload_table
 
 _WIDEST = 255
 _SOBEL = np.array([[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]])

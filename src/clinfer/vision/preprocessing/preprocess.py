@@ -12,16 +12,16 @@ import numpy as np
 from clinfer.device.array import DeviceArray
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
-from clinfer.vision import formats
 from clinfer.vision.checks import LONGEST_SIDE, check_choice, check_number, checked_size
-from clinfer.vision.filters import Step, build_passes
-from clinfer.vision.frame import Frame
-from clinfer.vision.hub_config import options_from_config, read_config
-from clinfer.vision.launcher import Kernel, floats, ints, kernel_source, link_of, typed
-from clinfer.vision.placement import FITS, Placement, place
-from clinfer.vision.ports import ImagePort, find_image_port
-from clinfer.vision.resampling import Resampling, plan_resampling, tiling_for
-from clinfer.vision.upload import Uploaded, Uploader
+from clinfer.vision.frames import formats
+from clinfer.vision.frames.frame import Frame
+from clinfer.vision.kernels.launcher import Kernel, floats, ints, kernel_source, link_of, typed
+from clinfer.vision.preprocessing.filters import Step, build_passes
+from clinfer.vision.preprocessing.hub_config import options_from_config, read_config
+from clinfer.vision.preprocessing.placement import FITS, Placement, place
+from clinfer.vision.preprocessing.ports import ImagePort, find_image_port
+from clinfer.vision.preprocessing.resampling import Resampling, plan_resampling, tiling_for
+from clinfer.vision.preprocessing.upload import Uploaded, Uploader
 
 FILTERS = ("nearest", "bilinear", "bicubic", "area")
 _CROP_NAMES = ("center_crop", "centre_crop")

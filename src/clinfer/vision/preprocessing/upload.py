@@ -20,7 +20,7 @@ from clinfer.device import api
 from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
-from clinfer.vision.copying import Rows, copy_rows, copy_together
+from clinfer.vision.preprocessing.copying import Rows, copy_rows, copy_together
 
 _IDLE_SLOTS = 32
 _QUEUED_SLOTS = 4  # a caller this far ahead of the device is made to wait

@@ -11,10 +11,10 @@ from clinfer.device.array import DeviceArray
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, check_number
-from clinfer.vision.launcher import floats, ints
-from clinfer.vision.placement import Placement
-from clinfer.vision.postprocess import FLOAT, Postprocess, shapes_of
-from clinfer.vision.results import Detections
+from clinfer.vision.kernels.launcher import floats, ints
+from clinfer.vision.postprocessing.base import FLOAT, Postprocess, shapes_of
+from clinfer.vision.postprocessing.results import Detections
+from clinfer.vision.preprocessing.placement import Placement
 
 
 @dataclass(frozen=True)

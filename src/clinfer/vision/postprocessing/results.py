@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.vision.frame import Frame
+from clinfer.vision.frames.frame import Frame
 
 
 def label_of(labels: Sequence[str], number: int) -> str:

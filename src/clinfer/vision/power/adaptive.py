@@ -16,8 +16,8 @@ from clinfer.device.host import read_text
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_number
-from clinfer.vision.power import Power, PowerMeter
-from clinfer.vision.switching import Policy, Switch
+from clinfer.vision.power.meter import Power, PowerMeter
+from clinfer.vision.power.switching import Policy, Switch
 
 _log = logging.getLogger("clinfer.vision")
 _TRIAL_RUNS = 3

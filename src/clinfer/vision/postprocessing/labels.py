@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError, import_extra
-from clinfer.vision.hub_config import read_config, read_text
+from clinfer.vision.preprocessing.hub_config import read_config, read_text
 
 _MOST_CLASSES = 1 << 20
 

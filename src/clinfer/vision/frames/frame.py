@@ -10,8 +10,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from clinfer.errors import ClinferError
 from clinfer.vision.checks import check_choice, check_number, checked_size
-from clinfer.vision.formats import ALIASES, FORMATS, MATRICES, plane_shapes
-from clinfer.vision.images import read_image
+from clinfer.vision.frames.formats import ALIASES, FORMATS, MATRICES, plane_shapes
+from clinfer.vision.frames.images import read_image
 
 
 class Frame:

@@ -7,10 +7,10 @@ import numpy as np
 
 from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
-from clinfer.vision.copying import Rows
-from clinfer.vision.launcher import ints, upload_table
-from clinfer.vision.placement import Placement
-from clinfer.vision.taps import MOST_LANES, Taps, taps_for
+from clinfer.vision.kernels.launcher import ints, upload_table
+from clinfer.vision.preprocessing.copying import Rows
+from clinfer.vision.preprocessing.placement import Placement
+from clinfer.vision.preprocessing.taps import MOST_LANES, Taps, taps_for
 
 _WORTH_THINNING = 0.8  # a frame is uploaded whole if more of its rows than this are read
 

@@ -47,7 +47,7 @@ def typed(name: str, dtype: np.dtype) -> dict[str, object]:
 
 def kernel_source(*files: str, definitions: Mapping[str, object] | None = None) -> str:
     lines = [f"#define {name} {value}" for name, value in (definitions or {}).items()]
-    texts = [resources.files(__package__).joinpath("kernels", file).read_text("utf-8") for file in files]
+    texts = [resources.files(__package__).joinpath(file).read_text("utf-8") for file in files]
     # In C99 a plain inline function has no definition to link to, should the compiler not inline it.
     return "\n".join([*lines, *texts]).replace("\ninline ", "\nstatic inline ")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clinfer.vision.power import Power
+from clinfer.vision.power.meter import Power
 
 STAGES = ("decode", "upload", "queue", "preprocess", "model", "postprocess")
 _REMEMBERED = 100_000

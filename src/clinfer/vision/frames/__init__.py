@@ -1,0 +1,1 @@
+"""A picture in host memory: its planes, its colours, and image files."""

@@ -1,0 +1,1 @@
+"""The OpenCL C of preprocessing and postprocessing, and what launches it."""

@@ -1,0 +1,1 @@
+"""From a frame to the model's input: upload, resize, filter and normalise."""
