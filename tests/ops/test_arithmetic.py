@@ -120,6 +120,20 @@ def test_a_norm_over_channels_may_be_spelled_out(engine):
     assert_like_onnx_runtime(graph, engine)
 
 
+@pytest.mark.parametrize(("opset", "scales"), [(18, 2), (21, 6)])
+def test_group_norm_scales_groups_or_channels_as_its_opset_says(engine, opset, scales):
+    operands = normal(2, 6, 3, 5), Fixed(normal(scales)), Fixed(normal(scales) + 1)
+    assert_like_onnx_runtime(single("GroupNormalization", *operands, num_groups=2, opset=opset), engine)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4, 6])  # four groups cut through the channels
+def test_group_norm_may_be_spelled_as_an_instance_norm(engine, groups):
+    graph = Graph()
+    grouped = graph.add("Reshape", normal(2, 6, 4, 5) + 3, [0, groups, -1])
+    graph.add("InstanceNormalization", grouped, Fixed(normal(groups)), Fixed(normal(groups) + 1))
+    assert_like_onnx_runtime(graph, engine)
+
+
 def test_batch_norm_after_an_activation_stays_after_it(engine):
     graph = Graph()
     x = graph.add("Relu", graph.add("Conv", normal(1, 3, 5, 5), Fixed(normal(4, 3, 3, 3))))

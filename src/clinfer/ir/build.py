@@ -48,6 +48,16 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return compute(shape, lambda *index: x.at(*reshaped_index(index, shape, x.shape)), x.dtype)
 
 
+def reshaped_from(x: Tensor) -> Tensor | None:
+    """The tensor that `x` is a reshape of, if it is one."""
+    view = x.definition
+    if not isinstance(view, Map) or view.body.op != "load" or view.body.source.size != x.size:
+        return None
+    source: Tensor = view.body.source
+    index = reshaped_index([*map(sizes.position, view.axes)], x.shape, source.shape)
+    return source if source.dtype == x.dtype and view.body is source.at(*index) else None
+
+
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     if sorted(order) != list(range(x.rank)):
         raise ShapeError(f"{list(order)} is no permutation of {x.rank} axes")

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
-from clinfer.ir import build
+from clinfer.ir import build, sizes
 from clinfer.ir.dtypes import FLOAT32
 from clinfer.ir.indexing import Index
-from clinfer.ir.tensor import Tensor
+from clinfer.ir.sizes import Size
+from clinfer.ir.tensor import Tensor, compute
+from clinfer.ir.trace import assume_equal
 from clinfer.ir.values import Value
 from clinfer.ops.arguments import (
     along,
@@ -73,24 +75,58 @@ def batch_normalization(
     return x * factor + (bias - mean * factor), *running
 
 
+def _group_norm(x: Tensor, groups: Size, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    """Each channel is summed first, which reads memory in order whether channels come first or last.
+
+    `scale` and `bias` have a value for each channel, or for each group.
+    """
+    channels, pixels = x.shape[1], range(2, x.rank)
+    members = channels // groups
+
+    def mean_of(terms: Tensor) -> Tensor:
+        alone = average(terms, pixels)
+
+        def member(index: Index, inner: Index) -> Value:
+            return alone.at(*build.replaced(index, 1, index[1] // members * members + inner[0]))
+
+        return build.reduce("sum", alone.shape, [members], member, x.dtype) / members
+
+    def for_channels(vector: Tensor, name: str) -> Tensor:
+        if vector.shape == (groups,):
+            vector = compute([channels], lambda channel: vector.at(channel // members), vector.dtype)
+        return _per_channel(x, vector, name)
+
+    if members == 1:
+        result = standardised(x, pixels, epsilon)[0]
+    else:
+        mean = mean_of(x)
+        result = (x - mean) * (1 / (mean_of((x - mean) ** 2) + epsilon).sqrt())
+    return affine(result, for_channels(scale, "scale"), for_channels(bias, "bias"))
+
+
+def _before_grouping(x: Tensor) -> Tensor:
+    """PyTorch spells a group norm as an instance norm of [batch, groups, all the rest]."""
+    source = build.reshaped_from(x)
+    if source is None or x.rank != 3 or source.rank < 3 or source.shape[0] != x.shape[0]:
+        return x
+    return source if sizes.divide_exactly(source.shape[1], x.shape[1]) else x
+
+
 @operator("InstanceNormalization", widen=True)
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    result = standardised(x, range(2, x.rank), epsilon)[0]
-    return affine(result, _per_channel(x, scale, "scale"), _per_channel(x, bias, "B"))
+    require(x.rank > 1, "its input has no channels")
+    require_shape(scale, x.shape[1:2], "scale")
+    require_shape(bias, x.shape[1:2], "B")
+    return build.reshape(_group_norm(_before_grouping(x), x.shape[1], scale, bias, epsilon), x.shape)
 
 
 @operator("GroupNormalization", widen=True, ignores=("stash_type",))
 def group_normalization(
-    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, node: Node
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> Tensor:
-    require(num_groups > 0, "it has no groups")
-    grouped = build.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    result = standardised(grouped, range(2, grouped.rank), epsilon)[0]
-    if node.opset < 21 and scale.shape == (num_groups,):
-        result = affine(result, _per_channel(grouped, scale, "scale"), _per_channel(grouped, bias, "bias"))
-        return build.reshape(result, x.shape)
-    result = build.reshape(result, x.shape)
-    return affine(result, _per_channel(x, scale, "scale"), _per_channel(x, bias, "bias"))
+    require(num_groups > 0 and x.rank > 1, "it has no groups")
+    assume_equal(x.shape[1] % num_groups, 0, f"{x.shape[1]} channels don't make {num_groups} equal groups")
+    return _group_norm(x, num_groups, scale, bias, epsilon)
 
 
 @operator("LayerNormalization", widen=True)

@@ -13,7 +13,7 @@ from clinfer.ops.convolution import conv
 from clinfer.ops.gathers import gather
 from clinfer.ops.normalisation import affine, group_normalization, root_mean_square_scaled, standardised
 from clinfer.ops.products import gemm, matmul, transposed
-from clinfer.ops.registry import MICROSOFT, Node, Unsupported, operator
+from clinfer.ops.registry import MICROSOFT, Unsupported, operator
 from clinfer.ops.views import split_into
 
 
@@ -72,10 +72,9 @@ def group_norm(
     activation: int,
     channels_last: int = 1,
     epsilon: float = 1e-5,
-    node: Node,
 ) -> Tensor:
     image = to_channels_first(x) if channels_last else x
-    result = group_normalization(image, scale, shift, num_groups=groups, epsilon=epsilon, node=node)
+    result = group_normalization(image, scale, shift, num_groups=groups, epsilon=epsilon)
     result = activations.swish(result) if activation else result
     return to_channels_last(result) if channels_last else result
 
