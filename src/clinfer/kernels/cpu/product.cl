@@ -55,12 +55,17 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
             for (int chunk = first_chunk; chunk < end_chunk; ++chunk) {
                 {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
                 {{ holes.locate_depth("chunk", chunk, "shift", "tap_bound{}") }}
-                {% for i in I %}
                 {% if holes.bounds %}
-                __global const float* left{{ i }} = {{ holes.inside("row%d_bound{}" % i, "tap_bound{}") }} ? {{ holes.left }} + (offset{{ i }} + shift) : {{ zeros }};
-                {% else %}
-                __global const float* left{{ i }} = {{ holes.left }} + (offset{{ i }} + shift);
+                {% for i in I %}
+                const bool inside{{ i }} = {{ holes.inside("row%d_bound{}" % i, "tap_bound{}") }};
+                {% endfor %}
+                if (!(inside{{ I | join(" | inside") }})) {
+                    weights += {{ size(chunk * width * vectors) }};
+                    continue;
+                }
                 {% endif %}
+                {% for i in I %}
+                __global const float* left{{ i }} = {{ "!inside%d ? %s : " % (i, zeros) if holes.bounds }}{{ holes.left }} + (offset{{ i }} + shift);
                 {% endfor %}
                 {% if row_step %}
                 // The weights are few and stay in the cache, so it is the rows of a later tile that are fetched.
