@@ -39,15 +39,20 @@ def plan(model, capabilities, *, half=False):
     return compile_model(loaded, signature, Options(capabilities, half), fallback=False)
 
 
-def launches_of(compiled, *shapes):
-    """Those that serve inputs of these shapes. A model of fixed sizes needs none."""
+def sizes_of(compiled, *shapes):
+    """The value of each slot for inputs of these shapes. A model of fixed sizes needs none."""
     whole = compiled.plan
     values = [0] * len(whole.formulas)
     for array, shape in zip(whole.inputs, shapes, strict=False):
         for slot, size in zip(array.shape, shape, strict=True):
             values[slot] = size
     evaluate_steps(steps_of(whole.formulas, 0, len(values)), values)
-    (segment,) = whole.segments
+    return values
+
+
+def launches_of(compiled, *shapes):
+    """Those that serve inputs of these shapes."""
+    (segment,), values = compiled.plan.segments, sizes_of(compiled, *shapes)
     return [launch for launch in segment.launches if values[launch.work_items]]
 
 

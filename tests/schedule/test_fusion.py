@@ -127,3 +127,9 @@ def test_a_deep_chain_reuses_its_buffers(cpu_device):
 def test_what_depends_only_on_weights_is_computed_beforehand(cpu_device):
     model = parse_model("float[4, 8] x, float[4, 4] A, float[4, 8] B", "a = MatMul(A, B) y = Add(x, a)")
     assert kernels_of(check(model, cpu_device)) == ["map"]
+
+
+def test_a_product_of_weights_as_large_as_a_table_of_positions_is_computed_beforehand(cpu_device):
+    inputs = "float[2, 512, 200] x, float[2, 512, 384] A, float[384, 200] B"
+    model = parse_model(inputs, "a = MatMul(A, B) y = Add(x, a)")
+    assert kernels_of(check(model, cpu_device)) == ["map"]

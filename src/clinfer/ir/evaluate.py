@@ -1,6 +1,7 @@
 """Tensors computed with numpy: folds constants and packs weights."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -149,13 +150,38 @@ class _Grid:
         shape = [int(axis.extent) if axis in body.axes or axis in inner else 1 for axis in axes]
         combine: Any = MEANINGS[REDUCTIONS[value.op]]
         result = np.asarray(neutral_element(value.op, value.dtype).number, value.dtype)
+        parts = body.args if _is_product(value) else (body,)
         # A large reduction goes a slice of its first axis at a time, to bound memory.
-        step = max(1, _LARGEST_GRID * shape[0] // max(1, int(np.prod(shape))))
+        largest = max(
+            math.prod(size for size, axis in zip(shape, axes, strict=True) if axis in {*part.axes, *inner})
+            for part in parts
+        )
+        step = max(1, _LARGEST_GRID * shape[0] // max(1, largest))
         for start in range(0, shape[0], step):
-            part = sizes.new_axis(min(step, shape[0] - start))
-            terms = _Grid((part, *axes[1:]), self._arrays).value(
-                substitute(body, {inner[0]: start + part.expr})
-            )
-            terms = np.broadcast_to(terms, [int(part.extent), *shape[1:]])
-            result = combine(result, combine.reduce(terms, axis=tuple(range(len(inner))), dtype=value.dtype))
+            piece = sizes.new_axis(min(step, shape[0] - start))
+            grid = _Grid((piece, *axes[1:]), self._arrays)
+            arrays = [grid.value(substitute(part, {inner[0]: start + piece.expr})) for part in parts]
+            if len(parts) == 2:
+                reduced = _sum_of_products(arrays, [int(piece.extent), *shape[1:]], len(inner))
+            else:
+                terms = np.broadcast_to(arrays[0], [int(piece.extent), *shape[1:]])
+                reduced = combine.reduce(terms, axis=tuple(range(len(inner))), dtype=value.dtype)
+            result = combine(result, reduced)
         return result
+
+
+def _is_product(reduction: Value) -> bool:
+    """Whether it is a sum of products of floats, which BLAS does a hundred times as fast as numpy's loops."""
+    return reduction.op == "sum" and reduction.args[0].op == "mul" and reduction.dtype.kind == "f"
+
+
+def _sum_of_products(factors: list[np.ndarray], shape: list[int], summed: int) -> np.ndarray:
+    """Over the first `summed` axes of `shape`, to which both operands broadcast."""
+    operands: list[Any] = []
+    for array in factors:
+        own = (1,) * (len(shape) - array.ndim) + array.shape
+        full = np.broadcast_to(array, (*shape[:summed], *own[summed:]))
+        operands += [full.squeeze(), [axis for axis, size in enumerate(full.shape) if size != 1]]
+    kept = sorted({axis for axes in operands[1::2] for axis in axes if axis >= summed})
+    result = np.einsum(*operands, kept, optimize=True)
+    return result.reshape([size if axis in kept else 1 for axis, size in enumerate(shape)][summed:])

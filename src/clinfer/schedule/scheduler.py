@@ -29,11 +29,13 @@ from clinfer.schedule.layout import Layout, choose_layouts
 from clinfer.schedule.operands import prepare_attention, prepare_product
 from clinfer.schedule.precision import find_wide, is_window, runs_in_half
 from clinfer.schedule.reductions import split_long_reductions
+from clinfer.schedule.splitting import split_divided_axes
 from clinfer.schedule.stages import Stage, form_stages
 from clinfer.schedule.target import Target
 from clinfer.schedule.weights import fold_scales_and_biases, merge_sibling_products, orient_products
 
 _LARGEST_FOLD = 1 << 25  # operations that numpy may spend on a constant, beyond a few for each source element
+_BLAS_GAIN = 128
 
 
 def schedule(program: Program, target: Target, *, half: bool, fuse: bool = True) -> Schedule:
@@ -148,6 +150,8 @@ def _foldable(tensors: Sequence[Tensor]) -> set[Tensor]:
             work = count([axis for axis in definition.axes if axis in definition.body.axes]) * max(
                 terms, default=1
             )
+            if isinstance(definition, Contract):
+                work = sizes.maximum(work // _BLAS_GAIN, 4 * tensor.size)
             if work <= _LARGEST_FOLD + 4 * sum(int(source.size) for source in tensor.sources):
                 folded.add(tensor)
     return folded
@@ -186,4 +190,5 @@ def _flatten(stage: Stage, layouts: dict[Tensor, Layout], buffer_of: Callable[[T
     )
     windows = {is_window(part) for part in walk(*stage.expressions) if part.op in REDUCTIONS}
     nodes = tuple(dict.fromkeys(stage.nodes))
-    return Group(stage.axes, stage.columns or (), core, stores, nodes, windowed=windows == {True})
+    group = Group(stage.axes, stage.columns or (), core, stores, nodes, windowed=windows == {True})
+    return group if core else split_divided_axes(group)

@@ -42,7 +42,8 @@ class Windows(Choice):
         *lines, column = span.outer
         body, taps = reduction.args
         sides = _side_margins(body, column, taps[-1])
-        walk = column.extent if len(taps) > 1 else sizes.minimum(column.extent, _SHORTEST_WALK * self.block)
+        has_rows = len(taps) > 1 and lines
+        walk = column.extent if has_rows else sizes.minimum(column.extent, _SHORTEST_WALK * self.block)
         walks = 1 if walk == column.extent else sizes.ceil_div(column.extent, _SHORTEST_WALK * self.block)
         rows = Span(tuple(lines), span.run)
 
