@@ -44,6 +44,7 @@ def judged(folder):
         ("there @ there", "python", "interpreter", "restructure"),
         ("time.sleep(1)", "blocked", "io", "fix-io"),
         ("file.read()", "native", "io", "fix-io"),
+        ("cursor.execute(query)", "native", "io", "fix-io"),
     ],
 )
 def test_an_expression_and_a_state_give_the_share_and_the_verdict(
@@ -52,6 +53,23 @@ def test_an_expression_and_a_state_give_the_share_and_the_verdict(
     write_log(tmp_path, 7, (expression, state))
     profile = judged(tmp_path)
     assert (getattr(profile.shares, share), profile.verdict, profile.notes) == (1, verdict, ())
+
+
+def test_a_call_that_often_blocks_is_io_also_while_it_runs(tmp_path):
+    blocked = {"start": 1, "end": 2, "slots": 100, "samples": 100, "threads": [[7, 0, "blocked"]]}
+    write_log(tmp_path, 7, ("store.lookup(key)", "native"))
+    with (tmp_path / "7.jsonl").open("a") as log:
+        log.write("\n" + json.dumps(blocked))
+    assert judged(tmp_path).shares.io == 1
+
+
+@pytest.mark.parametrize(("size", "share"), [(512, "interpreter"), (1 << 20, "numeric")])
+def test_a_librarys_wrapper_is_judged_by_the_arrays_that_it_holds(tmp_path, size, share):
+    frames = [["/site-packages/numpy/_core/fromnumeric.py", "_wrapfunc", 54]]
+    stack = {"stack": 0, "frames": frames, "position": None, "arrays": {"obj": [1, size, False]}}
+    sample = {"start": 0, "end": 1, "slots": 100, "samples": 100, "threads": [[7, 0, "held"]]}
+    write_log(tmp_path, 7, others=[stack, sample])
+    assert getattr(judged(tmp_path).shares, share) == 1
 
 
 @pytest.mark.parametrize("wait", ["float(there[0, 0])", "there @ there", "stream.synchronize()"])

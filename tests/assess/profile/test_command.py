@@ -54,7 +54,7 @@ def test_ctrl_c_ends_the_program_and_gives_the_profile(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "Give one thing"), (["missing.py"], "no script"), (["missing.prof"], "no file")],
+    [([], "Give one thing"), (["missing.py"], "no script"), (["missing.prof"], "No such file")],
 )
 def test_a_mistake_is_one_message(arguments, message):
     done = clinfer("profile", *arguments)

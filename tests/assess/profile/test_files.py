@@ -1,4 +1,5 @@
 import json
+import marshal
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 
 from clinfer import ClinferError
 from clinfer.assess.profile import profile_file
-from tests.assess.profile.programs import write_script
+from tests.assess.profile.programs import clinfer, write_script
 
 MAIN = "thread (1): MainThread;<module> (/app/main.py:9)"
 NUMPY = "numpy/_core/_multiarray_umath.cpython-311-x86_64-linux-gnu.so"
@@ -36,6 +37,29 @@ def test_native_frames_decide_the_split_and_gpu_waits_and_imports_are_apart(tmp_
     assert (result.gpu_wait_seconds, result.startup_seconds) == pytest.approx((0.5, 0.7))
     assert result.ceilings["numeric"] == pytest.approx(550 / 250)
     assert result.interpreter_causes["tiny_calls"] == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize(
+    ("beneath", "numeric"),
+    [
+        (["array_subscript", "array_boolean_subscript"], 1),
+        (["array_where", "PyArray_Where"], 1),
+        (["array_where", "PyArray_Where", "PyArray_FromAny"], 0),
+    ],
+)
+def test_a_function_of_numpys_that_holds_its_own_loop_is_numeric(tmp_path, beneath, numeric):
+    stack = ";".join([MAIN, *(f"{name} ({NUMPY})" for name in beneath)])
+    assert read(tmp_path, f"{stack} 100").shares.numeric == numeric
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict"), [("numpy.exp(x) * x", "offload"), ("[value * 2 for value in x]", "cython")]
+)
+def test_cprofiles_slow_function_without_a_loop_is_numeric_under_any_file_name(tmp_path, body, verdict):
+    source, saved = tmp_path / "main.py", tmp_path / "timings"
+    source.write_text(f"import numpy\ndef step(x):\n    return {body}")
+    saved.write_bytes(marshal.dumps({(str(source), 2, "step"): (100, 100, 1.0, 1.0, {})}))
+    assert json.loads(clinfer("profile", "--json", "--no-offload", saved).stdout)["verdict"] == verdict
 
 
 def test_a_program_that_mostly_waits_for_its_gpu_stays(tmp_path):
@@ -102,9 +126,10 @@ def test_a_real_cprofile_file_is_judged(tmp_path, body, verdict):
     ("content", "message"),
     [
         ("", "no samples"),
-        ("<svg>", "flame graphs"),
+        ("<svg>", "Flame graphs"),
         ("a (b.py:1) 3\nhello world", "line 2"),
         ('{"format": "other"}', "speedscope"),
+        ('{"format": "clinfer-profile"}', "clinfer advise"),
         (b"\xfb\xa9\x03\x00", "cut short"),
     ],
 )

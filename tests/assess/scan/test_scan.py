@@ -34,6 +34,12 @@ def found(tmp_path, name, text):
         ("init_process_group(backend='nccl')", ["1 nccl"]),
         ("Session(path, providers=['CUDAExecutionProvider'])", ["1 cuda-provider"]),
         ("flags = ['-O3', '-march=native']\nnvcc = ['-gencode', 'x']", ["1 cpu-flag", "2 gpu-flag"]),
+        (
+            "Trainer(accelerator='gpu')\nCDLL('/usr/local/cuda/lib64/libcublas.so.12')",
+            ["1 cuda-device", "2 cublas"],
+        ),
+        ("init_process_group('cpu:gloo,cuda:nccl')", ["1 nccl"]),
+        ("import faiss\nfaiss.IndexFlatL2(3)\nfaiss.StandardGpuResources()", ["3 cuda-package"]),
         ("assert torch.cuda.is_available()", ["1 cuda-device"]),
         (
             "if not torch.cuda.is_available():\n    raise SystemExit\nx.cuda()",
@@ -73,6 +79,7 @@ def test_hard_uses(tmp_path, source, expected):
         ("with contextlib.suppress(ImportError):\n    import tensorrt", ["2 tensorrt?"]),
         ("providers = ['CUDAExecutionProvider', 'CPUExecutionProvider']", ["1 cuda-provider?"]),
         ("@pytest.mark.skipif(not has_cuda, reason='')\ndef test():\n    x.cuda()", ["3 cuda-device?"]),
+        ("for at in range(torch.cuda.device_count()):\n    torch.cuda.set_device(at)", ["2 cuda-device?"]),
         ("backends = {'cuda': 'nccl', 'xpu': 'xccl'}", ["1 nccl?"]),
         ("torch.backends.cudnn.benchmark = True", ["1 cudnn?"]),
     ],
@@ -107,7 +114,7 @@ def test_comments_docstrings_messages_and_questions_are_not_ties(tmp_path):
         (
             "pyproject.toml",
             '[project]\ndependencies = ["triton"]\n[project.optional-dependencies]\ngpu = ["cupy-cuda12x"]',
-            ["2 triton", "4 wheel?"],
+            ["2 triton", "4 cupy?", "4 wheel?"],
         ),
         ("setup.py", "setup(install_requires=['onnxruntime-gpu'])", ["1 wheel"]),
         (
@@ -129,6 +136,14 @@ def test_comments_docstrings_messages_and_questions_are_not_ties(tmp_path):
         ),
         ("Dockerfile", "FROM pytorch/pytorch:2.1.0-cuda12.1-cudnn8-runtime", ["1 base-image"]),
         ("run.yaml", "device: cuda:0\n# device: cuda\ndist_backend: 'nccl'", ["1 cuda-device", "3 nccl"]),
+        ("setup.py", "setup(description='needs no triton',\n extras_require={'x': ['cupy']})", ["2 cupy?"]),
+        ("requirements.txt", "tensorrt_cu12", ["1 tensorrt", "1 wheel"]),
+        ("env.yml", "dependencies:\n - cudnn=8", ["2 cudnn"]),
+        ("config.json", '{"device": "cuda:0", "name": "cuda"}', ["1 cuda-device"]),
+        ("config.toml", 'rustflags = ["-C", "target-cpu=native"]', ["1 cpu-flag"]),
+        ("CMakeLists.txt", "target_link_libraries(app cudnn nvinfer)", ["1 cudnn", "1 tensorrt"]),
+        ("build.sh", "$CC -arch=native\n$CC --gpu-architecture=sm_80", ["1 gpu-flag", "2 gpu-flag"]),
+        ("a.cpp", '#include "thrust/sort.h"\nputs("call cudaMalloc(x) first");', ["1 cuda-api"]),
         ("model.engine", "ftrt", ["1 tensorrt"]),
         ("predict", "#!/usr/bin/env python3\nx.cuda()", ["2 cuda-device"]),
         ("helper.cu", "int helper();", ["1 cuda-kernel"]),
@@ -154,7 +169,7 @@ def test_a_notebook_is_scanned_cell_by_cell_past_magics_and_broken_cells(tmp_pat
     (tmp_path / "study.ipynb").write_text(json.dumps({"cells": cells}))
     result = scan(tmp_path)
     places = [(each.cell, each.line, each.kind) for each in result.findings]
-    assert places == [(2, 1, "wheel"), (4, 2, "cuda-device"), (4, 3, "cuda-device")]
+    assert places == [(2, 1, "cupy"), (2, 1, "wheel"), (4, 2, "cuda-device"), (4, 3, "cuda-device")]
     assert [problem.message[:6] for problem in result.problems] == ["Cell 3"]
 
 

@@ -1,6 +1,5 @@
 """The TOML file: the fleet, the goals, and every assumption that the advice rests on."""
 
-import codecs
 import dataclasses
 import os
 import re
@@ -12,7 +11,9 @@ from typing import Any
 from clinfer.assess.advice.decode import decode
 from clinfer.assess.profile.amdahl import Gains
 from clinfer.assess.profile.result import Range
+from clinfer.assess.saved import decode_text
 from clinfer.errors import ClinferError
+from clinfer.storage.files import read_at_most
 
 VERSION = 1
 VENDORS = ("nvidia", "amd", "intel", "arm", "qualcomm", "imagination", "other", "cpu", "browser")
@@ -156,20 +157,7 @@ def write_template(path: str | os.PathLike[str]) -> None:
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    """As Windows saves it, too: with a byte-order mark, in UTF-16, or in its own code page."""
-    if not path.is_file():
-        raise ClinferError(f"There is no file {path}.")
-    if path.stat().st_size > most_bytes:
-        raise ClinferError(
-            f"{path} is larger than {most_bytes >> 20} MB, so it isn't a file that advise reads."
-        )
-    content = path.read_bytes()
-    try:
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decode_text(read_at_most(path, most_bytes, "It isn't a file that advise reads."))
 
 
 def read_settings(path: str | os.PathLike[str]) -> Settings:

@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from clinfer.assess.saved import decode_text
 from clinfer.errors import ClinferError
+from clinfer.storage.files import read_at_most
 
 FORMAT, VERSION = "clinfer-bench", 1
 
@@ -71,13 +73,7 @@ def write_record(record: dict[str, Any], path: str | Path) -> None:
 
 def read_record(path: str | Path) -> dict[str, Any]:
     try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise ValueError(f"over {_MAX_BYTES >> 20} MB")
-        record = json.loads(data)
-    except OSError as error:
-        raise ClinferError(f"Can't read the record '{path}': {error.strerror}.") from None
+        record = json.loads(decode_text(read_at_most(Path(path), _MAX_BYTES, "It is no benchmark record.")))
     except (ValueError, RecursionError) as error:
         raise ClinferError(f"'{path}' is not a benchmark record, which is JSON: {error}.") from None
     if not isinstance(record, dict) or record.get("format") != FORMAT:

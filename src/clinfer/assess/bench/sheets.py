@@ -1,6 +1,5 @@
 """Text tables and their numbers, as spreadsheets of any locale save them."""
 
-import codecs
 import contextlib
 import csv
 import io
@@ -12,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from clinfer.assess.saved import decode_text
 from clinfer.errors import ClinferError
 from clinfer.storage.files import read_at_most
 
@@ -43,14 +43,7 @@ def read_text(path: Path) -> str:
     data = read_at_most(path, MAX_BYTES, "Use a part of it.")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ClinferError(f"'{path}' is a workbook or an archive. Save it as CSV.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+    return decode_text(data)
 
 
 def is_comment(line: str) -> bool:

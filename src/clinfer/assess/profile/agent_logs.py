@@ -18,6 +18,7 @@ from clinfer.assess.profile.spans import Activity, Cause, Claim, Frame, Kind, Re
 # A sample that lands on the last microseconds of a long call finds the thread back at the GIL. So a call site
 # is judged as a whole: by how often its calls outlast the probe, or failing that by the size of its operands.
 _OUTLASTING_SHARE = 0.2
+_BLOCKED_SHARE = 0.25
 _LARGE_OPERAND_BYTES = 64 * 1024
 _TINY_OPERAND_BYTES = 4096
 _UNEXPLAINED_SHARE = 0.05
@@ -57,14 +58,20 @@ class _Stack:
         return callee in places.UNBOXING_CALLS or (from_list and not self.site.operand_bytes)
 
     @property
+    def has_tiny_operands(self) -> bool:
+        """A library's wrapper passes its arrays on under other names, as in `bound(*args)`."""
+        in_wrapper = not places.is_own(self.frames[-1])
+        in_frame = sum(size for _, size, _ in self.arrays.values()) if in_wrapper else 0
+        return 0 < (self.site.operand_bytes or in_frame) < _TINY_OPERAND_BYTES
+
+    @property
     def makes_long_calls(self) -> bool:
         outlasting = self.states[probe.NATIVE] + self.states[probe.LOCK]
         if outlasting and outlasting >= _OUTLASTING_SHARE * self.states.total():
             return True
         in_library = self.package in places.NUMERIC_PACKAGES
         # On a busy machine, tiny calls that keep letting the GIL go and taking it back can look like one.
-        is_tiny = 0 < self.site.operand_bytes < _TINY_OPERAND_BYTES
-        if in_library and not is_tiny and self.states[probe.HELD] >= 0.5 * self.states.total():
+        if in_library and not self.has_tiny_operands and self.states[probe.HELD] >= 0.5 * self.states.total():
             return True
         return (self.site.is_operator or in_library) and self.site.operand_bytes >= _LARGE_OPERAND_BYTES
 
@@ -202,6 +209,9 @@ class _Judge:
         if stack.converts_objects:
             return Activity(frames, Kind.INTERPRETER, cause=Cause.OTHERS)
         native = stack.makes_long_calls  # a lone sighting among many short calls is a page fault or a mistake
+        often_blocked = stack.states[probe.BLOCKED] > _BLOCKED_SHARE * stack.states.total()
+        if often_blocked and not known and state in (probe.NATIVE, probe.HELD):
+            return Activity(frames, Kind.IO)  # the kernel's and a client library's work around a wait
         asleep = stack.states[probe.BLOCKED] + stack.states[probe.LOCK]
         if asleep > stack.states.total() / 2 and not self._waits_for_native_threads(stack):
             # On its way into or out of a wait.

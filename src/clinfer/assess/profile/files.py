@@ -1,54 +1,53 @@
 """Reads profiles that cProfile and py-spy wrote earlier."""
 
-import codecs
 import marshal
 import re
 from pathlib import Path
 from typing import Any
 
 from clinfer.assess.profile import places, pyspy
+from clinfer.assess.profile.result import FORMAT
 from clinfer.assess.profile.source import Sources
 from clinfer.assess.profile.spans import Activity, Cause, Claim, Frame, Kind, Recording, Span
+from clinfer.assess.saved import decode_text
 from clinfer.errors import ClinferError
+from clinfer.storage.files import read_at_most
 
-SUFFIXES = (
-    ".prof",
-    ".pstats",
-    ".cprof",
-    ".profile",
-    ".out",
-    ".txt",
-    ".raw",
-    ".folded",
-    ".json",
-    ".speedscope",
-    ".svg",
-)
+_SUFFIXES = (".prof", ".pstats", ".out", ".txt", ".raw", ".folded", ".json", ".speedscope", ".svg")
 MOST_BYTES = 256 << 20
 _TINY_CALL_SECONDS = 20e-6
+_LONGEST_STRAIGHT_SECONDS = 200e-6  # Python without a loop takes less, so the rest is operators and ufuncs
 _CALL_DEPTH = 30
 _MARSHALLED_DICTIONARY = (b"{", b"\xfb")
 
 Function = tuple[str, int, str]  # cProfile's key: file, first line, name
 
 
+def is_recording(path: Path) -> bool:
+    """As against a script. cProfile's files go by many names, so their first byte counts too."""
+    if path.suffix.lower() in _SUFFIXES or not path.is_file():
+        return path.suffix.lower() in _SUFFIXES
+    with path.open("rb") as file:
+        return _is_cprofile(file.read(4096))
+
+
+def _is_cprofile(content: bytes) -> bool:
+    return content[:1] in _MARSHALLED_DICTIONARY and b"\0" in content
+
+
 def read_recording(path: Path, rate: int) -> Recording:
-    if not path.is_file():
-        raise ClinferError(f"There is no file {path}.")
-    if path.stat().st_size > MOST_BYTES:
-        raise ClinferError(f"{path} is larger than {MOST_BYTES >> 20} MB. Record a shorter run.")
-    content = path.read_bytes()
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if content[:1] in _MARSHALLED_DICTIONARY and b"\0" in content:
+    content = read_at_most(path, MOST_BYTES, "Record a shorter run.")
+    if _is_cprofile(content):
         return _read_cprofile(content, path)
-    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").lstrip()
+    text = decode_text(content).lstrip()
     if not text or text[0] in "<[":
         raise ClinferError(
-            f"{path} holds no samples that can be read. Give a file from `python -m cProfile -o "
-            "FILE`, or from "
-            "`py-spy record --native --idle --format raw` (or speedscope); flame graphs and traces won't do."
+            f"{path} holds no samples that can be read. Give a file from `python -m cProfile -o FILE`, or "
+            "from `py-spy record --native --idle --format raw` (or speedscope). Flame graphs won't do."
         )
     if text[0] == "{":
+        if f'"{FORMAT}"' in text[:100]:
+            raise ClinferError(f"{path} is a finished profile. Give it to `clinfer advise`.")
         stacks = list(pyspy.parse_speedscope(text, str(path)))
         return pyspy.to_recording(stacks, 1.0, len(stacks), "py-spy file")
     stacks = list(pyspy.parse_raw(text, str(path)))
@@ -61,9 +60,9 @@ def _read_cprofile(content: bytes, path: Path) -> Recording:
     except (EOFError, ValueError, TypeError, AttributeError, LookupError, MemoryError) as error:
         raise ClinferError(f"{path} is cut short, or is not a file that cProfile wrote ({error}).") from error
     note = (
-        "cProfile sees neither operators nor numpy's ufuncs, and slows Python calls down. Only "
-        "functions that "
-        "use @ and take long are credited with numeric time. Profile the program itself for a better split."
+        "cProfile sees neither operators nor numpy's ufuncs, and slows Python calls down. Only slow "
+        "functions that use @ or have no loop are credited with them. Profile the program itself for a "
+        "better split."
     )
     return Recording(tuple(spans), "cProfile file", None, (note,))
 
@@ -150,4 +149,6 @@ def _judge(function: Function, stack: tuple[Frame, ...], call_seconds: float, so
         if is_long:
             return Activity(stack, Kind.NUMERIC)
         return Activity(stack, Kind.INTERPRETER, cause=Cause.TINY_CALLS)
+    if call_seconds > _LONGEST_STRAIGHT_SECONDS and sources.is_straight_array_code(stack[-1]):
+        return Activity(stack, Kind.NUMERIC)
     return Activity(stack, Kind.INTERPRETER, cause=Cause.OBJECTS)

@@ -40,9 +40,8 @@ class Load:
             return [f"{self._url} never answered ({self._last_failure}). Check the address and the port."]
         refused = {status: count for status, count in self._statuses.items() if status >= 300}
         return [
-            f"{count} of {self._statuses.total()} requests got HTTP {status}, so this may be a "
-            "profile of the "
-            "error path. Check the URL, and give a POST's body with --load-body."
+            f"{count} of {self._statuses.total()} requests got HTTP {status}, so this may be a profile of "
+            "the error path. Check the URL, and give a POST's body with --load-body."
             for status, count in sorted(refused.items())
         ]
 

@@ -41,6 +41,12 @@ _ARITHMETIC = re.compile(
     r"|raw_array_|npy_fasttake|mapiter_|svml|mkl_|dnnl|mkldnn|Sleef|GOMP|_kernel\b|Kernel|vectorized|_loop|loop2d"
     r"|serial_for_each|invoke_parallel|parallel_for"
 )
+# These hold their loops themselves, so they mean arithmetic only as the innermost frame.
+_OWN_LOOPS = re.compile(
+    r"PyArray_(Where|Put|Nonzero|Take|Repeat|Choose|Count)|_pyarray_correlate|arr_(interp|bincount|place)"
+    r"|boolean_(subscript|trues)|unique_|hash_|npy_fnv|bin(ary_)?search|introselect|pack_?(bits|inner)"
+    r"|npyiter_(\w*iternext|get_multi|copy_)|ufunc_at"
+)
 _NAMED_LIBRARIES = ("numpy", "torch")
 _DISPATCH = re.compile(r"wrap_kernel|KernelFunction|get_wrapped_legacy|InnerLoopSelector")
 
@@ -103,7 +109,7 @@ def _is_arithmetic(library: str, beneath: Sequence[Frame]) -> bool:
         return True
     names = [frame.function for frame in beneath if not _DISPATCH.search(frame.function)]
     copying = bool(_SYSTEM.search(beneath[-1].file)) and bool(re.match(r"0x|.*mem(cpy|move|set)", names[-1]))
-    return copying or any(map(_ARITHMETIC.search, names))
+    return copying or bool(_OWN_LOOPS.search("".join(names[-1:]))) or any(map(_ARITHMETIC.search, names))
 
 
 def _interpreting(stack: tuple[Frame, ...], sources: Sources, library: str) -> Activity:

@@ -179,8 +179,5 @@ def _explain(
     )
     unsized = sum(spent for activity, spent in elsewhere.items() if not activity.operand_bytes)
     if unsized > sum(elsewhere.values()) / 2:
-        text += (
-            " Most calls' sizes could not be seen, so their transfers are left out: this is an upper "
-            "estimate."
-        )
+        text += " Most calls' sizes could not be seen, so this leaves their transfers out and is high."
     return text

@@ -28,7 +28,7 @@ IO_CALLS = _words(
     flush close fsync fdatasync pread pwrite seek stat lstat fstat listdir scandir unlink mkdir makedirs
     rename recv recv_into recvfrom recvmsg send sendall sendto sendmsg sendfile connect accept
     _accept getaddrinfo select poll sleep input print fromfile tofile urlopen urandom system waitpid
-    _waitpid _read _write do_handshake communicate"""
+    _waitpid _read _write do_handshake communicate execute executemany commit fetchone fetchmany fetchall"""
 )
 # These make or read one Python object for each element, which is the interpreter's work in any library.
 UNBOXING_CALLS = _words("tolist fromiter to_list to_dict")

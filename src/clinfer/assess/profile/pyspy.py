@@ -78,8 +78,7 @@ def parse_raw(text: str, name: str) -> Iterator[RawStack]:
         stack, _, count = line.rstrip().rpartition(" ")
         if not count.isdecimal() or len(count) > 15:
             raise ClinferError(
-                f"{name}, line {number}: expected 'frame;frame;… count', as `py-spy record --format "
-                "raw` writes."
+                f"{name}, line {number}: expected 'frame;frame;… count', as in py-spy's raw format."
             )
         thread = "/".join(_HEADING.findall(stack))
         found = (_FRAME.fullmatch(part) for part in stack.split(";") if not _HEADING.match(part))

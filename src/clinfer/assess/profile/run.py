@@ -109,9 +109,8 @@ def profile_process(
         stacks = spy.finish()
         if not stacks and spy.complaint:
             raise ClinferError(
-                f"py-spy could not sample process {pid}: {spy.complaint} Attaching needs a Python "
-                "process and the "
-                "right to trace it (root, or SYS_PTRACE in a container). Starting the program with "
+                f"py-spy could not sample process {pid}: {spy.complaint} Attaching needs a Python process "
+                "and the right to trace it (root, or SYS_PTRACE in a container). Starting the program with "
                 "`clinfer profile script.py` needs no such right."
             )
         return _conclude(

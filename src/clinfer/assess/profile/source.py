@@ -98,6 +98,13 @@ class Sources:
         block = file.block_around(frame) if file else ast.Pass()
         return any(isinstance(node, ast.MatMult) for node in _own_nodes(block, into_loops=True))
 
+    def is_straight_array_code(self, frame: Frame) -> bool:
+        """Whether the function that starts on this line has no loop, in a file that uses arrays."""
+        file = self._file(frame.file)
+        if file is None or not file.uses_arrays:
+            return False
+        return not any(isinstance(node, _LOOPS) for node in ast.walk(file.block_around(frame)))
+
     def _file(self, path: str) -> "_File | None":
         if path not in self._files:
             try:
@@ -125,6 +132,10 @@ class _File:
                 self._by_end.setdefault((node.end_lineno, node.end_col_offset), []).append(node)
             if node is not tree and isinstance(node, _LOOPS + _SCOPES):
                 self._blocks.append(node)
+
+    @property
+    def uses_arrays(self) -> bool:
+        return not NUMERIC_PACKAGES.isdisjoint(self._imports.values())
 
     def node_at(self, position: Sequence[int | None]) -> ast.AST | None:
         line, end_line, column, end_column = position

@@ -99,8 +99,7 @@ def _too_short(judged: float, samples: int | None, startup: float, wall: WallTim
     seen = f"{judged:.2f} s" + ("" if samples is None else f" ({samples} samples)")
     if wall.is_server:
         return (
-            f"Too short to judge: the server spent {seen} inside requests and "
-            f"{wall.idle_seconds:.1f} s "
+            f"Too short to judge: the server spent {seen} inside requests and {wall.idle_seconds:.1f} s "
             "idle. Send it requests with --load URL, or profile for longer."
         )
     return (
@@ -137,9 +136,8 @@ def _verdict(
                 f"{share:.0%} of the time is native work that devices don't run, such as compression.",
             )
         return "offload", (
-            f"Compute-bound: {share:.0%} of the time is numeric library work, so a device can give up "
-            f"to {best}. "
-            "`clinfer advise` chooses between CUDA, HIP and OpenCL for your fleet."
+            f"Compute-bound: {share:.0%} of the time is numeric library work, so a device can give up to "
+            f"{best}. `clinfer advise` chooses between CUDA, HIP and OpenCL for your fleet."
         )
     opening = (
         f"Interpreter-bound: {share:.0%} of the time runs Python, so no device can give more than {best}."

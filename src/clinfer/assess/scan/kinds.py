@@ -58,7 +58,7 @@ KINDS = {
 
 _CUDA_PACKAGES = (
     "cudf cuml cugraph rmm apex flash_attn transformer_engine cutlass nvidia.dali tinycudann cvcuda "
-    "xformers flashinfer nvdiffrast spconv PyNvVideoCodec"
+    "xformers flashinfer nvdiffrast spconv PyNvVideoCodec bitsandbytes cupynumeric cuvs pylibraft"
 )
 # Dotted Python names; the longest prefix decides. An empty kind marks calls that work without a GPU.
 PYTHON_NAMES = {
@@ -81,6 +81,11 @@ PYTHON_NAMES = {
     "torch.backends.cudnn": "cudnn",
     "torch.backends.cudnn.is_available": "",
     "torch.utils.cpp_extension.CUDAExtension": "nvcc",
+    **{
+        f"faiss.{name}": "cuda-package"
+        for name in ("StandardGpuResources", "index_cpu_to_gpu", "index_cpu_to_all_gpus")
+    },
+    "taichi.cuda": "cuda-device",
     "cv2.cuda": "cuda-package",
     "cv2.cuda.getCudaEnabledDeviceCount": "",
     "cv2.cuda_GpuMat": "cuda-package",
@@ -121,10 +126,12 @@ PYTHON_STRINGS = (
     (re.compile(r"CUDAExecutionProvider"), "cuda-provider"),
     (re.compile(r"TensorrtExecutionProvider"), "tensorrt"),
     (re.compile(r"(ROCM|MIGraphX)ExecutionProvider"), "rocm"),
-    (re.compile(r"nccl"), "nccl"),
-    (re.compile(r"libcudnn\.so[.\d]*"), "cudnn"),
-    (re.compile(r"libcublas(Lt)?\.so[.\d]*"), "cublas"),
-    (re.compile(r"libcuda(rt)?\.so[.\d]*"), "cuda-api"),
+    (re.compile(r"(?i)(cpu:gloo,)?(cuda:)?nccl"), "nccl"),
+    (re.compile(r"(\S*/)?libcudnn\w*\.so[.\d]*"), "cudnn"),
+    (re.compile(r"(\S*/)?libcublas(Lt)?\.so[.\d]*"), "cublas"),
+    (re.compile(r"(\S*/)?libnvinfer\w*\.so[.\d]*|trtexec( +-.*)?"), "tensorrt"),
+    (re.compile(r"(\S*/)?libnccl\.so[.\d]*"), "nccl"),
+    (re.compile(r"(\S*/)?libcuda(rt)?\.so[.\d]*"), "cuda-api"),
     (re.compile(r"nvidia-smi( +-.*)?"), "nvml"),
 )
 
@@ -136,13 +143,14 @@ def _patterns(*pairs: tuple[str, str]) -> Patterns:
 
 
 FLAGS = _patterns(
-    (r"-m(arch|cpu)=native\b|(?<![\w-])-xHost\b|target-cpu=native\b", "cpu-flag"),
-    (r"(?<![\w-])--?(gencode|generate-code)\b|-arch[= ](sm|compute)_\d|\barch=compute_\d", "gpu-flag"),
+    (r"-m(arch|cpu)=native\b|(?<![\w-])-xHost\b|target-cpu=native\b|(?<![\w-])-mavx512", "cpu-flag"),
+    (r"(?<![\w-])--?(gencode|generate-code|gpu-architecture|gpu-code)\b", "gpu-flag"),
+    (r"(?<!\w)-arch[= ](sm_|compute_|native\b)|\barch=compute_\d", "gpu-flag"),
     (r"--offload-arch=|--amdgpu-target=", "rocm"),
 )
 WHEELS = _patterns(
     (
-        r"\+cu\d{2,3}\b|/whl/(nightly/)?cu\d{2,3}\b|[a-z]-cu(da)?\d{2,3}x?\b|\bjax\[cuda|\[and-cuda\]|pypi\.nvidia\.com"
+        r"\+cu\d{2,3}\b|/whl/(nightly/)?cu\d{2,3}\b|[a-z][-_]cu(da)?\d{2,3}x?\b|\bjax\[cuda|\[and-cuda\]|pypi\.nvidia\.com"
         r"|\b(onnxruntime|tensorflow|faiss|paddlepaddle)[-_]gpu\b|\b(pytorch-cuda|cudatoolkit|cuda-toolkit)\b",
         "wheel",
     ),
@@ -150,12 +158,12 @@ WHEELS = _patterns(
 )
 _NAMED = r"(?i)(^|[\s\"',\[])(%s)(?![\w./-])"
 REQUIREMENTS = WHEELS + _patterns(
-    (_NAMED % r"(nvidia-|torch[-_])?tensorrt(-llm)?", "tensorrt"),
-    (_NAMED % "cupy", "cupy"),
+    (_NAMED % r"(nvidia-|torch[-_])?tensorrt([-_](llm|cu\d+))?", "tensorrt"),
+    (_NAMED % r"cupy(-cuda\d+x?)?", "cupy"),
     (_NAMED % "triton", "triton"),
     (_NAMED % "numba-cuda", "numba-cuda"),
     (_NAMED % "pycuda|cuda-python", "cuda-api"),
-    (_NAMED % r"flash[-_]attn|transformer[-_]engine|cudf|cuml|xformers", "cuda-package"),
+    (_NAMED % r"flash[-_]attn|transformer[-_]engine|cudf|cuml|xformers|bitsandbytes", "cuda-package"),
     (_NAMED % "pynvml|nvidia-ml-py3?|gputil", "nvml"),
     (_NAMED % r"(nvidia-)?cudnn(-cu\d+)?", "cudnn"),
     (_NAMED % r"nvidia-cublas(-cu\d+)?", "cublas"),
@@ -164,11 +172,25 @@ REQUIREMENTS = WHEELS + _patterns(
 BUILDS = FLAGS + _patterns(
     (r"TORCH_CUDA_ARCH_LIST|CUDA_ARCHITECTURES", "gpu-flag"),
     (r"(?i)\bnvcc\b|(find_package|enable_language)\s*\(\s*CUDA|\bproject\s*\([^)]*\sCUDA\b", "nvcc"),
+    (r"(?i)\bcuda_add_(library|executable)\b", "nvcc"),
     (r"-lcudnn\b|\blibcudnn|CUDA::cudnn", "cudnn"),
     (r"-lcublas|\blibcublas|CUDA::cublas", "cublas"),
     (r"-lnvinfer|\blibnvinfer|\btrtexec\b", "tensorrt"),
     (r"-lnccl\b|\blibnccl", "nccl"),
     (r"-lcuda(rt)?\b|CUDA::cudart", "cuda-api"),
+)
+# CMake names a library bare.
+CMAKE = BUILDS + _patterns(
+    *(
+        (rf"(?i)\b(target_link_libraries|find_library|find_package)\s*\(.*?\b({names})\b", kind)
+        for names, kind in (
+            ("cudnn", "cudnn"),
+            ("cublas(lt)?", "cublas"),
+            ("nvinfer|tensorrt", "tensorrt"),
+            ("nccl", "nccl"),
+            ("cudart", "cuda-api"),
+        )
+    )
 )
 CONTAINERS = _patterns(
     (
@@ -177,11 +199,12 @@ CONTAINERS = _patterns(
     ),
     (r"(?i)(^\s*FROM\s|^\s*ARG\s+\w+=|\bimage\"?:).*?\brocm/", "rocm"),
     (
-        r"(runtime|driver|runtimeClassName)[:=]\s*[\"']?nvidia|nvidia\.com/gpu|\bdocker\b.*--gpus\b",
+        r"(runtime|driver|runtimeClassName)[:=]\s*[\"']?nvidia|nvidia\.com/gpu|\bdocker\b.*--gpus\b"
+        r"|^\s*gpus:\s*all\b|\bNVIDIA_VISIBLE_DEVICES\b",
         "container-runtime",
     ),
 )
-_SETTING = r"(?i)^[\s-]*[\"']?\w*(%s)\w*[\"']?\s*[:=]\s*[\"']?%s[\"']?\s*,?\s*$"
+_SETTING = r"(?i)(^[\s-]*|[{,]\s*)[\"']?\w*(%s)\w*[\"']?\s*[:=]\s*[\"']?%s[\"']?\s*([,}]|$)"
 SETTINGS = _patterns(
     (_SETTING % ("device|accelerator", r"cuda(:\d+)?"), "cuda-device"),
     (_SETTING % ("backend", "nccl"), "nccl"),
@@ -205,6 +228,8 @@ NATIVE_SOURCE = _patterns(
         r"#\s*include\s*[<\"]cuda(_\w+)?\.h|\bcuda[A-Z]\w+\s*\(|\bcu(Init|Mem\w+|Launch\w+|Ctx\w+)\s*\(",
         "cuda-api",
     ),
+    (r"#\s*include\s*[<\"](thrust|cub|cutlass|ATen/cuda|c10/cuda)/", "cuda-api"),
+    (r"\b(torch|at|c10)::kCUDA\b", "cuda-device"),
     (r"#\s*include\s*[<\"]hip/", "rocm"),
 )
 

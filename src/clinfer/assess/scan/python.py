@@ -12,6 +12,7 @@ _MESSAGE_CALLS = re.compile(r"print|debug|info|warn|warning|error|exception|\w+E
 _LOOKUP_CALLS = ("startswith", "endswith", "hasattr", "find_spec", "replace", "split", "find", "get", "pop")
 _IMPORTING_CALLS = ("import_module", "__import__")
 _NUMBA_CALLS = ("vectorize", "guvectorize", "jit")
+_PROSE_KEYWORDS = ("help", "description", "long_description", "epilog", "keywords", "reason")
 _MOST_MENDED_LINES = 20
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -51,6 +52,9 @@ class PythonScanner:
             case ast.While(test, body, orelse):
                 self._visit(test, guarded)
                 self._block(body, guarded or guards.polarity(test, self._flags) is True)
+                self._block(orelse, guarded)
+            case ast.For(_, over, body, orelse) if "device_count" in ast.unparse(over):
+                self._block(body, guarded=True)
                 self._block(orelse, guarded)
             case ast.IfExp(test, body, orelse):
                 present = guards.polarity(test, self._flags)
@@ -173,7 +177,14 @@ class PythonScanner:
         if first == "gpu" and self._resolve(node.func)[0] in ("jax.devices", "jax.local_devices"):
             self._hits.append(Hit(node.lineno, "cuda-device", guarded))
         self._visit(node.func, guarded)
-        arguments = [*node.args, *(keyword.value for keyword in node.keywords if keyword.arg != "help")]
+        arguments = list(node.args)
+        for keyword in node.keywords:
+            if keyword.arg == "extras_require":
+                self._visit(keyword.value, guarded=True)
+            elif keyword.arg == "accelerator" and getattr(keyword.value, "value", None) == "gpu":
+                self._hits.append(Hit(keyword.value.lineno, "cuda-device", guarded))
+            elif keyword.arg not in _PROSE_KEYWORDS:
+                arguments.append(keyword.value)
         if _MESSAGE_CALLS.fullmatch(callee):
             arguments = [argument for argument in arguments if not isinstance(argument, ast.Constant)]
         elif callee in _LOOKUP_CALLS and node.args and _is_literal(node.args[0]):

@@ -9,7 +9,9 @@ from clinfer.assess.scan import kinds
 from clinfer.assess.scan.kinds import Hit, Patterns
 
 _LONGEST_LINE = 2000  # the rest of a generated line isn't searched
-_C_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+_C_STRING = re.compile(r'"(?:\\.|[^"\\\n])*"')
+_QUOTES_CODE = re.compile(r"#\s*include|\basm\b|__global__")
+_C_COMMENT = re.compile(rf"({_C_STRING.pattern})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _HASH_COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|(?<![^\s])#[^\n]*""")
 _NEGATED = re.compile(r"ifndef|!(?!=)|\bNOT\b|\s-z\s|==\s*0|\b(no|without|disable)_", re.IGNORECASE)
 _OPTIONAL_TABLE = re.compile(r"optional|extras|dependency-groups|\.group\.")
@@ -33,7 +35,7 @@ LANGUAGES = (
     Language("*.cu *.cuh", kinds.NATIVE_SOURCE, _C_COMMENT, _PREPROCESSOR, is_kernel=True),
     Language("*.c *.cc *.cpp *.cxx *.h *.hh *.hpp *.hip", kinds.NATIVE_SOURCE, _C_COMMENT, _PREPROCESSOR),
     Language(
-        "cmakelists.txt *.cmake", kinds.BUILDS, branches=(r"if\s*\(", r"elseif\b", r"else\s*\(", r"endif\b")
+        "cmakelists.txt *.cmake", kinds.CMAKE, branches=(r"if\s*\(", r"elseif\b", r"else\s*\(", r"endif\b")
     ),
     Language(
         "makefile makefile.* *.mk",
@@ -43,11 +45,13 @@ LANGUAGES = (
     Language("meson.build *.bazel *.bzl .bazelrc", kinds.BUILDS),
     Language("dockerfile* containerfile* *.dockerfile", _COMMANDS),
     Language(
-        "*requirements*.txt *requirements*.in constraints*.txt *environment*.y*ml pipfile", kinds.REQUIREMENTS
+        "*requirements*.txt *requirements*.in constraints*.txt pipfile",
+        kinds.REQUIREMENTS,
     ),
+    Language("*environment*.y*ml env.y*ml conda*.y*ml", kinds.REQUIREMENTS),
     Language("pyproject.toml setup.cfg", kinds.REQUIREMENTS + kinds.FLAGS),
     Language("*.yml *.yaml", _COMMANDS + kinds.SETTINGS),
-    Language("*.toml *.ini *.cfg config.pbtxt", kinds.SETTINGS),
+    Language("*.toml *.ini *.cfg config.pbtxt *config*.json *settings*.json", kinds.SETTINGS + kinds.FLAGS),
     SHELL,
 )
 
@@ -69,6 +73,8 @@ def scan_text(text: str, language: Language) -> list[Hit]:
             continue
         installs = continues_install or bool(_INSTALLING.search(line))
         continues_install = installs and line.rstrip().endswith("\\")
+        if language.comment is _C_COMMENT and not _QUOTES_CODE.search(line):
+            line = _C_STRING.sub('""', line)  # a message may name a call
         found = kinds.kinds_in(line, language.patterns + (kinds.REQUIREMENTS if installs else ()))
         hits += [Hit(number, kind, guarded) for kind in found]
     if language.is_kernel and not any(hit.kind == "cuda-kernel" for hit in hits):

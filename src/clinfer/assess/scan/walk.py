@@ -1,12 +1,10 @@
 """Goes through a tree and hands each file to the reader for its kind."""
 
-import codecs
-import io
 import os
-import tokenize
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from clinfer.assess.saved import decode_text
 from clinfer.assess.scan import notebook, text
 from clinfer.assess.scan.kinds import COMPILED, KINDS, Hit
 from clinfer.assess.scan.python import PythonScanner
@@ -104,7 +102,7 @@ def _scan_file(file: Path, name: str) -> Iterator[Finding | Problem]:
         limit = MOST_NOTEBOOK_BYTES if file.suffix.lower() == ".ipynb" else MOST_SOURCE_BYTES
         if file.stat().st_size > limit:
             raise ValueError(f"it is larger than {limit >> 20} MB")
-        source = _decode(file.read_bytes(), is_python=_is_python(file))
+        source = decode_text(file.read_bytes())
         if file.suffix.lower() == ".ipynb":
             yield from _scan_notebook(source, name)
         elif _is_python(file):
@@ -131,15 +129,6 @@ def _scan_notebook(content: str, name: str) -> Iterator[Finding | Problem]:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             yield Problem(name, f"Cell {cell.number} was not scanned: {_describe(error)}.")
         yield from _findings(hits, cell.source, name, cell.number)
-
-
-def _decode(content: bytes, *, is_python: bool) -> str:
-    encoding = "utf-8-sig"
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # `pip freeze >` in PowerShell
-        encoding = "utf-16"
-    elif is_python and b"coding" in b"".join(content.splitlines()[:2]):
-        encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0]
-    return content.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _describe(error: BaseException) -> str:

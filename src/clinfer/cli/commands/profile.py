@@ -49,7 +49,7 @@ def command(
     Options come before the script. Exits with 1 if the program failed.
     """
     from clinfer.assess import profile as profiler
-    from clinfer.assess.profile.files import SUFFIXES
+    from clinfer.assess.profile.files import is_recording
 
     if (pid is None) == (not program):
         raise ClinferError("Give one thing to profile: a script, -m MODULE, --pid PID, or a saved profile.")
@@ -66,7 +66,7 @@ def command(
         result = profiler.profile_process(
             pid, seconds=seconds, load=load, load_body=body, rate=rate, device=target
         )
-    elif not module and Path(program[0]).suffix.lower() in SUFFIXES:
+    elif not module and is_recording(Path(program[0])):
         as_json = as_json or program[1:] == ["--json"]
         if program[1:] not in ([], ["--json"]):
             raise ClinferError(
