@@ -2,9 +2,9 @@ import pyopencl as cl
 import pytest
 
 from clinfer import ClinferError
-from clinfer.device.context import open_context
+from clinfer.device.context import open_context, queue_hints
 from clinfer.device.discovery import Device
-from tests.device.rig import add_on, run_python
+from tests.device.rig import add_on, listing, run_python
 
 IN_A_FORKED_CHILD = """
 import os, signal
@@ -27,6 +27,13 @@ def test_every_record_of_a_device_shares_its_context(cpu_device, gpu_family_devi
     context = open_context(cpu_device)
     assert open_context(gpu_family_device) is context
     assert context.queue.properties == 0
+
+
+def test_only_an_intel_gpu_that_takes_hints_is_throttled():
+    name, hints = "Intel(R) UHD Graphics 630", "cl_khr_throttle_hints"
+    assert queue_hints(listing(name, extensions=hints)) == [0x1097, 4]
+    assert not queue_hints(listing(name))
+    assert not queue_hints(listing("Mali-G610", extensions=hints))
 
 
 def test_a_child_forked_before_any_device_was_opened_works(pocl_device):

@@ -22,7 +22,7 @@ from tests.device.rig import listing
             listing("AMD EPYC", vendor="Intel(R) Corporation", kind="cpu"),
             {"slow_stride": 0, "flush_every": 0},
         ),
-        (listing("Intel(R) UHD Graphics 630"), {"flush_every": 64, "family": "gpu"}),
+        (listing("Intel(R) UHD Graphics 630"), {"flush_every": 64, "family": "gpu", "subgroup_size": 16}),
     ],
 )
 def test_quirks_reach_the_devices_they_name(found, expected):

@@ -24,7 +24,7 @@ class Capabilities:
     has_double: bool = False
     has_int64: bool = True
     has_subgroups: bool = False
-    has_command_buffers: bool = False
+    subgroup_size: int = 0  # to ask of a compiler that has a choice; 0 leaves it free
     has_prefetch: bool = False  # the compiler has __builtin_prefetch
     fast_local_memory: bool = True  # false where local memory is only cached global memory
     flush_every: int = 0  # launches between flushes; 0 leaves it to the driver

@@ -10,7 +10,10 @@ import pyopencl
 from clinfer.device import loading
 from clinfer.device.discovery import Device
 from clinfer.device.probe.listing import Listing
+from clinfer.device.quirks import quirks_of
 from clinfer.errors import ClinferError
+
+_QUEUE_THROTTLE, _THROTTLE_LOW = 0x1097, 1 << 2  # of cl_khr_throttle_hints
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +52,16 @@ def _around(queue: pyopencl.CommandQueue, device: Device) -> Context:
     return context
 
 
+def queue_hints(listing: Listing) -> list[int]:
+    throttles = listing.has("cl_khr_throttle_hints") and any(item.throttles for item in quirks_of(listing))
+    return [_QUEUE_THROTTLE, _THROTTLE_LOW] if throttles else []
+
+
 def _create(device: Device) -> Context:
     try:
         handle = device.handle
         context = pyopencl.Context([handle])
-        return _around(pyopencl.CommandQueue(context, handle), device)
+        return _around(pyopencl.CommandQueue(context, handle, queue_hints(device.listing) or 0), device)
     except pyopencl.Error as error:
         raise ClinferError(
             f"Can't open {device.name}: {error}. Another program may hold all its memory; "

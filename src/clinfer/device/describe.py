@@ -37,7 +37,6 @@ def capabilities_of(listing: Listing, features: Mapping[str, Any]) -> Capabiliti
         wraps_host_pointers=listing.shares_host_memory,
         has_double=listing.has("cl_khr_fp64"),
         has_int64=listing.profile != "EMBEDDED_PROFILE" or listing.has("cles_khr_int64"),
-        has_command_buffers=listing.has("cl_khr_command_buffer"),
         fast_local_memory=listing.dedicated_local_memory and not on_cpu,
     )
     record = replace(_with_host_cpu(record, listing) if on_cpu else record, **features)

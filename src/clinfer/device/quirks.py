@@ -18,6 +18,7 @@ class Quirk:
     kind: str = ""  # what the device really is
     preference: int = 0  # among devices of one kind, higher ranks first
     builds_in: Literal["", "turn", "processes"] = ""  # where threads can't build side by side
+    throttles: bool = False  # the queue gets the low throttle hint, if the driver takes hints
 
 
 QUIRKS = (
@@ -83,6 +84,18 @@ QUIRKS = (
         "A watchdog resets an Intel GPU that is handed many seconds of work in one batch.",
         only_kind="gpu",
         sets={"flush_every": 64},
+    ),
+    Quirk(
+        r"\| Intel",
+        "Intel's compiler may choose subgroups of 8 or 32. Those of 16 fill the lanes and don't spill.",
+        only_kind="gpu",
+        sets={"subgroup_size": 16},
+    ),
+    Quirk(
+        r"\| Intel",
+        "Intel's driver spins while it waits, on a core that shares the GPU's power budget.",
+        only_kind="gpu",
+        throttles=True,
     ),
     Quirk(
         r"\| (Advanced Micro Devices|AMD)",

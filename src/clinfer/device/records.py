@@ -66,6 +66,7 @@ RECORDS: dict[str, Capabilities] = {
         has_half=True,
         has_double=True,
         has_subgroups=True,
+        subgroup_size=16,
         flush_every=64,
     ),
     "amd-rdna": Capabilities(
@@ -90,6 +91,7 @@ def within(real: Capabilities, wanted: Capabilities) -> Capabilities:
         "family": wanted.family,
         "fast_local_memory": wanted.fast_local_memory,
         "slow_stride": wanted.slow_stride,
+        "subgroup_size": wanted.subgroup_size,
         "flush_every": min(filter(None, (real.flush_every, wanted.flush_every)), default=0),
         "avoided_variants": tuple(sorted({*real.avoided_variants, *wanted.avoided_variants})),
     }

@@ -23,6 +23,7 @@ from clinfer.schedule.operands import places_of
 _WARP = 32
 _MOST_IN_REGISTERS = 48  # elements of a row that one work-item keeps from one pass over it to the next
 _SUBGROUPS = "#ifdef cl_khr_subgroups\n#pragma OPENCL EXTENSION cl_khr_subgroups : enable\n#endif"
+_PINNED = "#ifdef cl_intel_required_subgroup_size\n__attribute__((intel_reqd_sub_group_size({})))\n#endif"
 Places = dict[Atom, Size]
 
 
@@ -90,6 +91,12 @@ class SubgroupTeams(Teams):
     variant = "gpu-subgroups"
 
 
+def _for_subgroups(capabilities: Capabilities) -> str:
+    """What stands just above the kernel."""
+    size = capabilities.subgroup_size
+    return f"{_SUBGROUPS}\n{_PINNED.format(size)}" if size else _SUBGROUPS
+
+
 class _TeamKernel:
     def __init__(self, choice: Teams, writer: KernelWriter, nest: Nest) -> None:
         self._choice, self._writer, self._nest = choice, writer, nest
@@ -145,7 +152,7 @@ class _TeamKernel:
             out.store(out.placed_stores(stores, places, self._known), when="row == wanted && member == 0")
         body = "\n".join([*self._shared, out.text()])
         groups = sizes.ceil_div(rows, self._teams)
-        preamble = _SUBGROUPS if isinstance(choice, SubgroupTeams) else ""
+        preamble = _for_subgroups(self._writer.capabilities) if isinstance(choice, SubgroupTeams) else ""
         return self._writer.finish("reduce", body, groups, choice.group_size, preamble=preamble)
 
     def _preload(self, places: Places, mask: Mask) -> None:
