@@ -1,8 +1,14 @@
 """Reading the small files that users name."""
 
+import codecs
+import json
+import re
 from pathlib import Path
+from typing import Any
 
-from clinfer.errors import ClinferError
+from clinfer.errors import ClinferError, import_extra
+
+_LARGEST_TEXT = 16 << 20
 
 
 def read_at_most(path: Path, limit: int, advice: str) -> bytes:
@@ -15,3 +21,44 @@ def read_at_most(path: Path, limit: int, advice: str) -> bytes:
     if len(data) > limit:
         raise ClinferError(f"'{path}' is over {limit >> 20} MB. {advice}")
     return data
+
+
+def decode_text(data: bytes) -> str:
+    """As any editor saves it: with a byte-order mark, in UTF-16, or in Windows' own code page."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeError:
+        text = data.decode("cp1252", "replace")
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def read_text(path: Path, limit: int = _LARGEST_TEXT) -> str:
+    return decode_text(read_at_most(path, limit, "That is too large for a file of its kind."))
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Whole numbers are ints, even where they are written as 224.0."""
+    try:
+        found = json.loads(read_text(path), parse_float=_whole_if_possible)
+    except (ValueError, RecursionError) as error:
+        raise ClinferError(f"'{path}' is not valid JSON: {error}.") from None
+    if not isinstance(found, dict):
+        raise ClinferError(f"'{path}' should hold one JSON object.")
+    return found
+
+
+def fetch(address: str) -> Path:
+    """The local copy of hf://owner/repo[@revision]/path."""
+    parts = re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", address)
+    if parts is None:
+        raise ClinferError(f"'{address}' names no file on Hugging Face. Write it as hf://owner/repo/path.")
+    hub = import_extra("huggingface_hub", "hub")
+    try:
+        return Path(hub.hf_hub_download(parts[1], parts[3], revision=parts[2]))
+    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+        raise ClinferError(f"Can't fetch '{address}': {' '.join(str(error).split())[:300]}") from error
+
+
+def _whole_if_possible(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
