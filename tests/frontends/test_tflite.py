@@ -14,6 +14,7 @@ from tests.frontends.flatbuffer import Network, schema
 RANDOM = np.random.default_rng(0)
 SAME, VALID, RELU6 = 0, 1, 3
 DETECTION = "TFLite_Detection_PostProcess"
+NMS = "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"
 
 
 def normal(*shape):
@@ -29,6 +30,10 @@ def scalar(number):
     return np.array(number, np.int32)
 
 
+def real(number):
+    return np.array(number, np.float32)
+
+
 def case(name, *inputs, **fields):
     """`...` stands for the image, of shape (2, 6, 8, 4)."""
     return name, inputs or (...,), fields
@@ -42,7 +47,7 @@ def pool(**others):
     return {"options": "Pool2D", "filterHeight": 3, "filterWidth": 2, **strides(2, 3), **others}
 
 
-UNARY = "ABS CEIL COS ELU EXP FLOOR LOG NEG RELU ROUND SIN SQRT RSQRT SQUARE TANH LOGISTIC HARD_SWISH"
+UNARY = "ABS CEIL COS ELU EXP FLOOR LOG NEG RELU ROUND SIGN SIN SQRT RSQRT SQUARE TANH LOGISTIC HARD_SWISH"
 CASES = {
     "elementwise": [
         *(case(name) for name in [*UNARY.split(), "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"]),
@@ -66,6 +71,7 @@ CASES = {
         *(case(name, [7, -7, 7, -7], [2, 2, -2, -2], dtype=np.int32) for name in ("FLOOR_DIV", "FLOOR_MOD")),
         *(case(name, normal(8) > 0, normal(8) > 0, dtype=bool) for name in ("LOGICAL_AND", "LOGICAL_OR")),
         case("LOGICAL_NOT", normal(8) > 0, dtype=bool),
+        case("ATAN2", ..., normal(2, 6, 8, 4).round() + 0),
         case("ADD_N", ..., ..., normal(2, 6, 8, 4)),
     ],
     "reductions": [
@@ -79,6 +85,10 @@ CASES = {
                 ("REDUCE_MIN", [2, 1, 0], False),
                 ("REDUCE_PROD", [0], False),
             ]
+        ),
+        *(
+            case(name, normal(9, 2) > 0, [1], options="Reducer", dtype=bool)
+            for name in ("REDUCE_ANY", "REDUCE_ALL")
         ),
         case("ARG_MAX", ..., scalar(3), options="ArgMax", outputType=schema.TensorType.INT64, dtype=np.int64),
         case("ARG_MIN", ..., scalar(1), options="ArgMin", outputType=schema.TensorType.INT32, dtype=np.int32),
@@ -103,6 +113,14 @@ CASES = {
         case("BATCH_MATMUL", ..., ..., options="BatchMatMul", adjX=True),
     ],
     "convolutions": [
+        case(
+            "CONV_3D",
+            normal(1, 4, 5, 6, 2),
+            normal(2, 3, 2, 2, 3),
+            normal(3),
+            options="Conv3D",
+            **strides(2, 1, strideD=2),
+        ),
         case("CONV_2D", ..., normal(5, 3, 2, 4), normal(5), options="Conv2D", **strides(2, 3)),
         case("CONV_2D", ..., normal(6, 2, 3, 2), normal(6), options="Conv2D", **strides(1, 1, padding=VALID)),
         case(
@@ -161,6 +179,8 @@ CASES = {
         case("SPACE_TO_DEPTH", options="SpaceToDepth", blockSize=2),
         case("SPACE_TO_BATCH_ND", ..., [2, 3], [[1, 1], [0, 1]]),
         case("BATCH_TO_SPACE_ND", ..., [1, 2], [[1, 0], [2, 1]]),
+        case("SPACE_TO_BATCH_ND", normal(2, 7, 3), [4], [[1, 0]]),
+        case("BATCH_TO_SPACE_ND", normal(6, 2, 3), [3], [[0, 1]]),
     ],
     "views": [
         case("SHAPE", options="Shape", outType=schema.TensorType.INT32, dtype=np.int32),
@@ -181,6 +201,13 @@ CASES = {
         case("BROADCAST_TO", ..., [2, 2, 6, 8, 4]),
         case("FILL", [2, 3], np.array(1.5, np.float32)),
         case("REVERSE_V2", ..., [-1]),
+        case("ZEROS_LIKE"),
+        case("RANGE", scalar(1), scalar(9), scalar(3), dtype=np.int32),
+        case("BROADCAST_ARGS", [2, 1, 3], [4, 1], dtype=np.int32),
+        *(
+            case("ONE_HOT", [[0, -1], [2, 3]], scalar(3), real(5), real(1), options="OneHot", axis=axis)
+            for axis in (-1, 1)
+        ),
     ],
     "parts": [
         case("SLICE", ..., [0, 1, 2, 1], [1, -1, 3, 2]),
@@ -222,6 +249,9 @@ CASES = {
         case("GATHER", ..., [[3, 0], [1, 1]], options="Gather", axis=2),
         case("GATHER", ..., [[3, 0, 5], [1, 1, 2]], options="Gather", axis=1, batchDims=1),
         case("GATHER_ND", ..., [[1, 2], [0, 5]]),
+        case("EMBEDDING_LOOKUP", [2, 0], normal(3, 4)),
+        case("SCATTER_ND", [[1], [3], [1]], normal(3, 2), [4, 2]),
+        case("WHERE", normal(3, 4) > 0, dtype=np.int64),
     ],
 }
 
@@ -254,7 +284,7 @@ def test_operators_agree_with_litert(cpu_device, family, after_a_window):
 
 
 def test_every_rule_has_a_case():
-    in_other_tests = {"QUANTIZE", "DEQUANTIZE", "DENSIFY", "Convolution2DTransposeBias", DETECTION}
+    in_other_tests = {"QUANTIZE", "DEQUANTIZE", "DENSIFY", "Convolution2DTransposeBias", DETECTION, *NMS}
     assert {name for cases in CASES.values() for name, *_ in cases} | in_other_tests >= RULES.keys()
 
 
@@ -308,6 +338,43 @@ def test_half_weights_and_an_open_batch_from_a_file(cpu_device, tmp_path):
         feeds = {"t0": normal(batch, 5, 5, 3)}
         np.testing.assert_allclose(session.run(None, feeds)[0], network.on_litert(feeds)[0], atol=1e-5)
     assert "tensorflow" not in sys.modules
+
+
+def test_bounds_may_be_computed_from_an_open_size(cpu_device):
+    network = Network()
+    image = network.input(normal(1, 6, 4, 2))
+    sizes = network.add("SHAPE", image, options="Shape", outType=schema.TensorType.INT32, dtype=np.int32)
+    half = network.add("FLOOR_DIV", sizes, [1, 2, 1, 1], dtype=np.int32)
+    edges = network.add("GATHER", half, [[0, 1], [0, 0]], options="Gather", dtype=np.int32)
+    outputs = [
+        network.add("SLICE", image, [0, 1, 0, 0], half),
+        network.add("STRIDED_SLICE", image, [0, 0, 1, 0], half, [1, 1, 2, 1], options="StridedSlice"),
+        network.add("PAD", image, network.add("TILE", edges, [2, 1], dtype=np.int32)),
+        shuffled := network.add("SPACE_TO_BATCH_ND", image, [2, 2], [[1, 1], [0, 0]]),
+        network.add("BATCH_TO_SPACE_ND", shuffled, [2, 2], [[0, 1], [1, 0]]),
+        network.add("SPLIT", scalar(1), image, options="Split", numSplits=2, outputs=2) + 1,
+    ]
+    network.graph.outputs = outputs
+    for number in image, *outputs:
+        network.graph.tensors[number].shapeSignature = [1, -1, 4, 2] if number == image else [-1] * 4
+    session = open_model(network, cpu_device)
+    for height in 6, 10:
+        feeds = {"t0": normal(1, height, 4, 2)}
+        for ours, theirs in zip(session.run(None, feeds), network.on_litert(feeds), strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("name", NMS)
+def test_suppression_keeps_litert_s_boxes_and_fills_up_with_zeros(cpu_device, name):
+    network, is_fifth = Network(), name.endswith("5")
+    corners = RANDOM.uniform(0, 1, (30, 2)).astype(np.float32)
+    inputs = network.input(np.hstack([corners, corners + 0.5])), network.input(normal(30))
+    types = (np.int32, *[np.float32] * is_fifth, np.int32)
+    network.add(name, *inputs, scalar(20), real(0.3), real(0.1), *[real(0)] * is_fifth, dtype=types)
+    found = open_model(network, cpu_device).run(None, network.feeds)
+    assert 1 < found[-1] < 20
+    for ours, theirs in zip(found, network.on_litert(), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 def test_sparse_weights_are_expanded(cpu_device):

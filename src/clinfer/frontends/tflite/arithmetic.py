@@ -12,6 +12,7 @@ _UNARY = {
     name: name.title()
     for name in ("ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "LOG", "NEG", "RELU", "ROUND")
 } | {
+    "SIGN": "Sign",
     "SIN": "Sin",
     "SQRT": "Sqrt",
     "TANH": "Tanh",
@@ -36,6 +37,8 @@ _REDUCTIONS = {
     "REDUCE_MAX": "ReduceMax",
     "REDUCE_MIN": "ReduceMin",
     "REDUCE_PROD": "ReduceProd",
+    "REDUCE_ANY": "ReduceMax",
+    "REDUCE_ALL": "ReduceMin",
 }
 _SMALLEST_NORM = 1e-6
 
@@ -84,6 +87,15 @@ def floor_division(graph: Builder, operator: Operator, left: Tensor, right: Tens
     if operator.name == "FLOOR_DIV":
         return Value(quotient)
     return Value(graph.node("Sub", dividend, graph.node("Mul", quotient, divisor)))
+
+
+@converts("ATAN2")
+def angle(graph: Builder, operator: Operator, rise: Tensor, run: Tensor) -> Value:
+    y, x, zero = graph.read(rise), graph.read(run), like(operator, 0)
+    slope = graph.node("Where", graph.node("Equal", y, zero), zero, graph.node("Div", y, x))
+    turn = graph.node("Where", graph.node("Less", y, zero), like(operator, -np.pi), like(operator, np.pi))
+    behind = graph.node("Where", graph.node("Less", x, zero), turn, zero)
+    return Value(graph.node("Add", graph.node("Atan", slope), behind))
 
 
 @converts("ADD_N")

@@ -117,8 +117,21 @@ class Builder:
         """Sizes and axes, which are int32 there and int64 here."""
         values = self.known(tensor)
         if values is None:
-            return self.cast(self.read(tensor), np.int64)
+            numbers = self.cast(self.read(tensor), np.int64)
+            return numbers if tensor.rank == 1 else self.node("Reshape", numbers, ints(-1))
         return values.astype(np.int64).ravel()
+
+    def entry(self, tensor: Tensor, place: int) -> str | np.ndarray:
+        """One of `indices`, as a vector."""
+        numbers = self.indices(tensor)
+        if isinstance(numbers, np.ndarray):
+            return numbers[[place]]
+        return self.node("Gather", numbers, ints(place))
+
+    def joined(self, vectors: Sequence[str | np.ndarray]) -> str | np.ndarray:
+        if all(isinstance(vector, np.ndarray) for vector in vectors):
+            return np.concatenate(vectors)
+        return self.node("Concat", *vectors, axis=0)
 
     def _initializer(self, values: np.ndarray) -> str:
         self.initializers.append(numpy_helper.from_array(values, self._fresh("constant")))

@@ -9,6 +9,7 @@ from onnx import helper
 
 from clinfer.errors import ClinferError, UnsupportedError
 from clinfer.frontends.tflite import arithmetic, detection, shapes, windows  # noqa: F401  (they register)
+from clinfer.frontends.tflite.attachments import read_attachments
 from clinfer.frontends.tflite.builder import RULES, Builder, Value
 from clinfer.frontends.tflite.reader import READING_ERRORS, Model, Operator, Reader, Tensor
 
@@ -21,7 +22,7 @@ def convert(data: bytes, label: str) -> onnx.ModelProto:
         reader = Reader(data)
         if missing := sorted(reader.operator_names() - RULES.keys()):
             raise UnsupportedError(f"it uses operators that clinfer lacks: {', '.join(missing)}")
-        return _convert(reader.model())
+        return _convert(reader.model(), read_attachments(data))
     except UnsupportedError as error:
         raise UnsupportedError(
             f"The TensorFlow Lite model '{label}' can't run: {error}. Export the model to ONNX instead."
@@ -33,7 +34,7 @@ def convert(data: bytes, label: str) -> onnx.ModelProto:
         ) from error
 
 
-def _convert(model: Model) -> onnx.ModelProto:
+def _convert(model: Model, metadata: dict[str, str]) -> onnx.ModelProto:
     names: list[str] = []
     for tensor in (*model.inputs, *model.outputs):  # ONNX needs ports' names to differ, and TFLite doesn't
         names.append(tensor.name if tensor.name not in names else f"{tensor.name}_{len(names)}")
@@ -67,7 +68,8 @@ def _convert(model: Model) -> onnx.ModelProto:
     for tensor, name in inputs + outputs:
         if tensor.scale is not None:
             for key, number in zip(("scale", "zero_point"), _grid(tensor), strict=True):
-                converted.metadata_props.add(key=f"{name}.{key}", value=repr(number.item()))
+                metadata[f"{name}.{key}"] = repr(number.item())
+    helper.set_model_props(converted, metadata)
     return converted
 
 

@@ -1,4 +1,4 @@
-"""The end of an object detector: SSD's box decoding and suppression, which is one custom operator."""
+"""The end of an object detector: suppression, and SSD's custom operator that also decodes its boxes."""
 
 import numpy as np
 
@@ -49,6 +49,38 @@ def detections(
         graph.node("ReduceSum", graph.cast(found, np.float32), ints(1), keepdims=0),
     )
     return [*map(Value, results)]
+
+
+@converts("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+def suppression(
+    graph: Builder,
+    operator: Operator,
+    boxes: Tensor,
+    scores: Tensor,
+    limit: Tensor,
+    overlap: Tensor,
+    threshold: Tensor,
+    softness: Tensor | None = None,
+) -> list[Value]:
+    """The places of the boxes that are kept, in V5 their scores, and their count. Zeros fill up the rest."""
+    if softness and graph.constant(softness).item():
+        raise UnsupportedError(f"{graph.label} asks for soft suppression")
+    most = graph.constant(limit).item()
+    kept = graph.node(
+        "NonMaxSuppression",
+        graph.node("Unsqueeze", graph.read(boxes), ints(0)),
+        graph.node("Unsqueeze", graph.read(scores), ints(0, 1)),
+        ints(most),
+        *(graph.node("Reshape", graph.read(each), ints(1)) for each in (overlap, threshold)),
+    )
+    places = graph.node("Gather", kept, np.array(2, np.int64), axis=1)
+
+    def filled(values: str, dtype: type) -> Value:
+        longer = graph.node("Concat", graph.cast(values, dtype), np.zeros(most, dtype), axis=0)
+        return Value(graph.node("Gather", longer, np.arange(most)))
+
+    their_scores = [filled(graph.node("Gather", graph.read(scores), places), np.float32)] if softness else []
+    return [filled(places, np.int32), *their_scores, Value(graph.cast(graph.node("Size", places), np.int32))]
 
 
 def _decode(graph: Builder, encodings: str, anchors: np.ndarray, options: dict[str, float]) -> str:

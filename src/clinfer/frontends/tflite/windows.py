@@ -1,6 +1,7 @@
 """Convolutions, pooling and resampling: the operators that take images channels-first."""
 
 import struct
+from typing import Any
 
 from clinfer.errors import UnsupportedError
 from clinfer.frontends.tflite.builder import Builder, Value, converts, ints
@@ -9,8 +10,8 @@ from clinfer.frontends.tflite.reader import Operator, Tensor
 _PADDINGS = ("SAME_UPPER", "VALID")
 
 
-def _pair(operator: Operator, pattern: str, default: int = 1) -> list[int]:
-    return [operator.option(pattern.format(axis), default) for axis in "HW"]
+def _by_axis(operator: Operator, pattern: str, axes: str = "HW") -> list[int]:
+    return [operator.option(pattern.format(axis), 1) for axis in axes]
 
 
 @converts("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -27,11 +28,27 @@ def convolution(
         graph.permuted(weights, (3, 0, 1, 2) if is_depthwise else (0, 3, 1, 2)),
         *([graph.read(bias)] if bias else []),
         group=image.shape[3] // group_channels,
-        strides=_pair(operator, "Stride{}"),
-        dilations=_pair(operator, "Dilation{}Factor"),
+        strides=_by_axis(operator, "Stride{}"),
+        dilations=_by_axis(operator, "Dilation{}Factor"),
         auto_pad=_PADDINGS[operator.option("Padding")],
     )
     return Value(result, True)
+
+
+@converts("CONV_3D")
+def convolution_3d(
+    graph: Builder, operator: Operator, clip: Tensor, weights: Tensor, bias: Tensor | None = None
+) -> Value:
+    result = graph.node(
+        "Conv",
+        graph.permuted(clip, (0, 4, 1, 2, 3)),
+        graph.permuted(weights, (4, 3, 0, 1, 2)),
+        *([graph.read(bias)] if bias else []),
+        strides=_by_axis(operator, "Stride{}", "DHW"),
+        dilations=_by_axis(operator, "Dilation{}Factor", "DHW"),
+        auto_pad=_PADDINGS[operator.option("Padding")],
+    )
+    return Value(graph.node("Transpose", result, perm=(0, 2, 3, 4, 1)))
 
 
 @converts("TRANSPOSE_CONV")
@@ -46,7 +63,7 @@ def transposed_convolution(
     known = graph.known(shape)
     wanted = operator.outputs[0].shape if known is None else known.tolist()
     same = operator.option("Padding") == 0
-    return _transposed(graph, image, weights, bias, _pair(operator, "Stride{}"), same, list(wanted[1:3]))
+    return _transposed(graph, image, weights, bias, _by_axis(operator, "Stride{}"), same, list(wanted[1:3]))
 
 
 @converts("Convolution2DTransposeBias")
@@ -95,7 +112,7 @@ def pool(graph: Builder, operator: Operator, image: Tensor) -> Value:
         "MaxPool" if operator.name == "MAX_POOL_2D" else "AveragePool",
         graph.node("Mul", pixels, pixels) if of_squares else pixels,
         kernel_shape=[operator.option("FilterHeight"), operator.option("FilterWidth")],
-        strides=_pair(operator, "Stride{}"),
+        strides=_by_axis(operator, "Stride{}"),
         auto_pad=_PADDINGS[operator.option("Padding")],
     )
     return Value(graph.node("Sqrt", result) if of_squares else result, True)
@@ -129,26 +146,43 @@ def shuffle_blocks(graph: Builder, operator: Operator, image: Tensor) -> Value:
     return Value(graph.node(kind, graph.read(image, True), blocksize=operator.option("BlockSize")), True)
 
 
-@converts("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
-def shuffle_batch(graph: Builder, operator: Operator, image: Tensor, block: Tensor, edges: Tensor) -> Value:
-    """Older converters wrap a dilated convolution in these."""
-    high, wide = graph.constant(block).tolist() if image.rank == 4 else (0, 0)
-    _, height, width, channels = image.shape if high else (None,) * 4
-    if height is None or width is None or channels is None:
-        raise UnsupportedError(f"{graph.label} needs an image of fixed size")
-    (top, bottom), (left, right) = graph.constant(edges).tolist()
-    values = graph.read(image)
-    if operator.name == "SPACE_TO_BATCH_ND":
-        height, width = (top + height + bottom) // high, (left + width + right) // wide
-        values = graph.node("Pad", values, ints(0, top, left, 0, 0, bottom, right, 0))
-        values = graph.node("Reshape", values, ints(-1, height, high, width, wide, channels))
-        values = graph.node("Transpose", values, perm=(2, 4, 0, 1, 3, 5))
-        return Value(graph.node("Reshape", values, ints(-1, height, width, channels)))
-    values = graph.node("Reshape", values, ints(high, wide, -1, height, width, channels))
-    values = graph.node("Transpose", values, perm=(2, 3, 0, 4, 1, 5))
-    values = graph.node("Reshape", values, ints(-1, height * high, width * wide, channels))
-    ends = ints(height * high - bottom, width * wide - right)
-    return Value(graph.node("Slice", values, ints(top, left), ends, ints(1, 2)))
+@converts("SPACE_TO_BATCH_ND")
+def space_to_batch(graph: Builder, operator: Operator, image: Tensor, block: Tensor, edges: Tensor) -> Value:
+    """Converters wrap a dilated convolution in this and its inverse."""
+    steps = graph.constant(block).tolist()
+    axes = range(1, len(steps) + 1)
+    amounts = graph.joined([graph.entry(edges, 2 * axis - 2 + side) for side in (0, 1) for axis in axes])
+    values = graph.node("Pad", graph.read(image), amounts, "", ints(*axes))
+    sides = [
+        graph.node("Div", graph.node("Shape", values, start=axis, end=axis + 1), ints(step))
+        for axis, step in zip(axes, steps, strict=True)
+    ]
+    pairs: list[Any] = [size for side, step in zip(sides, steps, strict=True) for size in (side, ints(step))]
+    rest = graph.node("Shape", values, start=len(steps) + 1)
+    apart = graph.node("Reshape", values, graph.joined([ints(0), *pairs, rest]))
+    order = [*(2 * axis for axis in axes), 0, *(2 * axis - 1 for axis in axes)]
+    phases = graph.node("Transpose", apart, perm=[*order, *range(len(order), len(steps) + image.rank)])
+    return Value(graph.node("Reshape", phases, graph.joined([ints(-1), *sides, rest])))
+
+
+@converts("BATCH_TO_SPACE_ND")
+def batch_to_space(graph: Builder, operator: Operator, image: Tensor, block: Tensor, edges: Tensor) -> Value:
+    values, steps = graph.read(image), graph.constant(block).tolist()
+    count = len(steps)
+    apart = graph.node(
+        "Reshape", values, graph.joined([ints(*steps, -1), graph.node("Shape", values, start=1)])
+    )
+    order = [count, *(at for axis in range(count) for at in (count + 1 + axis, axis))]
+    woven = graph.node("Transpose", apart, perm=[*order, *range(len(order), count + image.rank)])
+    sides = graph.node("Mul", graph.node("Shape", values, start=1, end=count + 1), ints(*steps))
+    rest = graph.node("Shape", values, start=count + 1)
+    whole = graph.node("Reshape", woven, graph.joined([ints(-1), sides, rest]))
+    before, after = (
+        graph.joined([graph.entry(edges, 2 * axis + side) for axis in range(count)]) for side in (0, 1)
+    )
+    return Value(
+        graph.node("Slice", whole, before, graph.node("Sub", sides, after), ints(*range(1, count + 1)))
+    )
 
 
 @converts("LOCAL_RESPONSE_NORMALIZATION")
