@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import clinfer
 from clinfer import ClinferError
@@ -109,6 +110,18 @@ def test_sensor_windows_reach_a_callback_as_the_models_outputs(cpu_device):
     np.testing.assert_array_equal(seen, windows.max(2))
     named = Pipeline(session, ({"x": window[None]} for window in windows), labels=["a", "b", "c"], top_k=1)
     assert [result.decision.labels[0] for result in named] == ["abc"[n] for n in windows.max(2).argmax(1)]
+
+
+def test_a_window_may_be_a_list_and_a_picture_pillows(cpu_device, detector):
+    session = clinfer.InferenceSession(
+        model_from("(float[1,2] x) => (float[1,2] y) { y = Neg(x) }"), device=cpu_device
+    )
+    assert [result.decision["y"].tolist() for result in Pipeline(session, [[1.5, 2], (3, 4)])] == [
+        [[-1.5, -2]],
+        [[-3, -4]],
+    ]
+    pictures = [Image.fromarray(scene(3)).convert(mode) for mode in ("P", "CMYK", "RGBA")]
+    assert [*map(column_of, Pipeline(detector, pictures))] == [3] * 3
 
 
 def test_an_input_that_the_caller_prepared_gives_boxes_in_its_own_pixels(detector):

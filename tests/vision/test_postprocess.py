@@ -4,7 +4,7 @@ import pytest
 
 from clinfer import ClinferError
 from clinfer.vision import Detect, Segment, TopK
-from clinfer.vision.postprocessing.detect import guess_layout
+from clinfer.vision.postprocessing.layouts import guess_layout
 from clinfer.vision.preprocessing.placement import place
 from tests.vision.models import taking
 
@@ -59,6 +59,21 @@ def test_yolov5_scores_are_scaled_by_objectness(session):
     objectness = np.random.default_rng(1).random((len(boxes), 1), np.float32)
     found = Detect(session, "yolov5", threshold=0.6)(np.hstack([boxes, objectness, scores])[None], LETTERBOX)
     assert_as_opencv_suppresses(found, boxes, scores * objectness, threshold=0.6)
+
+
+def test_yolo_nas_gives_corners_apart_from_its_scores(session):
+    boxes, scores = crowd()
+    corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+    assert_as_opencv_suppresses(
+        Detect(session, "yolo-nas")([corners[None], scores[None]], LETTERBOX), boxes, scores
+    )
+
+
+def test_the_weights_of_masks_are_not_taken_for_scores_where_there_are_no_labels(session):
+    boxes, scores = crowd()
+    table = np.hstack([boxes, scores, np.full((len(boxes), 32), 9, np.float32)]).T[None]
+    found = Detect(session, "yolov8")([table, np.zeros((1, 32, 8, 8), np.float32)], LETTERBOX)
+    assert_as_opencv_suppresses(found, boxes, scores)
 
 
 def test_classes_are_chosen_by_label_and_values_after_them_are_ignored(session):
@@ -150,6 +165,9 @@ def test_a_mask_is_the_argmax_without_the_letterboxs_bars(session, channels_last
         ([(1, 300, 6)], 80, "nms-free"),
         ([(1, 100, 92), (1, 100, 4)], 91, "detr"),
         ([(1, 300, 80), (1, 300, 4)], 80, "detr-sigmoid"),
+        ([(1, 300, 4), (1, 300, 91)], 0, "detr-sigmoid"),
+        ([(1, 8400, 4), (1, 8400, 80)], 80, "yolo-nas"),
+        ([(1, 84, 21)], 80, "yolov8"),
         ([(1, 1000)], 0, None),
     ],
 )

@@ -3,14 +3,15 @@ import json
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 import clinfer
 from clinfer import ClinferError, ClinferWarning
-from clinfer.vision import Pipeline
-from clinfer.vision.postprocessing.detect import holds_boxes
+from clinfer.vision import Frame, Pipeline, Preprocess
 from clinfer.vision.postprocessing.labels import read_labels
+from clinfer.vision.postprocessing.layouts import holds_boxes
 from clinfer.vision.preprocessing.hub_config import options_from_config
-from tests.vision.models import cell_detector, colour_classifier, column_of, model_from, scene
+from tests.vision.models import cell_detector, colour_classifier, column_of, model_from, noise, scene, taking
 
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
@@ -103,9 +104,21 @@ def test_the_files_of_a_hubs_folder_are_found_and_options_override_them(cpu_devi
     ("config", "expected"),
     [
         ({"size": 224, "crop_pct": 0.875, "resample": 3}, ((224, 224), "crop", 0.875, "bicubic")),
-        ({"size": {"shortest_edge": 384}, "crop_pct": 0.875}, ((384, 384), "stretch", 0.875, "bilinear")),
+        ({"size": {"shortest_edge": 384}, "crop_pct": 0.875}, ((384, 384), "stretch", None, "bilinear")),
         ({"size": {"height": 224, "width": 192}}, ((224, 192), "stretch", None, "bilinear")),
         ({"size": {"shortest_edge": 256}, "crop_size": 224}, ((224, 224), "crop", 0.875, "bilinear")),
+        (
+            {"size": {"height": 256, "width": 256}, "crop_size": 224},
+            ((224, 224), "stretch", 0.875, "bilinear"),
+        ),
+        (
+            {"size": 256, "crop_size": 224, "feature_extractor_type": "DeiTFeatureExtractor"},
+            ((224, 224), "stretch", 0.875, "bilinear"),
+        ),
+        (
+            {"size": 224, "crop_size": 224, "image_processor_type": "LevitImageProcessor"},
+            ((224, 224), "crop", 0.875, "bilinear"),
+        ),
         ({"size": 800, "max_size": 1333}, ((800, 1333), "aspect", None, "bilinear")),
     ],
 )
@@ -128,6 +141,12 @@ def test_a_config_that_cant_be_followed_is_refused(config):
         ("a.txt", "cat \r\ncafé table", "utf-16"),
         ("a.names", "cat\r\ncafé table\r\n", "cp1252"),
         ("a.txt", "0  cat\n1  café table\n", "utf-8"),
+        ("a.csv", 'id;name\r\n0;cat\r\n1;"café\xa0table"\r\n', "cp1252"),
+        (
+            "a.pbtxt",
+            "item {\n id: 0\n name: 'cat'\n}\nitem { name: '/m/1' id: 1 display_name: \"café table\" }",
+            "utf-8",
+        ),
         ("data.yaml", "path: here\nnames:\n  0: cat  # a pet\n  1: café table\n", "utf-8"),
         ("data.yml", "nc: 2\nnames: [cat, 'café table']\n", "utf-8"),
         ("a.json", '["cat", "café table"]', "utf-8-sig"),
@@ -144,6 +163,29 @@ def test_only_lines_that_count_from_zero_are_taken_as_numbered(tmp_path):
     for text, expected in ("0 cat\n2 dog", ("cat", "1", "dog")), ("20 mph\n30 mph", ("20 mph", "30 mph")):
         (tmp_path / "a.txt").write_text(text)
         assert read_labels(tmp_path / "a.txt") == expected
+
+
+def test_labels_that_would_be_shifted_are_warned_of(classifier, detector):
+    for session in classifier, detector:
+        with pytest.warns(ClinferWarning, match="4 labels, and the model has 3 classes"):
+            Pipeline(session, [scene()], labels=["name", "red", "green", "blue"])
+
+
+def test_a_stretch_and_a_crop_follow_each_other_unless_the_stretch_is_the_users(cpu_device):
+    config = {"size": {"height": 32, "width": 32}, "crop_size": 24, "do_rescale": False}
+    picture = Image.fromarray(noise(50, 90, 3))
+    for options, expected in (
+        ({}, picture.resize((32, 32), Image.BILINEAR).crop((4, 4, 28, 28))),
+        ({"fit": "stretch"}, picture.resize((24, 24), Image.BILINEAR)),
+    ):
+        found = Preprocess.from_config(taking(cpu_device), config, **options)(Frame(picture)).numpy()
+        np.testing.assert_allclose(found[0].transpose(1, 2, 0), expected, atol=1.5)
+
+
+def test_efficientnets_offset_and_second_division_are_folded_in():
+    config = {"size": 8, "image_mean": 0.5, "image_std": 0.25, "rescale_offset": True, "include_top": True}
+    options = options_from_config({"image_processor": config}, (None, None))
+    assert (options["mean"], options["std"]) == (1.5, 0.0625)
 
 
 def test_a_filter_that_is_missing_is_replaced_with_a_warning():

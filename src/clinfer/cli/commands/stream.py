@@ -40,7 +40,10 @@ def command(
     ] = None,
     task: Annotated[str | None, typer.Option(help="classify, detect, segment or raw.")] = None,
     layout: Annotated[
-        str | None, typer.Option(help="yolov5, yolov8, nms-free, detr, detr-sigmoid or rt-detr.")
+        str | None, typer.Option(help="yolov5, yolov8, nms-free, yolo-nas, detr, detr-sigmoid or rt-detr.")
+    ] = None,
+    relative_boxes: Annotated[
+        bool | None, typer.Option(help="The model's boxes run from 0 to 1, not in its input's pixels.")
     ] = None,
     labels: Annotated[Path | None, typer.Option(help="Class names: one a line, JSON or YAML.")] = None,
     threshold: Annotated[float | None, typer.Option(help="The score to pass.")] = None,
@@ -111,6 +114,7 @@ def command(
     choices: dict[str, Any] = {
         "task": task,
         "layout": layout,
+        "relative_boxes": relative_boxes,
         "labels": labels,
         "threshold": threshold,
         "iou": iou,

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from clinfer.errors import ClinferError
 from clinfer.vision.checks import check_choice, check_number, checked_size
 from clinfer.vision.frames.formats import ALIASES, FORMATS, MATRICES, plane_shapes
-from clinfer.vision.frames.images import read_image
+from clinfer.vision.frames.images import is_pillow_image, pixels_of, read_image
 
 
 class Frame:
@@ -30,12 +30,15 @@ class Frame:
         range: str = "limited",
     ) -> None:
         """
-        data: a uint8 array shaped as OpenCV would have it, a tuple of planes, or flat bytes.
+        data: a uint8 array shaped as OpenCV would have it, a tuple of planes, flat bytes, or a Pillow image.
         format: rgb, bgr, rgba, bgra, grey, nv12, nv21, i420, yuyv or uyvy.
         size: (height, width). Needed for flat bytes, and where the array's rows include padding.
         stride: bytes from one row of the first plane to the next, for flat bytes.
         matrix, range: how YUV becomes RGB: "bt601", "bt709" or "bt2020", and "limited" or "full".
         """
+        if is_pillow_image(data):  # as an array, a palette's numbers or CMYK would pass for levels
+            data = pixels_of(data)
+            format = "grey" if data.ndim == 2 else "rgb"
         name = ALIASES.get(format.lower(), format.lower()) if isinstance(format, str) else format
         check_choice("format", name, FORMATS)
         check_choice("matrix", matrix, MATRICES)

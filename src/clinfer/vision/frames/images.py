@@ -1,6 +1,7 @@
 """Image files as people save them."""
 
 import os
+import sys
 import warnings
 from typing import Any, BinaryIO
 
@@ -29,13 +30,18 @@ def read_image(file: str | os.PathLike[str] | BinaryIO, name: str) -> np.ndarray
                 operations.exif_transpose(image, in_place=True)
             except Exception:  # damaged metadata is no reason to lose a sound picture
                 warnings.warn(f"The image {name} has damaged EXIF data.", ClinferWarning, stacklevel=3)
-            return _eight_bits(image, pillow)
+            return pixels_of(image)
     except Exception as error:  # decoders raise all kinds
         reason = getattr(error, "strerror", None) or str(error).rstrip(".")
         raise ClinferError(f"Can't read the image {name}: {reason}.") from error
 
 
-def _eight_bits(image: Any, pillow: Any) -> np.ndarray:
+def is_pillow_image(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
+def pixels_of(image: Any) -> np.ndarray:
+    pillow = import_extra("PIL.Image", "vision")
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these at 255
         levels = np.nan_to_num(np.asarray(image, np.float32))
         white = 65535 if image.mode != "F" else 1 if levels.max() <= 1 else 255

@@ -18,7 +18,14 @@ from clinfer.session import InferenceSession
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _GROUP = 128
-C_TYPES = {"float32": "float", "float16": "half", "uint8": "uchar", "int8": "char", "uint16": "ushort"}
+C_TYPES = {
+    "float32": "float",
+    "float16": "half",
+    "uint8": "uchar",
+    "int8": "char",
+    "uint16": "ushort",
+    "int16": "short",
+}
 
 
 def ints(*values: int) -> bytes:

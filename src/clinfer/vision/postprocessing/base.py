@@ -1,5 +1,6 @@
 """What the kinds of postprocessing share, and the kind that does nothing."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Generic, TypeVar
@@ -13,6 +14,8 @@ from clinfer.session import InferenceSession
 from clinfer.vision.kernels.launcher import (
     C_TYPES,
     Kernel,
+    floats,
+    ints,
     kernel_source,
     link_of,
     typed,
@@ -38,6 +41,7 @@ class Postprocess(Generic[Decision]):
         self._downloader = Downloader(self._link)
         self._kernels: dict[tuple[object, ...], tuple[Kernel, int]] = {}
         self._wanted_tables: dict[int, Allocation] = {}
+        self._grids = [_grid_of(session, port.name) for port in session.get_outputs()]
 
     def __call__(self, outputs: Any, placement: Placement | None = None) -> Decision:
         """`outputs` is what `run_on_device` gave, and `placement` is `prepare.placement(frame)`."""
@@ -49,7 +53,8 @@ class Postprocess(Generic[Decision]):
             raise ClinferError("After the outputs, give `prepare.placement(frame)`.")
         listed = outputs if isinstance(outputs, list | tuple) else [outputs]
         arrays = [self._session.to_device(item) for item in listed]
-        result, decode = self._enqueue(arrays, placement)
+        grids = self._grids if len(self._grids) == len(arrays) else [None] * len(arrays)
+        result, decode = self._enqueue([*map(self._as_real, arrays, grids)], placement)
         finish = self._downloader.start([result], arrays)
         return lambda: decode(finish()[0])
 
@@ -57,6 +62,14 @@ class Postprocess(Generic[Decision]):
         self, outputs: list[DeviceArray], placement: Placement | None
     ) -> tuple[DeviceArray, Callable[[np.ndarray], Decision]]:
         raise NotImplementedError
+
+    def _as_real(self, scores: DeviceArray, grid: tuple[float, float] | None) -> DeviceArray:
+        if grid is None or scores.dtype.kind not in "iu" or not scores.nbytes:
+            return scores
+        real, count = self._link.empty(scores.shape, FLOAT, "An output"), math.prod(scores.shape)
+        kernel, _ = self._kernel("dequantise.cl", "dequantise", scores, {})
+        kernel.launch(count, scores._allocation, real._allocation, ints(count), *map(floats, grid))
+        return real
 
     def _kernel(
         self, file: str, name: str, scores: DeviceArray, definitions: Mapping[str, object]
@@ -105,6 +118,15 @@ class Raw(Postprocess[dict[str, Any]]):
 
 def shapes_of(outputs: Sequence[Any]) -> str:
     return " and ".join(str(list(item.shape)) for item in outputs) or "nothing"
+
+
+def _grid_of(session: InferenceSession, output: str) -> tuple[float, float] | None:
+    """The scale and zero point of a quantised output, as a TensorFlow Lite model's metadata has them."""
+    metadata = session.get_modelmeta().custom_metadata_map
+    try:
+        return float(metadata[f"{output}.scale"]), float(metadata[f"{output}.zero_point"])
+    except (KeyError, ValueError):
+        return None
 
 
 def _class_numbers(classes: Sequence[int | str], labels: Sequence[str]) -> list[int]:

@@ -1,9 +1,6 @@
 """Box decoding and non-maximum suppression for the YOLO and DETR families."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -13,64 +10,12 @@ from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, check_number
 from clinfer.vision.kernels.launcher import floats, ints
 from clinfer.vision.postprocessing.base import FLOAT, Postprocess, shapes_of
+from clinfer.vision.postprocessing.layouts import LAYOUTS, guess_layout
 from clinfer.vision.postprocessing.results import Detections
 from clinfer.vision.preprocessing.placement import Placement
 
-
-@dataclass(frozen=True)
-class _Layout:
-    first_class: int
-    threshold: float = 0.25
-    iou: float = 1.0  # at 1 nothing is suppressed
-    is_relative: bool = False  # boxes run from 0 to 1, not in pixels
-    flags: dict[str, int] = field(default_factory=dict)  # see boxes.cl
-
-
-LAYOUTS = {
-    "yolov5": _Layout(5, iou=0.45, flags={"OBJECTNESS": 1}),
-    "yolov8": _Layout(4, iou=0.45),
-    "nms-free": _Layout(4, flags={"DECIDED": 1, "CORNERS": 1}),
-    "detr": _Layout(0, 0.5, is_relative=True, flags={"SOFTMAX": 1}),
-    "detr-sigmoid": _Layout(0, 0.5, is_relative=True, flags={"SIGMOID": 1}),
-    "rt-detr": _Layout(4, is_relative=True),
-}
+_MASKS = 32  # prototypes of YOLO's segmentation models, for each of which a box has a weight
 _UNNAMED_CLASSES = 1 << 12  # an NMS-free output doesn't tell how many there are
-_GRID_CELLS = (21, 85)  # in a pyramid of three or four levels, for each cell of the coarsest
-_FEW_VALUES = 40
-_MOST_DECIDED = 1000  # such outputs have a few hundred rows; YOLOv5 with one class has six columns too
-
-
-def holds_boxes(shapes: Sequence[Sequence[Any]], classes: int) -> bool:
-    """A transformer's features and a depth map have three axes too, and would give boxes of nonsense."""
-    layout = guess_layout(shapes, classes)
-    if layout not in ("yolov5", "yolov8"):
-        return layout is not None
-    table = next(shape for shape in shapes if len(shape) == 3)
-    values, candidates = sorted(size if isinstance(size, int) else math.inf for size in table[1:])
-    is_grid = candidates > 2 * values and any(candidates % cells == 0 for cells in _GRID_CELLS)
-    return is_grid or values <= _FEW_VALUES or values - (classes or 80) in (4, 5)
-
-
-def guess_layout(shapes: Sequence[Sequence[Any]], classes: int = 0) -> str | None:
-    """From the outputs' shapes, which may have open sizes, and the number of labels if it is known."""
-    tables = [
-        [size if isinstance(size, int) else None for size in shape[-2:]]
-        for shape in shapes
-        if len(shape) == 3
-    ]
-    if not tables:
-        return None
-    if len(tables) > 1 and 4 in (tables[0][1], tables[1][1]) and tables[0][0] == tables[1][0]:
-        logits = tables[1][1] if tables[0][1] == 4 else tables[0][1]
-        return "detr-sigmoid" if logits == classes else "detr"
-    rows, columns = tables[0]
-    if columns == 6 and (rows is None or rows <= _MOST_DECIDED) and rows != classes + 4:
-        return "nms-free"
-    if rows and rows > 4 and (columns is None or columns > rows):
-        return "yolov5" if classes and rows == classes + 5 else "yolov8"
-    if columns and columns > 4:
-        return "yolov8" if columns == (classes or 80) + 4 else "yolov5"
-    return None
 
 
 class Detect(Postprocess[Detections]):
@@ -83,14 +28,16 @@ class Detect(Postprocess[Detections]):
         iou: float | None = None,
         max_detections: int = 300,
         across_classes: bool = False,
+        relative_boxes: bool | None = None,
         labels: Sequence[str] = (),
         classes: Sequence[int | str] | None = None,
     ) -> None:
         """
-        layout: "yolov5", "yolov8" (and later), "nms-free", "detr", "detr-sigmoid" or "rt-detr".
+        layout: "yolov5", "yolov8" (and later), "nms-free", "yolo-nas", "detr", "detr-sigmoid" or "rt-detr".
         threshold: the score to pass; 0.25, or 0.5 for DETR.
         iou: the overlap past which the weaker box goes; 0.45 for YOLO, and none for models that need no NMS.
         across_classes: let boxes of different classes suppress each other.
+        relative_boxes: they run from 0 to 1, not in the input's pixels. By default only DETR's do.
         classes: keep only these, by number or label.
         """
         super().__init__(session, labels, classes)
@@ -105,6 +52,7 @@ class Detect(Postprocess[Detections]):
         self.layout, self._layout = found, LAYOUTS[found]
         self.threshold = self._layout.threshold if threshold is None else threshold
         self.iou = self._layout.iou if iou is None else iou
+        self.relative_boxes = self._layout.is_relative if relative_boxes is None else bool(relative_boxes)
         check_number("threshold", self.threshold, 0, 1)
         check_number("iou", self.iou, 0, 1)
         check_number("max_detections", max_detections, 1, 10_000, whole=True)
@@ -133,7 +81,7 @@ class Detect(Postprocess[Detections]):
             ints(candidates),
             ints(classes),
             floats(self.threshold),
-            floats(*(placement.target[::-1] if self._layout.is_relative else (1, 1))),
+            floats(*(placement.target[::-1] if self.relative_boxes else (1, 1))),
         )
         suppress, group = self._kernel("boxes.cl", "suppress", scores, definitions)
         suppress.launch(
@@ -167,9 +115,13 @@ class Detect(Postprocess[Detections]):
                 return table, table, (columns, 1) * 2, rows, max(named, _UNNAMED_CLASSES)
             expected = layout.first_class + named
             by_rows = columns == expected if named and expected in (rows, columns) else columns < rows
+            if rows == columns:
+                by_rows = self.layout != "yolov8"
             candidates, values = (rows, columns) if by_rows else (columns, rows)
             # Models that also segment or find key points put more values after the classes.
-            classes = min(named or values, values - layout.first_class)
+            room = values - layout.first_class
+            has_masks = any(len(item.shape) == 4 and _MASKS in item.shape[1::2] for item in outputs)
+            classes = min(named, room) if named else room - _MASKS * (has_masks and room > _MASKS)
             if classes > 0 and "DECIDED" not in layout.flags:
                 return table, table, ((columns, 1) if by_rows else (1, columns)) * 2, candidates, classes
         raise ClinferError(

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError, import_extra
-from clinfer.vision.preprocessing.hub_config import read_config, read_text
+from clinfer.storage.files import read_json_object, read_text
 
 _MOST_CLASSES = 1 << 20
 
 
 def read_labels(labels: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
-    """A list, or a file: a name a line, a JSON list or object, a hub's config.json, or Ultralytics' YAML."""
+    """A list, or a file: a name a line, JSON, a hub's config.json, Ultralytics' YAML or a label map."""
     if not isinstance(labels, str | os.PathLike):
         return tuple(map(str, labels))
     text = read_text(Path(labels)).rstrip()
@@ -27,7 +27,9 @@ def read_labels(labels: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ..
         except (yaml.YAMLError, RecursionError) as error:
             raise ClinferError(f"'{labels}' is not valid YAML: {' '.join(str(error).split())}") from None
     elif text.lstrip().startswith(("{", "[")) or suffix == ".json":
-        found = labels_in(parse_literal(text) or read_config(labels))  # the latter says what is wrong with it
+        found = labels_in(parse_literal(text) or read_json_object(Path(labels)))  # the latter names the fault
+    elif re.search(r"^ *item *:? *\{", text, re.MULTILINE):
+        found = _from_label_map(text)
     else:
         found = _from_lines([line.strip() for line in text.splitlines()])
     if not found:
@@ -36,10 +38,25 @@ def read_labels(labels: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ..
 
 
 def _from_lines(lines: list[str]) -> tuple[str, ...]:
-    """Lines may be numbered from 0, with gaps, as in "0  person". Names such as "20 mph" are left alone."""
-    numbered = [re.fullmatch(r"([0-9]+)[\s:]+(.+)", line) for line in lines if line]
-    names = {found[1]: found[2] for found in numbered if found}
-    return (labels_in(names) if "0" in names and len(names) == len(numbered) else ()) or tuple(lines)
+    """Lines may be numbered from 0, with gaps and under a heading, as in "0  person" or "0,person".
+
+    Names such as "20 mph" are left alone.
+    """
+    numbered = [re.fullmatch(r'"?([0-9]+)"?[\s:,;]+"?(.+?)"?', line) for line in lines if line]
+    has_heading = len(numbered) > 2 and not numbered[0] and re.search(r"[,;\t]", lines[0])
+    rows = numbered[1:] if has_heading else numbered
+    names = {found[1]: found[2] for found in rows if found}
+    return (labels_in(names) if "0" in names and len(names) == len(rows) else ()) or labels_in(lines)
+
+
+def _from_label_map(text: str) -> tuple[str, ...]:
+    """TensorFlow's `item { id: 1 name: "person" }`."""
+    names = {}
+    for item in re.findall(r"\{([^{}]*)\}", text):
+        pairs = re.findall(r"""(\w+) *: *("[^"]*"|'[^']*'|\w+)""", item)
+        fields = {key: value.strip("\"'") for key, value in pairs}
+        names[fields.get("id", "")] = fields.get("display_name") or fields.get("name")
+    return labels_in(names)
 
 
 def labels_in(found: Any) -> tuple[str, ...]:
@@ -55,7 +72,10 @@ def labels_in(found: Any) -> tuple[str, ...]:
     if not isinstance(found, list | tuple):
         return ()
     # ImageNet's usual index pairs each name with its WordNet number.
-    return tuple(str(name[-1] if isinstance(name, list) and name else name) for name in found)
+    names = [name[-1] if isinstance(name, list) and name else name for name in found]
+    return tuple(
+        " ".join(str("" if name is None else name).split()) or str(at) for at, name in enumerate(names)
+    )
 
 
 def parse_literal(text: str) -> Any:

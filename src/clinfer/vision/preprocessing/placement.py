@@ -38,8 +38,6 @@ class Placement:
 def place(frame: tuple[int, int], size: tuple[int, int], fit: str, crop_fraction: float = 1.0) -> Placement:
     """Sizes round as in the code that models are trained with: torchvision's crop, Ultralytics' letterbox."""
     height, width = frame
-    if fit == "stretch":
-        return Placement(frame, size, (0, 0), size)
     if fit == "aspect":
         ratio = min(min(size) / min(frame), max(size) / max(frame))
         whole = round if ratio < min(size) / min(frame) else _floor
@@ -51,8 +49,10 @@ def place(frame: tuple[int, int], size: tuple[int, int], fit: str, crop_fraction
         ratio = min(size[0] / height, size[1] / width)
         resized = max(round(height * ratio), 1), max(round(width * ratio), 1)
         return Placement(frame, resized, ((size[0] - resized[0]) // 2, (size[1] - resized[1]) // 2), size)
-    ratio = max(_floor(size[0] / crop_fraction) / height, _floor(size[1] / crop_fraction) / width)
-    resized = _floor(height * ratio), _floor(width * ratio)
+    resized = _floor(size[0] / crop_fraction), _floor(size[1] / crop_fraction)
+    if fit == "crop":
+        ratio = max(resized[0] / height, resized[1] / width)
+        resized = _floor(height * ratio), _floor(width * ratio)
     return Placement(frame, resized, (-((resized[0] - size[0]) // 2), -((resized[1] - size[1]) // 2)), size)
 
 

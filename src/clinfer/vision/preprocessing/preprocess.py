@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,7 @@ from clinfer.vision.preprocessing.resampling import Resampling, plan_resampling,
 from clinfer.vision.preprocessing.upload import Uploaded, Uploader
 
 FILTERS = ("nearest", "bilinear", "bicubic", "area")
-_CROP_NAMES = ("center_crop", "centre_crop")
+_CENTRE_CROP = re.compile(r"cent(er|re)[ _-]?crop")
 _SIZES_KEPT = 32
 _FLOAT = np.dtype(np.float32)
 
@@ -67,13 +68,13 @@ class Preprocess:
         order: the model's channels, "rgb" or "bgr".
         scale, mean, std: a value is (grey level × scale − mean) / std. `scale` is 1/255, or 1 for integers.
         pad: the grey level of a letterbox's bars.
-        crop_fraction: the share of the short side that a crop keeps, such as 0.875.
+        crop_fraction: the share that is kept, such as 0.875: of the short side, or with "stretch" of both.
         steps: filters, applied after resizing.
         input: the input's name, where several could take a picture.
         """
         self._session, self._link = session, link_of(session)
         self._port = port = find_image_port(session, input)
-        self._fit = "crop" if fit in _CROP_NAMES else fit
+        self._fit = "crop" if _CENTRE_CROP.fullmatch(str(fit)) else fit
         check_choice("fit", self._fit, FITS)
         check_choice("filter", filter, FILTERS)
         check_choice("order", order, ("rgb", "bgr"))
@@ -97,6 +98,8 @@ class Preprocess:
             functools.partial(plan_resampling, self._link, filter=filter, antialias=self._antialias)
         )
         fitting = {"crop": f"crop of {crop_fraction:.3g}", "letterbox": f"letterbox on grey {pad:g}"}
+        if crop_fraction < 1:
+            fitting["stretch"] = f"stretch, then a crop of {crop_fraction:.3g}"
         self._description = (
             f"{self._size[0]}×{self._size[1]} {order if port.channels == 3 else 'grey'}, "
             f"{fitting.get(self._fit, self._fit)}, {filter} as {'Pillow' if antialias else 'OpenCV'}, "
@@ -110,7 +113,7 @@ class Preprocess:
         """`config` is a hub's `preprocessor_config.json`: a path, its folder, "hf://owner/repo" or a dict."""
         link_of(session)
         size = find_image_port(session, overrides.get("input")).size
-        return cls(session, **options_from_config(read_config(config), size) | overrides)
+        return cls(session, **overridden(options_from_config(read_config(config), size), overrides))
 
     @property
     def input_name(self) -> str:
@@ -232,6 +235,11 @@ class Preprocess:
             source = kernel_source("pixels.cl", *files, definitions=definitions)
             self._kernels[name, frame.format] = Kernel(self._session, source, name)
         return self._kernels[name, frame.format]
+
+
+def overridden(options: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Whoever asks for a stretch wants the whole frame, whatever share the usual crop keeps."""
+    return {**options, **({"crop_fraction": 1.0} if overrides.get("fit") == "stretch" else {}), **overrides}
 
 
 def _checked_target(port: ImagePort, size: Any, fit: str) -> tuple[int, int]:

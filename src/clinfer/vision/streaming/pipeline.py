@@ -16,6 +16,7 @@ from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_number
 from clinfer.vision.frames.frame import Frame
+from clinfer.vision.frames.images import is_pillow_image
 from clinfer.vision.kernels.launcher import link_of
 from clinfer.vision.postprocessing.base import Postprocess
 from clinfer.vision.postprocessing.results import Result
@@ -25,9 +26,10 @@ from clinfer.vision.preprocessing.ports import find_image_port
 from clinfer.vision.preprocessing.preprocess import Preprocess, Staged
 from clinfer.vision.sources.base import Item, Problem, Source, from_iterable
 from clinfer.vision.sources.opening import open_source
+from clinfer.vision.streaming.choices import Choices
 from clinfer.vision.streaming.intake import Intake, Job, Trouble
 from clinfer.vision.streaming.statistics import Report, Tally
-from clinfer.vision.streaming.task import Choices, Task, choose_task
+from clinfer.vision.streaming.task import Task, choose_task
 
 _log = logging.getLogger("clinfer.vision")
 _PATIENCE = 0.1  # seconds between looks at whether to stop
@@ -63,8 +65,8 @@ class Pipeline:
         on_result: called with each Result, on the thread that runs the pipeline.
         on_problem: called with a source's name, a frame's index and the Problem. By default it is logged.
         fps: the most frames a second to take from each source.
-        choices: task, layout, labels, config, threshold, iou, max_detections, top_k, classes,
-            or Preprocess's options.
+        choices: task, layout, labels, config, threshold, iou, relative_boxes, max_detections, top_k,
+            classes, or Preprocess's options.
         """
         known = [field.name for field in dataclasses.fields(Choices)]
         if unknown := choices.keys() - set(known):
@@ -246,14 +248,18 @@ def _as_frame_or_feeds(data: Any, task: Task) -> Frame | dict[str, Any]:
         return data
     if isinstance(data, Mapping):
         return {name: np.array(array) for name, array in data.items()}
-    if not isinstance(data, np.ndarray):
+    if is_pillow_image(data):
+        return Frame(data)
+    if not (hasattr(data, "__array__") or isinstance(data, list | tuple)):
         raise ClinferError(
             f"A source gave a {type(data).__name__}. It may give Frames, arrays, or dicts of arrays."
         )
+    is_plain, data = isinstance(data, list | tuple), np.asarray(data)
     if task.prepare and data.dtype == np.uint8 and data.ndim in (2, 3):
         return Frame(data, "grey" if data.ndim == 2 else {1: "grey", 4: "rgba"}.get(data.shape[2], "rgb"))
     port = task.session.get_inputs()[0]
-    return {port.name: np.array(data[None] if data.ndim == len(port.shape) - 1 else data)}
+    batch = data[None] if data.ndim == len(port.shape) - 1 else data
+    return {port.name: batch.tolist() if is_plain else np.array(batch)}  # a list takes the input's type
 
 
 def _warm_up(task: Task) -> None:

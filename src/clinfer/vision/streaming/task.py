@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,73 +11,25 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.array import DeviceArray
-from clinfer.errors import ClinferError
+from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, checked_size
 from clinfer.vision.postprocessing.base import Postprocess, Raw
 from clinfer.vision.postprocessing.classify import TopK
-from clinfer.vision.postprocessing.detect import Detect, guess_layout, holds_boxes
+from clinfer.vision.postprocessing.detect import Detect
 from clinfer.vision.postprocessing.labels import labels_in, parse_literal, read_labels
+from clinfer.vision.postprocessing.layouts import LAYOUTS, guess_layout, holds_boxes
 from clinfer.vision.postprocessing.segment import Segment
 from clinfer.vision.preprocessing import hub_config
-from clinfer.vision.preprocessing.filters import Step
 from clinfer.vision.preprocessing.ports import ImagePort, find_image_port
-from clinfer.vision.preprocessing.preprocess import Preprocess
+from clinfer.vision.preprocessing.preprocess import Preprocess, overridden
+from clinfer.vision.preprocessing.usual import usual_options
+from clinfer.vision.streaming.choices import ONLY_FOR, PREPARING, Choices
 
 _TASKS = ("classify", "detect", "segment", "raw")
 # Of Ultralytics' models that outline objects or find key points, the boxes are decoded.
 _ULTRALYTICS_TASKS = {"classify": "classify", "detect": "detect", "segment": "detect", "pose": "detect"}
 _TRIAL_SIDE = 224
-_PREPARING = (
-    "size",
-    "fit",
-    "filter",
-    "antialias",
-    "order",
-    "scale",
-    "mean",
-    "std",
-    "pad",
-    "crop_fraction",
-    "steps",
-)
-_ONLY_FOR = {
-    "layout": ("detect",),
-    "iou": ("detect",),
-    "max_detections": ("detect",),
-    "top_k": ("classify",),
-    "classes": ("detect", "classify"),
-    "threshold": ("detect", "classify", "segment"),
-}
-
-
-@dataclass(frozen=True)
-class Choices:
-    """What the user decides. Whatever is None is worked out."""
-
-    task: str | None = None
-    layout: str | None = None
-    labels: str | os.PathLike[str] | Sequence[str] | None = None
-    config: str | os.PathLike[str] | Mapping[str, Any] | None = None
-    threshold: float | None = None
-    iou: float | None = None
-    max_detections: int | None = None
-    top_k: int | None = None
-    classes: Sequence[int | str] | None = None
-    size: tuple[int, int] | None = None
-    fit: str | None = None
-    filter: str | None = None
-    antialias: bool | None = None
-    order: str | None = None
-    scale: float | None = None
-    mean: float | Sequence[float] | None = None
-    std: float | Sequence[float] | None = None
-    pad: float | None = None
-    crop_fraction: float | None = None
-    steps: Sequence[Step] | None = None
-
-    def given(self, *names: str) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
 @dataclass(frozen=True)
@@ -105,14 +57,14 @@ def choose_task(
     postprocess: Postprocess[Any] | None = None,
 ) -> Task:
     settled = (
-        ("prepare", prepare, ("config", *_PREPARING)),
-        ("postprocess", postprocess, ("labels", *_ONLY_FOR)),
+        ("prepare", prepare, ("config", *PREPARING)),
+        ("postprocess", postprocess, ("labels", *ONLY_FOR)),
     )
     for argument, part, names in settled:
         if part is not None and (unused := choices.given(*names)):
             raise ClinferError(f"{argument} is given, so {min(unused)} would have no effect. Leave one out.")
     metadata = session.get_modelmeta().custom_metadata_map
-    port = _picture_port(session, insists=bool(choices.given("config", *_PREPARING)))
+    port = _picture_port(session, insists=bool(choices.given("config", *PREPARING)))
     settings: Mapping[str, Any] = {}
     with contextlib.suppress(ClinferError):  # any program may own a file of this name
         settings = _beside(session, "config.json") if port else {}
@@ -135,14 +87,18 @@ def choose_task(
         if name == "detect" and choices.layout in (None, "auto"):
             layout = _declared_layout(metadata) or guess_layout(shapes(), len(labels)) or "auto"
             choices = replace(choices, layout=layout)
+        if name == "detect" and choices.relative_boxes is None and _scales_its_boxes(session, port, choices):
+            choices = replace(choices, relative_boxes=True)
         postprocess, chosen["postprocessing"] = _postprocess(session, name, choices, labels)
+        if choices.labels is not None and (counts := _class_counts(postprocess, shapes(), metadata)):
+            _check_count(labels, counts)
         chosen["labels"] = f"{len(labels)} ({labels_from})" if labels else "none found; classes are numbered"
     else:
         chosen["task"] = f"{type(postprocess).__name__} (as given)"
     if prepare is None and port is not None:
         options, origin = _preparing(session, port, name, choices, postprocess, metadata, settings)
-        overrides = choices.given(*_PREPARING)
-        prepare = Preprocess(session, **options | overrides)
+        overrides = choices.given(*PREPARING)
+        prepare = Preprocess(session, **overridden(options, overrides))
         chosen["preprocessing"] = (
             f"{prepare} ({origin}{'; as asked: ' * bool(overrides)}{', '.join(overrides)})"
         )
@@ -219,16 +175,17 @@ def _task_by_shape(shapes: Sequence[Sequence[Any]], port: ImagePort | None, labe
 def _postprocess(
     session: InferenceSession, name: str, choices: Choices, labels: Sequence[str]
 ) -> tuple[Postprocess[Any], str]:
-    for option in choices.given(*_ONLY_FOR):
-        if name not in _ONLY_FOR[option]:
+    for option in choices.given(*ONLY_FOR):
+        if name not in ONLY_FOR[option]:
             raise ClinferError(
                 f"{option} means nothing to the task {name!r}. Leave it out, or name another task."
             )
     if name == "detect":
-        options = choices.given("threshold", "iou", "max_detections", "classes")
+        options = choices.given("threshold", "iou", "relative_boxes", "max_detections", "classes")
         detect = Detect(session, choices.layout or "auto", labels=labels, **options)
         suppression = f"NMS at an overlap of {detect.iou:g}" if detect.iou < 1 else "no NMS"
-        return detect, f"{detect.layout} layout, scores over {detect.threshold:g}, {suppression}"
+        unit = ", boxes from 0 to 1" * detect.relative_boxes
+        return detect, f"{detect.layout} layout{unit}, scores over {detect.threshold:g}, {suppression}"
     if name == "classify":
         count = 5 if choices.top_k is None else choices.top_k
         return TopK(
@@ -253,6 +210,39 @@ def _declared_layout(metadata: Mapping[str, str]) -> str | None:
     return "yolov8" if metadata.get("task") in ("segment", "pose") else None
 
 
+def _scales_its_boxes(session: InferenceSession, port: ImagePort | None, choices: Choices) -> bool:
+    """YOLO's TensorFlow Lite exports give boxes from 0 to 1, so that 8 bits can hold scores beside them."""
+    described = session.get_modelmeta()
+    if described.producer_name != "TensorFlow Lite" or choices.layout == "yolo-nas":
+        return False
+    if choices.layout == "nms-free" and not (port and port.interleaved):
+        return False  # Ultralytics' newer exporter, which keeps the channels first, leaves these in pixels
+    return "names" in described.custom_metadata_map or "int" in session.get_outputs()[0].type
+
+
+def _class_counts(
+    postprocess: Postprocess[Any], shapes: Sequence[Sequence[Any]], metadata: Mapping[str, str]
+) -> list[int]:
+    """How many labels would fit, where that can be told."""
+    sizes = sorted(size for size in shapes[0][1:] if isinstance(size, int))
+    if own := labels_in(metadata):
+        return [len(own)]
+    if isinstance(postprocess, TopK):
+        return sizes[-1:]
+    if isinstance(postprocess, Detect) and postprocess.layout in ("yolov5", "yolov8") and len(shapes) == 1:
+        return [size - LAYOUTS[postprocess.layout].first_class for size in sizes]
+    return []
+
+
+def _check_count(labels: Sequence[str], counts: Sequence[int]) -> None:
+    if len(labels) not in counts:
+        message = (
+            f"There are {len(labels)} labels, and the model has {counts[0]} classes. "
+            "Check for a heading, or a missing line for the background."
+        )
+        warnings.warn(message, ClinferWarning, stacklevel=4)
+
+
 def _preparing(
     session: InferenceSession,
     port: ImagePort,
@@ -271,26 +261,9 @@ def _preparing(
     if "pretrained_cfg" in settings:
         return hub_config.options_from_config(settings, port.size), "from config.json"
     layout = postprocess.layout if isinstance(postprocess, Detect) else ""
-    usual: dict[str, Any] = {"size": 224 if name == "classify" else 640}
-    if "detr" in layout:
-        usual |= hub_config.IMAGENET if layout != "rt-detr" else {"antialias": False}
-    elif layout:
-        usual |= {"fit": "letterbox", "antialias": False}
-    elif "imgsz" in metadata:
-        usual |= {"fit": "crop"}
-    elif port.channels == 3:
-        usual |= {"fit": "crop", "crop_fraction": 0.875} if name == "classify" else {}
-        # Channels come last in models from TensorFlow, most of which take −1 to 1.
-        usual |= {"mean": 0.5, "std": 0.5} if port.interleaved else hub_config.IMAGENET
-    if port.dtype.kind != "f" or port.channels == 1:
-        usual |= {"mean": 128 * (port.dtype == np.int8), "std": 1}
-    size = parse_literal(metadata.get("imgsz", "")) or usual["size"]
-    sides = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
-    usual["size"] = tuple(fixed or side for fixed, side in zip(port.size, sides, strict=True))
-    return (
-        usual,
-        "as Ultralytics trains" if "imgsz" in metadata else "a guess: what is usual for such a model",
-    )
+    size = parse_literal(metadata.get("imgsz", ""))
+    origin = "as Ultralytics trains" if size else "a guess: what is usual for such a model"
+    return usual_options(port, name, layout, size), origin
 
 
 def _full_mask(port: Any, size: tuple[int, int]) -> np.ndarray:
