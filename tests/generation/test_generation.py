@@ -14,10 +14,11 @@ from clinfer.generation.vocabulary import load_vocabulary
 from tests.ops.models import Fixed, Graph, normal, on_onnx_runtime, single
 
 WIDTH, TOKENS = 16, 256
-PASTS = ["past_key_values.0.key", "past_key_values.0.value"]
+PARTS = "key", "value"
+PASTS = [f"past_key_values.0.{part}" for part in PARTS]
 
 
-def tiny_decoder():
+def tiny_decoder(past="past_key_values.0.{}", present="present.0.{}"):
     graph = Graph(opset=23)
     ids, positions = (graph.input(np.array([[0]]), [1, "fresh"]) for _ in range(2))
     pasts = [graph.input(normal(1), [1, 1, "past", WIDTH // 2]) for _ in PASTS]
@@ -30,7 +31,7 @@ def tiny_decoder():
         "MatMul", graph.add("Add", graph.add("Mul", attended, 4.0), x), Fixed(normal(WIDTH, TOKENS))
     )
     model = graph.model(logits, *presents)
-    public = ["input_ids", "position_ids", *PASTS, "logits", "present.0.key", "present.0.value"]
+    public = ["input_ids", "position_ids", *map(past.format, PARTS), "logits", *map(present.format, PARTS)]
     names = dict(zip([ids, positions, *pasts, logits, *presents], public, strict=True))
     for info in (*model.graph.input, *model.graph.output):
         info.name = names[info.name]
@@ -84,6 +85,49 @@ def test_an_export_that_takes_one_token_and_a_cache_switch_is_fed_so(cpu_device)
     tokens = list(itertools.islice(Decoder(session).tokens([5, 9, 200]), 4))
     assert tokens == greedy_without_a_cache([5, 9, 200], 4)
     assert switches == [False] + [True] * 5
+
+
+@pytest.mark.parametrize(
+    "names", [("past_{}_0", "present_{}_0"), ("past_key_values.0.{}", "present_key_values_0_{}")]
+)
+def test_other_exporters_names_are_paired(cpu_device, names):
+    model = tiny_decoder(*names)
+    model.graph.output.reverse()
+    tokens = Decoder(clinfer.InferenceSession(model, device=cpu_device)).tokens([5, 9])
+    assert list(itertools.islice(tokens, 6)) == greedy_without_a_cache([5, 9], 6)
+
+
+def test_a_heads_open_size_is_taken_from_the_config(folder, cpu_device):
+    model = tiny_decoder()
+    for info in model.graph.input[2:]:
+        info.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+    onnx.save(model, path := folder / "onnx/model.onnx")
+    with pytest.raises(clinfer.ClinferError, match=r"config\.json"):
+        TextModel(path, device=cpu_device)
+    config = {"hidden_size": WIDTH, "num_attention_heads": 2, "num_key_value_heads": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    completion = TextModel(path, device=cpu_device).complete("!#", max_tokens=5)
+    assert "".join(completion) and completion.tokens == greedy_without_a_cache([0, 2], 5)
+
+
+def test_a_continuation_keeps_the_space_before_its_first_word(tmp_path):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁one": 0, "▁two": 1}))
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    vocabulary = load_vocabulary(str(tmp_path))
+    assert ["".join(vocabulary.pieces([1, 1], after)) for after in ([], [0])] == ["two two", " two two"]
+
+
+def test_a_template_has_the_helpers_that_transformers_gives_it(folder):
+    template = (
+        "{{ bos_token }}{{ strftime_now('%%') }}{{ tools is none }}"
+        "{%- generation %}{{ messages[0].content | tojson }}{% endgeneration -%}"
+    )
+    listed = [{"name": "tool_use", "template": "other"}, {"name": "default", "template": template}]
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": listed}), encoding="utf-16")
+    (folder / "special_tokens_map.json").write_text('{"bos_token": "^"}')
+    vocabulary = load_vocabulary(str(folder))
+    assert vocabulary.tokenizer.decode(vocabulary.encode("<é>", chat=True)) == '^%True"<é>"'
 
 
 def test_text_ends_at_a_stop_token_or_at_the_context_s_end(folder, cpu_device):

@@ -1,5 +1,6 @@
 """Tokens from a decoder, one at a time. Its cache never leaves the device."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError
+from clinfer.runtime.description import NodeArg
 from clinfer.session import InferenceSession
 
-_PAST, _PRESENT = "past_key_values.", "present."
-_ROWS = ("input_ids", "attention_mask", "position_ids")
+_ROWS = ("input_ids", "attention_mask", "position_ids", "cache_position", "token_type_ids")
 _SETTINGS = ("use_cache_branch", "num_logits_to_keep", "logits_to_keep")
 _TYPES = {
     "tensor(float)": np.float32,
@@ -50,22 +51,30 @@ class Sampling:
 class Decoder:
     """A model from `input_ids` and `past_key_values.*` to `logits` and `present.*`."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: InferenceSession, heads: tuple[int, int] | None = None) -> None:
+        """`heads` is how many the cache has and the size of each, for an export that leaves them open."""
         self.session = session
         inputs = {item.name: item for item in session.get_inputs()}
-        outputs = {item.name for item in session.get_outputs()}
-        self._pasts = {name: item for name, item in inputs.items() if name.startswith(_PAST)}
-        self._wanted = ["logits", *(_PRESENT + name.removeprefix(_PAST) for name in self._pasts)]
-        missing = [
-            name for name in ["input_ids", *self._wanted] if name not in inputs and name not in outputs
-        ]
-        if missing or not self._pasts:
-            raise ClinferError(f"The model has no {(missing or [_PAST + '*'])[0]!r}. {_ADVICE}")
+        outputs = [item.name for item in session.get_outputs()]
+        self._pasts = [name for name in inputs if name.startswith("past")]
+        if "input_ids" not in inputs or not self._pasts:
+            missing = "past_key_values.*" if "input_ids" in inputs else "input_ids"
+            raise ClinferError(f"The model has no input {missing!r}. {_ADVICE}")
+        presents = [_present_of(name, outputs) for name in self._pasts]
+        others = [name for name in outputs if name not in presents]
+        if "logits" not in others and len(others) != 1:
+            raise ClinferError(f"The model has no output 'logits'. {_ADVICE}")
+        self._wanted = ["logits" if "logits" in others else others[0], *presents]
         for name, item in inputs.items():
             if name not in (*_ROWS, *_SETTINGS, *self._pasts) or item.type not in _TYPES:
                 raise ClinferError(f"clinfer can't fill the model's input {name!r}, a {item.type}. {_ADVICE}")
         self._types = {name: _TYPES[item.type] for name, item in inputs.items()}
         self._setting_shapes = {name: [1] * len(inputs[name].shape) for name in _SETTINGS if name in inputs}
+        batch = next(iter(inputs["input_ids"].shape), None)
+        self._empty_shapes = {name: _empty_shape(inputs[name], batch, heads) for name in self._pasts}
+        if not any(0 in shape for shape in self._empty_shapes.values()):
+            raise ClinferError(f"The model's cache has a fixed length, and can't grow. {_ADVICE}")
+        self._is_flat = {name: len(item.shape) == 1 for name, item in inputs.items()}
         self._takes_one_token = inputs["input_ids"].shape[1:] == [1]
 
     def tokens(self, prompt: Sequence[int], sampling: Sampling | None = None) -> Iterator[int]:
@@ -74,7 +83,10 @@ class Decoder:
             raise ClinferError("The prompt is empty: the model needs at least one token to go on from.")
         sampling = sampling or Sampling()
         generator = np.random.default_rng(sampling.seed)
-        cache = [self.session.to_device(self._empty_past(name)) for name in self._pasts]
+        cache = [
+            self.session.to_device(np.zeros(shape, self._types[name]))
+            for name, shape in self._empty_shapes.items()
+        ]
         waiting, seen = list(prompt), 0
         while True:
             count = 1 if self._takes_one_token else len(waiting)
@@ -87,22 +99,46 @@ class Decoder:
 
     def _step_inputs(self, fresh: Sequence[int], seen: int) -> dict[str, Any]:
         total = seen + len(fresh)
-        rows = dict(zip(_ROWS, (fresh, np.ones(total), np.arange(seen, total)), strict=True))
+        places = np.arange(seen, total)
+        rows = dict(zip(_ROWS, (fresh, np.ones(total), places, places, np.zeros(len(fresh))), strict=True))
         settings: dict[str, Any] = {
             name: np.full(shape, seen > 0 if name == "use_cache_branch" else 1, self._types[name])
             for name, shape in self._setting_shapes.items()
         }
         return settings | {
-            name: self.session.to_device(np.asarray(row, self._types[name])[None])
+            name: self.session.to_device(
+                np.array(row, self._types[name], ndmin=1 if self._is_flat[name] else 2)
+            )
             for name, row in rows.items()
             if name in self._types
         }
 
-    def _empty_past(self, name: str) -> np.ndarray:
-        """The first axis is the batch, and the one other open axis is the cache's length."""
-        rest = list(self._pasts[name].shape or ())[1:]
-        if sum(not isinstance(size, int) for size in rest) != 1:
-            raise ClinferError(
-                f"The input {name!r} should leave only its batch and its length open. {_ADVICE}"
-            )
-        return np.zeros([1, *(size if isinstance(size, int) else 0 for size in rest)], self._types[name])
+
+def _present_of(past: str, outputs: Sequence[str]) -> str:
+    """Exporters agree on little but that the two names end alike: past_key_values.0.key, present.0.key."""
+
+    def ending(name: str) -> list[str]:
+        return re.findall(r"[^\W_]+", re.sub(r"^(past|present)(_key_values)?", "", name))
+
+    for name in outputs:
+        if name.startswith("present") and ending(name) == ending(past):
+            return name
+    raise ClinferError(f"The model has no output present.* for its input {past!r}. {_ADVICE}")
+
+
+def _empty_shape(past: NodeArg, batch: object, heads: tuple[int, int] | None) -> list[int]:
+    """A batch of 1 and a length of 0. The state of a recurrent layer has no length."""
+    shape = list(past.shape)
+    if isinstance(batch, str) and batch in shape:
+        shape[shape.index(batch)] = 1
+    elif shape and not isinstance(shape[0], int):
+        shape[0] = 1
+    if heads and len(shape) == 4 and sum(not isinstance(size, int) for size in shape) > 1:
+        for axis, size in zip((1, 3), heads, strict=True):
+            shape[axis] = shape[axis] if isinstance(shape[axis], int) else size
+    if sum(not isinstance(size, int) for size in shape) > 1:
+        raise ClinferError(
+            f"The input {past.name!r} leaves more than its batch and its length open: {past.shape}. "
+            "Put the model's config.json beside its tokenizer."
+        )
+    return [size if isinstance(size, int) else 0 for size in shape]

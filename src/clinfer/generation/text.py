@@ -34,7 +34,7 @@ class TextModel:
         """`tokenizer` is a folder or a repository, by default the model's. `options` are the session's."""
         self._vocabulary = load_vocabulary(tokenizer or os.fspath(model))
         self.session = InferenceSession(model, **options)
-        self._decoder = Decoder(self.session)
+        self._decoder = Decoder(self.session, self._vocabulary.heads)
 
     def complete(
         self, prompt: str, *, max_tokens: int = 256, chat: bool = True, sampling: Sampling | None = None
@@ -64,5 +64,5 @@ class TextModel:
                 completion.tokens.append(token)
                 yield token
 
-        completion._pieces = vocabulary.pieces(timed())
+        completion._pieces = vocabulary.pieces(timed(), () if chat and vocabulary.template else start)
         return completion

@@ -1,15 +1,20 @@
 """A model's tokenizer, chat template and stop tokens, from the files that are published beside it."""
 
-import json
-import re
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from clinfer.errors import ClinferError, import_extra
+from clinfer.generation.chat import as_chat
+from clinfer.storage.files import fetch, read_json_object, read_text
 
 Finder = Callable[[str], Path | None]
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_CHARACTER = 4  # bytes, and so tokens
+_LARGEST_TOKENIZER = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -19,41 +24,29 @@ class Vocabulary:
     template: str | None
     special: dict[str, str]  # bos_token and the like, for the template
     context: int | None  # the most tokens that the model was made for
+    heads: tuple[int, int] | None  # how many the cache has, and the size of each
 
     def encode(self, prompt: str, *, chat: bool) -> list[int]:
         """As a user's turn in a chat, if that is asked for and the model has a template."""
         prompt = prompt.encode(errors="replace").decode()
         if not (chat and self.template):
             return self.tokenizer.encode(prompt).ids
-        return self.tokenizer.encode(self._as_chat(prompt, self.template), add_special_tokens=False).ids
+        return self.tokenizer.encode(
+            as_chat(prompt, self.template, self.special), add_special_tokens=False
+        ).ids
 
-    def _as_chat(self, prompt: str, template: str) -> str:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment  # the template comes with the model
+    def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """Text as it becomes certain: one character may take several tokens.
 
-        def refuse(message: str) -> NoReturn:
-            raise ValueError(message)
-
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        messages = [{"role": "user", "content": prompt}]
-        try:
-            return environment.from_string(template).render(
-                self.special, messages=messages, add_generation_prompt=True, raise_exception=refuse
-            )
-        except Exception as error:  # a template can raise whatever Python's operators do
-            raise ClinferError(
-                f"The model's chat template fails: {error}. Use --raw to go without it."
-            ) from error
-
-    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Text as it becomes certain: one character may take several tokens."""
-        seen: list[int] = []
-        shown = text = ""
+        `after` is the text that they continue, since some tokenizers drop the space before a first word.
+        """
+        tails = (list(after[-count:]) for count in range(1, _LONGEST_CHARACTER + 1))
+        seen = next((tail for tail in tails if _BROKEN not in self.tokenizer.decode(tail)), [])
+        shown = text = self.tokenizer.decode(seen)
         for token in tokens:
             seen.append(token)
             text = self.tokenizer.decode(seen)
-            if len(text) > len(shown) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+            if len(text) > len(shown) and not text.endswith(_BROKEN):
                 yield text[len(shown) :]
                 shown = text
         if len(text) > len(shown):
@@ -70,44 +63,56 @@ def load_vocabulary(place: str) -> Vocabulary:
             "Name a folder or a repository (hf://owner/repo) that has it with --tokenizer."
         )
     tokenizers = import_extra("tokenizers", "hub")
+    text = read_text(path, _LARGEST_TOKENIZER)
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises a bare Exception
         raise ClinferError(f"'{path}' is no tokenizer: {error}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    settings, model, generation = (
-        _read_json(find(f"{name}config.json")) for name in ("tokenizer_", "", "generation_")
+    names, settings, model, generation = (
+        read_json_object(file) if (file := find(f"{name}.json")) else {}
+        for name in ("special_tokens_map", "tokenizer_config", "config", "generation_config")
     )
-    named = {key: item.get("content") if isinstance(item, dict) else item for key, item in settings.items()}
-    special = {key: item for key, item in named.items() if key.endswith("_token") and isinstance(item, str)}
+    model = model["text_config"] | model if isinstance(model.get("text_config"), dict) else model
+    special = _special_tokens(names) | _special_tokens(settings)
     ends = generation.get("eos_token_id", model.get("eos_token_id"))
     stops = [
         *(ends if isinstance(ends, list) else [ends]),
         tokenizer.token_to_id(special.get("eos_token", "")),
     ]
-    template = settings.get("chat_template")
-    if not isinstance(template, str):
-        file = find("chat_template.jinja")
-        template = file.read_text(encoding="utf-8-sig", errors="replace") if file else None
-    context = model.get("max_position_embeddings", model.get("n_positions"))
     return Vocabulary(
         tokenizer,
         frozenset(stop for stop in stops if isinstance(stop, int)),
-        template,
+        read_text(file) if (file := find("chat_template.jinja")) else _template_in(settings),
         special,
-        context if isinstance(context, int) else None,
+        _whole(model, "max_position_embeddings", "n_positions"),
+        _heads(model),
     )
 
 
-def _read_json(path: Path | None) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes()) if path else {}
-    except (ValueError, RecursionError) as error:
-        raise ClinferError(f"'{path}' is not JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ClinferError(f"'{path}' should hold a JSON object.")
-    return content
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    named = {key: item.get("content") if isinstance(item, dict) else item for key, item in settings.items()}
+    return {key: item for key, item in named.items() if key.endswith("_token") and isinstance(item, str)}
+
+
+def _template_in(settings: dict[str, Any]) -> str | None:
+    found = settings.get("chat_template")
+    if isinstance(found, list):  # the others are for calling tools, and the like
+        usual = (each for each in found if isinstance(each, dict) and each.get("name") == "default")
+        found = next(usual, {}).get("template")
+    return found if isinstance(found, str) else None
+
+
+def _heads(model: dict[str, Any]) -> tuple[int, int] | None:
+    queries, width = _whole(model, "num_attention_heads", "n_head"), _whole(model, "hidden_size", "n_embd")
+    if not (queries and width):
+        return None
+    return _whole(model, "num_key_value_heads") or queries, _whole(model, "head_dim") or width // queries
+
+
+def _whole(settings: dict[str, Any], *keys: str) -> int | None:
+    return next((settings[key] for key in keys if isinstance(settings.get(key), int)), None)
 
 
 def _on_disk(place: Path) -> Finder:
@@ -118,20 +123,20 @@ def _on_disk(place: Path) -> Finder:
 
 
 def _on_the_hub(address: str) -> Finder:
-    parts = re.match(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?", address)
-    if parts is None:
-        raise ClinferError(f"'{address}' names no repository. Write it as hf://owner/repo.")
-    hub = import_extra("huggingface_hub", "hub")
+    """A repository of several exports has a tokenizer beside each."""
+    parts = address.rstrip("/").split("/")
+    root, inner = "/".join(parts[:4]), "/".join(parts[:-1] if "." in parts[-1] else parts)
+    folder = root
+    with contextlib.suppress(ClinferError):
+        if len(inner) > len(root) and fetch(f"{inner}/tokenizer.json"):
+            folder = inner
 
     def find(name: str) -> Path | None:
         try:
-            return Path(hub.hf_hub_download(parts[1], name, revision=parts[2]))
-        except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+            return fetch(f"{folder}/{name}")
+        except ClinferError:
             if name == "tokenizer.json":
-                reason = " ".join(str(error).split())[:300]
-                raise ClinferError(
-                    f"Can't fetch {name} from '{parts[1]}' on Hugging Face: {reason}"
-                ) from error
+                raise
             return None
 
     return find
