@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from importlib.metadata import entry_points
 
 import pytest
@@ -105,6 +106,46 @@ def test_graph_breaks_numbers_and_changes_in_place_keep_their_meaning(torch, cpu
     for rows, factor in ((2, 1.5), (3, 2.5), (4, 0.5), (4, 3)):
         values, ours, theirs = torch.randn(rows, 4), torch.ones(rows, 4), torch.ones(rows, 4)
         assert_same((compiled(values, factor, ours), ours), (function(values, factor, theirs), theirs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_own_transformer_layers_run_on_the_device(torch, strict, norm_first):
+    activation = "gelu" if norm_first else "relu"
+    layer = torch.nn.TransformerEncoderLayer(
+        16, 2, 32, 0, activation, batch_first=True, norm_first=norm_first
+    )
+    for weight in layer.eval().parameters():
+        weight.normal_(0, 0.3)
+    later, padding = torch.ones(5, 5).triu(1).bool(), torch.arange(5) >= torch.tensor([[3], [5]])
+
+    def function(x):
+        masked = layer(x, later), layer(x, src_key_padding_mask=padding), layer(x, later, padding)
+        return layer(x), *masked, *layer.self_attn(x, x, x, padding, average_attn_weights=norm_first)
+
+    given = torch.randn(2, 5, 16)
+    assert_same(torch.compile(function, backend="clinfer", options=strict)(given), function(given))
+
+
+@pytest.mark.slow
+def test_complex_tensors_cross_and_a_mode_is_no_obstacle(torch, monkeypatch):
+    def function(real, spectrum):
+        return torch.fft.rfft(real) * spectrum, spectrum.abs()
+
+    monkeypatch.setenv("CLINFER_DEVICE", "cpu")
+    given = torch.randn(2, 8), torch.randn(2, 5, dtype=torch.cfloat)
+    compiled = torch.compile(function, backend="clinfer", mode="reduce-overhead")
+    with warnings.catch_warnings(action="error", category=ClinferWarning):
+        for _ in range(2):
+            assert_same(compiled(*given), function(*given))
+
+
+@pytest.mark.slow
+def test_a_result_that_is_a_view_of_an_argument_stays_one(torch, strict):
+    given = torch.zeros(3, 4)
+    column, total = torch.compile(lambda x: (x.t()[1], x + 1), backend="clinfer", options=strict)(given)
+    column += 5
+    assert (given.tolist(), total.tolist()) == ([[0, 5, 0, 0]] * 3, [[1] * 4] * 3)
 
 
 @pytest.mark.slow

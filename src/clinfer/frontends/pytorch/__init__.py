@@ -36,9 +36,16 @@ def from_torch(
 
 
 def compile_graph(
-    graph: "torch.fx.GraphModule", example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+    graph: "torch.fx.GraphModule",
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> "CompiledGraph":
-    """What `torch.compile(model, backend="clinfer")` calls. `options` are those of `InferenceSession`."""
+    """What `torch.compile(model, backend="clinfer")` calls. `options` are those of `InferenceSession`.
+
+    `mode` steers only PyTorch's own compiler.
+    """
     _prepare(options or {})
     from clinfer.frontends.pytorch.backend import CompiledGraph
 

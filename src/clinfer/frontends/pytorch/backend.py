@@ -12,7 +12,9 @@ from torch.utils import _pytree as pytree
 
 from clinfer.errors import ClinferError, ClinferWarning, UnsupportedError
 from clinfer.frontends.pytorch.export import export
+from clinfer.frontends.pytorch.fast_paths import spell_out
 from clinfer.frontends.pytorch.session import ExportedSession
+from clinfer.frontends.pytorch.views import Views
 
 _MOST_VARIANTS = 64  # layers of one class can share a graph, each with weights of its own
 
@@ -36,7 +38,8 @@ class CompiledGraph:
     def __init__(
         self, graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
-        self._graph, self._options = graph, options
+        spell_out(graph)
+        self._graph, self._options, self._views = graph, options, Views(graph)
         places = [node for node in graph.graph.nodes if node.op == "placeholder"]
         traced = [
             node.meta.get("example_value", example) for node, example in zip(places, examples, strict=True)
@@ -64,7 +67,8 @@ class CompiledGraph:
             try:
                 with self._lock:
                     session = self._session(arguments, tensors)
-                return _without_gradients(session.run_tensors(tensors), arguments)
+                outputs = _without_gradients(session.run_tensors(tensors), arguments)
+                return self._views.restore(outputs, arguments)
             except UnsupportedError as error:
                 fallback = self._options.get("fallback", "warn")
                 if fallback == "error":

@@ -20,6 +20,12 @@ class Computed:
     """Stands for the next of the model's outputs."""
 
     is_size: bool = False  # a Python int, which travels as a tensor
+    is_complex: bool = False  # it travels as pairs, on one more axis
+
+    def restore(self, output: torch.Tensor) -> Any:
+        if self.is_size:
+            return int(output)
+        return torch.view_as_complex(output) if self.is_complex else output
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,7 @@ class Exported:
     def rebuild(self, outputs: Sequence[torch.Tensor]) -> Any:
         remaining = iter(outputs)
         leaves = [
-            leaf
-            if not isinstance(leaf, Computed)
-            else int(next(remaining))
-            if leaf.is_size
-            else next(remaining)
-            for leaf in self.leaves
+            leaf.restore(next(remaining)) if isinstance(leaf, Computed) else leaf for leaf in self.leaves
         ]
         return pytree.tree_unflatten(leaves, self.structure)
 
@@ -55,11 +56,13 @@ class _Flat(torch.nn.Module):
             if isinstance(leaf, torch.Tensor | torch.SymInt):
                 is_size = isinstance(leaf, torch.SymInt)
                 outputs.append(torch.full((), leaf, dtype=torch.int64) if is_size else leaf)
-                marks.append(Computed(is_size))
+                marks.append(Computed(is_size, not is_size and leaf.is_complex()))
             elif isinstance(leaf, PLAIN):
                 marks.append(leaf)
             else:
-                raise TypeError(f"it returns a {type(leaf).__name__}, which is not made of tensors")
+                kind = type(leaf).__name__
+                advice = ". Add use_cache=False to the inputs." if kind.endswith("Cache") else ""
+                raise TypeError(f"it returns a {kind}, which is not made of tensors{advice}")
         self._note((tuple(marks), structure))
         return tuple(outputs)
 

@@ -27,9 +27,8 @@ class ExportedSession(InferenceSession):
         if sum(value.const_value.nbytes for value in weights) < _LARGEST_MESSAGE:
             model = exported.program.model_proto
         else:
-            self._folder = tempfile.TemporaryDirectory(
-                prefix="clinfer-torch-"
-            )  # lives as long as the session
+            # It lives as long as the session.
+            self._folder = tempfile.TemporaryDirectory(prefix="clinfer-torch-")
             model = Path(self._folder.name, "module.onnx")
             exported.program.save(model, external_data=True)
         super().__init__(model, **options)
@@ -40,7 +39,9 @@ class ExportedSession(InferenceSession):
         return all(
             not isinstance(size, int) or size == given
             for port, tensor in zip(self._ports, tensors, strict=True)
-            for size, given in zip(port.shape, tensor.shape, strict=True)
+            for size, given in zip(
+                port.shape, tensor.shape, strict=False
+            )  # a complex one's port has pairs too
         )
 
     def run_tensors(self, tensors: Sequence[torch.Tensor]) -> Any:
@@ -133,6 +134,8 @@ def _check_open_axes(
 
 
 def _to_array(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
     if tensor.dtype == torch.bfloat16:  # numpy has no such type of its own
         return tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
     return tensor.numpy(force=True)
