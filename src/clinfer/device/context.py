@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyopencl
 
@@ -61,7 +62,8 @@ def _create(device: Device) -> Context:
     try:
         handle = device.handle
         context = pyopencl.Context([handle])
-        return _around(pyopencl.CommandQueue(context, handle, queue_hints(device.listing) or 0), device)
+        hints: Any = queue_hints(device.listing) or 0  # pyopencl's stubs leave out the list form
+        return _around(pyopencl.CommandQueue(context, handle, hints), device)
     except pyopencl.Error as error:
         raise ClinferError(
             f"Can't open {device.name}: {error}. Another program may hold all its memory; "
