@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.models import CPU, GPU, NVIDIA, check, make_feeds, parse_model, plan
+import clinfer
+from tests.models import CPU, GPU, NVIDIA, check, launches_of, make_feeds, parse_model, plan
 
 HALF = {"precision": "fp16", "tolerance": 4e-3}
 TWO_LAYERS = (
@@ -21,6 +22,40 @@ def test_weights_take_half_the_room(record):
 def test_activations_between_products_are_half_on_a_gpu():
     (segment,) = plan(parse_model(*TWO_LAYERS), GPU, half=True).plan.segments
     assert {need.item_size for need in segment.needs if need.place.kind == "scratch"} == {2}
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        'b = Resize<mode = "linear">(a, , scales)',
+        'b = Resize<mode = "cubic", coordinate_transformation_mode = "align_corners">(a, , scales)',
+        "places = Cast<to = 1>(grid) b = GridSample(a, places)",
+        "b = Elu(a)",
+        "b = Celu(a)",
+        "b = Softplus(a)",
+        "s = Sin(a) squares = Mul(s, s) b = Add(a, squares)",
+    ],
+)
+def test_a_bounded_factor_keeps_later_layers_on_the_tensor_cores(between, gpu_family_device):
+    model = parse_model(
+        "float[1, 16, 6, 6] x, int64[1, 4, 4, 2] grid, float[16, 16, 1, 1] First, float[8, 16, 1, 1] Second",
+        f"scales = Constant<value_floats = [1.0, 1.0, 2.0, 2.0]>() a = Conv(x, First) {between} "
+        "y = Conv(b, Second)",
+    )
+    names = [launch.name for launch in launches_of(plan(model, NVIDIA, half=True))]
+    assert names.count("tensor_product") == 2
+    check(model, gpu_family_device, **HALF)
+
+
+@pytest.mark.parametrize("image", ["300, 300", "90000"])
+def test_the_parts_of_a_long_sum_are_kept_in_fp32(device, image):
+    taps = ", 1" * len(image.split())
+    model = parse_model(
+        f"float[1, 8, {image}] x, float[8, 8{taps}] filters", "a = Conv(x, filters) y = GlobalAveragePool(a)"
+    )
+    feeds = {name: np.full_like(array, 8) for name, array in make_feeds(model, {}).items()}
+    (means,) = clinfer.InferenceSession(model, device=device, precision="fp16").run(None, feeds)
+    np.testing.assert_allclose(means, 512, rtol=1e-6)  # 128 of these are past the largest half
 
 
 def test_fp32_never_runs_on_tensor_cores():

@@ -32,7 +32,7 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Elu", widen=True)
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return (x < 0).where(alpha * x.apply("expm1"), x)
+    return (x < 0).where(alpha * x.minimum(0).apply("expm1"), x)
 
 
 @operator("Celu", widen=True)

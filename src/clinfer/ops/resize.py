@@ -119,9 +119,9 @@ def triangle(distance: Value) -> Value:
 def cubic(distance: Value, sharpness: float = -0.75) -> Value:
     """Keys's kernel."""
     gap = abs(distance)
-    near = ((sharpness + 2) * gap - (sharpness + 3)) * gap * gap + 1
-    far = (((gap - 5) * gap + 8) * gap - 4) * sharpness
-    return (gap <= 1).where(near, (gap < 2).where(far, 0))
+    inside, beyond = gap.minimum(1), gap.clip(1, 2) - 2
+    near = ((sharpness + 2) * inside - (sharpness + 3)) * inside * inside + 1
+    return (gap <= 1).where(near, (beyond + 1) * beyond * beyond * sharpness)
 
 
 def _pick(x: Tensor, axis: _Axis, source: _Line | _Crop, mode: str) -> Tensor:

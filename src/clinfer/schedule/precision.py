@@ -9,10 +9,12 @@ from clinfer.ir.evaluate import evaluate
 from clinfer.ir.rewriting import walk
 from clinfer.ir.tensor import Attention, Contract, Map, Tensor
 from clinfer.ir.values import Value
+from clinfer.schedule.intervals import Interval, intervals_of
 
+LONGEST_WINDOW = 255  # taps along one axis. More are a share of a long sum, which half can't hold.
 _SAFE_MAGNITUDE = 2048.0  # half holds every integer up to here
 _LARGEST_HALF = 65504.0
-_BOUNDED = ("sin", "cos", "tanh", "erf", "round_to")
+_SMALL = 4.0  # a value that provably stays below this is a weight or a gate, and no position
 _GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "product")
 
 
@@ -25,6 +27,7 @@ class _Range(IntEnum):
 def find_wide(tensors: Sequence[Tensor]) -> set[Tensor]:
     """Tensors that may need fp32's range or digits: masks, positions, squares, and what is made of them."""
     ranges: dict[Tensor, _Range] = {}
+    known: dict[Tensor, Interval] = {}
     statistics: set[Tensor] = set()  # scaling by one is a norm, which brings values back near 1
     for tensor in tensors:
         definition = tensor.definition
@@ -34,6 +37,8 @@ def find_wide(tensors: Sequence[Tensor]) -> set[Tensor]:
             ranges[tensor] = max(ranges.get(source, _Range.TAME) for source in tensor.sources)
         elif isinstance(definition, Map):
             parts = list(walk(definition.body))
+            limits = intervals_of(parts, known)
+            known[tensor] = limits[definition.body]
             varying = [source for source in tensor.sources if not source.is_known]
             if any(part.op in REDUCTIONS and not is_window(part) for part in parts) or (
                 varying and statistics.issuperset(varying)
@@ -41,23 +46,27 @@ def find_wide(tensors: Sequence[Tensor]) -> set[Tensor]:
                 statistics.add(tensor)
             elif definition.body.op in ("div", "mul") and not statistics.isdisjoint(varying):
                 continue
-            ranges[tensor] = _range_of(parts, ranges)
+            ranges[tensor] = _range_of(parts, ranges, limits)
     return {tensor for tensor, found in ranges.items() if found}
 
 
 def is_window(reduction: Value) -> bool:
     """Pooling or a depthwise convolution, as against a sum over whole axes."""
     inner = frozenset(reduction.args[1])
+    if any(isinstance(axis.extent, int) and axis.extent > LONGEST_WINDOW for axis in inner):
+        return False
     places = [place for part in walk(reduction.args[0]) if part.op == "load" for place in part.index]
     return any(not isinstance(place, int) and place.axes & inner and place.axes - inner for place in places)
 
 
-def _range_of(parts: list[Value], tensors: Mapping[Tensor, _Range]) -> _Range:
+def _range_of(
+    parts: list[Value], tensors: Mapping[Tensor, _Range], limits: Mapping[Value, Interval]
+) -> _Range:
     ranges: dict[Value, _Range] = {}
     for part in parts:
         operands = [arg for arg in part.args if isinstance(arg, Value)]
         found = max((ranges[operand] for operand in operands), default=_Range.TAME)
-        if part.op in _BOUNDED or part.dtype.kind != "f":
+        if part.op == "round_to" or part.dtype.kind != "f" or max(map(abs, limits[part])) <= _SMALL:
             found = _Range.TAME
         elif part.op == "const":
             found = _Range.WIDE if abs(part.number) > _SAFE_MAGNITUDE else _Range.TAME
