@@ -34,7 +34,6 @@ def test_each_broken_driver_is_a_finding_and_the_sound_one_still_works(cpu_devic
     needed = compile_driver(tmp_path / "libneeded.so")
     libraries = {
         "driver-crash": compile_driver(tmp_path / "libaborts.so", "ABORT_LISTING"),
-        "driver-hang": compile_driver(tmp_path / "libhangs.so", "HANG_LISTING"),
         "library-missing": str(tmp_path / "libgone.so"),
         "library-broken": "libm.so.6",
         "dependency-missing": compile_driver(
@@ -44,11 +43,28 @@ def test_each_broken_driver_is_a_finding_and_the_sound_one_still_works(cpu_devic
     (tmp_path / "libneeded.so").unlink()
     for name, library in {**libraries, "sound": cpu_device.library, "icd-unreadable": ""}.items():
         (tmp_path / f"{name}.icd").write_text(library)
-    devices, findings = doctor(OCL_ICD_VENDORS=tmp_path, CLINFER_PROBE_TIMEOUT=10)
+    devices, findings = doctor(OCL_ICD_VENDORS=tmp_path)
     assert cpu_device.name in [device["name"] for device in devices]
     for code in [*libraries, "icd-unreadable"]:
         assert f"{code}.icd" in findings[code]["summary"]
     assert "libneeded.so" in findings["dependency-missing"]["fix"][0]
+
+
+def test_a_driver_that_hangs_is_a_finding(tmp_path):
+    """Alone, since a limit this short could make a sound driver seem to hang too."""
+    library = compile_driver(tmp_path / "libhangs.so", "HANG_LISTING")
+    _, findings = doctor(CLINFER_DRIVERS=library, CLINFER_PROBE_TIMEOUT=1)
+    assert library in findings["driver-hang"]["summary"]
+
+
+def test_settings_that_would_stop_or_slow_every_model_are_findings(cpu_device, tmp_path):
+    (tmp_path / "file").touch()
+    sound = {"CLINFER_DRIVERS": cpu_device.library, "CLINFER_DEVICE": "cpu"}
+    mistaken = {**sound, "CLINFER_DEVICE": "absent", "CLINFER_CACHE_DIR": tmp_path / "file" / "cache"}
+    assert doctor(**mistaken)[1].keys() - doctor(**sound)[1].keys() == {
+        "chosen-device-missing",
+        "cache-unwritable",
+    }
 
 
 def test_drivers_that_abort_only_together_are_named_and_wrong_answers_do_not_count(tmp_path):

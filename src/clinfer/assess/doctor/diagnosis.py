@@ -1,5 +1,7 @@
 """The doctor's whole visit: gather evidence, draw findings, and measure what works."""
 
+import os
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -61,6 +63,7 @@ def diagnose(*, device: Device | str | int | None = None, measure: bool = True) 
     findings = explain(evidence)
     sound = (outcome for outcome in evidence.outcomes if outcome.tried.failure is None)
     working = [make_device(outcome.driver, outcome.listing, outcome.tried) for outcome in sound]
+    findings += _check_settings(has_devices=bool(working))
     if device is not None:  # however long a slow machine took so far, the one that is asked for gets its time
         deadline = time.monotonic() + _MEASURE_UNTIL_S
     chosen = select_device(device).listing if device is not None and working else None
@@ -90,6 +93,25 @@ def explain(evidence: Evidence) -> list[Finding]:
     return list(
         dict.fromkeys([*check_drivers(evidence), *check_hardware(evidence), *_check_features(evidence)])
     )
+
+
+def _check_settings(*, has_devices: bool) -> Iterator[Finding]:
+    """What would stop or slow a model although the drivers are sound."""
+    if has_devices and (chosen := os.environ.get("CLINFER_DEVICE", "").strip()):
+        try:
+            select_device(chosen)
+        except ClinferError:
+            summary = f"CLINFER_DEVICE is '{chosen}', which matches no working device, so no model will open."
+            yield Finding("chosen-device-missing", "error", summary, ("unset CLINFER_DEVICE",))
+    folder = cache.cache_dir().absolute()
+    nearest = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        summary = f"The cache {folder} can't be written ({error.strerror}), so every start compiles again."
+        yield Finding(
+            "cache-unwritable", "warning", summary, ("Set CLINFER_CACHE_DIR to a folder of yours.",)
+        )
 
 
 def _measure_before(deadline: float, device: Device) -> Ceilings:
