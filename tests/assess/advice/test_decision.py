@@ -160,3 +160,16 @@ def test_an_edited_gain_changes_the_prediction():
 def test_a_profile_too_short_to_judge_is_refused():
     with pytest.raises(ClinferError, match="Too short"):
         advise(profile_of(io=0.001))
+
+
+def test_a_devices_name_matches_however_it_is_spaced():
+    settings = Settings(targets=(Target("desk", "intel", " iris\u00a0xe"),), latency_now_ms=100)
+    advice = advise(
+        profile_of(numeric=1), settings, records=[record_of("Intel  Iris Xe Graphics", opencl=10)]
+    )
+    assert next(route for route in advice.routes if route.name == "opencl").speedup.value == pytest.approx(10)
+
+
+def test_the_profiles_cautions_reach_the_advice():
+    profile = dataclasses.replace(profile_of(io=1), notes=("9 of 9 requests got HTTP 404.",))
+    assert "From the profile: 9 of 9 requests got HTTP 404." in advise(profile).notes

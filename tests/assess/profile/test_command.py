@@ -13,7 +13,7 @@ def test_with_json_the_programs_output_goes_to_standard_error(tmp_path):
     write_script(tmp_path, "import sys\nprint('got', *sys.argv[1:])\nrepeat(spin)", "job.py")
     done = clinfer("profile", "--json", "-m", "job", "--seconds", "9", cwd=tmp_path)
     result = json.loads(done.stdout)
-    assert (done.returncode, done.stderr) == (0, "got --seconds 9\n")
+    assert done.returncode == 0 and "got --seconds 9" in done.stderr.splitlines()
     assert set(result["shares"]) == {"numeric", "interpreter", "io"}
     assert sum(result["shares"].values()) == pytest.approx(1)
 
@@ -22,6 +22,12 @@ def test_a_last_json_is_ours_unless_the_script_knows_it(tmp_path):
     assert json.loads(clinfer("profile", write_script(tmp_path, ""), "--json").stdout)["exit_code"] == 0
     script = write_script(tmp_path, "import sys\nprint('mine' * ('--json' in sys.argv))")
     assert clinfer("profile", script, "--json").stdout.startswith("mine")
+
+
+def test_an_option_of_ours_after_the_script_goes_to_it_with_a_note(tmp_path):
+    script = write_script(tmp_path, "import sys\nprint('got', *sys.argv[1:])")
+    done = clinfer("profile", script, "--seconds=3")
+    assert done.stdout.startswith("got --seconds=3") and "--seconds follows the script" in done.stderr
 
 
 def test_a_crash_is_reported_and_the_profile_is_still_printed_and_saved(tmp_path):

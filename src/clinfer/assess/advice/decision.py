@@ -52,6 +52,8 @@ def advise(
 def _cautions(evidence: Evidence, settings: Settings, verdict: str) -> Iterator[str]:
     if evidence.profile.ending == "crashed":
         yield "The profiled program crashed, so its profile may not be typical."
+    else:
+        yield from (f"From the profile: {note}" for note in evidence.profile.notes)
     if verdict in ("opencl", "mixed") and evidence.ties.without_opencl:
         titles = ", ".join(
             KINDS[kind].title if kind in KINDS else kind for kind in evidence.ties.without_opencl

@@ -64,8 +64,9 @@ class Evidence:
 
     def measured(self, target: Target, api: str) -> Measurement | None:
         # Whole words only: an L4 is not an L40S.
-        wanted = re.compile(rf"(?<![a-z0-9]){re.escape(target.device)}(?![a-z0-9])", re.IGNORECASE)
-        through_api = [each for each in self.measurements if each.api == api and target.device]
+        words = r"\s+".join(map(re.escape, target.device.split()))
+        wanted = re.compile(rf"(?<![a-z0-9]){words}(?![a-z0-9])", re.IGNORECASE)
+        through_api = [each for each in self.measurements if each.api == api and words]
         found = [each for each in through_api if wanted.fullmatch(each.device)]
         found = found or [each for each in through_api if wanted.search(each.device)]
         if len(names := sorted({each.device for each in found})) > 1:

@@ -67,5 +67,5 @@ def _read(path: Path) -> tuple[str, Any]:
 def _check_version(path: Path, document: dict[str, Any], version: int) -> None:
     if document.get("version") != version:
         raise ClinferError(
-            f"{path} is of version {document.get('version')}; this clinfer reads version {version}."
+            f"{path} is of version {document.get('version')!r}; this clinfer reads version {version}."
         )

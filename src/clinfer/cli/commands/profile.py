@@ -76,11 +76,12 @@ def command(
     else:
         if program[1:][-1:] == ["--json"] and not (as_json or module or _takes_json(Path(program[0]))):
             program, as_json = program[:-1], True
-        elif "--json" in program and not as_json:
-            print(
-                "note: --json follows the script, so it goes to the script. Ours comes before.",
-                file=sys.stderr,
-            )
+        given = {"--json": as_json, "--seconds": seconds, "--load": load, "--html": html}
+        for name in (argument.partition("=")[0] for argument in program):
+            if name in given and not given[name]:
+                print(
+                    f"note: {name} follows the script, so it goes to it. Ours comes before.", file=sys.stderr
+                )
         result = profiler.profile_program(
             ["-m", *program] if module else program,
             seconds=seconds,
