@@ -1,6 +1,7 @@
 """A real Ray cluster on loopback."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -14,7 +15,8 @@ import numpy as np
 import pytest
 import tritonclient.http
 
-from tests.serving.running import running_server, wait_until
+from tests.serving.running import Server, running_server, wait_until
+from tests.test_docs import blocks, page_named
 
 pytestmark = pytest.mark.slow
 
@@ -117,6 +119,25 @@ def test_replicas_on_ray_survive_the_loss_of_one_under_load(cluster, models):
     assert set(statuses[replaced_at:]) == {200}
     assert server.process.returncode == 0
     wait_until(lambda: is_free(port))
+
+
+def test_the_manuals_own_application_answers(cluster, models):
+    address, environment, _ = cluster
+    port = free_port()
+    script = re.sub(r"hf://[^\"]+", str(models["affine"]), blocks(page_named("serving"), "python")[-1])
+    script = script.replace("replicas=4", "replicas=1").replace(
+        "ray.serve.run", f"ray.serve.start(http_options={{'port': {port}}})\nray.serve.run"
+    )
+    script += "print('deployed', flush=True)\ninput()\nray.serve.shutdown()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment = {**environment, "RAY_ADDRESS": address, "CLINFER_DEVICE": "cpu"}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as process:
+        try:
+            assert "deployed\n" in process.stdout
+            server = Server(process, {"http": f"127.0.0.1:{port}", "grpc": None})
+            assert server.infer("affine", np.ones((1, 4), np.float32))[1]["outputs"][0]["data"] == [3] * 4
+        finally:
+            process.communicate("\n", timeout=120)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from tritonclient.utils import InferenceServerException
 from clinfer import ClinferError
 from clinfer.assess.bench.trace import read_trace
 from clinfer.serving import ServeOptions, serve
-from tests.serving.running import frozen, json_request, running_server, wait_until
+from tests.serving.running import frozen, json_request, running_server, save_model, wait_until
 
 ROW = np.ones((1, 4), np.float32)
 
@@ -126,16 +126,18 @@ def test_a_second_worker_serves_while_the_first_is_stuck_then_crashes(models, po
         wait_until(lambda: server.metric("workers_ready", "affine") == 2)
 
 
-def test_a_hung_worker_is_replaced_and_every_request_is_answered(models, pool):
-    with running_server(models["affine"], "--hang-seconds", 2, "--queue-seconds", 0.5) as server:
-        with busy_worker(server, "affine", pool, ROW) as stuck:
-            status, body = server.infer("affine", ROW)
-            assert status == 503 and "No worker was free" in body["error"]
-            status, body = stuck.result()
-        assert status == 503 and "no answer in 2 s" in body["error"]
-        wait_until(lambda: server.request("/v2/health/ready")[0] == 200)
-        assert values(server.infer("affine", ROW)) == [[3, 3, 3, 3]]
-        assert not Path(f"/proc/{server.worker_pids('affine')[0]}").exists()
+def test_a_hung_worker_is_replaced_and_every_request_is_answered(tmp_path):
+    model = save_model(tmp_path, "affine")
+    with running_server(model, "--hang-seconds", 1, "--queue-seconds", 0.5) as server:
+        (worker,) = server.worker_pids("affine")
+        model.unlink()  # so that no replacement can start, and the next request must wait
+        with frozen(worker):
+            hung, waited = server.infer("affine", ROW), server.infer("affine", ROW)
+        assert hung[0] == 503 and "no answer in 1 s" in hung[1]["error"]
+        assert waited[0] == 503 and "No worker was free" in waited[1]["error"]
+        save_model(tmp_path, "affine")
+        wait_until(lambda: server.infer("affine", ROW)[0] == 200)
+        assert not Path(f"/proc/{worker}").exists()
 
 
 def test_the_delay_budget_fills_a_batch_and_a_drain_answers_what_waits(models, pool):

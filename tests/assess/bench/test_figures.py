@@ -8,6 +8,7 @@ from clinfer.assess.bench.agreement import compare_outputs, varying_outputs
 from clinfer.assess.bench.cost import line_item, request_costs
 from clinfer.assess.bench.meters import Meter
 from clinfer.device.capabilities import Capabilities
+from clinfer.tools.inspection import KernelReport
 
 SCORES = np.array([[1.0, 2.0, 2.05, -3.0]], np.float32)
 
@@ -58,7 +59,7 @@ GPU = Capabilities("gpu", 100, 1 << 34, 1 << 32, local_memory=48 << 10, max_work
 
 
 def kernel(microseconds, flops, size, groups=10_000, local_memory=0):
-    return causes.KernelFacts("k", [], microseconds / 1e6, flops, size, groups * 256, 256, local_memory)
+    return KernelReport("k", "", (), microseconds / 1e6, flops, size, groups * 256, 256, local_memory, "")
 
 
 @pytest.mark.parametrize(

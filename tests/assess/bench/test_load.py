@@ -9,8 +9,9 @@ import time
 import numpy as np
 import pytest
 
-from clinfer.assess.bench.load import RequestFailed, Schedule, run_load
+from clinfer.assess.bench.load import Measurement, RequestFailed, Schedule, run_load
 from clinfer.assess.bench.percentiles import holds_goal, percentile, summarise
+from clinfer.assess.bench.rounds import goal_ceiling
 from clinfer.assess.bench.workload import poisson_arrivals
 
 ONE_SAMPLE = np.zeros(1, int)
@@ -94,6 +95,18 @@ def test_quick_refusals_improve_neither_percentiles_nor_the_goal():
     assert (summarise(measured)["errors"], measured.first_error) == (60, "429")
     assert summarise(measured)["p50"]["ms"] >= 10
     assert not holds_goal(measured, 1000)
+
+
+@pytest.mark.parametrize(
+    ("latencies", "ceiling"),
+    [((1, 1, 1, 1), 100), ((1, 1, 9, 9), 75), ((9, 1, 1, 9), 90), ((1, 9, 1, 1), 100)],
+)
+def test_the_goals_rate_is_sought_below_where_the_curve_leaves_the_goal_for_good(latencies, ceiling):
+    curve = [
+        Measurement([seconds] * rate, answered=rate, window=1)
+        for rate, seconds in zip((25, 50, 75, 90), latencies, strict=True)
+    ]
+    assert goal_ceiling(100, curve, goal_ms=5000) == ceiling
 
 
 @pytest.mark.slow

@@ -1,30 +1,31 @@
 """Whole benchmarks, on the real engine and real peers."""
 
 import copy
+import itertools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
+import threading
 
 import numpy as np
 import pytest
 
 from clinfer import ClinferError
 from clinfer.assess.bench.backends.base import parse_configuration
+from clinfer.assess.bench.backends.server import Runner
 from clinfer.assess.bench.compare import compare
 from clinfer.assess.bench.decoding import decode
-from clinfer.assess.bench.load import Schedule
+from clinfer.assess.bench.load import Schedule, run_load
 from clinfer.assess.bench.model import read_model
 from clinfer.assess.bench.percentiles import summarise
 from clinfer.assess.bench.record import read_record, write_record
 from clinfer.assess.bench.run import BenchOptions, bench
-from clinfer.assess.bench.side import Side
 from clinfer.assess.bench.workload import make_workload
 from tests.assess.report.test_page import Parsed
-from tests.serving.running import GRAPHS, frozen, running_server, save_model, wait_until
+from tests.serving.running import GRAPHS, running_server, save_model
 
 NAME = "<b onclick=x()>$a_b$ & co"
 
@@ -142,23 +143,21 @@ def test_a_foreign_or_damaged_record_is_refused(result, tmp_path, change, messag
 
 
 def test_a_server_frozen_mid_run_shows_in_p95(affine, server):
-    """One client stalls on one request only. The others that fell due must count as late too."""
+    """With one connection only one request stalls. The others that fell due must count as late too."""
+    runner = Runner(parse_configuration(f"http://{server.http}", "opensesame"), affine, {})
+    sample, sent = make_workload(affine).samples[0], itertools.count()
+    thaw = threading.Timer(1.5, server.process.send_signal, [signal.SIGCONT])
 
-    def answered():
-        return server.metric("requests_total", "affine", {"authorization": "Bearer opensesame"}, status="200")
+    def send(_number):
+        if next(sent) == 20:
+            server.process.send_signal(signal.SIGSTOP)
+            os.waitpid(server.process.pid, os.WUNTRACED)
+            thaw.start()
+        runner.run(sample)
 
-    with ThreadPoolExecutor(1) as pool:
-        side = Side(parse_configuration(f"http://{server.http}", "opensesame"))
-        side.call("open", side.configuration, affine, {}, make_workload(affine).samples, None)
-        before = answered()
-        running = pool.submit(side.measure, Schedule(4, np.zeros(1, int), np.arange(0, 4, 0.005)))
-        wait_until(lambda: answered() > before + 20)
-        with frozen(server.process.pid):
-            time.sleep(1.5)
-        load = summarise(running.result())
-        side.close()
-    assert load["requests"] == 800
-    assert load["p95"]["ms"] > 1200  # the slowest 40 fell due in the first 0.2 s of the freeze
+    load = summarise(run_load(send, Schedule(2, np.zeros(1, int), np.arange(0, 2, 0.005)), lanes=1))
+    assert load["requests"] == 400
+    assert load["p95"]["ms"] > 1200  # 40 fell due in the first 0.2 s of the freeze
 
 
 def test_decoding_feeds_back_the_chosen_token_and_the_cache(tmp_path):

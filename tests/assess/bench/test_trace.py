@@ -26,6 +26,8 @@ SAME_TRACE = {
     "local dates": "time,batch\n2/1/2025 1:00:00 PM,1\n2/1/2025 1:00:00.25 PM,8E+00\n2/1/2025 1:00:01.5 PM,2",
     "times of day": "time;batch\n9:00:00;1\n9:00:00,25;8\n9:00:01,5;2\n",
     "JSON lines": '{"time": 0, "batch": 1}\n\n{"time": 0.25, "batch": 8}\r\n{"time": 15e-1, "batch": 2}\n',
+    "other names": "Start time (ms),Request size\n0,1\n250,8\n1500,2\n",
+    "a log's names": "sent_at,batchSize\n0,1\n0.25,8\n1.5,2\n",
     "several models": "time,model,batch\n0,other,5\n1,wanted,1\n1.25,wanted,8\n2.5,wanted,2\n",
 }
 
@@ -64,6 +66,7 @@ def test_columns_may_name_inputs_and_open_sizes(tmp_path, text_model):
         ('{"time": 0}\n{"time": \n', "line 2: it is not valid JSON"),
         ('{"time": 0}\n{"time": NaN}\n', "line 2: 'nan' is not a number"),
         ('{"version": 2, "time": 0}\n', "line 1: its version"),
+        ('[\n {"time": 0}\n]', "one JSON list"),
         ("when,batch\n0,1\n", "no header with a column named 'time'"),
         ("time\n", "holds no requests"),
     ],

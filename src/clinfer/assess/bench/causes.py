@@ -3,9 +3,12 @@
 import math
 from collections import defaultdict
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clinfer.device.capabilities import Capabilities
+
+if TYPE_CHECKING:
+    from clinfer.tools.inspection import KernelReport
 
 COMPUTE, MEMORY, LAUNCH = "compute-bound", "memory-bound", "launch-bound"
 TRANSFER, TOO_SMALL, HOST = "transfer-bound", "too small to fill the device", "on the host"
@@ -16,21 +19,9 @@ _LAUNCHES_THAT_HIDE_WORK = 2
 
 
 @dataclass(frozen=True)
-class KernelFacts:
-    name: str
-    nodes: tuple[str, ...]
-    seconds: float
-    flops: int
-    bytes: int
-    work_items: int
-    work_group: int
-    local_memory: int
-
-
-@dataclass(frozen=True)
 class Profile:
     device: Any
-    kernels: list[KernelFacts]
+    kernels: list["KernelReport"]
     transfer_seconds: float
     transfer_bytes: int
     host_seconds: float  # fallback, control flow, and reading sizes that depend on data
@@ -44,7 +35,7 @@ class Roofs:
     launch_us: float
 
 
-def occupancy(kernel: KernelFacts, device: Capabilities) -> float:
+def occupancy(kernel: "KernelReport", device: Capabilities) -> float:
     """The share of the device that the kernel can keep busy. It is an estimate: registers are unknown."""
     groups = _groups(kernel)
     if device.family == "cpu":  # a core runs one group at a time, and the last wave may be short
@@ -56,7 +47,7 @@ def occupancy(kernel: KernelFacts, device: Capabilities) -> float:
     return min(1.0, min(groups / device.compute_units, resident) * kernel.work_group / room)
 
 
-def bound(kernel: KernelFacts, device: Capabilities, roofs: Roofs) -> str:
+def bound(kernel: "KernelReport", device: Capabilities, roofs: Roofs) -> str:
     computing, moving = _least_seconds(kernel, roofs)
     least, launch = max(computing, moving), roofs.launch_us / 1e6
     if least < launch and kernel.seconds <= _LAUNCHES_THAT_HIDE_WORK * launch:
@@ -70,7 +61,7 @@ def explain(profile: Profile, roofs: Roofs) -> dict[str, Any]:
     device = profile.device.capabilities
     kernels = [
         {
-            **asdict(kernel),
+            **{key: value for key, value in asdict(kernel).items() if key != "source"},
             "nodes": list(kernel.nodes),
             "occupancy": occupancy(kernel, device),
             "bound": bound(kernel, device, roofs),
@@ -92,9 +83,9 @@ def explain(profile: Profile, roofs: Roofs) -> dict[str, Any]:
     }
 
 
-def _groups(kernel: KernelFacts) -> int:
+def _groups(kernel: "KernelReport") -> int:
     return max(1, math.ceil(kernel.work_items / kernel.work_group))
 
 
-def _least_seconds(kernel: KernelFacts, roofs: Roofs) -> tuple[float, float]:
+def _least_seconds(kernel: "KernelReport", roofs: Roofs) -> tuple[float, float]:
     return kernel.flops / (roofs.gflops * 1e9), kernel.bytes / (roofs.gbps * 1e9)

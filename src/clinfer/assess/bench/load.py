@@ -37,6 +37,10 @@ class Measurement:
     cpu_seconds: float = 0.0
     round_rates: list[float] = field(default_factory=list)  # answers a second, in each of its parts
 
+    @property
+    def requests(self) -> int:
+        return self.answered + self.refused + self.unanswered
+
 
 def merge(parts: Sequence[Measurement]) -> Measurement:
     counted = ("answered", "refused", "unanswered", "window", "elapsed", "cpu_seconds")

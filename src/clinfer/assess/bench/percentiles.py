@@ -39,13 +39,11 @@ def percentile(latencies: np.ndarray, fraction: float) -> dict[str, float | None
 
 def summarise(measured: Measurement, *, open_loop: bool = True) -> dict[str, Any]:
     latencies = np.array(measured.latencies)
-    errors = measured.refused + measured.unanswered
-    requests = measured.answered + errors
     return {
-        "rate": requests / (measured.window if open_loop else measured.elapsed),
+        "rate": measured.requests / (measured.window if open_loop else measured.elapsed),
         "throughput": measured.answered / measured.elapsed,
-        "requests": requests,
-        "errors": errors,
+        "requests": measured.requests,
+        "errors": measured.refused + measured.unanswered,
         "first_error": measured.first_error,
         **{f"p{rank}": percentile(latencies, rank / 100) for rank in (50, 95, 99)},
     }
@@ -54,4 +52,4 @@ def summarise(measured: Measurement, *, open_loop: bool = True) -> dict[str, Any
 def holds_goal(measured: Measurement, goal_ms: float) -> bool:
     """Whether 95% of all requests were answered in time. A refused one was not."""
     in_time = min(measured.answered, sum(latency * 1e3 <= goal_ms for latency in measured.latencies))
-    return in_time >= 0.95 * (measured.answered + measured.refused + measured.unanswered)
+    return in_time >= 0.95 * measured.requests

@@ -1,7 +1,7 @@
 """The timed phases. In each, the sides take turns, so that a drift in the machine falls on all alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import numpy as np
 
@@ -62,11 +62,17 @@ def run_curve(capacities: Mapping[Side, float], workload: Workload) -> dict[Side
     return points
 
 
-def search_goal(capacities: Mapping[Side, float], workload: Workload, goal_ms: float) -> dict[Side, float]:
+def goal_ceiling(capacity: float, curve: Sequence[Measurement], goal_ms: float) -> float:
+    """The rate from which the curve stays over the goal. One lucky probe must not claim a higher one."""
+    missed = takewhile(lambda point: not holds_goal(point, goal_ms), reversed(curve))
+    return min([capacity, *(point.requests / point.window for point in missed)])
+
+
+def search_goal(ceilings: Mapping[Side, float], workload: Workload, goal_ms: float) -> dict[Side, float]:
     """The highest rate that holds the goal, by bisection."""
-    bounds = {side: [0.0, capacity] for side, capacity in capacities.items()}
+    bounds = {side: [0.0, ceiling] for side, ceiling in ceilings.items()}
     for turn in range(_SEARCH_STEPS):
-        for side in in_turn(list(capacities), turn):
+        for side in in_turn(list(ceilings), turn):
             rate = sum(bounds[side]) / 2
             if measured := side.measure(_probe(workload, rate, longer=2)):
                 bounds[side][0 if holds_goal(measured, goal_ms) else 1] = rate

@@ -194,7 +194,11 @@ def _measure(
     goal_rates: dict[Side, float] = {}
     if goal := options.slo_ms:
         progress(f"Finding the highest rate that holds p95 at {goal:g} ms")
-        hopeful = {side: capacity for side, capacity in capacities.items() if holds_goal(alone[side], goal)}
+        hopeful = {
+            side: rounds.goal_ceiling(capacity, points[side], goal)
+            for side, capacity in capacities.items()
+            if holds_goal(alone[side], goal)
+        }
         goal_rates = dict.fromkeys(capacities, 0.0) | rounds.search_goal(hopeful, workload, goal)
     for side, capacity in capacities.items():
         if not side.ok:

@@ -16,14 +16,16 @@ from clinfer.wire.tensors import Shape, TensorSpec
 ROWS, LENGTH = "batch", "length"  # the keys in `Arrival.sizes` that need no name from the model
 
 _TIME = re.compile(
-    r"(?:t|ts|time|timestamp|arrival|arrival_time|offset|seconds)"
+    r"(?:t|ts|seconds|arrival|date_?time|(?:sent|arrived|created|received)_at"
+    r"|(?:(?:arrival|send|start|scheduled)_)?(?:time|time_?stamp|(?:time_)?offset))"
     r"(?:_(?P<unit>s|sec|seconds|ms|milliseconds|us|μs|ns|days))?"
 )
 _UNITS = {"ms": "1e-3", "milliseconds": "1e-3", "us": "1e-6", "μs": "1e-6", "ns": "1e-9", "days": "86400"}
 _SERIAL_DATES = (36_526, 73_050)  # the years 2000 to 2099, in the days that a spreadsheet counts
 _SIZE_COLUMNS = {
-    **dict.fromkeys(("batch", "batch_size", "rows", "size"), ROWS),
-    **dict.fromkeys(("length", "sequence", "sequence_length", "seq_len"), LENGTH),
+    **dict.fromkeys(("batch", "batch_size", "batchsize", "rows", "size", "request_size"), ROWS),
+    **dict.fromkeys(("length", "sequence", "sequence_length", "seq_len", "seq_length"), LENGTH),
+    **dict.fromkeys(("prompt_tokens", "input_tokens"), LENGTH),
 }
 
 
@@ -40,7 +42,12 @@ def read_trace(path: str | Path, model: str, inputs: Sequence[TensorSpec] = ()) 
     text = sheets.read_text(Path(path))
     try:
         lines = (line for line in text.split("\n", 100) if line.strip() and not sheets.is_comment(line))
-        is_json = next(lines, "").lstrip().startswith("{")
+        opening = next(lines, "").strip()
+        if re.match(r"\[\s*(\{|$)", opening):
+            raise ClinferError(
+                f"The trace '{path}' is one JSON list. Write one object a line, without the list."
+            )
+        is_json = opening.startswith("{")
         table = ("", _json_rows(text)) if is_json else sheets.read_table(text, _is_time)
         if table is None:
             raise ClinferError(

@@ -58,11 +58,9 @@ def command(
 ) -> None:
     """Compare ways to run a model under the same load, and price them."""
     from clinfer.assess import report
-    from clinfer.assess.bench import pages
+    from clinfer.assess.bench import BenchOptions, bench, pages, read_model
     from clinfer.assess.bench import workload as workloads
-    from clinfer.assess.bench.model import read_model
     from clinfer.assess.bench.record import write_record
-    from clinfer.assess.bench.run import BenchOptions, bench
     from clinfer.cli.blocks import print_blocks
 
     settings = BenchOptions(

@@ -1,6 +1,5 @@
 """Our own engine."""
 
-import dataclasses
 import statistics
 import time
 from collections.abc import Collection, Mapping
@@ -10,7 +9,7 @@ import numpy as np
 
 import clinfer
 from clinfer.assess.bench.backends.base import Backend, Configuration
-from clinfer.assess.bench.causes import KernelFacts, Profile
+from clinfer.assess.bench.causes import Profile
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.device.discovery import select_device
 from clinfer.tools.inspection import inspect_session
@@ -44,12 +43,10 @@ class Runner(Backend):
 
     def profile(self, inputs: dict[str, Any], carried: Collection[str]) -> Profile:
         inspection = inspect_session(self._session, inputs)
-        names = [field.name for field in dataclasses.fields(KernelFacts)]
-        kernels = [KernelFacts(**{name: getattr(one, name) for name in names}) for one in inspection.kernels]
         trials = [self._time_transfers(inputs, carried) for _ in range(_TRANSFER_TRIALS)]
         return Profile(
             self._device,
-            kernels,
+            list(inspection.kernels),
             transfer_seconds=statistics.median(seconds for seconds, _ in trials),
             transfer_bytes=trials[0][1],
             host_seconds=sum(crossing.seconds for crossing in inspection.crossings),
