@@ -17,6 +17,11 @@ DETECTION = "TFLite_Detection_PostProcess"
 NMS = "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"
 
 
+@pytest.fixture(autouse=True)
+def same_numbers_whichever_tests_ran_before():
+    RANDOM.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def normal(*shape):
     return RANDOM.standard_normal(shape).astype(np.float32)
 
@@ -362,6 +367,30 @@ def test_bounds_may_be_computed_from_an_open_size(cpu_device):
         feeds = {"t0": normal(1, height, 4, 2)}
         for ours, theirs in zip(session.run(None, feeds), network.on_litert(feeds), strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_arithmetic_on_an_open_size_needs_no_read_from_the_device(cpu_device):
+    """Keras pads so before a dilated convolution."""
+    network, whole = Network(), {"dtype": np.int32}
+    signal = network.input(normal(6))
+    length = network.add("SHAPE", signal, options="Shape", outType=schema.TensorType.INT32, **whole)
+    lacking = network.add("SUB", [4], network.add("FLOOR_MOD", length, [4], **whole), options="Sub", **whole)
+    widths = network.add(
+        "PACK",
+        [0],
+        network.add("FLOOR_MOD", lacking, [4], **whole),
+        options="Pack",
+        valuesCount=2,
+        axis=1,
+        **whole,
+    )
+    for number in signal, network.add("PAD", signal, widths):
+        network.graph.tensors[number].shapeSignature = [-1]
+    session = open_model(network, cpu_device)
+    for given, padded in (6, 8), (12, 12):
+        before = session.stats.bytes_from_device
+        assert session.run_on_device(None, {"t0": normal(given)})[0].shape == (padded,)
+        assert session.stats.bytes_from_device == before
 
 
 @pytest.mark.parametrize("name", NMS)

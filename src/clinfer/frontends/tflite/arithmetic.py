@@ -81,6 +81,8 @@ def floor_division(graph: Builder, operator: Operator, left: Tensor, right: Tens
     dividend, divisor = graph.read(left), graph.read(right)
     if like(operator, 0).dtype.kind == "f":
         quotient = graph.node("Floor", graph.node("Div", dividend, divisor))
+    elif operator.name == "FLOOR_MOD":
+        return Value(graph.node("Mod", dividend, divisor))
     else:  # ONNX divides integers towards zero, but its Mod has the divisor's sign
         multiple = graph.node("Sub", dividend, graph.node("Mod", dividend, divisor))
         quotient = graph.node("Div", multiple, divisor)

@@ -63,7 +63,7 @@ class Builder:
         return largest, places
 
     def cast(self, name: str, dtype: DTypeLike) -> str:
-        return self.node("Cast", name, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        return self.node("Cast", name, to=helper.np_dtype_to_tensor_dtype(_carried_as(dtype)))
 
     def bind(self, tensor: Tensor, value: Value | np.ndarray) -> None:
         if isinstance(value, Value):
@@ -114,7 +114,7 @@ class Builder:
         )
 
     def indices(self, tensor: Tensor) -> str | np.ndarray:
-        """Sizes and axes, which are int32 there and int64 here."""
+        """Sizes or axes, as a vector."""
         values = self.known(tensor)
         if values is None:
             numbers = self.cast(self.read(tensor), np.int64)
@@ -134,12 +134,21 @@ class Builder:
         return self.node("Concat", *vectors, axis=0)
 
     def _initializer(self, values: np.ndarray) -> str:
-        self.initializers.append(numpy_helper.from_array(values, self._fresh("constant")))
+        self.initializers.append(
+            numpy_helper.from_array(
+                values.astype(_carried_as(values.dtype), copy=False), self._fresh("constant")
+            )
+        )
         return self.initializers[-1].name
 
     def _fresh(self, kind: str) -> str:
         names = (f"{self.label}/{kind}_{number}" for number in self._numbers)
         return next(name for name in names if name not in self._reserved)
+
+
+def _carried_as(dtype: DTypeLike) -> np.dtype:
+    """Sizes are int32 there. The compiler follows arithmetic on sizes only in int64."""
+    return np.dtype(np.int64 if np.dtype(dtype) == np.int32 else dtype)
 
 
 def ints(*values: int) -> np.ndarray:

@@ -42,17 +42,19 @@ def _convert(model: Model, metadata: dict[str, str]) -> onnx.ModelProto:
     outputs = list(zip(model.outputs, names[len(inputs) :], strict=True))
     graph = Builder(set(names))
     for tensor, name in inputs:
-        graph.bind(
-            tensor,
-            Value(name if tensor.scale is None else graph.node("DequantizeLinear", name, *_grid(tensor))),
-        )
+        if tensor.scale is None:
+            graph.bind(tensor, Value(graph.cast(name, tensor.dtype)))
+        else:
+            graph.bind(tensor, Value(graph.node("DequantizeLinear", name, *_grid(tensor))))
     for index, operator in enumerate(model.operators):
         graph.label = f"{operator.name}_{index}"
         _add_operator(graph, operator)
     graph.label = "output"
     for tensor, name in outputs:
         if tensor.scale is None:
-            graph.node("Identity", graph.read(tensor), output=name)
+            graph.node(
+                "Cast", graph.read(tensor), output=name, to=helper.np_dtype_to_tensor_dtype(tensor.dtype)
+            )
         else:
             graph.node("QuantizeLinear", graph.read(tensor), *_grid(tensor), output=name)
     ports = [

@@ -1,7 +1,10 @@
 """Convolutions, pooling and resampling: the operators that take images channels-first."""
 
+import math
 import struct
 from typing import Any
+
+import numpy as np
 
 from clinfer.errors import UnsupportedError
 from clinfer.frontends.tflite.builder import Builder, Value, converts, ints
@@ -151,38 +154,42 @@ def space_to_batch(graph: Builder, operator: Operator, image: Tensor, block: Ten
     """Converters wrap a dilated convolution in this and its inverse."""
     steps = graph.constant(block).tolist()
     axes = range(1, len(steps) + 1)
-    amounts = graph.joined([graph.entry(edges, 2 * axis - 2 + side) for side in (0, 1) for axis in axes])
-    values = graph.node("Pad", graph.read(image), amounts, "", ints(*axes))
-    sides = [
-        graph.node("Div", graph.node("Shape", values, start=axis, end=axis + 1), ints(step))
-        for axis, step in zip(axes, steps, strict=True)
-    ]
+    values = graph.node("Pad", graph.read(image), _margins(graph, edges, axes), "", ints(*axes))
+    batch, *sides, rest = _sizes(graph, values, axes)
+    sides = [graph.node("Div", side, ints(step)) for side, step in zip(sides, steps, strict=True)]
     pairs: list[Any] = [size for side, step in zip(sides, steps, strict=True) for size in (side, ints(step))]
-    rest = graph.node("Shape", values, start=len(steps) + 1)
-    apart = graph.node("Reshape", values, graph.joined([ints(0), *pairs, rest]))
+    apart = _reshaped(graph, values, batch, *pairs, rest)
     order = [*(2 * axis for axis in axes), 0, *(2 * axis - 1 for axis in axes)]
     phases = graph.node("Transpose", apart, perm=[*order, *range(len(order), len(steps) + image.rank)])
-    return Value(graph.node("Reshape", phases, graph.joined([ints(-1), *sides, rest])))
+    return Value(_reshaped(graph, phases, graph.node("Mul", batch, ints(math.prod(steps))), *sides, rest))
 
 
 @converts("BATCH_TO_SPACE_ND")
 def batch_to_space(graph: Builder, operator: Operator, image: Tensor, block: Tensor, edges: Tensor) -> Value:
     values, steps = graph.read(image), graph.constant(block).tolist()
-    count = len(steps)
-    apart = graph.node(
-        "Reshape", values, graph.joined([ints(*steps, -1), graph.node("Shape", values, start=1)])
-    )
-    order = [count, *(at for axis in range(count) for at in (count + 1 + axis, axis))]
-    woven = graph.node("Transpose", apart, perm=[*order, *range(len(order), count + image.rank)])
-    sides = graph.node("Mul", graph.node("Shape", values, start=1, end=count + 1), ints(*steps))
-    rest = graph.node("Shape", values, start=count + 1)
-    whole = graph.node("Reshape", woven, graph.joined([ints(-1), sides, rest]))
-    before, after = (
-        graph.joined([graph.entry(edges, 2 * axis + side) for axis in range(count)]) for side in (0, 1)
-    )
-    return Value(
-        graph.node("Slice", whole, before, graph.node("Sub", sides, after), ints(*range(1, count + 1)))
-    )
+    axes = range(1, len(steps) + 1)
+    phases, *sides, rest = _sizes(graph, values, axes)
+    batch = graph.node("Div", phases, ints(math.prod(steps)))
+    apart = _reshaped(graph, values, ints(*steps), batch, *sides, rest)
+    order = [len(steps), *(at for axis in axes for at in (len(steps) + axis, axis - 1))]
+    woven = graph.node("Transpose", apart, perm=[*order, *range(len(order), len(steps) + image.rank)])
+    whole = _reshaped(graph, woven, batch, graph.node("Mul", graph.joined(sides), ints(*steps)), rest)
+    # A Slice would clamp its ends, and open sizes would become formulas too long to work with.
+    return Value(graph.node("Pad", whole, graph.node("Neg", _margins(graph, edges, axes)), "", ints(*axes)))
+
+
+def _margins(graph: Builder, edges: Tensor, axes: range) -> str | np.ndarray:
+    return graph.joined([graph.entry(edges, 2 * axis - 2 + side) for side in (0, 1) for axis in axes])
+
+
+def _sizes(graph: Builder, values: str, axes: range) -> list[str]:
+    """The batch's, each axis's, and those of the rest together."""
+    leading = [graph.node("Shape", values, start=axis, end=axis + 1) for axis in (0, *axes)]
+    return [*leading, graph.node("Shape", values, start=axes.stop)]
+
+
+def _reshaped(graph: Builder, values: str, *sizes: str | np.ndarray) -> str:
+    return graph.node("Reshape", values, graph.joined(sizes), allowzero=1)
 
 
 @converts("LOCAL_RESPONSE_NORMALIZATION")
