@@ -62,6 +62,40 @@ def test_weights_replaced_through_the_options_are_not_ignored(model):
     np.testing.assert_array_equal(ort.InferenceSession(model, options).run(["y"], {"x": X}), [2 * Y])
 
 
+def test_a_program_that_feeds_an_initializer_goes_on_in_onnx_runtime(caplog):
+    text = "g (float[3] x, float[3] w) => (float[3] y) { y = Add(x, w) }"
+    session = ort.InferenceSession(parse(text, w=X[0]).SerializeToString())
+    assert [each.name for each in session.get_overridable_initializers()] == ["w"]
+    np.testing.assert_array_equal(session.run(None, {"x": X[0]}), [2 * X[0]])
+    assert session.get_providers()[0] == OPENCL
+    np.testing.assert_array_equal(session.run(None, {"x": X[0], "w": X[1]}), [X.sum(0)])
+    assert session.get_providers() == [CPU] and "feeds the initializer 'w'" in caplog.text
+
+
+@pytest.mark.parametrize("feeds", [{}, {"x": X, "z": X}, {"x": X.T}, {"x": X.astype(np.float64)}])
+def test_a_bad_input_is_caught_by_the_handler_that_was_written_for_onnx_runtime(model, feeds):
+    with pytest.raises(Exception) as theirs:
+        onnxruntime.InferenceSession(model).run(None, feeds)
+    session = ort.InferenceSession(model)
+    with pytest.raises(theirs.type) as ours:
+        session.run(None, feeds)
+    assert isinstance(ours.value, ClinferError) and session.get_providers()[0] == OPENCL
+
+
+@pytest.mark.filterwarnings("ignore::clinfer.ClinferWarning")
+def test_names_scalars_and_strings_are_taken_as_loosely_as_onnx_runtime_takes_them():
+    text = (
+        "g (float k, float[3] x, string[n] s) => (float[3] y, string[n] t) { y = Mul(x, k) t = Identity(s) }"
+    )
+    data = parse(text).SerializeToString()
+    feeds = {"k": np.array([2], np.float32), "x": X[0], "s": np.array(["a", "bé"])}
+    ours, theirs = (
+        module.InferenceSession(data).run(dict.fromkeys("ty").keys(), feeds) for module in (ort, onnxruntime)
+    )
+    for our, their in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(our, their, strict=True)
+
+
 def test_a_free_dimension_override_fixes_the_size(model):
     options = ort.SessionOptions()
     options.add_free_dimension_override_by_name("batch", 2)

@@ -1,5 +1,6 @@
 """The engine behind a session. The first run in each process opens it, so a session survives a fork."""
 
+import functools
 import logging
 import os
 import statistics
@@ -17,6 +18,7 @@ from clinfer.ort import real
 from clinfer.ort.helper import HelperSession
 from clinfer.ort.rules import VARIABLE, Placement
 from clinfer.plans import Plans, Recipe
+from clinfer.runtime.description import NodeArg
 from clinfer.storage.sources import ModelSource
 
 _TRIAL_RUNS = 3, 30  # at least, at most
@@ -104,10 +106,28 @@ class Engine:
         except ClinferError as error:
             if not may_hand_over(placement):
                 raise
-            log.warning(f"{source.label}: left to ONNX Runtime. {error}")
-            session = self._open_onnxruntime(source.path or source.data)
-            self.is_onnxruntime = True
-            return session
+            return self.hand_over(str(error))
+
+    def hand_over(self, reason: str) -> Any:
+        """From now on the session is ONNX Runtime's."""
+        log.warning(f"{self._source.label}: left to ONNX Runtime. {reason}")
+        self._session, self.is_onnxruntime = self._on_onnxruntime(), True
+        return self._session
+
+    @functools.cached_property
+    def overridable_initializers(self) -> list[Any]:
+        """Constants to clinfer, so only ONNX Runtime knows them, or can take other values for them."""
+        if not may_hand_over(self._placement):
+            return []
+        try:
+            found = self._on_onnxruntime().get_overridable_initializers()
+        except Exception:  # its errors have no common base
+            return []
+        return [NodeArg(each.name, each.type, each.shape) for each in found]
+
+    def _on_onnxruntime(self) -> Any:
+        source = self._current_source()
+        return self._open_onnxruntime(source.path or source.data)
 
     def _current_source(self) -> ModelSource:
         try:
@@ -120,9 +140,9 @@ class Engine:
     def _keep_faster(self, feeds: Mapping[str, Any]) -> None:
         # ONNX Runtime goes second: its threads spin on after a run, and would slow a CPU device.
         ours = _time_runs(self._session, feeds)
-        source = self._current_source()
+        source = self._source
         try:
-            rival = self._open_onnxruntime(source.path or source.data)
+            rival = self._on_onnxruntime()
             theirs = _time_runs(rival, feeds)
         except Exception as error:  # its errors have no common base
             log.info(f"{source.label}: keeping clinfer, for ONNX Runtime can't run it: {error}")

@@ -38,6 +38,13 @@ def original(name: str, purpose: str = "This") -> Any:
     return getattr(_classes, name, None) or getattr(_classes.C, name)
 
 
+_THEIR_ERRORS: Any = (original("InvalidArgument"),) if IS_INSTALLED else ()
+
+
+class RunError(ClinferError, ValueError, *_THEIR_ERRORS):  # type: ignore[misc]
+    """Also of the types that programs catch to answer a bad request."""
+
+
 def get_available_providers() -> list[str]:
     return [PROVIDER, *(attribute("get_available_providers")() if IS_INSTALLED else [CPU_PROVIDER])]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.errors import ClinferError
+from clinfer.errors import ClinferError, UnsupportedError
 from clinfer.ort import real
 from clinfer.ort.binding import IOBinding
 from clinfer.ort.engine import Engine, log, may_hand_over
@@ -76,6 +76,9 @@ class InferenceSession:
         self._inputs = [_argument(port, sizes) for port in described.inputs]
         self._outputs = [_argument(port, sizes) for port in described.outputs]
         self._dtypes = {port.name: port.dtype for port in described.inputs if port.type.startswith("tensor")}
+        self._scalars = {
+            port.name for port in described.inputs if port.shape == () and port.name in self._dtypes
+        }
         self._left_to = None
 
     def __getattr__(self, name: str) -> Any:
@@ -90,7 +93,11 @@ class InferenceSession:
         return self._left_to.get_outputs() if self._left_to else list(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._left_to.get_overridable_initializers() if self._left_to else []
+        return (
+            self._left_to.get_overridable_initializers()
+            if self._left_to
+            else list(self._engine.overridable_initializers)
+        )
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._left_to.get_modelmeta() if self._left_to else self._engine.description.metadata
@@ -117,6 +124,12 @@ class InferenceSession:
     def _model_path(self) -> str | None:  # likewise
         return os.fsdecode(self._model) if isinstance(self._model, str | os.PathLike) else None
 
+    @property
+    def _model_bytes(self) -> bytes | None:
+        return self._model if isinstance(self._model, bytes) else None
+
+    _inputs_meta, _outputs_meta = property(get_inputs), property(get_outputs)
+
     def enable_fallback(self) -> None:
         """About changing providers after a failed run, which only the real engine does."""
         if self._left_to:
@@ -136,7 +149,21 @@ class InferenceSession:
             return self._left_to.run(output_names, input_feed, run_options)
         _check_run_options(run_options)
         feeds = self._host_feeds(input_feed)
-        return self._engine.session(lambda: feeds).run(output_names or None, feeds)
+        names = None if output_names is None else list(output_names) or None
+        try:
+            outputs = self._engine.session(lambda: feeds).run(names, feeds)
+        except ClinferError as error:
+            outputs = self._after_refusal(error, feeds).run(names, feeds)
+        return [*map(_with_strings_as_objects, outputs)]
+
+    def _after_refusal(self, error: ClinferError, feeds: Mapping[str, Any]) -> Any:
+        """Gives the real engine, if that can do what clinfer can't."""
+        if isinstance(error, UnsupportedError) and may_hand_over(self._placement):
+            return self._engine.hand_over(str(error))
+        unknown = feeds.keys() - {port.name for port in self._inputs}
+        if unknown and unknown <= {port.name for port in self._engine.overridable_initializers}:
+            return self._engine.hand_over(f"The program feeds the initializer {min(unknown)!r}.")
+        raise real.RunError(str(error)) from None
 
     def run_async(
         self,
@@ -200,6 +227,8 @@ class InferenceSession:
                 feeds[name] = np.array(value, self._dtypes[name])
             elif not isinstance(value, np.ndarray):
                 feeds[name] = host_value(value)
+            elif name in self._scalars and value.size == 1:  # and a scalar in any shape
+                feeds[name] = value.reshape(())
         return feeds
 
 
@@ -231,6 +260,10 @@ def _reason_to_leave(placement: Placement, providers: list[str], options: Any) -
 
 def _argument(port: Port, sizes: Mapping[Any, int]) -> NodeArg:
     return NodeArg(port.name, port.type, [sizes.get(size, size) for size in port.shape or ()])
+
+
+def _with_strings_as_objects(output: Any) -> Any:
+    return output.astype(object) if isinstance(output, np.ndarray) and output.dtype.kind == "U" else output
 
 
 def _check_run_options(options: Any) -> None:

@@ -50,6 +50,7 @@ class _Loader:
         for name in _REPLACED:
             names.pop(name, None)
         names["__getattr__"] = look_up
+        names.setdefault("__dir__", lambda: [*names, *_REPLACED])
 
 
 class _Finder:
