@@ -2,8 +2,11 @@
 
 import ast
 import itertools
+import json
 import re
 import shlex
+import subprocess
+import sys
 import textwrap
 import tomllib
 from pathlib import Path
@@ -13,7 +16,10 @@ import onnx
 import pytest
 import typer
 
+import clinfer
+from clinfer import user_kernels
 from clinfer.cli.main import build_app
+from tests.generation.models import byte_tokenizer, tiny_decoder
 from tests.models import parse_model
 from tests.vision.cameras import moving_square, write_video
 
@@ -96,6 +102,45 @@ def test_the_camera_examples_run(readers_folder):
         write_video(Path(name), moving_square(2))
     names = run_python_of("edge", array=np.zeros((90, 80), np.uint8))
     assert names["pipeline"].report().frames == 4
+
+
+def test_the_onnx_runtime_examples_run(readers_folder):
+    inputs, outputs = "float[2] x, float[2] state", "float[2] y, float[2] next_state"
+    onnx.save(parse_model(inputs, "y = Neg(x) next_state = Add(state, x)", outputs), "recurrent.onnx")
+    names = run_python_of(
+        "onnxruntime", array=np.ones((1, 3, 224, 224), np.float32), chunks=[np.ones(2, np.float32)] * 3
+    )
+    assert names["outputs"][0].shape == (1, 10)
+    assert (names["state"].device_name(), names["state"].numpy().tolist()) == ("opencl", [3, 3])
+
+
+def test_the_launchers_examples_run(readers_folder):
+    program = "import onnxruntime\nprint(onnxruntime.InferenceSession('model.onnx').get_providers()[0])"
+    lines = "".join(blocks(page_named("onnxruntime"), "sh")).splitlines()
+    scripts = [shlex.split(line) for line in lines if "gpu" not in line]
+    assert len(scripts) == 2
+    for _, *arguments in scripts:
+        Path(next(word for word in arguments if word.endswith(".py"))).write_text(program)
+        assert subprocess.check_output([sys.executable, *arguments]) == b"OpenCLExecutionProvider\n"
+
+
+def test_the_examples_of_ones_own_model_run(readers_folder, request, capsys):
+    request.addfinalizer(user_kernels.REGISTERED.clear)
+    Path("smollm2").mkdir()
+    byte_tokenizer().save("smollm2/tokenizer.json")
+    Path("smollm2/config.json").write_text('{"max_position_embeddings": 40}')
+    onnx.save(tiny_decoder(), "smollm2/model.onnx")
+    run_python_of("models")
+    from_python = capsys.readouterr().out
+    (arguments,) = command_lines(page_named("models"))
+    PROGRAM.main([*arguments, "--json"], standalone_mode=False)
+    assert from_python and json.loads(capsys.readouterr().out)["text"] == from_python
+
+    model = parse_model("float[2, 3] x", "y = com.example.Difference<lag = 2>(x)", "float[2, 1] y")
+    model.opset_import.add(domain="com.example", version=1)
+    squares = np.arange(6, dtype=np.float32).reshape(2, 3) ** 2
+    session = clinfer.InferenceSession(model, fallback="error")
+    assert session.run(None, {"x": squares})[0].tolist() == [[4], [16]]
 
 
 @pytest.mark.slow
