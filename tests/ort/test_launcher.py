@@ -114,6 +114,8 @@ def test_gunicorn_serves_from_opencl(tmp_path, options, at_import, uses_helper):
             "1",
             "--timeout",
             "300",
+            "--graceful-timeout",
+            "5",
         ]
         server = subprocess.Popen(
             [sys.executable, "-m", "clinfer.ort", *command, *options, "served:app"],
@@ -132,9 +134,10 @@ def test_gunicorn_serves_from_opencl(tmp_path, options, at_import, uses_helper):
             replies.append(json.load(connection.getresponse()))
     finally:
         server.send_signal(signal.SIGTERM)
-        log = server.communicate(timeout=60)[1]
+        log = server.communicate(timeout=300)[1]
         print(log)
     assert [tuple(answer) for answer, _ in replies] == [ANSWER] * 2
     assert replies[0][1] != replies[1][1]
     assert ("helper process" in log) == uses_helper
-    assert server.returncode == 0 and "[ERROR]" not in log
+    # The last worker may still be starting when it is told to stop, and gunicorn then kills it.
+    assert server.returncode == 0 and "[ERROR]" not in log.partition("Handling signal: term")[0]

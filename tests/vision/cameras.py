@@ -45,29 +45,33 @@ class RtspCamera:
     def __init__(self, login="admin:hunter2"):
         self.column, self.is_silent = 0, False
         self._login = base64.b64encode(login.encode()).decode()
-        self._port = 0
+        self._listener = socket.create_server(("127.0.0.1", 0))
         self.switch_on()
-        self.address = f"rtsp://{login}@127.0.0.1:{self._port}/live"
+        threading.Thread(target=self._accept, daemon=True).start()
+        self.address = f"rtsp://{login}@127.0.0.1:{self._listener.getsockname()[1]}/live"
 
     def switch_on(self):
-        self._listener, self._is_off = socket.create_server(("127.0.0.1", self._port)), threading.Event()
-        self._port = self._listener.getsockname()[1]
-        threading.Thread(target=self._accept, args=(self._listener, self._is_off), daemon=True).start()
+        self._is_off = threading.Event()
+
+    def switch_off(self):
+        """It hangs up on everyone. It keeps its port, which another test might otherwise take."""
+        self._is_off.set()
 
     def close(self):
-        self._is_off.set()
+        self.switch_off()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
-    def _accept(self, listener, is_off):
+    def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                threading.Thread(target=self._serve, args=(listener.accept()[0], is_off), daemon=True).start()
+                client = self._listener.accept()[0]
+                threading.Thread(target=self._serve, args=(client, self._is_off), daemon=True).start()
 
     def _serve(self, client, is_off):
         with client, client.makefile("r", newline="\r\n") as lines, contextlib.suppress(OSError):
-            while request := "".join(itertools.takewhile(str.strip, lines)):
+            while not is_off.is_set() and (request := "".join(itertools.takewhile(str.strip, lines))):
                 status, headers, body = self._answer(request)
                 number = re.search(r"CSeq: (\d+)", request)[1]
                 head = f"RTSP/1.0 {status}\r\nCSeq: {number}\r\n{headers}Content-Length: {len(body)}\r\n\r\n"

@@ -1,6 +1,6 @@
 import subprocess
 import sys
-import time
+import threading
 
 import numpy as np
 import pytest
@@ -47,12 +47,13 @@ def test_a_session_leaves_a_busy_cpu_and_comes_back_with_the_same_answers(
     model, x = model_from("(float[4] x) => (float[4] y) { y = Neg(x) }"), np.arange(4, dtype=np.float32)
     devices = {"frugal": pocl_device, "fast": cpu_device}
     session = AdaptiveSession(model, budget_ms=60_000, hold_seconds=0, on_switch=told.append, **devices)
-    for load[0], wanted in (0.0, session.frugal), (0.9, session.fast), (0.1, session.frugal):
-        deadline = time.monotonic() + 60
-        while time.monotonic() < deadline:
-            np.testing.assert_array_equal(session.run(None, {"x": x})[0], -x)
-            if session.active is wanted:
-                break
+    for switches, load[0] in enumerate([0.0, 0.9, 0.1]):
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], -x)
+        for thread in threading.enumerate():
+            if thread.name == "clinfer-trial":
+                thread.join()
+        assert len(told) == switches
+    assert session.active is session.frugal
     assert [(switch.to, switch.device) for switch in session.switches] == [
         ("fast", cpu_device.name),
         ("frugal", pocl_device.name),

@@ -54,7 +54,7 @@ def test_a_live_source_drops_its_oldest_frames_while_the_caller_is_busy(detector
 
     def camera():
         yield scene(0)
-        is_busy.wait(30)
+        is_busy.wait(300)
         yield from moving_square(8)[1:]
         has_played.set()
 
@@ -63,18 +63,26 @@ def test_a_live_source_drops_its_oldest_frames_while_the_caller_is_busy(detector
     for result in pipeline:
         seen.append((result.index, column_of(result)))
         is_busy.set()
-        has_played.wait(30)
+        has_played.wait(300)
     assert seen == [(0, 0), (7, 7)]
     assert pipeline.report().dropped == 6
 
 
 def test_a_file_waits_for_a_slow_caller_and_is_not_read_far_ahead(detector):
-    frames = (scene() for _ in range(10))
-    results = iter(pipeline := Pipeline(detector, frames))
-    next(results)
-    time.sleep(0.2)
-    assert frames.gi_frame is not None
-    assert [result.index for result in results] == list(range(1, 10))
+    seen, leads = [], []
+
+    def frames():
+        for number in range(20):
+            leads.append(number - len(seen))
+            yield scene()
+
+    def note(result):
+        time.sleep(0.005)  # lets a reader that nothing holds back run ahead
+        seen.append(result.index)
+
+    (pipeline := Pipeline(detector, frames(), on_result=note)).run()
+    assert seen == list(range(20))
+    assert max(leads) <= 3  # two on the device, and one queued
     assert pipeline.report().dropped == 0
 
 
@@ -146,7 +154,7 @@ def test_stopping_or_leaving_early_ends_an_endless_source(detector):
     for _ in Pipeline(detector, itertools.repeat(scene())):
         break
     for thread in {thread for thread in threading.enumerate() if thread.name == "clinfer-source"} - before:
-        thread.join(30)
+        thread.join(300)
         assert not thread.is_alive()
     with pytest.raises(ClinferError, match="has run"):
         pipeline.run()

@@ -20,6 +20,12 @@ from tests.vision.cameras import RATE, RtspCamera, moving_square, write_video
 from tests.vision.models import column_of, scene, taking
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """On a busy machine, a sound server must not seem to have fallen silent."""
+    monkeypatch.setattr(video, "_SILENCE_SECONDS", 300)
+
+
 def items_of(path, **options):
     return list(open_source(path, **options).read(threading.Event()))
 
@@ -114,24 +120,21 @@ def test_a_lost_camera_is_found_again_and_its_password_is_never_logged(
     detector, camera, caplog, capfd, monkeypatch, trouble
 ):
     caplog.set_level(logging.DEBUG)
-    monkeypatch.setattr(video, "_SILENCE_SECONDS", 1.5 if trouble == "silent" else 30)
-    pipeline, columns = Pipeline(detector, camera.address), []
+    if trouble == "silent":
+        monkeypatch.setattr(video, "_SILENCE_SECONDS", 1.5)
+    columns = []
 
-    def come_back():
-        while not (pipeline.report().disconnected > 1 or pipeline._stop.wait(0.05)):
-            pass
-        camera.column, camera.is_silent = 5, False
-        if trouble == "switched off":
+    def come_back(source, index, problem):
+        logging.warning("%s: %s", source, problem.message)
+        if columns and pipeline.report().disconnected > 1:
+            camera.column, camera.is_silent = 5, False
             camera.switch_on()
 
-    (timer := threading.Timer(60, pipeline.stop)).start()
-    for result in pipeline:
+    for result in (pipeline := Pipeline(detector, camera.address, on_problem=come_back)):
         if not columns:
-            camera.close() if trouble == "switched off" else setattr(camera, "is_silent", True)
-            threading.Thread(target=come_back).start()
+            camera.switch_off() if trouble == "switched off" else setattr(camera, "is_silent", True)
         if columns.append(column_of(result)) or columns[-1] == 5:
             pipeline.stop()
-    timer.cancel()
     assert (columns[0], columns[-1]) == (0, 5)
     assert "rtsp://***@127.0.0.1" in caplog.text and "Trying again" in caplog.text
     assert (

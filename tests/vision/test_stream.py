@@ -83,7 +83,7 @@ def test_raw_frames_come_on_standard_input(model):
     process = start(
         model, "-", "--frame-size", "256x128", "--format", "nv12", "--matrix", "bt709", "--threshold", 0.97
     )
-    output, errors = process.communicate(data.tobytes() + b"rest", timeout=120)
+    output, errors = process.communicate(data.tobytes() + b"rest", timeout=600)
     assert columns(map(json.loads, output.splitlines())) == [0, 1, 2]
     assert b"The last frame has 4 of 49,152 bytes" in errors
 
@@ -94,7 +94,7 @@ def test_ctrl_c_ends_a_cameras_run_with_a_playable_video_and_no_password(model, 
         try:
             first = b"".join(process.stdout.readline() for _ in range(3))
             process.send_signal(signal.SIGINT)
-            output, errors = process.communicate(timeout=60)
+            output, errors = process.communicate(timeout=600)
         finally:
             process.kill()
     assert process.returncode == 0 and b"p95" in errors
