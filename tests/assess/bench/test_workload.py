@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from clinfer import ClinferError
+from clinfer import ClinferError, compile_bundle
 from clinfer.assess.bench.model import read_model
 from clinfer.assess.bench.workload import load_workload, make_workload, save_workload
 from tests.serving.running import save_model
@@ -80,3 +80,9 @@ def test_files_that_do_not_fit_the_model_are_named(affine, tmp_path):
     (tmp_path / "trace.csv").write_text("time,length\n0,1\n1,7\n")
     with pytest.raises(ClinferError, match=r"line 3.*no such size"):
         make_workload(affine, trace=tmp_path / "trace.csv")
+
+
+def test_a_bundle_is_refused_since_no_reference_reads_it(affine, tmp_path):
+    compile_bundle(affine.path, tmp_path / "affine.clinfer", device="cpu")
+    with pytest.raises(ClinferError, match="no ONNX file"):
+        read_model(tmp_path / "affine.clinfer")

@@ -15,7 +15,7 @@ ARRAYS = {"there": [2, 0, True], "large": [2, 1 << 20, False], "tiny": [1, 32, F
 def write_log(folder, process, *moments, slots=100, others=()):
     """Each moment is an expression and a thread's state, for one second."""
     script = folder / f"{process}.py"
-    script.write_text("\n".join(["import numpy, time, zlib", *(text for text, _ in moments)]))
+    script.write_text("\n".join(["import numpy, os, time, zlib", *(text for text, _ in moments)]))
     records = [{"process": process}, {"gpu": True}, *others]
     for at, (text, state) in enumerate(moments):
         frames, position = [[str(script), "<module>", at + 2]], [at + 2, at + 2, 0, len(text)]
@@ -44,6 +44,7 @@ def judged(folder):
         ("there @ there", "python", "interpreter", "restructure"),
         ("time.sleep(1)", "blocked", "io", "fix-io"),
         ("file.read()", "native", "io", "fix-io"),
+        ("os.remove(name)", "native", "io", "fix-io"),
         ("cursor.execute(query)", "native", "io", "fix-io"),
     ],
 )
@@ -61,6 +62,15 @@ def test_a_call_that_often_blocks_is_io_also_while_it_runs(tmp_path):
     with (tmp_path / "7.jsonl").open("a") as log:
         log.write("\n" + json.dumps(blocked))
     assert judged(tmp_path).shares.io == 1
+
+
+@pytest.mark.parametrize(("wait", "asleep"), [("time.sleep(1)", "blocked"), ("lock.acquire()", "lock")])
+def test_a_heartbeat_that_waits_for_the_gil_takes_no_time_from_the_thread_that_works(tmp_path, wait, asleep):
+    write_log(tmp_path, 7, (wait, asleep), ("total + 1", "python"))
+    woken = {"start": 1, "end": 2, "slots": 0, "samples": 0, "threads": [[8, 0, "python"]]}
+    with (tmp_path / "7.jsonl").open("a") as log:
+        log.write("\n" + json.dumps(woken))
+    assert judged(tmp_path).shares.interpreter == 0.5
 
 
 @pytest.mark.parametrize(("size", "share"), [(512, "interpreter"), (1 << 20, "numeric")])

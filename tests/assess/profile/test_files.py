@@ -62,6 +62,13 @@ def test_cprofiles_slow_function_without_a_loop_is_numeric_under_any_file_name(t
     assert json.loads(clinfer("profile", "--json", "--no-offload", saved).stdout)["verdict"] == verdict
 
 
+def test_a_woken_thread_that_wants_the_gil_takes_no_time_from_the_one_that_works(tmp_path):
+    python = "/usr/lib/libpython3.11.so.1.0"
+    heartbeat = f"thread (2): Beat;beat (/app/main.py:8);time_sleep ({python});take_gil ({python}) 100"
+    result = read(tmp_path, f"{MAIN};work (/app/main.py:3) 100\n{heartbeat}")
+    assert [spot.function for spot in result.functions] == ["work"]
+
+
 def test_a_program_that_mostly_waits_for_its_gpu_stays(tmp_path):
     result = read(tmp_path, RAW.replace("libcuda.so.1) 50", "libcuda.so.1) 5000"))
     assert result.verdict == "stay"

@@ -7,7 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from clinfer.storage.sources import fingerprint_weights, resolve_source
+from clinfer.errors import ClinferError
+from clinfer.storage.bundle_file import is_bundle
+from clinfer.storage.sources import fingerprint_weights, is_tflite, resolve_source
 from clinfer.tools.feeds import table_rows
 from clinfer.wire.tensors import TensorSpec, describe
 
@@ -27,6 +29,8 @@ def read_model(model: str | Path) -> ModelFacts:
 
     source = resolve_source(model)
     assert source.path is not None
+    if is_bundle(source) or is_tflite(source):
+        raise ClinferError(f"'{model}' is no ONNX file, which the reference and the other sides need.")
     loaded = load_model(source)
     weights = fingerprint_weights(source, external_files(loaded))
     with source.open() as file:

@@ -58,6 +58,14 @@ class _Stack:
         return callee in places.UNBOXING_CALLS or (from_list and not self.site.operand_bytes)
 
     @property
+    def usual_wait(self) -> str:
+        return max((probe.BLOCKED, probe.LOCK), key=self.states.__getitem__)
+
+    @property
+    def is_known_wait(self) -> bool:
+        return self.site.callee in places.IO_CALLS | places.PEER_WAITS and self.states[self.usual_wait] > 0
+
+    @property
     def has_tiny_operands(self) -> bool:
         """A library's wrapper passes its arrays on under other names, as in `bound(*args)`."""
         in_wrapper = not places.is_own(self.frames[-1])
@@ -203,6 +211,9 @@ class _Judge:
         if state in (probe.BLOCKED, probe.LOCK) and not pool_wait:
             on_peers = state == probe.LOCK or site.callee in places.PEER_WAITS or package == "selectors"
             return Activity(frames, Kind.IO, Claim.WAITING_FOR_PEERS if on_peers else Claim.WAITING_FOR_IO)
+        if state == probe.PYTHON and stack.is_known_wait and package not in places.NUMERIC_PACKAGES:
+            # It has woken and wants the GIL. A heartbeat thread must not take time from the one that has it.
+            return self.activity(stack, stack.usual_wait)
         known = package in places.NUMERIC_PACKAGES | places.HOST_ONLY_PACKAGES
         if site.callee in places.IO_CALLS and not (known and site.callee in ("select", "poll")):
             return Activity(frames, Kind.IO)
@@ -215,7 +226,7 @@ class _Judge:
         asleep = stack.states[probe.BLOCKED] + stack.states[probe.LOCK]
         if asleep > stack.states.total() / 2 and not self._waits_for_native_threads(stack):
             # On its way into or out of a wait.
-            return self.activity(stack, max((probe.BLOCKED, probe.LOCK), key=stack.states.__getitem__))
+            return self.activity(stack, stack.usual_wait)
         if native and (package in places.IO_PACKAGES or (seen_kind is Kind.IO and not known)):
             return Activity(frames, Kind.IO)
         if native and (site.is_statement or package == "asyncio") and seen_kind is not Kind.NUMERIC:

@@ -33,6 +33,7 @@ _SYSTEM_IO = re.compile(
 )
 _GIL = re.compile(r"take_gil|drop_gil|PyEval_RestoreThread|PyGILState_Ensure|PyEval_AcquireThread")
 _LOCK = re.compile(r"PyThread_acquire_lock|acquire_timed|sem_(clock|timed)?wait|_PyParkingLot|_PySemaphore")
+_WOKEN = re.compile(r"time_sleep|pysleep|acquire_timed|PyThread_acquire_lock")
 _HOST_LIBRARY = re.compile(r"lib(z|bz2|lzma|crypto)\b")
 # Arithmetic in numpy and PyTorch has telling names. The rest of those libraries is the cost of a call.
 _ARITHMETIC = re.compile(
@@ -71,6 +72,8 @@ def judge(frames: Sequence[Frame], sources: Sources, *, has_native: bool) -> Act
     ]
     library = _library_of(extension[0]) if extension else ""
     if any(map(_GIL.search, names)):
+        if not extension and any(map(_WOKEN.search, names)):  # a heartbeat, kept waiting by those that work
+            return Activity(stack, Kind.IO, Claim.WAITING_FOR_PEERS)
         return _interpreting(stack, sources, library)
     package = places.package_of(stack[-1].file)
     if any(map(_LOCK.search, names)) and not extension:

@@ -18,10 +18,13 @@ NUMERIC_PACKAGES = _words(
     pyopencl clinfer llama_cpp"""
 )
 # Native and worth counting as library work, but no device runs them.
-HOST_ONLY_PACKAGES = _words("zlib gzip bz2 lzma hashlib hmac zstandard lz4 tokenizers bcrypt cryptography")
+HOST_ONLY_PACKAGES = _words(
+    "zlib gzip bz2 lzma zipfile tarfile hashlib hmac zstandard lz4 tokenizers bcrypt cryptography"
+)
 IO_PACKAGES = _words(
     """socket ssl selectors select subprocess shutil tempfile glob sqlite3 mmap socketserver urllib3 requests
-    httpx httpcore grpc zmq redis psycopg psycopg2 pymysql pymongo botocore serial"""
+    httpx httpcore grpc zmq redis psycopg psycopg2 pymysql pymongo botocore serial os io pathlib fcntl
+    genericpath"""
 )
 IO_CALLS = _words(
     """open read readline readlines readinto read_bytes read_text write writelines write_bytes write_text
