@@ -325,3 +325,13 @@ def test_queued_frames_outlive_their_preprocessor(portable_device):
         found = [Preprocess(session, (32, 32))(frame) for frame in frames]
         gc.collect(0)
         assert all(np.array_equal(item.numpy(), right) for item, right in zip(found, expected, strict=True))
+
+
+def test_names_may_be_written_as_their_standards_write_them(cpu_device):
+    session, planes = taking(cpu_device), noise(18, 20)
+    loose = Preprocess(session, np.array([6, 6]), fit="centre crop", filter="BICUBIC", order="BGR")
+    strict = Preprocess(session, (6, 6), fit="crop", filter="bicubic", order="bgr")
+    np.testing.assert_array_equal(
+        loose(Frame(planes, "NV12", size=np.array([12, 20]), matrix="BT.709", range="Full")).numpy(),
+        strict(Frame(planes, "nv12", matrix="bt709", range="full")).numpy(),
+    )

@@ -81,7 +81,18 @@ def test_raw_frames_come_on_standard_input(model):
         [picture.reformat(format="nv12", dst_colorspace="ITU709").to_ndarray() for picture in pictures]
     )
     process = start(
-        model, "-", "--frame-size", "256x128", "--format", "nv12", "--matrix", "bt709", "--threshold", 0.97
+        model,
+        "-",
+        "--frame-size",
+        "256x128",
+        "--format",
+        "nv12",
+        "--matrix",
+        "bt709",
+        "--threshold",
+        0.97,
+        "-o",
+        "-",
     )
     output, errors = process.communicate(data.tobytes() + b"rest", timeout=600)
     assert columns(map(json.loads, output.splitlines())) == [0, 1, 2]

@@ -110,6 +110,7 @@ def command(
         raise ClinferError("Standard input can be only one of the sources.")
     if re.match(r"(?!hf:)[\w+.-]+://", model):
         raise ClinferError(f"'{without_password(model)}' is no model file. Name the model, then the sources.")
+    output = None if output == Path("-") else output
     _check_outputs(output, annotate, [model, *sources, labels, config])
     choices: dict[str, Any] = {
         "task": task,

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from clinfer.errors import ClinferError
-from clinfer.vision.checks import check_choice, check_number, checked_size
+from clinfer.vision.checks import check_number, checked_name, checked_size
 from clinfer.vision.frames.formats import ALIASES, FORMATS, MATRICES, plane_shapes
 from clinfer.vision.frames.images import is_pillow_image, pixels_of, read_image
 
@@ -39,15 +39,15 @@ class Frame:
         if is_pillow_image(data):  # as an array, a palette's numbers or CMYK would pass for levels
             data = pixels_of(data)
             format = "grey" if data.ndim == 2 else "rgb"
-        name = ALIASES.get(format.lower(), format.lower()) if isinstance(format, str) else format
-        check_choice("format", name, FORMATS)
-        check_choice("matrix", matrix, MATRICES)
-        check_choice("range", range, ("limited", "full"))
-        self.format, self.matrix, self.range = name, matrix, range
+        self.format = checked_name("format", format, FORMATS, ALIASES)
+        self.matrix = checked_name("matrix", matrix, MATRICES)
+        self.range = checked_name("range", range, ("limited", "full"))
         arrays = [_as_bytes(part) for part in (data if isinstance(data, tuple | list) else [data])]
         if not 1 <= len(arrays) <= 3:
             raise ClinferError(f"A frame has one to three planes, and this has {len(arrays)}.")
-        self.height, self.width = checked_size("The frame's size", size or _implied_size(arrays, name))
+        self.height, self.width = checked_size(
+            "The frame's size", _implied_size(arrays, self.format) if size is None else size
+        )
         # Rows of bytes, one array for each plane.
         self.planes: tuple[np.ndarray, ...] = self._split(arrays, stride)
 

@@ -1,7 +1,7 @@
 """What comes back to the host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ class Classes:
 
     classes: np.ndarray
     scores: np.ndarray
-    names: Sequence[str] = ()  # of all the model's classes
+    names: Sequence[str] = field(default=(), repr=False)  # of all the model's classes
 
     @property
     def labels(self) -> list[str]:
@@ -59,7 +59,7 @@ class Mask:
 
     classes: np.ndarray
     box: tuple[float, float, float, float]
-    names: Sequence[str] = ()
+    names: Sequence[str] = field(default=(), repr=False)
 
     def to_json(self) -> dict[str, Any]:
         """Each class's share of the pixels, and the pixels as runs of (class, length) along the rows."""

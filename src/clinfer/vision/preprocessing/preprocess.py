@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from clinfer.device.array import DeviceArray
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
-from clinfer.vision.checks import LONGEST_SIDE, check_choice, check_number, checked_size
+from clinfer.vision.checks import LONGEST_SIDE, check_number, checked_name, checked_size
 from clinfer.vision.frames import formats
 from clinfer.vision.frames.frame import Frame
 from clinfer.vision.kernels.launcher import Kernel, floats, ints, kernel_source, link_of, typed
@@ -25,7 +24,6 @@ from clinfer.vision.preprocessing.resampling import Resampling, plan_resampling,
 from clinfer.vision.preprocessing.upload import Uploaded, Uploader
 
 FILTERS = ("nearest", "bilinear", "bicubic", "area")
-_CENTRE_CROP = re.compile(r"cent(er|re)[ _-]?crop")
 _SIZES_KEPT = 32
 _FLOAT = np.dtype(np.float32)
 
@@ -74,10 +72,8 @@ class Preprocess:
         """
         self._session, self._link = session, link_of(session)
         self._port = port = find_image_port(session, input)
-        self._fit = "crop" if _CENTRE_CROP.fullmatch(str(fit)) else fit
-        check_choice("fit", self._fit, FITS)
-        check_choice("filter", filter, FILTERS)
-        check_choice("order", order, ("rgb", "bgr"))
+        self._fit = checked_name("fit", fit, FITS, {"centercrop": "crop", "centrecrop": "crop"})
+        filter, order = checked_name("filter", filter, FILTERS), checked_name("order", order, ("rgb", "bgr"))
         check_number("pad", pad, 0, 255)
         check_number("crop_fraction", crop_fraction, 0.05, 1)
         scale = (1 / 255 if port.dtype.kind == "f" else 1) if scale is None else scale

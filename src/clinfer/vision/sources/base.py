@@ -25,9 +25,7 @@ class Problem:
 @dataclass(frozen=True)
 class Source:
     name: str  # safe to log
-    read: Callable[[threading.Event], Iterator[Item | Problem]] = field(
-        repr=False
-    )  # ends once the event is set
+    read: Callable[[threading.Event], Iterator[Item | Problem]] = field(repr=False)  # until the event is set
     is_live: bool = False  # frames come whether or not anyone is ready
     rate: float | None = None  # frames a second, if it is known
 

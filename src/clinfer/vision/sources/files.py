@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError, import_extra
-from clinfer.vision.checks import check_choice, checked_size
+from clinfer.vision.checks import checked_name, checked_size
 from clinfer.vision.frames import formats, images
 from clinfer.vision.frames.frame import Frame
 from clinfer.vision.sources.base import Item, Problem, Source
@@ -43,8 +43,8 @@ def raw_frames(
         raise ClinferError(
             "Raw frames need their size and format, such as --frame-size 1920x1080 --format nv12."
         )
-    size, format = checked_size("The frame size", size), formats.ALIASES.get(format.lower(), format.lower())
-    check_choice("format", format, formats.FORMATS)
+    size = checked_size("The frame size", size)
+    format = checked_name("format", format, formats.FORMATS, formats.ALIASES)
     nbytes = sum(rows * row_bytes for rows, row_bytes in formats.plane_shapes(format, *size))
     Frame(np.empty(nbytes, np.uint8), format, size=size, **colour)  # refuses bad options before any wait
 
