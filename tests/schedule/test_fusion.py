@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.models import check, parse_model
+from tests.models import check, make_feeds, parse_model
 
 
 def constants(**numbers):
@@ -92,6 +92,16 @@ def test_query_key_and_value_are_one_product(device):
         "product",
         "attention",
     ]
+
+
+def test_buckets_of_distances_are_worked_out_once_for_all_heads(cpu_device):
+    model = parse_model(
+        "float[8, n, n] x",
+        """zero = Constant<value_int = 0>() one = Constant<value_int = 1>() last = Constant<value_int = 2>()
+        shape = Shape(x) n = Gather(shape, last) r = Range(zero, n, one) more = Add(r, one)
+        places = Cast<to = 1>(more) buckets = Log(places) y = Add(x, buckets)""",
+    )
+    assert check(model, cpu_device, feeds=make_feeds(model, {"n": 20})).stats.launches == 2
 
 
 def test_batch_norm_is_folded_into_the_weights(device):

@@ -173,6 +173,7 @@ class Tensor(Arithmetic):
             and self.is_known
             and not self.sources
             and _is_cheap(definition.body)
+            and not is_costly(definition.body)
             and not (self.is_constant and _narrows_doubles(definition.body))
             and not any(isinstance(place, Expr) and place.reads_data for place in index)
         ):
@@ -232,6 +233,11 @@ def _is_cheap(value: Value) -> bool:
     return len(parts) < 4 * SMALL and not any(part.op in REDUCTIONS for part in parts)
 
 
+def is_costly(value: Value) -> bool:
+    """Such a function of an index, a bucket of distances for one, is better looked up than repeated."""
+    return any(part.op in ("log", "exp", "pow", "sin", "cos") and part.axes for part in walk(value))
+
+
 def _narrows_doubles(value: Value) -> bool:
     """Such a table is left to the host, since many GPUs have no doubles."""
     return value.dtype != FLOAT64 and any(part.dtype == FLOAT64 for part in walk(value))
@@ -265,22 +271,34 @@ def compute(
     return Tensor(shape, stored, Map(axes, body, at_run_time))
 
 
+def _is_single(extent: Size) -> bool:
+    """Whether it is 1 unless it is empty, as that of `x[-1:]` is."""
+    return sizes.bounds(extent)[1] == 1
+
+
 def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
     """Two open sizes are assumed equal. If one turns out to be 1, the plan is built again for that."""
     result: list[Size] = []
     for extents in itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1):
         merged: Size = 1
         for extent in extents:
-            if extent != 1:
+            if extent not in (1, merged):
                 reason = f"shapes {' and '.join(str(list(shape)) for shape in shapes)} don't broadcast"
-                merged = extent if merged == 1 else assume_equal(merged, extent, reason)
+                short, long = sorted((merged, extent), key=_is_single, reverse=True)
+                if merged == 1:
+                    merged = extent
+                elif _is_single(short) and not _is_single(long):
+                    assume_equal(short, 1, reason)
+                    merged = long
+                else:
+                    merged = assume_equal(merged, extent, reason)
         result.append(merged)
     return tuple(reversed(result))
 
 
 def broadcast_index(index: Sequence[Size], shape: Sequence[Size]) -> Index:
     trailing = index[len(index) - len(shape) :]
-    return tuple(0 if extent == 1 else place for place, extent in zip(trailing, shape, strict=True))
+    return tuple(0 if _is_single(extent) else place for place, extent in zip(trailing, shape, strict=True))
 
 
 def elementwise(function: Callable[..., Value], *operands: Any, dtype: Any = None) -> Tensor:

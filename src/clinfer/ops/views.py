@@ -196,8 +196,10 @@ def slice_(
         size = x.shape[axis]
         step = max(-sizes.LARGEST, min(step, sizes.LARGEST))
         if step > 0:
+            single = stop == start + 1 or start == -1
             start, stop = _bound(start, size, 0, size), _bound(stop, size, 0, size)
-            length = sizes.ceil_div(stop - start, step)
+            # The bound lets it broadcast, whatever the axis's own size is.
+            length = sizes.minimum(stop - start, 1) if single else sizes.ceil_div(stop - start, step)
         else:
             start, stop = _bound(start, size, 0, size - 1), _bound(stop, size, -1, size - 1)
             length = sizes.minimum(sizes.ceil_div(start - stop, -step), size)

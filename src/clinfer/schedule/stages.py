@@ -9,7 +9,7 @@ from clinfer.ir.arithmetic import REDUCTIONS
 from clinfer.ir.indexing import Index
 from clinfer.ir.rewriting import Rewriter, loads_in, masked, substitute, walk
 from clinfer.ir.sizes import Atom, Size, position
-from clinfer.ir.tensor import Attention, Call, Contract, Input, Map, Result, Tensor
+from clinfer.ir.tensor import Attention, Call, Contract, Input, Map, Result, Tensor, is_costly
 from clinfer.ir.values import Value
 from clinfer.schedule.groups import RESULT, Product, count
 from clinfer.schedule.views import is_view
@@ -81,6 +81,9 @@ def form_stages(
         for stage in touched:
             for source in stage.reads:
                 readers[source][stage] = None
+    for stage in stages:
+        if stage.columns and not any(map(_reductions, stage.expressions)):  # it stayed in a stage of its own
+            stage.columns = None
     return stages[::-1]
 
 
@@ -140,7 +143,7 @@ def _join(tensor: Tensor, readers: list[Stage], length: Size | None) -> bool:
     uses = {stage: loads for stage, loads in uses.items() if loads}
     body = tensor.definition.body
     negates = body.op == "neg" and body.args[0].op == "load"  # as in each rotary embedding
-    free = is_view(tensor) or negates or not (tensor.sources or length)
+    free = is_view(tensor) or negates or not (tensor.sources or length or (tensor.rank and is_costly(body)))
     if not free and uses:
         (stage, loads), *others = uses.items()
         crowded = stage.inlined > 2 * MOST_TENSORS or len({*stage.reads, *tensor.sources}) > MOST_TENSORS
