@@ -67,6 +67,31 @@ def test_open_sizes_that_were_taken_for_equal_may_still_broadcast(cpu_device):
         session.run(None, make_feeds(model, {"n": 2, "m": 3}))
 
 
+@pytest.mark.parametrize(("start", "stop"), [(-1, 2**63 - 1), (0, 1), (2, 3), (-2, -1)])
+def test_one_line_of_an_open_axis_broadcasts_over_it_with_one_plan(cpu_device, start, stop):
+    bounds = f"start = Constant<value_ints = [{start}]>() stop = Constant<value_ints = [{stop}]>()"
+    model = parse_model("float[n, m] x", f"{bounds} line = Slice(x, start, stop) y = Sub(x, line)")
+    session = InferenceSession(model, device=cpu_device)
+    for n in (3, 4, 9):
+        assert_right(session, model, n=n, m=5)
+    assert len(session._engine.loaded()) == 1
+    assert_right(session, model, n=0, m=5)
+
+
+@pytest.mark.parametrize("frames", ["strided", "difference"])
+def test_a_size_that_is_empty_for_short_inputs_can_be_a_product_s(device, frames):
+    taken = {
+        "strided": "a = Conv<strides = [320]>(x, Filters)",
+        "difference": "s = Shape(z) skip = Slice(s, two, end) a = Slice(x, skip, end, two)",
+    }
+    model = parse_model(
+        "float[1, 8, n] x, float[1, 8, m] z, float[8, 8, 400] Filters",
+        f"two = Constant<value_ints = [2]>() end = Constant<value_ints = [{2**63 - 1}]>() {taken[frames]} "
+        "turned = Transpose<perm = [0, 2, 1]>(a) y = MatMul(turned, a)",
+    )
+    assert_right(InferenceSession(model, device=device), model, n=1500, m=1490)
+
+
 def test_an_input_that_decides_axes_gets_a_plan_for_each_value(cpu_device):
     model = parse_model("float[3, 4] x, int64[1] axes", "y = ReduceSum<keepdims = 0>(x, axes)")
     session, x = InferenceSession(model, device=cpu_device, fallback="error"), make_feeds(model, {})["x"]

@@ -40,6 +40,7 @@ class Atom:
     def __init__(self, kind: str, args: tuple[Any, ...], low: float, high: float) -> None:
         self.kind, self.args, self.low, self.high = kind, args, low, high
         self.serial = next(_serials)
+        self.typical = _TYPICAL_OPEN_SIZE  # what `estimate` takes a symbol for
         inner = [arg for arg in args if not isinstance(arg, int | str)]
         self.axes: frozenset[Atom] = frozenset().union(*(arg.axes for arg in inner))
         self.symbols: frozenset[Atom] = frozenset().union(*(arg.symbols for arg in inner))
@@ -418,12 +419,15 @@ def apply(kind: str, left: Size, right: Size) -> Size:
 
 
 def estimate(size: Size) -> int:
-    """A stand-in for cost rules, which must choose before open sizes are known."""
+    """A stand-in for cost rules, which must choose before open sizes are known. They divide by it."""
+    return abs(typical_value(size)) or 1 if isinstance(size, Expr) else size
 
+
+def typical_value(size: Size) -> int:
     def typical(atom: Atom) -> int:
         if atom.kind in ("symbol", "axis", "lookup"):
-            return int(min(max(_TYPICAL_OPEN_SIZE, atom.low), atom.high))
-        return int(apply(atom.kind, *map(estimate, atom.args)))
+            return int(min(max(atom.typical, atom.low), atom.high))
+        return int(apply(atom.kind, *map(typical_value, atom.args)))
 
     return sum(factor * math.prod(map(typical, monomial)) for monomial, factor in terms_of(size).items())
 

@@ -32,6 +32,7 @@ from clinfer.schedule.reductions import split_long_reductions
 from clinfer.schedule.splitting import split_divided_axes
 from clinfer.schedule.stages import Stage, form_stages
 from clinfer.schedule.target import Target
+from clinfer.schedule.typical import settle_typical_sizes
 from clinfer.schedule.weights import fold_scales_and_biases, merge_sibling_products, orient_products
 
 _LARGEST_FOLD = 1 << 25  # operations that numpy may spend on a constant, beyond a few for each source element
@@ -43,6 +44,7 @@ def schedule(program: Program, target: Target, *, half: bool, fuse: bool = True)
     origins = program.trace.origins
     outputs = _own_outputs(program.outputs)
     roots = [*dict.fromkeys(origins.values()), *outputs]
+    settle_typical_sizes(in_order(roots))
     if fuse:
         find_attention(roots, target)
     orient_products(roots)
@@ -190,5 +192,6 @@ def _flatten(stage: Stage, layouts: dict[Tensor, Layout], buffer_of: Callable[[T
     )
     windows = {is_window(part) for part in walk(*stage.expressions) if part.op in REDUCTIONS}
     nodes = tuple(dict.fromkeys(stage.nodes))
-    group = Group(stage.axes, stage.columns or (), core, stores, nodes, windowed=windows == {True})
+    windowed = windows == {True} and not stage.columns
+    group = Group(stage.axes, stage.columns or (), core, stores, nodes, windowed=windowed)
     return group if core else split_divided_axes(group)
