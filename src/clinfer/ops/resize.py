@@ -1,7 +1,7 @@
 """Resize, one axis at a time. Coordinates are exact fractions, so no pixel turns on a rounding error."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial, reduce
 
@@ -47,11 +47,12 @@ class _Line:
     slope: Size
     offset: Size
     divisor: Size
+    fits_32_bits: bool = False
 
     def split(self, place: Size, shift: Size = 0) -> tuple[Value, Value, Size]:
         """The whole part, and the rest as numerator and denominator. `shift` is added to the numerator."""
         offset, divisor = self.offset + shift, sizes.maximum(self.divisor, 1)
-        if sizes.is_static([self.slope, offset, divisor]) and self.slope <= _SMALL_SLOPE:
+        if self.fits_32_bits:
             top = self.slope * place + offset
             return as_value(top // divisor), as_value(top % divisor), divisor
         numerator = opaque(place) * self.slope + offset
@@ -89,7 +90,7 @@ class _Crop:
         return whole + choose("nearest_mode", mode, ups).cast(INT64)
 
 
-def _line(mode: str, axis: _Axis) -> _Line:
+def _line(mode: str, axis: _Axis, *, of_image: bool) -> _Line:
     size, length, up, down = axis.size, axis.length, axis.up, axis.down
     several = sizes.clamp(length - 1, 0, 1)
     lines = {
@@ -100,7 +101,13 @@ def _line(mode: str, axis: _Axis) -> _Line:
         "asymmetric": _Line(down, 0, up),
         "align_corners": _Line(size - 1, 0, length - 1),
     }
-    return choose("coordinate_transformation_mode", mode, lines)
+    line = choose("coordinate_transformation_mode", mode, lines)
+    reach = line.slope * length + sizes.maximum(line.offset, -line.offset) + line.divisor
+    if sizes.is_static([line.slope, line.offset, line.divisor]):
+        fits = line.slope <= _SMALL_SLOPE or sizes.bounds(reach)[1] <= sizes.LARGEST
+    elif fits := of_image:  # a signal may well be too long for that
+        assume_at_least(sizes.LARGEST, reach, "its coordinates need more than 32 bits")
+    return replace(line, fits_32_bits=fits)
 
 
 def _crop(start: Value, end: Value, axis: _Axis) -> _Crop:
@@ -241,7 +248,7 @@ def resize(
         elif axis.up == axis.down and axis.length == axis.size:
             continue
         else:
-            source = _line(coordinate_transformation_mode, axis)
+            source = _line(coordinate_transformation_mode, axis, of_image=x.rank > 3)
         if mode == "nearest":
             result = _pick(result, axis, source, nearest_mode)
         else:

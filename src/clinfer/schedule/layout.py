@@ -143,8 +143,9 @@ class _Planner:
         if not loads:
             return stage.axes
         main = max(loads, key=lambda load: (len(load.axes.intersection(stage.axes)), load.source.serial))
-        direct = [0 if getattr(place, "reads_data", False) else place for place in main.index]
-        address = offset_of(direct, self.layouts[main.source].strides(main.source))
+        address = offset_of(
+            [*map(_without_lookups, main.index)], self.layouts[main.source].strides(main.source)
+        )
         steps = {axis: average_step(address, axis) for axis in stage.axes}
         if (
             0 in steps.values()
@@ -166,6 +167,16 @@ class _Planner:
             self.layouts[item].dtype == FLOAT16 for item in stage.reads if item in self.layouts
         )
         return FLOAT16 if between_products and not _holds_statistics(stage, value) else FLOAT32
+
+
+def _without_lookups(place: Size) -> Size:
+    """A looked-up index is taken to step along with the axes that it depends on."""
+
+    def stand_in(atom: Atom) -> Size:
+        return sizes.total(axis.expr for axis in atom.axes) if atom.reads_data else atom.expr
+
+    terms = sizes.terms_of(place).items()
+    return sizes.total(factor * sizes.product(map(stand_in, atoms)) for atoms, factor in terms)
 
 
 def _holds_statistics(stage: Stage, value: Value) -> bool:
