@@ -9,6 +9,8 @@ from clinfer.cli.printing import print_json, print_table, printable
 if TYPE_CHECKING:
     from clinfer.tools.verification import Divergence
 
+_DECIDING = ("TopK", "ArgMax", "ArgMin", "NonMaxSuppression")
+
 
 def command(
     model: options.Model,
@@ -58,6 +60,10 @@ def _explain(found: "Divergence | None", precision: str) -> str:
         lines.append(f"It shares a kernel with {models.some_of(others, 8)}.")
     if found.operator.startswith("Random") or found.operator in ("Bernoulli", "Multinomial", "Dropout"):
         lines.append("This operator draws random numbers, which differ from engine to engine.")
+    elif found.operator in _DECIDING and found.error_before:
+        lines.append(
+            "This operator turns on the order of values, which rounding decides where they nearly tie."
+        )
     elif precision == "fp16":
         lines.append("If --precision fp32 agrees, this model needs fp32.")
     else:
