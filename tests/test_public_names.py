@@ -21,6 +21,7 @@ NAMES = {
     "Pipeline Preprocess Result Segment Sobel TopK from_iterable open_source",
     "clinfer.assess.advice": "Advice Assumptions Settings Target "
     "advise advise_files read_settings write_template",
+    "clinfer.assess.bench": "BenchOptions bench make_workload read_model",
     "clinfer.assess.doctor": "Ceilings DeviceReport Diagnosis Finding ceilings_of diagnose",
     "clinfer.assess.profile": "Profile profile_file profile_process profile_program profiling",
     "clinfer.assess.scan": "Finding Scan scan",
