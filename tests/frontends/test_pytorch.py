@@ -149,6 +149,17 @@ def test_a_result_that_is_a_view_of_an_argument_stays_one(torch, strict):
 
 
 @pytest.mark.slow
+def test_a_result_keeps_its_order_in_memory(torch, strict):
+    def function(x):
+        return (x + 1).permute(1, 2, 0)
+
+    compiled = torch.compile(function, backend="clinfer", options=strict)
+    for given in torch.randn(2, 3, 4), torch.randn(5, 2, 3):
+        assert_same(compiled(given), function(given))
+        assert compiled(given).stride() == function(given).stride()
+
+
+@pytest.mark.slow
 def test_a_session_is_in_evaluation_mode_and_leaves_the_modules_mode_alone(torch, layers, strict):
     given = torch.randn(4, 8)
     expected = layers(given)
