@@ -99,3 +99,11 @@ def test_a_comparison_that_ranges_leave_open_asks_for_the_size():
     with pytest.raises(sizes.NeedsSizes) as need:
         assert length > 5
     assert need.value.symbols == {length.atom}
+
+
+def test_a_size_that_names_the_last_one_twice_in_each_of_many_layers_stays_cheap():
+    size = sizes.symbol("n")
+    for _ in range(60):  # written out, this would have 2**60 terms
+        size = sizes.maximum(size // 2, 3) + sizes.minimum(size % 5, 2)
+    assert sizes.estimate(size) == 5
+    assert len(repr(size)) < 500

@@ -44,11 +44,11 @@ def _rejoin_once(size: Expr) -> Size | None:
     for atom, factor in remainders.items():
         whole, divisor = atom.args
         quotient = whole // divisor
-        highs = [(quotient, whole)]
-        highs += [(quotient % other.extent, whole % (divisor * other.extent)) for other in remainders]
-        for high, joined in highs:
+        for extent in (None, *dict.fromkeys(other.extent for other in remainders)):
+            high = quotient if extent is None else quotient % extent
             parts = by_variable(high * divisor * factor)
             if any(parts) and all(factors.get(key) == part for key, part in parts.items() if key):
+                joined = whole if extent is None else whole % (divisor * extent)
                 return size + (joined - atom.expr - high * divisor) * factor
     return None
 

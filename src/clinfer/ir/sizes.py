@@ -8,12 +8,14 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
+import zlib
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, overload
 
 LARGEST = 2**31 - 1
 _TYPICAL_OPEN_SIZE = 64
+_LONGEST_TEXT = 200
 
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[tuple, Atom] = weakref.WeakValueDictionary()
@@ -41,6 +43,7 @@ class Atom:
         self.kind, self.args, self.low, self.high = kind, args, low, high
         self.serial = next(_serials)
         self.typical = _TYPICAL_OPEN_SIZE  # what `estimate` takes a symbol for
+        self.estimates: dict[tuple[int, ...], int] = {}  # by its symbols' typical values
         inner = [arg for arg in args if not isinstance(arg, int | str)]
         self.axes: frozenset[Atom] = frozenset().union(*(arg.axes for arg in inner))
         self.symbols: frozenset[Atom] = frozenset().union(*(arg.symbols for arg in inner))
@@ -60,12 +63,18 @@ class Atom:
         return self.args[-1]
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        """Shortened, since each layer's size may name the one before it several times."""
         if self.kind == "symbol":
             return str(self.args[0])
         if self.kind in ("axis", "lookup"):
             return f"{self.kind}{self.serial}"
         spelling = {"div": "({}) // ({})", "mod": "({}) % ({})"}.get(self.kind, self.kind + "({}, {})")
-        return spelling.format(*self.args)
+        text = spelling.format(*self.args)
+        return text if len(text) <= _LONGEST_TEXT else f"{text[:40]}...#{zlib.crc32(text.encode()):x}"
 
 
 def interned_atom(kind: str, args: tuple[Any, ...], low: float, high: float) -> Expr:
@@ -351,6 +360,16 @@ def _divmod(size: Size, divisor: Size) -> tuple[Size, Size]:
             return quotient, -remainder
     if divisor == 0:
         return 0, 0
+    if not isinstance(size, Expr):
+        size = int(size)
+        if isinstance(divisor, int):
+            return divmod(size, divisor)
+    # What reads data refers to tensors, and must not keep their weights alive.
+    reads_data = any(isinstance(part, Expr) and part.reads_data for part in (size, divisor))
+    return (_divided if reads_data else _remembered)(size, divisor)
+
+
+def _divided(size: Size, divisor: Size) -> tuple[Size, Size]:
     whole, rest = _split(size, divisor)
     if rest == 0 or within(rest, divisor):
         return whole, rest
@@ -372,6 +391,9 @@ def _divmod(size: Size, divisor: Size) -> tuple[Size, Size]:
     if min(corners) == max(corners):
         return whole + int(corners[0]), rest - int(corners[0]) * divisor
     return whole + interned_atom("div", (rest, divisor), min(corners), max(corners)), remainder
+
+
+_remembered = lru_cache(1 << 12)(_divided)
 
 
 @overload
@@ -427,7 +449,10 @@ def typical_value(size: Size) -> int:
     def typical(atom: Atom) -> int:
         if atom.kind in ("symbol", "axis", "lookup"):
             return int(min(max(atom.typical, atom.low), atom.high))
-        return int(apply(atom.kind, *map(typical_value, atom.args)))
+        key = tuple(symbol.typical for symbol in atom.symbols)
+        if key not in atom.estimates:
+            atom.estimates[key] = int(apply(atom.kind, *map(typical_value, atom.args)))
+        return atom.estimates[key]
 
     return sum(factor * math.prod(map(typical, monomial)) for monomial, factor in terms_of(size).items())
 
