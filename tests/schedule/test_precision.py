@@ -30,6 +30,7 @@ def test_activations_between_products_are_half_on_a_gpu():
         'b = Resize<mode = "linear">(a, , scales)',
         'b = Resize<mode = "cubic", coordinate_transformation_mode = "align_corners">(a, , scales)',
         "places = Cast<to = 1>(grid) b = GridSample(a, places)",
+        "rows = Constant<value_ints = [2]>() b = ReduceSum(a, rows)",
         "b = Elu(a)",
         "b = Celu(a)",
         "b = Softplus(a)",

@@ -3,16 +3,19 @@
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
+from clinfer.ir import sizes
 from clinfer.ir.arithmetic import REDUCTIONS
 from clinfer.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
 from clinfer.ir.evaluate import evaluate
 from clinfer.ir.rewriting import walk
 from clinfer.ir.tensor import Attention, Contract, Map, Tensor
 from clinfer.ir.values import Value
+from clinfer.schedule.groups import count
 from clinfer.schedule.intervals import Interval, intervals_of
 
 LONGEST_WINDOW = 255  # taps along one axis. More are a share of a long sum, which half can't hold.
 _SAFE_MAGNITUDE = 2048.0  # half holds every integer up to here
+_FEW_TERMS = 8  # such a sum is no larger than a few residual connections
 _LARGEST_HALF = 65504.0
 _SMALL = 4.0  # a value that provably stays below this is a weight or a gate, and no position
 _GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "product")
@@ -76,7 +79,7 @@ def _range_of(
             found = _Range.WIDE if operands[0].dtype.itemsize > 1 else _Range.TAME
         elif part.op in _GROWING or (part.op == "mul" and operands[0] is operands[1]):
             found = _Range.WIDE
-        elif part.op == "sum" and not is_window(part):
+        elif part.op == "sum" and not (is_window(part) or _is_short(part)):
             found = max(found, _Range.SUMMED)
         elif part.op == "div":  # a large divisor, such as a sigmoid's, makes nothing large
             found = _Range.WIDE if ranges[operands[0]] == _Range.WIDE else _Range.TAME
@@ -87,6 +90,10 @@ def _range_of(
             found = min(found, max((ranges[item] for item in loads), default=found))
         ranges[part] = found
     return ranges[parts[-1]]
+
+
+def _is_short(reduction: Value) -> bool:
+    return sizes.bounds(count(reduction.args[1]))[1] <= _FEW_TERMS
 
 
 def _shrinks(factor: Value) -> bool:
