@@ -188,6 +188,11 @@ def test_efficientnets_offset_and_second_division_are_folded_in():
     assert (options["mean"], options["std"]) == (1.5, 0.0625)
 
 
+def test_mobilevit_is_not_normalised_though_its_settings_have_a_mean():
+    config = {"size": 8, "image_processor_type": "MobileViTImageProcessor"} | IMAGENET
+    assert "mean" not in options_from_config(config, (None, None))
+
+
 def test_a_filter_that_is_missing_is_replaced_with_a_warning():
     with pytest.warns(ClinferWarning, match="Lanczos"):
         assert options_from_config({"size": 8, "resample": 1}, (None, None))["filter"] == "bicubic"

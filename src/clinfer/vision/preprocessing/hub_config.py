@@ -68,7 +68,7 @@ def _from_timm(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _geometry(config: Mapping[str, Any]) -> dict[str, Any]:
     size, crop = config.get("size"), config.get("crop_size")
-    kind = str(config.get("image_processor_type") or config.get("feature_extractor_type")).lower()
+    kind = _kind(config)
     if size is None:
         return {} if crop is None else {"size": _sides(crop), "fit": "crop"}
     if isinstance(size, Mapping) and "max_height" in size:
@@ -103,13 +103,18 @@ def _values(config: Mapping[str, Any]) -> dict[str, Any]:
         "scale": config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1,
         "order": "bgr" if config.get("do_flip_channel_order") or config.get("do_flip_channels") else "rgb",
     }
-    if config.get("do_normalize", True) and "image_mean" in config:
+    # MobileViT's settings list a mean that its processor never uses.
+    if config.get("do_normalize", not _kind(config).startswith("mobilevit")) and "image_mean" in config:
         options |= {"mean": config["image_mean"], "std": config["image_std"]}
     if config.get("rescale_offset") and config.get("do_rescale", True):  # EfficientNet's, as is include_top
         options["mean"] = np.add(options.get("mean", 0), 1).tolist()
     if config.get("include_top"):
         options["std"] = np.multiply(options.get("std", 1), config["image_std"]).tolist()
     return options
+
+
+def _kind(config: Mapping[str, Any]) -> str:
+    return str(config.get("image_processor_type") or config.get("feature_extractor_type")).lower()
 
 
 def _sides(size: Any) -> tuple[int, int]:
