@@ -120,3 +120,9 @@ def test_one_plan_serves_every_batch_and_width(device):
 )
 def test_a_pool_s_last_window_hangs_over_as_in_shape_inference(engine, op, attributes):
     assert_like_onnx_runtime(single(op, normal(1, 2, 2, 5), strides=[3, 2], **attributes), engine)
+
+
+def test_a_dilated_average_that_counts_padding_counts_what_hangs_over_too(engine):
+    geometry = {"kernel_shape": [2], "dilations": [2], "strides": [2], "ceil_mode": 1}
+    graph = single("AveragePool", np.ones((1, 1, 4), np.float32), count_include_pad=1, **geometry)
+    assert run(graph, engine)[0].ravel().tolist() == [1, 0.5]

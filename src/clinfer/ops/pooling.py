@@ -93,8 +93,13 @@ def average_pool(
     )
 
     def taps_counted(axis: int, place: Size) -> Size:
-        """What hangs over the padding's end in ceil mode is never counted."""
+        """In ceil mode a window may hang over the padding's end. As in PyTorch, that part isn't counted.
+
+        PyTorch has no dilated windows. For those ONNX's own tests decide, and they count it.
+        """
         before, after, gap = window.before[axis], window.after[axis], window.dilations[axis]
+        if count_include_pad and max(window.dilations) > 1:
+            return kernel_shape[axis]
         fits = not ceil_mode and window.output[axis] != 1
         if fits and (count_include_pad or before == after == 0):
             return kernel_shape[axis]
