@@ -1,9 +1,11 @@
 """ONNX's own node tests through `clinfer.backend`, and through ONNX Runtime in the same run.
 
 python -m benchmarks.conformance [--device D] [--record NAME] [--match REGEX] [--sample N] [--jobs N]
+[--form open|stored]
 """
 
 import argparse
+import copy
 import json
 import multiprocessing
 import random
@@ -28,9 +30,6 @@ DISPUTED = {
     r"test_(bernoulli|training_dropout(?!_zero_ratio))": "the expected values come from numpy's generator",
     r"test_logsoftmax_small_log_probability.*_expanded": "ONNX's own evaluator fails it",
     r"test_dft_inverse(_opset19)?$": "expects another FFT's rounding noise (1.9e-7) where the answer is 0",
-    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "counts what hangs over the padding's end, which PyTorch and ONNX Runtime don't"
-    ),
 }
 
 
@@ -80,6 +79,29 @@ def check(test, run) -> None:
             assert_same(actual, as_numpy(expected), test.rtol, test.atol)
 
 
+def in_form(test, form: str):
+    """As exporters write models: "open" leaves all sizes open, and "stored" also has weights."""
+    if form == "given":
+        return test
+    changed = copy.deepcopy(test)
+    graph, (inputs, outputs) = changed.model.graph, changed.data_sets[0]
+    if form == "stored":
+        kept = [place for place, item in enumerate(graph.input) if not place or not _is_tensor(item)]
+        for place in sorted(set(range(len(inputs))) - set(kept), reverse=True):
+            name = graph.input.pop(place).name
+            graph.initializer.append(onnx.numpy_helper.from_array(as_numpy(inputs[place]), name))
+        changed.data_sets = [([inputs[place] for place in kept], outputs)]
+    del graph.value_info[:]
+    for item in filter(_is_tensor, (*graph.input, *graph.output)):
+        for axis, size in enumerate(item.type.tensor_type.shape.dim):
+            size.dim_param = f"{item.name}_{axis}"
+    return changed
+
+
+def _is_tensor(item: onnx.ValueInfoProto) -> bool:
+    return item.type.HasField("tensor_type")
+
+
 def on_clinfer(test, device) -> tuple[str, str]:
     """One of device, fallback, refused, wrong and crashed, with what was said."""
     try:
@@ -126,8 +148,8 @@ def _device(spec: str, record: str | None):
     return device.restricted(RECORDS[record]) if record else device
 
 
-def _row(spec: str, record: str | None, test) -> dict:
-    outcome, said = on_clinfer(test, _device(spec, record))
+def _row(spec: str, record: str | None, form: str, test) -> dict:
+    outcome, said = on_clinfer(in_form(test, form), _device(spec, record))
     if outcome == "wrong" and disputed(test.name):
         outcome, said = "disputed", disputed(test.name)
     return {"name": test.name, "outcome": outcome, "said": said, "onnxruntime": passes_on_onnx_runtime(test)}
@@ -156,6 +178,7 @@ def main() -> None:
     parser.add_argument("--record", help="open the device under this capability record, such as generic-gpu")
     parser.add_argument("--match", default="", help="only tests whose names have this pattern")
     parser.add_argument("--sample", type=int, help="only so many, drawn with a fixed seed")
+    parser.add_argument("--form", choices=("given", "open", "stored"), default="given", help=in_form.__doc__)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--json", type=argparse.FileType("w"), help="write a line for each test here")
     asked = parser.parse_args()
@@ -166,7 +189,7 @@ def main() -> None:
         tests = random.Random(0).sample(tests, min(asked.sample, len(tests)))
     rows = []
     with ProcessPoolExecutor(asked.jobs, multiprocessing.get_context("spawn")) as pool:
-        for row in pool.map(partial(_row, asked.device, asked.record), tests):
+        for row in pool.map(partial(_row, asked.device, asked.record, asked.form), tests):
             rows.append(row)
             if asked.json:
                 print(json.dumps(row), file=asked.json, flush=True)
