@@ -92,6 +92,18 @@ def test_a_size_that_is_empty_for_short_inputs_can_be_a_product_s(device, frames
     assert_right(InferenceSession(model, device=device), model, n=1500, m=1490)
 
 
+@pytest.mark.parametrize(("step", "segments"), [("Mod", 1), ("Div", 1), ("BitwiseAnd", 13)])
+def test_a_dozen_reshapes_to_sizes_computed_in_int32(cpu_device, step, segments):
+    other = {"Mod": "Add(a#, a#)", "Div": "Div(a#, a#)", "BitwiseAnd": "Identity(a#)"}[step]
+    layer = f"""s# = Shape(x#) a# = Cast<to = 6>(s#) o# = {other} b# = {step}(a#, o#) c# = Cast<to = 7>(b#)
+    r# = Reshape(x#, c#) x$ = Sin(r#) """
+    layers = "".join(layer.replace("#", str(n)).replace("$", str(n + 1)) for n in range(12))
+    model = parse_model("float[n, h, w] x0", layers, "x12")
+    session = InferenceSession(model, device=cpu_device, fallback="error")
+    assert_right(session, model, n=2, h=3, w=5)
+    assert len(session._engine.loaded()[0].executor.plan.segments) == segments
+
+
 def test_an_input_that_decides_axes_gets_a_plan_for_each_value(cpu_device):
     model = parse_model("float[3, 4] x, int64[1] axes", "y = ReduceSum<keepdims = 0>(x, axes)")
     session, x = InferenceSession(model, device=cpu_device, fallback="error"), make_feeds(model, {})["x"]

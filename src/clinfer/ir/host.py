@@ -130,10 +130,16 @@ def _combine(op: str, operands: list[_Ratio], dtype: np.dtype) -> _Ratio | None:
             return first * last, scale
         case "div" if isinstance(right, int) and right > 0:
             return left, right
+        case "div" | "rem" if dtype.kind != "f" and sizes.never_negative(last):
+            kind = "mod" if op == "rem" else op
+            above, below = (sizes.apply(kind, sizes.maximum(part, 0), last) for part in (first, -first))
+            return above - below, 1
         case "lt" | "le":
             return sizes.clamp(right - left + (op == "le"), 0, 1), 1
         case "eq":
             return 1 - sizes.minimum(sizes.maximum(left - right, right - left), 1), 1
+        case "xor" if dtype == BOOL:
+            return sizes.maximum(first - last, last - first), 1
         case "and" | "or" if dtype == BOOL:
             return sizes.apply("min" if op == "and" else "max", first, last), 1
         case "not" if dtype == BOOL:

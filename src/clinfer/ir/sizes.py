@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, overload
 LARGEST = 2**31 - 1
 _TYPICAL_OPEN_SIZE = 64
 _LONGEST_TEXT = 200
+_BEYOND_ANY = 2**128  # keeps the bounds of nested products from growing to millions of digits
 
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[tuple, Atom] = weakref.WeakValueDictionary()
@@ -40,7 +41,8 @@ class Atom:
     """
 
     def __init__(self, kind: str, args: tuple[Any, ...], low: float, high: float) -> None:
-        self.kind, self.args, self.low, self.high = kind, args, low, high
+        self.kind, self.args = kind, args
+        self.low, self.high = max(low, -_BEYOND_ANY), min(high, _BEYOND_ANY)
         self.serial = next(_serials)
         self.typical = _TYPICAL_OPEN_SIZE  # what `estimate` takes a symbol for
         self.estimates: dict[tuple[int, ...], int] = {}  # by its symbols' typical values
@@ -57,6 +59,10 @@ class Atom:
     @property
     def expr(self) -> Expr:
         return Expr({(self,): 1})
+
+    @cached_property
+    def length(self) -> int:
+        return 0 if self.kind == "symbol" else sum(map(length_of, self.args))
 
     @property
     def extent(self) -> Size:
@@ -250,6 +256,11 @@ def position(axis: Atom) -> Size:
 
 def bounds(size: Size) -> tuple[float, float]:
     return size.bounds if isinstance(size, Expr) else (size, size)
+
+
+def length_of(size: Size) -> int:
+    """How many terms it has when it is written out."""
+    return sum(1 + sum(atom.length for atom in monomial) for monomial in terms_of(size))
 
 
 def axes_of(size: Size) -> frozenset[Atom]:

@@ -82,13 +82,8 @@ def _guard(margin: Size, exact: bool, reason: str) -> None:
 def assume_equal(left: Size, right: Size, reason: str) -> Size:
     """Returns the simpler of the two."""
     _guard(left - right, True, reason)
-    return min(left, right, key=lambda size: (isinstance(size, sizes.Expr), _length(size)))
+    return min(left, right, key=lambda size: (isinstance(size, sizes.Expr), sizes.length_of(size)))
 
 
 def assume_at_least(size: Size, least: Size, reason: str) -> None:
     _guard(size - least, False, reason)
-
-
-def _length(size: Size) -> int:
-    atoms = [atom for monomial in sizes.terms_of(size) for atom in monomial if atom.kind != "symbol"]
-    return len(sizes.terms_of(size)) + sum(_length(arg) for atom in atoms for arg in atom.args)
