@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from clinfer.errors import ClinferError, import_extra
@@ -27,10 +27,10 @@ def decode_text(data: bytes) -> str:
     """As any editor saves it: with a byte-order mark, in UTF-16, or in Windows' own code page."""
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig")
     except UnicodeError:
         text = data.decode("cp1252", "replace")
-    return re.sub(r"\r+\n?", "\n", text)
+    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
 
 
 def read_text(path: Path, limit: int = _LARGEST_TEXT) -> str:
@@ -48,16 +48,20 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return found
 
 
-def fetch(address: str) -> Path:
-    """The local copy of hf://owner/repo[@revision]/path."""
+def fetch(address: str, sibling: str = "") -> Path:
+    """The local copy of hf://owner/repo[@revision]/path, or of a file beside it."""
     parts = re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", address)
     if parts is None:
         raise ClinferError(f"'{address}' names no file on Hugging Face. Write it as hf://owner/repo/path.")
     hub = import_extra("huggingface_hub", "hub")
+    name = str(PurePosixPath(parts[3]).parent / sibling) if sibling else parts[3]
     try:
-        return Path(hub.hf_hub_download(parts[1], parts[3], revision=parts[2]))
+        return Path(hub.hf_hub_download(parts[1], name, revision=parts[2]))
     except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
-        raise ClinferError(f"Can't fetch '{address}': {' '.join(str(error).split())[:300]}") from error
+        raise ClinferError(
+            f"Can't fetch '{name}' from '{parts[1]}' on Hugging Face. Check the address and the network; "
+            f"a private model needs HF_TOKEN. ({' '.join(str(error).split())[:300]})"
+        ) from error
 
 
 def _whole_if_possible(text: str) -> float:

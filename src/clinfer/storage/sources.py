@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from clinfer.errors import ClinferError, import_extra
+from clinfer.errors import ClinferError
+from clinfer.storage.files import fetch
 
 HUB_PREFIX = "hf://"
 BUNDLE_MANIFEST = "clinfer-bundle.json"
@@ -223,25 +224,11 @@ def _from_file(name: str, label: str) -> ModelSource:
 
 
 def _from_hub(address: str) -> ModelSource:
-    parts = re.fullmatch(r"([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", address.removeprefix(HUB_PREFIX))
-    if parts is None:
-        raise ClinferError(f"'{address}' names no file. Write it as hf://owner/repo/path/model.onnx.")
-    repository, revision, filename = parts.groups()
-    hub = import_extra("huggingface_hub", "hub")
-    try:
-        path = hub.hf_hub_download(repository, filename, revision=revision)
-    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
-        reason = " ".join(str(error).split())[:300]
-        raise ClinferError(
-            f"Can't fetch '{filename}' from '{repository}' on Hugging Face. Check the address and the "
-            f"network; a private model needs HF_TOKEN. ({reason})"
-        ) from error
-    source = _from_file(path, address)
+    source = _from_file(str(fetch(address)), address)
     for location in _external_locations(source):
         if ".." not in PurePosixPath(location).parts and not location.startswith("/"):
-            sibling = str(PurePosixPath(filename).parent / location)
-            with contextlib.suppress(Exception):  # loading names the file that is missing
-                hub.hf_hub_download(repository, sibling, revision=revision)
+            with contextlib.suppress(ClinferError):  # loading names the file that is missing
+                fetch(address, location)
     return source
 
 

@@ -11,9 +11,8 @@ from typing import Any
 from clinfer.assess.advice.decode import decode
 from clinfer.assess.profile.amdahl import Gains
 from clinfer.assess.profile.result import Range
-from clinfer.assess.saved import decode_text
 from clinfer.errors import ClinferError
-from clinfer.storage.files import read_at_most
+from clinfer.storage.files import decode_text, read_at_most
 
 VERSION = 1
 VENDORS = ("nvidia", "amd", "intel", "arm", "qualcomm", "imagination", "other", "cpu", "browser")

@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from clinfer.assess.saved import decode_text
 from clinfer.errors import ClinferError
-from clinfer.storage.files import read_at_most
+from clinfer.storage.files import decode_text, read_at_most
 
 FORMAT, VERSION = "clinfer-bench", 1
 

@@ -11,9 +11,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from clinfer.assess.saved import decode_text
 from clinfer.errors import ClinferError
-from clinfer.storage.files import read_at_most
+from clinfer.storage.files import decode_text, read_at_most
 
 MAX_BYTES = 256 << 20
 _DELIMITERS = ";\t,|"

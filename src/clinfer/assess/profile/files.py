@@ -9,9 +9,8 @@ from clinfer.assess.profile import places, pyspy
 from clinfer.assess.profile.result import FORMAT
 from clinfer.assess.profile.source import Sources
 from clinfer.assess.profile.spans import Activity, Cause, Claim, Frame, Kind, Recording, Span
-from clinfer.assess.saved import decode_text
 from clinfer.errors import ClinferError
-from clinfer.storage.files import read_at_most
+from clinfer.storage.files import decode_text, read_at_most
 
 _SUFFIXES = (".prof", ".pstats", ".out", ".txt", ".raw", ".folded", ".json", ".speedscope", ".svg")
 MOST_BYTES = 256 << 20

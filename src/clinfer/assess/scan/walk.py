@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from clinfer.assess.saved import decode_text
 from clinfer.assess.scan import notebook, text
 from clinfer.assess.scan.kinds import COMPILED, KINDS, Hit
 from clinfer.assess.scan.python import PythonScanner
 from clinfer.assess.scan.result import FORMAT, VERSION, Finding, Problem, Scan
 from clinfer.errors import ClinferError
+from clinfer.storage.files import decode_text
 
 MOST_SOURCE_BYTES = 5 << 20
 MOST_NOTEBOOK_BYTES = 200 << 20  # notebooks carry their pictures
