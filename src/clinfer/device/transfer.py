@@ -29,6 +29,7 @@ class Link:
         self.expects_long_wait = True
         self._sleeps = sleeps
         self._queue: int = self.context.queue.int_ptr
+        self._finish = api.finish  # at exit, a finaliser may find the module emptied
         self._pins = not memory.capabilities.shares_host_memory
         self._in_place = memory.capabilities.maps_in_place
         self._staging = staging.Staging(memory)
@@ -191,7 +192,7 @@ class Link:
 
     def drain(self) -> None:
         """For finalisers, before they free what queued commands may still use. It never raises."""
-        api.finish(self._queue)
+        self._finish(self._queue)
 
     def __del__(self) -> None:
         if any(marker.command_execution_status > 0 for marker, _ in self._in_flight):
