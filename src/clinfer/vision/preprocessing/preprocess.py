@@ -79,7 +79,7 @@ class Preprocess:
         scale = (1 / 255 if port.dtype.kind == "f" else 1) if scale is None else scale
         check_number("scale", scale, 1e-12, 1e12)
         self._size = _checked_target(port, size, self._fit)
-        self._filter, self._antialias, self._crop_fraction = filter, bool(antialias), crop_fraction
+        self._antialias, self._crop_fraction = bool(antialias), crop_fraction
         self._blue_first, self._pad = order == "bgr", pad
         means, deviations = _per_channel("mean", mean, port), _per_channel("std", std, port)
         if np.abs(deviations).min() < 1e-12:
