@@ -38,6 +38,13 @@ def test_a_sample_of_onnx_s_node_tests_passes(device):
     assert failures(tests, device) == {}
 
 
+def test_node_tests_whose_sizes_show_only_at_run_time_pass_with_those_open(cpu_device):
+    names = "rotary_embedding resize_tf_crop_and_resize quantizelinear_e5m2 affine_grid_2d_expanded"
+    wanted = {f"test_{name}" for name in (*names.split(), "linear_attention_gated_per_head_decay")}
+    tests = [conformance.in_form(test, "open") for test in conformance.node_tests() if test.name in wanted]
+    assert len(tests) == len(wanted) and failures(tests, cpu_device) == {}
+
+
 @pytest.mark.slow
 def test_none_of_onnx_s_node_tests_gets_a_wrong_answer(cpu_device):
     tests = conformance.node_tests()

@@ -84,6 +84,8 @@ class Engine:
         # Either the inputs are wrong, or the plan assumed too much of them: say, that nothing broadcasts.
         loose, exact = signatures.loosened(signature, inputs), signatures.exact(signature, inputs)
         try:
+            if exact == signature:
+                raise complaint
             if loose not in self._loaded and exact not in self._loaded:
                 self.plans.check(exact)
             try:

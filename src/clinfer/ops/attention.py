@@ -143,7 +143,8 @@ def rotated(x: Tensor, cosine: Tensor, sine: Tensor, *, interleaved: int, width:
     width = width or x.shape[3]
     half = width // 2
     reason = f"angles of shape {list(cosine.shape)} don't fit heads of shape {list(x.shape)}"
-    require(cosine.rank == 3 and cosine.shape == sine.shape, reason)
+    require(cosine.rank == sine.rank == 3, reason)
+    require_shape(sine, cosine.shape, "table of sines")
     assume_at_least(x.shape[3], width, reason)
     assume_at_least(cosine.shape[2], half, reason)
     assume_equal(2 * half, width, reason)

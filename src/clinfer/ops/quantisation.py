@@ -11,6 +11,7 @@ from clinfer.ir import build, host, sizes
 from clinfer.ir.dtypes import FLOAT32, INT32, UINT8, is_float, is_raw
 from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Tensor, broadcast_index, broadcast_shape, compute
+from clinfer.ir.trace import assume_equal
 from clinfer.ir.values import Value
 from clinfer.ops.arguments import along, axis_of, require_shape, scalar, type_of
 from clinfer.ops.casts import convert
@@ -28,6 +29,9 @@ _DIGIT = 16
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point for the whole tensor, for each slice along an axis, or for each block."""
     if parameter.size == 1 and not (block_size and parameter.rank == x.rank):
+        return scalar(parameter)
+    if not -x.rank <= axis < x.rank:
+        assume_equal(parameter.size, 1, f"axis {axis} is outside a tensor of {x.rank} axes")
         return scalar(parameter)
     axis = axis_of(axis, x.rank)
     if block_size <= 0:

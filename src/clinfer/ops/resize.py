@@ -240,7 +240,7 @@ def resize(
         assume_at_least(axis.size, sizes.minimum(axis.length, 1), "an empty axis can't be stretched")
         source: _Line | _Crop
         if crops:
-            require(roi is not None and roi.size == 2 * len(chosen), "its roi needs two numbers an axis")
+            require(roi is not None and int(roi.size) == 2 * len(chosen), "its roi needs two numbers an axis")
             assert roi is not None
             source = _crop(roi.at(number), roi.at(number + len(chosen)), axis)
             beyond = (source.coordinates < 0) | (source.coordinates > axis.size - 1)

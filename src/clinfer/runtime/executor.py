@@ -210,7 +210,7 @@ class Executor:
             results = self._steps[id(step)](inputs, _Host(self._link))
             given = self._take_sizes(step.results, results, given)
         except WrongSizes as error:
-            raise ClinferError(f"In node {', '.join(map(repr, step.nodes))}: {error}") from None
+            raise WrongSizes(f"In node {', '.join(map(repr, step.nodes))}: {error}") from None
         arrays.update((array.place.number, item) for array, item in zip(step.results, results, strict=True))
         return given
 
@@ -230,8 +230,7 @@ class Executor:
         evaluate_steps(bound.steps, values)
         for guard in segment.guards:
             if values[guard.margin] < 0 or (guard.exact and values[guard.margin]):
-                message = f"Node {guard.node!r} can't take these sizes: {guard.reason}."
-                raise ClinferError(message) if number else WrongSizes(message)
+                raise WrongSizes(f"Node {guard.node!r} can't take these sizes: {guard.reason}.")
         self._reserve(segment)
         self._link.expect_new_sizes(math.prod(filter(None, given[1::2])))
         first = earlier.kernel_sizes_end if earlier else 0
