@@ -36,3 +36,10 @@ def test_a_model_with_odd_names_runs_and_is_blamed_by_them(cpu_device):
     with pytest.raises(ClinferError) as error:
         session.run(None, {ids: np.array([9])})
     assert repr(ODD_NAME.format("a")) in str(error.value)
+
+
+@pytest.mark.parametrize("record", [CPU, GPU], ids=["cpu", "gpu"])
+def test_samples_at_places_from_data_are_not_written_out_for_every_lane(record):
+    inputs = "float[1, 2, h, w] x, float[1, 8, 32, 32] offsets, float[1, 2, 2, 2] Filters"
+    compiled = plan(parse_model(inputs, "y = DeformConv(x, Filters, offsets)"), record)
+    assert max(source.text.count("\n") for source in compiled.sources) < 1500

@@ -11,10 +11,12 @@ from clinfer.ir.indexing import is_multiple, stride_along
 from clinfer.ir.rewriting import loads_in, substitute, walk
 from clinfer.ir.sizes import Atom, Size, axes_of
 from clinfer.ir.values import Value
-from clinfer.kernels.emitter import is_unrolled
+from clinfer.kernels.emitter import LONGEST_UNROLLED, is_unrolled
 from clinfer.schedule.groups import Group, count
 from clinfer.schedule.layout import average_step
 from clinfer.schedule.operands import places_of
+
+MOST_LOOKUPS = 32  # past this, vectors gain nothing, and a compiler takes minutes over their lanes
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,12 @@ class Nest:
             and not any(span.run[-1] in axes_of(margin) for margin in load.mask)
         ]
         return bool(along) and not steady and len(self.values) < 4 * len(along) + 4
+
+    def lookups_along(self, span: Span) -> int:
+        """How many values go into indices that differ from lane to lane. Each lane works out its own."""
+        atoms = (atom for load in self.loads for atom in getattr(load.index[0], "atoms", ()))
+        own = [atom.expr for atom in atoms if atom.reads_data and not atom.axes.isdisjoint(span.run)]
+        return sum(1 for _ in walk(*own)) * (self.terms if self.terms <= LONGEST_UNROLLED else 1)
 
     @property
     def terms(self) -> int:

@@ -11,7 +11,7 @@ from clinfer.ir.values import Value
 from clinfer.kernels.choice import Choice, Costs, ranked
 from clinfer.kernels.cpu.sweeps import SHARE, Places, margins_in, sweep, tasks_in_shares, width_for
 from clinfer.kernels.emitter import Emitter
-from clinfer.kernels.nests import Nest, Span, widest_dividing
+from clinfer.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_dividing
 from clinfer.kernels.writer import Kernel, KernelWriter
 from clinfer.schedule.groups import Group, count
 
@@ -151,6 +151,8 @@ def _width_between_seams(nest: Nest, span: Span, widest: int) -> int:
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     nest, widest = Nest(group), capabilities.vector_width
     span = nest.inner_span(nest.reductions[0].args[1]) if nest.along_columns else nest.span(nest.rows)
+    if nest.lookups_along(span) > MOST_LOOKUPS:
+        return ranked([Loops(1)])
     width = _width_between_seams(nest, span, widest)
     if width < 4 and not nest.gathers(span):
         width = width_for(span.length, widest)

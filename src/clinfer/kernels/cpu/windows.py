@@ -211,6 +211,8 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     span, (body, taps) = nest.span(nest.rows), nest.reductions[0].args
     last = taps[-1].extent
     masks_lanes = any(not axes_of(margin).isdisjoint(span.run) for margin in margins_in(body))
+    if nest.lookups_along(span):
+        return {}
     if not span.outer or masks_lanes or not isinstance(last, int) or last > _WIDEST_WINDOW:
         return {}
     # Each window's total takes a register, and so does each weight of a line.

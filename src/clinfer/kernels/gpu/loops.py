@@ -15,7 +15,7 @@ from clinfer.ir.sizes import Atom, Size
 from clinfer.ir.values import Mask, Value
 from clinfer.kernels.choice import Choice, Costs, power_of_two_at_least, power_of_two_at_most, ranked
 from clinfer.kernels.emitter import Emitter, is_unrolled
-from clinfer.kernels.nests import Nest, Span, widest_dividing
+from clinfer.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_dividing
 from clinfer.kernels.writer import Kernel, KernelWriter
 from clinfer.schedule.groups import Group, Store, count
 from clinfer.schedule.operands import places_of
@@ -263,6 +263,8 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
 def _points(nest: Nest, load: float, widest: int, largest: int) -> list[Choice]:
     """`load` is how many elements there are for each work-item that the device can keep busy."""
     span = nest.span(nest.group.axes)
+    if nest.lookups_along(span) > MOST_LOOKUPS:
+        return [Points(1, 1, min(largest, threads)) for threads in (128, 256)]
     width = widest_dividing(span.length, widest)
     fitting = min(width, max(2, power_of_two_at_most(4 * load)), 4 if nest.windowed else width)
     unrolls = [1]
