@@ -179,7 +179,7 @@ def deform_conv(
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
 ) -> Tensor:
-    """The samples are laid out as channels, and a 1×1 convolution sums them."""
+    """The samples are laid out as channels, tap after tap, and a 1×1 convolution sums them."""
     window = sliding_window(x.shape[2:], weight.shape[2:], pads=pads, strides=strides, dilations=dilations)
     (batch, channels), rank, area = x.shape[:2], x.rank - 2, sizes.product(window.kernel)
     require(offset_group > 0, "it has no offset groups")
@@ -188,8 +188,12 @@ def deform_conv(
     if mask is not None:
         require_shape(mask, [batch, offset_group * area, *window.output], "mask")
 
-    def sample(item: Size, channel: Size, *rest: Size) -> Value:
-        tap, place = rest[:rank], rest[rank:]
+    require(group > 0, "it has no groups")
+    depth = weight.shape[1]
+    assume_equal(channels, group * depth, f"{channels} channels don't fit weights of {list(weight.shape)}")
+
+    def sample(item: Size, part: Size, *rest: Size) -> Value:
+        tap, channel, place = rest[:rank], part * depth + rest[rank], rest[rank + 1 :]
         slot = channel // (channels // offset_group) * area + ravel(tap, window.kernel)
         taps = [
             _linear_taps(offset.at(item, slot * rank + axis, *place) + regular)
@@ -198,7 +202,8 @@ def deform_conv(
         value = reduce(Value.__add__, _weighted(x, (item, channel), taps, zeros=True))
         return value if mask is None else value * mask.at(item, slot, *place)
 
-    samples = compute((batch, channels, *window.kernel, *window.output), sample)
-    samples = build.reshape(samples, (batch, channels * area, *window.output))
-    filters = build.reshape(weight, (weight.shape[0], weight.shape[1] * area, *[1] * rank))
+    samples = compute((batch, group, *window.kernel, depth, *window.output), sample)
+    samples = build.reshape(samples, (batch, group * area * depth, *window.output))
+    filters = build.transpose(weight, [0, *range(2, x.rank), 1])
+    filters = build.reshape(filters, (weight.shape[0], area * depth, *[1] * rank))
     return add_bias(convolve(samples, filters, sliding_window(window.output, [1] * rank), group), bias)
