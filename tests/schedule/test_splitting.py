@@ -1,5 +1,7 @@
 """Axes that a reshape takes apart."""
 
+import pytest
+
 from tests.models import CPU, check, launches_of, parse_model, plan, sizes_of
 
 TOKENS_AS_AN_IMAGE = parse_model(
@@ -13,6 +15,12 @@ TOKENS_AS_AN_IMAGE = parse_model(
 
 def test_a_window_over_tokens_gives_the_right_values(device):
     assert check(TOKENS_AS_AN_IMAGE, device).stats.launches == 1
+
+
+@pytest.mark.parametrize("shape", ["64, 5", "2, 80, 3, 7", "3, 96, 33"])
+def test_a_transpose_in_strips_gives_the_right_values(cpu_device, shape):
+    order = {2: "1, 0", 3: "0, 2, 1", 4: "0, 2, 3, 1"}[len(shape.split())]
+    check(parse_model(f"float[{shape}] x", f"y = Transpose<perm = [{order}]>(x)"), cpu_device, tolerance=0)
 
 
 def test_a_window_over_tokens_is_shared_among_the_cores():

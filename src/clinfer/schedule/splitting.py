@@ -12,15 +12,18 @@ _SHORTEST_RUN = 8  # the innermost loop must still fill a vector
 
 def split_divided_axes(group: Group) -> Group:
     while (found := _divided_axis(group)) is not None:
-        axis, divisor = found
-        high, low = sizes.new_axis(axis.extent // divisor), sizes.new_axis(divisor)
-        move, at = Rewriter({axis: high.expr * divisor + low.expr}), group.axes.index(axis)
-        group = replace(
-            group,
-            axes=(*group.axes[:at], high, low, *group.axes[at + 1 :]),
-            stores=tuple(Store(item.buffer, move(item.address), move(item.value)) for item in group.stores),
-        )
+        group = split_axis(group, *found)
     return group
+
+
+def split_axis(group: Group, axis: Atom, divisor: Size) -> Group:
+    high, low = sizes.new_axis(axis.extent // divisor), sizes.new_axis(divisor)
+    move, at = Rewriter({axis: high.expr * divisor + low.expr}), group.axes.index(axis)
+    return replace(
+        group,
+        axes=(*group.axes[:at], high, low, *group.axes[at + 1 :]),
+        stores=tuple(Store(item.buffer, move(item.address), move(item.value)) for item in group.stores),
+    )
 
 
 def _divided_axis(group: Group) -> tuple[Atom, Size] | None:

@@ -1,11 +1,11 @@
 """Elementwise work and reductions on a CPU. A work-item takes thousands of elements, in vectors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes
-from clinfer.ir.indexing import stride_along
+from clinfer.ir.indexing import is_multiple, stride_along
 from clinfer.ir.sizes import Atom, axes_of
 from clinfer.ir.values import Value
 from clinfer.kernels.choice import Choice, Costs, ranked
@@ -14,8 +14,10 @@ from clinfer.kernels.emitter import Emitter
 from clinfer.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_dividing
 from clinfer.kernels.writer import Kernel, KernelWriter
 from clinfer.schedule.groups import Group, count
+from clinfer.schedule.splitting import split_axis
 
 _SHORT_RUN = 256  # elements; finding where such a run starts costs about as much as the run
+_STRIP = 16  # a cache line of floats
 _BATCH = 128  # terms of a long sum that are added up apart, so that rounding errors don't pile up
 
 
@@ -25,7 +27,7 @@ class Loops(Choice):
     width: int
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
-        nest, out = Nest(group), Emitter(writer, self.width)
+        nest, out = Nest(_in_strips(group)), Emitter(writer, self.width)
         rows = Span(nest.rows, ()) if nest.along_columns else nest.span(nest.rows)
         # A task is a piece of a long run, a row of a reduction, or a line of short runs.
         short = isinstance(rows.length, int) and rows.length * nest.terms <= _SHORT_RUN
@@ -52,6 +54,21 @@ class Loops(Choice):
                 run({})
         name = "window" if nest.windowed else "reduce" if nest.reductions else "map"
         return writer.finish(name, out.text(), items, 1)
+
+
+def _in_strips(group: Group) -> Group:
+    """A transpose goes down strips of its result, so that it uses each cache line whole before it leaves."""
+    nest = Nest(group)
+    if len(group.axes) < 2 or nest.reductions or not nest.gathers(nest.span(group.axes)):
+        return group
+    *outer, last = group.axes
+    address = next(load.index[0] for load in nest.loads if last in load.axes)
+    down = next((axis for axis in outer if stride_along(address, axis) == 1), None)
+    if down is None or not is_multiple(last.extent, _STRIP) or sizes.estimate(last.extent) < 4 * _STRIP:
+        return group
+    split = split_axis(group, last, _STRIP)
+    *_, strip, across = split.axes
+    return replace(split, axes=(*(axis for axis in outer if axis is not down), strip, down, across))
 
 
 def _has_open_batch(rows: Span) -> bool:
