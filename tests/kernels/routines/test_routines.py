@@ -97,6 +97,11 @@ def test_suppression_picks_the_same_boxes(device, centred):
     assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, device)
 
 
+def test_suppression_of_a_few_boxes_of_known_number(device):
+    boxes, scores = abs(normal(1, 6, 4)), Fixed(normal(1, 1, 6))
+    assert_like_onnx_runtime(single("NonMaxSuppression", boxes, scores, [3], [0.5], [-9.0]), device)
+
+
 @pytest.mark.parametrize(
     ("cell", "hidden", "attributes"),
     [

@@ -1,7 +1,7 @@
 // Non-maximum suppression for one class of one image, by a work-group. Each pass drops the boxes that
 // overlap the last pick and finds the best of the rest, so nothing is sorted. Each lane keeps a list
 // of its boxes that are left. INT_MIN is the key of a box whose score is too low.
-__local int best_keys[{{ lanes }}], best_boxes[{{ lanes }}];
+volatile __local int best_keys[{{ lanes }}], best_boxes[{{ lanes }}];  // or Intel's CPU compiler loses the stores
 const int lane = get_local_id(0);
 const {{ index }} row = get_group_id(0);
 __global const float* corners = {{ corners }} + row / {{ size(classes) }} * {{ size(count) }} * 4;
