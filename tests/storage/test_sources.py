@@ -51,7 +51,7 @@ def test_one_changed_byte_changes_the_digest(place):
         (b"\n<!DOCTYPE html><html></html>", "HTML page"),
         (zipped(), "PyTorch"),
         (pickle.dumps({}), "pickle"),
-        (gzip.compress(b"model"), "compressed"),
+        (gzip.compress(b"model", mtime=0), "compressed"),
         (b'\x08\x01\0\0\0\0\0\0{"weight": {}}', "safetensors"),
         (b'{"architectures": []}', "JSON"),
     ],
