@@ -8,15 +8,18 @@ from clinfer.ir.arithmetic import REDUCTIONS
 from clinfer.ir.rewriting import Rewriter, loads_in, walk
 from clinfer.ir.sizes import Atom
 from clinfer.ir.tensor import Call, Tensor
+from clinfer.schedule.groups import Product, count
 from clinfer.schedule.inverse import invert
 from clinfer.schedule.stages import MOST_TENSORS, Stage
+
+_SMALL_STAGE = 1 << 14
 
 
 def fuse_epilogues(stages: Sequence[Stage], kept: set[Tensor], origins: Mapping[Atom, Tensor]) -> list[Stage]:
     """Stores that nothing reads any more are dropped, except those of `kept`."""
     fused: list[Stage] = []
     made_by: dict[Tensor, int] = {}
-    for stage in stages:
+    for stage in _small_ones_early(stages, set(origins.values())):
         # Only the last producer is sure to run after everything else that the stage needs.
         last = max((made_by.get(tensor, -1) for tensor in stage.reads), default=-1)
         symbols = {symbol for value in stage.expressions for symbol in value.symbols}
@@ -34,6 +37,19 @@ def fuse_epilogues(stages: Sequence[Stage], kept: set[Tensor], origins: Mapping[
         }
         readers.update(stage.reads if stage.writes else ())
     return [stage for stage in fused if stage.writes]
+
+
+def _small_ones_early(stages: Sequence[Stage], read_by_host: set[Tensor]) -> list[Stage]:
+    """A scale that a graph computes between a product and its use would keep the two apart."""
+    ordered: list[Stage] = []
+    for stage in stages:
+        place, work = len(ordered), count(stage.axes)
+        if stage.core is None and stage.columns is None and isinstance(work, int) and work <= _SMALL_STAGE:
+            needed = {*stage.reads, *read_by_host}
+            if place and isinstance(ordered[-1].core, Product) and needed.isdisjoint(ordered[-1].writes):
+                place -= 1
+        ordered.insert(place, stage)
+    return ordered
 
 
 def _absorb(producer: Stage, reader: Stage) -> bool:
