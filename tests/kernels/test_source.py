@@ -38,6 +38,12 @@ def test_a_model_with_odd_names_runs_and_is_blamed_by_them(cpu_device):
     assert repr(ODD_NAME.format("a")) in str(error.value)
 
 
+def test_a_plan_knows_which_weights_are_only_looked_up():
+    inputs = "int64[n] ids, float[70, 16] Table, float[16, 16] Weights"
+    compiled = plan(parse_model(inputs, "a = Gather(Table, ids) y = MatMul(a, Weights)"), CPU)
+    assert [item.data.nbytes for item in compiled.constants if item.is_table] == [70 * 16 * 4]
+
+
 @pytest.mark.parametrize("record", [CPU, GPU], ids=["cpu", "gpu"])
 def test_samples_at_places_from_data_are_not_written_out_for_every_lane(record):
     inputs = "float[1, 2, h, w] x, float[1, 8, 32, 32] offsets, float[1, 2, 2, 2] Filters"

@@ -15,6 +15,7 @@ from clinfer.schedule.groups import Buffer
 class Constants:
     def __init__(self, capabilities: Capabilities) -> None:
         self.weights: list[Weights] = []
+        self.tables: set[Buffer] = set()
         self._capabilities = capabilities
         self._numbers: dict[Buffer | str, int] = {}
 
@@ -40,4 +41,4 @@ class Constants:
         data, values = page_aligned(nbytes), evaluate(buffer.contents)
         with np.errstate(over="ignore"):
             np.copyto(data.view(buffer.dtype).reshape(values.shape), values, casting="unsafe")
-        return Weights(hashlib.sha256(data.data).hexdigest(), data)
+        return Weights(hashlib.sha256(data.data).hexdigest(), data, buffer in self.tables)

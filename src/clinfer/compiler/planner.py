@@ -13,7 +13,7 @@ from clinfer.ir.sizes import Atom
 from clinfer.ir.tensor import Tensor
 from clinfer.ir.trace import Program
 from clinfer.kernels.families import DeviceTarget
-from clinfer.kernels.workload import buffers_of, bytes_of, flops_of
+from clinfer.kernels.workload import buffers_of, bytes_of, flops_of, tables_of
 from clinfer.kernels.writer import Tables
 from clinfer.runtime import plan
 from clinfer.schedule.groups import Buffer, Group, ReadSizes, Routine
@@ -73,6 +73,7 @@ class _Planner:
                 stretches[-1].append(step)
         runs, sizes_known = [], []
         for groups in stretches:
+            self._pool.constants.tables.update(*map(tables_of, groups))
             runs.append(RunWriter(groups, self._options.capabilities, self._options.tuned, self._tables))
             sizes_known.append(len(self._tables.sizes))
         uses = [(number, use.buffers) for number, run in enumerate(runs) for use in run.uses]

@@ -42,3 +42,9 @@ def bytes_of(group: Group) -> Size:
     return sizes.total(
         gathered.get(buffer, buffer.size) * buffer.dtype.itemsize for buffer in buffers_of(group)
     )
+
+
+def tables_of(group: Group) -> list[Buffer]:
+    """The buffers that it reads at places which come from data."""
+    loads = loads_in(*(store.value for store in group.stores))
+    return [load.source for load in loads if getattr(load.index[0], "reads_data", False)]

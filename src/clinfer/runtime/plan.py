@@ -111,6 +111,7 @@ class KernelSource:
 class Weights:
     digest: str
     data: np.ndarray  # bytes
+    is_table: bool  # a run reads only the rows that its data name
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from clinfer.runtime import description, plan
 
 VERSION = 1
 PAGE = 4096
+_TABLE_PIECE = 1 << 16
 _PREFIX = struct.Struct("<IQ")  # version, header length
 _CLASSES: dict[str, Any] = {
     name: item
@@ -23,6 +24,7 @@ _CLASSES: dict[str, Any] = {
 
 def encode(item: object) -> Iterator[bytes | memoryview]:
     blobs: list[memoryview] = []
+    tables = {id(weights.data) for weights in getattr(item, "constants", ()) if weights.is_table}
     end = 0
 
     def blob(data: memoryview) -> list[int]:
@@ -47,7 +49,10 @@ def encode(item: object) -> Iterator[bytes | memoryview]:
 
     header = json.dumps(plain(item), separators=(",", ":")).encode()
     yield _PREFIX.pack(VERSION, len(header)) + header + bytes(-(_PREFIX.size + len(header)) % PAGE)
-    yield from blobs
+    # Linux caches a file in pieces as large as its writes, and one row read makes a whole piece resident.
+    for data in blobs:
+        step = _TABLE_PIECE if id(data.obj) in tables else max(data.nbytes, 1)
+        yield from (data[start : start + step] for start in range(0, data.nbytes, step))
 
 
 def decode(data: memoryview) -> Any:
