@@ -1,26 +1,41 @@
 """How true the profiler's split is, and how much it slows a program: `python -m benchmarks.profiler`.
 
 Each program does a fixed amount of work of known kinds and times every piece itself. Those timers are the
-truth for the run that was profiled, and their total with and without the profiler gives the slowdown.
+truth for the run that was profiled. For the slowdown, a profiled and a plain copy take short turns, since a
+shared host drifts between whole runs by more than the sampler costs.
 """
 
 import argparse
+import contextlib
 import dataclasses
+import functools
 import importlib.util
+import itertools
 import json
+import math
 import os
 import random
+import signal
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:  # the programs that are played must not import clinfer
+    from clinfer.assess.profile.result import Profile
+
+MODULE = ("-m", "benchmarks.profiler")
 KINDS = ("numeric", "interpreter", "io")
 LARGEST_ERROR = 0.07
 LARGEST_SLOWDOWN = 0.10
+TURNS, TURN_SECONDS = 16, 0.1
+PATIENCE_SECONDS = 120
 Step = Callable[[], object]
 
 
@@ -149,63 +164,133 @@ PROGRAMS = {
 }
 
 
-def run_program(name: str, rounds: int, report: Path) -> None:
-    steps = [(piece.kind, piece.prepare(report.parent)) for piece in PROGRAMS[name]]
-    seconds = dict.fromkeys(KINDS, 0.0)
+def program(name: str, folder: Path) -> Callable[[int], dict[str, float]]:
+    """A function that plays so many rounds, and returns the seconds spent on each kind of work."""
+    steps = [(piece.kind, piece.prepare(folder)) for piece in PROGRAMS[name]]
     order = random.Random(0)
-    for _ in range(rounds):
-        order.shuffle(steps)
-        for kind, step in steps:
-            began = time.perf_counter()
-            step()
-            seconds[kind] += time.perf_counter() - began
-    report.write_text(json.dumps(seconds))
+
+    def play(rounds: int) -> dict[str, float]:
+        seconds = dict.fromkeys(KINDS, 0.0)
+        for _ in range(rounds):
+            order.shuffle(steps)
+            for kind, step in steps:
+                began = time.perf_counter()
+                step()
+                seconds[kind] += time.perf_counter() - began
+        return seconds
+
+    return play
 
 
-def measure(name: str, seconds: float, repeats: int, sampler: str) -> dict[str, object]:
+def play_turns(name: str, rounds: int, address: Path) -> None:
+    play = program(name, address.parent)
+    play(rounds)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
+        line.connect(str(address))
+        line.send(b"%d" % os.getpid())
+        cores = os.sched_getaffinity(0)
+        for core in itertools.cycle(sorted(cores)):
+            if not line.recv(1):
+                break
+            # Both copies begin a turn on the same core, since a shared host's cores differ in speed.
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, cores)
+            line.send(b"%f" % sum(play(rounds).values()))
+
+
+@contextlib.contextmanager
+def player(name: str, rounds: int, launch: Callable[[list[str]], object]) -> Iterator[Callable[[], float]]:
+    """A copy of the program that is frozen between its turns, so its sampler can't slow the other copy."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(1) as pool,
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
+    ):
+        listener.bind(f"{folder}/turns")
+        listener.listen()
+        listener.settimeout(PATIENCE_SECONDS)
+        running = pool.submit(launch, [*MODULE, "--turns", name, str(rounds), f"{folder}/turns"])
+        with listener.accept()[0] as line:
+            line.settimeout(PATIENCE_SECONDS)
+            process = int(line.recv(64))
+
+            def turn() -> float:
+                os.kill(process, signal.SIGCONT)
+                line.send(b"!")
+                seconds = float(line.recv(64))
+                os.kill(process, signal.SIGSTOP)
+                return seconds
+
+            try:
+                turn()
+                yield turn
+            finally:
+                os.kill(process, signal.SIGCONT)
+        running.result()
+
+
+def run_plain(arguments: list[str]) -> None:
+    subprocess.run([sys.executable, *arguments], check=True)
+
+
+def run_profiled(arguments: list[str], sampler: str) -> "Profile":
     from clinfer.assess.profile import profile_program
 
+    return profile_program(arguments, sampler=sampler, device=None)
+
+
+@functools.cache
+def round_seconds(name: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "seconds.json")
+        run_plain([*MODULE, "--play", name, "20", str(report)])
+        return sum(json.loads(report.read_text()).values()) / 20
 
-        def arguments(rounds: int) -> list[str]:
-            return ["-m", "benchmarks.profiler", "--play", name, str(rounds), str(report)]
 
-        def unprofiled(rounds: int) -> dict[str, float]:
-            subprocess.run([sys.executable, *arguments(rounds)], check=True)
-            return json.loads(report.read_text())
+def slowdown(name: str, launch: Callable[[list[str]], object]) -> float:
+    rounds = math.ceil(TURN_SECONDS / round_seconds(name))
+    with player(name, rounds, run_plain) as plain, player(name, rounds, launch) as other:
+        pairs = [(plain(), other()) for _ in range(TURNS)]
+    return sum(seconds for _, seconds in pairs) / sum(seconds for seconds, _ in pairs) - 1
 
-        rounds = round(20 * seconds / sum(unprofiled(20).values()))
-        errors, plain_totals, profiled_totals = [], [], []
-        for _ in range(repeats):
-            plain_totals.append(sum(unprofiled(rounds).values()))
-            profile = profile_program(arguments(rounds), sampler=sampler, device=None)
-            truth = json.loads(report.read_text())
-            total = sum(truth.values())
-            profiled_totals.append(total)
-            shares = dataclasses.asdict(profile.shares)
-            errors.append(max(abs(shares[kind] - truth[kind] / total) for kind in KINDS))
-    # Each side's best, since a shared host slows whole runs by more than the sampler does.
-    slowdown = min(profiled_totals) / min(plain_totals) - 1
+
+def share_error(name: str, seconds: float, sampler: str) -> float:
+    """How far the profile's worst share lies from the program's own timers."""
+    with tempfile.TemporaryDirectory() as folder:
+        report, rounds = Path(folder, "seconds.json"), round(seconds / round_seconds(name))
+        profile = run_profiled([*MODULE, "--play", name, str(rounds), str(report)], sampler)
+        truth = json.loads(report.read_text())
+    shares = dataclasses.asdict(profile.shares)
+    return max(abs(shares[kind] - truth[kind] / sum(truth.values())) for kind in KINDS)
+
+
+def measure(name: str, seconds: float, repeats: int, pairs: int, sampler: str) -> dict[str, object]:
+    error = max(share_error(name, seconds, sampler) for _ in range(repeats))
+    profiled = functools.partial(run_profiled, sampler=sampler)
+    slowdowns = sorted(slowdown(name, profiled) for _ in range(pairs))
     return {
         "program": name,
-        "truth": [round(truth[kind] / total, 3) for kind in KINDS],
-        "profile": [round(shares[kind], 3) for kind in KINDS],
-        "worst_error": round(max(errors), 3),
-        "slowdown": round(slowdown, 3),
-        "met": max(errors) <= LARGEST_ERROR and slowdown < LARGEST_SLOWDOWN,
-        "sampler": profile.sampler,
+        "worst_error": round(error, 3),
+        "slowdown": round(statistics.median(slowdowns), 3),
+        "each_pair": [round(each, 3) for each in slowdowns],
+        "plain_against_plain": round(slowdown(name, run_plain), 3),
+        "met": error <= LARGEST_ERROR and statistics.median(slowdowns) < LARGEST_SLOWDOWN,
     }
 
 
 def main() -> int:
     if sys.argv[1:2] == ["--play"]:
-        run_program(sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
+        report = Path(sys.argv[4])
+        report.write_text(json.dumps(program(sys.argv[2], report.parent)(int(sys.argv[3]))))
+        return 0
+    if sys.argv[1:2] == ["--turns"]:
+        play_turns(sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
         return 0
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="*", default=list(PROGRAMS), help=f"from: {'; '.join(PROGRAMS)}")
     parser.add_argument("--seconds", type=float, default=4.0, help="length of each run")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="runs whose shares are checked")
+    parser.add_argument("--pairs", type=int, default=7, help="pairs of copies, for the median slowdown")
     parser.add_argument("--sampler", default="auto")
     options = parser.parse_args()
     all_met = True
@@ -215,7 +300,7 @@ def main() -> int:
         if missing := [piece.needs for piece in PROGRAMS[name] if not importlib.util.find_spec(piece.needs)]:
             print(json.dumps({"program": name, "skipped": f"{missing[0]} is not installed"}))
             continue
-        result = measure(name, options.seconds, options.repeats, options.sampler)
+        result = measure(name, options.seconds, options.repeats, options.pairs, options.sampler)
         all_met &= bool(result["met"])
         print(json.dumps(result), flush=True)
     return 0 if all_met else 1

@@ -346,6 +346,4 @@ def test_bad_options_are_refused_before_the_program_starts(tmp_path, options, me
 def test_each_share_is_within_seven_points_of_the_programs_own_timers(name):
     from benchmarks import profiler
 
-    assert (
-        profiler.measure(name, seconds=5, repeats=1, sampler="auto")["worst_error"] <= profiler.LARGEST_ERROR
-    )
+    assert profiler.share_error(name, seconds=5, sampler="auto") <= profiler.LARGEST_ERROR
