@@ -133,6 +133,10 @@ class Builder:
             return np.concatenate(vectors)
         return self.node("Concat", *vectors, axis=0)
 
+    def margins(self, pairs: Tensor, rows: Sequence[int]) -> str | np.ndarray:
+        """Rows of (before, after) as ONNX's Pad takes them: every before, then every after."""
+        return self.joined([self.entry(pairs, 2 * row + side) for side in (0, 1) for row in rows])
+
     def _initializer(self, values: np.ndarray) -> str:
         self.initializers.append(
             numpy_helper.from_array(

@@ -140,7 +140,7 @@ def pad(
 ) -> Value:
     value = graph.as_it_is(values)
     axes = TO_CHANNELS_FIRST if value.channels_first else range(values.rank)
-    amounts = graph.joined([graph.entry(widths, 2 * axis + side) for side in (0, 1) for axis in axes])
+    amounts = graph.margins(widths, axes)
     number = like(operator, graph.constant(filler).item() if filler else 0)
     return Value(graph.node("Pad", value.name, amounts, number), value.channels_first)
 

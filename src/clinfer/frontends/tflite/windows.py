@@ -154,7 +154,7 @@ def space_to_batch(graph: Builder, operator: Operator, image: Tensor, block: Ten
     """Converters wrap a dilated convolution in this and its inverse."""
     steps = graph.constant(block).tolist()
     axes = range(1, len(steps) + 1)
-    values = graph.node("Pad", graph.read(image), _margins(graph, edges, axes), "", ints(*axes))
+    values = graph.node("Pad", graph.read(image), graph.margins(edges, range(len(steps))), "", ints(*axes))
     batch, *sides, rest = _sizes(graph, values, axes)
     sides = [graph.node("Div", side, ints(step)) for side, step in zip(sides, steps, strict=True)]
     pairs: list[Any] = [size for side, step in zip(sides, steps, strict=True) for size in (side, ints(step))]
@@ -175,11 +175,8 @@ def batch_to_space(graph: Builder, operator: Operator, image: Tensor, block: Ten
     woven = graph.node("Transpose", apart, perm=[*order, *range(len(order), len(steps) + image.rank)])
     whole = _reshaped(graph, woven, batch, graph.node("Mul", graph.joined(sides), ints(*steps)), rest)
     # A Slice would clamp its ends, and open sizes would become formulas too long to work with.
-    return Value(graph.node("Pad", whole, graph.node("Neg", _margins(graph, edges, axes)), "", ints(*axes)))
-
-
-def _margins(graph: Builder, edges: Tensor, axes: range) -> str | np.ndarray:
-    return graph.joined([graph.entry(edges, 2 * axis - 2 + side) for side in (0, 1) for axis in axes])
+    crops = graph.node("Neg", graph.margins(edges, range(len(steps))))
+    return Value(graph.node("Pad", whole, crops, "", ints(*axes)))
 
 
 def _sizes(graph: Builder, values: str, axes: range) -> list[str]:
