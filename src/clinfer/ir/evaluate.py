@@ -132,9 +132,7 @@ class _Grid:
         if load.mask or not array.ndim or not all(sizes.within(place, size) for place, size in places):
             return None
         steps = [[stride_along(place, axis) for place in load.index] for axis in self._axes]
-        if None in itertools.chain(*steps) or any(
-            getattr(place, "reads_data", False) for place in load.index
-        ):
+        if None in itertools.chain(*steps) or any(map(sizes.reads_data, load.index)):
             return None
         first = substitute(load.index, dict.fromkeys(self._axes, 0))
         return np.lib.stride_tricks.as_strided(

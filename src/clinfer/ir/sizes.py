@@ -271,6 +271,10 @@ def symbols_of(size: Size) -> frozenset[Atom]:
     return size.symbols if isinstance(size, Expr) else frozenset()
 
 
+def reads_data(size: Size) -> bool:
+    return isinstance(size, Expr) and size.reads_data
+
+
 def by_variable(size: Size) -> dict[Monomial, Size]:
     """The coefficient of each product of atoms that vary inside a kernel."""
     grouped: dict[Monomial, dict[Monomial, int]] = {}
@@ -376,8 +380,7 @@ def _divmod(size: Size, divisor: Size) -> tuple[Size, Size]:
         if isinstance(divisor, int):
             return divmod(size, divisor)
     # What reads data refers to tensors, and must not keep their weights alive.
-    reads_data = any(isinstance(part, Expr) and part.reads_data for part in (size, divisor))
-    return (_divided if reads_data else _remembered)(size, divisor)
+    return (_divided if reads_data(size) or reads_data(divisor) else _remembered)(size, divisor)
 
 
 def _divided(size: Size, divisor: Size) -> tuple[Size, Size]:

@@ -175,7 +175,7 @@ class Tensor(Arithmetic):
             and _is_cheap(definition.body)
             and not is_costly(definition.body)
             and not (self.is_constant and _narrows_doubles(definition.body))
-            and not any(isinstance(place, Expr) and place.reads_data for place in index)
+            and not any(map(sizes.reads_data, index))
         ):
             return self.inlined(index, mask)
         return self.load(index, mask)

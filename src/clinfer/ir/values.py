@@ -220,7 +220,7 @@ def inside(index: Sequence[Size], shape: Sequence[Size]) -> Mask:
 
 def load(source: Any, index: Sequence[Size], mask: Iterable[Size], dtype: np.dtype) -> Value:
     mask = tidy_mask(mask)
-    if mask == (-1,) and not any(isinstance(place, Expr) and place.reads_data for place in index):
+    if mask == (-1,) and not any(map(sizes.reads_data, index)):
         return const(0, dtype)
     return Value("load", (source, tuple(index), mask), dtype)
 

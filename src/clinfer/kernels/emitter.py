@@ -156,7 +156,7 @@ class Emitter:
                 (item for item in margins if not axes_of(low + item) and sizes.never_negative(low + item)),
                 None,
             )
-            if high is not None and not getattr(low + high, "reads_data", False):
+            if high is not None and not sizes.reads_data(low + high):
                 margins.remove(high)
                 tests.append(f"(u{self.writer.index_type}){self._operand(low)} <= {self.index(low + high)}")
             else:

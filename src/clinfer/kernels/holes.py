@@ -65,7 +65,7 @@ class _Epilogue:
         touched = [(store.buffer, store.address, True) for store in self._stores]
         touched += [(load.source, load.index[0], False) for load in loads if load.source.role != "constant"]
         for buffer, address, written in touched if self._columns else ():
-            if stride_along(address, self._columns[-1]) == 1 and not getattr(address, "reads_data", False):
+            if stride_along(address, self._columns[-1]) == 1 and not sizes.reads_data(address):
                 start = (
                     f"{writer.buffer(buffer, written=written)} + ({out.index(substitute(address, places))})"
                 )

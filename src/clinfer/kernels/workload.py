@@ -36,9 +36,7 @@ def flops_of(group: Group) -> Size:
 
 def bytes_of(group: Group) -> Size:
     """Each buffer once, but of a table only the rows that are looked up."""
-    gathered = {
-        load.source: count(load.axes) for load in _loads(group) if getattr(load.index[0], "reads_data", False)
-    }
+    gathered = {load.source: count(load.axes) for load in _loads(group) if sizes.reads_data(load.index[0])}
     return sizes.total(
         gathered.get(buffer, buffer.size) * buffer.dtype.itemsize for buffer in buffers_of(group)
     )
@@ -47,4 +45,4 @@ def bytes_of(group: Group) -> Size:
 def tables_of(group: Group) -> list[Buffer]:
     """The buffers that it reads at places which come from data."""
     loads = loads_in(*(store.value for store in group.stores))
-    return [load.source for load in loads if getattr(load.index[0], "reads_data", False)]
+    return [load.source for load in loads if sizes.reads_data(load.index[0])]

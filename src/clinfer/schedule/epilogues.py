@@ -71,7 +71,7 @@ def _absorb(producer: Stage, reader: Stage) -> bool:
     written = producer.stores[first.source][0]
     shape = [1 if place == 0 else extent for place, extent in zip(written, first.source.shape, strict=True)]
     places = invert(first.index, reader.axes, shape, written)
-    if places is None or any(isinstance(place, sizes.Expr) and place.reads_data for place in first.index):
+    if places is None or any(map(sizes.reads_data, first.index)):
         return False
     move = Rewriter(places)
     if any(load is not first and move(load.index) != producer.stores[load.source][0] for load in loads):

@@ -76,7 +76,7 @@ def _is_readable(load: Value, inner: tuple[Atom, ...], alignment: int) -> bool:
     channels = inner[-1]
     if any(separate(place, frozenset(inner)) is None for place in (*load.index, *load.mask)):
         return False
-    if any(getattr(place, "reads_data", False) for place in load.index):
+    if any(map(sizes.reads_data, load.index)):
         return False
     dimension = dimension_along(load, channels)
     if dimension is None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from clinfer.ir import sizes
 from clinfer.ir.indexing import stride_along
-from clinfer.ir.sizes import Atom, Expr, axes_of
+from clinfer.ir.sizes import Atom, axes_of
 from clinfer.ir.tensor import Map, Tensor
 from clinfer.ir.values import Value
 
@@ -12,7 +13,7 @@ def is_view(tensor: Tensor) -> bool:
     definition = tensor.definition
     if not isinstance(definition, Map) or definition.body.op != "load":
         return False
-    return not any(isinstance(place, Expr) and place.reads_data for place in definition.body.index)
+    return not any(map(sizes.reads_data, definition.body.index))
 
 
 def through_views(load: Value) -> Iterator[Value]:

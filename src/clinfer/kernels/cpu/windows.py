@@ -111,7 +111,7 @@ def _side_margins(body: Value, column: Atom, tap: Atom) -> list[Size]:
         margin
         for margin in margins_in(body)
         if axes_of(margin) <= {column, tap}
-        and not getattr(margin, "reads_data", False)
+        and not sizes.reads_data(margin)
         and all(isinstance(stride_along(margin, axis), int) for axis in (column, tap))
     ]
 
@@ -199,7 +199,7 @@ def _fetch_ahead(out: Emitter, term: Value, points: list[Places]) -> None:
     """The hardware's own prefetcher loses track of a walk that hops between pixels and lines."""
     first_lane = dict.fromkeys(axes_of(out.lane), 0)
     for load, places in itertools.product(loads_in(term), points):
-        if load.source.role != "constant" and not getattr(load.index[0], "reads_data", False):
+        if load.source.role != "constant" and not sizes.reads_data(load.index[0]):
             address = out.index(substitute(substitute(load.index[0], places), first_lane))
             out.line(f"__builtin_prefetch({out.writer.buffer(load.source)} + ({address}) + {_AHEAD}, 0, 2);")
 

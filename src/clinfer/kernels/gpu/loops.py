@@ -161,7 +161,7 @@ class _TeamKernel:
             if (
                 load.source.role == "constant"
                 and load.axes <= places.keys()
-                and not any(getattr(size, "reads_data", False) for size in (*load.index, *load.mask))
+                and not any(map(sizes.reads_data, (*load.index, *load.mask)))
             ):
                 self._out.value(masked(self._out.placed(load, places), mask))
 
