@@ -1,41 +1,16 @@
 """Replays a flat table of launches, with no events and nothing to work out."""
 
 import ctypes
-import functools
 import itertools
-import os
-import platform
-import shutil
 import struct
-import subprocess
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
-from clinfer.device import api, cache
+from clinfer.device import api
 from clinfer.device.capabilities import Capabilities
+from clinfer.device.compiled import compiled_library
 from clinfer.device.context import Context
-
-
-@functools.cache
-def _compiled_loop() -> Callable[..., int] | None:
-    """It saves a quarter of a launch's cost, which is most of a small model's time on a fast GPU."""
-    source = Path(__file__).with_name("replay.c")
-    key = cache.cache_key(source.read_bytes(), platform.machine(), *platform.libc_ver())
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            library = Path(folder, "replay.so")
-            if (binary := cache.read("host", key)) is not None:
-                library.write_bytes(binary)
-            elif compiler := shutil.which("cc"):
-                command = [compiler, "-O2", "-shared", "-fPIC", "-o", os.fspath(library), os.fspath(source)]
-                subprocess.run(command, check=True, capture_output=True, timeout=30)
-                cache.write("host", key, [library.read_bytes()])
-            return ctypes.CDLL(os.fspath(library)).replay
-    except (OSError, subprocess.SubprocessError):
-        return None
 
 
 class LaunchTable:
@@ -45,7 +20,9 @@ class LaunchTable:
         self._rows = np.zeros((capacity, 3), np.uintp)
         self._queue = ctypes.c_void_p(context.queue.int_ptr)
         self._flush_every = capabilities.flush_every or max(capacity, 1)
-        self._loop = _compiled_loop() if capabilities.family == "gpu" and capacity > 4 else None
+        # A loop in C saves a quarter of a launch's cost, which is most of a small model's time on a fast GPU.
+        library = compiled_library("replay.c") if capabilities.family == "gpu" and capacity > 4 else None
+        self._loop = library.replay if library else None
         start, (row_bytes, word) = self._rows.ctypes.data, self._rows.strides
         self._addresses = [
             (ctypes.c_void_p.from_address(row), ctypes.c_void_p(row + word), ctypes.c_void_p(row + 2 * word))

@@ -11,6 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from clinfer.device import api, host
+from clinfer.device.copying import copy_bytes
 from clinfer.device.memory import Allocation, Memory
 
 SMALLEST, LARGEST = 1 << 16, 1 << 28  # bytes; the driver stages smaller copies as quickly itself
@@ -70,7 +71,7 @@ class Staging:
         flat, start = _bytes_of(source), stage.pinned.ctypes.data
 
         def copy(chunk: slice) -> None:
-            stage.pinned[chunk] = flat[chunk]
+            copy_bytes(flat[chunk], stage.pinned[chunk], for_device=True)
             length = chunk.stop - chunk.start
             status = api.write_buffer(
                 queue, target.handle, 0, chunk.start, length, start + chunk.start, 0, None, None
@@ -97,4 +98,4 @@ class Staging:
 
     def receive(self, stage: Stage, result: np.ndarray) -> None:
         flat = _bytes_of(result)
-        _in_chunks(result.nbytes, lambda chunk: np.copyto(flat[chunk], stage.pinned[chunk]))
+        _in_chunks(result.nbytes, lambda chunk: copy_bytes(stage.pinned[chunk], flat[chunk], for_device=False))

@@ -17,10 +17,10 @@ import numpy as np
 import pyopencl as cl
 
 from clinfer.device import api
+from clinfer.device.copying import Rows, copy_rows
 from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
-from clinfer.vision.preprocessing.copying import Rows, copy_rows, copy_together
 
 _IDLE_SLOTS = 32
 _QUEUED_SLOTS = 4  # a caller this far ahead of the device is made to wait
@@ -100,11 +100,7 @@ class Uploader:
             (plane, chosen, np.ndarray(shape, np.uint8, host, offset))
             for plane, chosen, offset, shape in zip(planes, rows, offsets, shapes, strict=True)
         ]
-        if ahead:  # nobody waits for this thread, and more of them would only fight over Python
-            for copy in copies:
-                copy_rows(*copy)
-        else:
-            copy_together(copies)
+        copy_rows(copies, for_device=True, alone=ahead)
         if slot.pinned is None:
             host.base.release(self._side_queue).wait()  # type: ignore[union-attr]
             self._count(nbytes)

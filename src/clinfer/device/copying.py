@@ -1,0 +1,61 @@
+"""Copies host memory on several cores. One core alone takes five times as long as the bus to a card."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from clinfer.device import host
+from clinfer.device.compiled import compiled_library
+
+Rows = np.ndarray | None  # the numbers (intp) of those rows that are worth copying; None for all
+Copy = tuple[np.ndarray, Rows, np.ndarray]  # a plane of bytes, its rows, and the dense plane that they fill
+
+_WORTH_SHARING = 1 << 19  # bytes; less is done before a helper wakes
+_MOST_HELPERS = 3
+
+
+@functools.cache
+def _compiled_copy() -> Callable[..., None] | None:
+    library = compiled_library("copying.c")
+    if library is None:
+        return None
+    library.copy_planes.argtypes = (ctypes.c_char_p, *[ctypes.c_size_t] * 2, *[ctypes.c_int] * 2)
+    library.copy_planes.restype = None
+    return library.copy_planes
+
+
+@functools.cache
+def _helpers() -> int:
+    return min(host.usable_cores() // 2, _MOST_HELPERS)
+
+
+def copy_rows(copies: Sequence[Copy], *, for_device: bool, alone: bool = False) -> None:
+    """`for_device` says that no core will read the copy, and `alone` that nobody is waiting for it."""
+    nbytes = sum([target.size for _, _, target in copies])
+    compiled = _compiled_copy() if nbytes >= _WORTH_SHARING else None
+    if compiled is None:
+        for copy in copies:
+            _copy_with_numpy(*copy)
+        return
+    fields: list[int] = []
+    for plane, rows, target in copies:
+        chosen = 0 if rows is None else rows.ctypes.data
+        fields += plane.ctypes.data, plane.strides[0], chosen, target.ctypes.data, *target.shape[::-1]
+    planes = struct.pack(f"{len(fields)}N", *fields)
+    compiled(planes, len(copies), nbytes, for_device, 0 if alone else _helpers())
+
+
+def copy_bytes(source: np.ndarray, target: np.ndarray, *, for_device: bool) -> None:
+    copy_rows([(source[None], None, target[None])], for_device=for_device)
+
+
+def _copy_with_numpy(plane: np.ndarray, rows: Rows, target: np.ndarray) -> None:
+    if rows is None:
+        target[:] = plane
+    elif plane.flags.c_contiguous:
+        plane.take(rows, 0, target, "clip")  # any other mode goes through a buffer
+    else:
+        target[:] = plane[rows]
