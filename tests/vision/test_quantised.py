@@ -36,6 +36,14 @@ def test_a_quantised_classifier_gives_its_real_scores_and_its_own_labels(device,
     assert result.decision.scores.tolist() == [0.625, 0.25, 0.125]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_attached_labels_read_alike_however_they_were_saved(cpu_device, tmp_path, encoding):
+    labels = "labels.txt", "café\r\nöl\r\n".encode(encoding)
+    model = giving([0.25, 0.625], np.uint8, 0, tmp_path / "a.tflite", labels)
+    (result,) = Pipeline(clinfer.InferenceSession(model, device=cpu_device), [scene()])
+    assert result.decision.labels == ["öl", "café"]
+
+
 def test_ultralytics_export_gives_boxes_from_0_to_1(cpu_device, tmp_path):
     table = np.zeros((6, 84))
     table[:, 9] = 0.5, 0.5, 0.25, 0.25, 0, 0.75

@@ -6,6 +6,8 @@ import io
 import json
 import zipfile
 
+from clinfer.storage.files import decode_text
+
 _LARGEST = 1 << 20
 
 
@@ -19,7 +21,7 @@ def read_attachments(data: bytes) -> dict[str, str]:
             if member.file_size > _LARGEST or not name.endswith((".txt", ".json")):
                 continue
             with archive.open(member) as file:
-                text = file.read(_LARGEST).decode("utf-8-sig", "replace").rstrip()
+                text = decode_text(file.read(_LARGEST)).rstrip()
             if text.startswith("{") and "meta" in name:
                 settings = json.loads(text) if name.endswith(".json") else ast.literal_eval(text)
                 metadata |= {str(key): str(value) for key, value in settings.items()}
