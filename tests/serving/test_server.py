@@ -112,6 +112,38 @@ def test_a_connection_goes_on_after_refusals_whole_or_in_pieces(server, pool):
     assert server.metric("requests_total", "centred", status="429") == 4
 
 
+def test_requests_sent_without_waiting_are_answered_in_order(server):
+    def request(value):
+        body = json.dumps(json_request("x", ROW * value)).encode()
+        return b"POST /v2/models/affine/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+
+    with socket.create_connection(server.http.split(":"), timeout=60) as connection:
+        with frozen(server.worker_pids("affine")[0]):
+            for piece in request(1), b"GET /v2/health/live HTTP/1.1\r\n\r\n", request(2), request(3):
+                connection.sendall(piece)
+                server.request("/v2/health/live")  # by now the server has read that piece
+        with connection.makefile("rb") as answers:
+            bodies = []
+            for _ in range(4):
+                assert answers.readline() == b"HTTP/1.1 200 OK\r\n"
+                bodies.append(
+                    json.loads(answers.read(int(http.client.parse_headers(answers)["content-length"])))
+                )
+    assert bodies.pop(1) == {"live": True}
+    assert [body["outputs"][0]["data"][0] for body in bodies] == [3, 5, 7]
+
+
+@pytest.mark.parametrize(
+    "line", [b"Transfer-Encoding : chunked", b"X: y\nContent-Length: 1", b"Content-Length: 1"]
+)
+def test_a_head_that_leaves_the_end_of_its_request_in_doubt_is_refused(server, line):
+    body = json.dumps(json_request("x", ROW)).encode()
+    head = b"POST /v2/models/affine/infer HTTP/1.1\r\nContent-Length: %d\r\n%s\r\n\r\n" % (len(body), line)
+    with socket.create_connection(server.http.split(":"), timeout=60) as connection:
+        connection.sendall(head + body)
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
 def test_a_second_worker_serves_while_the_first_is_stuck_then_crashes(models, pool):
     with running_server(models["affine"], "--device", "cpu", "--queue-seconds", 600) as server:
         first, second = server.worker_pids("affine")

@@ -61,7 +61,17 @@ class HttpApi:
         try:
             return await self._route(scope["method"], scope["path"], dict(scope["headers"]), receive)
         except ClinferError as error:
-            return _json({"error": str(error)}, status_of(error))
+            return refusal_reply(error)
+
+    async def infer(self, model: ServedModel, headers: dict[bytes, bytes], body: bytes | Receive) -> Reply:
+        """For an authorised request, whose body may have arrived already."""
+        try:
+            self._check_size(int(headers.get(b"content-length", 0)))
+            self._service.admit(model)
+            return await self._infer(model, headers, body)
+        except ClinferError as error:
+            model.metrics.count_refusal(status_of(error))
+            return refusal_reply(error)
 
     async def _route(self, method: str, path: str, headers: dict[bytes, bytes], receive: Receive) -> Reply:
         service = self._service
@@ -75,11 +85,7 @@ class HttpApi:
             model = service.find(name, version)
             _require(method, "POST" if action == "infer" else "GET")
             if action == "infer":
-                try:
-                    return await self._infer(model, headers, receive)
-                except ClinferError as error:
-                    model.metrics.count_refusal(status_of(error))
-                    raise
+                return await self.infer(model, headers, receive)
             if action == "ready":
                 return _readiness({"name": name}, service.is_ready(model))
             return _json(service.model_config(model) if action else service.model_metadata(model))
@@ -91,10 +97,9 @@ class HttpApi:
             return Reply(service.metrics.render(), content_type=b"text/plain; version=0.0.4; charset=utf-8")
         raise Refusal(HTTPStatus.NOT_FOUND, f"Nothing is at {path!r:.100}. Try POST /v2/models/NAME/infer.")
 
-    async def _infer(self, model: ServedModel, headers: dict[bytes, bytes], receive: Receive) -> Reply:
-        self._check_size(int(headers.get(b"content-length", 0)))
-        self._service.admit(model)
-        body = await self._read_body(receive)
+    async def _infer(self, model: ServedModel, headers: dict[bytes, bytes], body: bytes | Receive) -> Reply:
+        if not isinstance(body, bytes):
+            body = await self._read_body(body)
         if encoding := headers.get(b"content-encoding"):
             body = self._decompress(body, encoding.decode("latin-1").lower())
         length = headers.get(_HEADER_LENGTH)
@@ -168,6 +173,10 @@ class HttpApi:
                 f"The request is over the limit of {self._service.options.max_request_mb:g} MB. "
                 "Send less at once, or raise the server's --max-request-mb.",
             )
+
+
+def refusal_reply(error: ClinferError) -> Reply:
+    return _json({"error": str(error)}, status_of(error))
 
 
 def _json(content: object, status: HTTPStatus = HTTPStatus.OK) -> Reply:

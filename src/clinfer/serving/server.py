@@ -101,19 +101,20 @@ def _port_beside(host: str, port: int) -> int:
     return port + 1
 
 
-def _http_protocol(service: Service) -> Any:
-    if service.options.record or not importlib.util.find_spec("httptools"):  # a trace needs every request
+def _http_protocol(service: Service, api: HttpApi) -> Any:
+    if not importlib.util.find_spec("httptools"):
         return "auto"
-    from clinfer.serving.shedding import Gate, SheddingProtocol
+    from clinfer.serving.shortcut import Gate, ShortcutProtocol
 
-    return functools.partial(SheddingProtocol, Gate(service))
+    return functools.partial(ShortcutProtocol, Gate(service, api))
 
 
 def _build_http_server(service: Service) -> Any:
     uvicorn = import_extra("uvicorn", "serve")
+    api = HttpApi(service)
     config = uvicorn.Config(
-        HttpApi(service),
-        http=_http_protocol(service),
+        api,
+        http=_http_protocol(service, api),
         interface="asgi3",
         lifespan="off",
         ws="none",

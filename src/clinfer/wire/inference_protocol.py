@@ -1,9 +1,10 @@
 """The HTTP bodies of the Open Inference Protocol, with the binary tensor extension."""
 
+import functools
 import json
 import math
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,21 @@ from clinfer.wire.tensors import DATATYPES, DTYPES, Tensors, is_float
 HEADER_LENGTH = "inference-header-content-length"
 _MAX_RANK = 16
 _MAX_SIZE = 2**31 - 1
+_LONGEST_REMEMBERED = 2048  # bytes of JSON
+_COMPACT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
+
+class _Span(NamedTuple):
+    """Where a tensor lies among the bytes that follow the JSON."""
+
+    dtype: np.dtype
+    shape: list[int]
+    start: int
+
+    def read(self, data: bytes | memoryview) -> np.ndarray:
+        if self.dtype.kind == "b":
+            return np.asarray(np.ndarray(self.shape, np.uint8, data, self.start) != 0)
+        return np.ndarray(self.shape, self.dtype, data, self.start)
 
 
 def encode_body(
@@ -28,42 +44,55 @@ def encode_body(
         else:
             entry["data"] = (array.astype(np.float64) if is_float(array.dtype) else array).ravel().tolist()
         entries.append(entry)
-    header = json.dumps({**message, key: entries}, separators=(",", ":")).encode()
+    header = _COMPACT.encode({**message, key: entries}).encode()
     return b"".join([header, *blobs]), len(header) if blobs else None
 
 
 def decode_body(body: bytes, key: str, header_length: str | None) -> tuple[dict[str, Any], Tensors]:
-    """The JSON message and the tensors under `key`, which is "inputs" or "outputs"."""
-    offset = _json_length(body, header_length)
+    """The JSON message and the tensors under `key`, which is "inputs" or "outputs". Change neither."""
+    length = _json_length(body, header_length)
+    recurs = length <= _LONGEST_REMEMBERED and length < len(body)  # only the bytes differ, most times
+    message, parts = (_recall_json if recurs else _read_json)(body[:length], key, len(body) - length)
+    data = memoryview(body)[length:]
+    return message, {
+        name: part.read(data) if isinstance(part, _Span) else part for name, part in parts.items()
+    }
+
+
+def _read_json(text: bytes, key: str, following: int) -> tuple[dict[str, Any], dict[str, np.ndarray | _Span]]:
     try:
-        message = json.loads(body[:offset])
+        message = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ClinferError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(message, dict) or key not in message:
         raise ClinferError(f"The body must be a JSON object with '{key}'.")
-    tensors: Tensors = {}
+    parts: dict[str, np.ndarray | _Span] = {}
+    offset = 0
     for entry in named_entries(message, key):
         name, parameters = entry["name"], parameters_of(entry)
-        if name in tensors:
+        if name in parts:
             raise ClinferError(f"Tensor '{name}' is given twice.")
         refuse_extensions(name, parameters)
         datatype, shape = entry.get("datatype"), entry.get("shape")
         if "binary_data_size" in parameters:
             size = parameters["binary_data_size"]
-            if type(size) is not int or not 0 <= size <= len(body) - offset:
+            if type(size) is not int or not 0 <= size <= following - offset:
                 raise ClinferError(
                     f"Tensor '{name}' has a binary_data_size of {size!r:.40}, "
-                    f"and {len(body) - offset} bytes are left in the body."
+                    f"and {following - offset} bytes are left in the body."
                 )
-            tensors[name] = tensor_from_bytes(name, datatype, shape, memoryview(body)[offset : offset + size])
+            parts[name] = _span(name, datatype, shape, offset, size)
             offset += size
         elif isinstance(entry.get("data"), list):
-            tensors[name] = tensor_from_values(name, datatype, shape, entry["data"])
+            parts[name] = tensor_from_values(name, datatype, shape, entry["data"])
         else:
             raise ClinferError(f"Tensor '{name}' needs a list as 'data', or a binary_data_size.")
-    if offset != len(body):
-        raise ClinferError(f"The body ends with {len(body) - offset} bytes that belong to no tensor.")
-    return message, tensors
+    if offset != following:
+        raise ClinferError(f"The body ends with {following - offset} bytes that belong to no tensor.")
+    return message, parts
+
+
+_recall_json = functools.lru_cache(256)(_read_json)
 
 
 def named_entries(message: dict[str, Any], key: str) -> list[dict[str, Any]]:
@@ -92,13 +121,16 @@ def refuse_extensions(name: str, parameters: Iterable[str]) -> None:
 
 
 def tensor_from_bytes(name: str, datatype: Any, shape: Any, data: bytes | memoryview) -> np.ndarray:
+    return _span(name, datatype, shape, 0, len(data)).read(data)
+
+
+def _span(name: str, datatype: Any, shape: Any, start: int, size: int) -> _Span:
     dtype, count = _check_description(name, datatype, shape)
-    if len(data) != count * dtype.itemsize:
+    if size != count * dtype.itemsize:
         raise ClinferError(
-            f"Tensor '{name}' has {len(data)} bytes, and {datatype} {shape} needs {count * dtype.itemsize}."
+            f"Tensor '{name}' has {size} bytes, and {datatype} {shape} needs {count * dtype.itemsize}."
         )
-    array = np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)
-    return array.reshape(shape)
+    return _Span(dtype, shape, start)
 
 
 def tensor_from_values(name: str, datatype: Any, shape: Any, values: list[Any]) -> np.ndarray:

@@ -1,0 +1,152 @@
+"""Answers or refuses a small inference request straight from its bytes.
+
+On a fast GPU the HTTP front end is the limit, not the device, and uvicorn's way through ASGI is half of its
+cost. Whatever is unusual about a request or its connection sends it the ordinary way.
+"""
+
+import asyncio
+import functools
+import re
+import time
+from collections import Counter
+from collections.abc import Coroutine
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from clinfer.errors import ClinferError
+from clinfer.serving.batching import QUEUE_FULL
+from clinfer.serving.http_api import HttpApi, Reply, refusal_reply
+from clinfer.serving.model import ServedModel
+from clinfer.serving.refusal import Refusal
+from clinfer.serving.service import Service
+
+# Stricter than HTTP, so that no proxy in front can find another end to the request.
+_HEAD = re.compile(rb"POST /v2/models/([\w.-]+)(?:/versions/(\d+))?/infer HTTP/1\.1((?:\r\n[\w-]+:[ -~]*)+)")
+_LONGEST_HEAD = 2048
+_RECENT_SECONDS = 30  # well inside the keep-alive time, which only an ordinary answer renews
+
+
+class _Head(NamedTuple):
+    model: ServedModel
+    headers: dict[bytes, bytes]
+    body_length: int
+
+
+def _as_bytes(reply: Reply, *, closes: bool = False) -> bytes:
+    lines = [b"HTTP/1.1 %d %s" % (reply.status, reply.status.phrase.encode())]
+    lines += map(b": ".join, reply.all_headers())
+    return b"\r\n".join([*lines, *[b"connection: close"] * closes, b"", reply.body])
+
+
+_FULL = _as_bytes(refusal_reply(Refusal(HTTPStatus.TOO_MANY_REQUESTS, QUEUE_FULL)))
+
+
+class Gate:
+    """Shared by all connections."""
+
+    def __init__(self, service: Service, api: HttpApi) -> None:
+        self._service, self._api = service, api
+        self._let_in: Counter[ServedModel] = Counter()  # read in this turn of the loop, and not yet queued
+        self._read_head = functools.lru_cache(256)(self._parse_head)
+
+    def take(self, data: bytes) -> bytes | Coroutine[Any, Any, Reply] | None:
+        """A refusal or the work of answering, if `data` is exactly one plain inference request."""
+        end = data.find(b"\r\n\r\n", 0, _LONGEST_HEAD)
+        head = self._read_head(data[:end]) if end > 0 else None
+        if head is None or end + 4 + head.body_length != len(data):
+            return None
+        model, options = head.model, self._service.options
+        if len(model.queue) + self._let_in[model] >= options.max_queue and not options.record:
+            model.metrics.count_refusal(HTTPStatus.TOO_MANY_REQUESTS)
+            return _FULL
+        if not self._let_in:
+            asyncio.get_running_loop().call_soon(self._let_in.clear)
+        self._let_in[model] += 1
+        return self._api.infer(model, head.headers, data[end + 4 :])
+
+    def _parse_head(self, head: bytes) -> _Head | None:
+        if not (match := _HEAD.fullmatch(head)):
+            return None
+        lines = [line.partition(b":") for line in match[3].split(b"\r\n")[1:]]
+        headers = {name.lower(): value.strip() for name, _, value in lines}
+        if (
+            len(headers) < len(lines)
+            or not headers.get(b"content-length", b"").isdigit()
+            or headers.keys() & {b"transfer-encoding", b"expect", b"upgrade"}
+            or headers.get(b"connection", b"keep-alive").lower() != b"keep-alive"
+        ):
+            return None
+        try:
+            self._service.authorise(headers.get(b"authorization", b"").decode())
+            model = self._service.find(match[1].decode(), (match[2] or b"").decode())
+        except ClinferError:
+            return None
+        return _Head(model, headers, int(headers[b"content-length"]))
+
+
+class ShortcutProtocol(HttpToolsProtocol):
+    def __init__(self, gate: Gate, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._gate = gate
+        self._unfinished = 0  # ordinary requests not wholly read, and their answers not wholly written
+        self._renewed = time.monotonic()
+        self._answering: asyncio.Task[None] | None = None
+        self._pipelined = b""  # arrived meanwhile
+        self._closes = False
+
+    def data_received(self, data: bytes) -> None:
+        if self._answering:
+            self._pipelined += data
+            self.flow.pause_reading()
+            return
+        is_idle = not self._unfinished and not self.transport.get_write_buffer_size()
+        is_fresh = time.monotonic() - self._renewed < _RECENT_SECONDS
+        taken = self._gate.take(data) if is_idle and is_fresh else None
+        if taken is None:
+            super().data_received(data)
+        elif isinstance(taken, bytes):
+            self.transport.write(taken)
+        else:
+            self._answering = self.loop.create_task(self._answer(taken))
+
+    async def _answer(self, work: Coroutine[Any, Any, Reply]) -> None:
+        try:
+            reply = await work
+        except Exception:
+            self.logger.exception("A request failed")
+            reply = refusal_reply(Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "The server's log says why."))
+        self._answering = None
+        if self.transport.is_closing():
+            return
+        self.transport.write(_as_bytes(reply, closes=self._closes))
+        if self._closes:
+            self.transport.close()
+        elif self._pipelined:
+            data, self._pipelined = self._pipelined, b""
+            self.flow.resume_reading()
+            self.data_received(data)
+
+    def timeout_keep_alive_handler(self) -> None:
+        self._closes = True
+        if not self._answering:
+            super().timeout_keep_alive_handler()
+
+    def shutdown(self) -> None:
+        self._closes = True
+        if not self._answering:
+            super().shutdown()
+
+    def on_message_begin(self) -> None:
+        self._unfinished += 2
+        super().on_message_begin()
+
+    def on_message_complete(self) -> None:
+        self._unfinished -= 1
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._unfinished -= 1
+        self._renewed = time.monotonic()
+        super().on_response_complete()
