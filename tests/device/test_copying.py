@@ -28,7 +28,7 @@ def check_a_random_copy(seed):
         memory = np.full(start + expected.size + 130, GUARD, np.uint8)
         copies.append((plane, rows, memory[start:-130].reshape(expected.shape)))
         checks.append((memory, np.pad(expected.reshape(-1), (start, 130), constant_values=GUARD)))
-    copying.copy_rows(copies, for_device=seed % 2 == 0, alone=seed % 5 == 0)
+    copying.copy_rows(copies, alone=seed % 5 == 0)
     for memory, expected in checks:
         np.testing.assert_array_equal(memory, expected)
 
@@ -46,5 +46,5 @@ def test_threads_may_copy_at_once(either_way):
 @pytest.mark.parametrize("size", [1, (1 << 19) + 1, 3 << 20])
 def test_flat_bytes_arrive(either_way, size):
     source, target = np.random.default_rng(0).integers(1, 256, size, np.uint8), np.zeros(size, np.uint8)
-    copying.copy_bytes(source, target, for_device=True)
+    copying.copy_bytes(source, target)
     np.testing.assert_array_equal(target, source)

@@ -14,7 +14,8 @@ Rows = np.ndarray | None  # the numbers (intp) of those rows that are worth copy
 Copy = tuple[np.ndarray, Rows, np.ndarray]  # a plane of bytes, its rows, and the dense plane that they fill
 
 _WORTH_SHARING = 1 << 19  # bytes; less is done before a helper wakes
-_MOST_HELPERS = 3
+_BYTES_A_HELPER = 3 << 16
+_MOST_HELPERS = 7
 
 
 @functools.cache
@@ -22,7 +23,7 @@ def _compiled_copy() -> Callable[..., None] | None:
     library = compiled_library("copying.c")
     if library is None:
         return None
-    library.copy_planes.argtypes = (ctypes.c_char_p, *[ctypes.c_size_t] * 2, *[ctypes.c_int] * 2)
+    library.copy_planes.argtypes = (ctypes.c_char_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
     library.copy_planes.restype = None
     return library.copy_planes
 
@@ -32,10 +33,14 @@ def _helpers() -> int:
     return min(host.usable_cores() // 2, _MOST_HELPERS)
 
 
-def copy_rows(copies: Sequence[Copy], *, for_device: bool, alone: bool = False) -> None:
-    """`for_device` says that no core will read the copy, and `alone` that nobody is waiting for it."""
+def has_helpers() -> bool:
+    return _helpers() > 0 and _compiled_copy() is not None
+
+
+def copy_rows(copies: Sequence[Copy], *, alone: bool = False) -> None:
+    """`alone` spares the other cores, for a copy that nobody is waiting for."""
     nbytes = sum([target.size for _, _, target in copies])
-    compiled = _compiled_copy() if nbytes >= _WORTH_SHARING else None
+    compiled = _compiled_copy() if nbytes >= _WORTH_SHARING and not alone else None
     if compiled is None:
         for copy in copies:
             _copy_with_numpy(*copy)
@@ -45,11 +50,11 @@ def copy_rows(copies: Sequence[Copy], *, for_device: bool, alone: bool = False) 
         chosen = 0 if rows is None else rows.ctypes.data
         fields += plane.ctypes.data, plane.strides[0], chosen, target.ctypes.data, *target.shape[::-1]
     planes = struct.pack(f"{len(fields)}N", *fields)
-    compiled(planes, len(copies), nbytes, for_device, 0 if alone else _helpers())
+    compiled(planes, len(copies), nbytes, min(_helpers(), nbytes // _BYTES_A_HELPER))
 
 
-def copy_bytes(source: np.ndarray, target: np.ndarray, *, for_device: bool) -> None:
-    copy_rows([(source[None], None, target[None])], for_device=for_device)
+def copy_bytes(source: np.ndarray, target: np.ndarray) -> None:
+    copy_rows([(source[None], None, target[None])])
 
 
 def _copy_with_numpy(plane: np.ndarray, rows: Rows, target: np.ndarray) -> None:

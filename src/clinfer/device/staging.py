@@ -11,12 +11,12 @@ import numpy as np
 import pyopencl as cl
 
 from clinfer.device import api, host
-from clinfer.device.copying import copy_bytes
+from clinfer.device.copying import copy_bytes, has_helpers
 from clinfer.device.memory import Allocation, Memory
 
 SMALLEST, LARGEST = 1 << 16, 1 << 28  # bytes; the driver stages smaller copies as quickly itself
 _CHUNK = 1 << 21  # one is copied on the host while another travels
-_MOST_THREADS = 4  # one core copies at a fifth of the bus's rate
+_MOST_THREADS = 4  # that copy whole chunks, where the compiled copy has no helpers
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ def _threads() -> ThreadPoolExecutor:
 
 def _in_chunks(nbytes: int, copy: Callable[[slice], None]) -> None:
     chunks = [slice(start, min(start + _CHUNK, nbytes)) for start in range(0, nbytes, _CHUNK)]
-    list(_threads().map(copy, chunks) if len(chunks) > 1 else map(copy, chunks))
+    list(_threads().map(copy, chunks) if len(chunks) > 1 and not has_helpers() else map(copy, chunks))
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
@@ -71,7 +71,7 @@ class Staging:
         flat, start = _bytes_of(source), stage.pinned.ctypes.data
 
         def copy(chunk: slice) -> None:
-            copy_bytes(flat[chunk], stage.pinned[chunk], for_device=True)
+            copy_bytes(flat[chunk], stage.pinned[chunk])
             length = chunk.stop - chunk.start
             status = api.write_buffer(
                 queue, target.handle, 0, chunk.start, length, start + chunk.start, 0, None, None
@@ -98,4 +98,4 @@ class Staging:
 
     def receive(self, stage: Stage, result: np.ndarray) -> None:
         flat = _bytes_of(result)
-        _in_chunks(result.nbytes, lambda chunk: copy_bytes(stage.pinned[chunk], flat[chunk], for_device=False))
+        _in_chunks(result.nbytes, lambda chunk: copy_bytes(stage.pinned[chunk], flat[chunk]))

@@ -100,7 +100,7 @@ class Uploader:
             (plane, chosen, np.ndarray(shape, np.uint8, host, offset))
             for plane, chosen, offset, shape in zip(planes, rows, offsets, shapes, strict=True)
         ]
-        copy_rows(copies, for_device=True, alone=ahead)
+        copy_rows(copies, alone=ahead)
         if slot.pinned is None:
             host.base.release(self._side_queue).wait()  # type: ignore[union-attr]
             self._count(nbytes)
