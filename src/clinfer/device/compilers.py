@@ -9,53 +9,65 @@ from typing import IO
 
 from clinfer.device.probe.listing import Listing
 from clinfer.device.probe.process import start_python
-from clinfer.device.probe.vendor import DriverError, Platform, Workbench, load_platforms
+from clinfer.device.probe.vendor import (
+    DriverError,
+    Platform,
+    Workbench,
+    for_exact_architecture,
+    is_ptx,
+    load_platforms,
+)
 
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
 
 
 class Compilers(contextlib.AbstractContextManager["Compilers"]):
-    """Gives each thread that asks a process of its own, and ends them all on leaving."""
+    """Starts a process whenever all are busy, and ends them all on leaving."""
 
     def __init__(self, library: str, listing: Listing) -> None:
         self._arguments = (library, listing.platform_index, listing.device_index)
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._idle: list[subprocess.Popen[bytes]] = []
         self._lock = threading.Lock()
         self._closed = False
 
-    def compile(self, text: str) -> bytes | None:
+    def compile(self, text: str, exact_architecture: bool) -> bytes | None:
         """The binary, or None if the caller should build the source itself, to see the log or for want of
         a process. Raises DriverError where that would crash the caller, or is no longer wanted.
         """
         binary = None
         with contextlib.suppress(OSError, ValueError):
-            process = self._own_process()
+            process = self._take_process()
             assert process.stdin and process.stdout
-            _send(process.stdin, text.encode())
-            binary = _receive(process.stdout)
+            with contextlib.suppress(OSError):
+                _send(process.stdin, bytes([exact_architecture]) + text.encode())
+                binary = _receive(process.stdout)
             if binary is None and -process.wait() in _CRASHES:
                 raise DriverError(f"its compiler crashed ({signal.strsignal(-process.returncode)})")
+            self._idle.append(process)  # even one that could not start, since another would fail alike
         if self._closed:
             raise DriverError("the build was abandoned")
         return binary or None
 
-    def _own_process(self) -> subprocess.Popen[bytes]:
+    def _take_process(self) -> subprocess.Popen[bytes]:
         with self._lock:
             if self._closed:
                 raise ValueError
-            thread = threading.get_ident()
-            if thread not in self._processes:
-                self._processes[thread] = start_python(
+            if self._idle:
+                return self._idle.pop()
+            self._processes.append(
+                start_python(
                     f"{__name__}:serve", self._arguments, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
                 )
-            return self._processes[thread]
+            )
+            return self._processes[-1]
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._closed = True
-        for process in self._processes.values():
+        for process in self._processes:
             process.kill()
-        for process in self._processes.values():
+        for process in self._processes:
             with contextlib.suppress(OSError), process:  # closes its pipes and reaps it
                 pass
 
@@ -68,9 +80,18 @@ def serve(library: str, platform_index: str, device_index: str) -> None:
         bench = Workbench(platform, platform.devices()[int(device_index)])
         while (source := _receive(sources)) is not None:
             try:
-                _send(answers, bench.binary_of(source.decode()))
+                _send(answers, _build(bench, source[1:].decode(), exact_architecture=bool(source[0])))
             except DriverError:
                 _send(answers, b"")
+
+
+def _build(bench: Workbench, text: str, *, exact_architecture: bool) -> bytes:
+    binary = bench.binary_of(text)
+    if exact_architecture:
+        binary = for_exact_architecture(binary)
+    if is_ptx(binary):  # the driver assembles it on loading, and keeps the result for the parent to find
+        bench.release(bench.from_binary(binary))
+    return binary
 
 
 def _send(stream: IO[bytes], message: bytes) -> None:

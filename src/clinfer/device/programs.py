@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +18,7 @@ from clinfer.errors import ClinferError
 _KIND = "programs"
 _MAX_THREADS = 12  # each holds a compiler of its own, of up to 200 MB
 _SOURCES_A_PROCESS = 4  # with fewer, starting the process costs more than it saves
+_DEVICE_BYTES_A_PROCESS = 4 << 30  # each opens a context, which may take an eighth of that
 _imported: dict[str, bytes] = {}  # kept off the disk, so that a bad bundle can't spoil other programs' runs
 
 
@@ -37,11 +39,15 @@ class BuildError(ClinferError):
 
 
 def build_programs(
-    context: Context, sources: Sequence[Source], progress: Callable[[int, int], None] | None = None
+    context: Context,
+    sources: Sequence[Source],
+    progress: Callable[[int, int], None] | None = None,
+    compilers: Compilers | None = None,
 ) -> tuple[list[cl.Program], int]:
     """A program for each source, and how many were compiled from source.
 
-    `progress(done, total)` is called on this thread, and counts only those.
+    `progress(done, total)` is called on this thread, and counts only those. A caller who builds many times
+    may keep `compilers` running in between.
     """
     context.check_process()
     distinct = list(dict.fromkeys(sources))
@@ -52,11 +58,11 @@ def build_programs(
     missing = [source for source in distinct if source not in programs]
     missing.sort(key=lambda source: -len(source.text))
     processes = min(threads, len(missing) // _SOURCES_A_PROCESS) if "processes" in ways else 0
+    if context.listing.kind == "gpu":
+        processes = min(processes, context.listing.memory_bytes // _DEVICE_BYTES_A_PROCESS)
     if processes > 1:
-        with Compilers(context.library, context.listing) as compilers:
-            programs |= _in_parallel(
-                partial(_compile_apart, context, compilers), missing, processes, progress
-            )
+        with nullcontext(compilers) if compilers else Compilers(context.library, context.listing) as running:
+            programs |= _in_parallel(partial(_compile_apart, context, running), missing, processes, progress)
     else:
         programs |= _in_parallel(partial(_compile, context), missing, threads, progress)
     return [programs[source] for source in sources], len(missing)
@@ -139,13 +145,11 @@ def _compile(context: Context, source: Source) -> cl.Program:
 
 def _compile_apart(context: Context, compilers: Compilers, source: Source) -> cl.Program:
     try:
-        binary = compilers.compile(source.text)
+        binary = compilers.compile(source.text, source.exact_architecture)
     except DriverError as error:
         raise BuildError(f"{context.listing.name} could not build a kernel: {error}.") from None
     if binary is None:
         return _compile(context, source)
-    if source.exact_architecture:
-        binary = for_exact_architecture(binary)
     try:
         program = _from_binary(context, binary)
     except (BuildError, cl.Error):

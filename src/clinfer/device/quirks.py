@@ -40,6 +40,7 @@ QUIRKS = (
         only_kind="cpu",
         builds_in="processes",
     ),
+    Quirk(r"^NVIDIA CUDA", "NVIDIA's driver builds one program at a time.", builds_in="processes"),
     Quirk(
         r"llvmpipe|softpipe|SwiftShader|Microsoft Basic Render",
         "A software renderer is no GPU, though like one it runs neighbouring work-items in vector lanes.",

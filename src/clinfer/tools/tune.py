@@ -11,6 +11,7 @@ from typing import Any
 
 from clinfer import progress
 from clinfer.device import host
+from clinfer.device.compilers import Compilers
 from clinfer.device.discovery import Device, select_device
 from clinfer.engine import Engine
 from clinfer.errors import ClinferError
@@ -28,7 +29,7 @@ from clinfer.tuning.journal import Journal, Verdict
 _PATIENCE = 30.0  # seconds for one candidate, on top of a hundred times its default's time
 _PATIENCE_WITH_MODEL = 3600.0
 _SECONDS_OF_MODEL_RUNS = 1.0
-_LARGEST_BATCH = 36
+_LARGEST_BATCH = 60
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,9 @@ class _Search:
         self._child = Isolated(lambda: self._show())
         self._ready = False
         self._deadline = math.inf
-        self._pace = 1.0  # seconds for each candidate, so that the last batch fits the budget
+        self._pace = (
+            2 / host.usable_cores()
+        )  # seconds for each candidate, so that the last batch fits the budget
         self._jobs: list[Job] = []
         self._seconds: list[float] = []
 
@@ -136,7 +139,7 @@ class _Search:
 
     def _try_a_batch(self) -> bool:
         tried = [*map(self._verdicts, range(len(self._jobs)))]
-        most = min(max(2 * host.usable_cores(), 12), _LARGEST_BATCH, math.ceil(self._left() / self._pace))
+        most = min(max(4 * host.usable_cores(), 12), _LARGEST_BATCH, math.ceil(self._left() / self._pace))
         batch, started = next_candidates(self._jobs, self._seconds, tried, most), time.monotonic()
         with contextlib.suppress(ClinferError):  # the guilty candidate will meet it again, alone
             self._call(_build, batch, seconds=4 * _PATIENCE)
@@ -198,7 +201,10 @@ class _Model:
         shapes = [getattr(self._feeds.get(port.name), "shape", ()) for port in self._ports]
         signature = list(self._untuned._loaded)[-1]
         groups = groups_of(plans.model(), signature, shapes, self._untuned.capabilities, half=plans.half)
-        self.bench = Bench(request.device, groups)
+        context = self._untuned.link.context
+        self.bench = Bench(
+            request.device, groups, Compilers(context.library, context.listing)
+        )  # ends with us
 
     def time(self) -> tuple[float, float]:
         """Untuned and tuned, by turns."""

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from clinfer.device.compilers import Compilers
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
 from clinfer.device.programs import BuildError, Source, build_programs
@@ -71,8 +72,10 @@ def winner_of(job: Job, verdicts: Mapping[str, Verdict]) -> tuple[str, float]:
 class Bench:
     """Times and checks choices. Only one group at a time has its data on the device."""
 
-    def __init__(self, device: Device, groups: Iterable[SizedGroup]) -> None:
-        self._device = device
+    def __init__(
+        self, device: Device, groups: Iterable[SizedGroup], compilers: Compilers | None = None
+    ) -> None:
+        self._device, self._compilers = device, compilers
         alike: dict[tuple[str, int], list[SizedGroup]] = {}
         for sized in groups:
             alike.setdefault((describe(sized.group), sized.work), []).append(sized)
@@ -86,7 +89,7 @@ class Bench:
         kernels = [self._trial(number).write(self._choices[number][choice]) for number, choice in wanted]
         with contextlib.suppress(BuildError):
             sources = [Source(kernel.source, kernel.exact_architecture) for kernel in kernels]
-            build_programs(open_context(self._device), sources)
+            build_programs(open_context(self._device), sources, compilers=self._compilers)
 
     def default_seconds(self, number: int) -> float:
         return self._reference(number).seconds

@@ -46,6 +46,10 @@ def for_exact_architecture(ptx: bytes) -> bytes:
     return re.sub(rb"(\.target\s+sm_\d+)\w*", rb"\1a", ptx.replace(b"//LATE ", b""), count=1)
 
 
+def is_ptx(binary: bytes) -> bool:
+    return binary.startswith(b"//") and b"\n.target" in binary[:2048]
+
+
 def load_platforms(library: str) -> list[int]:
     """Load a driver (or a loader) and return its platforms. Raises OSError if it won't load."""
     loaded = ctypes.CDLL(library)
@@ -119,17 +123,22 @@ class Workbench:
 
     def build(self, source: str, *, exact_architecture: bool = False) -> c_void_p:
         """The source's kernel, which must be named `probe`."""
-        create = self._platform.create
         if exact_architecture:
-            ptx = for_exact_architecture(self.binary_of(source))
-            binary = byref(c_size_t(len(ptx))), byref(c_char_p(ptx))
-            program = create(
-                "clCreateProgramWithBinary", self._context, 1, byref(self._device), *binary, None
-            )
-            self._compile(program)
+            program = self.from_binary(for_exact_architecture(self.binary_of(source)))
         else:
             program = self._from_source(source)
-        return create("clCreateKernel", program, b"probe")
+        return self._platform.create("clCreateKernel", program, b"probe")
+
+    def from_binary(self, binary: bytes) -> c_void_p:
+        contents = byref(c_size_t(len(binary))), byref(c_char_p(binary))
+        program = self._platform.create(
+            "clCreateProgramWithBinary", self._context, 1, byref(self._device), *contents, None
+        )
+        self._compile(program)
+        return program
+
+    def release(self, program: c_void_p) -> None:
+        self._platform.call("clReleaseProgram", program)
 
     def binary_of(self, source: str) -> bytes:
         program = self._from_source(source)
@@ -138,7 +147,7 @@ class Workbench:
         binary = ctypes.create_string_buffer(size.value)
         destination = c_void_p(ctypes.addressof(binary))
         self._platform.call("clGetProgramInfo", program, _BINARIES, word, byref(destination), None)
-        self._platform.call("clReleaseProgram", program)
+        self.release(program)
         return binary.raw
 
     def run(self, kernel: c_void_p, buffers: Sequence[bytes], items: int, group: int | None) -> bytes:
