@@ -252,7 +252,7 @@ def main() -> None:
     parser.add_argument(
         "--seconds", type=float, default=10, help="for each capacity; overload takes twice that"
     )
-    parser.add_argument("--clients", type=int, default=max(1, min(4, usable_cores() // 4)), help="processes")
+    parser.add_argument("--clients", type=int, default=max(1, min(8, usable_cores() // 2)), help="processes")
     parser.add_argument("--json", action="store_true")
     settings = parser.parse_args()
 

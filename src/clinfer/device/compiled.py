@@ -15,13 +15,12 @@ _FLAGS = ("-O2", "-shared", "-fPIC", "-pthread")
 
 
 @functools.cache
-def compiled_library(name: str) -> ctypes.CDLL | None:
-    """The C file of that name beside this one, or None where it can't be built."""
-    source = Path(__file__).with_name(name)
+def compiled_library(source: Path) -> ctypes.CDLL | None:
+    """None where it can't be built."""
     key = cache.cache_key(source.read_bytes(), platform.machine(), *platform.libc_ver())
     try:
         with tempfile.TemporaryDirectory() as folder:
-            library = Path(folder, name).with_suffix(".so")
+            library = Path(folder, f"{source.stem}.so")
             if (binary := cache.read("host", key)) is not None:
                 library.write_bytes(binary)
             elif compiler := shutil.which("cc"):

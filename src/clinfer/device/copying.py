@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +21,7 @@ _MOST_HELPERS = 7
 
 @functools.cache
 def _compiled_copy() -> Callable[..., None] | None:
-    library = compiled_library("copying.c")
+    library = compiled_library(Path(__file__).with_name("copying.c"))
     if library is None:
         return None
     library.copy_planes.argtypes = (ctypes.c_char_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from clinfer.device import api
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.compiled import compiled_library
 from clinfer.device.context import Context
+
+_LOOP = Path(__file__).with_name("replay.c")
 
 
 class LaunchTable:
@@ -21,7 +24,7 @@ class LaunchTable:
         self._queue = ctypes.c_void_p(context.queue.int_ptr)
         self._flush_every = capabilities.flush_every or max(capacity, 1)
         # A loop in C saves a quarter of a launch's cost, which is most of a small model's time on a fast GPU.
-        library = compiled_library("replay.c") if capabilities.family == "gpu" and capacity > 4 else None
+        library = compiled_library(_LOOP) if capabilities.family == "gpu" and capacity > 4 else None
         self._loop = library.replay if library else None
         start, (row_bytes, word) = self._rows.ctypes.data, self._rows.strides
         self._addresses = [

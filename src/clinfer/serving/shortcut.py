@@ -8,7 +8,6 @@ import asyncio
 import functools
 import re
 import time
-from collections import Counter
 from collections.abc import Coroutine
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from clinfer.errors import ClinferError
 from clinfer.serving.batching import QUEUE_FULL
+from clinfer.serving.courier import start_courier
 from clinfer.serving.http_api import HttpApi, Reply, refusal_reply
 from clinfer.serving.model import ServedModel
 from clinfer.serving.refusal import Refusal
@@ -40,7 +40,8 @@ def _as_bytes(reply: Reply, *, closes: bool = False) -> bytes:
     return b"\r\n".join([*lines, *[b"connection: close"] * closes, b"", reply.body])
 
 
-_FULL = _as_bytes(refusal_reply(Refusal(HTTPStatus.TOO_MANY_REQUESTS, QUEUE_FULL)))
+_TOO_MANY = HTTPStatus.TOO_MANY_REQUESTS
+_FULL = _as_bytes(refusal_reply(Refusal(_TOO_MANY, QUEUE_FULL)))
 
 
 class Gate:
@@ -48,7 +49,8 @@ class Gate:
 
     def __init__(self, service: Service, api: HttpApi) -> None:
         self._service, self._api = service, api
-        self._let_in: Counter[ServedModel] = Counter()  # read in this turn of the loop, and not yet queued
+        self.courier = start_courier()
+        self._let_in: dict[ServedModel, int] = {}  # read in this turn of the loop, and not yet queued
         self._read_head = functools.lru_cache(256)(self._parse_head)
 
     def take(self, data: bytes) -> bytes | Coroutine[Any, Any, Reply] | None:
@@ -57,13 +59,13 @@ class Gate:
         head = self._read_head(data[:end]) if end > 0 else None
         if head is None or end + 4 + head.body_length != len(data):
             return None
-        model, options = head.model, self._service.options
-        if len(model.queue) + self._let_in[model] >= options.max_queue and not options.record:
-            model.metrics.count_refusal(HTTPStatus.TOO_MANY_REQUESTS)
+        model, options, let_in = head.model, self._service.options, self._let_in.get(head.model, 0)
+        if len(model.queue) + let_in >= options.max_queue and not options.record:
+            model.metrics.count_refusal(_TOO_MANY)
             return _FULL
         if not self._let_in:
             asyncio.get_running_loop().call_soon(self._let_in.clear)
-        self._let_in[model] += 1
+        self._let_in[model] = let_in + 1
         return self._api.infer(model, head.headers, data[end + 4 :])
 
     def _parse_head(self, head: bytes) -> _Head | None:
@@ -95,8 +97,17 @@ class ShortcutProtocol(HttpToolsProtocol):
         self._answering: asyncio.Task[None] | None = None
         self._pipelined = b""  # arrived meanwhile
         self._closes = False
+        self._ticket = 0  # of a refusal that the courier may not have sent yet
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._socket: int = transport.get_extra_info("socket").fileno()
 
     def data_received(self, data: bytes) -> None:
+        courier = self._gate.courier
+        if courier and self._ticket:
+            courier.await_sent(self._ticket)
+            self._ticket = 0
         if self._answering:
             self._pipelined += data
             self.flow.pause_reading()
@@ -107,7 +118,9 @@ class ShortcutProtocol(HttpToolsProtocol):
         if taken is None:
             super().data_received(data)
         elif isinstance(taken, bytes):
-            self.transport.write(taken)
+            self._ticket = courier.send_soon(self._socket, taken, len(taken)) if courier else 0
+            if not self._ticket:
+                self.transport.write(taken)
         else:
             self._answering = self.loop.create_task(self._answer(taken))
 
