@@ -137,11 +137,14 @@ def _checked_payload(file: io.FileIO, key: str) -> memoryview | None:
     if size < 0:
         return None
     trailer = os.pread(file.fileno(), _TRAILER.size, size)
+    # Linux's own read-ahead makes pieces of megabytes, and one row read of a table then maps a whole piece.
+    _advise(file, 0, 0, "POSIX_FADV_RANDOM")
     # Checked through one small block and not the mapping, which would make the whole entry resident.
     block = memoryview(bytearray(min(size, _BLOCK)))
     checksum = zlib.crc32(key.encode())
     for start in range(0, size, _BLOCK):
         part = block[: min(_BLOCK, size - start)]
+        _advise(file, start + _BLOCK, 4 * _BLOCK, "POSIX_FADV_WILLNEED")
         if file.readinto(part) != len(part):
             return None
         checksum = zlib.crc32(part, checksum)
@@ -150,6 +153,11 @@ def _checked_payload(file: io.FileIO, key: str) -> memoryview | None:
     if size <= _BLOCK:
         return block
     return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))
+
+
+def _advise(file: io.FileIO, start: int, length: int, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):
+        os.posix_fadvise(file.fileno(), start, length, getattr(os, advice))
 
 
 def _scan(root: Path) -> Iterator[Entry]:
