@@ -63,7 +63,7 @@ class RunWriter:
                     self._write_alone(group, 1)
 
     def _link(self, group: Group, threads: int) -> _Linked | None:
-        found = link_choice(group, self._capabilities, threads, preferences(group, self._tuned))
+        found = link_choice(group, self._capabilities, threads)
         if found is None:
             return None
         limit, choice = found

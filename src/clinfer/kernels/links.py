@@ -1,13 +1,13 @@
 """Which groups are short enough to be links of a chain, and which choice each then takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes
 from clinfer.ir.sizes import Size
 from clinfer.kernels.choice import Choice, Costs
-from clinfer.kernels.families import costs_of, least_work, on_tensor_cores, prefer, work_of
+from clinfer.kernels.families import costs_of, least_work, on_tensor_cores, work_of
 from clinfer.kernels.gpu.occupancy import Problem
 from clinfer.kernels.gpu.product import LocalTiles
 from clinfer.kernels.nvidia.costs import LINKED, expected_time
@@ -23,7 +23,6 @@ _MOST_BUFFERS = 10  # OpenCL promises room for 128 arguments
 _MOST_GROUPS = 6  # for each unit
 _MOST_OPERATIONS = 1024  # of a work-item, in loops
 _LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it
-_CLOSE = 1.15
 _SAVING = 2.0  # microseconds that a link may be slower than the best kernel of its own
 
 
@@ -42,10 +41,11 @@ def margin_of(group: Group, link: Kernel, most_work: int, capabilities: Capabili
     return sizes.minimum(own, _MOST_GROUPS * capabilities.compute_units - link.work_groups)
 
 
-def link_choice(
-    group: Group, capabilities: Capabilities, threads: int, tuned: Mapping[int, str]
-) -> tuple[int, Choice] | None:
-    """The most work for which the group is short, and its choice."""
+def link_choice(group: Group, capabilities: Capabilities, threads: int) -> tuple[int, Choice] | None:
+    """The most work for which the group is short, and its choice.
+
+    Tuning has no say: it times a kernel alone, and its winners make chains slower.
+    """
     if isinstance(group.core, Routine) or len(buffers_of(group)) > _MOST_BUFFERS:
         return None
     is_open = not isinstance(work_of(group), int)
@@ -60,10 +60,6 @@ def link_choice(
         costs = {link: _link_time(link, problem) for link in costs}
     if not costs:
         return None
-    # The tuner times a kernel alone, so its winner only settles a close race between links.
-    close = _CLOSE * min(costs.values())
-    costs = {link: cost for link, cost in costs.items() if cost <= close}
-    prefer(costs, tuned, work, is_open)
     choice = min(costs, key=costs.__getitem__)
     if choice.variant in capabilities.avoided_variants:
         return None
