@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import threading
 import weakref
 import zlib
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,7 @@ _BEYOND_ANY = 2**128  # keeps the bounds of nested products from growing to mill
 
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[tuple, Atom] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
 
 
 class NeedsSizes(Exception):
@@ -86,7 +88,9 @@ class Atom:
 def interned_atom(kind: str, args: tuple[Any, ...], low: float, high: float) -> Expr:
     found = _interned.get((kind, args))
     if found is None:
-        found = _interned[kind, args] = Atom(kind, args, low, high)
+        atom = Atom(kind, args, low, high)
+        with _interning:  # another thread may have made it meanwhile
+            found = _interned.setdefault((kind, args), atom)
     return found.expr
 
 

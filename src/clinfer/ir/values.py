@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from clinfer.ir.sizes import Atom, Expr, Size
 
 Mask = tuple[Size, ...]  # holds where none of these is negative
 _interned: weakref.WeakValueDictionary[tuple, Value] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
 
 
 class Value(Arithmetic):
@@ -43,7 +45,7 @@ class Value(Arithmetic):
         key = (op, args, dtype)
         value = _interned.get(key)
         if value is None:
-            value = _interned[key] = super().__new__(cls)
+            value = super().__new__(cls)
             value.op, value.args, value.dtype = op, args, dtype
             parts = value.parts
             value.axes = frozenset().union(*(part.axes for part in parts))
@@ -52,6 +54,8 @@ class Value(Arithmetic):
             if op in REDUCTIONS:
                 value.axes -= frozenset(args[1])
                 value.symbols = value.symbols.union(*(sizes.symbols_of(axis.extent) for axis in args[1]))
+            with _interning:  # another thread may have made it meanwhile
+                value = _interned.setdefault(key, value)
         return value
 
     @property
