@@ -1,3 +1,4 @@
+import contextlib
 import socket
 
 import pytest
@@ -35,8 +36,10 @@ def test_messages_arrive_in_order_though_the_socket_is_closed_at_once(courier):
 def test_a_client_that_never_reads_is_cut_off_and_holds_up_nobody(courier):
     (deaf, its_end), (near, far) = socket.socketpair(), socket.socketpair()
     with deaf, its_end, near, far:
-        too_much = bytes(8 << 20)
-        assert send(courier, deaf, too_much)
+        with contextlib.suppress(BlockingIOError):
+            while deaf.send(bytes(4096), socket.MSG_DONTWAIT):
+                pass
+        assert send(courier, deaf, MESSAGES[0])
         courier.await_sent(send(courier, near, MESSAGES[7]))
         assert far.recv(9, socket.MSG_DONTWAIT) == b"7,"
         assert deaf.recv(1, socket.MSG_DONTWAIT) == b""

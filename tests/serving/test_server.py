@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
@@ -142,6 +143,26 @@ def test_a_head_that_leaves_the_end_of_its_request_in_doubt_is_refused(server, l
     with socket.create_connection(server.http.split(":"), timeout=60) as connection:
         connection.sendall(head + body)
         assert connection.recv(12) == b"HTTP/1.1 400"
+
+
+def test_a_connection_is_kept_while_it_is_busy_and_closed_once_it_has_idled(models, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import clinfer.serving.server as s\ns._KEEP_ALIVE_SECONDS = 1\n"
+    )
+    body = json.dumps(json_request("x", ROW)).encode()
+    request = b"POST /v2/models/affine/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    with (
+        running_server(models["affine"], environment=os.environ | {"PYTHONPATH": str(tmp_path)}) as server,
+        socket.create_connection(server.http.split(":"), timeout=30) as connection,
+    ):
+        for stall in 0, 2:
+            with frozen(server.worker_pids("affine")[0]):
+                connection.sendall(request)
+                time.sleep(stall)
+            response = http.client.HTTPResponse(connection)
+            response.begin()
+            assert response.status == 200 and response.getheader("date") and response.read()
+        assert connection.recv(1) == b""
 
 
 def test_a_second_worker_serves_while_the_first_is_stuck_then_crashes(models, pool):

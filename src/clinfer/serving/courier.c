@@ -6,13 +6,15 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #define CAPACITY 64 /* each waiting socket holds a descriptor */
+#define LONGEST 512
 #define LOOKS_BEFORE_SLEEP 1000 /* waking it for each message would cost the caller as much as sending */
 
-static struct { int socket; const char *message; size_t length; } waiting[CAPACITY];
+static struct { int socket; size_t length; char message[LONGEST]; } waiting[CAPACITY];
 static size_t taken;
 static atomic_size_t sent;
 static sem_t ready;
@@ -40,12 +42,13 @@ int start(void) {
     return !failed;
 }
 
-/* A ticket, or 0 if the caller must send it itself. The socket may be closed at once; the message must stay. */
+/* A ticket, or 0 if the caller must send it itself. The socket may be closed at once. */
 size_t send_soon(int socket, const char *message, size_t length) {
-    int copy = taken - atomic_load(&sent) < CAPACITY ? fcntl(socket, F_DUPFD_CLOEXEC, 0) : -1;
+    int fits = length <= LONGEST && taken - atomic_load(&sent) < CAPACITY;
+    int copy = fits ? fcntl(socket, F_DUPFD_CLOEXEC, 0) : -1;
     if (copy < 0) return 0;
     waiting[taken % CAPACITY].socket = copy;
-    waiting[taken % CAPACITY].message = message;
+    memcpy(waiting[taken % CAPACITY].message, message, length);
     waiting[taken % CAPACITY].length = length;
     sem_post(&ready);
     return ++taken;

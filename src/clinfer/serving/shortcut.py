@@ -6,8 +6,8 @@ cost. Whatever is unusual about a request or its connection sends it the ordinar
 
 import asyncio
 import functools
+import math
 import re
-import time
 from collections.abc import Coroutine
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -25,7 +25,9 @@ from clinfer.serving.service import Service
 # Stricter than HTTP, so that no proxy in front can find another end to the request.
 _HEAD = re.compile(rb"POST /v2/models/([\w.-]+)(?:/versions/(\d+))?/infer HTTP/1\.1((?:\r\n[\w-]+:[ -~]*)+)")
 _LONGEST_HEAD = 2048
-_RECENT_SECONDS = 30  # well inside the keep-alive time, which only an ordinary answer renews
+_UNUSUAL = {b"transfer-encoding", b"expect", b"upgrade", b"proxy-connection"}
+_TOO_MANY = HTTPStatus.TOO_MANY_REQUESTS
+Header = tuple[bytes, bytes]
 
 
 class _Head(NamedTuple):
@@ -34,14 +36,14 @@ class _Head(NamedTuple):
     body_length: int
 
 
-def _as_bytes(reply: Reply, *, closes: bool = False) -> bytes:
-    lines = [b"HTTP/1.1 %d %s" % (reply.status, reply.status.phrase.encode())]
-    lines += map(b": ".join, reply.all_headers())
-    return b"\r\n".join([*lines, *[b"connection: close"] * closes, b"", reply.body])
+def _as_bytes(reply: Reply, *headers: Header) -> bytes:
+    first = b"HTTP/1.1 %d %s" % (reply.status, reply.status.phrase.encode())
+    return b"\r\n".join([first, *map(b": ".join, (*headers, *reply.all_headers())), b"", reply.body])
 
 
-_TOO_MANY = HTTPStatus.TOO_MANY_REQUESTS
-_FULL = _as_bytes(refusal_reply(Refusal(_TOO_MANY, QUEUE_FULL)))
+@functools.lru_cache(1)
+def _queue_full(*headers: Header) -> bytes:
+    return _as_bytes(refusal_reply(Refusal(_TOO_MANY, QUEUE_FULL)), *headers)
 
 
 class Gate:
@@ -53,8 +55,8 @@ class Gate:
         self._let_in: dict[ServedModel, int] = {}  # read in this turn of the loop, and not yet queued
         self._read_head = functools.lru_cache(256)(self._parse_head)
 
-    def take(self, data: bytes) -> bytes | Coroutine[Any, Any, Reply] | None:
-        """A refusal or the work of answering, if `data` is exactly one plain inference request."""
+    def take(self, data: bytes) -> Coroutine[Any, Any, Reply] | HTTPStatus | None:
+        """The work of answering, or 429, if `data` is exactly one plain inference request."""
         end = data.find(b"\r\n\r\n", 0, _LONGEST_HEAD)
         head = self._read_head(data[:end]) if end > 0 else None
         if head is None or end + 4 + head.body_length != len(data):
@@ -62,7 +64,7 @@ class Gate:
         model, options, let_in = head.model, self._service.options, self._let_in.get(head.model, 0)
         if len(model.queue) + let_in >= options.max_queue and not options.record:
             model.metrics.count_refusal(_TOO_MANY)
-            return _FULL
+            return _TOO_MANY
         if not self._let_in:
             asyncio.get_running_loop().call_soon(self._let_in.clear)
         self._let_in[model] = let_in + 1
@@ -76,7 +78,7 @@ class Gate:
         if (
             len(headers) < len(lines)
             or not headers.get(b"content-length", b"").isdigit()
-            or headers.keys() & {b"transfer-encoding", b"expect", b"upgrade"}
+            or headers.keys() & _UNUSUAL
             or headers.get(b"connection", b"keep-alive").lower() != b"keep-alive"
         ):
             return None
@@ -93,7 +95,7 @@ class ShortcutProtocol(HttpToolsProtocol):
         super().__init__(**arguments)
         self._gate = gate
         self._unfinished = 0  # ordinary requests not wholly read, and their answers not wholly written
-        self._renewed = time.monotonic()
+        self._last_shortcut = -math.inf
         self._answering: asyncio.Task[None] | None = None
         self._pipelined = b""  # arrived meanwhile
         self._closes = False
@@ -113,14 +115,15 @@ class ShortcutProtocol(HttpToolsProtocol):
             self.flow.pause_reading()
             return
         is_idle = not self._unfinished and not self.transport.get_write_buffer_size()
-        is_fresh = time.monotonic() - self._renewed < _RECENT_SECONDS
-        taken = self._gate.take(data) if is_idle and is_fresh else None
+        taken = self._gate.take(data) if is_idle else None
         if taken is None:
             super().data_received(data)
-        elif isinstance(taken, bytes):
-            self._ticket = courier.send_soon(self._socket, taken, len(taken)) if courier else 0
+        elif isinstance(taken, HTTPStatus):
+            refusal = _queue_full(*self.server_state.default_headers)
+            self._ticket = courier.send_soon(self._socket, refusal, len(refusal)) if courier else 0
             if not self._ticket:
-                self.transport.write(taken)
+                self.transport.write(refusal)
+            self._keep_alive()
         else:
             self._answering = self.loop.create_task(self._answer(taken))
 
@@ -133,7 +136,9 @@ class ShortcutProtocol(HttpToolsProtocol):
         self._answering = None
         if self.transport.is_closing():
             return
-        self.transport.write(_as_bytes(reply, closes=self._closes))
+        closing = [(b"connection", b"close")] * self._closes
+        self.transport.write(_as_bytes(reply, *self.server_state.default_headers, *closing))
+        self._keep_alive()
         if self._closes:
             self.transport.close()
         elif self._pipelined:
@@ -141,9 +146,17 @@ class ShortcutProtocol(HttpToolsProtocol):
             self.flow.resume_reading()
             self.data_received(data)
 
+    def _keep_alive(self) -> None:
+        """A timer that is running is left to find out that it is early, which is cheaper than a new one."""
+        self._last_shortcut = self.loop.time()
+        if self.timeout_keep_alive_task is None:
+            self.timeout_keep_alive_handler()
+
     def timeout_keep_alive_handler(self) -> None:
-        self._closes = True
-        if not self._answering:
+        left = self.timeout_keep_alive - (0 if self._answering else self.loop.time() - self._last_shortcut)
+        if left > 0 and not self.transport.is_closing():
+            self.timeout_keep_alive_task = self.loop.call_later(left, self.timeout_keep_alive_handler)
+        else:
             super().timeout_keep_alive_handler()
 
     def shutdown(self) -> None:
@@ -161,5 +174,4 @@ class ShortcutProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._unfinished -= 1
-        self._renewed = time.monotonic()
         super().on_response_complete()
