@@ -69,6 +69,17 @@ def test_a_compiler_that_crashes_in_its_process_is_an_error(context, folder, mon
         results(crashing, *range(8))
 
 
+def test_a_kept_compiler_that_is_killed_is_replaced(context, monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 2)
+    built_here, compile_here = [], programs._compile
+    monkeypatch.setattr(programs, "_compile", lambda *both: built_here.append(1) or compile_here(*both))
+    with compilers.Compilers(context.library, context.listing) as kept:
+        build_programs(context, [adding(number) for number in range(8)], compilers=kept)
+        kept._idle[-1].kill()
+        assert build_programs(context, [adding(number) for number in range(8, 24)], compilers=kept)[1] == 16
+    assert len(built_here) == 1
+
+
 def test_binaries_reload_on_pocl(pocl_device, folder):
     assert [results(open_context(pocl_device), 5) for _ in range(2)] == [([6], 1), ([6], 0)]
 

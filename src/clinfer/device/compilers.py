@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import threading
@@ -42,9 +43,12 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
             with contextlib.suppress(OSError):
                 _send(process.stdin, bytes([exact_architecture]) + text.encode())
                 binary = _receive(process.stdout)
-            if binary is None and -process.wait() in _CRASHES:
+            if binary is not None:
+                self._idle.append(process)
+            elif -process.wait() in _CRASHES:
                 raise DriverError(f"its compiler crashed ({signal.strsignal(-process.returncode)})")
-            self._idle.append(process)  # even one that could not start, since another would fail alike
+            elif process.returncode >= 0:  # it could not start; as the last resort, it stops others trying
+                self._idle.insert(0, process)
         if self._closed:
             raise DriverError("the build was abandoned")
         return binary or None
@@ -63,6 +67,9 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
             return self._processes[-1]
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         with self._lock:
             self._closed = True
         for process in self._processes:
@@ -76,6 +83,7 @@ def serve(library: str, platform_index: str, device_index: str) -> None:
     """The child: answers each source with its binary, which is empty if the build failed."""
     with os.fdopen(os.dup(1), "wb") as answers, os.fdopen(0, "rb") as sources:
         os.dup2(2, 1)  # drivers print to standard output
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
         platform = Platform(load_platforms(library)[int(platform_index)])
         bench = Workbench(platform, platform.devices()[int(device_index)])
         while (source := _receive(sources)) is not None:
@@ -83,6 +91,14 @@ def serve(library: str, platform_index: str, device_index: str) -> None:
                 _send(answers, _build(bench, source[1:].decode(), exact_architecture=bool(source[0])))
             except DriverError:
                 _send(answers, b"")
+
+
+def _exit_with_parent() -> None:
+    """Even in a build that never ends."""
+    hang_up = select.poll()
+    hang_up.register(0, select.POLLHUP)
+    hang_up.poll()
+    os._exit(0)
 
 
 def _build(bench: Workbench, text: str, *, exact_architecture: bool) -> bytes:

@@ -11,7 +11,6 @@ from typing import Any
 
 from clinfer import progress
 from clinfer.device import host
-from clinfer.device.compilers import Compilers
 from clinfer.device.discovery import Device, select_device
 from clinfer.engine import Engine
 from clinfer.errors import ClinferError
@@ -201,10 +200,7 @@ class _Model:
         shapes = [getattr(self._feeds.get(port.name), "shape", ()) for port in self._ports]
         signature = list(self._untuned._loaded)[-1]
         groups = groups_of(plans.model(), signature, shapes, self._untuned.capabilities, half=plans.half)
-        context = self._untuned.link.context
-        self.bench = Bench(
-            request.device, groups, Compilers(context.library, context.listing)
-        )  # ends with us
+        self.bench = Bench(request.device, groups)
 
     def time(self) -> tuple[float, float]:
         """Untuned and tuned, by turns."""

@@ -1,6 +1,5 @@
 """The choices for a model's groups: which there are, which to try first, and how each compares."""
 
-import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -72,10 +71,9 @@ def winner_of(job: Job, verdicts: Mapping[str, Verdict]) -> tuple[str, float]:
 class Bench:
     """Times and checks choices. Only one group at a time has its data on the device."""
 
-    def __init__(
-        self, device: Device, groups: Iterable[SizedGroup], compilers: Compilers | None = None
-    ) -> None:
-        self._device, self._compilers = device, compilers
+    def __init__(self, device: Device, groups: Iterable[SizedGroup]) -> None:
+        self._device, self._context = device, open_context(device)
+        self._compilers: Compilers | None = None  # kept from batch to batch, since they are slow to start
         alike: dict[tuple[str, int], list[SizedGroup]] = {}
         for sized in groups:
             alike.setdefault((describe(sized.group), sized.work), []).append(sized)
@@ -87,9 +85,13 @@ class Bench:
     def build(self, wanted: Iterable[tuple[int, str]]) -> None:
         """Fill the cache on all cores. A kernel that doesn't build is rejected when its turn comes."""
         kernels = [self._trial(number).write(self._choices[number][choice]) for number, choice in wanted]
-        with contextlib.suppress(BuildError):
-            sources = [Source(kernel.source, kernel.exact_architecture) for kernel in kernels]
-            build_programs(open_context(self._device), sources, compilers=self._compilers)
+        sources = [Source(kernel.source, kernel.exact_architecture) for kernel in kernels]
+        self._compilers = self._compilers or Compilers(self._context.library, self._context.listing)
+        try:
+            build_programs(self._context, sources, compilers=self._compilers)
+        except BuildError:
+            self._compilers.close()  # the builds left running would disturb the timings
+            self._compilers = None
 
     def default_seconds(self, number: int) -> float:
         return self._reference(number).seconds
