@@ -10,6 +10,7 @@ from clinfer.device import cache, compilers, host, programs
 from clinfer.device.context import open_context
 from clinfer.device.probe.process import start_python as start_python_child
 from clinfer.device.programs import Source, build_programs, export_binaries, import_binaries
+from clinfer.device.quirks import Quirk
 from tests.device.rig import adding, compile_driver, output_of, result_of, start_python
 
 
@@ -50,6 +51,14 @@ def test_many_sources_are_shared_among_processes_that_then_end(context, monkeypa
     assert results(context, *range(8)) == ([*range(1, 9)], 8)
     assert [process.returncode is not None for process in started] == [True, True]
     assert results(context, *range(8)) == ([*range(1, 9)], 0)
+
+
+def test_a_gpu_gets_no_processes_but_those_that_the_caller_keeps(context, monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 2)
+    monkeypatch.setattr(programs, "quirks_of", lambda listing: [Quirk("", "", builds_in="processes")])
+    monkeypatch.setattr(compilers, "start_python", lambda *_, **__: pytest.fail("started a process"))
+    gpu = replace(context, listing=replace(context.listing, kind="gpu", memory_bytes=80 << 30))
+    assert results(gpu, *range(8)) == ([*range(1, 9)], 8)
 
 
 def test_a_failed_build_among_many_carries_its_log(context):

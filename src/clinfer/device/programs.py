@@ -18,7 +18,7 @@ from clinfer.errors import ClinferError
 _KIND = "programs"
 _MAX_THREADS = 12  # each holds a compiler of its own, of up to 200 MB
 _SOURCES_A_PROCESS = 4  # with fewer, starting the process costs more than it saves
-_DEVICE_BYTES_A_PROCESS = 4 << 30  # each opens a context, which may take an eighth of that
+_DEVICE_BYTES_A_PROCESS = 4 << 30  # its context may take an eighth of that
 _imported: dict[str, bytes] = {}  # kept off the disk, so that a bad bundle can't spoil other programs' runs
 
 
@@ -59,7 +59,11 @@ def build_programs(
     missing.sort(key=lambda source: -len(source.text))
     processes = min(threads, len(missing) // _SOURCES_A_PROCESS) if "processes" in ways else 0
     if context.listing.kind == "gpu":
-        processes = min(processes, context.listing.memory_bytes // _DEVICE_BYTES_A_PROCESS)
+        # Each opens a context. Many programs that each start a dozen stall NVIDIA's driver for minutes.
+        # So only the tuner, which must have the device to itself anyway, builds in processes.
+        processes = (
+            min(processes, context.listing.memory_bytes // _DEVICE_BYTES_A_PROCESS) if compilers else 0
+        )
     if processes > 1:
         with nullcontext(compilers) if compilers else Compilers(context.library, context.listing) as running:
             programs |= _in_parallel(partial(_compile_apart, context, running), missing, processes, progress)
