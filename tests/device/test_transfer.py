@@ -1,8 +1,11 @@
 """Copies between host and device, which on some CPU runtimes are done in place."""
 
+import threading
+
 import numpy as np
 
 from clinfer import InferenceSession
+from clinfer.device import transfer
 from tests.models import parse_model
 
 
@@ -18,3 +21,25 @@ def test_a_new_input_never_reaches_a_run_that_is_still_queued(cpu_device):
         (queued,) = session.run_on_device(None, {"x": first})  # its input's buffer is back in the pool
         session.run(None, {"x": second.T})
         np.testing.assert_array_equal(queued.numpy(), expected)
+
+
+def test_a_backlog_is_awaited_on_a_thread_unless_one_as_long_was_quick(cpu_device, monkeypatch):
+    session = InferenceSession(parse_model("float[4] x", "y = Relu(x)"), device=cpu_device)
+    feeds = {"x": session.to_device(np.ones(4, np.float32))}
+    monkeypatch.setattr(transfer, "_LONG_WAIT", 3600)
+    session.run(None, feeds)
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread) or start(thread))
+
+    def threads_for(runs):
+        started.clear()
+        for _ in range(runs):
+            session.run_on_device(None, feeds)
+        session.synchronize()
+        return len(started)
+
+    assert [threads_for(runs) for runs in (8, 12, 12, 13)] == [0, 1, 0, 1]
+    monkeypatch.setattr(transfer, "_LONG_WAIT", 0)
+    threads_for(12)
+    monkeypatch.setattr(transfer, "_LONG_WAIT", 3600)
+    assert [threads_for(runs) for runs in (1, 12)] == [1, 1]

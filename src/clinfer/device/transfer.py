@@ -17,7 +17,7 @@ from clinfer.device.memory import Allocation, Memory
 from clinfer.errors import ClinferError
 
 _LONG_WAIT = 0.25  # seconds; past this the wait must leave Python free to take Ctrl-C
-_LONG_BACKLOG = 8  # runs that nobody has waited for
+_SHORT_BACKLOG = 8  # runs that nobody has waited for, until a longer backlog has been seen to be quick
 
 
 class Link:
@@ -36,6 +36,7 @@ class Link:
         self._in_flight: deque[tuple[cl.Event, Any]] = deque()
         self._has_waited_long = False
         self._runs_ahead = self._usual_product = 0
+        self._short_backlog, self._backlog_began = _SHORT_BACKLOG, 0.0
         keep_in_forks(self)
 
     def empty(self, shape: Sequence[int], dtype: np.dtype, purpose: str = "An array") -> DeviceArray:
@@ -138,13 +139,15 @@ class Link:
 
     def flush(self) -> None:
         api.flush(self._queue)
+        if not self._runs_ahead:
+            self._backlog_began = time.perf_counter()
         self._runs_ahead += 1
-        self.expects_long_wait |= self._runs_ahead > _LONG_BACKLOG
+        self.expects_long_wait |= self._runs_ahead > self._short_backlog
 
     def expect_new_sizes(self, product: int) -> None:
         """Quick runs so far say nothing of one with far larger sizes."""
         if far_larger := product > 2 * self._usual_product:
-            self._usual_product = product
+            self._usual_product, self._short_backlog = product, _SHORT_BACKLOG
         self.expects_long_wait |= self._has_waited_long or far_larger
 
     def wait(self) -> None:
@@ -161,7 +164,11 @@ class Link:
             waiter.start()
             waiter.join()
         api.check(api.finish(self._queue), "running the model")
-        self.expects_long_wait = time.perf_counter() - started > _LONG_WAIT
+        ended = time.perf_counter()
+        if self._runs_ahead > _SHORT_BACKLOG:  # waking from a long wait costs as much as a small model's run
+            is_quick = ended - self._backlog_began < _LONG_WAIT
+            self._short_backlog = max(self._runs_ahead, self._short_backlog) if is_quick else _SHORT_BACKLOG
+        self.expects_long_wait = ended - started > _LONG_WAIT
         self._has_waited_long |= self.expects_long_wait
         self._runs_ahead = 0
 
