@@ -31,7 +31,7 @@ print(time.monotonic())
 np.savez(folder + "/outputs.npz", *outputs)
 """
 _NEW_SHAPES = 100
-_SESSIONS = 5  # to each of which every shape is new
+_SESSIONS = 9  # to each of which every shape is new
 
 
 def process_start(contender: Contender, settings: Settings) -> Runner:
@@ -72,12 +72,12 @@ def new_shapes(contender: Contender, settings: Settings) -> Runner:
     largest = case.feeds()
 
     def one_pass(session: Any) -> list[list[float]]:
-        """For each shape, the milliseconds of its first run and of a repeat."""
+        """For each shape, the milliseconds of its first run and of two repeats."""
         session.run(None, largest)
         times = []
         for batch, length in chosen:
             feeds = dataclasses.replace(case, batch=batch, length=length).feeds()
-            times.append(timeit.repeat(partial(session.run, None, feeds), repeat=2, number=1))
+            times.append(timeit.repeat(partial(session.run, None, feeds), repeat=3, number=1))
         return (np.array(times) * 1e3).tolist()
 
     def facts() -> dict[str, Any]:
@@ -86,16 +86,17 @@ def new_shapes(contender: Contender, settings: Settings) -> Runner:
             one_pass(session),
             *(one_pass(open_session(contender, settings)) for _ in range(_SESSIONS - 1)),
         ]
-        # A run's own jitter is more than a shape costs, so each time is the least of the sessions'.
-        first, repeat = np.min(passes, axis=0).T
-        extras = (first - repeat).tolist()
+        # A run's own jitter is more than a shape costs, so each difference is the median of the sessions'.
+        first, repeat, another = np.transpose(passes)
+        extras, noises = np.median([first - repeat, repeat - another], axis=2).tolist()
         return {
             "shapes": len(chosen),
             "kernels_built": session.stats.kernels_built - before.kernels_built,
             "median_extra_ms": statistics.median(extras),
             "p95_extra_ms": float(np.percentile(extras, 95)),
             "largest_extra_ms": max(extras),
-            "largest_single_extra_ms": max(first - repeat for first, repeat in passes[0]),
+            "largest_single_extra_ms": max(first - repeat for first, repeat, _ in passes[0]),
+            "largest_noise_ms": max(map(abs, noises)),
             "memory_growth_bytes": session.stats.device_bytes - before.device_bytes,
         }
 

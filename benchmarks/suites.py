@@ -124,6 +124,7 @@ def shapes(choice: Choice) -> Table:
         "extra ms, 95th percentile": fact("clinfer", "p95_extra_ms"),
         "extra ms, largest": fact("clinfer", "largest_extra_ms"),
         "largest in the first session alone": fact("clinfer", "largest_single_extra_ms"),
+        "largest between two repeats": fact("clinfer", "largest_noise_ms"),
         "device MB gained": fact("clinfer", "memory_growth_bytes", MEGA),
     }
     targets = [
