@@ -4,6 +4,7 @@ import hashlib
 
 import numpy as np
 
+from clinfer.compiler.subnormals import zero_subnormals
 from clinfer.device.capabilities import Capabilities
 from clinfer.errors import ClinferError
 from clinfer.ir.evaluate import evaluate
@@ -16,6 +17,7 @@ class Constants:
     def __init__(self, capabilities: Capabilities) -> None:
         self.weights: list[Weights] = []
         self.tables: set[Buffer] = set()
+        self.without_subnormals: set[Buffer] = set()
         self._capabilities = capabilities
         self._numbers: dict[Buffer | str, int] = {}
 
@@ -41,4 +43,6 @@ class Constants:
         data, values = page_aligned(nbytes), evaluate(buffer.contents)
         with np.errstate(over="ignore"):
             np.copyto(data.view(buffer.dtype).reshape(values.shape), values, casting="unsafe")
+        if buffer in self.without_subnormals:
+            zero_subnormals(data.view(buffer.dtype))
         return Weights(hashlib.sha256(data.data).hexdigest(), data, buffer in self.tables)

@@ -7,6 +7,7 @@ from typing import Any
 from clinfer.compiler.constants import Constants
 from clinfer.compiler.formulas import Formulas
 from clinfer.compiler.launches import RunWriter, Written
+from clinfer.compiler.subnormals import weights_and_biases
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes
 from clinfer.ir.sizes import Atom
@@ -71,6 +72,9 @@ class _Planner:
                 stretches.append([])
             else:
                 stretches[-1].append(step)
+        if self._options.capabilities.family == "cpu":
+            every = [step for step in self._schedule.steps if isinstance(step, Group)]
+            self._pool.constants.without_subnormals |= weights_and_biases(every)
         runs, sizes_known = [], []
         for groups in stretches:
             self._pool.constants.tables.update(*map(tables_of, groups))
