@@ -52,6 +52,12 @@ ATTENTION = {
     + """ turned = Transpose<perm = [0, 1, 3, 2]>(k) left = Mul(q, scale) right = Mul(turned, scale)
     s = MatMul(left, right) p = Softmax(s) lost = IsNaN(p) kept = Where(lost, zero, p) y = MatMul(kept, v)""",
     "spelled_out_softmax_and_a_bias": f"{LAST_AXIS} {DOTS} s = Add(dots, Bias) {SOFTMAX} y = MatMul(p, v)",
+    "whole_rows_masked_and_then_zeroed": f"{constants(zero=0, one=1)} {DOTS}"
+    + """ first = Constant<value_ints = [0]>() row = Gather(Bias, first) column = Transpose(row)
+    blind = Less(column, zero) seeing = Where(blind, zero, one) mask = Log(seeing) s = Add(dots, mask)
+    p = Softmax(s) kept = Where(blind, zero, p) y = MatMul(kept, v)""",
+    "a_factor_for_each_query": f"{DOTS} first = Constant<value_ints = [0]>() p = Softmax(dots)"
+    + " factor = Gather<axis = 1>(Bias, first) gated = Mul(factor, p) y = MatMul(gated, v)",
 }
 
 
@@ -73,6 +79,15 @@ def test_attention_is_found_with(name, device):
 
 def test_attention_whose_weights_are_wanted_gives_them_too(device):
     check(parse_model(HEADS, ATTENTION["scaled_scores"], "y, p"), device)
+
+
+@pytest.mark.parametrize(
+    "gate", ["Mul(p, Bias)", "Where(hidden, zero, p)", "Where(blind, one, p)", "Where(blind, p, one)"]
+)
+def test_weights_that_are_changed_otherwise_than_by_whole_rows_are_honoured(gate, device):
+    nodes = f"""{constants(zero=0, one=1)} {DOTS} first = Constant<value_ints = [0]>() p = Softmax(dots)
+    hidden = Less(Bias, zero) blind = Gather<axis = 1>(hidden, first) gated = {gate} y = MatMul(gated, v)"""
+    check(parse_model(f"{HEADS}, float[9, 9] Bias", nodes), device)
 
 
 def test_softmax_over_the_queries_is_not_taken_for_attention(device):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from clinfer.ir import sizes
 from clinfer.ir.arithmetic import REDUCTIONS
@@ -9,11 +10,17 @@ from clinfer.ir.rewriting import Rewriter, loads_in, substitute, walk
 from clinfer.ir.sizes import Atom
 from clinfer.ir.tensor import Attention, Contract, Map, Tensor, in_order
 from clinfer.ir.values import Value
-from clinfer.schedule.groups import DOT
+from clinfer.schedule.groups import DOT, RESULT
 from clinfer.schedule.target import Target
 from clinfer.schedule.views import is_view, through_views
 
 _LONGEST_CHAIN = 32  # tensors between the two products
+
+
+class _Found(NamedTuple):
+    attention: Attention
+    nodes: tuple[str, ...]
+    gate: Value  # of RESULT: what the model does to whole rows of weights, and so to the result's rows
 
 
 def find_attention(outputs: Sequence[Tensor], target: Target) -> None:
@@ -24,11 +31,8 @@ def find_attention(outputs: Sequence[Tensor], target: Target) -> None:
         product = tensor.definition
         if isinstance(product, Contract):
             found = _match(product, distance) if product.left.source in distance else None
-            if found is not None and target.fuses_attention(
-                int(found[0].depth.extent), int(tensor.shape[-1])
-            ):
-                tensor.define(found[0])
-                tensor.nodes = (*found[1], *tensor.nodes)
+            if found and target.fuses_attention(int(found.attention.depth.extent), int(tensor.shape[-1])):
+                _replace(tensor, found)
             elif not any(source.is_constant for source in tensor.sources):
                 distance[tensor] = 0
         elif isinstance(product, Map):
@@ -37,6 +41,38 @@ def find_attention(outputs: Sequence[Tensor], target: Target) -> None:
             )
             if nearest < _LONGEST_CHAIN:
                 distance[tensor] = nearest + 1
+
+
+def _replace(tensor: Tensor, found: _Found) -> None:
+    attention, nodes = found.attention, (*found.nodes, *tensor.nodes)
+    if found.gate is RESULT:
+        tensor.define(attention)
+        tensor.nodes = nodes
+        return
+    ungated = Tensor(tensor.shape, tensor.dtype, attention)
+    ungated.nodes = nodes
+    element = ungated.load([*map(sizes.position, attention.axes)])
+    tensor.define(Map(attention.axes, _filled(found.gate, RESULT, element)))
+
+
+def _filled(value: Value, hole: Value, filling: Value) -> Value:
+    return Rewriter(replace=lambda part: filling if part is hole else part)(value)
+
+
+def _split_gate(weights: Value, keys: Atom, distance: dict[Tensor, int]) -> tuple[Value, Value]:
+    """The weights apart from what zeroes or scales whole rows of them, such as a mask on the queries."""
+
+    def is_by_row(value: Value) -> bool:
+        return keys not in value.axes and not any(load.source in distance for load in loads_in(value))
+
+    weights = _without_rounding(weights)
+    if weights.op in ("where", "mul"):
+        varying = [arg for arg in weights.args if not is_by_row(arg)]
+        zeroes = weights.op == "where" and any(arg.is_number(0) for arg in weights.args[1:])
+        if len(varying) == 1 and (weights.op == "mul" or (zeroes and is_by_row(weights.args[0]))):
+            inner, gate = _split_gate(varying[0], keys, distance)
+            return inner, _filled(weights, varying[0], gate)
+    return weights, RESULT
 
 
 def _reduces(tensor: Tensor) -> bool:
@@ -70,12 +106,12 @@ class _Expander:
         return self.expand(substitute(whole.args[0], {whole.args[1][0]: over.expr}))
 
 
-def _match(second: Contract, distance: dict[Tensor, int]) -> tuple[Attention, tuple[str, ...]] | None:
+def _match(second: Contract, distance: dict[Tensor, int]) -> _Found | None:
     if len(second.inner) != 1 or len(second.axes) < 2 or not second.bias.is_number(0):
         return None
     keys, (row, feature) = second.inner[0], second.axes[-2:]
     expander = _Expander(distance)
-    weights = _without_rounding(expander.expand(second.left))
+    weights, gate = _split_gate(expander.expand(second.left), keys, distance)
     guarded = weights.op == "where" and weights.args[0] is weights.args[1].equals(weights.args[1])
     if guarded and weights.args[2].is_number(0):
         weights = _without_rounding(weights.args[1])
@@ -101,12 +137,12 @@ def _match(second: Contract, distance: dict[Tensor, int]) -> tuple[Attention, tu
     apart = keys not in query.axes and row not in key.axes | second.right.axes and feature not in score.axes
     if not apart or not sizes.is_static([depth.extent, feature.extent]) or feature.extent == 1:
         return None
-    scaled = DOT * (query_scale * key_scale)
-    score = Rewriter(replace=lambda value: scaled if value is dots[0] else value)(score)
+    score = _filled(score, dots[0], DOT * (query_scale * key_scale))
     nodes = (
         node for tensor in sorted(expander.passed, key=lambda item: item.serial) for node in tensor.nodes
     )
-    return Attention(second.axes, keys, depth, query, key, second.right, score, guarded), tuple(nodes)
+    attention = Attention(second.axes, keys, depth, query, key, second.right, score, guarded)
+    return _Found(attention, tuple(nodes), gate)
 
 
 def _without_rounding(value: Value) -> Value:
