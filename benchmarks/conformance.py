@@ -30,7 +30,6 @@ DISPUTED = {
     r"test_(bernoulli|training_dropout(?!_zero_ratio))": "the expected values come from numpy's generator",
     r"test_logsoftmax_small_log_probability.*_expanded": "ONNX's own evaluator fails it",
     r"test_dft_inverse(_opset19)?$": "expects another FFT's rounding noise (1.9e-7) where the answer is 0",
-    r"test_attention_4d_causal_fp16_expanded$": "expects a softmax that rounds each step to half",
 }
 
 

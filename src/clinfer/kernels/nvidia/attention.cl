@@ -3,6 +3,8 @@
 // scores never leave registers: two blocks of sums, rounded to half, are just what the next product reads.
 {% set stage_bytes = keys * (depth_pitch + feature_pitch) %}
 {% set threads = rows * 2 %}
+{# A row's total is one more product, with a column of ones: it adds the weights as rounded, which cancels half their error. #}
+{% set ones = "0x3c003c00u" %}
 {% macro fetch(name, target, count, first, limit, length, padded, pitch) %}
 #pragma unroll
 for (int part = thread; part < {{ count * padded // 8 }}; part += {{ threads }}) {
@@ -29,7 +31,7 @@ if ({{ size(holes.keys) }} > 0) {
     {{ fetch_tile("0", "0") }}
 }
 {{ ptx.commit_copies() }}
-float mixed[{{ padded_features // 8 }}][4], greatest[2] = {-MAXFLOAT, -MAXFLOAT}, total[2] = {0.0f, 0.0f};
+float mixed[{{ padded_features // 8 }}][4], greatest[2] = {-MAXFLOAT, -MAXFLOAT}, total[4] = {0.0f, 0.0f, 0.0f, 0.0f};
 #pragma unroll
 for (int n = 0; n < {{ padded_features // 2 }}; ++n) mixed[n / 4][n % 4] = 0.0f;
 
@@ -76,7 +78,7 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
     #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
         const int row = min(own_row + lower * 8, {{ size(holes.rows - 1) }});
-        float top = greatest[lower], sum = 0.0f;
+        float top = greatest[lower];
         #pragma unroll
         for (int n = 0; n < {{ keys // 4 }}; ++n) {
             const int wanted = first_key + n / 2 * 8 + lane % 4 * 2 + n % 2;
@@ -98,11 +100,11 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
         top = fmax(top, {{ helper("from_lane") }}(top, 2));
         #pragma unroll
         for (int n = 0; n < {{ keys // 4 }}; ++n) {
-            sum += scores[n / 2][lower * 2 + n % 2] = {{ helper("rough_exp") }}(scores[n / 2][lower * 2 + n % 2] - top);
+            scores[n / 2][lower * 2 + n % 2] = {{ helper("rough_exp") }}(scores[n / 2][lower * 2 + n % 2] - top);
         }
         const float fade = {{ helper("rough_exp") }}(greatest[lower] - top);
         greatest[lower] = top;
-        total[lower] = total[lower] * fade + sum;
+        total[lower * 2] *= fade;
         #pragma unroll
         for (int n = 0; n < {{ padded_features // 4 }}; ++n) mixed[n / 2][lower * 2 + n % 2] *= fade;
     }
@@ -114,6 +116,9 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
         shares[n / 4][n % 4] = {{ helper("pack_halves") }}(scores[n / 2][n % 2 * 2], scores[n / 2][n % 2 * 2 + 1]);
         asm volatile("" : "+r"(shares[n / 4][n % 4]));
     }
+    {% for part in range(keys // 16) %}
+    {{ ptx.multiply("total", "shares[%d]" % part, ones, ones) }}
+    {% endfor %}
     {% call ptx.warpgroup_products("mixed", 8) %}
     {% for part in range(keys // 16) %}
     {{ ptx.warpgroup_multiply_registers("mixed", 8, "shares[%d]" % part, "value_rows + %d" % (128 * part)) }}
@@ -124,6 +129,7 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
     for (int block = 0; block < {{ keys // 8 }}; block += 2) {
         #pragma unroll
         for (int n = 0; n < 4; ++n) left[n] = {{ helper("pack_halves") }}(scores[block + n / 2][n % 2 * 2], scores[block + n / 2][n % 2 * 2 + 1]);
+        {{ ptx.multiply("total", "left", ones, ones) }}
         #pragma unroll
         for (int feature = 0; feature < {{ padded_features // 8 }}; feature += 2) {
             {{ ptx.load_matrices("right", "value_tile + (block * 8 + lane %% 16) * %d + (feature + lane / 16) * 16" % feature_pitch, true) }}
@@ -138,8 +144,7 @@ const int column = lane % 4 * 2;
 {% for lower in range(2) %}
 {
     const int row = own_row + {{ lower * 8 }};
-    float sum = total[{{ lower }}] + {{ helper("from_lane") }}(total[{{ lower }}], 1);
-    sum += {{ helper("from_lane") }}(sum, 2);
+    const float sum = total[{{ lower * 2 }}];
     const float scale = sum == 0.0f ? {{ holes.empty_row_scale }} : 1.0f / sum;
     {% for run in runs %}
     const float2 {{ run }} = (float2)(mixed[{{ loop.index0 }}][{{ lower * 2 }}], mixed[{{ loop.index0 }}][{{ lower * 2 + 1 }}]) * scale;
