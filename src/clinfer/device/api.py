@@ -15,20 +15,26 @@ class OutOfMemory(ClinferError):
     pass
 
 
-def _function(name: str, *arguments: Any) -> Any:
+def _function(name: str, *arguments: Any, loader: type[ctypes.CDLL] = ctypes.CDLL) -> Any:
     """The function that pyopencl itself calls: a preloaded one (Oclgrind's), or else its loader's."""
-    found = getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(pyopencl._cl.__file__), name)
+    found = getattr(loader(None), name, None) or getattr(loader(pyopencl._cl.__file__), name)
     found.restype, found.argtypes = c_int, arguments or None
     return found
+
+
+def _brief(name: str, *arguments: Any) -> Any:
+    """It keeps Python's lock, since handing that to a waiting thread and back takes longer than the call."""
+    return _function(name, *arguments, loader=ctypes.PyDLL)
 
 
 _TRANSFER = (c_void_p, c_void_p, c_uint, c_size_t, c_size_t, c_void_p, c_uint, c_void_p, c_void_p)
 write_buffer = _function("clEnqueueWriteBuffer", *_TRANSFER)
 read_buffer = _function("clEnqueueReadBuffer", *_TRANSFER)
-set_argument = _function("clSetKernelArg", c_void_p, c_uint, c_size_t, c_void_p)
-flush = _function("clFlush", c_void_p)
+set_argument = _brief("clSetKernelArg", c_void_p, c_uint, c_size_t, c_void_p)
+flush = _brief("clFlush", c_void_p)
 finish = _function("clFinish", c_void_p)
 enqueue_kernel = _function("clEnqueueNDRangeKernel")  # takes ctypes objects, which are made once
+enqueue_lone_kernel = _brief("clEnqueueNDRangeKernel")  # a model's many may fill the queue, and block
 
 
 def check(status: int, doing: str) -> None:

@@ -92,7 +92,7 @@ class Kernel:
         self._context.check_process()
         with self._context.lock:
             for position, argument in enumerate(arguments):
-                # Most stay the same from frame to frame, and each call lets another thread take Python.
+                # Most stay the same from frame to frame.
                 value = argument if isinstance(argument, bytes) else argument.argument
                 if value == self._bound[position]:
                     continue
@@ -100,6 +100,6 @@ class Kernel:
                 if status := api.set_argument(self._handle, position, size, value):
                     api.check(status, f"setting argument {position} of the kernel {self._name!r}")
                 self._bound[position] = value
-            if status := api.enqueue_kernel(*self._handles, rank, None, grid, group, 0, None, None):
+            if status := api.enqueue_lone_kernel(*self._handles, rank, None, grid, group, 0, None, None):
                 api.check(status, f"launching the kernel {self._name!r}")
             self._engine.launches += 1
