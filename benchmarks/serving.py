@@ -32,7 +32,7 @@ from clinfer.cli.printing import print_json, print_table
 from clinfer.storage.sources import resolve_source
 from clinfer.wire.inference_protocol import HEADER_LENGTH, encode_body
 
-SMALL_REQUESTS = 3000
+BACK_TO_BACK, AFTER_IDLING = (3000, 0), (200, 0.01)  # small requests, and the seconds between them
 SATURATING_CONNECTIONS = 96  # three full batches, and fewer than the queue holds
 MAX_CONNECTIONS = 512
 ANSWER_SECONDS = 60
@@ -119,9 +119,10 @@ async def open_loop(port: int, request: bytes, rate: float, seconds: float, seed
     return counts
 
 
-async def round_trips(port: int, request: bytes) -> list[float]:
+async def round_trips(port: int, request: bytes, count: int, pause: float) -> list[float]:
     connection, seconds = await connect(port), []
-    for _ in range(SMALL_REQUESTS):
+    for _ in range(count):
+        await asyncio.sleep(pause)
         began = time.perf_counter()
         if await connection.ask(request) != 200:
             raise RuntimeError("The server refused the small request.")
@@ -163,17 +164,22 @@ def added_latency(settings: argparse.Namespace, folder: Path) -> dict[str, float
     case = Case("one-node")
     make_file(case, folder, offline=True)
     model, feeds = model_path(case, folder), case.feeds()
+    session = clinfer.InferenceSession(model, device=settings.device, precision=settings.precision)
+
+    def direct(count: int, pause: float) -> Iterator[float]:
+        for _ in range(count):
+            if pause:
+                time.sleep(pause)
+            began = time.perf_counter()
+            session.run(None, feeds)
+            yield time.perf_counter() - began
+
+    figures, request = {}, http_request(model, feeds)
     with server(model, settings) as (port, _, _):
-        served = statistics.median(asyncio.run(round_trips(port, http_request(model, feeds))))
-    session, direct = (
-        clinfer.InferenceSession(model, device=settings.device, precision=settings.precision),
-        [],
-    )
-    for _ in range(SMALL_REQUESTS):
-        began = time.perf_counter()
-        session.run(None, feeds)
-        direct.append(time.perf_counter() - began)
-    return {"served_ms": served * 1e3, "added_ms": (served - statistics.median(direct)) * 1e3}
+        for name, pace in ("added_ms", BACK_TO_BACK), ("added_after_idling_ms", AFTER_IDLING):
+            served = statistics.median(asyncio.run(round_trips(port, request, *pace)))
+            figures[name] = (served - statistics.median(direct(*pace))) * 1e3
+    return figures
 
 
 def under_load(settings: argparse.Namespace, model: Path, pool: ProcessPoolExecutor) -> dict[str, Any]:
@@ -222,10 +228,12 @@ def under_load(settings: argparse.Namespace, model: Path, pool: ProcessPoolExecu
 def goals(figures: dict[str, Any]) -> list[tuple[str, str, str, bool]]:
     first, last = figures["megabytes"][0], figures["megabytes"][-1]
     silent, total = figures["statuses"].get(0, 0), sum(figures["statuses"].values())
+    idled = figures["added_after_idling_ms"]
     gain = figures["batched_rate"] / figures["unbatched_rate"]
     rates = f"{gain:.2f}× ({figures['unbatched_rate']:,.0f} to {figures['batched_rate']:,.0f} a second)"
     return [
         ("Added to a small request", f"{figures['added_ms']:.3f} ms", "under 1 ms", figures["added_ms"] < 1),
+        ("The same, 10 ms apart", f"{idled:.3f} ms", "under 1 ms", idled < 1),
         (
             "Goodput at twice capacity",
             f"{figures['goodput_share']:.0%}",

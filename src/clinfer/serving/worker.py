@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.serving.lingering import LoopLingerer
 from clinfer.serving.options import ServeOptions
 from clinfer.wire.child import Child
-from clinfer.wire.tensors import Tensors, TensorSpec
+from clinfer.wire.tensors import Tensors, TensorSpec, pack, unpack
 
 _LOAD_SECONDS = 1800
 
@@ -19,6 +20,7 @@ class Loaded:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     why_unbatched: str | None
+    lingers: bool
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Worker:
         self._on_exit = on_exit
         self._child: Child | None = None
         self._reply: asyncio.Future[Any] | None = None
+        self._lingerer = LoopLingerer()
         self.loaded: Loaded | None = None  # None unless it can take work
 
     @property
@@ -61,7 +64,10 @@ class Worker:
         return reply
 
     async def run(self, inputs: Tensors) -> Result | Failure:
-        return await self._ask(inputs, self._hang_seconds)
+        self._linger()  # for the worker's answer
+        reply = await self._ask(pack(inputs), self._hang_seconds)
+        self._linger()  # for the client's next request
+        return reply if isinstance(reply, Failure) else Result(unpack(reply[0]), reply[1])
 
     async def stop(self) -> str:
         child, self._child, self.loaded = self._child, None, None
@@ -69,6 +75,10 @@ class Worker:
             return "stopped"
         asyncio.get_running_loop().remove_reader(child.channel.fileno())
         return await asyncio.to_thread(child.close)
+
+    def _linger(self) -> None:
+        if self.loaded and self.loaded.lingers:
+            self._lingerer.extend()
 
     async def _ask(self, message: object, seconds: float) -> Any:
         assert self._child is not None

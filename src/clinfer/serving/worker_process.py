@@ -8,10 +8,11 @@ import clinfer
 from clinfer.device.discovery import select_device
 from clinfer.errors import ClinferError
 from clinfer.serving.independence import why_rows_depend
+from clinfer.serving.lingering import can_linger, linger_on
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.worker import Failure, Loaded, Result
 from clinfer.wire.child import connect_to_parent
-from clinfer.wire.tensors import Tensors, describe, made_up_inputs
+from clinfer.wire.tensors import Tensors, describe, made_up_inputs, pack, unpack
 
 # Tried in turn for the open sizes after the first, until the model takes one.
 _TRIAL_LENGTHS = (32, 224, 3, 1, 4096)
@@ -46,7 +47,8 @@ class LoadedModel:
             reason = why_rows_depend(
                 lambda inputs: self.run(inputs).outputs, self._inputs, length, self._options.precision
             )
-        return Loaded(f"{self._device.name} ({self._device.platform})", self._inputs, self._outputs, reason)
+        name = f"{self._device.name} ({self._device.platform})"
+        return Loaded(name, self._inputs, self._outputs, reason, can_linger(self._device.capabilities))
 
     def run(self, inputs: Tensors) -> Result:
         """Timing the copies apart takes a wait for each, which costs more than a small copy does."""
@@ -101,16 +103,19 @@ def main() -> None:
     channel = connect_to_parent()
     try:
         model = LoadedModel(*channel.receive())
-        channel.send(model.warm_up())
+        channel.send(loaded := model.warm_up())
     except Exception as error:
         channel.send(_failure(error))
         return
     while True:
+        if loaded.lingers:
+            linger_on(channel.fileno())
         try:
-            inputs = channel.receive()
+            inputs = unpack(channel.receive())
         except (EOFError, ConnectionError):
             return
-        channel.send(model.answer(inputs))
+        reply = model.answer(inputs)
+        channel.send(reply if isinstance(reply, Failure) else (pack(reply.outputs), reply.compute_seconds))
 
 
 if __name__ == "__main__":

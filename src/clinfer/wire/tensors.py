@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pickle import PickleBuffer
 from typing import Any
 
 import ml_dtypes
@@ -11,6 +12,7 @@ from clinfer.errors import ClinferError
 
 Tensors = dict[str, np.ndarray]
 Shape = tuple[int, ...]
+Packed = list[tuple[str, str, Shape, Any]]
 
 # ONNX's name of each element type, the Open Inference Protocol's, and numpy's type.
 _TYPES = (
@@ -31,6 +33,18 @@ _TYPES = (
 DTYPES: dict[str, np.dtype] = {datatype: np.dtype(dtype) for _, datatype, dtype in _TYPES}
 DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 _FROM_ONNX = {f"tensor({name})": np.dtype(dtype) for name, _, dtype in _TYPES}
+
+
+def pack(tensors: Tensors) -> Packed:
+    """As built-in types, which cross to another process in a third of the time that arrays take."""
+    return [
+        (name, DATATYPES[array.dtype], array.shape, PickleBuffer(array.ravel().view(np.uint8).data))
+        for name, array in tensors.items()
+    ]
+
+
+def unpack(packed: Packed) -> Tensors:
+    return {name: np.ndarray(shape, DTYPES[datatype], data) for name, datatype, shape, data in packed}
 
 
 @dataclass(frozen=True)
