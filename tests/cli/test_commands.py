@@ -89,3 +89,26 @@ def test_verify_passes_a_sound_model_and_names_a_node_that_diverges(save):
     noisy = parse_model("float[64] x", "a = Abs(x) noise = RandomUniformLike(a) y = Add(a, noise)")
     printed = clinfer("verify", save(noisy), status=1).stdout
     assert "first node that diverges is 'noise' (RandomUniformLike)" in printed
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bench model.onnx --trace kept -o kept",
+        "bench kept --html kept",
+        "bench model.onnx -o kept --html kept",
+        "compare other kept --html kept",
+        "advise kept --html kept",
+        "profile -o kept kept",
+        "scan kept -o kept",
+        "tune kept --export kept",
+        "run model.onnx x=kept -o kept",
+        "serve model.onnx --port 0 --record kept",
+    ],
+)
+def test_no_command_writes_over_its_input(save, tmp_path, line):
+    save(parse_model("float[2] x", "y = Relu(x)"))
+    (tmp_path / "kept").write_text("precious")
+    said = clinfer(*line.split(), status=1, cwd=tmp_path).stderr
+    assert any(cause in said for cause in ("would overwrite", "the same file", "no recorded trace"))
+    assert (tmp_path / "kept").read_text() == "precious"

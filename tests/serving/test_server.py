@@ -228,6 +228,12 @@ def test_a_token_guards_all_but_health_and_requests_are_recorded(models, tmp_pat
     assert first.seconds == 0 < second.seconds
 
 
+def test_a_request_that_the_model_refuses_is_not_recorded(models, tmp_path):
+    with running_server(models["lookup"], "--record", tmp_path / "trace.jsonl") as server:
+        assert [server.infer("lookup", np.array(ids))[0] for ids in ([[99], [0]], [[1]])] == [400, 200]
+    assert [one.shapes for one in read_trace(tmp_path / "trace.jsonl", "lookup")] == [{"ids": (1, 1)}]
+
+
 def test_a_model_that_will_not_load_is_one_message(tmp_path):
     (tmp_path / "broken.onnx").write_bytes(b"\x08\x07 not a model")
     command = [sys.executable, "-m", "clinfer", "serve", tmp_path / "broken.onnx", "--port=0", "--device=cpu"]

@@ -2,23 +2,29 @@
 
 import json
 import logging
-import time
 from pathlib import Path
 
+from clinfer.errors import ClinferError
 from clinfer.wire.tensors import Tensors
+
+_OPENING = b'{"version":'
 
 
 class Recorder:
     """Appends JSON lines, so a restart loses nothing."""
 
     def __init__(self, path: str | Path) -> None:
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
+                if file.read(len(_OPENING)) not in (b"", _OPENING):
+                    raise ClinferError(f"'{path}' is no recorded trace, and recording would add to it.")
         self._file = Path(path).open("ab", buffering=0)  # noqa: SIM115 - closed by `close`
 
-    def write(self, model: str, inputs: Tensors) -> None:
+    def write(self, model: str, inputs: Tensors, arrived: float) -> None:
         if self._file.closed:
             return
         shapes = {name: array.shape for name, array in inputs.items()}
-        line = json.dumps({"version": 1, "time": round(time.time(), 6), "model": model, "shapes": shapes})
+        line = json.dumps({"version": 1, "time": round(arrived, 6), "model": model, "shapes": shapes})
         try:
             self._file.write(line.encode() + b"\n")
         except OSError as error:  # a full disk must not stop the serving

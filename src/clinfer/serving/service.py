@@ -97,13 +97,17 @@ class Service:
         if self._draining:
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The server is shutting down.")
         inputs = model.check(inputs, wanted)
-        if self._recorder:
-            self._recorder.write(model.name, inputs)
+        arrived, is_valid = time.time(), True
         self._unanswered += 1
         try:
             outputs = await model.submit(inputs)
+        except Refusal as refusal:
+            is_valid = refusal.status != HTTPStatus.BAD_REQUEST  # only the model can tell of some mistakes
+            raise
         finally:
             self._unanswered -= 1
+            if self._recorder and is_valid:
+                self._recorder.write(model.name, inputs, arrived)
         model.metrics.answered.inc()
         return {name: outputs[name] for name in wanted} if wanted else outputs
 

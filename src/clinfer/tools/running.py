@@ -61,8 +61,6 @@ def _plain(item: Any) -> Any:
 def check_destination(path: Path) -> None:
     if path.suffix.lower() not in (".npy", ".npz"):
         raise ClinferError(f"Outputs are saved as .npz, or .npy if there is one, not as '{path}'.")
-    if not path.parent.is_dir():
-        raise ClinferError(f"Can't write '{path}': there is no folder '{path.parent}'.")
 
 
 def save_outputs(outputs: Mapping[str, Any], path: Path) -> None:

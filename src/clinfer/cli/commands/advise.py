@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
+from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, printable
 from clinfer.errors import ClinferError
 
@@ -39,6 +40,7 @@ def command(
         else:
             print(printable(f"Wrote {path}. Edit it, then run: clinfer advise profile.json {path}"))
         return
+    check_outputs({"--html": html}, files or ())
     advice = advise_files(files or ())
     if as_json:
         print_json(dataclasses.asdict(advice))

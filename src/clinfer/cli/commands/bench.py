@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
+from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, printable
 from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError, import_extra
@@ -77,9 +78,10 @@ def command(
         causes=causes,
         token=token,
     )
-    for path in filter(None, (output, html, save_workload)):  # now, not after minutes of measuring
-        if path.is_dir() or not path.parent.is_dir():
-            raise ClinferError(f"Can't write '{path}': give a file in a folder that exists.")
+    check_outputs(
+        {"--output": output, "--html": html, "--save-workload": save_workload},
+        [model, trace, workload, *(inputs or ())],
+    )
     if html:
         import_extra("matplotlib", "assess")
     facts = read_model(model)

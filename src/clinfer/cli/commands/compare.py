@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
+from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json
 
 
@@ -20,6 +21,7 @@ def command(
     from clinfer.assess.bench.pages import comparison_blocks
     from clinfer.cli.blocks import print_blocks
 
+    check_outputs({"--html": html}, records)
     comparison = compare(records)
     if html:
         report.write_page(html, "Benchmarks side by side", comparison_blocks(comparison))

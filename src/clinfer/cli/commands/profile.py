@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clinfer.cli import options
+from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json
 from clinfer.errors import ClinferError, import_extra
 
@@ -55,9 +56,7 @@ def command(
         raise ClinferError("Give one thing to profile: a script, -m MODULE, --pid PID, or a saved profile.")
     if load_body and not load:
         raise ClinferError("--load-body needs --load URL.")
-    for path in filter(None, (output, html)):
-        if path.is_dir() or not path.absolute().parent.is_dir():
-            raise ClinferError(f"{path} can't be written: it must be a file in a folder that exists.")
+    check_outputs({"--output": output, "--html": html}, [*(program or ()), load_body])
     if html:
         import_extra("matplotlib", "assess")
     target, body = device if offload else None, load_body.read_bytes() if load_body else None

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from clinfer.cli import models, options
+from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, print_table, printable
 
 
@@ -24,6 +25,7 @@ def command(
     """Run a model on inputs from .npy and .npz files, or on made-up ones."""
     from clinfer.tools import running
 
+    check_outputs({"--output": output}, [model, *(name.rpartition("=")[2] for name in inputs or ())])
     if output:
         running.check_destination(output)
     session, feeds = models.open_model(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clinfer.cli import options
+from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, print_table, printable
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ def command(
     """List what ties a code base to one vendor, with the OpenCL and HIP way out of each tie."""
     from clinfer.assess.scan import scan
 
+    check_outputs({"--output": output}, [path])
     result = scan(path)
     if output:
         output.write_text(json.dumps(dataclasses.asdict(result), indent=2) + "\n", encoding="utf-8")

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import re
 import signal
 import sys
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from clinfer.cli import options
+from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, printable
 from clinfer.errors import ClinferError
 
@@ -111,7 +111,7 @@ def command(
     if re.match(r"(?!hf:)[\w+.-]+://", model):
         raise ClinferError(f"'{without_password(model)}' is no model file. Name the model, then the sources.")
     output = None if output == Path("-") else output
-    _check_outputs(output, annotate, [model, *sources, labels, config])
+    check_outputs({"--output": output, "--annotate": annotate}, [model, *sources, labels, config])
     choices: dict[str, Any] = {
         "task": task,
         "layout": layout,
@@ -173,15 +173,6 @@ def command(
         _say(_summary(report))
     if report.corrupt and not report.frames:
         raise ClinferError("No frame could be read.")
-
-
-def _check_outputs(output: Path | None, annotate: Path | None, inputs: list[Any]) -> None:
-    if output and annotate and output.resolve() == annotate.resolve():
-        raise ClinferError("--output and --annotate name the same file.")
-    present = [Path(name) for name in inputs if name and os.path.exists(name)]
-    for flag, target in ("--output", output), ("--annotate", annotate):
-        if target and target.exists() and any(map(target.samefile, present)):
-            raise ClinferError(f"'{target}' is an input, and {flag} would overwrite it.")
 
 
 def _run(

@@ -6,6 +6,7 @@ import typer
 
 from clinfer import progress
 from clinfer.cli import models, options
+from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, print_table, printable
 from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
@@ -34,8 +35,7 @@ def command(
 
     if not (model or export or imported):
         raise ClinferError("Give a model to tune, or --export FILE, or --import FILE.")
-    if export and not export.parent.is_dir():
-        raise ClinferError(f"Can't write '{export}': there is no folder '{export.parent}'.")
+    check_outputs({"--export": export}, [model, *(inputs or ())])
     progress.show_without_terminal = True
     done: dict[str, Any] = {}
     say = (lambda _: None) if as_json else (lambda text: print(printable(text)))
