@@ -48,3 +48,21 @@ def test_a_file_that_is_cut_short_is_refused_by_name(tmp_path):
     path.write_bytes(path.read_bytes()[:1500])
     with pytest.raises(ClinferError, match=r"a\.jpg'.*truncated"):
         Frame.open(path)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK"])
+def test_an_uncompressed_tiff_is_turned_too(tmp_path, mode):
+    levels = np.arange(6, dtype=np.uint8).reshape(2, 3)
+    Image.fromarray(levels).convert(mode).save(tmp_path / "a.tif", tiffinfo={0x0112: 6})
+    assert pixels_of(tmp_path / "a.tif")[..., 0].tolist() == [[3, 0], [4, 1], [5, 2]]
+
+
+@pytest.mark.parametrize("white", [1, 255, 65535])
+def test_floats_are_scaled_by_their_likely_white(tmp_path, white):
+    Image.fromarray(np.float32([[0, 0.2, 1]]) * white).save(tmp_path / "a.tif")
+    assert pixels_of(tmp_path / "a.tif")[0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_a_given_size_does_not_excuse_wrong_channels():
+    with pytest.raises(ClinferError, match="is no rgb frame"):
+        Frame(noise(30, 40, 4), "rgb", size=(30, 40))

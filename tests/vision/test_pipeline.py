@@ -188,3 +188,9 @@ def test_a_sources_error_reaches_the_caller_after_its_good_frames(detector):
 def test_mistakes_are_named(detector, sources, options, message):
     with pytest.raises(ClinferError, match=message):
         Pipeline(detector, *sources, **options).run()
+
+
+def test_a_frame_that_could_not_be_read_is_skipped_and_keeps_its_number(detector):
+    problems = []
+    pipeline = Pipeline(detector, [scene(), None, scene()], on_problem=lambda *said: problems.append(said[1]))
+    assert ([result.index for result in pipeline], problems) == ([0, 2], [1])

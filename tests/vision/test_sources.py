@@ -86,6 +86,17 @@ def test_a_phones_sideways_video_is_turned_upright(detector, tmp_path):
     assert [column_of(result) for result in Pipeline(detector, path)] == [5]
 
 
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_video_is_turned_and_then_mirrored_as_it_says(tmp_path, turns, mirrored):
+    def flag(_, stream):
+        stream.set_display_rotation(90 * turns, hflip=mirrored)
+
+    (item,) = items_of(write_video(tmp_path / "a.mp4", [scene(5)], "libx264rgb", "rgb24", prepare=flag))
+    expected = np.rot90(scene(5), turns)[:, :: -1 if mirrored else 1]
+    np.testing.assert_allclose(item.data.planes[0].reshape(expected.shape), expected, atol=40)
+
+
 def test_a_folder_is_read_as_people_number_it_past_a_damaged_file(detector, tmp_path, caplog):
     for number in 10, 2, 1:
         Image.fromarray(scene(number % 7)).save(tmp_path / f"shot {number}.PNG")

@@ -45,6 +45,8 @@ class Frame:
         arrays = [_as_bytes(part) for part in (data if isinstance(data, tuple | list) else [data])]
         if not 1 <= len(arrays) <= 3:
             raise ClinferError(f"A frame has one to three planes, and this has {len(arrays)}.")
+        if stride is None and arrays[0].ndim == 3:
+            _check_channels(arrays[0], self.format)
         self.height, self.width = checked_size(
             "The frame's size", _implied_size(arrays, self.format) if size is None else size
         )
@@ -123,19 +125,22 @@ def _as_rows(array: np.ndarray) -> np.ndarray:
     return array.reshape(len(array), -1)
 
 
+def _check_channels(array: np.ndarray, name: str) -> None:
+    if (array.shape[2] if array.ndim == 3 else 1) != FORMATS[name].step:
+        raise ClinferError(
+            f"An array of the shape {array.shape} is no {name} frame, whose last axis has "
+            f"{FORMATS[name].step} bytes a pixel. Name its format, as in Frame(array, format='grey')."
+        )
+
+
 def _implied_size(arrays: Sequence[np.ndarray], name: str) -> tuple[int, int]:
     first, layout = arrays[0], FORMATS[name]
     if first.ndim == 1:
         raise ClinferError("A frame of flat bytes needs size=(height, width).")
     rows, columns = first.shape[:2]
-    channels = first.shape[2] if first.ndim == 3 else 1
     if layout.planes == 1 and layout.is_yuv and first.ndim == 2:
         return rows, columns // 2
-    if channels != layout.step:
-        raise ClinferError(
-            f"An array of the shape {first.shape} is no {name} frame, whose last axis has {layout.step} "
-            "bytes a pixel. Name its format, as in Frame(array, format='grey')."
-        )
+    _check_channels(first, name)
     if layout.planes > 1 and len(arrays) == 1:
         height = 2 * rows // 3
         if height + (height + 1) // 2 != rows:

@@ -19,6 +19,8 @@ def read_labels(labels: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ..
     if not isinstance(labels, str | os.PathLike):
         return tuple(map(str, labels))
     text = read_text(Path(labels)).rstrip()
+    if "\0" in text:
+        raise ClinferError(f"'{labels}' is not a text file. Give one label a line.")
     suffix = Path(labels).suffix.lower()
     if suffix in (".yaml", ".yml"):
         yaml = import_extra("ruamel.yaml", "vision")

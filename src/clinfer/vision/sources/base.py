@@ -35,6 +35,9 @@ def from_iterable(items: Iterable[Any], *, name: str = "iterator", live: bool = 
 
     def read(stop: threading.Event) -> Iterator[Item | Problem]:
         for item in items:
-            yield item if isinstance(item, Item | Problem) else Item(item, is_ours=False)
+            if item is None:  # as OpenCV gives for a frame that it can't read
+                yield Problem("corrupt", "The source gave None for a frame.")
+            else:
+                yield item if isinstance(item, Item | Problem) else Item(item, is_ours=False)
 
     return Source(name, read, live)

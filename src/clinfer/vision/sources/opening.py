@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 from clinfer.errors import ClinferError
+from clinfer.vision.checks import checked_name
 from clinfer.vision.frames import images
+from clinfer.vision.frames.formats import MATRICES
 from clinfer.vision.sources import bag, files, video
 from clinfer.vision.sources.base import Source
 from clinfer.vision.sources.passwords import without_password
@@ -37,6 +39,8 @@ def open_source(
     if not isinstance(address, str | os.PathLike):
         raise ClinferError(f"A source's address is text or a path, not a {type(address).__name__}.")
     name = os.fspath(address)
+    checked_name("matrix", matrix, MATRICES)
+    checked_name("range", range, ("limited", "full"))
     if name == "-":
         # Unbuffered, since Python can't exit while another thread waits in a buffered read.
         stream = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115

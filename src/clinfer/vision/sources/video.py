@@ -15,6 +15,7 @@ from clinfer.vision.checks import checked_size
 from clinfer.vision.frames import formats
 from clinfer.vision.frames.frame import Frame
 from clinfer.vision.sources.base import Item, Problem, Source
+from clinfer.vision.sources.losses import Losses
 from clinfer.vision.sources.passwords import without_password
 
 _SILENCE_SECONDS = 5.0  # a stream that says nothing for this long is taken to be lost
@@ -40,7 +41,7 @@ def open_file(path: str, *, hardware: bool, live: bool) -> Source:
 
     def read(stop: threading.Event) -> Iterator[Item | Problem]:
         try:
-            items = _decode(opener, hardware)
+            items = _decode(opener, hardware, is_file=True)
             yield from _paced(items, stop) if live else items
         except av.FFmpegError as error:
             yield Problem("corrupt", f"The rest of the file can't be read: {_reason(error)}.")
@@ -77,7 +78,7 @@ def open_stream(address: str, *, hardware: bool, live: bool | None) -> Source:
 
     def read(stop: threading.Event) -> Iterator[Item | Problem]:
         try:
-            yield from _decode(opener, hardware)
+            yield from _decode(opener, hardware, is_file=True)
         except av.FFmpegError as error:
             raise ClinferError(f"Can't read '{name}': {_reason(error)}.") from None
 
@@ -87,8 +88,8 @@ def open_stream(address: str, *, hardware: bool, live: bool | None) -> Source:
 def frame_from_av(picture: Any) -> Frame:
     """The decoder's own memory, unless its format is a rare one or the camera was held sideways."""
     name = picture.format.name
-    if turns := round(picture.rotation / 90) % 4:
-        return Frame(np.rot90(picture.to_ndarray(format="rgb24"), turns))
+    if (upright := _upright(picture)) is not None:
+        return Frame(upright)
     is_full = name.startswith("yuvj") or picture.color_range == _FULL_RANGE
     name = name.replace("yuvj", "yuv")
     name = formats.ALIASES.get(name, name)
@@ -102,6 +103,21 @@ def frame_from_av(picture: Any) -> Frame:
         matrix=_MATRICES.get(picture.colorspace, "bt601"),
         range="full" if is_full else "limited",
     )
+
+
+def _upright(picture: Any) -> np.ndarray | None:
+    """Turned and mirrored as a player would show it, or None if it is stored that way."""
+    if (matrix := picture.side_data.get("DISPLAYMATRIX")) is None:
+        return None
+    # A pixel at (x, y) is shown at (a x + c y, b x + d y).
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    is_sideways = abs(b) > abs(a)
+    across, down = (c, b) if is_sideways else (a, d)
+    if not is_sideways and min(across, down) >= 0:
+        return None
+    pixels: np.ndarray = picture.to_ndarray(format="rgb24")
+    pixels = pixels.swapaxes(0, 1) if is_sideways else pixels
+    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
 
 
 def _opener(address: str, **options: Any) -> Opener:
@@ -134,7 +150,7 @@ def _reconnecting(
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _decode(opener: Opener, hardware: bool) -> Iterator[Item | Problem]:
+def _decode(opener: Opener, hardware: bool, *, is_file: bool = False) -> Iterator[Item | Problem]:
     av = import_extra("av", "vision")
     kind = _hardware_decoder() if hardware else None
     accelerator = kind and av.codec.hwaccel.HWAccel(kind, allow_software_fallback=True)
@@ -142,20 +158,24 @@ def _decode(opener: Opener, hardware: bool) -> Iterator[Item | Problem]:
         stream = _video_stream(container)
         # Threads that each take a frame delay all by their number, and lose good frames after a bad one.
         stream.thread_type = "SLICE"
-        is_camera = "v4l2" in container.format.name
-        for packet in map(_detached, container.demux(stream)) if is_camera else container.demux(stream):
+        losses = Losses(container, stream)
+        packets = losses.packets() if is_file else container.demux(stream)
+        for packet in map(_detached, packets) if "v4l2" in container.format.name else packets:
             try:
                 pictures = stream.decode(packet)
             except av.FFmpegError as error:
+                losses.note_reported()
                 yield Problem("corrupt", f"A frame can't be decoded: {_reason(error)}.")
                 continue
             for picture in pictures:
+                yield from losses.before(picture.time) if is_file else ()
                 try:
                     if picture.is_corrupt:
                         raise ClinferError("The decoder found a frame damaged.")
                     yield Item(frame_from_av(picture), picture.time)
                 except (ClinferError, av.FFmpegError) as error:
                     yield Problem("corrupt", f"{_reason(error)}.")
+        yield from losses.at_end() if is_file else ()
 
 
 def _detached(packet: Any) -> Any:
