@@ -55,6 +55,8 @@ def check_sample(sample: Tensors, specs: Sequence[TensorSpec]) -> Tensors:
         if sample[spec.name].dtype != spec.dtype:
             raise ClinferError(f"Input '{spec.name}' is {sample[spec.name].dtype}. Save it as {spec.dtype}.")
         spec.check_shape(sample[spec.name].shape)
+    if specs and not any(sample[spec.name].size for spec in specs):
+        raise ClinferError("The inputs are empty, so there is no work to time.")
     return {spec.name: np.asarray(sample[spec.name], order="C") for spec in specs}
 
 

@@ -58,12 +58,27 @@ def column_key(title: str) -> str:
 def read_table(text: str, is_required_column: Callable[[str], bool]) -> tuple[str, list[Row]] | None:
     """The delimiter and the rows under the header: the first row that has the required column."""
     lines = text.split("\n", _MAX_TITLE_ROWS)[:_MAX_TITLE_ROWS]
-    for number, line in enumerate(lines, start=1):
-        for delimiter in _DELIMITERS:
-            header = [column_key(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
-            if any(map(is_required_column, header)) and not is_comment(line):
-                # One column has no delimiter, so a comma in it is a decimal mark.
-                return delimiter, list(_rows(text.split("\n", number)[number:], number, header, delimiter))
+    headers = [_as_header(line, is_required_column) for line in lines]
+    for number, found in enumerate(headers, start=1):
+        following = zip(lines[number:], headers[number:], strict=True)
+        below = next((header for line, header in following if column_key(line)), None)
+        if found is None or below not in (None, found):  # a title may be the column's name, too
+            continue
+        (delimiter, header), rest = found, text.split("\n", number)[number:]
+        # One column shows no delimiter. A spreadsheet that quotes its values has commas for one.
+        if len(header) == 1 and '"' in "".join(rest):
+            delimiter = ","
+        return delimiter, list(_rows(rest, number, header, delimiter))
+    return None
+
+
+def _as_header(line: str, is_required_column: Callable[[str], bool]) -> tuple[str, list[str]] | None:
+    for delimiter in _DELIMITERS:
+        cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
+        keys = [*map(column_key, cells)]
+        is_note = any(re.fullmatch(r"\d+([:./-]\d+)+[ \d:APM]*", cell.strip()) for cell in cells)
+        if any(map(is_required_column, keys)) and not (is_comment(line) or is_note):
+            return delimiter, keys
     return None
 
 
@@ -135,6 +150,8 @@ def read_moments(cells: Sequence[tuple[int, str]]) -> list[Decimal]:
         return [*map(Decimal, readings.pop())]
     line, text = cells[min(furthest, len(cells) - 1)]
     problem = "may have its day or its month first" if readings else "is no time"
+    if not readings and re.fullmatch(r"(\S+ )?\d\d?:\d\d([.,]\d+| [AP]M)?", text):
+        problem = "lacks its hours or its seconds, since a spreadsheet saves a time as it shows it"
     raise LineError(line, f"{text!r:.40} {problem}. Use seconds, or the form 2025-01-31T12:00:00.250.")
 
 

@@ -118,6 +118,8 @@ def _read_times(rows: list[Row], delimiter: str) -> list[Decimal]:
             raise LineError(row.line, "the request has no 'time'.")
     cells = [(row.line, str(row.cells[keys[0]])) for row in rows]
     if not sheets.is_number(cells[0][1]):
+        if "date" in rows[0].cells and re.match(r"\d\d?:", cells[0][1]):  # the day has a column of its own
+            cells = [(row.line, f"{row.cells.pop('date', '')} {row.cells[keys[0]]}") for row in rows]
         return sheets.read_moments(cells)
     values = sheets.read_numbers(cells, delimiter)
     unit = keys[0].rpartition("_")[2]
