@@ -1,7 +1,7 @@
 """The public face of the engine."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
@@ -68,7 +68,7 @@ class InferenceSession:
             plans, ports, chosen, warn=fallback == "warn", sleeps=wait == "sleep", memory_limit=limit
         )
         self._link = self._engine.link
-        self._check_inputs = InputChecker(ports, self._link)
+        self._check_inputs: Callable[[Mapping[str, Any]], list[Any]] = InputChecker(ports, self._link)
         self._output_numbers = {port.name: number for number, port in enumerate(plans.description.outputs)}
 
     @property

@@ -184,3 +184,29 @@ def test_mistakes_are_named(torch, layers):
     ]:
         with pytest.raises(ClinferError, match=message):
             clinfer.from_torch(layers, inputs, **options)
+
+
+@pytest.mark.slow
+def test_a_size_that_takes_another_branch_is_refused(torch, strict):
+    class Windows(torch.nn.Module):
+        def forward(self, x):
+            if x.shape[1] % 4:
+                x = torch.nn.functional.pad(x, (0, -x.shape[1] % 4))
+            return torch.nn.functional.avg_pool1d(x, 4)
+
+    session = clinfer.from_torch(Windows(), torch.randn(2, 8), open_axes={"x": [0, 1]}, **strict)
+    for given in torch.randn(1, 4), torch.randn(3, 12):
+        assert_same(session(given), Windows()(given))
+    for call in session, lambda x: session.run(None, {"x": x.numpy()}):
+        with pytest.raises(ClinferError, match=r"10 on axis 1 of 'x'.*test_pytorch\.py, line"):
+            call(torch.randn(2, 10))
+
+
+@pytest.mark.slow
+def test_writes_that_pytorch_does_not_count_are_followed(torch, strict):
+    with torch.inference_mode():
+        layer, given = torch.nn.Linear(80, 40), torch.randn(3, 80)
+        compiled = torch.compile(layer, backend="clinfer", options=strict)
+        compiled(given)
+        layer.weight.data.add_(1)
+        assert_same(compiled(given), layer(given))

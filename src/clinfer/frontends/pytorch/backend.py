@@ -1,5 +1,6 @@
 """The back end behind `torch.compile(model, backend="clinfer")`."""
 
+import ctypes
 import threading
 import warnings
 import weakref
@@ -17,6 +18,7 @@ from clinfer.frontends.pytorch.session import ExportedSession
 from clinfer.frontends.pytorch.views import Views
 
 _MOST_VARIANTS = 64  # layers of one class can share a graph, each with weights of its own
+_SAMPLE_BYTES = 128
 
 
 @dataclass
@@ -24,7 +26,7 @@ class _Variant:
     """The graph with one set of weights compiled in."""
 
     weights: list[weakref.ref[torch.Tensor]]
-    stamps: list[tuple[int, int]]
+    stamps: list[tuple[int, int, bytes]]
     sessions: list[ExportedSession] = field(default_factory=list)
 
 
@@ -82,7 +84,7 @@ class CompiledGraph:
 
     def _session(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor]) -> ExportedSession:
         weights = [arguments[at] for at in self._weights]
-        stamps = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+        stamps = [*map(_stamp, weights)]
         key = (*map(id, weights), *(arguments[at] for at in self._numbers))
         variant = self._variants.pop(key, None)
         # An id can come back once its tensor is gone.
@@ -129,6 +131,16 @@ def _without_gradients(outputs: Any, arguments: Sequence[Any]) -> Any:
     if source is None or not torch.is_grad_enabled():
         return outputs
     return pytree.tree_map_only(torch.Tensor, lambda each: _NoGradient.apply([each], source), outputs)
+
+
+def _stamp(weight: torch.Tensor) -> tuple[int, int, bytes]:
+    """PyTorch counts no write through `.data` or in inference mode, so a sample of the values is kept too."""
+    address, sample = weight.data_ptr(), b""
+    if weight.is_cpu and (nbytes := weight.nbytes):
+        nbytes = nbytes if weight.is_contiguous() else weight.itemsize
+        start = max(nbytes - _SAMPLE_BYTES, 0) // 2
+        sample = ctypes.string_at(address + start, min(nbytes, _SAMPLE_BYTES))
+    return address, 0 if weight.is_inference() else weight._version, sample
 
 
 def _is_weight(place: torch.fx.Node, example: torch.Tensor) -> bool:

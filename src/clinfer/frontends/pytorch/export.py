@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from clinfer.errors import UnsupportedError
+from clinfer.frontends.pytorch.branches import Branches
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
@@ -33,6 +34,7 @@ class Exported:
     program: Any  # torch.onnx.ONNXProgram
     leaves: tuple[Any, ...]
     structure: pytree.TreeSpec
+    branches: Branches
 
     def rebuild(self, outputs: Sequence[torch.Tensor]) -> Any:
         remaining = iter(outputs)
@@ -86,6 +88,7 @@ def export(
                 dynamic_shapes=(shapes,) if any(shapes) else None,
                 strict=False,
             )
+            branches = Branches(traced, list(inputs))
             program = torch.onnx.export(traced, input_names=list(inputs), dynamo=True, verbose=False)
     except Exception as error:  # tracing runs the user's code, which may raise anything
         cause: BaseException = error
@@ -101,7 +104,8 @@ def export(
             f"The module changes '{next(iter(changed.values()))}' in place, and clinfer only computes "
             "outputs. If it is in training mode, call .eval() first."
         )
-    return Exported(program, *seen[-1])
+    leaves, structure = seen[-1]
+    return Exported(program, leaves, structure, branches)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import inspect
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class ExportedSession(InferenceSession):
             model = Path(self._folder.name, "module.onnx")
             exported.program.save(model, external_data=True)
         super().__init__(model, **options)
-        self._exported = Exported(None, exported.leaves, exported.structure)
+        self._exported = replace(exported, program=None)
         self._ports = self.get_inputs()
 
     def accepts(self, tensors: Sequence[torch.Tensor]) -> bool:
@@ -88,6 +89,14 @@ class TorchSession(ExportedSession):
             for part, training in modes:
                 part.training = training
         super().__init__(exported, **options)
+        check_ports, branches, ports = self._check_inputs, exported.branches, self._ports
+
+        def check_inputs(feed: Mapping[str, Any]) -> list[Any]:
+            arrays = check_ports(feed)
+            branches.check({port.name: array.shape for port, array in zip(ports, arrays, strict=True)})
+            return arrays
+
+        self._check_inputs = check_inputs
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         leaves, structure = self._flatten(arguments, named)
