@@ -3,7 +3,6 @@
 import _thread
 import contextlib
 import operator
-import random
 import resource
 import signal
 import sys
@@ -15,6 +14,7 @@ from types import FrameType
 
 from . import probe
 from .log import Log
+from .pace import Pace
 from .stacks import Stacks, callers, may_be_in_call, suspended_tasks
 
 # A thread that has the GIL hands it over after the switch interval. The shorter that is, the nearer a sample
@@ -39,7 +39,6 @@ class Sampler:
     def __init__(self, log: Log, rate: float) -> None:
         self._log, self._rate = log, rate
         self._stacks, self._probe = Stacks(log), probe.Probe()
-        self._random = random.Random()
         self._own_switch_interval = sys.getswitchinterval()
         self._contended_until = self._flush_due = self._gpu_check_due = 0.0
         self._count = 0
@@ -48,7 +47,7 @@ class Sampler:
         self._stopping = False
         self._alive = _thread.allocate_lock()
         self._alive.acquire()
-        self._last = self._due = time.monotonic()
+        self._pace = Pace(rate, time.monotonic())
         _thread.start_new_thread(self._run, ())  # unknown to `threading`, so the program never joins it
 
     def stop(self) -> None:
@@ -71,22 +70,23 @@ class Sampler:
             self._alive.release()
 
     def _keep_log(self) -> bool:
-        if self._last >= self._gpu_check_due:
+        reached = self._pace.slot_end
+        if reached >= self._gpu_check_due:
             found = probe.has_gpu_open()
-            self._gpu_check_due = float("inf") if found else self._last + _GPU_CHECK_SECONDS
+            self._gpu_check_due = float("inf") if found else reached + _GPU_CHECK_SECONDS
             self._log.add(gpu=found)
             if found:
                 self._probe.long_call_seconds = probe.LONG_CALL_BESIDE_GPU_SECONDS
-        if self._rate and self._last < self._flush_due:
+        if self._rate and reached < self._flush_due:
             return True
-        self._flush_due = self._last + _FLUSH_SECONDS
+        self._flush_due = reached + _FLUSH_SECONDS
         return self._log.flush()
 
     def _sample(self) -> None:
-        pause = max(self._due - time.monotonic(), _SHORTEST_PAUSE)
+        pause = max(self._pace.due - time.monotonic(), _SHORTEST_PAUSE)
         cpu_before = {thread: probe.cpu_seconds(thread) for thread in self._threads}
         wake_ups = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-        if self._last >= self._contended_until:
+        if self._pace.slot_end >= self._contended_until:
             sys.setswitchinterval(_SWITCH_PROMPTLY)
         leaves = _sleep_then_look(pause)
         wake_ups = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - wake_ups
@@ -128,12 +128,14 @@ class Sampler:
             now = time.monotonic()
         if sum(state != probe.NATIVE for _, _, state in busy) > 1:
             self._contended_until = now + _CONTENTION_MEMORY
-        start = self._last
-        self._schedule(now)
-        slots = round((self._last - start) * self._rate)
+        start, due = self._pace.slot_end, self._pace.due
+        slots = self._pace.advance(now)
         # A call that kept the GIL was there at every sample that it held up.
         samples = slots if any(state == probe.HELD for _, _, state in seen) else 1
-        self._log.add(start=start, end=self._last, threads=seen, slots=slots, samples=samples)
+        self._log.add(start=start, end=self._pace.slot_end, threads=seen, slots=slots, samples=samples)
+        # Only a thread that wants the GIL pays. Our own waking stands in for its, which we can't see.
+        stopped = any(state == probe.PYTHON for _, _, state in seen)
+        self._pace.charge(time.monotonic() - due if stopped else 0)
 
     def _as_when_due(self, seen: list[Entry], overran: list[int]) -> list[Entry]:
         """A loop of tiny calls that let the GIL go can keep us out until it ends, in a long call or a wait.
@@ -144,15 +146,6 @@ class Sampler:
         if len(overran) != 1 or any(state in (probe.PYTHON, probe.HELD) for _, _, state in seen):
             return seen
         return [self._last_in_python.get(entry[0], entry) if entry[0] in overran else entry for entry in seen]
-
-    def _schedule(self, now: float) -> None:
-        """Time is cut into equal slots, each sampled at a random moment. A late sample takes those it passed.
-
-        Pausing from the end of each sample would fall in step with a program whose calls keep the GIL.
-        """
-        while self._due <= now:
-            self._last += 1 / self._rate
-            self._due = self._last + self._random.random() / self._rate
 
 
 def _sleep_then_look(seconds: float) -> dict[int, Leaf]:
