@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 import socket
 
 import pytest
@@ -11,8 +12,12 @@ MESSAGES = [b"%d," % number for number in range(200)]
 
 @pytest.fixture
 def courier(monkeypatch):
-    monkeypatch.setattr(host, "usable_cores", lambda: 8)
-    return start_courier() or pytest.skip("there is no C compiler")
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    if start_courier() is None:  # too few cores; one that runs must not be started twice
+        start_courier.cache_clear()
+        monkeypatch.setattr(host, "usable_cores", lambda: 8)
+    return start_courier()
 
 
 def send(courier, connection, message):
