@@ -36,6 +36,7 @@ LARGEST_ERROR = 0.07
 LARGEST_SLOWDOWN = 0.10
 TURNS, TURN_SECONDS = 16, 0.1
 PATIENCE_SECONDS = 120
+CUDA, CUDA_ROUNDS = "CUDA", 100
 Step = Callable[[], object]
 
 
@@ -104,6 +105,18 @@ def pytorch(folder: Path) -> Step:
     return lambda: network(images)
 
 
+def cuda_product(folder: Path) -> Step:
+    import torch
+
+    matrix = torch.ones(8192, 8192, device="cuda")
+
+    def step() -> None:
+        torch.mm(matrix, matrix)
+        torch.cuda.synchronize()
+
+    return step
+
+
 def opencv(folder: Path) -> Step:
     import cv2
     import numpy
@@ -161,6 +174,7 @@ PROGRAMS = {
     "files": (Piece("io", files), LOOP),
     "sockets": (Piece("io", sockets), LOOP),
     "sleeps": (SLEEP, LOOP),
+    CUDA: (Piece("gpu", cuda_product, "torch"), LOOP, SLEEP),
 }
 
 
@@ -170,7 +184,7 @@ def program(name: str, folder: Path) -> Callable[[int], dict[str, float]]:
     order = random.Random(0)
 
     def play(rounds: int) -> dict[str, float]:
-        seconds = dict.fromkeys(KINDS, 0.0)
+        seconds = dict.fromkeys((*KINDS, "gpu"), 0.0)
         for _ in range(rounds):
             order.shuffle(steps)
             for kind, step in steps:
@@ -254,14 +268,31 @@ def slowdown(name: str, launch: Callable[[list[str]], object]) -> float:
     return sum(seconds for _, seconds in pairs) / sum(seconds for seconds, _ in pairs) - 1
 
 
+def profile_and_truth(name: str, rounds: int, sampler: str) -> tuple["Profile", dict[str, float]]:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "seconds.json")
+        profile = run_profiled([*MODULE, "--play", name, str(rounds), str(report)], sampler)
+        return profile, json.loads(report.read_text())
+
+
 def share_error(name: str, seconds: float, sampler: str) -> float:
     """How far the profile's worst share lies from the program's own timers."""
-    with tempfile.TemporaryDirectory() as folder:
-        report, rounds = Path(folder, "seconds.json"), round(seconds / round_seconds(name))
-        profile = run_profiled([*MODULE, "--play", name, str(rounds), str(report)], sampler)
-        truth = json.loads(report.read_text())
+    profile, truth = profile_and_truth(name, round(seconds / round_seconds(name)), sampler)
     shares = dataclasses.asdict(profile.shares)
     return max(abs(shares[kind] - truth[kind] / sum(truth.values())) for kind in KINDS)
+
+
+def measure_gpu_wait(repeats: int, sampler: str) -> dict[str, object]:
+    """The wait is no part of the split, so it is compared in seconds."""
+    runs = [profile_and_truth(CUDA, CUDA_ROUNDS, sampler) for _ in range(repeats)]
+    error = max(abs(profile.gpu_wait_seconds - truth["gpu"]) / sum(truth.values()) for profile, truth in runs)
+    return {
+        "program": CUDA,
+        "profiled_wait": [round(profile.gpu_wait_seconds, 2) for profile, _ in runs],
+        "own_timers": [round(truth["gpu"], 2) for _, truth in runs],
+        "worst_error": round(error, 3),
+        "met": error <= LARGEST_ERROR,
+    }
 
 
 def measure(name: str, seconds: float, repeats: int, pairs: int, sampler: str) -> dict[str, object]:
@@ -287,7 +318,8 @@ def main() -> int:
         play_turns(sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
         return 0
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("programs", nargs="*", default=list(PROGRAMS), help=f"from: {'; '.join(PROGRAMS)}")
+    on_host = [name for name in PROGRAMS if name != CUDA]
+    parser.add_argument("programs", nargs="*", default=on_host, help=f"from: {'; '.join(PROGRAMS)}")
     parser.add_argument("--seconds", type=float, default=4.0, help="length of each run")
     parser.add_argument("--repeats", type=int, default=3, help="runs whose shares are checked")
     parser.add_argument("--pairs", type=int, default=7, help="pairs of copies, for the median slowdown")
@@ -300,7 +332,10 @@ def main() -> int:
         if missing := [piece.needs for piece in PROGRAMS[name] if not importlib.util.find_spec(piece.needs)]:
             print(json.dumps({"program": name, "skipped": f"{missing[0]} is not installed"}))
             continue
-        result = measure(name, options.seconds, options.repeats, options.pairs, options.sampler)
+        if name == CUDA:
+            result = measure_gpu_wait(options.repeats, options.sampler)
+        else:
+            result = measure(name, options.seconds, options.repeats, options.pairs, options.sampler)
         all_met &= bool(result["met"])
         print(json.dumps(result), flush=True)
     return 0 if all_met else 1
