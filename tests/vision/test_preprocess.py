@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import cv2
 import numpy as np
+import PIL
 import pytest
 from PIL import Image
 
@@ -47,11 +48,19 @@ def assert_close(found, expected, tolerance=GREY_LEVELS):
     assert np.abs(found - expected.astype(np.float64)).max() <= tolerance
 
 
+def as_pillow_13_resizes(pixels, size, filter):
+    image = Image.fromarray(pixels)
+    fewer_rows, fewer_columns = np.subtract(pixels.shape[:2], size)
+    if int(PIL.__version__.split(".")[0]) < 13 and fewer_rows > max(2 * fewer_columns, 0):
+        image = image.resize((image.width, size[0]), PILLOW[filter])  # older ones do this pass second
+    return np.asarray(image.resize(size[::-1], PILLOW[filter]))
+
+
 @pytest.mark.parametrize("filter", PILLOW)
 def test_antialiased_filters_match_pillow(session, filter):
     for source, size in RESIZES:
         pixels = noise(*source, 3)
-        expected = np.asarray(Image.fromarray(pixels).resize(size[::-1], PILLOW[filter]))
+        expected = as_pillow_13_resizes(pixels, size, filter)
         assert_close(levels(session, Frame(pixels), size, filter=filter), expected)
 
 
