@@ -15,6 +15,7 @@ from clinfer.device import api
 from clinfer.device.drivers import find_library
 from clinfer.device.records import RECORDS
 from clinfer.plans import Plans, Recipe
+from clinfer.precautions import NONE
 from clinfer.runtime import signature
 from clinfer.storage.sources import resolve_source
 from clinfer.tools.inspection import inspect_session
@@ -71,8 +72,12 @@ def check(sample, device, precision="fp32"):
 
 def plan_of(sample, device, record, half):
     """For the record as it stands, with features that this machine may lack. Nothing is built."""
-    plans = Plans(resolve_source(case(sample)[0]), device, Recipe(half=half, fallback=False))
-    return plans.get(signature.general(plans.description.inputs), record)
+    plans = Plans(
+        resolve_source(case(sample)[0]),
+        replace(device, capabilities=record),
+        Recipe(half=half, fallback=False),
+    )
+    return plans.get(signature.general(plans.description.inputs), NONE)
 
 
 @pytest.mark.parametrize(

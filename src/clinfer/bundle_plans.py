@@ -1,5 +1,6 @@
 """The compiled part of a bundle, which serves only the clinfer and the kind of device that made it."""
 
+import json
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
 from clinfer.device.programs import Source, import_binaries
 from clinfer.errors import ClinferWarning
+from clinfer.precautions import Precautions
 from clinfer.runtime import serialisation
 from clinfer.runtime.description import Description
 from clinfer.runtime.plan import Compiled, KernelSource, Needs
@@ -19,7 +21,7 @@ from clinfer.storage.sources import ModelSource
 from clinfer.tuning.results import Results
 
 VERSION = 1
-DESCRIPTION = "description"
+DESCRIPTION, PRECAUTIONS = "description", "precautions"
 
 
 def likeness(capabilities: Capabilities) -> str:
@@ -30,8 +32,8 @@ def likeness(capabilities: Capabilities) -> str:
     return cache.cache_key(repr(essentials))
 
 
-def plan_name(signature: Signature, capabilities: Capabilities, half: bool) -> str:
-    return f"plans/{cache.cache_key(repr((signature, half)), likeness(capabilities))}"
+def plan_name(signature: Signature, half: bool, taken: Precautions) -> str:
+    return f"plans/{cache.cache_key(repr((signature, half, taken)))}"
 
 
 def binary_name(source: KernelSource) -> str:
@@ -42,6 +44,7 @@ class BundledPlans:
     def __init__(self, source: ModelSource, device: Device, compiler: str) -> None:
         self._reader, self._device = BundleReader(source), device
         manifest = self._reader.manifest
+        self.identity = source.label + json.dumps(manifest)
         try:
             self.half: bool = manifest["precision"] == "fp16"
             self.shapes = {name: tuple(shape) for name, shape in manifest["shapes"].items()}
@@ -63,9 +66,12 @@ class BundledPlans:
     def description(self) -> Description | None:
         return self._decode(DESCRIPTION)
 
-    def get(self, signature: Signature, capabilities: Capabilities, half: bool) -> Compiled | Needs | None:
+    def precautions(self, half: bool) -> Precautions | None:
+        return self._decode(PRECAUTIONS) if half == self.half else None
+
+    def get(self, signature: Signature, half: bool, taken: Precautions) -> Compiled | Needs | None:
         """With a plan come its binaries, which `build_programs` then finds."""
-        name = plan_name(signature, capabilities, half)
+        name = plan_name(signature, half, taken)
         if self._usable and name not in self._reader:
             self._notify("holds no plan for this precision and these sizes")
             return None

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from clinfer.bundle_plans import BundledPlans
 from clinfer.device import cache
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
+from clinfer.precautions import NONE, Precautions
 from clinfer.runtime import serialisation
 from clinfer.runtime.description import Description
 from clinfer.runtime.plan import Compiled, Needs
@@ -30,16 +32,17 @@ _COMPILER = ("compiler", "frontends/tflite", "graph", "ir", "kernels", "ops", "r
 def compiler_digest() -> str:
     """Plans depend on the code that made them, which a version number doesn't pin down in a checkout."""
     root, digest = Path(__file__).parent, hashlib.sha256()
-    for path in sorted(
+    files = [
         path for folder in _COMPILER for path in (root / folder).rglob("*") if path.suffix in (".py", ".cl")
-    ):
+    ]
+    for path in sorted([*files, root / "precautions.py"]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
 @dataclass(frozen=True)
 class Recipe:
-    half: bool
+    half: bool | None  # None for a bundle's own precision, and otherwise fp32
     fallback: bool
     fuse: bool = True
     outputs: tuple[str, ...] | None = None  # other values of the graph to compute, for `verify`
@@ -50,27 +53,57 @@ class Plans:
         self, source: ModelSource, device: Device, recipe: Recipe, tuned: results.Results | None = None
     ) -> None:
         """`tuned` stands in for the device's stored tuning results."""
-        self.source, self._recipe = source, recipe
+        self.source, self._device = source, device
+        self._learning = threading.Lock()
+        self._is_experiment = tuned is not None or not recipe.fuse or recipe.outputs is not None
         self.tuned = results.load(device) if tuned is None else tuned
         self._model: onnx_ir.Model | None = None
         bundle = BundledPlans(source, device, compiler_digest()) if is_bundle(source) else None
         self.shapes = bundle.shapes if bundle else {}
-        self.half = recipe.half or bool(bundle and bundle.half)
+        self.half = bool(bundle and bundle.half) if recipe.half is None else recipe.half
         if bundle and tuned is None:
             self.tuned = bundle.tuned | self.tuned
         self._recipe = replace(recipe, half=self.half)
-        self._bundle = bundle if tuned is None and recipe.fuse and recipe.outputs is None else None
+        self._bundle = None if self._is_experiment else bundle
         self.description = (bundle and bundle.description()) or self._describe()
 
     @functools.cached_property
     def _digest(self) -> str:
         return self.source.digest()
 
-    def get(self, signature: Signature, capabilities: Capabilities) -> Compiled | Needs:
-        bundled = self._bundle and self._bundle.get(signature, capabilities, self.half)
+    @functools.cached_property
+    def precautions(self) -> Precautions:
+        """What this model's runs on this device have taught, in this process and in earlier ones."""
+        bundled = self._bundle and self._bundle.precautions(self.half)
+        return (bundled or NONE) | (_read(self._precautions_key()) or NONE)
+
+    def learn(self, remedy: Precautions) -> None:
+        with self._learning:
+            if not self.precautions.cover(remedy):
+                self.precautions |= remedy
+                if not self._is_experiment:
+                    cache.write("plans", self._precautions_key(), serialisation.encode(self.precautions))
+
+    def _precautions_key(self) -> str:
+        model = self._bundle.identity if self._bundle else self._digest  # a bundle is never hashed whole
+        return cache.cache_key(
+            compiler_digest(), model, self._device.identity, repr(self.half), "precautions"
+        )
+
+    def capabilities(self, taken: Precautions) -> Capabilities:
+        found = self._device.capabilities
+        return replace(
+            found,
+            max_work_group=min(found.max_work_group, taken.max_work_group),
+            avoided_variants=tuple(sorted({*found.avoided_variants, *taken.avoided})),
+        )
+
+    def get(self, signature: Signature, taken: Precautions) -> Compiled | Needs:
+        capabilities = self.capabilities(taken)
+        bundled = self._bundle and self._bundle.get(signature, self.half, taken)
         if bundled and (self._recipe.fallback or isinstance(bundled, Needs) or not bundled.fallbacks):
             return bundled
-        key = self.key(signature, capabilities)
+        key = self.key(signature, taken)
         cached = not user_kernels.REGISTERED  # their shape functions can't be part of a key
         found = _read(key) if cached else None
         if found is None:
@@ -78,7 +111,7 @@ class Plans:
             from clinfer.compiler.planner import Options
 
             recipe = self._recipe
-            options = Options(capabilities, recipe.half, recipe.fuse, self.tuned)
+            options = Options(capabilities, self.half, recipe.fuse, self.tuned, taken)
             found = compile_model(
                 self.model(), signature, options, fallback=recipe.fallback, outputs=recipe.outputs
             )
@@ -86,12 +119,12 @@ class Plans:
                 cache.write("plans", key, serialisation.encode(found))
         return found
 
-    def key(self, signature: Signature, capabilities: Capabilities) -> str:
+    def key(self, signature: Signature, taken: Precautions) -> str:
         parts = (self.description.external_weights, self.tuned)
         return cache.cache_key(
             compiler_digest(),
             self._digest,
-            repr((signature, capabilities, self._recipe)),
+            repr((signature, self.capabilities(taken), self._recipe, taken)),
             *(json.dumps(part, sort_keys=True) for part in parts),
         )
 

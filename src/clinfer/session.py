@@ -1,20 +1,18 @@
 """The public face of the engine."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
-
-import numpy as np
 
 from clinfer.device.array import DeviceArray
 from clinfer.device.discovery import Device, select_device
 from clinfer.engine import Engine
 from clinfer.errors import ClinferError
 from clinfer.plans import Plans, Recipe
-from clinfer.runtime.description import ModelMetadata, NodeArg, Port
-from clinfer.runtime.inputs import InputChecker, as_array
+from clinfer.runtime.description import ModelMetadata, NodeArg, node_arg
+from clinfer.runtime.inputs import as_array
 from clinfer.runtime.signature import with_shapes
 from clinfer.storage.sources import resolve_source
 
@@ -39,7 +37,7 @@ class InferenceSession:
         model: Any,
         *,
         device: Any = "auto",
-        precision: Literal["fp32", "fp16"] | str = "fp32",
+        precision: Literal["fp32", "fp16"] | str | None = None,
         fallback: Literal["warn", "error", "allow"] | str = "warn",
         shapes: Mapping[str, Sequence[int]] | None = None,
         memory_limit: float | None = None,
@@ -49,12 +47,14 @@ class InferenceSession:
         model: a path, bytes, a ModelProto, "hf://owner/repo/path/model.onnx", or a bundle.
         device: "auto", "gpu", "cpu", an index, a Device, part of a name, or a pyopencl queue.
         precision: "fp16" permits half storage and products. Inputs and outputs keep their types.
+            The default is a bundle's own, and otherwise "fp32".
         fallback: what to do about nodes that can't run on the device.
         shapes: fixes sizes that the model leaves open.
         memory_limit: the most bytes of device memory to use.
         wait: "sleep" frees the CPU while the device works, for a little latency.
         """
-        _check_option("precision", precision, ("fp32", "fp16"))
+        if precision is not None:
+            _check_option("precision", precision, ("fp32", "fp16"))
         _check_option("fallback", fallback, ("warn", "error", "allow"))
         _check_option("wait", wait, ("spin", "sleep"))
         limit = None if memory_limit is None else _as_bytes(memory_limit)
@@ -62,13 +62,16 @@ class InferenceSession:
             raise ClinferError(f"shapes is {shapes!r}. Give a dict, such as {{'x': (1, 3, 224, 224)}}.")
         source = resolve_source(model)
         chosen = select_device(device)
-        plans = Plans(source, chosen, Recipe(half=precision == "fp16", fallback=fallback != "error"))
+        plans = Plans(
+            source,
+            chosen,
+            Recipe(half=None if precision is None else precision == "fp16", fallback=fallback != "error"),
+        )
         ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
         self._engine = Engine(
             plans, ports, chosen, warn=fallback == "warn", sleeps=wait == "sleep", memory_limit=limit
         )
         self._link = self._engine.link
-        self._check_inputs: Callable[[Mapping[str, Any]], list[Any]] = InputChecker(ports, self._link)
         self._output_numbers = {port.name: number for number, port in enumerate(plans.description.outputs)}
 
     @property
@@ -84,10 +87,14 @@ class InferenceSession:
         )
 
     def get_inputs(self) -> list[NodeArg]:
-        return [*map(_node_arg, self._engine.ports)]
+        return [*map(node_arg, self._engine.ports)]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [*map(_node_arg, self._engine.plans.description.outputs)]
+        return [*map(node_arg, self._engine.plans.description.outputs)]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """Weights that a run may feed. Each is a constant of the plan for runs that don't."""
+        return [*map(node_arg, self._engine.plans.description.overridable)]
 
     def get_modelmeta(self) -> ModelMetadata:
         metadata = self._engine.plans.description.metadata
@@ -97,27 +104,12 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """The named outputs, or all of them, as numpy arrays. ONNX Runtime's `run_options` is ignored."""
-        numbers, inputs = self._numbers(output_names), self._check_inputs(input_feed)
-        held: list[np.ndarray] = []
-        try:
-            outputs, verify = self._engine.run(inputs, held)
-        except BaseException:
-            if held:
-                self._link.hold(*held)
-            raise
-        if numbers is not None:
-            outputs = [outputs[number] for number in numbers]
-        arrays = self._link.download([item for item in outputs if isinstance(item, DeviceArray)], held)
-        if verify:
-            verify()
-        if len(arrays) == len(outputs):
-            return arrays
-        return [arrays.pop(0) if isinstance(item, DeviceArray) else item for item in outputs]
+        return self._engine.run(input_feed, self._numbers(output_names))
 
     def run_on_device(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """Like `run`, but gives DeviceArrays, and waits only where a size depends on data."""
         numbers = self._numbers(output_names)
-        outputs, _ = self._engine.run(self._check_inputs(input_feed), None)
+        outputs, _ = self._engine.start(input_feed, None)
         self._link.flush()
         return outputs if numbers is None else [outputs[number] for number in numbers]
 
@@ -127,10 +119,8 @@ class InferenceSession:
         return found if isinstance(found, DeviceArray) else self._link.upload(found)
 
     def synchronize(self) -> None:
-        """Wait for all runs so far, and raise if one met a bad index that nobody has been told of."""
-        self._link.context.check_process()
-        self._link.wait()
-        self._engine.faults.raise_unreported()
+        """Wait for all runs so far, and raise if one failed and nobody has been told."""
+        self._engine.synchronize()
 
     def _numbers(self, output_names: Sequence[str] | None) -> list[int] | None:
         if output_names is None:
@@ -159,7 +149,3 @@ def _as_bytes(limit: Any) -> int:
     if not (is_number and 1 <= limit < math.inf):
         raise ClinferError(f"memory_limit is {limit!r}. Give a number of bytes.")
     return int(limit)
-
-
-def _node_arg(port: Port) -> NodeArg:
-    return NodeArg(port.name, port.type, list(port.shape or ()))

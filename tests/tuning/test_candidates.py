@@ -5,7 +5,7 @@ import pytest
 from clinfer.plans import Plans, Recipe
 from clinfer.runtime.signature import general
 from clinfer.storage.sources import resolve_source
-from clinfer.tools.workbench import groups_of, launched_choices, open_engine, run_engine
+from clinfer.tools.workbench import groups_of, launched_choices, open_engine
 from clinfer.tuning.candidates import Bench, Job, next_candidates, winner_of
 from clinfer.tuning.trial import Trial
 from tests.models import assert_close, dense, make_feeds, reference
@@ -59,5 +59,5 @@ def test_a_stored_winner_is_launched_and_an_unknown_one_is_ignored(bench, device
     feeds = make_feeds(dense(), {"n": job.work})
     for stored, launched in ((job.candidates[0][0],) * 2, ("from another release", job.default)):
         engine = open_engine(plans_for(device, {job.description: {str(job.work): stored}}), device)
-        assert_close(run_engine(engine, feeds), reference(dense(), feeds))
+        assert_close(engine.run(feeds), reference(dense(), feeds))
         assert launched_choices(engine) == [launched]

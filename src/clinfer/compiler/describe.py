@@ -4,6 +4,7 @@ import onnx
 import onnx_ir
 
 from clinfer.graph import external_files, value_info
+from clinfer.graph.constants import overridable_initializers
 from clinfer.runtime.description import Description, ModelMetadata, Port
 from clinfer.storage.sources import ModelSource, fingerprint_weights
 
@@ -20,7 +21,8 @@ def describe(source: ModelSource, model: onnx_ir.Model) -> Description:
         dict(model.metadata_props),
     )
     weights = fingerprint_weights(source, external_files(model))
-    return Description(tuple(map(_port, graph.inputs)), tuple(map(_port, graph.outputs)), metadata, weights)
+    inputs, outputs = tuple(map(_port, graph.inputs)), tuple(map(_port, graph.outputs))
+    return Description(inputs, outputs, metadata, weights, tuple(map(_port, overridable_initializers(graph))))
 
 
 def _port(value: onnx_ir.Value) -> Port:

@@ -13,7 +13,8 @@ from clinfer.errors import ClinferError
 from clinfer.ir import sizes
 from clinfer.ir.host import NeedsInputs
 from clinfer.ir.sizes import NeedsSizes
-from clinfer.ir.trace import Program, ShapeError
+from clinfer.ir.tensor import Program
+from clinfer.ir.trace import ShapeError
 from clinfer.ops.lowering import InputSpec, lower_model
 from clinfer.runtime.plan import Compiled, Needs, dtype_named
 from clinfer.runtime.signature import Signature
@@ -31,7 +32,12 @@ def deep_recursion() -> Iterator[None]:
 
 
 def lower(
-    model: onnx_ir.Model, signature: Signature, *, fallback: bool, outputs: Sequence[str] | None = None
+    model: onnx_ir.Model,
+    signature: Signature,
+    *,
+    fallback: bool,
+    outputs: Sequence[str] | None = None,
+    unassumed: tuple[str, ...] = (),
 ) -> Program:
     """Open sizes that the model needs to be equal become one, which lets reshapes between them stay views."""
     specs = [
@@ -44,7 +50,7 @@ def lower(
         for item in signature
     ]
     while True:
-        program = lower_model(model, specs, fallback=fallback, outputs=outputs)
+        program = lower_model(model, specs, fallback=fallback, outputs=outputs, unassumed=unassumed)
         own = frozenset().union(*(tensor.symbols for tensor in program.inputs))
         renamed: dict[int | str, str] = {}
         for guard in program.trace.guards.values():
@@ -69,7 +75,9 @@ def compile_model(
 ) -> Compiled | Needs:
     with deep_recursion():
         try:
-            return make_plan(lower(model, signature, fallback=fallback, outputs=outputs), options)
+            unassumed = options.precautions.unassumed
+            program = lower(model, signature, fallback=fallback, outputs=outputs, unassumed=unassumed)
+            return make_plan(program, options)
         except NeedsInputs as need:
             return Needs(inputs=tuple(sorted(need.names)))
         except NeedsSizes as need:

@@ -1,7 +1,7 @@
 """From a lowered program to a plan: schedule it, write its kernels, and give each buffer a place."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from clinfer.compiler.constants import Constants
@@ -11,11 +11,11 @@ from clinfer.compiler.subnormals import weights_and_biases
 from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes
 from clinfer.ir.sizes import Atom
-from clinfer.ir.tensor import Tensor
-from clinfer.ir.trace import Program
+from clinfer.ir.tensor import Program, Tensor
 from clinfer.kernels.families import DeviceTarget
 from clinfer.kernels.workload import buffers_of, bytes_of, flops_of, tables_of
 from clinfer.kernels.writer import Tables
+from clinfer.precautions import NONE, Precautions
 from clinfer.runtime import plan
 from clinfer.schedule.groups import Buffer, Group, ReadSizes, Routine
 from clinfer.schedule.reuse import assign_slots
@@ -29,6 +29,7 @@ class Options:
     half: bool = False
     fuse: bool = True
     tuned: Results = field(default_factory=dict)
+    precautions: Precautions = NONE
 
 
 @dataclass
@@ -37,7 +38,6 @@ class _Pool:
 
     constants: Constants
     sources: dict[plan.KernelSource, int] = field(default_factory=dict)
-    nodes: dict[str, int] = field(default_factory=dict)
     fallbacks: dict[str, str] = field(default_factory=dict)
 
 
@@ -45,18 +45,16 @@ def make_plan(program: Program, options: Options) -> plan.Compiled:
     pool = _Pool(Constants(options.capabilities))
     whole = _Planner(program, options, pool).make()
     weights = tuple(pool.constants.weights)
-    return plan.Compiled(
-        whole, tuple(pool.sources), weights, tuple(pool.nodes), tuple(pool.fallbacks.items())
-    )
+    return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()))
 
 
 class _Planner:
     def __init__(self, program: Program, options: Options, pool: _Pool) -> None:
         self._program, self._options, self._pool = program, options, pool
-        self._schedule = schedule(
-            program, DeviceTarget(options.capabilities), half=options.half, fuse=options.fuse
-        )
-        self._formulas, self._tables = Formulas(), Tables(nodes=pool.nodes)
+        taken, target = options.precautions, DeviceTarget(options.capabilities)
+        half = options.half and not taken.no_half
+        self._schedule = schedule(program, target, half=half, fuse=options.fuse, overflowed=taken.wide)
+        self._formulas, self._tables = Formulas(), Tables()
         self._places: dict[Buffer, plan.Place] = {}
         self._guards = list(program.trace.guards.values())
         self._known: set[Atom] = set()
@@ -119,7 +117,12 @@ class _Planner:
         slot = self._formulas.slot
         due = [guard for guard in self._guards if sizes.symbols_of(guard.margin) <= self._known]
         self._guards = [guard for guard in self._guards if not sizes.symbols_of(guard.margin) <= self._known]
-        guards = tuple(plan.Guard(slot(guard.margin), guard.exact, guard.node, guard.reason) for guard in due)
+        guards = tuple(
+            plan.Guard(
+                slot(guard.margin), guard.exact, guard.message, self._shown(guard.shown), guard.assumption
+            )
+            for guard in due
+        )
         needs: dict[plan.Need, None] = {}
         for item in run.uses:
             own = buffers_of(item.group)
@@ -148,6 +151,11 @@ class _Planner:
             len(self._formulas.formulas), kernel_sizes_end, guards, tuple(needs), created, launches
         )
 
+    def _shown(self, item: Any) -> Any:
+        if isinstance(item, Sequence):
+            return tuple(map(self._shown, item))
+        return self._formulas.slot(item) if sizes.symbols_of(item) <= self._known else None
+
     def _handed_over(self, following: Group | ReadSizes | None) -> Sequence[Buffer]:
         if isinstance(following, Group) and isinstance(following.core, Routine):
             return following.core.inputs
@@ -155,15 +163,16 @@ class _Planner:
 
     def _launch(self, item: Written) -> plan.Launch:
         kernel, sources, slot = item.kernel, self._pool.sources, self._formulas.slot
+        nodes = tuple(node for group in item.groups for node in group.nodes)
         return plan.Launch(
             sources.setdefault(plan.KernelSource(kernel.source, kernel.exact_architecture), len(sources)),
             kernel.name,
             tuple(map(self._place, kernel.buffers)),
             kernel.reads_sizes,
-            kernel.reports,
+            tuple(replace(report, node=report.node or " + ".join(nodes[:8])) for report in kernel.reports),
             slot(kernel.work_groups * kernel.work_group_size * item.chosen),
             kernel.work_group_size,
-            tuple(node for group in item.groups for node in group.nodes),
+            nodes,
             item.choice,
             kernel.local_memory,
             slot(sizes.total(map(flops_of, item.groups))),

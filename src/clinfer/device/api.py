@@ -8,11 +8,21 @@ import pyopencl
 
 from clinfer.errors import ClinferError
 
-_OUT_OF_MEMORY = (-4, -5, -6, -61)  # allocation failure, resources, host memory, buffer size
+SHORT_OF_MEMORY = (-4, -6, -61)  # allocation failure, host memory, buffer size
+_OUT_OF_MEMORY = (*SHORT_OF_MEMORY, -5)  # "resources", which from a wait means that a kernel crashed
+_EXECUTION_STATUS = 0x11D3
 
 
 class OutOfMemory(ClinferError):
     pass
+
+
+class DeviceLost(ClinferError):
+    def __str__(self) -> str:
+        return (
+            "The device was lost during a run, as when a driver resets its GPU, and what was on it is gone. "
+            "Open a new session. If that fails too, restart the program; `clinfer doctor` checks the driver."
+        )
 
 
 def _function(name: str, *arguments: Any, loader: type[ctypes.CDLL] = ctypes.CDLL) -> Any:
@@ -35,6 +45,16 @@ flush = _brief("clFlush", c_void_p)
 finish = _function("clFinish", c_void_p)
 enqueue_kernel = _function("clEnqueueNDRangeKernel")  # takes ctypes objects, which are made once
 enqueue_lone_kernel = _brief("clEnqueueNDRangeKernel")  # a model's many may fill the queue, and block
+_event_info = _brief("clGetEventInfo", c_void_p, c_uint, c_size_t, c_void_p, c_void_p)
+_release_event = _brief("clReleaseEvent", c_void_p)
+
+
+def final_status(event: c_void_p) -> int:
+    """0 if the command completed. This releases the event."""
+    status = c_int()
+    failed = _event_info(event, _EXECUTION_STATUS, 4, ctypes.byref(status), None)
+    _release_event(event)
+    return int(failed or min(status.value, 0))
 
 
 def check(status: int, doing: str) -> None:

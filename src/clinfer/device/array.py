@@ -1,7 +1,6 @@
 """An array in device memory."""
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,13 +11,14 @@ if TYPE_CHECKING:
     import pyopencl.array
 
     from clinfer.device.memory import Allocation
+    from clinfer.device.status import Outcome
     from clinfer.device.transfer import Link
 
 
 class DeviceArray:
     """C-contiguous, and usable with any model on its device. Made by `to_device` and `run_on_device`."""
 
-    __slots__ = ("__weakref__", "_allocation", "_link", "_pooled", "_verify", "dtype", "shape")
+    __slots__ = ("__weakref__", "_allocation", "_link", "_outcome", "_pooled", "dtype", "shape")
 
     def __init__(
         self,
@@ -28,10 +28,9 @@ class DeviceArray:
         dtype: np.dtype,
         *,
         pooled: bool = True,
-        verify: Callable[[], None] | None = None,
     ) -> None:
         self._link, self._allocation, self._pooled = link, allocation, pooled
-        self._verify = verify  # raises if the run that made this array met a bad index
+        self._outcome: Outcome | None = None  # of the run that made it
         self.shape, self.dtype = shape, dtype
 
     @property
@@ -40,9 +39,11 @@ class DeviceArray:
 
     def numpy(self) -> np.ndarray:
         """Wait for the array and copy it to the host."""
+        self._link.context.check_process()
+        self._link.context.ledger.request()
         (array,) = self._link.download([self])
-        if self._verify:
-            self._verify()
+        if self._outcome:
+            self._outcome.verify()
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -51,9 +52,13 @@ class DeviceArray:
         return np.asarray(self.numpy(), dtype)
 
     def to_pyopencl(self) -> "pyopencl.array.Array":
-        """The same memory as a pyopencl array, on the model's queue."""
+        """The same memory as a pyopencl array, on the model's queue. Waits for a run that can fail."""
         import pyopencl.array
 
+        if (outcome := self._outcome) and (outcome.explain or outcome.error):
+            self._link.context.ledger.request()
+            self._link.wait()
+            outcome.verify()
         self._pooled = False  # the other array may outlive this one
         return pyopencl.array.Array(
             self._link.context.queue, self.shape, self.dtype, data=self._allocation.buffer

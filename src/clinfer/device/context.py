@@ -12,6 +12,7 @@ from clinfer.device import loading
 from clinfer.device.discovery import Device
 from clinfer.device.probe.listing import Listing
 from clinfer.device.quirks import quirks_of
+from clinfer.device.status import Ledger
 from clinfer.errors import ClinferError
 
 _QUEUE_THROTTLE, _THROTTLE_LOW = 0x1097, 1 << 2  # of cl_khr_throttle_hints
@@ -25,6 +26,7 @@ class Context:
     identity: str  # equal where a program's binary can be reused
     library: str
     listing: Listing
+    ledger: Ledger
     lock: threading.RLock = field(default_factory=threading.RLock)  # covers binding and enqueueing
 
     # Raises in a forked child, where the driver would hang. Call it before taking the lock.
@@ -40,15 +42,21 @@ def open_context(device: Device) -> Context:
     loading.note_driver_in_use()
     with _lock:
         if (queue := device.callers_queue) is not None:
-            return _callers.setdefault(queue.int_ptr, _around(queue, device))
+            found = _callers.get(queue.int_ptr)
+            if found is None or found.ledger.is_lost:
+                found = _callers[queue.int_ptr] = _around(queue, device)
+            return found
         place = (os.path.realpath(device.library), device.listing.platform_index, device.listing.device_index)
-        if place not in _ours:
+        if place not in _ours or _ours[place].ledger.is_lost:
             _ours[place] = _create(device)
         return _ours[place]
 
 
 def _around(queue: pyopencl.CommandQueue, device: Device) -> Context:
-    context = Context(queue.context, queue, queue.device, device.identity, device.library, device.listing)
+    ledger = Ledger(queue, in_place=device.capabilities.maps_in_place)
+    context = Context(
+        queue.context, queue, queue.device, device.identity, device.library, device.listing, ledger
+    )
     loading.keep_in_forks(context)
     return context
 

@@ -37,6 +37,8 @@ class Source:
 class BuildError(ClinferError):
     """The driver refused a program."""
 
+    refused: tuple[Source, ...] = ()
+
 
 def build_programs(
     context: Context,
@@ -109,12 +111,17 @@ def _in_parallel(
     pool = ThreadPoolExecutor(threads, "clinfer-build")
     try:
         futures = {pool.submit(make, source): source for source in sources}
-        programs = {}
+        programs, refusals = {}, {}
         for done, future in enumerate(as_completed(futures), 1):
-            if (program := future.result()) is not None:
+            if isinstance(error := future.exception(), BuildError):
+                refusals[futures[future]] = error
+            elif (program := future.result()) is not None:
                 programs[futures[future]] = program
             if progress:
                 progress(done, len(sources))
+        for error in refusals.values():
+            error.refused = tuple(refusals)
+            raise error
         return programs
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -1,5 +1,6 @@
 """Copies between host and device, and waiting for them."""
 
+import ctypes
 import math
 import threading
 import time
@@ -30,6 +31,7 @@ class Link:
         self._sleeps = sleeps
         self._queue: int = self.context.queue.int_ptr
         self._finish = api.finish  # at exit, a finaliser may find the module emptied
+        self._check = self.context.ledger.check
         self._pins = not memory.capabilities.shares_host_memory
         self._in_place = memory.capabilities.maps_in_place
         self._staging = staging.Staging(memory)
@@ -52,7 +54,7 @@ class Link:
         if held is not None and self._in_place and not (self.expects_long_wait or self._sleeps):
             target = self.empty(array.shape, array.dtype, "An input")
             if (host := target._allocation.host) is not None:
-                api.check(api.finish(self._queue), "running the model")  # an earlier run may still read it
+                self._check(api.finish(self._queue))  # an earlier run may still read it
                 np.ndarray(array.shape, array.dtype, host)[...] = array
                 return target
         source = array if array.flags.c_contiguous else np.ascontiguousarray(array)
@@ -81,18 +83,18 @@ class Link:
             return self._read_in_place(arrays, held)
         results = [np.empty(array.shape, array.dtype) for array in arrays]
         stages = [self._stage(result.nbytes) for result in results]
+        events: list[ctypes.c_void_p] = []
         try:
             if self.expects_long_wait or self._sleeps:
                 self.wait()  # some drivers spin inside a read, even one that is not meant to block
             for array, result, stage in zip(arrays, results, stages, strict=True):
                 nbytes, target = result.nbytes, (stage.pinned if stage else result).ctypes.data
                 if nbytes:
-                    status = api.read_buffer(
-                        self._queue, array._allocation.handle, 0, 0, nbytes, target, 0, None, None
-                    )
-                    api.check(status, "copying an output")
+                    events.append(event := ctypes.c_void_p())
+                    handle, done = array._allocation.handle, ctypes.byref(event)
+                    self._check(api.read_buffer(self._queue, handle, 0, 0, nbytes, target, 0, None, done))
                 self.bytes_from_device += nbytes
-            api.check(api.finish(self._queue), "running the model")
+            self._check(min([api.finish(self._queue), *map(api.final_status, events)]))
         except BaseException:
             self.hold(*results, *held, *stages)
             raise
@@ -107,7 +109,7 @@ class Link:
         try:
             if self.expects_long_wait or self._sleeps:
                 self.wait()
-            api.check(api.finish(self._queue), "running the model")
+            self._check(api.finish(self._queue))
         except BaseException:
             self.hold(*held)
             raise
@@ -163,7 +165,7 @@ class Link:
             waiter = threading.Thread(target=lambda: api.finish(self._queue), daemon=True)
             waiter.start()
             waiter.join()
-        api.check(api.finish(self._queue), "running the model")
+        self._check(api.finish(self._queue))
         ended = time.perf_counter()
         if self._runs_ahead > _SHORT_BACKLOG:  # waking from a long wait costs as much as a small model's run
             is_quick = ended - self._backlog_began < _LONG_WAIT

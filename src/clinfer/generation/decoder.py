@@ -1,5 +1,6 @@
 """Tokens from a decoder, one at a time. Its cache never leaves the device."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 
 from clinfer.errors import ClinferError
 from clinfer.runtime.description import NodeArg
+from clinfer.runtime.faults import retrying
 from clinfer.session import InferenceSession
 
 _ROWS = ("input_ids", "attention_mask", "position_ids", "cache_position", "token_type_ids")
@@ -91,11 +93,15 @@ class Decoder:
         while True:
             count = 1 if self._takes_one_token else len(waiting)
             feeds = self._step_inputs(waiting[:count], seen) | dict(zip(self._pasts, cache, strict=True))
-            logits, *cache = self.session.run_on_device(self._wanted, feeds)
+            logits, cache = retrying(functools.partial(self._step, feeds))
             waiting, seen = waiting[count:], seen + count
             if not waiting:
-                waiting = [sampling.pick(logits.numpy().reshape(-1, logits.shape[-1])[-1], generator)]
+                waiting = [sampling.pick(logits.reshape(-1, logits.shape[-1])[-1], generator)]
                 yield waiting[0]
+
+    def _step(self, feeds: dict[str, Any]) -> tuple[np.ndarray, list[Any]]:
+        logits, *cache = self.session.run_on_device(self._wanted, feeds)
+        return logits.numpy(), cache
 
     def _step_inputs(self, fresh: Sequence[int], seen: int) -> dict[str, Any]:
         total = seen + len(fresh)

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from clinfer.graph.limits import InvalidModel
 from clinfer.graph.walk import nested_graphs
 
+_OVERRIDABLE = "clinfer.overridable"
 _KINDS = ir.AttributeType
 _NUMBERS = {_KINDS.FLOAT: np.float32, _KINDS.FLOATS: np.float32, _KINDS.INT: np.int64, _KINDS.INTS: np.int64}
 
@@ -33,8 +34,15 @@ def lift_constants(graph: ir.Graph) -> None:
 
 def drop_constant_inputs(graph: ir.Graph) -> None:
     """Old exporters list every weight as an input too. Compiled in, a weight can be packed and fused."""
-    for value in [value for value in graph.inputs if value.const_value is not None]:
+    stored = [value for value in graph.inputs if value.const_value is not None]
+    graph.meta[_OVERRIDABLE] = [ir.Value(name=item.name, type=item.type, shape=item.shape) for item in stored]
+    for value in stored:
         graph.inputs.remove(value)
+
+
+def overridable_initializers(graph: ir.Graph) -> list[ir.Value]:
+    """As the model declares them among its inputs."""
+    return list(graph.meta[_OVERRIDABLE])
 
 
 def _tensor_of(node: ir.Node) -> ir.TensorProtocol:

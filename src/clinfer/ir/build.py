@@ -44,7 +44,7 @@ def from_sizes(items: Sequence[Size]) -> Tensor:
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if tuple(shape) == x.shape:
         return x
-    assume_equal(x.size, sizes.product(shape), f"shape {list(x.shape)} can't be reshaped to {list(shape)}")
+    assume_equal(x.size, sizes.product(shape), "shape {} can't be reshaped to {}", x.shape, shape)
     return compute(shape, lambda *index: x.at(*reshaped_index(index, shape, x.shape)), x.dtype)
 
 
@@ -88,10 +88,10 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     shape = list(parts[0].shape)
     for part in parts[1:]:
-        reason = f"shapes {list(parts[0].shape)} and {list(part.shape)} can't be joined along axis {axis}"
-        assume_equal(part.rank, len(shape), reason)
+        reason = f"shapes {{}} and {{}} can't be joined along axis {axis}", parts[0].shape, part.shape
+        assume_equal(part.rank, len(shape), *reason)
         shape = [
-            size + other if number == axis else assume_equal(size, other, reason)
+            size + other if number == axis else assume_equal(size, other, *reason)
             for number, (size, other) in enumerate(zip(shape, part.shape, strict=True))
         ]
 
@@ -150,22 +150,23 @@ def contract(
     """The sum of products of the two elements that `operands(index, inner)` reads with `at` or `padded`.
 
     Put the channel axis last in `extents`. It runs as a tiled product where each operand is reused.
+    An integer `dtype` for float operands makes it exact, on the terms of `Contract`.
     """
     axes, index = new_axes(shape)
     inner_axes, inner = new_axes(extents)
     left, right = operands(index, inner)
     kept = tuple(axis for axis in inner_axes if axis.extent != 1)
-    product = Contract(axes, kept, left, right, values.const(0, left.dtype))
-    tiles = computed_in(dtype) == FLOAT32 and left.op == right.op == "load" and left.axes != right.axes
+    product = Contract(axes, kept, left, right, values.const(0, computed_in(dtype)))
+    tiles = left.dtype == FLOAT32 and left.op == right.op == "load" and left.axes != right.axes
     if tiles and kept and 0 not in (*shape, *extents) and set(kept) <= left.axes & right.axes:
         return Tensor(shape, dtype, product)
     return Tensor(shape, dtype, Map(axes, product.body))
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor, dtype: Any = None) -> Tensor:
     """Both have two axes or more. The leading ones broadcast."""
-    reason = f"shapes {list(left.shape)} and {list(right.shape)} can't be multiplied"
-    depth = assume_equal(left.shape[-1], right.shape[-2], reason)
+    reason = "shapes {} and {} can't be multiplied", left.shape, right.shape
+    depth = assume_equal(left.shape[-1], right.shape[-2], *reason)
 
     def operands(index: Index, inner: Index) -> tuple[Value, Value]:
         *batch, row, column = index
@@ -175,7 +176,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         )
 
     batch_shape = broadcast_shape(left.shape[:-2], right.shape[:-2])
-    return contract((*batch_shape, left.shape[-2], right.shape[-1]), [depth], operands, left.dtype)
+    return contract((*batch_shape, left.shape[-2], right.shape[-1]), [depth], operands, dtype or left.dtype)
 
 
 def routine(
@@ -197,7 +198,7 @@ def host_step(
     call = Call(kind, tuple(inputs), options, on_host=True)
     trace = current_trace()
     for shape, dtype in results:
-        found = [sizes.symbol(f"size from {trace.node}") if size is None else size for size in shape]
+        found = [sizes.symbol(f"size from {trace.node.name}") if size is None else size for size in shape]
         call.results.append(Tensor(found, dtype, Result(call)))
         for given, size in zip(shape, found, strict=True):
             if given is None and isinstance(size, Expr):

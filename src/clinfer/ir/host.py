@@ -10,11 +10,13 @@ from clinfer.ir.dtypes import BOOL, INT64
 from clinfer.ir.evaluate import evaluate
 from clinfer.ir.sizes import LARGEST, NeedsSizes, Size
 from clinfer.ir.tensor import Input, Result, Tensor, in_order
-from clinfer.ir.trace import current_trace
+from clinfer.ir.trace import current_trace, presume
 from clinfer.ir.values import Value
+from clinfer.precautions import EXACT_SIZES
 
 _Ratio = tuple[Size, int]
-_LARGEST_EXACT_DENOMINATOR = 1024  # float32 holds such fractions of a size exactly
+_HEADROOM = 64  # how far above their usual values sizes may be before a float that was exact rounds
+_FIXED_POINT = 2**64  # times this, a float that matters to a size is whole
 
 
 class NeedsInputs(Exception):
@@ -52,7 +54,7 @@ def as_sizes(tensor: Tensor, *, low: int = -LARGEST) -> tuple[Size, ...]:
     trace = current_trace()
     if None in ratios and tensor not in trace.read_sizes:
         wide = tensor.cast(INT64)
-        read = [sizes.symbol(f"size read by {trace.node}", low) for _ in range(count)]
+        read = [sizes.symbol(f"size read by {trace.node.name}", low) for _ in range(count)]
         trace.read_sizes[tensor] = trace.read_sizes[wide] = tuple(read)
         trace.origins.update({size.atoms[0]: wide for size in read})
     return tuple(
@@ -84,12 +86,7 @@ def _through_views(element: Value) -> Value:
 def _as_ratio(value: Value) -> _Ratio | None:
     """A value made of sizes as numerator and denominator: exporters often compute shapes in floats."""
     if value.op == "const":
-        exact = Fraction(value.number) if np.isfinite(value.number) else None
-        return (
-            (exact.numerator, exact.denominator)
-            if exact is not None and exact.denominator <= _LARGEST_EXACT_DENOMINATOR
-            else None
-        )
+        return Fraction(value.number).as_integer_ratio() if np.isfinite(value.number) else None
     if value.op in ("index", "holds"):
         return (value.args[0] if value.op == "index" else sizes.clamp(value.args[0] + 1, 0, 1)), 1
     if (
@@ -98,14 +95,39 @@ def _as_ratio(value: Value) -> _Ratio | None:
         or not all(isinstance(arg, Value) for arg in value.args)
     ):
         return None
-    operands = [ratio for arg in value.args if (ratio := _as_ratio(arg)) is not None]
-    if len(operands) < len(value.args):
-        return None
-    result = _combine(value.op, operands, value.dtype)
-    if result is None or value.dtype.kind == "f" or result[1] == 1:
+    is_float = value.dtype.kind == "f"
+    makes_whole = value.op in ("floor", "ceil") or (value.op == "cast" and not is_float)
+    operands = [(makes_whole and _as_quotient(arg)) or _as_ratio(arg) for arg in value.args]
+    result = None if None in operands else _combine(value.op, operands, value.dtype)  # type: ignore[arg-type]
+    if result is not None and is_float and value.op in ("cast", "add", "sub", "mul", "div"):
+        return _rounded(result, value.dtype)
+    if result is None or is_float or result[1] == 1:
         return result
     top, bottom = result
     return sizes.maximum(top, 0) // bottom - sizes.maximum(-top, 0) // bottom, 1
+
+
+def _as_quotient(value: Value) -> _Ratio | None:
+    """Without its rounding, which never takes a quotient of two exact floats across a whole number."""
+    if value.op != "div" or value.args[1].op != "const" or value.dtype.kind != "f":
+        return None
+    top, bottom = map(_as_ratio, value.args)
+    result = top and bottom and _combine("div", [top, bottom], value.dtype)
+    return result if result and _holds_exactly(result[0], value.dtype) else None
+
+
+def _holds_exactly(whole: Size, dtype: np.dtype) -> bool:
+    room = 2 ** (np.finfo(dtype).nmant + 1)
+    reach = sizes.magnitude(whole)
+    return sizes.estimate(reach) * _HEADROOM <= room and presume(EXACT_SIZES, room - reach)
+
+
+def _rounded(ratio: _Ratio, dtype: np.dtype) -> _Ratio:
+    """As a float of this type holds it."""
+    top, bottom = ratio
+    if isinstance(bottom, int) and bottom.bit_count() == 1 and _holds_exactly(top, dtype):
+        return ratio
+    return sizes.apply(dtype.name, top * _FIXED_POINT, bottom), _FIXED_POINT
 
 
 def _combine(op: str, operands: list[_Ratio], dtype: np.dtype) -> _Ratio | None:

@@ -14,6 +14,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, overload
 
+import numpy as np
+
 LARGEST = 2**31 - 1
 _TYPICAL_OPEN_SIZE = 64
 _LONGEST_TEXT = 200
@@ -40,6 +42,7 @@ class Atom:
     axis      (extent,)        a loop variable from 0 up to its extent
     lookup    (value, extent)  an index that comes from data, and lies inside its extent
     div, mod, min, max  (left, right); division rounds down
+    float32, float64    (left, right); the nearest such float to their quotient. Only the host computes one.
     """
 
     def __init__(self, kind: str, args: tuple[Any, ...], low: float, high: float) -> None:
@@ -312,6 +315,25 @@ def _largest(atom: Atom) -> Size:
     return int(atom.high)
 
 
+def magnitude(size: Size) -> Size:
+    """In terms of open sizes alone: what no sum of some of its terms exceeds, in either direction."""
+
+    def of_atom(atom: Atom) -> Size:
+        if atom.kind in ("axis", "lookup", "mod"):
+            return magnitude(atom.extent)
+        return magnitude(atom.args[0]) if atom.kind == "div" else total(map(magnitude, atom.args))
+
+    return total(
+        maximum(factor, -factor) * product(map(of_atom, variable))
+        for variable, factor in by_variable(size).items()
+    )
+
+
+def is_one(size: Size) -> Size:
+    """1 or 0."""
+    return 1 - minimum(maximum(size - 1, 1 - size), 1)
+
+
 def never_negative(size: Size) -> bool:
     if bounds(size)[0] >= 0:
         return True
@@ -455,7 +477,12 @@ def clamp(size: Size, low: Size, high: Size) -> Size:
 def apply(kind: str, left: Size, right: Size) -> Size:
     if kind in ("div", "mod"):
         return _divmod(left, right)[kind == "mod"]
-    return _choose(kind, left, right)
+    if kind in ("min", "max"):
+        return _choose(kind, left, right)
+    assert isinstance(right, int)
+    most = int(np.finfo(np.float32).max) * right
+    low, high = (int(np.dtype(kind).type(min(max(end, -most), most) / right)) for end in bounds(left))
+    return low if low == high else interned_atom(kind, (left, right), low, high)
 
 
 def estimate(size: Size) -> int:

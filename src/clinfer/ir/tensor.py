@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,8 +16,19 @@ from clinfer.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, computed_in, is_raw
 from clinfer.ir.indexing import Index, Shape
 from clinfer.ir.rewriting import Rewriter, loads_in, masked, substitute, unrolled, walk
 from clinfer.ir.sizes import Atom, Expr, Size
-from clinfer.ir.trace import ShapeError, assume_equal, current_node
+from clinfer.ir.trace import (
+    ShapeError,
+    Trace,
+    assume_equal,
+    current_node,
+    current_trace,
+    is_unassumed,
+    presume,
+    simpler,
+    spelled,
+)
 from clinfer.ir.values import Mask, Value
+from clinfer.precautions import NO_BROADCAST
 
 SMALL = 64  # elements in a tensor that may hold shapes, axes and the like
 _serials = itertools.count()
@@ -47,21 +59,34 @@ class Map:
 
 @dataclass(frozen=True, eq=False)
 class Contract:
-    """The sum over `inner` of `left * right`, plus `bias`: a matrix product, or a convolution as one."""
+    """The sum over `inner` of `left * right`, times `scale`, plus `bias`: a matrix product, or a convolution.
+
+    With an integer bias it is exact. The operands are then whole numbers that half holds, and no sum
+    of their products passes 2^24, so a kernel may add them in float32.
+    """
 
     axes: tuple[Atom, ...]
     inner: tuple[Atom, ...]  # the last is the one that should be contiguous in `left`
     left: Value
     right: Value
     bias: Value
+    scale: Value | int = 1
+
+    @property
+    def is_exact(self) -> bool:
+        return self.bias.dtype.kind == "i"
+
+    def finished(self, total: Value) -> Value:
+        return total.cast(self.bias.dtype) * self.scale + self.bias
 
     @property
     def body(self) -> Value:
-        return values.reduced("sum", self.left * self.right, self.inner) + self.bias
+        terms = self.left.cast(self.bias.dtype) * self.right.cast(self.bias.dtype)
+        return self.finished(values.reduced("sum", terms, self.inner))
 
     @property
     def expressions(self) -> tuple[Value, ...]:
-        return self.left, self.right, self.bias
+        return self.left, self.right, self.bias, values.as_value(self.scale, self.bias.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +100,8 @@ class Attention:
     key: Value
     value: Value
     score: Value
-    empty_rows_are_zero: bool  # otherwise a row of scores that are all -inf gives NaN
+    # The rows whose weights are 0 and not NaN: those of scores that are all -inf, or any that would be NaN.
+    zeroes: Literal["none", "empty", "nan"]
 
     @property
     def expressions(self) -> tuple[Value, ...]:
@@ -107,7 +133,7 @@ class Tensor(Arithmetic):
     def __init__(self, shape: Sequence[Size], dtype: Any, definition: Definition) -> None:
         self.shape: Shape = tuple(size if isinstance(size, Expr) else int(size) for size in shape)
         if any(sizes.bounds(size)[1] < 0 for size in self.shape):
-            raise ShapeError(f"its result would have the negative size {list(self.shape)}")
+            raise ShapeError(spelled("its result would have the negative size {}", [self.shape]))
         self.dtype = np.dtype(dtype)
         self.nodes: tuple[str, ...] = tuple(filter(None, [current_node()]))
         self.serial = next(_serials)
@@ -228,6 +254,15 @@ class Tensor(Arithmetic):
         return f"t{self.serial}{list(self.shape)}"
 
 
+@dataclass(frozen=True)
+class Program:
+    """A lowered graph. Each open size of an input is a bare symbol."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    trace: Trace
+
+
 def _is_cheap(value: Value) -> bool:
     parts = list(itertools.islice(walk(value), 4 * SMALL))
     return len(parts) < 4 * SMALL and not any(part.op in REDUCTIONS for part in parts)
@@ -277,28 +312,38 @@ def _is_single(extent: Size) -> bool:
 
 
 def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
-    """Two open sizes are assumed equal. If one turns out to be 1, the plan is built again for that."""
-    result: list[Size] = []
-    for extents in itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1):
-        merged: Size = 1
-        for extent in extents:
-            if extent not in (1, merged):
-                reason = f"shapes {' and '.join(str(list(shape)) for shape in shapes)} don't broadcast"
-                short, long = sorted((merged, extent), key=_is_single, reverse=True)
-                if merged == 1:
-                    merged = extent
-                elif _is_single(short) and not _is_single(long):
-                    assume_equal(short, 1, reason)
-                    merged = long
-                else:
-                    merged = assume_equal(merged, extent, reason)
-        result.append(merged)
-    return tuple(reversed(result))
+    columns = itertools.zip_longest(*(reversed(shape) for shape in shapes), fillvalue=1)
+    return tuple(functools.reduce(_broadcast, extents) for extents in columns)[::-1]
+
+
+def _broadcast(first: Size, second: Size) -> Size:
+    """Two open sizes are assumed equal. If one turns out to be 1, another plan is built."""
+    if 1 in (first, second) or first == second:
+        return second if first == 1 else first
+    reason = "sizes {} and {} don't broadcast", first, second
+    short, long = sorted((first, second), key=_is_single, reverse=True)
+    stretches = _is_single(short) and not _is_single(long)
+    likely, result = (1, long) if stretches else (long, simpler(first, second))
+    symbols = sizes.symbols_of(first) | sizes.symbols_of(second)
+    if not symbols or (symbols <= current_trace().given and not is_unassumed(NO_BROADCAST)):
+        assume_equal(short, likely, *reason)
+        return result
+    assume_equal(sizes.minimum(first - second, second - first) * (first - 1) * (second - 1), 0, *reason)
+    if presume(NO_BROADCAST, short - likely, exact=True):
+        return result
+    if isinstance(known := simpler(first, second), int):
+        return known
+    return sizes.maximum(first + sizes.is_one(first) * (second - first), 0)
 
 
 def broadcast_index(index: Sequence[Size], shape: Sequence[Size]) -> Index:
-    trailing = index[len(index) - len(shape) :]
-    return tuple(0 if _is_single(extent) else place for place, extent in zip(trailing, shape, strict=True))
+    def inside(place: Size, extent: Size) -> Size:
+        if _is_single(extent):
+            return 0
+        may_be_one = isinstance(extent, Expr) and is_unassumed(NO_BROADCAST)
+        return sizes.minimum(place, extent - 1) if may_be_one else place
+
+    return tuple(map(inside, index[len(index) - len(shape) :], shape))
 
 
 def elementwise(function: Callable[..., Value], *operands: Any, dtype: Any = None) -> Tensor:

@@ -14,6 +14,8 @@ from clinfer.ir.arithmetic import COMPARISONS, MEANINGS, REDUCTIONS, Arithmetic
 from clinfer.ir.dtypes import BOOL, FLOAT32, INT32, INT64, computed_in, highest, lowest
 from clinfer.ir.indexing import Index
 from clinfer.ir.sizes import Atom, Expr, Size
+from clinfer.ir.trace import presume
+from clinfer.precautions import SHORT_SIZES
 
 Mask = tuple[Size, ...]  # holds where none of these is negative
 _interned: weakref.WeakValueDictionary[tuple, Value] = weakref.WeakValueDictionary()
@@ -156,29 +158,34 @@ def _on_indices(op: str, args: tuple[Value, ...]) -> Value | None:
     if any(index is None for index in indices):
         return None
     left, right = indices[0], indices[-1]
+    if op in ("lt", "le", "eq", "min", "max"):
+        # The host settles what has no loop variable in it, however large.
+        if sizes.axes_of(right - left) and not fits_an_index(right - left):
+            return None
+        if op == "eq":
+            return holds(right - left) & holds(left - right)
+        if op in ("lt", "le"):
+            return holds(right - left - (op == "lt"))
     if op in ("min", "max"):
-        return as_value(sizes.apply(op, left, right))
-    if op in ("lt", "le"):
-        return holds(right - left - (op == "lt"))
-    if op == "eq":
-        return holds(right - left) & holds(left - right)
-    if any(isinstance(index, int) and abs(index) > sizes.LARGEST for index in indices):
+        result = sizes.apply(op, left, right)
+    elif any(isinstance(index, int) and abs(index) > sizes.LARGEST for index in indices):
         return None
-    if op in ("div", "rem") and sizes.never_negative(left) and sizes.never_negative(right):
+    elif op in ("div", "rem") and sizes.never_negative(left) and sizes.never_negative(right):
         return as_value(left // right if op == "div" else left % right)
-    if op in ("add", "sub", "mul", "neg"):
+    elif op in ("add", "sub", "mul", "neg"):
         result = (
             left * right if op == "mul" else left + right if op == "add" else (op == "sub") * left - right
         )
-        # Kernels index in 32 bits: a hash or a counter built from indices must keep its 64.
-        return as_value(result) if _fits_an_index(result) else None
-    return None
+    else:
+        return None
+    return as_value(result) if isinstance(result, int) or fits_an_index(result) else None
 
 
-def _fits_an_index(size: Size) -> bool:
-    if sizes.axes_of(size) and sizes.symbols_of(size):
-        return all(abs(factor) <= 4096 for factor in sizes.terms_of(size).values())
-    return not sizes.axes_of(size) or max(map(abs, sizes.bounds(size))) <= sizes.LARGEST
+def fits_an_index(size: Size) -> bool:
+    """Kernels index in 32 bits: a hash, a counter or a time built from sizes must keep its 64."""
+    if sizes.bounds(reach := sizes.magnitude(size))[1] <= sizes.LARGEST:
+        return True
+    return sizes.estimate(reach) <= sizes.LARGEST and presume(SHORT_SIZES, sizes.LARGEST - reach)
 
 
 def _without_identity(op: str, args: tuple[Value, ...]) -> Value | None:

@@ -50,7 +50,7 @@ def fetch(writer: KernelWriter, run: Run) -> tuple[str, str]:
     if is_split(writer, run.buffer):
         low, high = f"{name}[2 * ({run.address})]", f"{name}[2 * ({run.address}) + 1]"
         fits = f"{high} == {low} >> 31 ? {low} : {high} < 0 ? INT_MIN : INT_MAX"
-        return stored, f"({fits})" if dtype.kind == "i" else low
+        return stored, f"({fits})" if dtype.kind == "i" else f"({high} ? UINT_MAX : {low})"
     if run.width == 1:
         return stored, f"{name}[{run.address}]"
     if _casts_pointer(writer, run):

@@ -18,6 +18,11 @@ class Choice:
         """This choice, or its like, as a link of a chain whose work-groups have this size."""
         return None
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those under which it may be avoided."""
+        return self.variant, str(self)
+
     def __str__(self) -> str:
         """Tuning results store this."""
         return " ".join([self.variant, *(f"{name}={int(number)}" for name, number in asdict(self).items())])

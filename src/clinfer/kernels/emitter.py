@@ -11,15 +11,17 @@ import numpy as np
 
 from clinfer.ir import sizes, values
 from clinfer.ir.arithmetic import REDUCTIONS
-from clinfer.ir.dtypes import BOOL
+from clinfer.ir.dtypes import BOOL, FLOAT16
 from clinfer.ir.indexing import is_multiple, stride_along
 from clinfer.ir.rewriting import Node, Rewriter, substitute, unrolled, walk
 from clinfer.ir.sizes import Atom, Expr, Size, axes_of
 from clinfer.ir.values import Mask, Value
-from clinfer.kernels import access, operations
+from clinfer.kernels import access, long_integers, operations
 from clinfer.kernels.access import Run
 from clinfer.kernels.writer import KernelWriter
+from clinfer.precautions import Report
 from clinfer.schedule.groups import Store, count
+from clinfer.schedule.precision import may_overflow
 
 LONGEST_UNROLLED = 49  # a 7x7 window
 _ROUNDING = ("floor", "ceil", "rint", "trunc")
@@ -230,6 +232,10 @@ class Emitter:
         self._precise |= op in _ROUNDING or (op == "cast" and value.dtype.kind != "f")
         operands = [self.widened(arg, width) for arg in value.args if isinstance(arg, Value)]
         self._precise = was_precise
+        if long_integers.are_cut(self.writer, value):
+            check, text = long_integers.spell(self.writer, value, operands, width)
+            self._lines += [check] * bool(check)
+            return text
         return operations.spell(self.writer, value, operands, width, was_precise)
 
     def _in_lane(self, node: Node, lane: int) -> Node:
@@ -258,7 +264,7 @@ class Emitter:
         outside = self._declare("int", f"{index} < 0 || {index} >= {extent}", "bad")
         self.line(
             f"if ({' && '.join(filter(None, [outside, self.condition(value.mask)]))}) "
-            f"{self.writer.report(value.args[2])}"
+            f"{self.writer.report(Report('index', value.args[2]))}"
         )
         return f"{outside} ? 0 : (int){index}"
 
@@ -343,6 +349,11 @@ class Emitter:
             run = self._run(item.buffer, item.address)
             if self._lane in axes_of(item.address):
                 name = self._declare(self.writer.computed_type(item.value.dtype, self.width), name)
+            width = self.width if self._lane in axes_of(item.address) else 1
+            if item.buffer.dtype == FLOAT16 and item.buffer.blamed and may_overflow(item.value):
+                self.line(self.writer.narrowing(name, width, item.buffer.blamed))
+            elif item.buffer.blamed and access.is_split(self.writer, item.buffer):
+                self.line(long_integers.check_stored(self.writer, item, name, width))
             if run is not None:
                 self.line(access.write(self.writer, run, name))
                 continue

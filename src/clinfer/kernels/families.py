@@ -97,7 +97,7 @@ def prefer(costs: Costs, tuned: Mapping[int, str], work: int, is_open: bool) -> 
 
 
 def costs_of(group: Group, capabilities: Capabilities, work: int) -> Costs:
-    on_cpu = capabilities.family == "cpu"
+    on_cpu, avoided = capabilities.family == "cpu", frozenset(capabilities.avoided_variants)
     sources: list[Callable[[Group, Capabilities, int], Costs]]
     if isinstance(group.core, Product) and group.core.winograd:
         sources = [cpu_winograd.choices]
@@ -111,14 +111,14 @@ def costs_of(group: Group, capabilities: Capabilities, work: int) -> Costs:
         sources = [cpu_windows.choices, cpu_loops.choices] if on_cpu else [gpu_loops.choices]
     for source in sources:
         costs = source(group, capabilities, max(work, 1))
-        usable = {
-            choice: cost
-            for choice, cost in costs.items()
-            if choice.variant not in capabilities.avoided_variants
-        }
-        if usable:
+        if usable := _without(costs, lambda choice: bool(avoided) and not avoided.isdisjoint(choice.names)):
             return usable
-    return costs  # the only way there is, though it failed the self-test
+    # The only way there is, though it failed the self-test or some of its choices don't build.
+    return _without(costs, lambda choice: str(choice) in avoided) or costs
+
+
+def _without(costs: Costs, is_unwanted: Callable[[Choice], bool]) -> Costs:
+    return {choice: cost for choice, cost in costs.items() if not is_unwanted(choice)}
 
 
 def variants_of(

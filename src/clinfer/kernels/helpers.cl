@@ -113,6 +113,16 @@ float{{ N }} {{ name }}(float{{ N }} x) {
 }
 {% endmacro %}
 
+{# Grows with a finite size. The sign is shifted out, and the sum takes infinities and NaN round to small numbers. #}
+{% macro finite_peak(name, T, N, writer) %}
+uint {{ name }}(uint peak, float{{ N }} x) {
+    {% for lane in range(N | int(1)) %}
+    peak = max(peak, as_uint(x{{ ".s%x" % lane if N }}) * 2u + 0x1000000u);
+    {% endfor %}
+    return peak;
+}
+{% endmacro %}
+
 {# With PTX, neighbouring halves move as one word or vector of words. #}
 {% macro pack_halves(name, T, N, writer) %}
 uint {{ name }}(float low, float high) {
@@ -171,25 +181,29 @@ float{{ N }} {{ name }}(float{{ N }} x) {
 }
 {% endmacro %}
 
-{# A link of a chain. One work-item watches the count, less keenly while the link before has yet to start. #}
+{# A link of a chain. One work-item watches the count, less keenly while the link before has yet to start.
+   After a second or so it reports a stall and goes on, as do all others who see that. The run is then repeated. #}
 {% macro await_groups(name, T, N, writer) %}
-void {{ name }}(__global uint* progress, uint wanted, uint nearly) {
+void {{ name }}(__global uint* progress, uint wanted, uint nearly, __global int* status, int stall) {
     if (get_local_id(0) == 0 && wanted) {
         uint done = 0, looks = 0;
-        {% if writer.capabilities.ptx %}
         nearly = min(nearly, wanted - 1);
         while (done < wanted) {
+            {% if writer.capabilities.ptx %}
             if (done < nearly) {
                 asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"(progress) : "memory");
                 if ((done = min(done, nearly)) < nearly) asm volatile("nanosleep.u32 500;");
             } else {
                 asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"(progress) : "memory");
             }
-            if (++looks == 1 << 24) asm volatile("trap;");  // seconds have passed: fail the run, don't hang
+            {% else %}
+            done = atomic_add(progress, 0);
+            {% endif %}
+            if (++looks % 4096 == 0) {
+                const int given_up = looks == 1 << {{ 21 if writer.capabilities.ptx else 26 }} ? stall : 0;
+                if (max(atomic_max(status + 2 * get_global_id(1) + 1, given_up), given_up) >> 24 == stall >> 24) break;
+            }
         }
-        {% else %}
-        while (done < wanted && ++looks < 1 << 30) done = atomic_add(progress, 0);
-        {% endif %}
     }
     barrier(CLK_GLOBAL_MEM_FENCE);
 }

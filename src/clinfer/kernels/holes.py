@@ -162,8 +162,18 @@ class AttentionHoles(_Epilogue):
         *batch, row, feature = attention.axes
         super().__init__(writer, group, tuple(batch), (row,), (feature,))
         self.keys, self.depth = attention.keys.extent, int(attention.depth.extent)
-        # The total weight of a row whose scores are all -inf is 0.
-        self.empty_row_scale = "0.0f" if attention.empty_rows_are_zero else "NAN"
+
+    def scale(self, c_type: str, total: str) -> str:
+        """The factor for a row's sums. Its total weight is 0 without keys, or if all scores are -inf."""
+        keys, zeroes = self._writer.size(self.keys), self.attention.zeroes
+        empty = f"{keys} ? NAN : 0.0f" if zeroes == "none" else "0.0f"
+        test = f"!({total} > 0.0f)" if zeroes == "nan" else f"{total} == 0.0f"
+        return f"{test} ? ({c_type})({empty}) : 1.0f / {total}"
+
+    def scaled(self, c_type: str, sums: str, scale: str) -> str:
+        """Where the model zeroes weights that are NaN, the sums that they went into are dropped."""
+        guard = f"{scale} == 0.0f ? ({c_type})(0.0f) : " * (self.attention.zeroes == "nan")
+        return f"({guard}{sums} * {scale})"
 
     def _operand(self, name: str) -> tuple[Value, Atom, Atom]:
         attention = self.attention

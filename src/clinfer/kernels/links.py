@@ -14,9 +14,8 @@ from clinfer.kernels.nvidia.costs import LINKED, expected_time
 from clinfer.kernels.nvidia.product import Tiles
 from clinfer.kernels.workload import buffers_of, flops_of
 from clinfer.kernels.writer import Kernel
+from clinfer.precautions import CHAIN
 from clinfer.schedule.groups import Group, Product, Routine
-
-CHAIN = "gpu-chain"  # the name under which the self-test checks chains
 
 _RESIDENT = 2  # work-groups on a unit: one that works, and one that fetches its weights and waits
 _MOST_BUFFERS = 10  # OpenCL promises room for 128 arguments
@@ -61,7 +60,7 @@ def link_choice(group: Group, capabilities: Capabilities, threads: int) -> tuple
     if not costs:
         return None
     choice = min(costs, key=costs.__getitem__)
-    if choice.variant in capabilities.avoided_variants:
+    if any(name in capabilities.avoided_variants for name in choice.names):
         return None
     if not isinstance(group.core, Product):
         return sizes.LARGEST, choice

@@ -1,5 +1,6 @@
 """Gathers what a kernel uses while its body is written, then puts the signature and helpers around it."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,6 +15,7 @@ from clinfer.errors import UnsupportedError
 from clinfer.ir import sizes
 from clinfer.ir.dtypes import BOOL, FLOAT64, is_raw
 from clinfer.ir.sizes import Size
+from clinfer.precautions import Precautions, Report
 from clinfer.schedule.groups import Buffer
 
 _C_TYPES = {
@@ -21,25 +23,26 @@ _C_TYPES = {
     "int8": "char", "int16": "short", "int32": "int", "int64": "long",
     "uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong",
 }  # fmt: skip
+_COUNTING = "if (get_global_id(0) == get_global_size(0) - 1) atomic_inc(status + 2 * get_global_id(1));"
+_ROUNDS_TO_INFINITY = 2 * int(np.float32(65520).view(np.uint32)) + (1 << 24)  # in the form of `finite_peak`
 
 
 @dataclass
 class Tables:
-    """What the kernels of one plan share: the slots of the sizes buffer, and the nodes that can fail."""
+    """What the kernels of one plan share: the slots of the sizes buffer."""
 
     sizes: dict[Size, int] = field(default_factory=dict)
-    nodes: dict[str, int] = field(default_factory=dict)  # numbered from 1
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are its buffers, then the sizes, then the status word and the run's slot in it."""
+    """Its arguments are its buffers, the sizes, the status words, and the number of its first report."""
 
     name: str
     source: str
     buffers: tuple[Buffer, ...]
     reads_sizes: bool
-    reports: bool
+    reports: tuple[Report, ...]
     work_groups: Size
     work_group_size: int
     local_memory: int = 0
@@ -84,7 +87,9 @@ class KernelWriter:
         self._written: set[Buffer] = set()
         self._sizes: dict[Size, str] = {}
         self._helpers: dict[str, str] = {}
-        self._reads_sizes = self._reports = False
+        self._reads_sizes = False
+        self._reports: list[Report] = []
+        self._narrowed: dict[str, None] = {}  # the nodes whose values may be too large for their halves
         self._local_bytes = 0
         self._doubles = False
         self._names = 0
@@ -121,12 +126,19 @@ class KernelWriter:
         self._reads_sizes = True
         return self._sizes.setdefault(size, f"size{len(self._sizes)}")
 
-    def report(self, node: str) -> str:
-        """The statement that fails the run in the name of a node."""
-        self._reports = True
-        return (
-            f"atomic_max(status + run, {self._tables.nodes.setdefault(node, len(self._tables.nodes) + 1)});"
-        )
+    def word_of(self, report: Report) -> str:
+        if report not in self._reports:
+            self._reports.append(report)
+        return f"{report.word(self._reports.index(report))} - first_report"
+
+    def report(self, report: Report) -> str:
+        """The statement that fails the run."""
+        return f"atomic_max(status + 2 * get_global_id(1) + 1, {self.word_of(report)});"
+
+    def narrowing(self, value: str, width: int, nodes: Sequence[str]) -> str:
+        """The statement that watches a value on its way into halves. The kernel reports as it ends."""
+        self._narrowed.update(dict.fromkeys(nodes))
+        return f"peak = {self.helper('finite_peak', 'float', width)}(peak, {value});"
 
     def helper(self, function: str, scalar: str = "float", width: int = 1) -> str:
         """Include a function of helpers.cl for one type, and give its name."""
@@ -173,18 +185,32 @@ class KernelWriter:
         # Without the hint, Intel's CPU compiler also vectorises across work-items, slowly and to no gain.
         hint = "__attribute__((vec_type_hint(float16))) " * (self.capabilities.family == "cpu")
         heading = f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))"
-        function = self._function(f"{heading}\nvoid {name}({', '.join(self._parameters())})", body)
+        body = self._with_overflow_check(body)
+        counting = (
+            "if (get_global_id(0) == get_global_size(0) - 1) atomic_inc(status + 2 * get_global_id(1));"
+        )
+        function = self._function(
+            f"{heading}\nvoid {name}({', '.join(self._parameters())})", body, [counting]
+        )
         return Kernel(
             name,
             indented("\n".join([*self._definitions(), preamble, function])),
             tuple(self._buffers),
             self._reads_sizes,
-            self._reports,
+            tuple(self._reports),
             work_groups,
             work_group_size,
             self._local_bytes + local_memory,
             exact_architecture,
         )
+
+    def _with_overflow_check(self, body: str) -> str:
+        if not self._narrowed:
+            return body
+        nodes = tuple(self._narrowed)
+        report = self.report(Report("overflow", nodes[0], Precautions(wide=tuple(sorted(nodes)))))
+        check = f"if (peak >= {_ROUNDS_TO_INFINITY:#x}u) {report}"
+        return re.sub(r"\breturn;", f"{{\n{check}\nreturn;\n}}", body.rstrip()) + f"\n{check}"
 
     def _definitions(self) -> list[str]:
         return ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * self._doubles, *self._helpers.values()]
@@ -199,7 +225,7 @@ class KernelWriter:
             for buffer, label in self._buffers.items()
         ]
         sizes = ["__global const int* restrict sizes"] * self._reads_sizes
-        return [*buffers, *sizes, *["__global int* status", "int run"] * self._reports]
+        return [*buffers, *sizes, "__global int* status", *["int first_report"] * bool(self._reports)]
 
     def _function(self, heading: str, body: str, opening: Sequence[str] = ()) -> str:
         """A comment that opens the body goes above the function."""
@@ -209,4 +235,5 @@ class KernelWriter:
             f"const int {label} = sizes[{slots.setdefault(size, len(slots))}];"
             for size, label in self._sizes.items()
         ]
+        reads += ["uint peak = 0;"] * bool(self._narrowed)
         return "\n".join([*lines[:summary], f"{heading} {{", *reads, *opening, *lines[summary:], "}"])

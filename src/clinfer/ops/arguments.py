@@ -1,6 +1,7 @@
 """Reading what operators are given: axes, types, sizes, choices and indices."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +12,16 @@ from clinfer.ir.dtypes import INT64, computed_in, is_float
 from clinfer.ir.rewriting import substitute
 from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Tensor
-from clinfer.ir.trace import ShapeError, assume_at_least, assume_equal, current_node, current_trace, tracing
+from clinfer.ir.trace import (
+    ShapeError,
+    Shown,
+    assume_at_least,
+    assume_equal,
+    current_node,
+    current_trace,
+    spelled,
+    tracing,
+)
 from clinfer.ir.values import Mask, Value
 from clinfer.ops.registry import Unsupported
 
@@ -19,16 +29,17 @@ Choice = TypeVar("Choice")
 _MOST_ARGUMENTS = 1 << 16  # elements of a tensor that lists sizes or axes
 
 
-def require(condition: object, reason: str) -> None:
+def require(condition: object, reason: str, *shown: Shown) -> None:
+    """`shown` fill the reason's braces, if there are any."""
     if not condition:
-        raise ShapeError(reason)
+        raise ShapeError(spelled(reason, shown) if shown else reason)
 
 
 def require_shape(tensor: Tensor, shape: Sequence[Size], name: str) -> None:
-    reason = f"its input '{name}' has the shape {list(tensor.shape)}, not {list(shape)}"
-    require(tensor.rank == len(shape), reason)
+    reason = f"its input '{name}' has the shape {{}}, not {{}}", tensor.shape, shape
+    require(tensor.rank == len(shape), *reason)
     for actual, expected in zip(tensor.shape, shape, strict=True):
-        assume_equal(actual, expected, reason)
+        assume_equal(actual, expected, *reason)
 
 
 def require_rank(tensor: Tensor, name: str, *ranks: int) -> None:
@@ -82,7 +93,7 @@ def open_sizes(tensor: Tensor, *, low: int = -sizes.LARGEST) -> tuple[Size, ...]
 
 
 def open_size(tensor: Tensor, *, low: int = -sizes.LARGEST) -> Size:
-    assume_equal(tensor.size, 1, f"a tensor of shape {list(tensor.shape)} is given for one number")
+    assume_equal(tensor.size, 1, "a tensor of shape {} is given for one number", tensor.shape)
     return open_sizes(tensor if sizes.is_static(tensor.shape) else scalar(tensor), low=low)[0]
 
 
@@ -90,7 +101,7 @@ def known_size(tensor: Tensor) -> Size | None:
     """A scalar in terms of open sizes, if that takes no read from the device."""
     if not tensor.is_known:
         return None
-    with tracing() as trial:
+    with tracing(replace(current_trace(), origins={}, read_sizes={})) as trial:
         (size,) = host.as_sizes(tensor)
     return None if trial.origins else size
 
@@ -130,9 +141,9 @@ def checked_index(value: Value, extent: Size, *, wraps: bool = True, mask: Mask 
     known = values.as_index(value)
     if known is None or mask or sizes.axes_of(known):
         return values.checked_lookup(value, extent, current_node(), mask)
-    reason = f"an index is outside its axis of size {extent}"
-    assume_at_least(known, 0, reason)
-    assume_at_least(extent - 1, known, reason)
+    reason = "an index is outside its axis of size {}", extent
+    assume_at_least(known, 0, *reason)
+    assume_at_least(extent - 1, known, *reason)
     return known
 
 

@@ -33,7 +33,7 @@ def _shared(x: Tensor, heads: Size) -> Tensor:
     """Each head of keys or values serves a group of query heads."""
     if x.shape[1] == heads:
         return x
-    assume_equal(heads % x.shape[1], 0, f"{heads} query heads can't share {x.shape[1]} key heads")
+    assume_equal(heads % x.shape[1], 0, "{} query heads can't share {} key heads", heads, x.shape[1])
     group = heads // x.shape[1]
     return compute(
         build.replaced(x.shape, 1, heads), lambda item, head, *rest: x.at(item, head // group, *rest), x.dtype
@@ -132,7 +132,7 @@ def attention(
 
 def _lengthened(mask: Tensor, keys: Size) -> Tensor:
     """The keys past a short mask's end are hidden."""
-    assume_at_least(keys, mask.shape[-1], f"a mask of {list(mask.shape)} is longer than its {keys} keys")
+    assume_at_least(keys, mask.shape[-1], "a mask of {} is longer than its {} keys", mask.shape, keys)
     fill = 0 if mask.dtype == BOOL else as_value(-np.inf, as_float(mask).dtype)
     source = mask if mask.dtype == BOOL else as_float(mask)
     return padded(source, {mask.rank - 1: (0, keys - mask.shape[-1])}, "constant", fill)
@@ -142,12 +142,12 @@ def rotated(x: Tensor, cosine: Tensor, sine: Tensor, *, interleaved: int, width:
     """Turn pairs among the first `width` features of each head. The angles are (batch, position, pair)."""
     width = width or x.shape[3]
     half = width // 2
-    reason = f"angles of shape {list(cosine.shape)} don't fit heads of shape {list(x.shape)}"
-    require(cosine.rank == sine.rank == 3, reason)
+    reason = "angles of shape {} don't fit heads of shape {}", cosine.shape, x.shape
+    require(cosine.rank == sine.rank == 3, *reason)
     require_shape(sine, cosine.shape, "table of sines")
-    assume_at_least(x.shape[3], width, reason)
-    assume_at_least(cosine.shape[2], half, reason)
-    assume_equal(2 * half, width, reason)
+    assume_at_least(x.shape[3], width, *reason)
+    assume_at_least(cosine.shape[2], half, *reason)
+    assume_equal(2 * half, width, *reason)
     shape = (x.shape[0], x.shape[2], cosine.shape[2])
     cosine, sine = build.broadcast_to(cosine, shape), build.broadcast_to(sine, shape)
 

@@ -15,8 +15,8 @@ from clinfer.ir import build, host, sizes, values
 from clinfer.ir.dtypes import BOOL, INT64
 from clinfer.ir.rewriting import substitute
 from clinfer.ir.sizes import Atom, Expr, NeedsSizes, Size
-from clinfer.ir.tensor import Input, Tensor, compute, constant
-from clinfer.ir.trace import Program, assume_equal, tracing
+from clinfer.ir.tensor import Input, Program, Tensor, compute, constant
+from clinfer.ir.trace import Trace, assume_equal, current_trace, tracing
 from clinfer.ops.arguments import axis_of, known_size, number, require, scalar
 from clinfer.ops.fallback import captured_by
 from clinfer.ops.registry import HOST, Lowered, Node, Unsupported, is_host_value, operator
@@ -80,9 +80,9 @@ class _Subgraph:
         scope = replace(
             self._node.scope, fixable=fixable, values=dict(self._values), shared={}, nested=True, caller=""
         )
+        around = current_trace()
         try:
-            with tracing() as trace:
-                trace.node = self._node.name
+            with tracing(Trace(around.unassumed, node=around.node)) as trace:
                 outputs = tuple(scope.packed(item) for item in body(scope))
         except NeedsSizes as need:
             outer = (sizes.symbols_of(symbols[symbol]) for symbol in need.symbols if symbol in symbols)

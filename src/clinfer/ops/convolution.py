@@ -23,10 +23,10 @@ def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
 
 def convolve(x: Tensor, weight: Tensor, window: Window, group: int, dtype: Any = None) -> Tensor:
     batch, (filters, depth) = x.shape[0], weight.shape[:2]
-    reason = f"an input of {list(x.shape)} doesn't fit weights of {list(weight.shape)} in {group} group(s)"
-    require(group > 0, reason)
-    assume_equal(x.shape[1], depth * group, reason)
-    assume_equal(filters % group, 0, reason)
+    reason = "an input of {} doesn't fit weights of {} in {} group(s)", x.shape, weight.shape, group
+    require(group > 0, *reason)
+    assume_equal(x.shape[1], depth * group, *reason)
+    assume_equal(filters % group, 0, *reason)
     members = filters // group
     shape = (batch, filters, *window.output)
     dtype = dtype or x.dtype
@@ -85,9 +85,9 @@ def conv_transpose(
     output_shape: Sequence[int] = (),
 ) -> Tensor:
     rank = x.rank - 2
-    reason = f"an input of {list(x.shape)} doesn't fit weights of {list(weight.shape)} in {group} group(s)"
-    require(rank > 0 and weight.rank == x.rank and group > 0, reason)
-    assume_equal(assume_equal(x.shape[1], weight.shape[0], reason) % group, 0, reason)
+    reason = "an input of {} doesn't fit weights of {} in {} group(s)", x.shape, weight.shape, group
+    require(rank > 0 and weight.rank == x.rank and group > 0, *reason)
+    assume_equal(assume_equal(x.shape[1], weight.shape[0], *reason) % group, 0, *reason)
     require_choice("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
     pads = per_axis("pads", () if auto_pad == "VALID" else pads, 2 * rank, 0)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from clinfer.ir import build
 from clinfer.ir.indexing import Index
 from clinfer.ir.sizes import Size
-from clinfer.ir.tensor import Tensor, broadcast_shape
+from clinfer.ir.tensor import Tensor, broadcast_index, broadcast_shape
 from clinfer.ir.values import Value
 from clinfer.ops.arguments import require
 from clinfer.ops.registry import operator
@@ -31,7 +31,7 @@ def einsum(*inputs: Tensor, equation: str) -> Tensor:
     operands = [(x, _labels(term, count)) for x, term, count in zip(inputs, terms, dots, strict=True)]
     extents: dict[str, Size] = {}
     for x, labels in operands:
-        require(len(labels) == x.rank, f"'{equation}' doesn't fit an input of shape {list(x.shape)}")
+        require(len(labels) == x.rank, f"'{equation}' doesn't fit an input of {x.rank} axes")
         for label, size in zip(labels, x.shape, strict=True):
             (extents[label],) = broadcast_shape([extents.get(label, 1)], [size])
     if not arrow:
@@ -56,8 +56,7 @@ def _summed(operands: Sequence[Operand], kept: Labels, extents: Mapping[str, Siz
     def elements(index: Index, inner: Index) -> list[Value]:
         places = dict(zip(kept + summed, index + inner, strict=True))
         return [
-            x.at(*(0 if size == 1 else places[label] for label, size in zip(labels, x.shape, strict=True)))
-            for x, labels in operands
+            x.at(*broadcast_index([places[label] for label in labels], x.shape)) for x, labels in operands
         ]
 
     def pair(index: Index, inner: Index) -> tuple[Value, Value]:

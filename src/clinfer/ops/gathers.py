@@ -28,11 +28,11 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 def require_aligned(x: Tensor, indices: Tensor, axis: int) -> None:
     """Along every axis but one, an index's own position is a position in `x`."""
-    reason = f"indices of shape {list(indices.shape)} don't fit data of shape {list(x.shape)}"
-    require(indices.rank == x.rank, reason)
+    reason = "indices of shape {} don't fit data of shape {}", indices.shape, x.shape
+    require(indices.rank == x.rank, *reason)
     for other in range(x.rank):
         if other != axis:
-            assume_at_least(x.shape[other], indices.shape[other], reason)
+            assume_at_least(x.shape[other], indices.shape[other], *reason)
 
 
 @operator("GatherElements")
@@ -48,11 +48,11 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @operator("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    reason = f"indices of shape {list(indices.shape)} don't fit data of shape {list(x.shape)}"
-    require(0 <= batch_dims < indices.rank and batch_dims + int(indices.shape[-1]) <= x.rank, reason)
+    reason = "indices of shape {} don't fit data of shape {}", indices.shape, x.shape
+    require(0 <= batch_dims < indices.rank and batch_dims + int(indices.shape[-1]) <= x.rank, *reason)
     depth, lead = int(indices.shape[-1]), indices.rank - 1
     for axis in range(batch_dims):
-        assume_equal(x.shape[axis], indices.shape[axis], reason)
+        assume_equal(x.shape[axis], indices.shape[axis], *reason)
     shape = (*indices.shape[:-1], *x.shape[batch_dims + depth :])
 
     def element(*index: Size) -> Value:

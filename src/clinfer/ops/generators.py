@@ -16,7 +16,7 @@ def constant_of_shape(shape: Tensor, *, value: np.ndarray | None = None) -> Tens
     fill = scalar(constant(0.0 if value is None else value))
     lengths = open_sizes(shape, low=0)
     for length in lengths:
-        assume_at_least(length, 0, f"the shape {list(lengths)} is negative")
+        assume_at_least(length, 0, "the shape {} is negative", lengths)
     return build.full(lengths, fill.at(), fill.dtype)
 
 

@@ -1,6 +1,7 @@
 """From a loaded model to primitives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +10,8 @@ import onnx_ir
 from clinfer.errors import ClinferError
 from clinfer.graph import value_info
 from clinfer.ir import sizes
-from clinfer.ir.tensor import Input, Tensor, constant
-from clinfer.ir.trace import Program, tracing
+from clinfer.ir.tensor import Input, Program, Tensor, constant
+from clinfer.ir.trace import Trace, tracing
 from clinfer.ops.registry import HOST
 from clinfer.ops.scope import Fixable, Scope
 
@@ -29,6 +30,7 @@ def lower_model(
     *,
     fallback: bool,
     outputs: Sequence[str] | None = None,
+    unassumed: tuple[str, ...] = (),
 ) -> Program:
     """The model's outputs, or the named values of its main graph, in terms of its inputs.
 
@@ -45,13 +47,18 @@ def lower_model(
         for spec in inputs
     ]
     declared = {value.name: value for value in model.graph.inputs}
+    stored = model.graph.initializers
+    fed = [stored[spec.name] for spec in inputs if spec.name in stored]
+    declared |= {value.name: value for value in fed}
     scope = Scope(model.opset_imports, Fixable.among(tensors), fallback=fallback)
     for spec, tensor in zip(inputs, tensors, strict=True):
+        if spec.name not in declared:
+            continue  # an initializer that nothing reads
         scope.values[declared[spec.name]] = tensor if spec.value is None else constant(spec.value)
         if tensor.dtype == HOST:
             scope.host_types[tensor] = value_info(declared[spec.name]).type
     wanted = list(model.graph.outputs) if outputs is None else _named_values(model.graph, outputs)
-    with tracing() as trace:
+    with tracing(Trace(unassumed, scope.fixable.symbols)) as trace, _as_variables(fed):
         try:
             results = tuple(scope.packed(item) for item in scope.lower(model.graph, wanted))
         except ClinferError:
@@ -59,6 +66,19 @@ def lower_model(
                 raise sizes.NeedsSizes(frozenset(scope.guessed)) from None
             raise
     return Program(tuple(tensors), results, trace)
+
+
+@contextmanager
+def _as_variables(initializers: Sequence[onnx_ir.Value]) -> Iterator[None]:
+    """While these are fed, no subgraph or fallback may take their stored values."""
+    stored = [value.const_value for value in initializers]
+    try:
+        for value in initializers:
+            value.const_value = None
+        yield
+    finally:
+        for value, tensor in zip(initializers, stored, strict=True):
+            value.const_value = tensor
 
 
 def _named_values(graph: onnx_ir.Graph, names: Sequence[str]) -> list[onnx_ir.Value]:

@@ -125,7 +125,7 @@ def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> Tensor:
     require(num_groups > 0 and x.rank > 1, "it has no groups")
-    assume_equal(x.shape[1] % num_groups, 0, f"{x.shape[1]} channels don't make {num_groups} equal groups")
+    assume_equal(x.shape[1] % num_groups, 0, "{} channels don't make {} equal groups", x.shape[1], num_groups)
     return _group_norm(x, num_groups, scale, bias, epsilon)
 
 

@@ -104,7 +104,9 @@ def _line(mode: str, axis: _Axis, *, of_image: bool) -> _Line:
     line = choose("coordinate_transformation_mode", mode, lines)
     reach = line.slope * length + sizes.maximum(line.offset, -line.offset) + line.divisor
     if sizes.is_static([line.slope, line.offset, line.divisor]):
-        fits = line.slope <= _SMALL_SLOPE or sizes.bounds(reach)[1] <= sizes.LARGEST
+        fits = (
+            line.slope <= _SMALL_SLOPE or sizes.bounds(reach)[1] <= sizes.LARGEST
+        ) and values.fits_an_index(reach)
     elif fits := of_image:  # a signal may well be too long for that
         assume_at_least(sizes.LARGEST, reach, "its coordinates need more than 32 bits")
     return replace(line, fits_32_bits=fits)

@@ -136,7 +136,7 @@ def roi_align(
         counts = compute(rois.shape[:1], lambda roi: samples(roi, 0).maximum(samples(roi, 1)))
         counts = (counts > 0).where(counts.minimum(_MOST_SAMPLES + 1), 0)
         most = open_size(build.reduce_axes("greatest", counts, [0]).maximum(1).cast(INT32), low=0)
-    assume_at_least(_MOST_SAMPLES, most, f"a bin would take more than {_MOST_SAMPLES} samples a side")
+    assume_at_least(_MOST_SAMPLES, most, "a bin would take more than {} samples a side", _MOST_SAMPLES)
 
     def term(index: Index, sample: Index) -> Value:
         roi, channel, *place = index
@@ -183,14 +183,16 @@ def deform_conv(
     window = sliding_window(x.shape[2:], weight.shape[2:], pads=pads, strides=strides, dilations=dilations)
     (batch, channels), rank, area = x.shape[:2], x.rank - 2, sizes.product(window.kernel)
     require(offset_group > 0, "it has no offset groups")
-    assume_equal(channels % offset_group, 0, f"{channels} channels don't make {offset_group} offset groups")
+    assume_equal(
+        channels % offset_group, 0, "{} channels don't make {} offset groups", channels, offset_group
+    )
     require_shape(offset, [batch, offset_group * area * rank, *window.output], "offset")
     if mask is not None:
         require_shape(mask, [batch, offset_group * area, *window.output], "mask")
 
     require(group > 0, "it has no groups")
     depth = weight.shape[1]
-    assume_equal(channels, group * depth, f"{channels} channels don't fit weights of {list(weight.shape)}")
+    assume_equal(channels, group * depth, "{} channels don't fit weights of {}", channels, weight.shape)
 
     def sample(item: Size, part: Size, *rest: Size) -> Value:
         tap, channel, place = rest[:rank], part * depth + rest[rank], rest[rank + 1 :]

@@ -17,7 +17,7 @@ from clinfer.ir import build, sizes
 from clinfer.ir.host import NeedsInputs
 from clinfer.ir.sizes import Atom, NeedsSizes, Size
 from clinfer.ir.tensor import SMALL, Input, Tensor, constant
-from clinfer.ir.trace import ShapeError, assume_at_least, current_trace
+from clinfer.ir.trace import Blamed, ShapeError, as_literal, assume_at_least, current_trace, spelled
 from clinfer.ops import schemas
 from clinfer.ops.fallback import Piece, describe_refusals, reads_of, type_proto
 from clinfer.ops.registry import HOST, Lowered, Node, Unsupported
@@ -113,7 +113,7 @@ class Scope:
                 raise NodesRefused(refused | later)
             if not piece.reasons:
                 return [self.get(value) for value in wanted]
-            with _blaming(next(iter(piece.reasons)), self.caller):
+            with self._blaming(next(iter(piece.reasons))):
                 piece.close(kept)
 
     def _place(self, node: onnx_ir.Node, piece: Piece, kept: set[onnx_ir.Value]) -> bool:
@@ -142,7 +142,7 @@ class Scope:
         records: list[dict] = [trace.guards, trace.origins, trace.read_sizes, self.shared]
         lengths = [len(record) for record in records]
         try:
-            with _blaming(node, self.caller):
+            with self._blaming(node):
                 self._lower_node(node, kept)
             return ""
         except Unsupported as refusal:
@@ -203,28 +203,28 @@ class Scope:
             raise Unsupported(f"in its definition, {refusal.summary}") from None
         return [next(results) if value.name else None for value in node.outputs]
 
-
-@contextmanager
-def _blaming(node: onnx_ir.Node, caller: str) -> Iterator[None]:
-    """Tensors, guards and errors made inside are put down to this node, or to the one that it defines."""
-    if caller:
-        yield
-        return
-    trace = current_trace()
-    outer, trace.node = trace.node, node.name or ""
-    try:
-        yield
-    except ShapeError as error:
-        raise ClinferError(
-            f"Node {node.name!r} ({node.op_type}) can't run: {error}. Check the inputs' shapes and the model."
-        ) from error
-    except _MALFORMED as error:
-        raise ClinferError(
-            f"Node {node.name!r} ({node.op_type}) has inputs or attributes that don't fit its operator "
-            f"({type(error).__name__}: {error}). Check the model with onnx.checker."
-        ) from error
-    finally:
-        trace.node = outer
+    @contextmanager
+    def _blaming(self, node: onnx_ir.Node) -> Iterator[None]:
+        """Tensors, guards and errors made inside are put down to this node, or to the one that it defines."""
+        if self.caller:
+            yield
+            return
+        trace = current_trace()
+        given = [(value.name or "", self.get(value)) for value in node.inputs if value and self.has(value)]
+        shapes = tuple((name, item.shape) for name, item in given if isinstance(item, Tensor))
+        outer, trace.node = trace.node, Blamed(node.name or "", node.op_type, shapes)
+        try:
+            yield
+        except ShapeError as error:
+            complaint = spelled(*trace.node.complaint(as_literal(str(error)), ()))
+            raise ClinferError(f"{complaint} Check the inputs' shapes and the model.") from error
+        except _MALFORMED as error:
+            raise ClinferError(
+                f"Node {node.name!r} ({node.op_type}) has inputs or attributes that don't fit its operator "
+                f"({type(error).__name__}: {error}). Check the model with onnx.checker."
+            ) from error
+        finally:
+            trace.node = outer
 
 
 def _identity(node: onnx_ir.Node, inputs: Sequence[Lowered | None], wanted: tuple[bool, ...]) -> Hashable:

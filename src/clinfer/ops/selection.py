@@ -29,7 +29,7 @@ _WIDEST_UNIQUE = 32  # each element of a slice costs a sort
 @operator("TopK", ignores=("sorted",))
 def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1) -> tuple[Tensor, Tensor]:
     axis, count = axis_of(axis, x.rank), open_size(k, low=0)
-    assume_at_least(x.shape[axis], count, f"k is more than the {x.shape[axis]} elements along its axis")
+    assume_at_least(x.shape[axis], count, "k is more than the {} elements along its axis", x.shape[axis])
     others = (*x.shape[:axis], *x.shape[axis + 1 :])
     keys = build.transpose(sort_keys(x), [*range(axis), *range(axis + 1, x.rank), axis])
     keys = build.reshape(keys, (sizes.product(others), x.shape[axis]))

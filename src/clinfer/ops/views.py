@@ -1,11 +1,12 @@
 """Operators that only rearrange, cut or pad. Each is a change of index, and costs no launch of its own."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
 from clinfer.ir import build, sizes, values
 from clinfer.ir.dtypes import INT64
-from clinfer.ir.sizes import Size
+from clinfer.ir.sizes import Size, is_one
 from clinfer.ir.tensor import Tensor, compute, constant
 from clinfer.ir.trace import assume_at_least, assume_equal
 from clinfer.ir.values import Value
@@ -39,14 +40,14 @@ def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
 
 @operator("Size")
 def size_of(x: Tensor) -> Tensor:
-    return build.full((), x.size, INT64)
+    return compute((), lambda: math.prod(map(values.as_value, x.shape), start=values.as_value(1)), INT64)
 
 
 @operator("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     asked = open_sizes(shape, low=-1)
-    reason = f"shape {list(x.shape)} can't be reshaped to {list(asked)}"
-    require(asked.count(-1) <= 1 and all(sizes.bounds(size)[1] >= -1 for size in asked), reason)
+    reason = "shape {} can't be reshaped to {}", x.shape, asked
+    require(asked.count(-1) <= 1 and all(sizes.bounds(size)[1] >= -1 for size in asked), *reason)
     given: list[Size] = []
     inferred: list[Size] = []  # for each axis, 1 if it takes what the others leave
     for axis, size in enumerate(asked):
@@ -63,8 +64,8 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
         else:
             length = size
             if size != copied and not depends_on_data(size):
-                assume_at_least(size, 1, reason)
-            assume_at_least(size, 0, reason)
+                assume_at_least(size, 1, *reason)
+            assume_at_least(size, 0, *reason)
         given.append(length)
         inferred.append(int(size == -1))
     if any(flag != 0 for flag in inferred):
@@ -90,7 +91,7 @@ def squeeze(x: Tensor, axes: Tensor | None = None, *, node: Node | None = None) 
         assert node is not None
         chosen = [axis for axis, size in enumerate(x.shape) if node.scope.is_one(size)]
     for axis in chosen:
-        assume_equal(x.shape[axis], 1, f"axis {axis} of shape {list(x.shape)} can't be squeezed out")
+        assume_equal(x.shape[axis], 1, "axis {} of shape {} can't be squeezed out", axis, x.shape)
     kept = [axis for axis in range(x.rank) if axis not in chosen]
 
     def element(*index: Size) -> Value:
@@ -127,16 +128,10 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
             continue
         # Which of the two is 1 shows only at run time, and no other plan could be built for it.
         length = size + is_one(size) * (wanted - size)
-        assume_equal(
-            (1 - is_one(wanted)) * (wanted - length), 0, f"{list(have)} can't be expanded to {asked}"
-        )
+        assume_equal((1 - is_one(wanted)) * (wanted - length), 0, "{} can't be expanded to {}", have, asked)
         result.append(sizes.maximum(length, 0))
         x = _stretched(x, len(result) - 1 - len(have) + x.rank, result[-1])
     return build.broadcast_to(x, result)
-
-
-def is_one(size: Size) -> Size:
-    return 1 - sizes.minimum(sizes.maximum(size - 1, 1 - size), 1)
 
 
 def _stretched(x: Tensor, axis: int, length: Size) -> Tensor:
@@ -163,10 +158,10 @@ def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
 
 
 def split_into(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
-    reason = f"an axis of size {x.shape[axis]} can't be split into {list(lengths)}"
-    assume_equal(sizes.total(lengths), x.shape[axis], reason)
+    reason = "an axis of size {} can't be split into {}", x.shape[axis], lengths
+    assume_equal(sizes.total(lengths), x.shape[axis], *reason)
     for length in lengths:
-        assume_at_least(length, 0, reason)
+        assume_at_least(length, 0, *reason)
     starts = accumulate(lengths, initial=0)
     return [build.narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 

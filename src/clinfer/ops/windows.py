@@ -73,8 +73,6 @@ def sliding_window(
                 count = 1  # as ONNX's shape inference has it, and models for small images rely on
             if ceil_mode:  # a window may hang over the end, but not start there
                 count = sizes.minimum(sizes.ceil_div(room, stride) + 1, sizes.ceil_div(size + before, stride))
-            assume_at_least(
-                count, 1, f"an image of {list(image)} is smaller than its window of {list(kernel)}"
-            )
+            assume_at_least(count, 1, "an image of {} is smaller than its window of {}", image, kernel)
         axes.append((before, after, count))
     return Window(tuple(kernel), strides, dilations, *zip(*axes, strict=True))

@@ -1,6 +1,5 @@
 """The engine behind a session. The first run in each process opens it, so a session survives a fork."""
 
-import functools
 import logging
 import os
 import statistics
@@ -18,7 +17,6 @@ from clinfer.ort import real
 from clinfer.ort.helper import HelperSession
 from clinfer.ort.rules import VARIABLE, Placement
 from clinfer.plans import Plans, Recipe
-from clinfer.runtime.description import NodeArg
 from clinfer.storage.sources import ModelSource
 
 _TRIAL_RUNS = 3, 30  # at least, at most
@@ -113,17 +111,6 @@ class Engine:
         log.warning(f"{self._source.label}: left to ONNX Runtime. {reason}")
         self._session, self.is_onnxruntime = self._on_onnxruntime(), True
         return self._session
-
-    @functools.cached_property
-    def overridable_initializers(self) -> list[Any]:
-        """Constants to clinfer, so only ONNX Runtime knows them, or can take other values for them."""
-        if not may_hand_over(self._placement):
-            return []
-        try:
-            found = self._on_onnxruntime().get_overridable_initializers()
-        except Exception:  # its errors have no common base
-            return []
-        return [NodeArg(each.name, each.type, each.shape) for each in found]
 
     def _on_onnxruntime(self) -> Any:
         source = self._current_source()

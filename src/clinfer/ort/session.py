@@ -15,7 +15,8 @@ from clinfer.ort.engine import Engine, log, may_hand_over
 from clinfer.ort.options import SessionOptions, fixed_sizes, needs_onnxruntime
 from clinfer.ort.rules import Placement, placement_of
 from clinfer.ort.values import DEVICE_TYPE, OrtValue, device_value, host_value
-from clinfer.runtime.description import ModelMetadata, NodeArg, Port
+from clinfer.runtime.description import ModelMetadata, NodeArg, Port, node_arg
+from clinfer.runtime.faults import retrying
 from clinfer.storage.sources import resolve_source
 
 # Azure's provider computes nothing. CPU builds list it, and programs pass the whole list on.
@@ -96,7 +97,7 @@ class InferenceSession:
         return (
             self._left_to.get_overridable_initializers()
             if self._left_to
-            else list(self._engine.overridable_initializers)
+            else [*map(node_arg, self._engine.description.overridable)]
         )
 
     def get_modelmeta(self) -> ModelMetadata:
@@ -153,16 +154,13 @@ class InferenceSession:
         try:
             outputs = self._engine.session(lambda: feeds).run(names, feeds)
         except ClinferError as error:
-            outputs = self._after_refusal(error, feeds).run(names, feeds)
+            outputs = self._after_refusal(error).run(names, feeds)
         return [*map(_with_strings_as_objects, outputs)]
 
-    def _after_refusal(self, error: ClinferError, feeds: Mapping[str, Any]) -> Any:
+    def _after_refusal(self, error: ClinferError) -> Any:
         """Gives the real engine, if that can do what clinfer can't."""
         if isinstance(error, UnsupportedError) and may_hand_over(self._placement):
             return self._engine.hand_over(str(error))
-        unknown = feeds.keys() - {port.name for port in self._inputs}
-        if unknown and unknown <= {port.name for port in self._engine.overridable_initializers}:
-            return self._engine.hand_over(f"The program feeds the initializer {min(unknown)!r}.")
         raise real.RunError(str(error)) from None
 
     def run_async(
@@ -211,8 +209,13 @@ class InferenceSession:
         given = [value.device_name() for value in inputs.values() if isinstance(value, OrtValue)]
         if DEVICE_TYPE in (*given, *places.values()) and hasattr(session, "run_on_device"):
             resident = {name: device_value(value, session) for name, value in inputs.items()}
-            results = session.run_on_device(list(places), resident)
-            session.synchronize()
+
+            def completed() -> list[Any]:
+                results: list[Any] = session.run_on_device(list(places), resident)
+                session.synchronize()
+                return results
+
+            results = retrying(completed)
             return [
                 OrtValue(result, place, session) if place == DEVICE_TYPE else OrtValue(result.numpy())
                 for result, place in zip(results, places.values(), strict=True)

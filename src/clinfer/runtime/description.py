@@ -37,3 +37,8 @@ class Description:
     outputs: tuple[Port, ...]
     metadata: ModelMetadata
     external_weights: dict[str, str]  # each file's name and hash
+    overridable: tuple[Port, ...]  # initializers that a run may feed
+
+
+def node_arg(port: Port) -> NodeArg:
+    return NodeArg(port.name, port.type, list(port.shape or ()))

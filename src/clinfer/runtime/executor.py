@@ -17,10 +17,11 @@ from clinfer.device.launch import LaunchTable
 from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
 from clinfer.errors import ClinferError
-from clinfer.runtime.faults import Faults
+from clinfer.precautions import Report
 from clinfer.runtime.formulas import Step, evaluate_steps, steps_of
 from clinfer.runtime.plan import (
     Array,
+    Guard,
     HostStep,
     Launch,
     Place,
@@ -38,6 +39,10 @@ _POINTER = ctypes.sizeof(ctypes.c_void_p)
 class WrongSizes(ClinferError):
     """The plan assumed something of the inputs' sizes that doesn't hold. Another plan may serve."""
 
+    def __init__(self, message: str, assumption: str = "") -> None:
+        super().__init__(message)
+        self.assumption = assumption
+
 
 class WorkGroupTooLarge(Exception):
     def __init__(self, limit: int) -> None:
@@ -49,11 +54,11 @@ class Shared:
     """What a plan and the plans nested in it have in common."""
 
     link: Link
-    faults: Faults
     programs: Sequence[cl.Program]
     constants: Sequence[Allocation]
     launches: int = 0
-    word: ctypes.c_int = field(default_factory=ctypes.c_int)  # the current run's status word
+    slot: int = 0  # the current run's, in the ledger
+    reports: list[Report] = field(default_factory=list)  # by the number that a kernel gives
     watcher: Callable[["Executor", "Bound | HostStep | Read", Callable[[], Any]], Any] | None = None
 
     def __del__(self) -> None:
@@ -69,7 +74,6 @@ class Bound:
     kernels: list[cl.Kernel]
     template: list[tuple[int, int, int]]  # each launch's kernel, slot of work-items, and work-group
     shared_arguments: list[tuple[int, int, int]]  # kernel, position, shared buffer
-    status_arguments: list[tuple[int, int]]
     steps: list[Step]  # of its formulas
     given: list[int] | None = None
     created: list[tuple[int, tuple[int, ...], np.dtype]] = field(default_factory=list)
@@ -113,9 +117,9 @@ class Executor:
                 self._bind(number, given)
             self._attach(bound, arrays)
             if watcher:
-                watcher(self, bound, bound.table.replay)
+                watcher(self, bound, functools.partial(bound.table.replay, self._shared.slot))
             else:
-                bound.table.replay()
+                bound.table.replay(self._shared.slot)
             self._shared.launches += bound.table.count
         return [arrays[array.place.number] for array in plan.outputs]
 
@@ -132,7 +136,7 @@ class Executor:
         ]
         table = LaunchTable(link.context, link.memory.capabilities, len(launches))
         steps = steps_of(self.plan.formulas, first_formula, segment.formulas_end)
-        bound = Bound(segment, table, kernels, template, [], [], steps)
+        bound = Bound(segment, table, kernels, template, [], steps)
         for (handle, _, _), launch in zip(template, launches, strict=True):
             for position, place in enumerate(launch.arguments):
                 if place.kind == "constant":
@@ -144,9 +148,13 @@ class Executor:
             position = len(launch.arguments)
             if launch.reads_sizes and self._sizes:
                 _set_buffer(handle, position, self._sizes)
+            position += launch.reads_sizes
+            status = api.set_argument(handle, position, _POINTER, link.context.ledger.argument)
             if launch.reports:
-                _set_buffer(handle, position + launch.reads_sizes, self._shared.faults.words)
-                bound.status_arguments.append((handle, position + launch.reads_sizes + 1))
+                first = ctypes.c_int(len(self._shared.reports))
+                status = status or api.set_argument(handle, position + 1, 4, ctypes.byref(first))
+                self._shared.reports += launch.reports
+            api.check(status, "binding the status words")
         return bound
 
     def _kernel(self, launch: Launch) -> cl.Kernel:
@@ -210,7 +218,9 @@ class Executor:
             results = self._steps[id(step)](inputs, _Host(self._link))
             given = self._take_sizes(step.results, results, given)
         except WrongSizes as error:
-            raise WrongSizes(f"In node {', '.join(map(repr, step.nodes))}: {error}") from None
+            raise WrongSizes(
+                f"In node {', '.join(map(repr, step.nodes))}: {error}", error.assumption
+            ) from None
         arrays.update((array.place.number, item) for array, item in zip(step.results, results, strict=True))
         return given
 
@@ -230,7 +240,7 @@ class Executor:
         evaluate_steps(bound.steps, values)
         for guard in segment.guards:
             if values[guard.margin] < 0 or (guard.exact and values[guard.margin]):
-                raise WrongSizes(f"Node {guard.node!r} can't take these sizes: {guard.reason}.")
+                raise WrongSizes(_complaint(guard, values), guard.assumption)
         self._reserve(segment)
         self._link.expect_new_sizes(math.prod(filter(None, given[1::2])))
         first = earlier.kernel_sizes_end if earlier else 0
@@ -287,16 +297,15 @@ class Executor:
         memory.require(sum(growing.values()), max(growing.values()), "This run")
         for place, size in growing.items():
             zeros = np.zeros(max(size, 4), np.uint8) if place.kind != "scratch" else None
-            allocation = self._scratch[place] = memory.allocate(
-                size if zeros is None else zeros.size, "This run", zeros
-            )
+            allocation = memory.allocate(size if zeros is None else zeros.size, "This run", zeros)
             for handle, position in self._users[place]:
                 _set_buffer(handle, position, allocation)
+            self._scratch[place] = allocation  # last, so that after an interrupt it is made and bound again
 
     def release_scratch(self) -> None:
-        self._scratch.clear()
         for bound in self.segments:
             bound.given = None
+        self._scratch.clear()
 
     def _attach(self, bound: Bound, arrays: dict[int, Any]) -> None:
         for number, shape, dtype in bound.created:
@@ -304,8 +313,15 @@ class Executor:
         for handle, position, number in bound.shared_arguments:
             if status := api.set_argument(handle, position, _POINTER, arrays[number]._allocation.argument):
                 api.check(status, "binding an input or output")
-        for handle, position in bound.status_arguments:
-            api.set_argument(handle, position, 4, ctypes.byref(self._shared.word))
+
+
+def _complaint(guard: Guard, values: Sequence[int]) -> str:
+    def text(item: Any) -> str:
+        if isinstance(item, tuple):
+            return f"[{', '.join(map(text, item))}]"
+        return "?" if item is None else str(values[item])
+
+    return guard.message.format(*map(text, guard.shown))
 
 
 def _set_buffer(kernel: int, position: int, allocation: Allocation) -> None:

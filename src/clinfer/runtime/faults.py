@@ -1,73 +1,67 @@
-"""Bad indices. A kernel clamps one and writes its node's number to the run's status word."""
+"""What a kernel's report means to the caller, and what the session does about it."""
 
-import functools
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-import numpy as np
-
-from clinfer.device import api
-from clinfer.device.memory import Allocation
-from clinfer.device.transfer import Link
+from clinfer.device.status import Outcome
 from clinfer.errors import ClinferError
+from clinfer.precautions import Precautions, Report
 
-_WORDS = 1024  # runs that may go unchecked before the host has to look
+Result = TypeVar("Result")
+
+_MOST_WIDENED = 8  # each costs a new plan, so after these the whole model is kept in fp32
+_MESSAGES = {
+    "index": "Node {} met an index that is out of range. "
+    "Check the inputs that feed it, such as token ids against the vocabulary.",
+    "integer": "Node {} met an integer beyond 32 bits, and this device has no wider ones. "
+    "Give it smaller numbers, such as times since a recent start, or use another device.",
+    "overflow": "Node {} gave a value that is too large for fp16.",
+    "stall": "The device didn't start the work-groups of node {} in order.",
+}
 
 
-class _Outcome:
-    __slots__ = ("node", "nodes", "reported")
+class PlanReplaced(ClinferError):
+    """A run's results are wrong through its plan's fault. The same run will now get a more careful plan."""
 
-    def __init__(self, nodes: tuple[str, ...]) -> None:
-        self.nodes = nodes
-        self.node: str | None = None
-        self.reported = False
+
+def retrying(attempt: Callable[[], Result]) -> Result:
+    """This ends, since each replacement adds one of finitely many precautions."""
+    while True:
+        try:
+            return attempt()
+        except PlanReplaced:
+            continue
 
 
 class Faults:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._unchecked: list[_Outcome] = []  # the run that owns each word
-        self._failed: _Outcome | None = None
+    """Those of one model's runs."""
 
-    @functools.cached_property
-    def words(self) -> Allocation:
-        return self._link.memory.allocate(4 * _WORDS, "The status words", np.zeros(_WORDS, np.int32))
+    def __init__(self, learn: Callable[[Precautions], None]) -> None:
+        self._learn = learn
+        self._failed: deque[Outcome] = deque(maxlen=1024)
 
-    def begin(self, nodes: tuple[str, ...]) -> tuple[int, Callable[[], None]]:
-        """A run's word, and a function that raises if that run failed. The caller holds the lock."""
-        if len(self._unchecked) == _WORDS:
-            self._collect()
-        self._unchecked.append(outcome := _Outcome(nodes))
-        return len(self._unchecked) - 1, functools.partial(self._verify, outcome)
+    def explain(
+        self, reports: Sequence[Report], taken: Precautions, outcome: Outcome, word: int
+    ) -> ClinferError:
+        """`reports` and `taken` are those of the run's plan."""
+        self._failed.append(outcome)
+        for cause in outcome.causes:
+            if cause.error:
+                prefix = "An input came from a run that failed. "
+                return ClinferError(prefix + str(cause.error).removeprefix(prefix))
+        report = reports[Report.number_in(word)]
+        message, remedy = _MESSAGES[report.kind].format(repr(report.node)), report.remedy
+        if remedy and report.kind == "overflow" and (taken.cover(remedy) or len(taken.wide) >= _MOST_WIDENED):
+            remedy = Precautions(no_half=True)
+        if remedy is None or taken.cover(remedy):
+            return ClinferError(message)
+        self._learn(remedy)
+        return PlanReplaced(f"{message} The session has changed its plan for this: run it again.")
 
-    def raise_unreported(self) -> None:
-        self._collect()
-        failed, self._failed = self._failed, None
-        if failed and not failed.reported:
-            self._verify(failed)
-
-    def _verify(self, outcome: _Outcome) -> None:
-        self._collect()
-        if outcome.node is not None:
-            outcome.reported = True
-            raise ClinferError(
-                f"Node {outcome.node!r} met an index that is out of range. "
-                "Check the inputs that feed it, such as token ids against the vocabulary."
-            )
-
-    def _collect(self) -> None:
-        context = self._link.context
-        with context.lock:
-            if not self._unchecked:
-                return
-            words = np.empty(len(self._unchecked), np.int32)
-            status = api.read_buffer(
-                context.queue.int_ptr, self.words.handle, 1, 0, words.nbytes, words.ctypes.data, 0, None, None
-            )
-            api.check(status, "running the model")
-            outcomes, self._unchecked = self._unchecked, []
-            for word in words.nonzero()[0]:
-                outcomes[word].node = outcomes[word].nodes[words[word] - 1]
-                if self._failed is None or self._failed.reported:
-                    self._failed = outcomes[word]
-            if words.any():
-                self._link.write_later(self.words, np.zeros_like(words))
+    def raise_untold(self) -> None:
+        """One error stands for all the runs so far."""
+        untold = [outcome for outcome in list(self._failed) if not outcome.told]
+        self._failed.clear()
+        if untold:
+            untold[0].verify()

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from clinfer.runtime.plan import Formula
 
 # Its kind, the slot that it sets, and two operands. A sum's are a number and its other terms.
@@ -34,6 +36,8 @@ def evaluate_steps(steps: Sequence[Step], values: list[int]) -> None:
             values[slot] = left if left < right else right
         elif kind == "max":
             values[slot] = left if left > right else right
+        elif kind.startswith("float"):
+            values[slot] = int(np.dtype(kind).type(left / right))
         elif right:
             values[slot] = left // right if kind == "div" else left % right
         else:

@@ -44,14 +44,19 @@ def as_array(item: Any, what: str, link: Link, dtype: np.dtype | None = None) ->
 
 
 class InputChecker:
-    def __init__(self, ports: Sequence[Port], link: Link) -> None:
+    def __init__(self, ports: Sequence[Port], link: Link, overridable: Sequence[Port] = ()) -> None:
+        self._declared, self._overridable = ports, overridable
         self._ports = [(port, dtype_named(port.dtype)) for port in ports]
         self._link = link
         self._accepted: list[tuple[int, ...] | None] = [None] * len(ports)
 
-    def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
-        """The inputs in the model's order."""
+    def __call__(self, feeds: Mapping[str, Any]) -> tuple[Sequence[Port], list[Any]]:
+        """The model's inputs, then the initializers that are fed, and their values."""
         if type(feeds) is not dict or len(feeds) != len(self._ports):
+            if isinstance(feeds, Mapping) and (
+                fed := [port for port in self._overridable if port.name in feeds]
+            ):
+                return InputChecker((*self._declared, *fed), self._link)(feeds)
             self._check_names(feeds)
         inputs = []
         for number, (port, dtype) in enumerate(self._ports):
@@ -70,7 +75,7 @@ class InputChecker:
                     _check_shape(port, item.shape)
                     self._accepted[number] = item.shape
             inputs.append(item)
-        return inputs
+        return self._declared, inputs
 
     def _check_names(self, feeds: Mapping[str, Any]) -> None:
         names = [port.name for port, _ in self._ports]

@@ -1,11 +1,15 @@
 """A plan is plain data. Sizes are numbers of slots, whose values follow from formulas at run time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-# ["given"], ["sum", [factor, slot, ...], ...], or ["div" | "mod" | "min" | "max", slot, slot]
+from clinfer.precautions import Report
+
+# ["given"], ["sum", [factor, slot, ...], ...], or
+# ["div" | "mod" | "min" | "max" | "float32" | "float64", slot, slot]
 Formula = list[Any]
 
 
@@ -32,7 +36,7 @@ class Launch:
     name: str
     arguments: tuple[Place, ...]
     reads_sizes: bool
-    reports: bool
+    reports: tuple[Report, ...]
     work_items: int  # a slot; 0 where another variant serves these sizes
     work_group: int
     # For `inspect` alone:
@@ -47,8 +51,10 @@ class Launch:
 class Guard:
     margin: int
     exact: bool
-    node: str
-    reason: str
+    message: str
+    # For each `{}` of the message, a size's slot or a shape's slots. None for a size that isn't known yet.
+    shown: tuple[int | tuple[int | None, ...] | None, ...]
+    assumption: str
 
 
 @dataclass(frozen=True)
@@ -121,7 +127,6 @@ class Compiled:
     plan: Plan
     sources: tuple[KernelSource, ...]
     constants: tuple[Weights, ...]
-    nodes: tuple[str, ...]  # by the number that a kernel reports, less one
     fallbacks: tuple[tuple[str, str], ...]  # each node that runs on the host, and why
 
 
@@ -131,6 +136,15 @@ class Needs:
 
     sizes: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
+
+
+def launches_in(item: Any) -> Iterator[Launch]:
+    """Those of a plan and of the plans nested in it."""
+    if isinstance(item, Plan):
+        yield from (launch for segment in item.segments for launch in segment.launches)
+        item = [[*step.options.values()] for step in item.between if isinstance(step, HostStep)]
+    for part in item if isinstance(item, list | tuple) else ():
+        yield from launches_in(part)
 
 
 def dtype_named(name: str) -> np.dtype:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from clinfer import precautions
 from clinfer.runtime import description, plan
 
 VERSION = 1
@@ -16,7 +17,7 @@ _TABLE_PIECE = 1 << 16
 _PREFIX = struct.Struct("<IQ")  # version, header length
 _CLASSES: dict[str, Any] = {
     name: item
-    for module in (plan, description)
+    for module in (plan, description, precautions)
     for name, item in vars(module).items()
     if dataclasses.is_dataclass(item)
 }

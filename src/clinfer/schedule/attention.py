@@ -1,8 +1,9 @@
 """Finds attention spelled out as a product, a softmax and a product, whatever views and masks lie between."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from clinfer.ir import sizes
 from clinfer.ir.arithmetic import REDUCTIONS
@@ -14,6 +15,7 @@ from clinfer.schedule.groups import DOT, RESULT
 from clinfer.schedule.target import Target
 from clinfer.schedule.views import is_view, through_views
 
+_MILD = 256  # a stronger scale may be what keeps its operand, or the product, in range
 _LONGEST_CHAIN = 32  # tensors between the two products
 
 
@@ -75,6 +77,17 @@ def _split_gate(weights: Value, keys: Atom, distance: dict[Tensor, int]) -> tupl
     return weights, RESULT
 
 
+def _split_guard(weights: Value) -> tuple[Value, Literal["none", "empty", "nan"], Value | None]:
+    """The weights apart from a guard against NaN, the rows that it zeroes, and what it compares with -inf."""
+    if weights.op == "where":
+        test, if_true, if_false = weights.args
+        if test is if_true.equals(if_true) and if_false.is_number(0):
+            return _without_rounding(if_true), "nan", None
+        if test.op == "eq" and test.args[1].is_number(-math.inf) and if_true.is_number(0):
+            return _without_rounding(if_false), "empty", test.args[0]
+    return weights, "none", None
+
+
 def _reduces(tensor: Tensor) -> bool:
     definition = tensor.definition
     return isinstance(definition, Map) and any(part.op in REDUCTIONS for part in walk(definition.body))
@@ -112,9 +125,7 @@ def _match(second: Contract, distance: dict[Tensor, int]) -> _Found | None:
     keys, (row, feature) = second.inner[0], second.axes[-2:]
     expander = _Expander(distance)
     weights, gate = _split_gate(expander.expand(second.left), keys, distance)
-    guarded = weights.op == "where" and weights.args[0] is weights.args[1].equals(weights.args[1])
-    if guarded and weights.args[2].is_number(0):
-        weights = _without_rounding(weights.args[1])
+    weights, zeroes, tested = _split_guard(weights)
     normalised = weights.op == "div" and expander.term_of(weights.args[1], "sum", keys) is weights.args[0]
     if not normalised:
         return None
@@ -124,7 +135,7 @@ def _match(second: Contract, distance: dict[Tensor, int]) -> _Found | None:
     score, greatest = weights.args[0].args[0].args
     dots = [load for load in loads_in(score) if load.source in distance]
     shifted = expander.term_of(greatest, "greatest", keys) is score
-    if not shifted or len(dots) != 1 or dots[0].mask:
+    if not shifted or tested not in (None, greatest) or len(dots) != 1 or dots[0].mask:
         return None
     first = dots[0].source.definition
     if not isinstance(first, Contract) or len(first.inner) != 1 or not first.bias.is_number(0):
@@ -141,7 +152,7 @@ def _match(second: Contract, distance: dict[Tensor, int]) -> _Found | None:
     nodes = (
         node for tensor in sorted(expander.passed, key=lambda item: item.serial) for node in tensor.nodes
     )
-    attention = Attention(second.axes, keys, depth, query, key, second.right, score, guarded)
+    attention = Attention(second.axes, keys, depth, query, key, second.right, score, zeroes)
     return _Found(attention, tuple(nodes), gate)
 
 
@@ -156,6 +167,6 @@ def _unscaled(load: Value) -> tuple[Value, float]:
         body = deepest.source.inlined(deepest.index)
         if body.op in ("mul", "div"):
             inner, factor = body.args[::-1] if body.op == "mul" and body.args[0].op == "const" else body.args
-            if inner.op == "load" and factor.op == "const" and factor.number:
+            if inner.op == "load" and factor.op == "const" and 1 / _MILD <= abs(factor.number) <= _MILD:
                 return inner, factor.number if body.op == "mul" else 1 / factor.number
     return load, 1.0

@@ -26,6 +26,9 @@ class Buffer:
     dtype: np.dtype
     size: Size
     contents: Tensor | None = None  # for a constant, with its axes in memory order
+    blamed: tuple[
+        str, ...
+    ] = ()  # the nodes or inputs to name for a value that doesn't fit, if that is a fault
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Which tensors and products may be half. Arithmetic inside a kernel is fp32 whatever is chosen here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
 
 from clinfer.ir import sizes
 from clinfer.ir.arithmetic import REDUCTIONS
 from clinfer.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
 from clinfer.ir.evaluate import evaluate
-from clinfer.ir.rewriting import walk
-from clinfer.ir.tensor import Attention, Contract, Map, Tensor
+from clinfer.ir.rewriting import loads_in, walk
+from clinfer.ir.tensor import Attention, Contract, Input, Map, Tensor
 from clinfer.ir.values import Value
 from clinfer.schedule.groups import count
 from clinfer.schedule.intervals import Interval, intervals_of
@@ -27,7 +27,7 @@ class _Range(IntEnum):
     WIDE = 2
 
 
-def find_wide(tensors: Sequence[Tensor]) -> set[Tensor]:
+def find_wide(tensors: Sequence[Tensor], overflowed: Collection[str]) -> set[Tensor]:
     """Tensors that may need fp32's range or digits: masks, positions, squares, and what is made of them."""
     ranges: dict[Tensor, _Range] = {}
     known: dict[Tensor, Interval] = {}
@@ -36,7 +36,9 @@ def find_wide(tensors: Sequence[Tensor]) -> set[Tensor]:
         definition = tensor.definition
         if tensor.dtype not in (FLOAT32, FLOAT64):
             continue
-        if isinstance(definition, Contract):
+        if any(name in overflowed for name in _names(tensor)):
+            ranges[tensor] = _Range.WIDE
+        elif isinstance(definition, Contract):
             ranges[tensor] = max(ranges.get(source, _Range.TAME) for source in tensor.sources)
         elif isinstance(definition, Map):
             parts = list(walk(definition.body))
@@ -51,6 +53,30 @@ def find_wide(tensors: Sequence[Tensor]) -> set[Tensor]:
                 continue
             ranges[tensor] = _range_of(parts, ranges, limits)
     return {tensor for tensor, found in ranges.items() if found}
+
+
+def _names(tensor: Tensor) -> tuple[str, ...]:
+    return (tensor.definition.name,) if isinstance(tensor.definition, Input) else tensor.nodes
+
+
+def named_origins(tensor: Tensor) -> tuple[str, ...]:
+    """The node or input that a tensor is, or is a copy of. None where the model itself asks for halves."""
+    if names := _names(tensor):
+        return () if tensor.dtype == FLOAT16 else names[-1:]
+    copied = [
+        item for item in tensor.sources if not item.is_constant and item.dtype.kind == tensor.dtype.kind
+    ]
+    return tuple(name for source in copied for name in named_origins(source))
+
+
+def may_overflow(stored: Value) -> bool:
+    """Whether a group's value can be finite and yet too large for half."""
+    halves = {
+        load.source: (-_LARGEST_HALF, _LARGEST_HALF)
+        for load in loads_in(stored)
+        if load.source.dtype == FLOAT16
+    }
+    return max(map(abs, intervals_of(list(walk(stored)), halves)[stored])) > _LARGEST_HALF
 
 
 def is_window(reduction: Value) -> bool:

@@ -1,11 +1,12 @@
 """From a lowered program to fused groups: the passes, in order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
 from clinfer.ir import build, sizes, values
 from clinfer.ir.arithmetic import REDUCTIONS
+from clinfer.ir.dtypes import FLOAT16
 from clinfer.ir.indexing import offset_of
 from clinfer.ir.rewriting import loads_in, replace_loads, walk
 from clinfer.ir.tensor import (
@@ -15,19 +16,19 @@ from clinfer.ir.tensor import (
     Contract,
     Input,
     Map,
+    Program,
     Result,
     Tensor,
     compute,
     in_order,
 )
-from clinfer.ir.trace import Program
 from clinfer.ir.values import Value
 from clinfer.schedule.attention import find_attention
 from clinfer.schedule.epilogues import fuse_epilogues
 from clinfer.schedule.groups import Buffer, Group, Product, ReadSizes, Routine, Schedule, Store, count
 from clinfer.schedule.layout import Layout, choose_layouts
 from clinfer.schedule.operands import prepare_attention, prepare_product
-from clinfer.schedule.precision import find_wide, is_window, runs_in_half
+from clinfer.schedule.precision import find_wide, is_window, named_origins, runs_in_half
 from clinfer.schedule.reductions import split_long_reductions
 from clinfer.schedule.splitting import split_divided_axes
 from clinfer.schedule.stages import Stage, form_stages
@@ -39,8 +40,13 @@ _LARGEST_FOLD = 1 << 25  # operations that numpy may spend on a constant, beyond
 _BLAS_GAIN = 128
 
 
-def schedule(program: Program, target: Target, *, half: bool, fuse: bool = True) -> Schedule:
-    """`half` permits half precision. Without `fuse`, every tensor reaches memory: a reference for tests."""
+def schedule(
+    program: Program, target: Target, *, half: bool, fuse: bool = True, overflowed: Collection[str] = ()
+) -> Schedule:
+    """`half` permits half precision. Without `fuse`, every tensor reaches memory: a reference for tests.
+
+    `overflowed` names the nodes and inputs whose values have proved too large for half.
+    """
     origins = program.trace.origins
     outputs = _own_outputs(program.outputs)
     roots = [*dict.fromkeys(origins.values()), *outputs]
@@ -54,7 +60,7 @@ def schedule(program: Program, target: Target, *, half: bool, fuse: bool = True)
     split_long_reductions(roots, target)
 
     tensors = in_order(roots)
-    wide, folded = find_wide(tensors), _foldable(tensors)
+    wide, folded = find_wide(tensors, overflowed), _foldable(tensors)
     heavy = [
         item for item in tensors if isinstance(item.definition, Contract | Attention) and item not in folded
     ]
@@ -82,7 +88,9 @@ def schedule(program: Program, target: Target, *, half: bool, fuse: bool = True)
         layout = layouts[tensor]
         size = sizes.product(tensor.shape[axis] for axis in layout.order)
         if tensor in shared or tensor in computed:
-            return Buffer("shared" if tensor in shared else "scratch", layout.dtype, size, tensor)
+            leaves = tensor in shared and tensor.dtype.kind in "iu" and tensor not in program.trace.read_sizes
+            blamed = named_origins(tensor) if leaves or layout.dtype == FLOAT16 else ()
+            return Buffer("shared" if tensor in shared else "scratch", layout.dtype, size, tensor, blamed)
         return Buffer("constant", layout.dtype, size, _in_memory_order(tensor, layout))
 
     steps: list[Group | ReadSizes] = []
@@ -115,7 +123,7 @@ def _prepare(tensor: Tensor, target: Target, half: bool) -> Product | Attention:
         reads = loads_in(*core.expressions)
     else:
         core = prepare_product(definition, target, half)
-        reads = loads_in(*core.expressions, definition.bias)
+        reads = loads_in(*core.expressions, *definition.expressions[2:])
     tensor.sources = tuple(dict.fromkeys(load.source for load in reads))
     return core
 

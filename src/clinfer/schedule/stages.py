@@ -117,7 +117,10 @@ def _own_stage(tensor: Tensor, core: Product | Attention | None, pinned: bool) -
         stage.columns = () if _reductions(definition.body) else None
         stage.stores[tensor] = index, _with_shared_axes(definition.body, stage)
     else:
-        stage.stores[tensor] = index, RESULT + definition.bias if isinstance(definition, Contract) else RESULT
+        stage.stores[tensor] = (
+            index,
+            definition.finished(RESULT) if isinstance(definition, Contract) else RESULT,
+        )
     return stage
 
 

@@ -1,6 +1,5 @@
 """Compile a model into a bundle: one file that starts without compiling on a like device."""
 
-import itertools
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,7 +36,7 @@ def compile_bundle(
     output: str | os.PathLike[str],
     *,
     device: Device | str | int = "auto",
-    precision: str = "fp32",
+    precision: str | None = None,
     fallback: str = "warn",
     shapes: Mapping[str, Sequence[int]] | None = None,
     examples: Sequence[Mapping[str, Any]] = (),
@@ -56,11 +55,11 @@ def compile_bundle(
     plans, chosen = engine.plans, engine.device
     members, weights = _model_members(plans.source, [*plans.description.external_weights], path)
     members[bundle_plans.DESCRIPTION] = serialisation.encode(replace(plans.description, external_weights={}))
-    kernels = {}
-    records = dict.fromkeys([chosen.capabilities, engine.capabilities])  # two, if work-groups had to shrink
-    for signature, capabilities in itertools.product(engine.signatures(), records):
-        found = plans.get(signature, capabilities)
-        members[bundle_plans.plan_name(signature, capabilities, plans.half)] = serialisation.encode(found)
+    kernels, taken = {}, plans.precautions
+    members[bundle_plans.PRECAUTIONS] = serialisation.encode(taken)
+    for signature in engine.signatures():
+        found = plans.get(signature, taken)
+        members[bundle_plans.plan_name(signature, plans.half, taken)] = serialisation.encode(found)
         for item in found.sources if isinstance(found, Compiled) else ():
             kernels[bundle_plans.binary_name(item)] = Source(item.text, item.exact_architecture)
     binaries = export_binaries(engine.link.context, [*kernels.values()])

@@ -16,11 +16,10 @@ from clinfer.engine import Engine
 from clinfer.errors import ClinferError
 from clinfer.plans import Plans, Recipe, compiler_digest
 from clinfer.runtime import signature as signatures
-from clinfer.runtime.inputs import InputChecker
 from clinfer.storage.sources import ModelSource, resolve_source
 from clinfer.tools.feeds import Given, complete_inputs, read_inputs
 from clinfer.tools.isolation import Crashed, Isolated, TimedOut
-from clinfer.tools.workbench import groups_of, open_engine, run_engine
+from clinfer.tools.workbench import groups_of, open_engine
 from clinfer.tuning import results
 from clinfer.tuning.candidates import Bench, Job, next_candidates, winner_of
 from clinfer.tuning.journal import Journal, Verdict
@@ -196,10 +195,13 @@ class _Model:
         self._ports = signatures.with_shapes(plans.description.inputs, {**plans.shapes, **request.shapes})
         self._feeds = complete_inputs(self._ports, request.given, request.sizes, plans.model).arrays
         self._untuned = open_engine(plans, request.device, self._ports)
-        run_engine(self._untuned, self._feeds)  # checks the inputs, and finds the plan that serves them
+        self._untuned.run(self._feeds)  # checks the inputs, and finds the plan that serves them
         shapes = [getattr(self._feeds.get(port.name), "shape", ()) for port in self._ports]
         signature = list(self._untuned._loaded)[-1]
-        groups = groups_of(plans.model(), signature, shapes, self._untuned.capabilities, half=plans.half)
+        taken = plans.precautions
+        groups = groups_of(
+            plans.model(), signature, shapes, plans.capabilities(taken), half=plans.half, taken=taken
+        )
         self.bench = Bench(request.device, groups)
 
     def time(self) -> tuple[float, float]:
@@ -214,19 +216,18 @@ class _Model:
         return untuned, tuned
 
     def _timer(self, engine: Engine) -> Callable[[], float]:
-        checked = InputChecker(self._ports, engine.link)(self._feeds)
-        inputs = [
-            item if port.dtype == "object" else engine.link.upload(item)
-            for port, item in zip(self._ports, checked, strict=True)
-        ]
+        engine.run(self._feeds)
+        resident = {
+            port.name: item if port.dtype == "object" else engine.link.upload(item)
+            for port, item in zip(*engine.check_inputs(self._feeds), strict=True)
+        }
 
         def timer() -> float:
             started = time.perf_counter()
-            engine.run(inputs, None)
+            engine.start(resident, None)
             engine.link.wait()
             return time.perf_counter() - started
 
-        timer()
         return timer
 
     def _plans(self, tuned: results.Results | None) -> Plans:

@@ -21,7 +21,7 @@ from clinfer.progress import build_progress
 from clinfer.session import InferenceSession
 from clinfer.storage.bundle_file import is_bundle
 from clinfer.storage.sources import is_tflite
-from clinfer.tools.workbench import open_engine, run_engine
+from clinfer.tools.workbench import open_engine
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
 
@@ -176,7 +176,7 @@ class _Search:
         device = self._engine.device
         plans = Plans(self._engine.plans.source, device, Recipe(self._engine.plans.half, True, fuse, names))
         engine = open_engine(plans, device, self._engine.ports)
-        ours = run_engine(engine, self._inputs)
+        ours = engine.run(self._inputs)
         segments = [segment for loaded in engine.loaded() for segment in loaded.executor.plan.segments]
         self._kernels[cut] = [launch.nodes for segment in segments for launch in segment.launches]
         del self._proto.graph.output[:]

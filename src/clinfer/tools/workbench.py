@@ -1,25 +1,22 @@
 """What tools need of the engine and a session doesn't offer: a model's groups, and runs of any plan."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir
 
 from clinfer.compiler.pipeline import deep_recursion, lower
-from clinfer.device.array import DeviceArray
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
 from clinfer.engine import Engine
 from clinfer.ir import sizes
 from clinfer.ir.rewriting import substitute
 from clinfer.ir.sizes import Atom
-from clinfer.ir.trace import Program
+from clinfer.ir.tensor import Program
 from clinfer.kernels.families import DeviceTarget, work_of
 from clinfer.kernels.workload import buffers_of
 from clinfer.plans import Plans
+from clinfer.precautions import NONE, Precautions
 from clinfer.runtime.description import Port
-from clinfer.runtime.inputs import InputChecker
 from clinfer.runtime.signature import Signature
 from clinfer.schedule.groups import Group, Routine
 from clinfer.schedule.scheduler import schedule
@@ -33,11 +30,14 @@ def groups_of(
     capabilities: Capabilities,
     *,
     half: bool,
+    taken: Precautions = NONE,
 ) -> list[SizedGroup]:
     """The main graph's groups for inputs of these shapes, but for those whose sizes depend on data."""
     with deep_recursion():
-        program = lower(model, signature, fallback=True)
-        steps = schedule(program, DeviceTarget(capabilities), half=half).steps
+        program = lower(model, signature, fallback=True, unassumed=taken.unassumed)
+        steps = schedule(
+            program, DeviceTarget(capabilities), half=half and not taken.no_half, overflowed=taken.wide
+        ).steps
         known = _open_sizes(program, shapes)
         found = []
         for group in steps:
@@ -60,17 +60,6 @@ def _open_sizes(program: Program, shapes: Sequence[tuple[int, ...]]) -> dict[Ato
 def open_engine(plans: Plans, device: Device, ports: Sequence[Port] | None = None) -> Engine:
     ports = plans.description.inputs if ports is None else ports
     return Engine(plans, ports, device, warn=False, sleeps=False, memory_limit=None)
-
-
-def run_engine(engine: Engine, feeds: Mapping[str, Any]) -> list[Any]:
-    held: list[np.ndarray] = []
-    try:
-        outputs, verify = engine.run(InputChecker(engine.ports, engine.link)(feeds), held)
-    finally:
-        engine.link.wait()
-    if verify:
-        verify()
-    return [item.numpy() if isinstance(item, DeviceArray) else item for item in outputs]
 
 
 def launched_choices(engine: Engine) -> list[str]:

@@ -97,8 +97,10 @@ class Trial:
         if kernel.reads_sizes:
             numbers = np.clip([*map(self._number, self._tables.sizes)], -LARGEST, LARGEST).astype(np.int32)
             arguments.append(cl.Buffer(self._context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=numbers))
-        if kernel.reports:
-            arguments += [cl.Buffer(self._context.cl, cl.mem_flags.READ_WRITE, 4), np.int32(0)]
+        arguments += [
+            cl.Buffer(self._context.cl, cl.mem_flags.READ_WRITE, 8),
+            *[np.int32(0)] * bool(kernel.reports),
+        ]
         for position, argument in enumerate(arguments):
             handle.set_arg(position, argument)
         yield handle, self._number(kernel.work_groups) * kernel.work_group_size, kernel.work_group_size

@@ -13,17 +13,18 @@ from clinfer.assess.selftest.cases import CASES, Case, Kind, make_feeds
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
 from clinfer.device.programs import BuildError, Source, build_programs
+from clinfer.errors import ClinferError
 from clinfer.graph import load_model
 from clinfer.ir.tensor import Attention
 from clinfer.kernels.choice import Choice, Costs
 from clinfer.kernels.families import costs_of
-from clinfer.kernels.links import CHAIN
 from clinfer.plans import Plans, Recipe
+from clinfer.precautions import CHAIN, NONE
 from clinfer.runtime import signature as signatures
 from clinfer.runtime.plan import Compiled
 from clinfer.schedule.groups import Group, Product
 from clinfer.storage.sources import ModelSource, resolve_source
-from clinfer.tools.workbench import groups_of, launched_choices, open_engine, run_engine
+from clinfer.tools.workbench import groups_of, launched_choices, open_engine
 from clinfer.tuning.keys import describe
 
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3}  # the largest error, as a share of the largest result
@@ -75,7 +76,7 @@ def build_checks(checks: Iterable[Check], device: Device) -> None:
     for check in checks:
         own = _device_for(check, device)
         plans = _plans(check, own)
-        compiled = plans.get(signatures.general(plans.description.inputs), own.capabilities)
+        compiled = plans.get(signatures.general(plans.description.inputs), NONE)
         assert isinstance(compiled, Compiled)
         sources += [Source(item.text, item.exact_architecture) for item in compiled.sources]
     with contextlib.suppress(BuildError):
@@ -90,8 +91,10 @@ def measure(check: Check, device: Device) -> Measurement:
     # A repeat finds what a kernel leaves wrong for its next launch.
     for feeds, expected in (*runs, runs[-1]):
         scrambled = {name: np.ascontiguousarray(np.flip(array)) for name, array in feeds.items()}
-        run_engine(engine, scrambled)  # or a reused buffer might hold the right answer already
-        (result,) = run_engine(engine, feeds)
+        engine.run(scrambled)  # or a reused buffer might hold the right answer already
+        (result,) = engine.run(feeds)
+        if engine.plans.precautions.avoided:  # the session has stepped round what is being checked
+            raise ClinferError(f"{', '.join(engine.plans.precautions.avoided)} failed to build or to run.")
         errors.append(_error(result, expected))
     launched = [CHAIN if ";" in choice else choice for choice in launched_choices(engine)]
     return Measurement(max(errors), check.choice in launched)

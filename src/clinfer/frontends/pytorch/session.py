@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from clinfer.errors import ClinferError
 from clinfer.frontends.pytorch.export import Exported, export
+from clinfer.runtime.description import Port
 from clinfer.session import InferenceSession
 
 _LARGEST_MESSAGE = 1 << 30  # of weights; protobuf ends at 2 GiB
@@ -89,14 +90,14 @@ class TorchSession(ExportedSession):
             for part, training in modes:
                 part.training = training
         super().__init__(exported, **options)
-        check_ports, branches, ports = self._check_inputs, exported.branches, self._ports
+        check_ports, branches = self._engine.check_inputs, exported.branches
 
-        def check_inputs(feed: Mapping[str, Any]) -> list[Any]:
-            arrays = check_ports(feed)
-            branches.check({port.name: array.shape for port, array in zip(ports, arrays, strict=True)})
-            return arrays
+        def check_inputs(feed: Mapping[str, Any]) -> tuple[Sequence[Port], list[Any]]:
+            fed, arrays = check_ports(feed)
+            branches.check({port.name: array.shape for port, array in zip(fed, arrays, strict=True)})
+            return fed, arrays
 
-        self._check_inputs = check_inputs
+        self._engine.check_inputs = check_inputs
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         leaves, structure = self._flatten(arguments, named)

@@ -2,7 +2,8 @@
 
 The links' work-groups are numbered one after another. Each waits until all those of the earlier links have
 finished, and may fetch its weights meanwhile. A work-group waits only for ones with lower numbers, so nothing
-need be resident at once: it is enough that the device starts work-groups in order, which a probe checks.
+need be resident at once: it is enough that the device starts work-groups in order. A probe checks
+that, but nobody promises it, so a wait that runs out ends the model's use of chains.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.ir import sizes
 from clinfer.ir.sizes import Size
 from clinfer.kernels.writer import Kernel, KernelWriter, Tables
+from clinfer.precautions import CHAIN, Precautions, Report
 from clinfer.schedule.groups import Buffer
 
 _NAME = "LINK"
@@ -35,7 +37,7 @@ class LinkWriter(KernelWriter):
 
     def await_inputs(self) -> str:
         self._awaits = True
-        return f"{self.helper('await_groups', 'uint')}(progress, earlier_groups, nearly);"
+        return f"{self.helper('await_groups', 'uint')}(progress, earlier_groups, nearly, status, stall);"
 
     def local(self, c_type: str, name: str, length: int, nbytes: int, alignment: int = 0) -> str:
         start = -(-self._local_bytes // max(alignment, 64)) * max(alignment, 64)
@@ -46,22 +48,29 @@ class LinkWriter(KernelWriter):
         self, name: str, body: str, work_groups: Size, work_group_size: int, *,
         preamble: str = "", local_memory: int = 0, exact_architecture: bool = False,
     ) -> Link:  # fmt: skip
-        body = body.replace("get_group_id(0)", "link_group").replace(
-            "get_global_id(0)", f"(link_group * {work_group_size} + get_local_id(0))"
+        body = (
+            self._with_overflow_check(body)
+            .replace("get_group_id(0)", "link_group")
+            .replace("get_global_id(0)", f"(link_group * {work_group_size} + get_local_id(0))")
         )
         opening = [
             *self._prefetches(work_groups, work_group_size),
             *([] if self._awaits else [self.await_inputs()]),
         ]
         parameters = [*self._parameters(), "__local uchar* chain_memory", "__global uint* progress"]
-        parameters += ["const int link_group", "const int earlier_groups", "const int nearly"]
+        parameters += [
+            "const int link_group",
+            "const int earlier_groups",
+            "const int nearly",
+            "const int stall",
+        ]
         heading = f"__attribute__((always_inline)) void {_NAME}({', '.join(parameters)})"
         return Link(
             name,
             self._function(heading, body, opening),
             tuple(self._buffers),
             self._reads_sizes,
-            self._reports,
+            tuple(self._reports),
             work_groups,
             work_group_size,
             self._local_bytes,
@@ -91,6 +100,7 @@ def write_chain(links: Sequence[Link], capabilities: Capabilities, tables: Table
     branches, bounds = [], ["0", "0"]
     groups: Size = 0
     wait = writer.helper("await_groups", "uint")
+    stall = writer.word_of(Report("stall", "", Precautions(avoided=(CHAIN,))))
     for link in links:
         function = functions.setdefault(link.source, f"{link.name}{len(functions)}")
         real = writer.size(groups + link.work_groups)
@@ -98,10 +108,12 @@ def write_chain(links: Sequence[Link], capabilities: Capabilities, tables: Table
         groups += sizes.round_up(link.work_groups, capabilities.compute_units)
         nearly, first, end = *bounds[-2:], writer.size(groups)
         arguments = [writer.buffer(buffer, written=buffer in link.written) for buffer in link.buffers]
-        arguments += ["sizes"] * link.reads_sizes + ["status", "run"] * link.reports
-        arguments += ["chain_memory", writer.progress, f"group - {first}", first, nearly]
+        arguments += ["sizes"] * link.reads_sizes + ["status", *writer.adopt(link.reports)]
+        arguments += ["chain_memory", writer.progress, f"group - {first}", first, nearly, stall]
         branches.append(f"if (group < {real}) {function}({', '.join(arguments)});")
-        branches += [f"if (group < {end}) {wait}({writer.progress}, {first}, {nearly});"] * (end != real)
+        branches += [f"if (group < {end}) {wait}({writer.progress}, {first}, {nearly}, status, {stall});"] * (
+            end != real
+        )
         bounds.append(end)
     nbytes = max(*(link.local_memory for link in links), 16)
     body = [
@@ -131,7 +143,12 @@ class _ChainWriter(KernelWriter):
         super().__init__(capabilities, tables)
         self.progress = self.buffer(PROGRESS, written=True)
         self._reads_sizes = any(link.reads_sizes for link in links)
-        self._reports = any(link.reports for link in links)
+
+    def adopt(self, reports: Sequence[Report]) -> list[str]:
+        """The argument that numbers a link's reports, if it has any."""
+        first = f"first_report + {len(self._reports)}"
+        self._reports += reports
+        return [first] * bool(reports)
 
     def _is_unaliased(self, buffer: Buffer) -> bool:
         return buffer not in self._written

@@ -56,7 +56,7 @@ def matmul_n_bits(
         length = blocks if is_float(zeros.dtype) else sizes.ceil_div(blocks, each)
         zeros = _in_panels(build.reshape(zeros, (n, length)))
     require(x.rank, "a scalar is no matrix")
-    assume_equal(x.shape[-1], k, f"its input of {list(x.shape)} doesn't fit weights of {k} rows")
+    assume_equal(x.shape[-1], k, "its input of {} doesn't fit weights of {} rows", x.shape, k)
     if groups is not None:
         assume_at_least(groups.size, k, "its g_idx is too short")
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from clinfer.device import api
 from clinfer.device.array import DeviceArray
 from clinfer.device.transfer import Link
 
@@ -24,6 +23,7 @@ class Downloader:
     def start(self, arrays: Sequence[Any], sources: Sequence[Any] = ()) -> Callable[[], list[Any]]:
         """Queue the copies, and give a function that waits. `sources` are the outputs they came from."""
         queue, copies = self._link.context.queue, {}
+        self._link.context.ledger.request()
         for number, array in enumerate(arrays):
             if isinstance(array, DeviceArray) and array.nbytes:
                 host = self._host_memory(array.nbytes)
@@ -33,7 +33,7 @@ class Downloader:
                 copies[number] = host, done
                 self._link.bytes_from_device += array.nbytes
         self._link.flush()
-        checks = {item._verify for item in (*arrays, *sources) if isinstance(item, DeviceArray)}
+        outcomes = {item._outcome for item in (*arrays, *sources) if isinstance(item, DeviceArray)}
 
         def finish() -> list[Any]:
             results = [
@@ -43,8 +43,10 @@ class Downloader:
                 self._wait(done)
                 results[number].reshape(-1).view(np.uint8)[:] = host[: results[number].nbytes]
                 self._spare.append(host)
-            for check in filter(None, checks):
-                check()
+            if not copies:
+                self._link.wait()
+            for outcome in filter(None, outcomes):
+                outcome.verify()
             return results
 
         return finish
@@ -56,7 +58,7 @@ class Downloader:
         try:
             done.wait()
         except cl.Error as error:
-            api.check(error.code, "running the model")
+            self._link.context.ledger.check(error.code)
         self._polls = time.perf_counter() - started > _LONG_WAIT
 
     def _host_memory(self, nbytes: int) -> np.ndarray:
