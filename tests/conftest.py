@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from clinfer.device import cache
+from clinfer.device.describe import capabilities_of
 from clinfer.device.discovery import devices, select_device
 from clinfer.device.records import RECORDS
 
@@ -81,7 +82,7 @@ def portable_device(request):
     if gpu is None:
         return request.getfixturevalue("gpu_family_device")
     portable = replace(gpu.capabilities, ptx=False, tensor_cores=False, warpgroup_mma=False, chains=False)
-    return gpu.restricted(replace(portable, local_memory=gpu.listing.local_memory))
+    return gpu.restricted(replace(portable, local_memory=capabilities_of(gpu.listing, {}).local_memory))
 
 
 @pytest.fixture(scope="session", params=["cpu", "portable", pytest.param("nvidia", marks=pytest.mark.nvidia)])

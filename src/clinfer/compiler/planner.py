@@ -70,7 +70,7 @@ class _Planner:
                 stretches.append([])
             else:
                 stretches[-1].append(step)
-        if self._options.capabilities.family == "cpu":
+        if DeviceTarget(self._options.capabilities).zeroes_subnormals:
             every = [step for step in self._schedule.steps if isinstance(step, Group)]
             self._pool.constants.without_subnormals |= weights_and_biases(every)
         runs, sizes_known = [], []

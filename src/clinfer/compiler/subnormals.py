@@ -8,10 +8,10 @@ import numpy as np
 from clinfer.ir.dtypes import FLOAT32
 from clinfer.ir.rewriting import walk
 from clinfer.ir.values import Value
+from clinfer.schedule.faint_columns import DWARFING
 from clinfer.schedule.groups import RESULT, Buffer, Group, Product, Routine
 
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
-_DWARFING = 2.0**-64  # beside a weight this large, a subnormal one is far below rounding
 _CHUNK = 1 << 16
 
 
@@ -37,7 +37,7 @@ def weights_and_biases(groups: Iterable[Group]) -> set[Buffer]:
 
 def zero_subnormals(weights: np.ndarray) -> None:
     """In place, unless all of them are tiny."""
-    if weights.size and max(weights.max(), -weights.min()) >= _DWARFING:
+    if weights.size and max(weights.max(), -weights.min()) >= DWARFING:
         for start in range(0, weights.size, _CHUNK):
             chunk = weights[start : start + _CHUNK]
             chunk[np.abs(chunk) < _SMALLEST_NORMAL] = 0

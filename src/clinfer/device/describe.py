@@ -31,7 +31,7 @@ def capabilities_of(listing: Listing, features: Mapping[str, Any]) -> Capabiliti
         compute_units=listing.compute_units,
         memory_bytes=listing.memory_bytes,
         max_allocation=listing.max_allocation,
-        local_memory=listing.local_memory,
+        local_memory=listing.local_memory - sum(quirk.reserved_local_memory for quirk in quirks_of(listing)),
         max_work_group=listing.max_work_group,
         shares_host_memory=listing.shares_host_memory,
         wraps_host_pointers=listing.shares_host_memory,

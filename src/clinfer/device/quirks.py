@@ -15,6 +15,7 @@ class Quirk:
     only_kind: str = ""  # applies only to devices that are listed as this kind
     sets: Mapping[str, Any] = field(default_factory=dict)  # fields of Capabilities
     caps: Mapping[str, int] = field(default_factory=dict)  # upper bounds on fields of Capabilities
+    reserved_local_memory: int = 0  # bytes of what the driver lists
     kind: str = ""  # what the device really is
     preference: int = 0  # among devices of one kind, higher ranks first
     builds_in: Literal["", "turn", "processes"] = ""  # where threads can't build side by side
@@ -41,6 +42,11 @@ QUIRKS = (
         builds_in="processes",
     ),
     Quirk(r"^NVIDIA CUDA", "NVIDIA's driver builds one program at a time.", builds_in="processes"),
+    Quirk(
+        r"^NVIDIA CUDA",
+        "NVIDIA's compiler adds local memory of its own to a kernel's, and pads that to the next alignment.",
+        reserved_local_memory=1024,
+    ),
     Quirk(
         r"llvmpipe|softpipe|SwiftShader|Microsoft Basic Render",
         "A software renderer is no GPU, though like one it runs neighbouring work-items in vector lanes.",

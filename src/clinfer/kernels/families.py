@@ -47,6 +47,10 @@ class DeviceTarget:
         avoided = cpu_winograd.Patches.variant in self.capabilities.avoided_variants
         return self.capabilities.family == "cpu" and not avoided
 
+    @property
+    def zeroes_subnormals(self) -> bool:
+        return self.capabilities.family == "cpu"
+
     def operand_rules(self, half: bool) -> OperandRules:
         if self.capabilities.family == "cpu":
             return OperandRules(FLOAT32, 0)

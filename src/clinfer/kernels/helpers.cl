@@ -123,6 +123,14 @@ uint {{ name }}(uint peak, float{{ N }} x) {
 }
 {% endmacro %}
 
+{# For a 64-bit integer that is held in 32 bits, and whose digits are needed. #}
+{% macro within_32_bits(name, T, N, writer) %}
+{{ T }} {{ name }}({{ T }} x, __global int* status, int report) {
+    if ({{ "x == UINT_MAX" if T == "uint" else "x == INT_MAX || x == INT_MIN" }}) atomic_max(status + 2 * get_global_id(1) + 1, report);
+    return x;
+}
+{% endmacro %}
+
 {# With PTX, neighbouring halves move as one word or vector of words. #}
 {% macro pack_halves(name, T, N, writer) %}
 uint {{ name }}(float low, float high) {

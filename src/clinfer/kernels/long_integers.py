@@ -37,6 +37,16 @@ def _failing(writer: KernelWriter, tests: list[str], width: int, node: str = "")
     return test and f"if ({f'any({test})' if width > 1 else test}) {writer.report(Report('integer', node))}"
 
 
+def checked(writer: KernelWriter, text: str, dtype: np.dtype) -> str:
+    """A scalar expression that fails the run if it is beyond 32 bits."""
+    helper = writer.helper("within_32_bits", writer.stored_type(dtype))
+    return f"{helper}({text}, status, {writer.word_of(Report('integer', ''))})"
+
+
+def combined(writer: KernelWriter, op: str, first: str, last: str, dtype: np.dtype) -> str:
+    return checked(writer, _SATURATING[op].format(first, last, type=writer.stored_type(dtype)), dtype)
+
+
 def check_stored(writer: KernelWriter, store: Store, name: str, width: int) -> str:
     return _failing(writer, [_beyond(name, store.buffer.dtype)], width, store.buffer.blamed[0])
 

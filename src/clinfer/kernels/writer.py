@@ -186,11 +186,8 @@ class KernelWriter:
         hint = "__attribute__((vec_type_hint(float16))) " * (self.capabilities.family == "cpu")
         heading = f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))"
         body = self._with_overflow_check(body)
-        counting = (
-            "if (get_global_id(0) == get_global_size(0) - 1) atomic_inc(status + 2 * get_global_id(1));"
-        )
         function = self._function(
-            f"{heading}\nvoid {name}({', '.join(self._parameters())})", body, [counting]
+            f"{heading}\nvoid {name}({', '.join(self._parameters())})", body, [_COUNTING]
         )
         return Kernel(
             name,

@@ -72,7 +72,7 @@ def attend(
     require_shape(masked, product.shape, "mask")
     weights = build.softmax(masked, [3])
     if masks:  # a query that sees no key gives zeros
-        weights = weights.is_nan().where(0, weights)
+        weights = build.reduce_axes("greatest", masked, [3]).equals(-np.inf).where(0, weights)
     result = build.matmul(weights, _shared(value.cast(weights.dtype), heads))
     return Attended(narrowed(result, query.dtype), (scaled, capped, masked, weights))
 

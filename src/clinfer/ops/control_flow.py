@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir
 
-from clinfer.errors import ClinferError
+from clinfer.errors import ClinferError, UnsupportedError
 from clinfer.graph import value_info
 from clinfer.ir import build, host, sizes, values
 from clinfer.ir.dtypes import BOOL, INT64
@@ -110,7 +111,7 @@ def if_(condition: Tensor, *, then_branch: onnx_ir.Graph, else_branch: onnx_ir.G
     if isinstance(choice, int):
         return _inlined(branches[bool(choice)], node)
     try:
-        return _branch_at_run_time(condition, branches, node)
+        return _branch_at_run_time(condition, branches, node, may_be_invalid=choice is None)
     except (Unsupported, ClinferError):
         if choice is None:
             raise
@@ -121,19 +122,38 @@ def if_(condition: Tensor, *, then_branch: onnx_ir.Graph, else_branch: onnx_ir.G
 
 
 def _branch_at_run_time(
-    condition: Tensor, branches: Sequence[onnx_ir.Graph], node: Node
+    condition: Tensor, branches: Sequence[onnx_ir.Graph], node: Node, *, may_be_invalid: bool
 ) -> tuple[Tensor, ...]:
+    """A branch that is invalid at these sizes becomes its complaint, for the run that takes it."""
     subgraph = _Subgraph(node, branches)
-    programs = [subgraph.program([], partial(Scope.lower, graph=graph)) for graph in branches]
+    ways: list[Program | str] = []
+    for graph in branches:
+        try:
+            ways.append(subgraph.program([], partial(Scope.lower, graph=graph)))
+        except ClinferError as error:
+            if (
+                isinstance(error, UnsupportedError)
+                or not may_be_invalid
+                or any(isinstance(way, str) for way in ways)
+            ):
+                raise
+            ways.append(str(error))
+    return _either(condition, ways, subgraph, node)
+
+
+def _either(
+    condition: Tensor, ways: Sequence[Program | str], subgraph: _Subgraph, node: Node
+) -> tuple[Tensor, ...]:
+    programs = [way for way in ways if isinstance(way, Program)]
     results: Results = []
-    for first, second in zip(*(program.outputs for program in programs), strict=True):
+    for first, second in zip(programs[0].outputs, programs[-1].outputs, strict=True):
         if (first.rank, first.dtype) != (second.rank, second.dtype):
             raise Unsupported("its branches' results differ in rank or type")
         pairs = zip(subgraph.outer_shape(first), subgraph.outer_shape(second), strict=True)
         results.append(([size if size == other else None for size, other in pairs], first.dtype))
-    options = {"else": programs[0], "then": programs[1]}
+    options = {"else": ways[0], "then": ways[1]}
     outputs = build.host_step("if", [condition, *subgraph.captures], results, options)
-    _pass_types(node, programs[1].outputs, outputs)
+    _pass_types(node, programs[-1].outputs, outputs)
     return tuple(outputs)
 
 
@@ -234,7 +254,31 @@ def loop(
         return [condition if going is counters[1] else scalar(going), *rest]
 
     repeat = _Repeat(node, _Subgraph(node, [body]), step)
-    return tuple(repeat.run(trips, condition, [node.scope.packed(state) for state in states]))
+    packed = [node.scope.packed(state) for state in states]
+    try:
+        return tuple(repeat.run(trips, condition, packed))
+    except ClinferError as error:
+        rows = body.outputs[1 + len(states) :]
+        if isinstance(error, UnsupportedError) or any(row.dtype is None for row in rows):
+            raise
+        begins = constant(True) if condition is None else scalar(condition)
+        begins = begins if trips is None else begins & (scalar(trips) > 0)
+        if begins.is_constant and number(begins):
+            raise
+        return _never_begun(begins, str(error), packed, rows, node)
+
+
+def _never_begun(
+    begins: Tensor, complaint: str, states: Sequence[Tensor], rows: Sequence[onnx_ir.Value], node: Node
+) -> tuple[Tensor, ...]:
+    """A loop whose body is invalid at these sizes still serves the runs that don't enter it."""
+    subgraph = _Subgraph(node, [])
+    results = subgraph.capture(list(states))
+    for row in rows:
+        assert row.dtype is not None
+        shape = [size if isinstance(size, int) else 0 for size in row.shape or ()]
+        results.append(constant(np.empty([0, *shape], row.dtype.numpy())))
+    return _either(begins, [subgraph.program([], lambda _: results), complaint], subgraph, node)
 
 
 @operator("Scan", since=9)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from clinfer.ir import build, sizes, values
+from clinfer.ir.dtypes import computed_in
 from clinfer.ir.indexing import Index
 from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Tensor, compute
@@ -37,7 +38,8 @@ def convolve(x: Tensor, weight: Tensor, window: Window, group: int, dtype: Any =
 
     def depthwise(index: Index, tap: Index) -> Value:
         item, channel, *place = index
-        return x.padded(item, channel // members, *window.source(place, tap)) * weight.at(channel, 0, *tap)
+        term = x.padded(item, channel // members, *window.source(place, tap)) * weight.at(channel, 0, *tap)
+        return term.cast(computed_in(dtype))
 
     def grouped(index: Index, inner: Index) -> tuple[Value, Value]:
         (item, part, channel, *place), (*tap, source) = index, inner
@@ -103,10 +105,51 @@ def conv_transpose(
             length = full - before - after
         axes.append((before, after, length))
     window = Window(weight.shape[2:], strides, dilations, *zip(*axes, strict=True))
-    return add_bias(_transposed(x, weight, window, group), bias)
+    is_even = all(
+        stride == 1 or (gap == 1 and taps % stride == 0)
+        for taps, stride, gap in zip(window.kernel, strides, dilations, strict=True)
+    )
+    return add_bias((_interleaved if is_even else _overlapped)(x, weight, window, group), bias)
 
 
-def _transposed(x: Tensor, weight: Tensor, window: Window, group: int) -> Tensor:
+def _overlapped(x: Tensor, weight: Tensor, window: Window, group: int) -> Tensor:
+    """Each input times each tap, and then for each output the sum of those that land on it.
+
+    Where the stride's phases have unequal numbers of taps, filling them up with zeros would spread a NaN.
+    """
+    rank = len(window.strides)
+    depth, members = weight.shape[0] // group, weight.shape[1]
+    channels = (group, *window.kernel, members)
+
+    def tap_weight(part: Size, *index: Size) -> Value:
+        *tap, member, source = index
+        return weight.at(part * depth + source, member, *tap)
+
+    ones, zeros = (1,) * rank, (0,) * rank
+    filters = compute((*channels, depth), tap_weight, weight.dtype)
+    pointwise = Window(ones, ones, ones, zeros, zeros, x.shape[2:])
+    terms = convolve(x, build.reshape(filters, (sizes.product(channels), depth, *ones)), pointwise, group)
+    terms = build.reshape(terms, (x.shape[0], *channels, *x.shape[2:]))
+
+    def term(index: Index, backs: Index) -> Value:
+        item, channel, *place = index
+        taps, steps, mask = [], [], []
+        for axis, (stride, gap) in enumerate(zip(window.strides, window.dilations, strict=True)):
+            shifted = place[axis] + window.before[axis]
+            offset = backs[axis] * stride + shifted % stride
+            taps.append(offset // gap)
+            steps.append(shifted // stride - backs[axis])
+            mask.append(-(offset % gap))
+        mask += values.inside((*taps, *steps), (*window.kernel, *x.shape[2:]))
+        part, member = (0, channel) if group == 1 else (channel // members, channel % members)
+        return terms.at(item, part, *taps, member, *steps, mask=tuple(mask))
+
+    spans = zip(window.kernel, window.strides, window.dilations, strict=True)
+    extents = [sizes.ceil_div((taps - 1) * gap + 1, stride) for taps, stride, gap in spans]
+    return build.reduce("sum", (x.shape[0], group * members, *window.output), extents, term, x.dtype)
+
+
+def _interleaved(x: Tensor, weight: Tensor, window: Window, group: int) -> Tensor:
     """An ordinary convolution with a filter for each phase of the stride, whose results are interleaved.
 
     Output `stride * step + phase` takes the input `step - back` through the tap `stride * back + phase`,
@@ -114,23 +157,15 @@ def _transposed(x: Tensor, weight: Tensor, window: Window, group: int) -> Tensor
     """
     rank = len(window.strides)
     depth, members = weight.shape[0] // group, weight.shape[1]
-    reach = [(taps - 1) * gap + 1 for taps, gap in zip(window.kernel, window.dilations, strict=True)]
-    # With a stride of 1 the dilation can stay one of the ordinary convolution.
-    gaps = tuple(
-        gap if stride == 1 else 1 for gap, stride in zip(window.dilations, window.strides, strict=True)
-    )
-    backs = [sizes.ceil_div(reach[axis], window.strides[axis] * gaps[axis]) for axis in range(rank)]
+    gaps = window.dilations  # 1 wherever there is a stride
+    backs = [taps // stride for taps, stride in zip(window.kernel, window.strides, strict=True)]
 
     def phase_weight(part: Size, *index: Size) -> Value:
         phases, (member, source), flipped = index[:rank], index[rank : rank + 2], index[rank + 2 :]
-        taps, mask = [], []
-        for axis, gap in enumerate(window.dilations):
-            offset = (backs[axis] - 1 - flipped[axis]) * window.strides[axis] * gaps[axis] + phases[axis]
-            taps.append(offset // gap)
-            mask.append(-(offset % gap))
-        return weight.at(
-            part * depth + source, member, *taps, mask=(*mask, *values.inside(taps, window.kernel))
-        )
+        taps = [
+            (backs[axis] - 1 - flipped[axis]) * window.strides[axis] + phases[axis] for axis in range(rank)
+        ]
+        return weight.at(part * depth + source, member, *taps)
 
     filters = compute((group, *window.strides, members, depth, *backs), phase_weight, weight.dtype)
     channels = filters.shape[: rank + 2]

@@ -7,7 +7,16 @@ from clinfer.ir.dtypes import INT64, is_float
 from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Tensor, compute, constant
 from clinfer.ir.trace import assume_at_least
-from clinfer.ops.arguments import number, open_size, open_sizes, require, require_rank, scalar, type_of
+from clinfer.ops.arguments import (
+    known_size,
+    number,
+    open_size,
+    open_sizes,
+    require,
+    require_rank,
+    scalar,
+    type_of,
+)
 from clinfer.ops.registry import operator
 
 
@@ -28,10 +37,9 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     count: Size
     if is_float(start.dtype):
         count = open_size(((limit - start) / delta).ceil())
-    elif step is not None:
-        span = open_size(limit.cast(INT64) - start.cast(INT64))
+    elif step is not None and (span := known_size(limit.cast(INT64) - start.cast(INT64))) is not None:
         count = sizes.ceil_div(span if step > 0 else -span, abs(step))
-    else:
+    else:  # on the device, since a size has 32 bits and the span may not
         stride = delta.cast(INT64)
         count = open_size(
             (limit.cast(INT64) - start.cast(INT64) + (stride > 0).where(stride - 1, stride + 1)) / stride

@@ -1,6 +1,7 @@
 """Matrix products and determinants."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from clinfer.ir import build, values
 from clinfer.ir.dtypes import is_float
@@ -21,11 +22,16 @@ def transposed(x: Tensor) -> Tensor:
 
 
 @operator("MatMul")
-def matmul(left: Tensor, right: Tensor) -> Tensor:
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    return matmul(left, right)
+
+
+def matmul(left: Tensor, right: Tensor, dtype: Any = None) -> Tensor:
     require(left.rank and right.rank, "a scalar is no matrix")
     result = build.matmul(
         build.reshape(left, (1, *left.shape)) if left.rank == 1 else left,
         build.reshape(right, (*right.shape, 1)) if right.rank == 1 else right,
+        dtype,
     )
     *batch, rows, columns = result.shape
     return build.reshape(result, (*batch, *[rows] * (left.rank > 1), *[columns] * (right.rank > 1)))

@@ -123,7 +123,7 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _exact_product(
-    multiply: Callable[[Tensor, Tensor], Tensor],
+    multiply: Callable[..., Tensor],
     left: Tensor,
     right: Tensor,
     right_zero: Tensor | None,
@@ -139,10 +139,12 @@ def _exact_product(
         heaviest = int(np.abs(centred).sum(tuple(summed)).max(initial=0))
     right = dequantised(right, None, right_zero)
     if heaviest * _BYTE_RANGE <= _EXACT_IN_FLOAT32:
-        return multiply(left, right).cast(INT32)
+        return multiply(left, right, dtype=INT32)
     if heaviest * _DIGIT <= _EXACT_IN_FLOAT32:
         high = (left / _DIGIT).floor()
-        return multiply(high, right).cast(INT32) * _DIGIT + multiply(left - high * _DIGIT, right).cast(INT32)
+        return multiply(high, right, dtype=INT32) * _DIGIT + multiply(
+            left - high * _DIGIT, right, dtype=INT32
+        )
     return multiply(left.cast(INT32), right.cast(INT32))
 
 

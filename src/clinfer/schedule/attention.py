@@ -31,7 +31,7 @@ def find_attention(outputs: Sequence[Tensor], target: Target) -> None:
     distance: dict[Tensor, int] = {}
     for tensor in tensors:
         product = tensor.definition
-        if isinstance(product, Contract):
+        if isinstance(product, Contract) and not product.is_exact:
             found = _match(product, distance) if product.left.source in distance else None
             if found and target.fuses_attention(int(found.attention.depth.extent), int(tensor.shape[-1])):
                 _replace(tensor, found)
@@ -135,7 +135,9 @@ def _match(second: Contract, distance: dict[Tensor, int]) -> _Found | None:
     score, greatest = weights.args[0].args[0].args
     dots = [load for load in loads_in(score) if load.source in distance]
     shifted = expander.term_of(greatest, "greatest", keys) is score
-    if not shifted or tested not in (None, greatest) or len(dots) != 1 or dots[0].mask:
+    if not shifted or len(dots) != 1 or dots[0].mask:
+        return None
+    if tested is not None and expander.term_of(tested, "greatest", keys) is not score:
         return None
     first = dots[0].source.definition
     if not isinstance(first, Contract) or len(first.inner) != 1 or not first.bias.is_number(0):

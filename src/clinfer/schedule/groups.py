@@ -50,6 +50,7 @@ class Product:
     packed: Value  # the first element of the packed right operand
     half: bool
     winograd: bool = False  # the weights are packed for each point of Winograd's transform
+    exact: bool = False  # no sum may be rounded
 
     @property
     def expressions(self) -> tuple[Value, ...]:

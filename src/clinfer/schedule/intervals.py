@@ -10,7 +10,7 @@ from clinfer.ir.tensor import Tensor
 from clinfer.ir.values import Value
 
 Interval = tuple[float, float]
-_ANY: Interval = (-math.inf, math.inf)
+ANY: Interval = (-math.inf, math.inf)
 _MONOTONIC = ("neg", "exp", "expm1", "log1p", "sqrt", "tanh", "atan", "add", "sub", "mul", "min", "max")
 
 
@@ -19,8 +19,8 @@ def intervals_of(parts: Sequence[Value], tensors: Mapping[Tensor, Interval]) -> 
     found: dict[Value, Interval] = {}
     for part in parts:
         operands = [found[arg] for arg in part.args if isinstance(arg, Value)]
-        low, high = _interval(part, operands, tensors) if part.dtype.kind == "f" else _ANY
-        found[part] = (low, high) if low <= high else _ANY
+        low, high = _interval(part, operands, tensors) if part.dtype.kind == "f" else ANY
+        found[part] = (low, high) if low <= high else ANY
     return found
 
 
@@ -29,7 +29,7 @@ def _interval(value: Value, operands: list[Interval], tensors: Mapping[Tensor, I
     if op == "const":
         return value.number, value.number
     if op == "load":
-        return _hull(*tensors.get(value.source, _ANY), *[0.0] * bool(value.mask))
+        return _hull(*tensors.get(value.source, ANY), *[0.0] * bool(value.mask))
     if op in ("sin", "cos", "erf"):
         return -1, 1
     if op == "sub" and last.op == "floor" and last.args[0] is first:
@@ -38,8 +38,8 @@ def _interval(value: Value, operands: list[Interval], tensors: Mapping[Tensor, I
         return 0, max(map(abs, operands[0]))
     if op == "where":
         return _hull(*operands[1], *operands[2])
-    if op not in _MONOTONIC or (op in ("add", "sub", "mul") and _ANY in operands):
-        return _ANY
+    if op not in _MONOTONIC or (op in ("add", "sub", "mul") and ANY in operands):
+        return ANY
     with np.errstate(all="ignore"):
         corners = MEANINGS[op](*np.ix_(*np.array(operands, float)))
     return float(corners.min()), float(corners.max())

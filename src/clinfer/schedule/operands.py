@@ -38,7 +38,7 @@ def prepare_product(contract: Contract, target: Target, half: bool) -> Product:
     columns = columns_of(contract)
     batch = tuple(axis for axis in contract.axes if axis in contract.right.axes and axis not in columns)
     rows = tuple(axis for axis in contract.axes if axis not in batch + columns and axis.extent != 1)
-    may_transform = target.has_winograd and not (half or batch)
+    may_transform = target.has_winograd and not (half or batch or contract.is_exact)
     if may_transform and (filters := transformed_filters(contract, rows, columns)) is not None:
         points, depth, width = filters.shape
         packed = target.pack(Matrix(points, depth, width, filters.padded), half)
@@ -51,7 +51,8 @@ def prepare_product(contract: Contract, target: Target, half: bool) -> Product:
         return masked(substitute(contract.right, places), mask)
 
     packed = target.pack(Matrix(count(batch), count(contract.inner), count(columns), element), half)
-    return Product(batch, rows, columns, contract.inner, contract.left, packed.load((0,) * packed.rank), half)
+    first = packed.load((0,) * packed.rank)
+    return Product(batch, rows, columns, contract.inner, contract.left, first, half, exact=contract.is_exact)
 
 
 def prepare_attention(attention: Attention) -> Attention:

@@ -3,32 +3,38 @@
 from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
 
+import numpy as np
+
 from clinfer.ir import sizes
 from clinfer.ir.arithmetic import REDUCTIONS
-from clinfer.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
+from clinfer.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32
 from clinfer.ir.evaluate import evaluate
 from clinfer.ir.rewriting import loads_in, walk
-from clinfer.ir.tensor import Attention, Contract, Input, Map, Tensor
+from clinfer.ir.tensor import Attention, Constant, Contract, Input, Map, Tensor
 from clinfer.ir.values import Value
 from clinfer.schedule.groups import count
-from clinfer.schedule.intervals import Interval, intervals_of
+from clinfer.schedule.intervals import ANY, Interval, intervals_of
 
 LONGEST_WINDOW = 255  # taps along one axis. More are a share of a long sum, which half can't hold.
 _SAFE_MAGNITUDE = 2048.0  # half holds every integer up to here
+_MOST_SCALES = 1 << 16
 _FEW_TERMS = 8  # such a sum is no larger than a few residual connections
-_LARGEST_HALF = 65504.0
+LARGEST_HALF = 65504.0
+FAINTEST_WEIGHTS = 2.0**-12  # with a lower peak, most are subnormal as halves
+_FAINT = 2.0**-16  # a factor that leaves an ordinary value few of its digits as a half
 _SMALL = 4.0  # a value that provably stays below this is a weight or a gate, and no position
 _GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "product")
 
 
 class _Range(IntEnum):
+    FAINT = -1  # until something ordinary is added
     TAME = 0
     SUMMED = 1  # a sum of tame values, which is tame again once it is a mean
     WIDE = 2
 
 
 def find_wide(tensors: Sequence[Tensor], overflowed: Collection[str]) -> set[Tensor]:
-    """Tensors that may need fp32's range or digits: masks, positions, squares, and what is made of them."""
+    """Tensors that may need fp32: masks, positions, squares, tiny values, and what is made of them."""
     ranges: dict[Tensor, _Range] = {}
     known: dict[Tensor, Interval] = {}
     statistics: set[Tensor] = set()  # scaling by one is a norm, which brings values back near 1
@@ -39,7 +45,19 @@ def find_wide(tensors: Sequence[Tensor], overflowed: Collection[str]) -> set[Ten
         if any(name in overflowed for name in _names(tensor)):
             ranges[tensor] = _Range.WIDE
         elif isinstance(definition, Contract):
-            ranges[tensor] = max(ranges.get(source, _Range.TAME) for source in tensor.sources)
+            found = max(ranges.get(source, _Range.TAME) for source in tensor.sources)
+            factors = [definition.left, definition.right, definition.expressions[3]]
+            is_faint = any(
+                _range_of([factor], ranges, {}) < 0 for factor in factors if factor.op in ("load", "const")
+            )
+            ranges[tensor] = _Range.FAINT if is_faint and found <= _Range.TAME else found
+        elif (
+            isinstance(definition, Constant)
+            and definition.array.ndim
+            and definition.array.size <= _MOST_SCALES
+        ):
+            is_faint = 0 < np.abs(definition.array).max(initial=0) < _FAINT
+            ranges[tensor] = _Range.FAINT if is_faint else _Range.TAME
         elif isinstance(definition, Map):
             parts = list(walk(definition.body))
             limits = intervals_of(parts, known)
@@ -72,11 +90,11 @@ def named_origins(tensor: Tensor) -> tuple[str, ...]:
 def may_overflow(stored: Value) -> bool:
     """Whether a group's value can be finite and yet too large for half."""
     halves = {
-        load.source: (-_LARGEST_HALF, _LARGEST_HALF)
+        load.source: (-LARGEST_HALF, LARGEST_HALF)
         for load in loads_in(stored)
         if load.source.dtype == FLOAT16
     }
-    return max(map(abs, intervals_of(list(walk(stored)), halves)[stored])) > _LARGEST_HALF
+    return max(map(abs, intervals_of(list(walk(stored)), halves)[stored])) > LARGEST_HALF
 
 
 def is_window(reduction: Value) -> bool:
@@ -95,7 +113,11 @@ def _range_of(
     for part in parts:
         operands = [arg for arg in part.args if isinstance(arg, Value)]
         found = max((ranges[operand] for operand in operands), default=_Range.TAME)
-        if part.op == "round_to" or part.dtype.kind != "f" or max(map(abs, limits[part])) <= _SMALL:
+        if _is_faint(part, [ranges[operand] for operand in operands], tensors):
+            found = _Range.FAINT
+        elif (
+            part.op == "round_to" or part.dtype.kind != "f" or max(map(abs, limits.get(part, ANY))) <= _SMALL
+        ):
             found = _Range.TAME
         elif part.op == "const":
             found = _Range.WIDE if abs(part.number) > _SAFE_MAGNITUDE else _Range.TAME
@@ -118,6 +140,19 @@ def _range_of(
     return ranges[parts[-1]]
 
 
+def _is_faint(value: Value, operands: Sequence[_Range], tensors: Mapping[Tensor, _Range]) -> bool:
+    if value.op in ("const", "load"):
+        return (
+            tensors.get(value.source) == _Range.FAINT
+            if value.op == "load"
+            else 0 < abs(value.number) < _FAINT
+        )
+    if value.op == "div" and value.args[1].op == "const" and abs(value.args[1].number) > 1 / _FAINT:
+        return operands[0] <= _Range.TAME
+    factors = operands if value.op == "mul" else operands[:1] if value.op == "div" else ()
+    return _Range.FAINT in factors and max(factors) <= _Range.TAME
+
+
 def _is_short(reduction: Value) -> bool:
     return sizes.bounds(count(reduction.args[1]))[1] <= _FEW_TERMS
 
@@ -128,7 +163,8 @@ def _shrinks(factor: Value) -> bool:
 
 def fits_half(constant: Tensor) -> bool:
     array = evaluate(constant)
-    return not array.size or max(-float(array.min()), float(array.max())) <= _LARGEST_HALF
+    peak = max(-float(array.min(initial=0)), float(array.max(initial=0)))
+    return not peak or FAINTEST_WEIGHTS <= peak <= LARGEST_HALF
 
 
 def runs_in_half(tensor: Tensor, wide: set[Tensor], allowed: bool) -> bool:
@@ -139,6 +175,6 @@ def runs_in_half(tensor: Tensor, wide: set[Tensor], allowed: bool) -> bool:
     ]
     if tensor.dtype == FLOAT16:
         return True
-    if not allowed or tensor.dtype != FLOAT32:
+    if not allowed or tensor.dtype not in (FLOAT32, INT32):  # an exact product's operands are bytes
         return False
     return all(fits_half(item) if item.is_constant else item not in wide for item in operands)

@@ -25,6 +25,7 @@ from clinfer.ir.tensor import (
 from clinfer.ir.values import Value
 from clinfer.schedule.attention import find_attention
 from clinfer.schedule.epilogues import fuse_epilogues
+from clinfer.schedule.faint_columns import lift_faint_columns
 from clinfer.schedule.groups import Buffer, Group, Product, ReadSizes, Routine, Schedule, Store, count
 from clinfer.schedule.layout import Layout, choose_layouts
 from clinfer.schedule.operands import prepare_attention, prepare_product
@@ -57,6 +58,8 @@ def schedule(
     if fuse:
         fold_scales_and_biases(roots)
         merge_sibling_products(roots)
+    if target.zeroes_subnormals:
+        lift_faint_columns(roots)
     split_long_reductions(roots, target)
 
     tensors = in_order(roots)

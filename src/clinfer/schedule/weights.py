@@ -4,11 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from clinfer.ir import build, sizes
+from clinfer.ir.evaluate import evaluate
 from clinfer.ir.rewriting import loads_in, substitute
 from clinfer.ir.sizes import Atom, position
 from clinfer.ir.tensor import Contract, Map, Tensor, compute, in_order
 from clinfer.ir.values import Value, const
+from clinfer.schedule.precision import FAINTEST_WEIGHTS, LARGEST_HALF
 from clinfer.schedule.views import through_views
 
 _LEAST_SIBLINGS = 3  # two are often a gated pair, which is better off with one in the other's epilogue
@@ -79,15 +83,46 @@ def fold_scales_and_biases(outputs: Sequence[Tensor]) -> None:
             continue
         index = tuple(map(position, product.axes))
         affine = _as_affine(tensor.inlined(index), source.load(index))
-        if affine is None or not is_constant(product.right):
+        if affine is None or product.is_exact or not is_constant(product.right):
             continue
         scale, shift = affine
-        if (scale.axes | shift.axes) <= product.right.axes:
-            order = (*product.axes, *product.inner)
-            weights, bias = _precomputed(product.right * scale, order), product.bias * scale + shift
-            if weights.op == "load":
-                tensor.define(replace(product, right=weights, bias=_precomputed(bias, order)))
-                tensor.nodes = (*source.nodes, *tensor.nodes)
+        if (scale.axes | shift.axes) <= product.right.axes and (folded := _folded(product, scale, shift)):
+            tensor.define(folded)
+            tensor.nodes = (*source.nodes, *tensor.nodes)
+
+
+def _folded(product: Contract, scale: Value, shift: Value) -> Contract | None:
+    """A scale must be finite and keep the bias so. It joins the weights only if half can still hold them."""
+    order = (*product.axes, *product.inner)
+    bias = _precomputed(product.bias * scale + shift, order)
+    if scale.is_number(1):
+        return replace(product, bias=bias)
+    scale = _precomputed(scale * product.scale, order)
+    factors = np.abs(_table(scale, product))
+    if not (np.isfinite(factors).all() and np.isfinite(_table(bias, product)).all()):
+        return None
+    before = column_peaks(product)
+    with np.errstate(all="ignore"):
+        after = before * factors
+    fits = (after <= LARGEST_HALF) & ((after >= np.minimum(before, FAINTEST_WEIGHTS)) | (factors == 0))
+    if fits.all() and (weights := _precomputed(product.right * scale, order)).op == "load":
+        return replace(product, right=weights, bias=bias, scale=1)
+    return replace(product, bias=bias, scale=scale)
+
+
+def weight_axes(product: Contract) -> list[Atom]:
+    return [axis for axis in product.axes if axis in product.right.axes]
+
+
+def _table(value: Value, product: Contract) -> np.ndarray:
+    return evaluate(tabulated(value, weight_axes(product)))
+
+
+def column_peaks(product: Contract) -> np.ndarray:
+    """The size of the largest weight in each sum, by `weight_axes`."""
+    weights = evaluate(tabulated(product.right, [*weight_axes(product), *product.inner]))
+    inner = tuple(range(-len(product.inner), 0))
+    return np.maximum(weights.max(inner), -weights.min(inner))
 
 
 def merge_sibling_products(outputs: Sequence[Tensor]) -> None:
@@ -98,7 +133,10 @@ def merge_sibling_products(outputs: Sequence[Tensor]) -> None:
         product = tensor.definition
         if not isinstance(product, Contract) or len(product.inner) != 1 or not is_constant(product.right):
             continue
-        if product.right.axes == {product.axes[-1], product.inner[0]} and columns_of(product):
+        is_plain = product.right.axes == {product.axes[-1], product.inner[0]} and isinstance(
+            product.scale, int
+        )
+        if is_plain and columns_of(product):
             own = (*product.axes[:-1], *product.inner)
             axes = shared.setdefault(tuple(axis.extent for axis in own), own)
             *_, left = through_views(

@@ -2,6 +2,9 @@
 
 A 6x6 patch and a filter are each transformed, multiplied point by point and summed over the channels, and
 the sums are transformed into 4x4 results. The filters' transform is done here, and the rest by the kernel.
+
+The transforms mix all of a patch's pixels, so a NaN, or the rounding of a huge value, would reach results
+that it has no part in. The kernel works such a patch out directly, from the plain filters.
 """
 
 import numpy as np
@@ -20,6 +23,7 @@ TILE, TAPS, PATCH = 4, 3, 6
 _POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
 _CHANNELS = range(16, 512 + 1, 8)  # fewer don't repay the transforms; more overflow a core's cache
 _LEAST_COLUMNS = 16
+_LARGEST_WEIGHT = 2.0**40  # times the largest pixel that is transformed, it is far from overflowing
 _TILES_FOR_A_FETCH = 16  # the weights grow fourfold, and reading them takes as long as this many tiles
 
 
@@ -40,7 +44,7 @@ OF_PATCH, OF_FILTER, OF_SUMS = _transforms()
 def transformed_filters(
     contract: Contract, rows: tuple[Atom, ...], columns: tuple[Atom, ...]
 ) -> Tensor | None:
-    """By point, channel and column, if this is such a convolution and the transforms pay."""
+    """By point and then by plain tap, channel and column, if this is such a convolution and the transforms pay."""
     if len(rows) < 2 or len(columns) != 1 or not (_slides(contract, rows[-2:]) and _pays(rows)):
         return None
     channels, width = contract.inner[-1].extent, columns[0].extent
@@ -51,8 +55,10 @@ def transformed_filters(
     filters = evaluate(tabulated(contract.right, (*contract.inner, *columns))).reshape(TAPS * TAPS, -1)
     if (filters == np.rint(filters)).all():  # sums of whole numbers are exact, and must stay so
         return None
+    if not np.abs(filters).max() < _LARGEST_WEIGHT:
+        return None
     points = np.kron(OF_FILTER, OF_FILTER).astype(np.float32) @ filters
-    return constant(points.reshape(PATCH * PATCH, int(channels), int(width)))
+    return constant(np.vstack([points, filters]).reshape(-1, int(channels), int(width)))
 
 
 def _slides(contract: Contract, image: tuple[Atom, ...]) -> bool:

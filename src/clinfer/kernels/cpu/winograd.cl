@@ -6,15 +6,32 @@
 {% set channels = holes.channels %}
 {% set panel_size = channels * width * vectors %}
 {% set turn_bytes = 4 * unroll * width * vectors %}
-{% macro transform(T, combinations, lines, source, target) %}
+{% macro transform(T, combinations, lines, source, target, energy="") %}
 #pragma nounroll
 for (int line = 0; line < {{ lines }}; ++line) {
     {% for i in range(6) %}
     const {{ T }} term{{ i }} = {{ source.format(i=i) }};
     {% endfor %}
+    {% if energy %}
+    {{ energy }} += {% for i in range(6) %}term{{ i }} * term{{ i }}{{ ";" if loop.last else " + " }}{% endfor %}
+
+    {% endif %}
     {% for combination in combinations %}
     {{ target.format(i=loop.index0) }} = {{ combination }};
     {% endfor %}
+}
+{% endmacro %}
+{% macro across_lanes(vector) %}({% for lane in range(channel_width) %}{{ vector }}.s{{ "%x" % lane }}{{ " + " if not loop.last }}{% endfor %}){% endmacro %}
+{% macro find_pixels() %}
+__global const float* pixels[6][6];
+#pragma nounroll
+for (int y = top; y < top + 6; ++y) {
+    #pragma nounroll
+    for (int x = left; x < left + 6; ++x) {
+        __global const float* pixel;
+        {{ point_at_pixel }}
+        pixels[y - top][x - left] = pixel;
+    }
 }
 {% endmacro %}
 {% macro locate_patch() %}
@@ -31,24 +48,39 @@ const int pace = ({{ turn_bytes }} + tiles - 1) / tiles;
 // The spare vectors keep the points out of each other's cache sets.
 {{ C }} points[{{ strip_tiles * tile_rows }}][36][{{ channels // channel_width + 1 }}];
 {{ V }} sums[{{ strip_tiles * tile_rows }}][36 + 1][{{ vectors }}];
+bool is_uneven[{{ strip_tiles * tile_rows }}];
 
 for (int number = 0; number < tiles * {{ tile_rows }}; ++number) {
     {{ locate_patch() }}
-    __global const float* pixels[6][6];
-    #pragma nounroll
-    for (int y = top; y < top + 6; ++y) {
-        #pragma nounroll
-        for (int x = left; x < left + 6; ++x) {
-            __global const float* pixel;
-            {{ point_at_pixel }}
-            pixels[y - top][x - left] = pixel;
-        }
-    }
+    {{ find_pixels() }}
+    {{ C }} energies = 0.0f, middle[4] = {0.0f, 0.0f, 0.0f, 0.0f};
     #pragma nounroll
     for (int vector = 0; vector < {{ channels // channel_width }}; ++vector) {
         {{ C }} halfway[6][6];
-        {{ transform(C, of_patch, 6, "vload%d(vector, pixels[{i}][line])" % channel_width, "halfway[{i}][line]") }}
+        {{ transform(C, of_patch, 6, "vload%d(vector, pixels[{i}][line])" % channel_width, "halfway[{i}][line]", "energies") }}
         {{ transform(C, of_patch, 6, "halfway[line][{i}]", "points[number][line * 6 + {i}][vector]") }}
+        {% for i in range(4) %}
+        const {{ C }} middle{{ i }} = vload{{ channel_width }}(vector, pixels[{{ 2 + i // 2 }}][{{ 2 + i % 2 }}]);
+        middle[{{ i }}] += middle{{ i }} * middle{{ i }};
+        {% endfor %}
+    }
+    // Each result must read a fair share of the patch's energy. Each reads one of the four middle pixels.
+    const float energy = {{ across_lanes("energies") }}, fair = energy * 0x1p-16f;
+    is_uneven[number] = !(energy < INFINITY);
+    #pragma nounroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+        if (is_uneven[number] || any(middle[quarter] >= fair)) continue;
+        for (int y = quarter / 2 * 2; y < min(quarter / 2 * 2 + 2, {{ size(height) }} - top); ++y) {
+            for (int x = quarter % 2 * 2; x < min(quarter % 2 * 2 + 2, {{ size(breadth) }} - left); ++x) {
+                {{ C }} read = 0.0f;
+                #pragma nounroll
+                for (int part = 0; part < {{ 9 * channels // channel_width }}; ++part) {
+                    const {{ C }} term = vload{{ channel_width }}(part / 9, pixels[y + part % 9 / 3][x + part % 3]);
+                    read += term * term;
+                }
+                is_uneven[number] |= {{ across_lanes("read") }} < fair;
+            }
+        }
     }
 }
 
@@ -87,6 +119,22 @@ for (int panel = part * {{ panels // parts }}; panel < (part + 1) * {{ panels //
         for (int vector = 0; vector < {{ vectors }}; ++vector) {
             {{ transform(V, of_sums, 6, "sums[number][{i} * 6 + line][vector]", "halfway[{i}][line]") }}
             {{ transform(V, of_sums, 4, "halfway[line][{i}]", "square[line][{i}][vector]") }}
+        }
+        if (is_uneven[number]) {
+            {{ find_pixels() }}
+            #pragma nounroll
+            for (int y = 0; y < 4; ++y) {
+                {{ declare_sums(V, "0.0f", 4, vectors) }}
+                #pragma nounroll
+                for (int tap = 0; tap < 9; ++tap) {
+                    __global const float* weights = {{ holes.packed }} + ((36 + tap) * {{ panels }} + panel) * {{ panel_size }};
+                    #pragma nounroll
+                    for (size_t step = 0; step < {{ channels }}; ++step, weights += {{ width * vectors }}) {
+                        {{ multiply(V, "pixels[y + tap / 3][{i} + tap % 3][step]", "vload%d({j}, weights)" % width, 4, vectors) }}
+                    }
+                }
+                {{ each_sum("square[y][{i}][{j}] = {sum}", 4, vectors) }}
+            }
         }
         #pragma nounroll
         for (int y = top; y < min(top + 4, {{ size(height) }}); ++y) {

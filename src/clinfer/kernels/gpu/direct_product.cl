@@ -41,6 +41,9 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
 }
 {% for i in range(item_rows) %}
 if (first_row + {{ i }} == row{{ i }}) {
+    {% if overflowed %}
+    if (!all(isfinite({{ sums[i] | join(" + ") }}))) {{ overflowed }}
+    {% endif %}
     {{ holes.finish_runs("row%d" % i, "column", sums[i], 4, 4, item_columns) }}
 }
 {% endfor %}

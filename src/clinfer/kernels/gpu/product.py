@@ -15,7 +15,8 @@ from clinfer.kernels.choice import Choice, Costs
 from clinfer.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.kernels.holes import ProductHoles
 from clinfer.kernels.writer import Kernel, KernelWriter
-from clinfer.schedule.groups import Group, count
+from clinfer.precautions import HALF_SUMS, Precautions, Report
+from clinfer.schedule.groups import Group, Product, count
 from clinfer.schedule.target import Matrix
 
 _COLUMN_MULTIPLE = 8
@@ -117,11 +118,18 @@ class RegisterTiles(Choice):
     item_columns: int
     half_arithmetic: bool = False  # four products are summed in half before they join the fp32 sum
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*super().names, *[HALF_SUMS] * self.half_arithmetic)
+
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = ProductHoles(writer, group)
         names = _shared_names(writer, holes, self.item_rows, self.item_columns, self)
         if self.half_arithmetic:
             names["load"] = "*(__global const half4*)({})".format
+        names["overflowed"] = self.half_arithmetic and writer.report(
+            Report("overflow", "", Precautions(avoided=(HALF_SUMS,)))
+        )
         vector = "half4" if self.half_arithmetic else "float4"
         body = writer.render("gpu/direct_product.cl", **names, V=vector, taps=count(holes.product.inner[:-1]))
         threads = min(64, writer.capabilities.max_work_group)
@@ -159,9 +167,10 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         for tiles in _LOCAL_TILES
         if tiles.threads <= capabilities.max_work_group and tiles.local_memory <= capabilities.local_memory
     }
-    in_half = {False, problem.item_size == 2 and capabilities.has_half}
+    assert isinstance(group.core, Product)
+    in_half = {False, problem.item_size == 2 and capabilities.has_half and not group.core.exact}
     for rows, columns, half in itertools.product((1, 2, 4), (4, 8), in_half):
         direct = RegisterTiles(rows, columns, half)
-        # Half sums can overflow where fp32 sums don't, so they are never the default.
+        # Half sums lose digits, so only tuning takes them.
         costs[direct] = direct.cost(problem) * (1 + 0.01 * half)
     return costs

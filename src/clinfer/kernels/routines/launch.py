@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from clinfer.ir import sizes
 from clinfer.ir.sizes import Size
-from clinfer.kernels import access
+from clinfer.kernels import access, long_integers
 from clinfer.kernels.choice import power_of_two_at_least, power_of_two_at_most
 from clinfer.kernels.writer import KernelWriter
 from clinfer.schedule.groups import Buffer, Routine
@@ -25,8 +25,15 @@ class Named:
 
     def at(self, address: str) -> str:
         if access.is_split(self.writer, self.buffer):
-            return access.fetch(self.writer, access.Run(self.buffer, address))[1]
+            _, text = access.fetch(self.writer, access.Run(self.buffer, address))
+            return long_integers.checked(self.writer, text, self.buffer.dtype)
         return f"{self}[{address}]"
+
+    def combined(self, op: str, first: str, last: str) -> str:
+        """The sum or the product of two of its elements."""
+        if access.is_split(self.writer, self.buffer):
+            return long_integers.combined(self.writer, op, first, last, self.buffer.dtype)
+        return f"{first} {'+' if op == 'add' else '*'} {last}"
 
     def put(self, address: str, value: str) -> str:
         if access.is_split(self.writer, self.buffer):

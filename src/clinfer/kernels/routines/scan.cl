@@ -15,13 +15,13 @@ const {{ index }} first = lane * stretch, end = min(first + stretch, ({{ index }
 const {{ index }} start = line / {{ size(inner) }} * {{ size(length) }} * {{ size(inner) }} + line % {{ size(inner) }};
 {{ type }} total = {{ neutral }};
 {% if lanes > 1 %}
-for ({{ index }} step = first; step < end; step++) total {{ op }}= {{ source.at("start + step * " ~ size(inner)) }};
+for ({{ index }} step = first; step < end; step++) total = {{ result.combined(op, "total", source.at("start + step * " ~ size(inner))) }};
 totals[lane] = total;
 barrier(CLK_LOCAL_MEM_FENCE);
 total = {{ neutral }};
-for (int other = 0; other < lane; other++) total {{ op }}= totals[other];
+for (int other = 0; other < lane; other++) total = {{ result.combined(op, "total", "totals[other]") }};
 {% endif %}
 for ({{ index }} step = first; step < end; step++) {
-total {{ op }}= {{ source.at("start + step * " ~ size(inner)) }};
+total = {{ result.combined(op, "total", source.at("start + step * " ~ size(inner))) }};
 {{ result.put("start + step * " ~ size(inner), "total") }}
 }

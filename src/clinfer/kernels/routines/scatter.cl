@@ -20,7 +20,7 @@ const {{ type }} given = {{ updates.at("from") }};
 {% if op in ("max", "min") %}
 if (given {{ ">" if op == "max" else "<" }} {{ result.at("to") }} || given != given) {{ result.put("to", "given") }}
 {% else %}
-{{ result.put("to", result.at("to") ~ {"add": " + ", "mul": " * "}[op] ~ "given") }}
+{{ result.put("to", result.combined(op, result.at("to"), "given") if op in ("add", "mul") else "given") }}
 {% endif %}
 }
 }

@@ -21,7 +21,7 @@ def write_scan(writer: KernelWriter, routine: Routine) -> Kernel:
         "routines/scan.cl",
         **name_buffers(writer, routine, ["source"], ["result"]),
         type=writer.stored_type(source.dtype),
-        op="+" if adds else "*",
+        op="add" if adds else "mul",
         neutral=int(not adds),
         lines=lines,
         length=length,

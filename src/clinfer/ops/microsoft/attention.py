@@ -8,7 +8,7 @@ from clinfer.ir import build, sizes, values
 from clinfer.ir.dtypes import INT64
 from clinfer.ir.sizes import Size
 from clinfer.ir.tensor import Tensor, compute
-from clinfer.ir.trace import assume_at_least
+from clinfer.ir.trace import assume_at_least, assume_equal
 from clinfer.ir.values import Value
 from clinfer.ops.arguments import open_size, require, require_rank, require_shape, scalar
 from clinfer.ops.attention import attend, join_heads, rotated, split_heads, visibility
@@ -27,7 +27,10 @@ def _refuse(**features: object) -> None:
 
 
 def _padding(mask: Tensor, batch: Size, queries: Size, keys: Size) -> Tensor:
-    """Which keys are real: given as flags, as counts, or as ends and then starts."""
+    """Which keys are real: given as flags, as counts, or as ends and then starts.
+
+    Counts may be followed by where each item's queries and keys would start if they were packed.
+    """
     if mask.rank == 2:
         return build.reshape(mask > 0, (mask.shape[0], 1, 1, mask.shape[1]))
     if mask.rank == 3:
@@ -35,7 +38,8 @@ def _padding(mask: Tensor, batch: Size, queries: Size, keys: Size) -> Tensor:
     with_starts = mask.shape != (batch,) and mask.shape == (2 * batch,)
     if mask.rank != 1:
         raise Unsupported(f"clinfer has no kernel for a mask of shape {list(mask.shape)}")
-    require_shape(mask, [batch * (1 + with_starts)], "mask")
+    if mask.shape != (3 * batch + 2,):
+        require_shape(mask, [batch * (1 + with_starts)], "mask")
 
     def real(item: Size, _: Size, key: Size) -> Value:
         return (mask.at(item) > key) & (mask.at(batch + item) <= key if with_starts else True)
@@ -207,6 +211,9 @@ def group_query_attention(
     batch, fresh = query.shape[0], query.shape[2]
     counts = build.reshape(last_positions, [batch]).cast(INT64) + 1
     pasts = (counts - fresh).maximum(0)  # a prompt that is padded on the right has none
+    added = key.shape[2]  # none where the layer borrows another's cache, which holds this step's keys already
+    assume_equal(added * (added - fresh), 0, "it has {} new keys for {} queries", added, fresh)
+    kept = pasts if added == fresh else (counts - added).maximum(0)
     if do_rotary:
         require(cosine is not None and sine is not None, "it has no tables of angles")
         assert cosine is not None and sine is not None
@@ -215,16 +222,24 @@ def group_query_attention(
             if positions is None
             else positions
         )
-        query, key = (_turned(x, positions, cosine, sine, rotary_interleaved) for x in (query, key))
-    length = sizes.maximum(open_size(total_length, low=0), 0 if past_key is None else past_key.shape[2])
-    key, value = _appended(past_key, key, pasts, length), _appended(past_value, value, pasts, length)
+        query = _turned(query, positions, cosine, sine, rotary_interleaved)
+        if added != fresh:
+            positions = build.narrow(positions, 1, 0, sizes.minimum(added, positions.shape[1]))
+        key = _turned(key, positions, cosine, sine, rotary_interleaved)
+    total = open_size(total_length, low=0)
+    length = sizes.maximum(total, 0 if past_key is None else past_key.shape[2])
+    key, value = _appended(past_key, key, kept, length), _appended(past_value, value, kept, length)
 
     def sees(item: Size, row: Size, column: Size) -> Value:
         distance = pasts.at(item) + (row - column)
         near = distance < local_window_size if local_window_size >= 0 else True
         return (distance >= 0) & (counts.at(item) > column) & near
 
-    masks = [*([] if attention_bias is None else [attention_bias]), visibility(batch, fresh, length, sees)]
+    masks = [visibility(batch, fresh, length, sees)]
+    if (bias := attention_bias) is not None:  # it covers the keys in use, and the cache may have more room
+        require_rank(bias, "attention_bias", 4)
+        assume_at_least(bias.shape[3], total, "its bias of {} doesn't cover {} keys", bias.shape, total)
+        masks.insert(0, compute(build.replaced(bias.shape, 3, length), bias.padded, bias.dtype))
     return (
         join_heads(attend(query, key, value, masks, scale=scale or None, softcap=softcap).result),
         key,

@@ -16,7 +16,10 @@ MAX_UNCOUNTED_ITERATIONS = 50_000  # an endless loop shows only by running, whic
 def open_if(options: Mapping[str, Any]) -> Step:
     def step(inputs: list[Any], host: Host) -> list[Any]:
         condition, *captures = inputs
-        return options["then" if host.download(condition) else "else"](captures)
+        branch = options["then" if host.download(condition) else "else"]
+        if isinstance(branch, str):  # why it is invalid
+            raise ClinferError(branch)
+        return branch(captures)
 
     return step
 
