@@ -52,6 +52,11 @@ def json_request(name, array):
     return {"inputs": [{"name": name, "datatype": datatype, "shape": array.shape, "data": array.tolist()}]}
 
 
+def raw_request(model, body):
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+    return head.encode() + body
+
+
 class Server:
     def __init__(self, process, status):
         self.process, self.status = process, status

@@ -3,6 +3,7 @@
 import gzip
 import json
 import queue
+import subprocess
 
 import grpc
 import numpy as np
@@ -146,6 +147,12 @@ def test_the_size_limit_holds_for_chunked_and_compressed_bodies(server):
     body = json.dumps(changed()).encode() + b" " * 2**20
     assert server.request(INFER, iter([body]))[0] == 413
     assert server.request(INFER, gzip.compress(body), {"Content-Encoding": "gzip"})[0] == 413
+
+
+def test_a_request_that_offers_http2_is_answered(server):
+    command = ["curl", "--noproxy", "*", "--silent", "--http2", "--data", json.dumps(changed())]
+    answer = json.loads(subprocess.check_output([*command, server.status["http"] + INFER], timeout=60))
+    assert answer["outputs"][0]["data"] == (2 * X + 1).ravel().tolist()
 
 
 def test_wrong_paths_and_methods_are_refused(server):

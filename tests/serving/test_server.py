@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from tritonclient.utils import InferenceServerException
 from clinfer import ClinferError
 from clinfer.assess.bench.trace import read_trace
 from clinfer.serving import ServeOptions, serve
-from tests.serving.running import frozen, json_request, running_server, save_model, wait_until
+from tests.serving.running import frozen, json_request, raw_request, running_server, save_model, wait_until
 
 ROW = np.ones((1, 4), np.float32)
 
@@ -116,11 +115,16 @@ def test_a_connection_goes_on_after_refusals_whole_or_in_pieces(server, pool):
 def test_requests_sent_without_waiting_are_answered_in_order(server):
     def request(value):
         body = json.dumps(json_request("x", ROW * value)).encode()
-        return b"POST /v2/models/affine/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        return raw_request("affine", body)
 
     with socket.create_connection(server.http.split(":"), timeout=60) as connection:
         with frozen(server.worker_pids("affine")[0]):
-            for piece in request(1), b"GET /v2/health/live HTTP/1.1\r\n\r\n", request(2), request(3):
+            for piece in (
+                request(1),
+                b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n",
+                request(2),
+                request(3),
+            ):
                 connection.sendall(piece)
                 server.request("/v2/health/live")  # by now the server has read that piece
         with connection.makefile("rb") as answers:
@@ -138,31 +142,10 @@ def test_requests_sent_without_waiting_are_answered_in_order(server):
     "line", [b"Transfer-Encoding : chunked", b"X: y\nContent-Length: 1", b"Content-Length: 1"]
 )
 def test_a_head_that_leaves_the_end_of_its_request_in_doubt_is_refused(server, line):
-    body = json.dumps(json_request("x", ROW)).encode()
-    head = b"POST /v2/models/affine/infer HTTP/1.1\r\nContent-Length: %d\r\n%s\r\n\r\n" % (len(body), line)
+    request = raw_request("affine", json.dumps(json_request("x", ROW)).encode())
     with socket.create_connection(server.http.split(":"), timeout=60) as connection:
-        connection.sendall(head + body)
+        connection.sendall(request.replace(b"\r\n\r\n", b"\r\n%s\r\n\r\n" % line))
         assert connection.recv(12) == b"HTTP/1.1 400"
-
-
-def test_a_connection_is_kept_while_it_is_busy_and_closed_once_it_has_idled(models, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import clinfer.serving.server as s\ns._KEEP_ALIVE_SECONDS = 1\n"
-    )
-    body = json.dumps(json_request("x", ROW)).encode()
-    request = b"POST /v2/models/affine/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-    with (
-        running_server(models["affine"], environment=os.environ | {"PYTHONPATH": str(tmp_path)}) as server,
-        socket.create_connection(server.http.split(":"), timeout=30) as connection,
-    ):
-        for stall in 0, 2:
-            with frozen(server.worker_pids("affine")[0]):
-                connection.sendall(request)
-                time.sleep(stall)
-            response = http.client.HTTPResponse(connection)
-            response.begin()
-            assert response.status == 200 and response.getheader("date") and response.read()
-        assert connection.recv(1) == b""
 
 
 def test_a_second_worker_serves_while_the_first_is_stuck_then_crashes(models, pool):

@@ -63,8 +63,7 @@ class HttpApi:
         except ClinferError as error:
             return refusal_reply(error)
 
-    async def infer(self, model: ServedModel, headers: dict[bytes, bytes], body: bytes | Receive) -> Reply:
-        """For an authorised request, whose body may have arrived already."""
+    async def infer(self, model: ServedModel, headers: dict[bytes, bytes], body: Receive) -> Reply:
         try:
             self._check_size(int(headers.get(b"content-length", 0)))
             self._service.admit(model)

@@ -1,12 +1,8 @@
 """The life of a server on one machine: listen, warm up, serve, drain."""
 
 import asyncio
-import contextlib
-import functools
 import gc
-import importlib.util
 import ipaddress
-import signal
 import socket
 import threading
 import warnings
@@ -15,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError, ClinferWarning, import_extra
-from clinfer.serving.http_api import HttpApi
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.service import Service
 
@@ -41,7 +36,7 @@ def serve(
     """
     require_main_thread()
     options = options or ServeOptions()
-    new_loop = import_extra("uvloop", "serve").new_event_loop if importlib.util.find_spec("uvloop") else None
+    new_loop = import_extra("uvloop", "serve").new_event_loop
     with listen(host, port) as listener, asyncio.Runner(loop_factory=new_loop) as runner:
         warn_if_open(listener.getsockname()[0], options)
         if grpc_port is None:
@@ -101,24 +96,23 @@ def _port_beside(host: str, port: int) -> int:
     return port + 1
 
 
-def _http_protocol(service: Service, api: HttpApi) -> Any:
-    if not importlib.util.find_spec("httptools"):
-        return "auto"
-    from clinfer.serving.shortcut import Gate, ShortcutProtocol
+def _build_http_server(service: Service, stop: asyncio.Event) -> Any:
+    from clinfer.serving.http_api import HttpApi
 
-    return functools.partial(ShortcutProtocol, Gate(service, api))
+    uvicorn, loop = import_extra("uvicorn", "serve"), asyncio.get_running_loop()
 
+    class DrainingServer(uvicorn.Server):  # type: ignore[name-defined]
+        def handle_exit(self, *_signal: object) -> None:
+            loop.call_soon_threadsafe(stop.set)  # the listener stays open until the drain is over
 
-def _build_http_server(service: Service) -> Any:
-    uvicorn = import_extra("uvicorn", "serve")
-    api = HttpApi(service)
     config = uvicorn.Config(
-        api,
-        http=_http_protocol(service, api),
+        HttpApi(service),
+        http="h11",  # with httptools, a request that offers an upgrade loses its body
         interface="asgi3",
         lifespan="off",
         ws="none",
         log_config=None,
+        log_level="error",
         access_log=False,
         proxy_headers=False,
         server_header=False,
@@ -126,9 +120,7 @@ def _build_http_server(service: Service) -> Any:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_FLUSH_SECONDS,
     )
-    server = uvicorn.Server(config)
-    server.capture_signals = contextlib.nullcontext  # we drain before the listener closes
-    return server
+    return DrainingServer(config)
 
 
 def _calm_the_collector() -> None:
@@ -142,12 +134,10 @@ async def _run(service: Service, listener: socket.socket, grpc_port: int, on_rea
     from clinfer.serving.grpc_api import GrpcApi  # workers import this package, and need no protobuf
 
     host, port = listener.getsockname()[:2]
-    http_server, grpc_server = _build_http_server(service), GrpcApi(service).build_server()
+    stop = asyncio.Event()
+    http_server, grpc_server = _build_http_server(service, stop), GrpcApi(service).build_server()
     listen(host, grpc_port).close()  # gRPC's own message for a taken port doesn't say so
     grpc_port = grpc_server.add_insecure_port(endpoint(host, grpc_port))
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await grpc_server.start()
     serving = asyncio.create_task(http_server.serve([listener]))
     stopping, starting = asyncio.create_task(stop.wait()), asyncio.create_task(service.start())

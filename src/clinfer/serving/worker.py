@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from clinfer.errors import ClinferError
-from clinfer.serving.lingering import LoopLingerer
 from clinfer.serving.options import ServeOptions
 from clinfer.wire.child import Child
 from clinfer.wire.tensors import Tensors, TensorSpec, pack, unpack
@@ -20,7 +19,6 @@ class Loaded:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     why_unbatched: str | None
-    lingers: bool
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,6 @@ class Worker:
         self._on_exit = on_exit
         self._child: Child | None = None
         self._reply: asyncio.Future[Any] | None = None
-        self._lingerer = LoopLingerer()
         self.loaded: Loaded | None = None  # None unless it can take work
 
     @property
@@ -64,9 +61,7 @@ class Worker:
         return reply
 
     async def run(self, inputs: Tensors) -> Result | Failure:
-        self._linger()  # for the worker's answer
         reply = await self._ask(pack(inputs), self._hang_seconds)
-        self._linger()  # for the client's next request
         return reply if isinstance(reply, Failure) else Result(unpack(reply[0]), reply[1])
 
     async def stop(self) -> str:
@@ -75,10 +70,6 @@ class Worker:
             return "stopped"
         asyncio.get_running_loop().remove_reader(child.channel.fileno())
         return await asyncio.to_thread(child.close)
-
-    def _linger(self) -> None:
-        if self.loaded and self.loaded.lingers:
-            self._lingerer.extend()
 
     async def _ask(self, message: object, seconds: float) -> Any:
         assert self._child is not None

@@ -8,7 +8,6 @@ import clinfer
 from clinfer.device.discovery import select_device
 from clinfer.errors import ClinferError
 from clinfer.serving.independence import why_rows_depend
-from clinfer.serving.lingering import can_linger, linger_on
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.worker import Failure, Loaded, Result
 from clinfer.wire.child import connect_to_parent
@@ -48,7 +47,7 @@ class LoadedModel:
                 lambda inputs: self.run(inputs).outputs, self._inputs, length, self._options.precision
             )
         name = f"{self._device.name} ({self._device.platform})"
-        return Loaded(name, self._inputs, self._outputs, reason, can_linger(self._device.capabilities))
+        return Loaded(name, self._inputs, self._outputs, reason)
 
     def run(self, inputs: Tensors) -> Result:
         """Timing the copies apart takes a wait for each, which costs more than a small copy does."""
@@ -103,13 +102,11 @@ def main() -> None:
     channel = connect_to_parent()
     try:
         model = LoadedModel(*channel.receive())
-        channel.send(loaded := model.warm_up())
+        channel.send(model.warm_up())
     except Exception as error:
         channel.send(_failure(error))
         return
     while True:
-        if loaded.lingers:
-            linger_on(channel.fileno())
         try:
             inputs = unpack(channel.receive())
         except (EOFError, ConnectionError):
