@@ -2,18 +2,16 @@
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 
 import numpy as np
 
 from clinfer.serving.options import ServeOptions
+from clinfer.serving.pace import Kind, Pace, kind_of
 from clinfer.serving.refusal import Refusal
 from clinfer.wire.tensors import Tensors
-
-QUEUE_FULL = "The queue is full. Try again later."
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -21,9 +19,9 @@ class Waiting:
     inputs: Tensors
     rows: int
     size: int  # bytes
-    kind: Hashable | None  # requests of one kind can share a batch; None runs alone
+    kind: Kind | None  # requests of one kind can share a batch; None runs alone
     arrived: float
-    answer: asyncio.Future[Tensors]
+    answer: asyncio.Future[Tensors]  # cancelled once the client has gone
 
     def refuse(self, status: HTTPStatus, message: str) -> None:
         if not self.answer.done():
@@ -33,7 +31,7 @@ class Waiting:
 class RequestQueue:
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
-        self._waiting: deque[Waiting] = deque()
+        self._waiting: dict[Waiting, None] = {}  # oldest first
         self._bytes = 0
 
     def __len__(self) -> int:
@@ -41,54 +39,51 @@ class RequestQueue:
 
     def check_room(self, size: int = 0) -> None:
         if len(self._waiting) >= self._options.max_queue or self._bytes + size > self._options.max_held_bytes:
-            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, QUEUE_FULL)
+            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, "The queue is full. Try again later.")
 
-    def add(self, inputs: Tensors, *, may_batch: bool) -> asyncio.Future[Tensors]:
+    def add(self, inputs: Tensors, *, may_batch: bool) -> Waiting:
         """`inputs` are in the model's order."""
         size = sum([array.nbytes for array in inputs.values()])
         self.check_room(size)
         shapes = [array.shape for array in inputs.values()]
         rows = shapes[0][0] if shapes and shapes[0] else 1
         batchable = may_batch and 0 < rows < self._options.max_batch
-        kind = None
-        if batchable and all(shape[0] == rows for shape in shapes):
-            kind = tuple([shape[1:] for shape in shapes])
+        kind = kind_of(inputs) if batchable and all(shape[0] == rows for shape in shapes) else None
         answer = asyncio.get_running_loop().create_future()
-        self._waiting.append(Waiting(inputs, rows, size, kind, time.perf_counter(), answer))
+        request = Waiting(inputs, rows, size, kind, time.perf_counter(), answer)
+        self._waiting[request] = None
         self._bytes += size
-        return answer
+        return request
 
-    def take(self, *, hurry: bool = False) -> list[Waiting] | float | None:
+    def discard(self, request: Waiting) -> None:
+        if request in self._waiting:
+            del self._waiting[request]
+            self._bytes -= request.size
+
+    def take(self, pace: Pace, *, hurry: bool = False) -> list[Waiting] | float | None:
         """The oldest request with its mates; or the seconds left to wait for more; or None if empty."""
-        while self._waiting and self._waiting[0].answer.done():  # the client has gone
-            self._remove([self._waiting[0]])
         if not self._waiting:
             return None
-        oldest = self._waiting[0]
+        oldest, *others = self._waiting
         batch, room = [oldest], 0
         if oldest.kind is not None:
-            room = self._options.max_batch - oldest.rows
-            for request in self._waiting:
-                if request.kind == oldest.kind and request is not oldest and request.rows <= room:
+            room = max(0, pace.most_rows(oldest.kind) - oldest.rows)
+            for request in others:
+                if request.rows <= room and request.kind == oldest.kind:
                     batch.append(request)
                     room -= request.rows
-                    if not room:
-                        break
         left = oldest.arrived + self._options.max_delay_ms / 1000 - time.perf_counter()
         if room and left > 0 and not hurry and len(self._waiting) < self._options.max_queue:
             return left
-        self._remove(batch)
+        for request in batch:
+            self.discard(request)
         return batch
 
     def refuse_older_than(self, seconds: float, message: str) -> None:
-        while self._waiting and time.perf_counter() - self._waiting[0].arrived >= seconds:
-            self._waiting[0].refuse(HTTPStatus.SERVICE_UNAVAILABLE, message)
-            self._remove([self._waiting[0]])
-
-    def _remove(self, requests: Sequence[Waiting]) -> None:
-        for request in requests:
-            self._waiting.remove(request)
-            self._bytes -= request.size
+        latest = time.perf_counter() - seconds
+        for request in [request for request in self._waiting if request.arrived <= latest]:
+            request.refuse(HTTPStatus.SERVICE_UNAVAILABLE, message)
+            self.discard(request)
 
 
 def join(batch: Sequence[Waiting]) -> Tensors:

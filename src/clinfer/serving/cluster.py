@@ -1,39 +1,44 @@
 """The same service as replicas on Ray Serve. Each replica chooses among its own node's devices."""
 
-import contextlib
-import ipaddress
-import re
 import signal
 import threading
-import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from clinfer.errors import ClinferError, ClinferWarning, import_extra
-from clinfer.serving.fleet import RUNTIME_ENV, Node, placement, survey_nodes
-from clinfer.serving.http_api import HttpApi
+from clinfer.errors import ClinferError, import_extra
+from clinfer.serving.fleet import (
+    RUNTIME_ENV,
+    Node,
+    common_fingerprints,
+    fingerprints_here,
+    placement,
+    survey_nodes,
+)
 from clinfer.serving.options import ServeOptions
-from clinfer.serving.server import OnReady, endpoint, listen, require_main_thread, resolve, warn_if_open
+from clinfer.serving.pinning import Fingerprint
+from clinfer.serving.server import OnReady, require_extra, require_main_thread, resolve, warn_if_open
 from clinfer.serving.service import Service, name_models
+from clinfer.serving.tenancy import deployed, deployment_name
+from clinfer.serving.tls import check_tls
 
-APPLICATION = "clinfer"
 _CPUS = 0.5
 
 
 class Replica:
-    async def __init__(self, models: Sequence[str], options: ServeOptions) -> None:  # type: ignore[misc]
-        self._service = Service(models, options)
+    async def __init__(  # type: ignore[misc]
+        self, models: Sequence[str], options: ServeOptions, fingerprints: dict[str, Fingerprint]
+    ) -> None:
+        require_extra()
+        from clinfer.serving.http_api import HttpApi
+
+        self._service = Service(models, options, fingerprints)
         self._api = HttpApi(self._service)
         await self._service.start()
 
     async def __call__(self, request: Any) -> Any:
-        from starlette.responses import Response
-
-        reply = await self._api.answer(request.scope, request.receive)
-        headers = {name.decode(): value.decode() for name, value in reply.all_headers()}
-        return Response(reply.body, int(reply.status), headers)
+        return await self._api.answer(request)
 
     async def check_health(self) -> None:
         """Ray replaces a replica that fails this several times running, as one that lost its device does."""
@@ -77,12 +82,14 @@ def serve_on_ray(
     replicas: int | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
+    tls_cert: str | Path | None = None,
+    tls_key: str | Path | None = None,
     on_ready: OnReady | None = None,
 ) -> None:
     """Deploy on a running cluster until SIGTERM or SIGINT, then drain and remove the deployment."""
     require_main_thread()
-    ray, ray_serve = import_extra("ray", "ray"), import_extra("ray.serve", "ray")
-    options = options or ServeOptions()
+    ray = import_extra("ray", "ray")
+    options, tls = options or ServeOptions(), check_tls(tls_cert, tls_key)
     sources = _check(models, options, replicas)
     if address in ("", "local") or port == 0:
         raise ClinferError("On Ray, give a fixed port and the address of a running cluster, or 'auto'.")
@@ -98,17 +105,13 @@ def serve_on_ray(
         application = _bind(sources, options, nodes, replicas, _CPUS, {})
         if (room := ray.cluster_resources().get("CPU", 0) // _CPUS) < (replicas or 0):
             raise ClinferError(f"The cluster's CPUs hold {room:g} replicas, and --replicas is {replicas}.")
-        with _proxy(ray_serve, host, port) as (host, port):
-            warn_if_open(host, options)
-            try:
-                ray_serve.run(application, name=APPLICATION)
-            except RuntimeError as error:
-                cause = _cause(ray_serve) or error
-                raise ClinferError(f"Ray Serve could not start the replicas: {cause}") from None
+        with deployed(application, deployment_name(sources), host, port, tls) as url:
+            warn_if_open(urlsplit(url).hostname or host, options)
             if on_ready:
                 names = [{"name": name} for name in name_models(models)]
-                addresses = {"http": f"http://{endpoint(host, port)}", "grpc": None}
-                on_ready({**addresses, "models": names, "nodes": [*map(asdict, nodes)]})
+                on_ready(
+                    {"http": url, "grpc": None, "models": names, "nodes": [node.status() for node in nodes]}
+                )
             threading.Event().wait()
     except KeyboardInterrupt:
         pass
@@ -137,7 +140,7 @@ def _bind(
 ) -> Any:
     spread, actor = placement(nodes, replicas) if nodes else ({"num_replicas": replicas}, {})
     settings = {
-        "name": "replica",
+        "name": deployment_name(sources),
         "max_ongoing_requests": 2 * options.max_batch * len(options.devices),
         "max_queued_requests": options.max_queue,
         "graceful_shutdown_timeout_s": options.drain_seconds,
@@ -146,34 +149,7 @@ def _bind(
         **({} if "autoscaling_config" in overrides else spread),
         **overrides,
     }
-    return import_extra("ray.serve", "ray").deployment(Replica, **settings).bind(sources, options)
-
-
-@contextlib.contextmanager
-def _proxy(ray_serve: Any, host: str, port: int) -> Iterator[tuple[str, int]]:
-    """Where Serve listens. On leaving, our application goes, and Serve too if it was started for that."""
-    ours = not ray_serve.status().proxies
-    try:
-        if ours:
-            listen(host, port).close()  # Ray would try a taken port for a minute, and then not say why
-            address = ipaddress.ip_address(host)
-            location = "EveryNode" if address.is_loopback or address.is_unspecified else "HeadOnly"
-            ray_serve.start(location, http_options={"host": host, "port": port})
-        actual = ray_serve.context._get_global_client().http_config  # no public call tells
-        if (actual.host, actual.port) != (host, port):
-            message = f"Ray Serve already listens on {endpoint(actual.host, actual.port)}, and stays there."
-            warnings.warn(message, ClinferWarning, stacklevel=4)
-        yield resolve(actual.host, actual.port)[1][:2]
-    finally:
-        applications = set(ray_serve.status().applications)
-        if APPLICATION in applications:
-            ray_serve.delete(APPLICATION)
-        if ours and applications <= {APPLICATION}:
-            ray_serve.shutdown()
-
-
-def _cause(ray_serve: Any) -> str:
-    """A failed deployment's status holds its replica's whole traceback."""
-    application = ray_serve.status().applications.get(APPLICATION)
-    messages = [deployment.message for deployment in application.deployments.values()] if application else []
-    return "".join(re.findall(r"\wError: (.+)", "\n".join(messages))[-1:])
+    fingerprints = common_fingerprints(nodes) if nodes else fingerprints_here(sources)
+    return (
+        import_extra("ray.serve", "ray").deployment(Replica, **settings).bind(sources, options, fingerprints)
+    )

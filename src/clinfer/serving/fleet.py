@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from clinfer.device.discovery import select_device
 from clinfer.errors import ClinferError, ClinferWarning, import_extra
+from clinfer.serving.pinning import Fingerprint, ModelFiles
 
 # Ray hides a node's GPUs, from OpenCL too, in a process that reserves none. We can't reserve any:
 # a fleet's nodes differ, and Ray doesn't count most OpenCL devices.
@@ -22,7 +23,7 @@ RUNTIME_ENV = {
         )
     }
 }
-_SURVEY_SECONDS = 300
+_SURVEY_SECONDS = 1800  # a node may have to download the models
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Node:
     address: str
     devices: tuple[str, ...] = ()
     problem: str | None = None  # why it can't serve
+    fingerprints: dict[str, Fingerprint] = field(default_factory=dict)  # by source
+
+    def status(self) -> dict[str, Any]:
+        return {"id": self.id, "address": self.address, "devices": self.devices, "problem": self.problem}
 
 
 def survey_nodes(sources: Sequence[str], devices: Sequence[str], cpus: float) -> list[Node]:
@@ -51,7 +56,8 @@ def survey_nodes(sources: Sequence[str], devices: Sequence[str], cpus: float) ->
     nodes = []
     for place, answer in asked.items():
         try:
-            nodes.append(Node(*place, devices=ray.get(answer, timeout=1)))
+            names, fingerprints = ray.get(answer, timeout=1)
+            nodes.append(Node(*place, devices=names, fingerprints=fingerprints))
         except ray.exceptions.RayError as error:
             cause = str(getattr(error, "cause", error)).strip()
             nodes.append(Node(*place, problem=cause.splitlines()[-1] if cause else type(error).__name__))
@@ -71,8 +77,28 @@ def placement(nodes: Sequence[Node], replicas: int | None) -> tuple[dict[str, An
     return {"num_replicas": replicas} if replicas else spread, avoid if unfit else {}
 
 
-def _look_around(sources: Sequence[str], devices: Sequence[str]) -> tuple[str, ...]:
+def common_fingerprints(nodes: Sequence[Node]) -> dict[str, Fingerprint]:
+    """What every replica must load, now and when it replaces another."""
+    first, *others = (node for node in nodes if not node.problem)
+    for node in others:
+        for source, fingerprint in first.fingerprints.items():
+            if node.fingerprints[source] != fingerprint:
+                raise ClinferError(
+                    f"The nodes {first.address} and {node.address} hold different models as '{source}'. "
+                    "Give every node the same files."
+                )
+    return first.fingerprints
+
+
+def fingerprints_here(sources: Sequence[str]) -> dict[str, Fingerprint]:
+    return {source: ModelFiles(source).fingerprint for source in sources}
+
+
+def _look_around(
+    sources: Sequence[str], devices: Sequence[str]
+) -> tuple[tuple[str, ...], dict[str, Fingerprint]]:
     for source in sources:
         if "://" not in source and not Path(source).is_file():
             raise ClinferError(f"It has no file '{source}'. Use shared storage, or an hf:// address.")
-    return tuple(f"{device.name} ({device.platform})" for device in map(select_device, devices))
+    names = tuple(f"{device.name} ({device.platform})" for device in map(select_device, devices))
+    return names, fingerprints_here(sources)

@@ -4,6 +4,7 @@ They are built at run time, in a pool of their own. Generated code would tie us 
 and clash with any client library in the same process, which registers the same names.
 """
 
+import functools
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -23,11 +24,12 @@ _MESSAGES = {
     "Tensor": "string name 1, string datatype 2, [int64] shape 3, [ParameterKey] parameters 4, "
     "Contents contents 5",
     "RequestedOutput": "string name 1, [ParameterKey] parameters 2",
-    "InferRequest": "string model_name 1, string model_version 2, string id 3, [Tensor] inputs 5, "
-    "[RequestedOutput] outputs 6, [bytes] raw_input_contents 7",
+    # A request in two halves: what is quick to parse at any size, and what may not be.
+    "InferEnvelope": "string model_name 1, string model_version 2, string id 3, [bytes] raw_input_contents 7",
+    "InferTensors": "[Tensor] inputs 5, [RequestedOutput] outputs 6",
     "InferResponse": "string model_name 1, string model_version 2, string id 3, [Tensor] outputs 5, "
     "[bytes] raw_output_contents 6",
-    "StreamResponse": "string error_message 1, InferResponse infer_response 2",
+    "StreamResponse": "string error_message 1, bytes infer_response 2",  # an InferResponse
     "ConfigInput": "string name 1, int32 data_type 2, [int64] dims 4",
     "ConfigOutput": "string name 1, int32 data_type 2, [int64] dims 3",
     "Config": "string name 1, string platform 2, int32 max_batch_size 4, [ConfigInput] input 5, "
@@ -58,6 +60,7 @@ CONTENTS_FIELDS = {
 }
 
 
+@functools.cache
 def build_messages() -> dict[str, Any]:
     file = descriptor_pb2.FileDescriptorProto(name="inference.proto", package="inference", syntax="proto3")
     for name, fields in _MESSAGES.items():

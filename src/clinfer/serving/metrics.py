@@ -42,7 +42,6 @@ class ModelMetrics:
         self, metrics: Metrics, model: str, queue_length: Callable[[], int], workers: Callable[[], int]
     ) -> None:
         self._requests = functools.cache(lambda status: metrics.requests.labels(model, str(int(status))))
-        self.answered = self._requests(200)
         self.restarts = metrics.restarts.labels(model)
         self.queue = metrics.queue.labels(model)
         self.transfer = metrics.transfer.labels(model)
@@ -51,5 +50,5 @@ class ModelMetrics:
         metrics.queue_length.labels(model).set_function(queue_length)
         metrics.workers.labels(model).set_function(workers)
 
-    def count_refusal(self, status: int) -> None:
+    def count_request(self, status: int) -> None:
         self._requests(status).inc()

@@ -11,7 +11,9 @@ from http import HTTPStatus
 from clinfer.errors import ClinferError
 from clinfer.serving.batching import RequestQueue, Waiting, join, split
 from clinfer.serving.metrics import Metrics, ModelMetrics
+from clinfer.serving.offload import LONG_TO_COPY, in_thread
 from clinfer.serving.options import ServeOptions
+from clinfer.serving.pinning import ModelChanged, Pin
 from clinfer.serving.refusal import Refusal
 from clinfer.serving.worker import Failure, Loaded, Worker, WorkerLost
 from clinfer.wire.tensors import DATATYPES, Tensors
@@ -21,12 +23,12 @@ _LONGEST_RETRY_SECONDS = 30.0
 
 
 class ServedModel:
-    def __init__(self, name: str, source: str, options: ServeOptions, metrics: Metrics) -> None:
+    def __init__(self, name: str, source: str, pin: Pin, options: ServeOptions, metrics: Metrics) -> None:
         self.name = name
         self.queue = RequestQueue(options)
         anonymous = dataclasses.replace(options, token=None)
         self.workers = [
-            Worker(source, device, anonymous, on_exit=functools.partial(self._wake, rank))
+            Worker(source, pin, device, anonymous, on_exit=functools.partial(self._wake, rank))
             for rank, device in enumerate(options.devices)
         ]
         self.metrics = ModelMetrics(metrics, name, self.queue.__len__, self.ready_workers)
@@ -35,6 +37,7 @@ class ServedModel:
         self._idle: dict[int, asyncio.Future[None]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._hurry = False
+        self._why_closed: str | None = None  # while no worker is to be expected
 
     @property
     def loaded(self) -> Loaded:
@@ -50,6 +53,9 @@ class ServedModel:
             reports = await asyncio.gather(*(worker.start() for worker in self.workers))
         except ClinferError as error:
             raise ClinferError(f"Can't serve '{self.name}': {error}") from None
+        for worker, report in zip(self.workers, reports, strict=True):
+            for kind, seconds in report.row_seconds.items():
+                worker.pace.record(kind, 1, seconds)
         self._loaded = next((report for report in reports if report.why_unbatched), reports[0])
         self._tasks = [asyncio.create_task(self._work(rank)) for rank in range(len(self.workers))]
         self._tasks.append(asyncio.create_task(self._expire()))
@@ -63,7 +69,7 @@ class ServedModel:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self.queue.refuse_older_than(0, "The server has stopped.")
+        self._close("The server has stopped.")
         await asyncio.gather(*(worker.stop() for worker in self.workers))
 
     def check(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
@@ -89,10 +95,19 @@ class ServedModel:
                     raise ClinferError(f"Model '{self.name}' has no output {name!r:.100}. It has {known}.")
         return {spec.name: inputs[spec.name] for spec in specs}
 
-    def submit(self, inputs: Tensors) -> asyncio.Future[Tensors]:
-        answer = self.queue.add(inputs, may_batch=self.loaded.why_unbatched is None)
+    async def infer(self, inputs: Tensors) -> Tensors:
+        if self._why_closed:
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, self._why_closed)
+        request = self.queue.add(inputs, may_batch=self.loaded.why_unbatched is None)
         self._wake_best()
-        return answer
+        try:
+            return await request.answer
+        finally:
+            self.queue.discard(request)
+
+    def _close(self, reason: str) -> None:
+        self._why_closed = reason
+        self.queue.refuse_older_than(0, reason)
 
     def _wake_best(self) -> None:
         if self._idle:
@@ -109,7 +124,7 @@ class ServedModel:
             if worker.loaded is None:
                 self._wake_best()
                 await self._replace(worker)
-            taken = self.queue.take(hurry=self._hurry)
+            taken = self.queue.take(worker.pace, hurry=self._hurry)
             if isinstance(taken, list):
                 if self.queue:
                     self._wake_best()
@@ -139,17 +154,27 @@ class ServedModel:
                 request.refuse(status, message)
 
     async def _run(self, worker: Worker, batch: list[Waiting]) -> None:
-        started = time.perf_counter()
-        reply = await worker.run(join(batch))
+        batch = [request for request in batch if not request.answer.cancelled()]
+        if not batch:
+            return
+        started, rows = time.perf_counter(), sum(request.rows for request in batch)
+        is_large = sum(request.size for request in batch) > LONG_TO_COPY
+        try:
+            reply = await worker.run(await in_thread(is_large, join, batch))
+        except WorkerLost:
+            worker.pace.record(batch[0].kind, rows, self._options.hang_seconds)  # so the next one is smaller
+            raise
+        seconds = time.perf_counter() - started
         if isinstance(reply, Failure):
             if len(batch) == 1:
                 status = HTTPStatus.BAD_REQUEST if reply.is_users else HTTPStatus.INTERNAL_SERVER_ERROR
                 batch[0].refuse(status, reply.message)
                 return
         elif parts := split(batch, reply.outputs):
-            self.metrics.transfer.observe(time.perf_counter() - started - reply.compute_seconds)
+            worker.pace.record(batch[0].kind, rows, seconds)
+            self.metrics.transfer.observe(seconds - reply.compute_seconds)
             self.metrics.compute.observe(reply.compute_seconds)
-            self.metrics.batch_rows.observe(sum(request.rows for request in batch))
+            self.metrics.batch_rows.observe(rows)
             for request, outputs in zip(batch, parts, strict=True):
                 if not request.answer.done():
                     request.answer.set_result(outputs)
@@ -167,14 +192,14 @@ class ServedModel:
             await worker.stop()
             try:
                 loaded = await worker.start()
-                if (loaded.inputs, loaded.outputs) != (self.loaded.inputs, self.loaded.outputs):
-                    await worker.stop()
-                    raise ClinferError("The model's file has changed. Restart the server.")
+                self._why_closed = None
                 if loaded.why_unbatched:
                     self._loaded = loaded
                 return
             except (ClinferError, OSError) as error:
                 _log.warning("%s: the new worker failed, trying again in %g s: %s", self.name, pause, error)
+                if isinstance(error, ModelChanged) and not self.ready_workers():
+                    self._close(str(error))
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 

@@ -13,6 +13,7 @@ from typing import Any
 from clinfer.errors import ClinferError, ClinferWarning, import_extra
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.service import Service
+from clinfer.serving.tls import Tls, check_tls
 
 OnReady = Callable[[dict[str, Any]], None]
 
@@ -28,6 +29,8 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     grpc_port: int | None = None,
+    tls_cert: str | Path | None = None,
+    tls_key: str | Path | None = None,
     on_ready: OnReady | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT, then drain. Port 0 takes a free port; gRPC's is `port` + 1 by default.
@@ -35,13 +38,20 @@ def serve(
     `on_ready` gets the addresses and the models' workers once every model is warm.
     """
     require_main_thread()
-    options = options or ServeOptions()
+    require_extra()
+    options, tls = options or ServeOptions(), check_tls(tls_cert, tls_key)
     new_loop = import_extra("uvloop", "serve").new_event_loop
     with listen(host, port) as listener, asyncio.Runner(loop_factory=new_loop) as runner:
         warn_if_open(listener.getsockname()[0], options)
         if grpc_port is None:
             grpc_port = _port_beside(host, port)
-        runner.run(_run(Service(models, options), listener, grpc_port, on_ready))
+        runner.run(_run(Service(models, options), listener, grpc_port, tls, on_ready))
+
+
+def require_extra() -> None:
+    """So that what is missing is named at the start, and not by some request."""
+    for module in ("loky", "msgspec", "starlette"):
+        import_extra(module, "serve")
 
 
 def require_main_thread() -> None:
@@ -96,7 +106,7 @@ def _port_beside(host: str, port: int) -> int:
     return port + 1
 
 
-def _build_http_server(service: Service, stop: asyncio.Event) -> Any:
+def _build_http_server(service: Service, tls: Tls | None, stop: asyncio.Event) -> Any:
     from clinfer.serving.http_api import HttpApi
 
     uvicorn, loop = import_extra("uvicorn", "serve"), asyncio.get_running_loop()
@@ -119,6 +129,7 @@ def _build_http_server(service: Service, stop: asyncio.Event) -> Any:
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_FLUSH_SECONDS,
+        **(tls.ssl_options() if tls else {}),
     )
     return DrainingServer(config)
 
@@ -130,14 +141,16 @@ def _calm_the_collector() -> None:
     gc.set_threshold(20_000)
 
 
-async def _run(service: Service, listener: socket.socket, grpc_port: int, on_ready: OnReady | None) -> None:
+async def _run(
+    service: Service, listener: socket.socket, grpc_port: int, tls: Tls | None, on_ready: OnReady | None
+) -> None:
     from clinfer.serving.grpc_api import GrpcApi  # workers import this package, and need no protobuf
 
     host, port = listener.getsockname()[:2]
     stop = asyncio.Event()
-    http_server, grpc_server = _build_http_server(service, stop), GrpcApi(service).build_server()
+    http_server = _build_http_server(service, tls, stop)
     listen(host, grpc_port).close()  # gRPC's own message for a taken port doesn't say so
-    grpc_port = grpc_server.add_insecure_port(endpoint(host, grpc_port))
+    grpc_server, grpc_port = GrpcApi(service).build_server(endpoint(host, grpc_port), tls)
     await grpc_server.start()
     serving = asyncio.create_task(http_server.serve([listener]))
     stopping, starting = asyncio.create_task(stop.wait()), asyncio.create_task(service.start())
@@ -147,8 +160,8 @@ async def _run(service: Service, listener: socket.socket, grpc_port: int, on_rea
             starting.result()
             _calm_the_collector()
             if on_ready:
-                addresses = {"http": f"http://{endpoint(host, port)}", "grpc": endpoint(host, grpc_port)}
-                on_ready({**addresses, "models": service.status()})
+                url = f"{'https' if tls else 'http'}://{endpoint(host, port)}"
+                on_ready({"http": url, "grpc": endpoint(host, grpc_port), "models": service.status()})
             await asyncio.wait([stopping, serving], return_when=asyncio.FIRST_COMPLETED)
     finally:
         starting.cancel()

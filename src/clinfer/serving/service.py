@@ -1,9 +1,10 @@
 """What the server does, whichever protocol asks."""
 
 import asyncio
+import contextlib
 import hmac
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,9 +13,11 @@ from clinfer import __version__
 from clinfer.errors import ClinferError
 from clinfer.serving.metrics import Metrics
 from clinfer.serving.model import ServedModel
+from clinfer.serving.offload import LONG_TO_CONVERT
 from clinfer.serving.options import ServeOptions
+from clinfer.serving.pinning import Fingerprint, Pin
 from clinfer.serving.recording import Recorder
-from clinfer.serving.refusal import Refusal
+from clinfer.serving.refusal import CLIENT_GONE, Refusal, status_of
 from clinfer.storage.sources import resolve_source
 from clinfer.wire.tensors import DATATYPES, Tensors, TensorSpec
 
@@ -38,16 +41,25 @@ def name_models(sources: Sequence[str | Path]) -> dict[str, str]:
 
 
 class Service:
-    def __init__(self, sources: Sequence[str | Path], options: ServeOptions) -> None:
+    def __init__(
+        self,
+        sources: Sequence[str | Path],
+        options: ServeOptions,
+        fingerprints: Mapping[str, Fingerprint] | None = None,
+    ) -> None:
+        """`fingerprints` holds each source to what another process found in it."""
         self.options = options
         self.metrics = Metrics()
         self.models = {
-            name: ServedModel(name, _find_file(source), options, self.metrics)
+            name: ServedModel(
+                name, _find_file(source), Pin((fingerprints or {}).get(source)), options, self.metrics
+            )
             for name, source in name_models(sources).items()
         }
         self._recorder = Recorder(options.record) if options.record else None
         self._draining = False
         self._unanswered = 0
+        self._unparsed_bytes = 0
 
     async def start(self) -> None:
         for model in self.models.values():  # in turn: compiling is hungry for memory and cores
@@ -69,12 +81,12 @@ class Service:
         models = [model] if model else self.models.values()
         return not self._draining and all(one.ready_workers() for one in models)
 
-    def authorise(self, authorization: str) -> None:
+    def authorise(self, authorization: bytes) -> None:
         if self.options.token is None:
             return
-        scheme, _, token = authorization.partition(" ")
-        matches = hmac.compare_digest(token.strip().encode(), self.options.token.strip().encode())
-        if scheme.lower() != "bearer" or not matches:
+        scheme, _, token = authorization.partition(b" ")
+        matches = hmac.compare_digest(token.strip(), self.options.token.strip().encode())
+        if scheme.lower() != b"bearer" or not matches:
             raise Refusal(
                 HTTPStatus.UNAUTHORIZED, "Send this server's token, as 'Authorization: Bearer TOKEN'."
             )
@@ -88,27 +100,52 @@ class Service:
             raise Refusal(HTTPStatus.NOT_FOUND, f"Model '{name}' has only version {MODEL_VERSION}.")
         return self.models[name]
 
-    def admit(self, model: ServedModel) -> None:
-        """Shed overload before any work is spent on the request, unless the trace needs its shapes."""
-        if not self._recorder:
-            model.queue.check_room()
+    @contextlib.contextmanager
+    def taking(self, model: ServedModel) -> Iterator[Callable[[int], None]]:
+        """Surrounds an inference request, from before it is read until its answer is encoded.
 
-    async def infer(self, model: ServedModel, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
-        if self._draining:
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The server is shutting down.")
-        inputs = model.check(inputs, wanted)
-        arrived, is_valid = time.time(), True
+        Gives a function by which the request tells how many unparsed bytes it holds.
+        """
+        held, status = 0, int(HTTPStatus.INTERNAL_SERVER_ERROR)
+
+        def hold(size: int) -> None:
+            nonlocal held
+            self._unparsed_bytes += size - held
+            held = size
+            if size > LONG_TO_CONVERT and self._unparsed_bytes > self.options.max_held_bytes:
+                raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many uploads at once. Try again later.")
+
         self._unanswered += 1
         try:
-            outputs = await model.submit(inputs)
+            if self._draining:
+                raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The server is shutting down.")
+            if not self._recorder:  # which needs the shapes of refused requests too
+                model.queue.check_room()
+            yield hold
+            status = HTTPStatus.OK
+        except ClinferError as error:
+            status = status_of(error)
+            raise
+        except asyncio.CancelledError:
+            status = CLIENT_GONE
+            raise
+        finally:
+            hold(0)
+            self._unanswered -= 1
+            model.metrics.count_request(status)
+
+    async def infer(self, model: ServedModel, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
+        """Cancelling this takes the request out of the queue."""
+        inputs = model.check(inputs, wanted)
+        arrived, is_valid = time.time(), True
+        try:
+            outputs = await model.infer(inputs)
         except Refusal as refusal:
             is_valid = refusal.status != HTTPStatus.BAD_REQUEST  # only the model can tell of some mistakes
             raise
         finally:
-            self._unanswered -= 1
             if self._recorder and is_valid:
                 self._recorder.write(model.name, inputs, arrived)
-        model.metrics.answered.inc()
         return {name: outputs[name] for name in wanted} if wanted else outputs
 
     def metadata(self) -> dict[str, Any]:

@@ -1,16 +1,22 @@
 """The server's handle on a worker process."""
 
 import asyncio
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.serving.offload import LONG_TO_COPY, in_thread
 from clinfer.serving.options import ServeOptions
+from clinfer.serving.pace import Kind, Pace
+from clinfer.serving.pinning import Pin
 from clinfer.wire.child import Child
 from clinfer.wire.tensors import Tensors, TensorSpec, pack, unpack
 
 _LOAD_SECONDS = 1800
+_TOO_SOON_TO_BE_LARGE = 0.01  # seconds: a reply takes as long to write as to read
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,7 @@ class Loaded:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     why_unbatched: str | None
+    row_seconds: dict[Kind, float]  # as timed at warm-up
 
 
 @dataclass(frozen=True)
@@ -38,12 +45,15 @@ class WorkerLost(ClinferError):
 
 
 class Worker:
-    def __init__(self, source: str, device: str, options: ServeOptions, on_exit: Callable[[], None]) -> None:
-        self._job = (source, device, options)
-        self._hang_seconds = options.hang_seconds
+    def __init__(
+        self, source: str, pin: Pin, device: str, options: ServeOptions, on_exit: Callable[[], None]
+    ) -> None:
+        self._source, self._pin, self._device, self._options = source, pin, device, options
         self._on_exit = on_exit
         self._child: Child | None = None
-        self._reply: asyncio.Future[Any] | None = None
+        self._in_use = threading.Lock()  # a thread that uses the channel outlives a cancelled task
+        self._reply_came: asyncio.Future[None] | None = None
+        self.pace = Pace(options)
         self.loaded: Loaded | None = None  # None unless it can take work
 
     @property
@@ -52,16 +62,19 @@ class Worker:
 
     async def start(self) -> Loaded:
         self._child = Child("clinfer.serving.worker_process")
-        asyncio.get_running_loop().add_reader(self._child.channel.fileno(), self._read)
-        reply = await self._ask(self._job, _LOAD_SECONDS)
-        if isinstance(reply, Failure):
+        self._watch(self._child)
+        try:
+            self._pin.check(await self._prepare(self._source))
+            loaded: Loaded = await self._prepare((self._device, self._options))
+        except ClinferError:
             await self.stop()
-            raise ClinferError(reply.message)
-        self.loaded = reply
-        return reply
+            raise
+        self.loaded = loaded
+        return loaded
 
     async def run(self, inputs: Tensors) -> Result | Failure:
-        reply = await self._ask(pack(inputs), self._hang_seconds)
+        is_large = sum([array.nbytes for array in inputs.values()]) > LONG_TO_COPY
+        reply = await self._ask(pack(inputs), self._options.hang_seconds, is_large=is_large)
         return reply if isinstance(reply, Failure) else Result(unpack(reply[0]), reply[1])
 
     async def stop(self) -> str:
@@ -69,34 +82,48 @@ class Worker:
         if child is None:
             return "stopped"
         asyncio.get_running_loop().remove_reader(child.channel.fileno())
-        return await asyncio.to_thread(child.close)
+        return await asyncio.to_thread(self._alone, child.close)
 
-    async def _ask(self, message: object, seconds: float) -> Any:
-        assert self._child is not None
-        self._reply = asyncio.get_running_loop().create_future()
+    async def _prepare(self, message: object) -> Any:
+        reply = await self._ask(message, _LOAD_SECONDS)
+        if isinstance(reply, Failure):
+            raise ClinferError(reply.message)
+        return reply
+
+    async def _ask(self, message: object, seconds: float, *, is_large: bool = False) -> Any:
+        child, started = self._child, time.perf_counter()
+        assert child is not None
+        self._reply_came = asyncio.get_running_loop().create_future()
         try:
-            self._child.channel.send(message)
+            await in_thread(is_large, self._alone, child.channel.send, message)
             async with asyncio.timeout(seconds):
-                return await self._reply
+                await self._reply_came
+            may_be_large = time.perf_counter() - started > _TOO_SOON_TO_BE_LARGE
+            reply = await in_thread(may_be_large, self._alone, child.channel.receive)
         except TimeoutError:
             await self.stop()
             raise WorkerLost(f"The worker gave no answer in {seconds:g} s.") from None
         except (EOFError, OSError):
             raise WorkerLost(f"The worker crashed ({await self.stop()}).") from None
         finally:
-            self._reply = None
+            self._reply_came = None
+        self._watch(child)
+        return reply
 
-    def _read(self) -> None:
-        assert self._child is not None
-        waiting = self._reply if self._reply and not self._reply.done() else None
-        try:
-            reply = self._child.channel.receive()
-        except (EOFError, OSError):
-            asyncio.get_running_loop().remove_reader(self._child.channel.fileno())
-            self.loaded = None
-            if waiting:
-                waiting.set_exception(EOFError())
-            self._on_exit()
-        else:
-            if waiting:
-                waiting.set_result(reply)
+    def _alone(self, function: Callable[..., Any], *arguments: object) -> Any:
+        with self._in_use:
+            return function(*arguments)
+
+    def _watch(self, child: Child) -> None:
+        """For the next thing that the process does: answer, or, if nothing was asked, end."""
+        loop, descriptor = asyncio.get_running_loop(), child.channel.fileno()
+
+        def on_readable() -> None:
+            loop.remove_reader(descriptor)
+            if self._reply_came is None:
+                self.loaded = None
+                self._on_exit()
+            elif not self._reply_came.done():
+                self._reply_came.set_result(None)
+
+        loop.add_reader(descriptor, on_readable)

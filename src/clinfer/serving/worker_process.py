@@ -9,6 +9,8 @@ from clinfer.device.discovery import select_device
 from clinfer.errors import ClinferError
 from clinfer.serving.independence import why_rows_depend
 from clinfer.serving.options import ServeOptions
+from clinfer.serving.pace import Kind, kind_of
+from clinfer.serving.pinning import ModelFiles
 from clinfer.serving.worker import Failure, Loaded, Result
 from clinfer.wire.child import connect_to_parent
 from clinfer.wire.tensors import Tensors, describe, made_up_inputs, pack, unpack
@@ -33,6 +35,7 @@ class LoadedModel:
         self._inputs = describe(self._session.get_inputs())
         self._outputs = describe(self._session.get_outputs())
         self._known_good: Tensors | None = None
+        self._row_seconds: dict[Kind, float] = {}
         self._last_output_bytes = 0
 
     def warm_up(self) -> Loaded:
@@ -47,7 +50,7 @@ class LoadedModel:
                 lambda inputs: self.run(inputs).outputs, self._inputs, length, self._options.precision
             )
         name = f"{self._device.name} ({self._device.platform})"
-        return Loaded(name, self._inputs, self._outputs, reason)
+        return Loaded(name, self._inputs, self._outputs, reason, self._row_seconds)
 
     def run(self, inputs: Tensors) -> Result:
         """Timing the copies apart takes a wait for each, which costs more than a small copy does."""
@@ -84,7 +87,7 @@ class LoadedModel:
                 continue
             inputs = made_up_inputs(self._inputs, shapes, np.random.default_rng(0))
             try:
-                self.run(inputs)
+                self._row_seconds = {kind_of(inputs): self.run(inputs).compute_seconds}
             except ClinferError:
                 continue
             self._known_good = inputs
@@ -101,8 +104,12 @@ def _failure(error: Exception) -> Failure:
 def main() -> None:
     channel = connect_to_parent()
     try:
-        model = LoadedModel(*channel.receive())
-        channel.send(model.warm_up())
+        files = ModelFiles(source := channel.receive())
+        channel.send(files.fingerprint)
+        model = LoadedModel(source, *channel.receive())
+        loaded = model.warm_up()
+        files.check_untouched()
+        channel.send(loaded)
     except Exception as error:
         channel.send(_failure(error))
         return

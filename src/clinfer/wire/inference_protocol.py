@@ -1,25 +1,56 @@
 """The HTTP bodies of the Open Inference Protocol, with the binary tensor extension."""
 
-import functools
-import json
+import codecs
 import math
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from clinfer.errors import ClinferError
 from clinfer.wire.tensors import DATATYPES, DTYPES, Tensors, is_float
 
 HEADER_LENGTH = "inference-header-content-length"
+MAX_TENSORS = 4096
+# As Python objects, numbers take ten times their room. So only a slice of a tensor is converted at a time.
+SLICE = 1 << 18
 _MAX_RANK = 16
 _MAX_SIZE = 2**31 - 1
-_LONGEST_REMEMBERED = 2048  # bytes of JSON
-_COMPACT = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b'[],"{'))
 
 
-class _Span(NamedTuple):
-    """Where a tensor lies among the bytes that follow the JSON."""
+class _Parameters(msgspec.Struct):
+    binary_data_size: int | None = None
+    binary_data: bool | None = None
+    binary_data_output: bool | None = None
+    shared_memory_region: Any = None
+    classification: Any = None
+
+
+class _Entry(msgspec.Struct):
+    name: str
+    datatype: str | None = None
+    shape: list[int] | None = None
+    parameters: _Parameters | None = None
+    data: msgspec.Raw = msgspec.Raw()
+
+
+_Entries = Annotated[list[_Entry], msgspec.Meta(max_length=MAX_TENSORS)]
+
+
+class _Message(msgspec.Struct):
+    id: str | None = None
+    parameters: _Parameters | None = None
+    inputs: _Entries | None = None
+    outputs: _Entries | None = None
+
+
+_DECODER = msgspec.json.Decoder(_Message)
+
+
+class Span(NamedTuple):
+    """Where a tensor lies among some raw bytes."""
 
     dtype: np.dtype
     shape: list[int]
@@ -31,86 +62,169 @@ class _Span(NamedTuple):
         return np.ndarray(self.shape, self.dtype, data, self.start)
 
 
+class Head(NamedTuple):
+    """What the JSON of a body says."""
+
+    id: str | None
+    parts: dict[str, np.ndarray | Span]
+    wanted: dict[str, bool]  # the outputs that it names, and whether each is wanted as raw bytes
+    all_binary: bool
+
+    def tensors(self, following: memoryview) -> Tensors:
+        return {
+            name: part.read(following) if isinstance(part, Span) else part
+            for name, part in self.parts.items()
+        }
+
+
+class Values(NamedTuple):
+    """A slice of a tensor that is yet to be written as JSON."""
+
+    name: str
+    array: np.ndarray
+
+    def write(self) -> bytes:
+        array = self.array.astype(np.float64) if is_float(self.array.dtype) else self.array
+        if not np.isfinite(array).all():
+            raise ClinferError(
+                f"Tensor '{self.name}' holds NaN or infinity, which JSON can't carry. Ask for binary "
+                'outputs, with "parameters": {"binary_data_output": true}.'
+            )
+        return msgspec.json.encode(array.tolist())[1:-1]
+
+
 def encode_body(
-    message: dict[str, Any], key: str, tensors: Tensors, binary: Collection[str]
+    message: Mapping[str, Any], key: str, tensors: Tensors, binary: Collection[str]
 ) -> tuple[bytes, int | None]:
     """`message` with `tensors` under `key`. Returns the body and, if bytes follow the JSON, its length."""
-    entries, blobs = [], []
-    for name, array in tensors.items():
-        entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+    pieces = json_pieces(message, key, tensors, binary)
+    text = b"".join(piece.write() if isinstance(piece, Values) else piece for piece in pieces)
+    following = raw_pieces(tensors, binary)
+    return b"".join([text, *following]), len(text) if following else None
+
+
+def json_pieces(
+    message: Mapping[str, Any], key: str, tensors: Tensors, binary: Collection[str]
+) -> Iterator[bytes | Values]:
+    """The JSON of a body, in order, with the slow work left to the caller."""
+    yield msgspec.json.encode({**message, key: []}).removesuffix(b"]}")
+    for index, (name, array) in enumerate(tensors.items()):
+        if index:
+            yield b","
+        entry = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
         if name in binary:
-            entry["parameters"] = {"binary_data_size": array.nbytes}
-            blobs.append(array.ravel().view(np.uint8).data)
-        else:
-            entry["data"] = (array.astype(np.float64) if is_float(array.dtype) else array).ravel().tolist()
-        entries.append(entry)
-    header = _COMPACT.encode({**message, key: entries}).encode()
-    return b"".join([header, *blobs]), len(header) if blobs else None
+            yield msgspec.json.encode({**entry, "parameters": {"binary_data_size": array.nbytes}})
+            continue
+        yield msgspec.json.encode({**entry, "data": []}).removesuffix(b"]}")
+        flat = array.ravel()
+        for start in range(0, flat.size, SLICE):
+            if start:
+                yield b","
+            yield Values(name, flat[start : start + SLICE])
+        yield b"]}"
+    yield b"]}"
 
 
-def decode_body(body: bytes, key: str, header_length: str | None) -> tuple[dict[str, Any], Tensors]:
-    """The JSON message and the tensors under `key`, which is "inputs" or "outputs". Change neither."""
-    length = _json_length(body, header_length)
-    recurs = length <= _LONGEST_REMEMBERED and length < len(body)  # only the bytes differ, most times
-    message, parts = (_recall_json if recurs else _read_json)(body[:length], key, len(body) - length)
-    data = memoryview(body)[length:]
-    return message, {
-        name: part.read(data) if isinstance(part, _Span) else part for name, part in parts.items()
-    }
+def raw_pieces(tensors: Tensors, binary: Collection[str]) -> list[memoryview]:
+    return [array.ravel().view(np.uint8).data for name, array in tensors.items() if name in binary]
 
 
-def _read_json(text: bytes, key: str, following: int) -> tuple[dict[str, Any], dict[str, np.ndarray | _Span]]:
-    try:
-        message = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ClinferError(f"The body is not valid JSON: {error}.") from None
-    if not isinstance(message, dict) or key not in message:
+def decode_body(body: bytes, key: str, header_length: str | None) -> tuple[Head, Tensors]:
+    """`key` is "inputs" or "outputs"."""
+    text, following = split_body(body, header_length)
+    head = read_head(text, key, len(following))
+    return head, head.tensors(following)
+
+
+def split_body(body: bytes, header_length: str | None) -> tuple[bytes, memoryview]:
+    """The JSON, and the bytes that follow it."""
+    if header_length is None:
+        return body, memoryview(b"")
+    if not (header_length.isdecimal() and len(header_length) < 19 and int(header_length) <= len(body)):
+        raise ClinferError(
+            f"Inference-Header-Content-Length is {header_length!r:.40}, and the body has {len(body)} bytes."
+        )
+    return body[: int(header_length)], memoryview(body)[int(header_length) :]
+
+
+def read_head(text: bytes, key: str, following: int) -> Head:
+    message = _read_message(text)
+    if getattr(message, key) is None:
         raise ClinferError(f"The body must be a JSON object with '{key}'.")
-    parts: dict[str, np.ndarray | _Span] = {}
+    parts: dict[str, np.ndarray | Span] = {}
     offset = 0
-    for entry in named_entries(message, key):
-        name, parameters = entry["name"], parameters_of(entry)
+    for entry in getattr(message, key):
+        name, size = entry.name, _parameters_of(entry).binary_data_size
         if name in parts:
             raise ClinferError(f"Tensor '{name}' is given twice.")
-        refuse_extensions(name, parameters)
-        datatype, shape = entry.get("datatype"), entry.get("shape")
-        if "binary_data_size" in parameters:
-            size = parameters["binary_data_size"]
-            if type(size) is not int or not 0 <= size <= following - offset:
-                raise ClinferError(
-                    f"Tensor '{name}' has a binary_data_size of {size!r:.40}, "
-                    f"and {following - offset} bytes are left in the body."
-                )
-            parts[name] = _span(name, datatype, shape, offset, size)
+        if size is None:
+            parts[name] = tensor_from_values(name, entry.datatype, entry.shape, *_read_values(entry))
+        elif 0 <= size <= following - offset:
+            parts[name] = span(name, entry.datatype, entry.shape, offset, size)
             offset += size
-        elif isinstance(entry.get("data"), list):
-            parts[name] = tensor_from_values(name, datatype, shape, entry["data"])
         else:
-            raise ClinferError(f"Tensor '{name}' needs a list as 'data', or a binary_data_size.")
+            raise ClinferError(
+                f"Tensor '{name}' has a binary_data_size of {size!r:.40}, "
+                f"and {following - offset} bytes are left in the body."
+            )
     if offset != following:
         raise ClinferError(f"The body ends with {following - offset} bytes that belong to no tensor.")
-    return message, parts
+    all_binary = bool(message.parameters and message.parameters.binary_data_output)
+    asked = {entry.name: _parameters_of(entry).binary_data for entry in message.outputs or ()}
+    wanted = {name: all_binary if binary is None else binary for name, binary in asked.items()}
+    return Head(message.id, parts, wanted, all_binary)
 
 
-_recall_json = functools.lru_cache(256)(_read_json)
+def _read_message(text: bytes) -> _Message:
+    try:
+        return _DECODER.decode(text.removeprefix(codecs.BOM_UTF8))
+    except msgspec.ValidationError as error:
+        raise ClinferError(f"The body is not valid JSON for this protocol: {error}.") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        advice = " Send NaN and infinity as binary data." * (b"NaN" in text or b"Infinity" in text)
+        raise ClinferError(f"The body is not valid JSON: {error}.{advice}") from None
 
 
-def named_entries(message: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    entries = message.get(key)
-    if entries is None:
-        return []
-    if not isinstance(entries, list) or not all(
-        isinstance(entry, dict) and isinstance(entry.get("name"), str) for entry in entries
-    ):
-        raise ClinferError(f"'{key}' must be a list of objects, each with a 'name'.")
-    return entries
-
-
-def parameters_of(entry: dict[str, Any]) -> dict[str, Any]:
-    parameters = entry.get("parameters") or {}
-    if not isinstance(parameters, dict):
-        raise ClinferError("'parameters' must be an object.")
+def _parameters_of(entry: _Entry) -> _Parameters:
+    parameters = entry.parameters or _Parameters()
+    given = (name for name in parameters.__struct_fields__ if getattr(parameters, name) is not None)
+    refuse_extensions(entry.name, given)
     return parameters
+
+
+def _read_values(entry: _Entry) -> tuple[int, Iterator[list[Any]]]:
+    """How many values an entry's list holds, flat or nested, and slices of them. It is valid JSON."""
+    text = bytes(entry.data)
+    if not text.startswith(b"["):
+        raise ClinferError(f"Tensor '{entry.name}' needs a list as 'data', or a binary_data_size.")
+    punctuation = text.translate(None, _ALL_BUT_PUNCTUATION)
+    if b'"' in punctuation or b"{" in punctuation:
+        raise ClinferError(f"Tensor '{entry.name}' holds a string or an object among its values.")
+    text = text.translate(None, b"[] \t\r\n")
+    count = text.count(b",") + 1 if text.strip(b",") else 0
+    has_empty_row = text.startswith(b",") or text.endswith(b",") or b",," in text
+    if punctuation != _like_its_first_rows(punctuation) or (count and has_empty_row):
+        raise ClinferError(f"Tensor '{entry.name}' has rows of different lengths.")
+
+    def slices() -> Iterator[list[Any]]:
+        start = 0
+        while count and start < len(text):
+            comma = text.find(b",", start + SLICE)
+            end = len(text) if comma < 0 else comma
+            yield msgspec.json.decode(b"[%s]" % text[start:end])
+            start = end + 1
+
+    return count, slices()
+
+
+def _like_its_first_rows(punctuation: bytes) -> bytes:
+    """The brackets and commas that a nested list would have if every row were like the first."""
+    depth, row = len(punctuation) - len(punctuation.lstrip(b"[")), b""
+    for level in range(1, min(depth, _MAX_RANK) + 1):
+        first_row_bytes = punctuation.find(b"]" * level) + level - (depth - level)
+        others = (first_row_bytes - 1) // (len(row) + 1) - 1
+        row = b"[%s%s]" % (row, (b"," + row) * others)
+    return row
 
 
 def refuse_extensions(name: str, parameters: Iterable[str]) -> None:
@@ -120,42 +234,41 @@ def refuse_extensions(name: str, parameters: Iterable[str]) -> None:
             raise ClinferError(f"Tensor '{name}' asks for '{parameter}', which this server doesn't offer.")
 
 
-def tensor_from_bytes(name: str, datatype: Any, shape: Any, data: bytes | memoryview) -> np.ndarray:
-    return _span(name, datatype, shape, 0, len(data)).read(data)
-
-
-def _span(name: str, datatype: Any, shape: Any, start: int, size: int) -> _Span:
+def span(name: str, datatype: Any, shape: Any, start: int, size: int) -> Span:
     dtype, count = _check_description(name, datatype, shape)
     if size != count * dtype.itemsize:
         raise ClinferError(
             f"Tensor '{name}' has {size} bytes, and {datatype} {shape} needs {count * dtype.itemsize}."
         )
-    return _Span(dtype, shape, start)
+    return Span(dtype, shape, start)
 
 
-def tensor_from_values(name: str, datatype: Any, shape: Any, values: list[Any]) -> np.ndarray:
-    dtype, count = _check_description(name, datatype, shape)
-    for _ in shape:
-        if values and all(type(row) is list for row in values):
-            if len(set(map(len, values))) > 1:
-                raise ClinferError(f"Tensor '{name}' has rows of different lengths.")
-            values = [value for row in values for value in row]
+def tensor_from_values(
+    name: str, datatype: Any, shape: Any, count: int, slices: Iterable[list[Any]]
+) -> np.ndarray:
+    dtype, needed = _check_description(name, datatype, shape)
+    if count != needed:
+        raise ClinferError(f"Tensor '{name}' has {count} values, and shape {shape} needs {needed}.")
     allowed = {int, float} if is_float(dtype) else {bool} if dtype.kind == "b" else {int}
-    if not set(map(type, values)) <= allowed:
-        wrong = next(value for value in values if type(value) not in allowed)
-        shown = type(wrong).__name__ if isinstance(wrong, list | dict) else f"{wrong!r:.40}"
-        raise ClinferError(f"Tensor '{name}' is {datatype}, and holds {shown}.")
-    if len(values) != count:
-        raise ClinferError(f"Tensor '{name}' has {len(values)} values, and shape {shape} needs {count}.")
+    array, filled = np.empty(count, dtype), 0
     try:
-        if dtype.kind in "iu" and values:
-            limits = np.iinfo(dtype)
-            if not limits.min <= min(values) <= max(values) <= limits.max:
+        for values in slices:
+            if not set(map(type, values)) <= allowed:
+                wrong = next(value for value in values if type(value) not in allowed)
+                raise ClinferError(f"Tensor '{name}' is {datatype}, and holds {wrong!r:.40}.")
+            if (
+                dtype.kind in "iu"
+                and not np.iinfo(dtype).min <= min(values) <= max(values) <= np.iinfo(dtype).max
+            ):
                 raise OverflowError
-        with np.errstate(over="raise"):
-            return np.array(values, np.float64 if is_float(dtype) else dtype).astype(dtype).reshape(shape)
-    except (OverflowError, FloatingPointError):
+            with np.errstate(over="raise"):
+                array[filled : filled + len(values)] = np.array(
+                    values, np.float64 if is_float(dtype) else dtype
+                )
+            filled += len(values)
+    except (OverflowError, FloatingPointError, msgspec.ValidationError):
         raise ClinferError(f"Tensor '{name}' holds a value outside the range of {datatype}.") from None
+    return array.reshape(shape)
 
 
 def _check_description(name: str, datatype: Any, shape: Any) -> tuple[np.dtype, int]:
@@ -170,13 +283,3 @@ def _check_description(name: str, datatype: Any, shape: Any) -> tuple[np.dtype, 
     if math.prod(filter(None, shape)) > _MAX_SIZE:  # an empty tensor too: its other sizes shape the outputs
         raise ClinferError(f"Tensor '{name}' has a shape of more than {_MAX_SIZE} elements.")
     return DTYPES[datatype], math.prod(shape)
-
-
-def _json_length(body: bytes, header_length: str | None) -> int:
-    if header_length is None:
-        return len(body)
-    if not (header_length.isdecimal() and len(header_length) < 19 and int(header_length) <= len(body)):
-        raise ClinferError(
-            f"Inference-Header-Content-Length is {header_length!r:.40}, and the body has {len(body)} bytes."
-        )
-    return int(header_length)

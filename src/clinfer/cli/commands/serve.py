@@ -35,6 +35,8 @@ def command(
     token: Annotated[
         str | None, typer.Option(envvar="CLINFER_TOKEN", help="Require this bearer token.")
     ] = None,
+    tls_cert: Annotated[Path | None, typer.Option(help="Serve over TLS with this PEM certificate.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="The certificate's PEM key.")] = None,
     record: Annotated[Path | None, typer.Option(help="Append a trace that `bench --trace` replays.")] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Deploy on the Ray cluster there, or 'auto'.")
@@ -67,16 +69,17 @@ def command(
         text = json.dumps(status) if as_json else printable(_describe(status, max_batch))
         print(text, file=output, flush=True)
 
+    shared: dict[str, Any] = {"host": host, "port": port, "tls_cert": tls_cert, "tls_key": tls_key}
     if ray is None:
         if replicas is not None:
             raise ClinferError("--replicas needs --ray. On one machine, repeat --device for more workers.")
-        serving.serve(models, settings, host=host, port=port, grpc_port=grpc_port, on_ready=announce)
+        serving.serve(models, settings, grpc_port=grpc_port, on_ready=announce, **shared)
     elif grpc_port is not None:
         raise ClinferError("On Ray, models are served over HTTP only. Leave out --grpc-port.")
     else:
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its cluster's warnings there
             serving.serve_on_ray(
-                models, settings, address=ray, replicas=replicas, host=host, port=port, on_ready=announce
+                models, settings, address=ray, replicas=replicas, on_ready=announce, **shared
             )
 
 
