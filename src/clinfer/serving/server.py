@@ -50,7 +50,7 @@ def serve(
 
 def require_extra() -> None:
     """So that what is missing is named at the start, and not by some request."""
-    for module in ("loky", "msgspec", "starlette"):
+    for module in ("loky", "starlette"):
         import_extra(module, "serve")
 
 

@@ -1,7 +1,8 @@
 """The HTTP bodies of the Open Inference Protocol, with the binary tensor extension."""
 
-import codecs
+import json
 import math
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
 
@@ -18,6 +19,8 @@ SLICE = 1 << 18
 _MAX_RANK = 16
 _MAX_SIZE = 2**31 - 1
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b'[],"{'))
+_STRING_OR_REST = re.compile(rb'("(?:[^"\\]|\\.)*+"?)|[^"]+')
+_NOT_FINITE = (b"NaN", b"Infinity", b"-Infinity")
 
 
 class _Parameters(msgspec.Struct):
@@ -177,12 +180,20 @@ def read_head(text: bytes, key: str, following: int) -> Head:
 
 def _read_message(text: bytes) -> _Message:
     try:
-        return _DECODER.decode(text.removeprefix(codecs.BOM_UTF8))
+        if (encoding := json.detect_encoding(text)) != "utf-8":
+            text = text.decode(encoding).encode()
+        if any(word in text for word in _NOT_FINITE):
+            text = _STRING_OR_REST.sub(lambda run: run[1] or _quote_not_finite(run[0]), text)
+        return _DECODER.decode(text)
     except msgspec.ValidationError as error:
         raise ClinferError(f"The body is not valid JSON for this protocol: {error}.") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        advice = " Send NaN and infinity as binary data." * (b"NaN" in text or b"Infinity" in text)
-        raise ClinferError(f"The body is not valid JSON: {error}.{advice}") from None
+        raise ClinferError(f"The body is not valid JSON: {error}.") from None
+
+
+def _quote_not_finite(text: bytes) -> bytes:
+    """Python's clients write these bare, as in a mask of -Infinity, and msgspec reads only strict JSON."""
+    return text.replace(b"NaN", b'"NaN"').replace(b"Infinity", b'"Infinity"').replace(b'-"I', b'"-I')
 
 
 def _parameters_of(entry: _Entry) -> _Parameters:
@@ -197,6 +208,9 @@ def _read_values(entry: _Entry) -> tuple[int, Iterator[list[Any]]]:
     text = bytes(entry.data)
     if not text.startswith(b"["):
         raise ClinferError(f"Tensor '{entry.name}' needs a list as 'data', or a binary_data_size.")
+    if has_words := b'"' in text:
+        for word in _NOT_FINITE:
+            text = text.replace(b'"%s"' % word, word)
     punctuation = text.translate(None, _ALL_BUT_PUNCTUATION)
     if b'"' in punctuation or b"{" in punctuation:
         raise ClinferError(f"Tensor '{entry.name}' holds a string or an object among its values.")
@@ -211,7 +225,7 @@ def _read_values(entry: _Entry) -> tuple[int, Iterator[list[Any]]]:
         while count and start < len(text):
             comma = text.find(b",", start + SLICE)
             end = len(text) if comma < 0 else comma
-            yield msgspec.json.decode(b"[%s]" % text[start:end])
+            yield (json.loads if has_words else msgspec.json.decode)(b"[%s]" % text[start:end])
             start = end + 1
 
     return count, slices()
