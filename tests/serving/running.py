@@ -1,14 +1,17 @@
 """Small models, and a real `clinfer serve` on loopback."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
 import signal
+import ssl
 import subprocess
 import sys
 import time
 
+import msgspec
 import numpy as np
 import onnx
 import onnx.parser
@@ -60,17 +63,25 @@ def raw_request(model, body):
 class Server:
     def __init__(self, process, status):
         self.process, self.status = process, status
-        self.http, self.grpc = status["http"].removeprefix("http://"), status["grpc"]
+        self.connect = http.client.HTTPConnection
+        self.http, self.grpc = status["http"].partition("://")[2], status["grpc"]
+
+    def trust(self, authority):
+        context = ssl.create_default_context(cafile=authority)
+        self.connect = functools.partial(http.client.HTTPSConnection, context=context)
 
     def request(self, path, body=None, headers=None):
-        """The status and the body, parsed if it is JSON."""
-        with contextlib.closing(http.client.HTTPConnection(self.http, timeout=120)) as connection:
+        """The status and the body, parsed if it is JSON: strictly, unlike by Python's parser."""
+        address, slash, prefix = self.http.partition("/")
+        with contextlib.closing(self.connect(address, timeout=120)) as connection:
             content = json.dumps(body) if isinstance(body, dict) else body
-            connection.request("GET" if body is None else "POST", path, content, headers or {})
+            connection.request(
+                "GET" if body is None else "POST", slash + prefix + path, content, headers or {}
+            )
             response = connection.getresponse()
             data = response.read()
             is_json = response.getheader("content-type") == "application/json"
-            return response.status, json.loads(data) if is_json else data
+            return response.status, msgspec.json.decode(data) if is_json else data
 
     def infer(self, model, array, headers=None):
         name = "ids" if model == "lookup" else "x"

@@ -2,7 +2,7 @@ import pytest
 
 from clinfer import ClinferError
 from clinfer.errors import ClinferWarning
-from clinfer.serving.fleet import Node, placement
+from clinfer.serving.fleet import Node, common_fingerprints, placement
 
 GPU, CPU = Node("a1", "first", ("H100",)), Node("b2", "second", ("EPYC",))
 BARE = Node("c3", "third", problem="No working OpenCL device was found.")
@@ -23,3 +23,10 @@ def test_a_node_without_a_device_is_left_out_with_a_notice(replicas, expected):
 def test_a_fleet_without_any_device_is_refused():
     with pytest.raises(ClinferError, match="third: No working"):
         placement([BARE], 2)
+
+
+def test_nodes_must_hold_the_same_model_under_one_name():
+    first, same, other = (Node(name, name, fingerprints={"m": {"m": name[0]}}) for name in ("a1", "a2", "b"))
+    assert common_fingerprints([BARE, first, same]) == {"m": {"m": "a"}}
+    with pytest.raises(ClinferError, match="a1 and b hold different models as 'm'"):
+        common_fingerprints([first, same, other])

@@ -4,6 +4,7 @@ import gzip
 import json
 import queue
 import subprocess
+import zlib
 
 import grpc
 import numpy as np
@@ -134,7 +135,7 @@ def changed(**fields):
         (changed(shape=[8], data=[0] * 8), 400, "has shape [8]"),
         (changed(shape=[3, 4]), 400, "has 8 values"),
         ({**changed(), "outputs": [{"name": "z"}]}, 400, "no output 'z'"),
-        ({**changed(), "id": 5}, 400, "'id'"),
+        ({**changed(), "id": 5}, 400, "$.id"),
     ],
 )
 def test_a_bad_request_gets_a_4xx_that_names_the_cause(server, body, status, cause):
@@ -147,6 +148,34 @@ def test_the_size_limit_holds_for_chunked_and_compressed_bodies(server):
     body = json.dumps(changed()).encode() + b" " * 2**20
     assert server.request(INFER, iter([body]))[0] == 413
     assert server.request(INFER, gzip.compress(body), {"Content-Encoding": "gzip"})[0] == 413
+
+
+def test_a_gzip_body_of_two_members_is_read_whole(server):
+    body = json.dumps(changed()).encode()
+    members = gzip.compress(body[:20]) + gzip.compress(body[20:])
+    status, answer = server.request(INFER, members, {"Content-Encoding": "gzip"})
+    assert (status, answer["outputs"][0]["data"]) == (200, (2 * X + 1).ravel().tolist())
+
+
+@pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("deflate", zlib.compress)])
+def test_a_compressed_body_that_is_damaged_is_refused(server, encoding, compress):
+    whole = compress(json.dumps(changed()).encode())
+    for body in (whole[:-1], whole[:-4], whole[:30], whole[:-1] + bytes([whole[-1] ^ 1]), whole + b"more"):
+        status, answer = server.request(INFER, body, {"Content-Encoding": encoding})
+        assert status == 400 and f"not valid {encoding}" in answer["error"]
+
+
+@pytest.mark.parametrize("rows", [1, 10_000])
+def test_outputs_that_are_not_finite_come_only_as_binary(server, rows):
+    x = np.ones((rows, 4), np.float32)
+    x[-1, -1] = 3e38  # doubled, it is infinite
+    request = json_request("x", x)
+    status, answer = server.request(INFER, request)
+    assert status == 400 and "'y' holds NaN or infinity" in answer["error"]
+    assert '"parameters": {"binary_data_output": true}' in answer["error"]
+    status, answer = server.request(INFER, {**request, "parameters": {"binary_data_output": True}})
+    y = np.frombuffer(answer[-2 * x.nbytes : -x.nbytes], np.float32)
+    assert (status, y[-2:].tolist()) == (200, [3, np.inf])
 
 
 def test_a_request_that_offers_http2_is_answered(server):

@@ -8,18 +8,31 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+import grpc
 import numpy as np
+import onnx
 import pytest
 import tritonclient.grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from clinfer import ClinferError
 from clinfer.assess.bench.trace import read_trace
 from clinfer.serving import ServeOptions, serve
-from tests.serving.running import frozen, json_request, raw_request, running_server, save_model, wait_until
+from clinfer.wire.inference_protocol import HEADER_LENGTH, encode_body
+from tests.serving.running import (
+    frozen,
+    json_request,
+    parse_model,
+    raw_request,
+    running_server,
+    save_model,
+    wait_until,
+)
 
 ROW = np.ones((1, 4), np.float32)
 
@@ -81,6 +94,69 @@ def test_overload_is_shed_while_the_worker_is_still_busy(server, pool):
         assert [next(finished).result()[0] for _ in range(12)] == [429] * 12
     assert sorted(future.result()[0] for future in futures) == [200] * 8 + [429] * 12
     assert server.metric("requests_total", "affine", status="429") == 12
+
+
+def test_requests_leave_the_queue_with_their_clients(server, pool):
+    computed = server.metric("batch_rows_sum", "affine")
+    request = raw_request("affine", json.dumps(json_request("x", ROW)).encode())
+    inputs = [tritonclient.grpc.InferInput("x", ROW.shape, "FP32").set_data_from_numpy(ROW)]
+    with (
+        tritonclient.grpc.InferenceServerClient(server.grpc) as client,
+        busy_worker(server, "affine", pool, ROW),
+    ):
+        connections = [socket.create_connection(server.http.split(":"), timeout=60) for _ in range(6)]
+        for connection in connections:
+            connection.sendall(request)
+        calls = [client.async_infer("affine", inputs, lambda result, error: None) for _ in range(2)]
+        wait_until(lambda: server.metric("queue_length", "affine") == 8)
+        for connection in connections:
+            connection.close()
+        for call in calls:
+            call.cancel()
+        wait_until(lambda: server.metric("queue_length", "affine") == 0)
+        live = pool.submit(server.infer, "affine", ROW)
+    assert values(live.result()) == [[3, 3, 3, 3]]
+    assert server.metric("batch_rows_sum", "affine") - computed == 2  # the blocker and the live one
+    assert server.metric("requests_total", "affine", status="499") == 8
+
+
+def test_others_are_answered_while_a_large_body_is_converted(server, pool):
+    x = np.arange(40_000, dtype=np.float32).reshape(-1, 4)
+    assert values(server.infer("affine", x)) == (2 * x + 1).tolist()
+    converters = [
+        int(folder.name)
+        for folder in Path("/proc").glob("[0-9]*")
+        if is_converter_of(server.process.pid, folder)
+    ]
+    assert converters
+    tensor = {"name": "x", "datatype": "FP32", "shape": x.shape, "contents": {"fp32_contents": x.ravel()}}
+    with grpc.insecure_channel(server.grpc) as channel, contextlib.ExitStack() as stopped:
+        for pid in converters:
+            stopped.enter_context(frozen(pid))
+        computed = server.metric("batch_rows_count", "affine")
+        binary, length = encode_body({}, "inputs", {"x": x}, ["x"])
+        message = service_pb2.ModelInferRequest(model_name="affine", inputs=[tensor])
+        typed = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer.future(message)
+        reading = pool.submit(server.infer, "affine", x)
+        writing = pool.submit(server.request, "/v2/models/affine/infer", binary, {HEADER_LENGTH: length})
+        wait_until(lambda: server.metric("batch_rows_count", "affine") > computed)
+        assert server.request("/v2/health/ready")[0] == 200
+        assert values(server.infer("affine", ROW)) == [[3, 3, 3, 3]]
+        assert not (typed.done() or reading.done() or writing.done())
+        stopped.close()
+        assert typed.result().raw_output_contents[0] == (2 * x + 1).tobytes()
+    assert values(reading.result()) == values(writing.result()) == (2 * x + 1).tolist()
+
+    for pid in converters:
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: server.infer("affine", x)[0] == 200)
+
+
+def is_converter_of(parent, folder):
+    with contextlib.suppress(OSError):  # processes come and go
+        is_child = f"\nPPid:\t{parent}\n" in (folder / "status").read_text()
+        return is_child and b"LokyProcess" in (folder / "cmdline").read_bytes()
+    return False
 
 
 def test_a_connection_goes_on_after_refusals_whole_or_in_pieces(server, pool):
@@ -174,6 +250,39 @@ def test_a_hung_worker_is_replaced_and_every_request_is_answered(tmp_path):
         save_model(tmp_path, "affine")
         wait_until(lambda: server.infer("affine", ROW)[0] == 200)
         assert not Path(f"/proc/{worker}").exists()
+
+
+def test_a_batch_is_no_longer_than_measured_times_allow(models, pool):
+    """A row seems to take over a quarter of the hang limit, because its worker was stopped meanwhile."""
+    with running_server(models["affine"], "--hang-seconds", 8) as server:
+        with busy_worker(server, "affine", pool, ROW):
+            futures = [pool.submit(server.infer, "affine", ROW) for _ in range(6)]
+            wait_until(lambda: server.metric("queue_length", "affine") == 6)
+            time.sleep(2)
+        assert [values(future.result()) for future in futures] == [[[3, 3, 3, 3]]] * 6
+        assert server.metric("batch_rows_count", "affine") >= 3  # the blocker, one alone, and the rest
+
+
+def test_a_new_worker_serves_the_first_weights_or_none(tmp_path):
+    def deploy(factor):
+        model = parse_model("(float[n, 4] x) => (float[n, 4] y) { y = Mul(x, k) }")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(4, factor, np.float32), "k"))
+        (tmp_path / "weights").unlink(missing_ok=True)
+        onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+
+    path = tmp_path / "scale.onnx"
+    deploy(2)
+    with running_server(path, "--queue-seconds", 600) as server:
+        deploy(3)
+        assert values(server.infer("scale", ROW)) == [[2, 2, 2, 2]]
+        os.kill(server.worker_pids("scale")[0], signal.SIGKILL)
+        wait_until(lambda: server.metric("worker_restarts_total", "scale") == 1)
+        status, body = server.infer("scale", ROW)
+        assert status == 503 and "'weights' has changed" in body["error"]
+        assert server.request("/v2/health/ready")[0] != 200
+        deploy(2)
+        wait_until(lambda: server.request("/v2/health/ready")[0] == 200)
+        assert values(server.infer("scale", ROW)) == [[2, 2, 2, 2]]
 
 
 def test_the_delay_budget_fills_a_batch_and_a_drain_answers_what_waits(models, pool):

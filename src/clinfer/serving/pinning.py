@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 
 from clinfer.errors import ClinferError
+from clinfer.storage.bundle_file import is_bundle
 from clinfer.storage.sources import _external_locations, fingerprint_weights, resolve_source, weights_path
 
 Fingerprint = dict[str, str]  # a hash for each file, by its name in the model's folder
@@ -22,9 +23,10 @@ class ModelFiles:
     def __init__(self, model: str) -> None:
         source = resolve_source(model)
         assert source.path is not None
+        locations = [] if is_bundle(source) else _external_locations(source)  # a bundle holds its own
         files = [source.path]
-        for location in _external_locations(source):
-            with contextlib.suppress(ClinferError):  # a bundle holds its own; otherwise loading complains
+        for location in locations:
+            with contextlib.suppress(ClinferError):  # if the model needs it, loading complains
                 files.append(weights_path(source, location))
         self._stamps = {file: _stamp(file) for file in files}
         self.fingerprint: Fingerprint = fingerprint_weights(source, files)

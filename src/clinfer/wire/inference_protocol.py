@@ -20,6 +20,7 @@ _MAX_RANK = 16
 _MAX_SIZE = 2**31 - 1
 _ALL_BUT_PUNCTUATION = bytes(set(range(256)) - set(b'[],"{'))
 _STRING_OR_REST = re.compile(rb'("(?:[^"\\]|\\.)*+"?)|[^"]+')
+_MOST_RUNS = 64 * MAX_TENSORS  # more strings than any request needs; each takes room while it is rewritten
 _NOT_FINITE = (b"NaN", b"Infinity", b"-Infinity")
 
 
@@ -183,7 +184,7 @@ def _read_message(text: bytes) -> _Message:
         if (encoding := json.detect_encoding(text)) != "utf-8":
             text = text.decode(encoding).encode()
         if any(word in text for word in _NOT_FINITE):
-            text = _STRING_OR_REST.sub(lambda run: run[1] or _quote_not_finite(run[0]), text)
+            text = _STRING_OR_REST.sub(lambda run: run[1] or _quote_not_finite(run[0]), text, _MOST_RUNS)
         return _DECODER.decode(text)
     except msgspec.ValidationError as error:
         raise ClinferError(f"The body is not valid JSON for this protocol: {error}.") from None
@@ -280,7 +281,7 @@ def tensor_from_values(
                     values, np.float64 if is_float(dtype) else dtype
                 )
             filled += len(values)
-    except (OverflowError, FloatingPointError, msgspec.ValidationError):
+    except (OverflowError, FloatingPointError, ValueError):  # the last for a number too long to parse
         raise ClinferError(f"Tensor '{name}' holds a value outside the range of {datatype}.") from None
     return array.reshape(shape)
 
