@@ -17,12 +17,13 @@ unexport PYTHONDONTWRITEBYTECODE
 # Kernels that the tests build are kept for the next run, apart from your own cache.
 export CLINFER_TEST_CACHE ?= $(abspath build/test-cache)
 
-.PHONY: help demo test test-all lint format clean
+.PHONY: help demo test test-ray test-all lint format clean
 
 help:
 	@echo "make demo      rank sentences against a question with MiniLM, on the best device"
 	@echo "make test      lint, then run the tests"
-	@echo "make test-all  the same with the slow tests, which download PyTorch and real models"
+	@echo "make test-ray  test serving on two Ray nodes; needs unshare and ip"
+	@echo "make test-all  both, with the slow tests, which download PyTorch and real models"
 	@echo "make lint      ruff, mypy and the import rules"
 	@echo "make format    format the code"
 	@echo "make clean     remove the environment and the tests' cache"
@@ -33,9 +34,17 @@ demo: $(VENV)/has-demo
 test: lint
 	$(BIN)/python -m pytest -m "not slow" $(WORKERS) $(PYTEST_ARGS)
 
+# Ray opens ports of its own, so it gets a network that has only loopback.
+RAY_TESTS = CLINFER_TEST_RAY=1 unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh \
+	$(BIN)/python -m pytest tests/serving/test_cluster.py $(PYTEST_ARGS)
+
+test-ray: $(VENV)/has-tests
+	$(RAY_TESTS) -m "not slow"
+
 # One at a time, since some of the slow tests measure.
 test-all: lint $(VENV)/has-slow-tests
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(RAY_TESTS)
 
 lint: $(VENV)/has-tests
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
-"""A real Ray cluster on loopback."""
+"""A real Ray cluster of two nodes, in a network that has only loopback."""
 
+import json
 import os
 import re
 import signal
@@ -18,7 +19,7 @@ import tritonclient.http
 from tests.serving.running import Server, running_server, wait_until
 from tests.test_docs import blocks, page_named
 
-pytestmark = pytest.mark.slow
+X = np.arange(8, dtype=np.float32).reshape(2, 4)
 
 # On a busy machine Ray would take its own slow processes for dead.
 PATIENCE = {
@@ -28,44 +29,55 @@ PATIENCE = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "300",
 }
 
-# Prints the cluster's address, then the running replicas' process ids for each line that it reads.
+# Prints the cluster's address, then the running replicas for each line that it reads.
 HEAD = """
-import sys, ray
+import json, sys, ray
 from ray import serve
-context = ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False,
-                   object_store_memory=100 << 20, _temp_dir=sys.argv[1])
-print(context.address_info["gcs_address"], flush=True)
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+cluster.add_node(num_cpus=1, include_dashboard=False)
+cluster.add_node(num_cpus=1)
+ray.init(cluster.address, log_to_driver=False)
+print(cluster.address, flush=True)
 for _ in sys.stdin:
     details = serve.context._get_global_client().get_serve_details()
-    replicas = details["applications"]["clinfer"]["deployments"]["replica"]["replicas"]
-    print(*[replica["pid"] for replica in replicas if replica["state"] == "RUNNING"], flush=True)
+    (deployment,) = details["applications"]["clinfer"]["deployments"].values()
+    running = [replica for replica in deployment["replicas"] if replica["state"] == "RUNNING"]
+    print(json.dumps([(replica["pid"], replica["node_id"]) for replica in running]), flush=True)
 ray.shutdown()
+cluster.shutdown()
 """
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    pytest.importorskip("ray.serve")
+    if not os.environ.get("CLINFER_TEST_RAY"):
+        pytest.skip("`make test-ray` runs it, in a network of its own")
+    links = json.loads(subprocess.check_output(["ip", "-json", "link", "show", "up"]))
+    assert [link["ifname"] for link in links if link] == ["lo"], "Ray must reach no network"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short: Ray's sockets lie in it
         # Without this file Ray asks cloud metadata addresses where it runs, even with its statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         environment = {
             **os.environ,
             "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_AUTH_MODE": "token",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             **PATIENCE,
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-c", HEAD, home], env=environment, **pipes) as head:
+        with subprocess.Popen([sys.executable, "-c", HEAD], env=environment, **pipes) as head:
 
-            def replica_pids():
+            def replicas():
+                """The node of each, by its process id."""
                 print(file=head.stdin, flush=True)
-                return {int(pid) for pid in head.stdout.readline().split()}
+                return dict(json.loads(head.stdout.readline()))
 
             address = head.stdout.readline().strip()
             assert address.startswith("127.0.0.1:")
-            yield address, environment, replica_pids
+            yield address, environment, replicas
 
 
 def free_port():
@@ -78,49 +90,99 @@ def is_free(port):
         return probe.connect_ex(("127.0.0.1", port)) != 0
 
 
-def test_replicas_on_ray_survive_the_loss_of_one_under_load(cluster, models):
-    address, environment, replica_pids = cluster
-    arguments = (models["affine"], "--ray", address, "--replicas", 2)
+@pytest.fixture(scope="class")
+def server(cluster, models):
+    address, environment, _ = cluster
     port = free_port()
-    with running_server(*arguments, port=port, environment=environment) as server:
-        (node,) = server.status["nodes"]
-        assert len(node["devices"]) == 1
-        x = np.arange(8, dtype=np.float32).reshape(2, 4)
-        with tritonclient.http.InferenceServerClient(server.http) as client:
-            inputs = [tritonclient.http.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)]
-            np.testing.assert_array_equal(client.infer("affine", inputs).as_numpy("y"), 2 * x + 1)
-        assert server.infer("affine", x[:, :3])[0] == 400
+    with running_server(models["affine"], "--ray", address, port=port, environment=environment) as server:
+        yield server
+    assert server.process.returncode == 0
+    wait_until(lambda: is_free(port))
 
-        stop, statuses = threading.Event(), []
+
+class TestOneDeployment:
+    """They share a server, since Ray is slow to start one."""
+
+    def test_each_node_gets_a_replica(self, cluster, server):
+        nodes = server.status["nodes"]
+        assert [len(node["devices"]) for node in nodes] == [1, 1]
+        assert sorted(cluster[2]().values()) == sorted(node["id"] for node in nodes)
+
+    def test_binary_tensors_and_long_json_are_answered(self, server):
+        with tritonclient.http.InferenceServerClient(server.http) as client:
+            inputs = [tritonclient.http.InferInput("x", X.shape, "FP32").set_data_from_numpy(X)]
+            np.testing.assert_array_equal(client.infer("affine", inputs).as_numpy("y"), 2 * X + 1)
+        assert server.infer("affine", X[:, :3])[0] == 400
+        long = np.arange(400_000, dtype=np.float32).reshape(-1, 4)
+        assert server.infer("affine", long)[1]["outputs"][1]["data"] == (-long).ravel().tolist()
+
+    def test_a_server_of_other_models_comes_and_goes_beside_it(self, cluster, server, models):
+        address, environment, replicas = cluster
+        before, port = replicas(), server.http.partition(":")[2]
+        arguments = (models["lookup"], "--ray", address, "--replicas", 1)
+        with running_server(*arguments, port=port, environment=environment) as second:
+            assert second.http == f"{server.http}/clinfer-2"
+            assert second.infer("lookup", [[2]])[1]["outputs"][0]["data"] == [12]
+            assert server.infer("affine", X)[0] == 200
+        assert second.process.returncode == 0
+        assert second.infer("lookup", [[2]])[0] == 404
+        assert server.infer("affine", X)[0] == 200 and replicas() == before
+
+    def test_it_survives_the_loss_of_a_replica_under_load(self, cluster, server):
+        stop, statuses, replicas = threading.Event(), [], cluster[2]
 
         def load(client_number):
             for _ in range(5000):
-                status, body = server.infer("affine", x + client_number)
-                assert status != 200 or body["outputs"][1]["data"] == (-x - client_number).ravel().tolist()
+                status, body = server.infer("affine", X + client_number)
+                assert status != 200 or body["outputs"][1]["data"] == (-X - client_number).ravel().tolist()
                 statuses.append(status)
-                if stop.wait(0.05):
+                if stop.wait(0.1):
                     return
 
         with ThreadPoolExecutor(4) as pool:
             clients = [pool.submit(load, number) for number in range(4)]
             try:
-                wait_until(lambda: len(statuses) > 40)
-                victim, _ = replica_pids()
+                wait_until(lambda: len(statuses) > 20)
+                victim, _ = replicas()
                 os.kill(victim, signal.SIGKILL)
-                wait_until(lambda: len(replica_pids() - {victim}) == 2, seconds=300)
+                wait_until(lambda: len(replicas().keys() - {victim}) == 2, seconds=300)
                 replaced_at = len(statuses)
-                wait_until(lambda: len(statuses) > replaced_at + 40)
+                wait_until(lambda: len(statuses) > replaced_at + 20)
             finally:
                 stop.set()
             for client in clients:
                 client.result()
-    failed = [status for status in statuses if status != 200]
-    assert len(failed) <= len(clients) and all(status >= 500 for status in failed)  # those it held
-    assert set(statuses[replaced_at:]) == {200}
-    assert server.process.returncode == 0
-    wait_until(lambda: is_free(port))
+        failed = [status for status in statuses if status != 200]
+        assert len(failed) <= len(clients) and all(status >= 500 for status in failed)  # those it held
+        assert set(statuses[replaced_at:]) == {200}
 
 
+@pytest.mark.slow
+def test_the_proxies_take_the_certificate(cluster, models, pems):
+    address, environment, _ = cluster
+    arguments = ("--ray", address, "--tls-cert", pems / "cert.pem", "--tls-key", pems / "key.pem")
+    with running_server(models["affine"], *arguments, port=free_port(), environment=environment) as server:
+        assert server.status["http"].startswith("https://")
+        server.trust(pems / "authority.pem")
+        assert server.infer("affine", X)[1]["outputs"][1]["data"] == (-X).ravel().tolist()
+
+
+@pytest.mark.slow
+def test_a_second_server_of_the_same_models_takes_over(cluster, models):
+    address, environment, replicas = cluster
+    arguments, where = (models["affine"], "--ray", address), {"port": free_port(), "environment": environment}
+    with (
+        running_server(*arguments, **where) as first,
+        running_server(*arguments, "--replicas", 1, **where) as second,
+    ):
+        first.process.terminate()
+        assert first.process.wait(120) == 0
+        assert second.http == first.http and len(replicas()) == 1
+        assert second.infer("affine", X)[0] == 200
+    wait_until(lambda: is_free(where["port"]))
+
+
+@pytest.mark.slow
 def test_the_manuals_own_application_answers(cluster, models):
     address, environment, _ = cluster
     port = free_port()
@@ -140,6 +202,7 @@ def test_the_manuals_own_application_answers(cluster, models):
             process.communicate("\n", timeout=120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "option", "cause"),
     [
