@@ -115,6 +115,7 @@ MODELS = {
     "bert": _encoder(_typed_tokens, "google-bert/bert-base-uncased"),
     "vit": _classifier("google/vit-base-patch16-224"),
     "minilm": Model(_typed_tokens, 48, "hub", _MINILM + "model.onnx", batch=2),
+    "minilm-torch": _encoder(_typed_tokens, "sentence-transformers/all-MiniLM-L6-v2"),
     "ocr-det": Model(
         lambda random, batch, side: _printed(random, batch, side, side), 640, "rapidocr", "det", step=32
     ),

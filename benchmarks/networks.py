@@ -11,11 +11,17 @@ _TIMM = {"resnet50", "mobilenetv2", "resnet18", "convnext", "efficientnet"}
 # The model's class and its configuration's, with the arguments that the first takes.
 _TRANSFORMERS = {
     "bert": ("BertModel", "BertConfig", {"add_pooling_layer": False}),
+    "minilm-torch": ("BertModel", "BertConfig", {"add_pooling_layer": False}),
     "distilbert": ("DistilBertModel", "DistilBertConfig", {}),
     "vit": ("ViTForImageClassification", "ViTConfig", {}),
     "detr": ("DetrForObjectDetection", "DetrConfig", {}),
     "clip-image": ("CLIPVisionModelWithProjection", "CLIPVisionConfig", {}),
     "clip-text": ("CLIPTextModelWithProjection", "CLIPTextConfig", {}),
+}
+# Where a model differs from its configuration's defaults.
+_SETTINGS = {
+    "vit": {"num_labels": 1000},
+    "minilm-torch": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
 }
 
 
@@ -74,8 +80,7 @@ def _transformer(name: str, trained: bool) -> nn.Module:
     model_class = getattr(transformers, class_name)
     if trained:
         return model_class.from_pretrained(MODELS[name].address, **arguments)
-    settings = {"num_labels": 1000} if name == "vit" else {}
-    return model_class(getattr(transformers, config_name)(**settings), **arguments)
+    return model_class(getattr(transformers, config_name)(**_SETTINGS.get(name, {})), **arguments)
 
 
 def _randomise_vectors(network: nn.Module) -> None:

@@ -149,6 +149,14 @@ def server(model: Path, settings: argparse.Namespace, *more: str) -> Iterator[tu
             process.terminate()
 
 
+def export_minilm(folder: Path) -> Path:
+    """In another process, so that PyTorch's threads are gone before anything is timed."""
+    case = Case("minilm-torch", exporter="script", open_sizes=True)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+        apart.submit(make_file, case, folder, offline=True).result()
+    return model_path(case, folder)
+
+
 def http_request(model: Path, feeds: dict[str, np.ndarray]) -> bytes:
     body, length = encode_body({"parameters": {"binary_data_output": True}}, "inputs", feeds, feeds)
     lines = (f"POST /v2/models/{model.stem}/infer HTTP/1.1", "Host: 127.0.0.1", f"{HEADER_LENGTH}: {length}")
@@ -254,6 +262,7 @@ def goals(figures: dict[str, Any]) -> list[tuple[str, str, str, bool]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODELS["minilm"].address, help="MiniLM, as a file or an address")
+    parser.add_argument("--offline", action="store_true", help="export MiniLM with random weights instead")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--length", type=int, default=32, help="tokens in a request")
@@ -264,13 +273,14 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     settings = parser.parse_args()
 
-    with ProcessPoolExecutor(settings.clients, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(time.sleep, [0.5] * settings.clients))  # start them all before anything is timed
-        figures = under_load(settings, resolve_source(settings.model).path, pool)
     with tempfile.TemporaryDirectory() as folder:
+        model = export_minilm(Path(folder)) if settings.offline else resolve_source(settings.model).path
+        with ProcessPoolExecutor(settings.clients, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(time.sleep, [0.5] * settings.clients))  # start them all before anything is timed
+            figures = under_load(settings, model, pool)
         figures |= added_latency(settings, Path(folder))
     if settings.json:
-        print_json(figures)
+        print_json({"settings": vars(settings), "cores": usable_cores(), **figures})
     else:
         rows = [(*texts, "met" if met else "not met") for *texts, met in goals(figures)]
         title = f"{figures['device']}, {settings.precision}, {settings.length} tokens a request"
