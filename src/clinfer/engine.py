@@ -42,6 +42,7 @@ class Loaded:
     shared: Shared
     sources: tuple[KernelSource, ...]
     explain: Callable[[Outcome, int], ClinferError]
+    why_rows_mix: str | None
 
 
 class Engine:
@@ -72,8 +73,9 @@ class Engine:
         ranks_known = all(port.shape is not None or port.dtype == "object" for port in ports)
         self._general = signatures.general(ports) if ranks_known else None
         self._usual: Loaded | None = None
-        if self._general is not None:
-            self._obtain(self._general)
+        first = None if self._general is None else self._obtain(self._general)
+        # The verdict of the plan that ran last.
+        self.why_rows_mix = first.why_rows_mix if isinstance(first, Loaded) else "no run has shown its plan"
 
     def run(self, feeds: Mapping[str, Any], wanted: Sequence[int] | None = None) -> list[Any]:
         """The wanted outputs, or all, on the host."""
@@ -173,7 +175,7 @@ class Engine:
         return [item for item in self._loaded.values() if isinstance(item, Loaded)]
 
     def _launch(self, loaded: Loaded, arrays: list[Any], awaited: bool) -> tuple[list[Any], Outcome]:
-        shared, ledger = loaded.shared, self._ledger
+        shared, ledger, self.why_rows_mix = loaded.shared, self._ledger, loaded.why_rows_mix
         causes = [
             cause
             for item in arrays
@@ -264,7 +266,9 @@ class Engine:
         self._announce(compiled.fallbacks)
         shared = Shared(self.link, programs, constants)
         explain = functools.partial(self._faults.explain, shared.reports, taken)
-        return Loaded(Executor(compiled.plan, shared), shared, compiled.sources, explain)
+        return Loaded(
+            Executor(compiled.plan, shared), shared, compiled.sources, explain, compiled.why_rows_mix
+        )
 
     def _announce(self, fallbacks: Sequence[tuple[str, str]]) -> None:
         new = {node: reason for node, reason in fallbacks if node not in self.fallback_nodes}

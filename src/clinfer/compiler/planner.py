@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from clinfer.compiler.batching import why_rows_mix
 from clinfer.compiler.constants import Constants
 from clinfer.compiler.formulas import Formulas
 from clinfer.compiler.launches import RunWriter, Written
@@ -42,10 +43,11 @@ class _Pool:
 
 
 def make_plan(program: Program, options: Options) -> plan.Compiled:
+    verdict = why_rows_mix(program)  # first, since scheduling rewrites the program
     pool = _Pool(Constants(options.capabilities))
     whole = _Planner(program, options, pool).make()
     weights = tuple(pool.constants.weights)
-    return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()))
+    return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()), verdict)
 
 
 class _Planner:

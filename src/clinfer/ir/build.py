@@ -180,10 +180,14 @@ def matmul(left: Tensor, right: Tensor, dtype: Any = None) -> Tensor:
 
 
 def routine(
-    kind: str, inputs: Sequence[Tensor], results: Sequence[tuple[Sequence[Size], Any]], **options: Any
+    kind: str,
+    inputs: Sequence[Tensor],
+    results: Sequence[tuple[Sequence[Size], Any]],
+    apart: Sequence[int | None] = (),
+    **options: Any,
 ) -> list[Tensor]:
-    """A primitive with a kernel of its own. `results` are (shape, type) pairs."""
-    call = Call(kind, tuple(inputs), options, on_host=False)
+    """A primitive with a kernel of its own. `results` are (shape, type) pairs, and `apart` is `Call`'s."""
+    call = Call(kind, tuple(inputs), options, on_host=False, apart=tuple(apart))
     call.results.extend(Tensor(shape, dtype, Result(call)) for shape, dtype in results)
     return call.results
 

@@ -116,6 +116,8 @@ class Call:
     inputs: tuple[Tensor, ...]
     options: Mapping[str, Any]
     on_host: bool
+    # For each input and then each result, the axis along which the work is separate, or None if it is shared.
+    apart: tuple[int | None, ...] = ()
     results: list[Tensor] = field(default_factory=list)
 
 

@@ -24,6 +24,7 @@ class Guard:
 
     margin: Size
     exact: bool
+    node: str
     message: str
     shown: tuple[Shown, ...]
     assumption: str = ""  # if there is one, a plan that doesn't make it serves these sizes
@@ -104,7 +105,7 @@ def _guard(margin: Size, exact: bool, reason: str, shown: Sequence[Shown], assum
         trace = current_trace()
         if (margin, exact) not in trace.guards:
             trace.guards[margin, exact] = Guard(
-                margin, exact, *trace.node.complaint(reason, shown), assumption
+                margin, exact, trace.node.name, *trace.node.complaint(reason, shown), assumption
             )
 
 

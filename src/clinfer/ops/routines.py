@@ -28,7 +28,7 @@ def scan(op: str, x: Tensor, axis: int) -> Tensor:
     if x.shape[axis] == 1 or 0 in x.shape:
         return x
     lines = build.reshape(x.cast(computed_in(x.dtype)), around(x.shape, axis))
-    (result,) = build.routine("scan", [lines], [(lines.shape, lines.dtype)], op=op)
+    (result,) = build.routine("scan", [lines], [(lines.shape, lines.dtype)], [0] * 2, op=op)
     return build.reshape(result, x.shape).cast(x.dtype)
 
 
@@ -53,7 +53,7 @@ def least_positions(keys: Tensor, count: Size) -> Tensor:
     rows = keys.shape[0]
     if 0 in (rows, count):
         return build.full((rows, count), 0, INT32)
-    order, _ = build.routine("sort", [keys], [((rows, count), INT32), (keys.shape, INT32)])
+    order, _ = build.routine("sort", [keys], [((rows, count), INT32), (keys.shape, INT32)], [0] * 3)
     return order
 
 
@@ -70,7 +70,7 @@ def scatter(data: Tensor, places: Tensor, updates: Tensor, op: str = "none") -> 
     inputs = [data.cast(dtype), places, updates.cast(dtype)]
     if dtype == BOOL:
         op = {"add": "max", "mul": "min"}.get(op, op)
-    (result,) = build.routine("scatter", inputs, [(data.shape, dtype)], op=op)
+    (result,) = build.routine("scatter", inputs, [(data.shape, dtype)], [0] * 4, op=op)
     return result.cast(data.dtype)
 
 
@@ -78,7 +78,7 @@ def _winners(places: Tensor, length: Size) -> Tensor:
     """For each place, the number of the last update that lands there, or -1."""
     shape = build.replaced(places.shape, 1, length)
     if not (places.is_constant and isinstance(length, int) and sizes.product(shape) <= _LARGEST_FOLDED):
-        return build.routine("claim", [places], [(shape, INT32)])[0]
+        return build.routine("claim", [places], [(shape, INT32)], [0] * 2)[0]
     winners, rows = np.full([int(size) for size in shape], -1, INT32), as_array(places)
     outer, number, inner = np.nonzero(rows >= 0)
     np.maximum.at(winners, (outer, rows[outer, number, inner], inner), number)

@@ -128,6 +128,7 @@ class Compiled:
     sources: tuple[KernelSource, ...]
     constants: tuple[Weights, ...]
     fallbacks: tuple[tuple[str, str], ...]  # each node that runs on the host, and why
+    why_rows_mix: str | None  # None if each row of a batch is proved to get the answer that it gets alone
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ OF_PATCH, OF_FILTER, OF_SUMS = _transforms()
 def transformed_filters(
     contract: Contract, rows: tuple[Atom, ...], columns: tuple[Atom, ...]
 ) -> Tensor | None:
-    """By point and then by plain tap, channel and column, if this is such a convolution and the transforms pay."""
+    """By point or plain tap, channel and column, if this is such a convolution and the transforms pay."""
     if len(rows) < 2 or len(columns) != 1 or not (_slides(contract, rows[-2:]) and _pays(rows)):
         return None
     channels, width = contract.inner[-1].extent, columns[0].extent

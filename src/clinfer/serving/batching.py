@@ -92,13 +92,9 @@ def join(batch: Sequence[Waiting]) -> Tensors:
     return {name: np.concatenate([request.inputs[name] for request in batch]) for name in batch[0].inputs}
 
 
-def split(batch: Sequence[Waiting], outputs: Tensors) -> list[Tensors] | None:
-    """Each request's rows, or None if the outputs don't have a row for each."""
+def split(batch: Sequence[Waiting], outputs: Tensors) -> list[Tensors]:
     if len(batch) == 1:
         return [outputs]
-    rows = sum(request.rows for request in batch)
-    if any(array.shape[:1] != (rows,) for array in outputs.values()):
-        return None
     parts, start = [], 0
     for request in batch:
         parts.append({name: array[start : start + request.rows] for name, array in outputs.items()})

@@ -170,12 +170,12 @@ class ServedModel:
                 status = HTTPStatus.BAD_REQUEST if reply.is_users else HTTPStatus.INTERNAL_SERVER_ERROR
                 batch[0].refuse(status, reply.message)
                 return
-        elif parts := split(batch, reply.outputs):
+        elif reply.rows_apart or len(batch) == 1:
             worker.pace.record(batch[0].kind, rows, seconds)
             self.metrics.transfer.observe(seconds - reply.compute_seconds)
             self.metrics.compute.observe(reply.compute_seconds)
             self.metrics.batch_rows.observe(rows)
-            for request, outputs in zip(batch, parts, strict=True):
+            for request, outputs in zip(batch, split(batch, reply.outputs), strict=True):
                 if not request.answer.done():
                     request.answer.set_result(outputs)
             return

@@ -32,6 +32,7 @@ class Loaded:
 class Result:
     outputs: Tensors
     compute_seconds: float
+    rows_apart: bool  # proved of the plan that served these sizes
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Worker:
     async def run(self, inputs: Tensors) -> Result | Failure:
         is_large = sum([array.nbytes for array in inputs.values()]) > LONG_TO_COPY
         reply = await self._ask(pack(inputs), self._options.hang_seconds, is_large=is_large)
-        return reply if isinstance(reply, Failure) else Result(unpack(reply[0]), reply[1])
+        return reply if isinstance(reply, Failure) else Result(unpack(reply[0]), *reply[1:])
 
     async def stop(self) -> str:
         child, self._child, self.loaded = self._child, None, None

@@ -7,7 +7,7 @@ import numpy as np
 import clinfer
 from clinfer.device.discovery import select_device
 from clinfer.errors import ClinferError
-from clinfer.serving.independence import why_rows_depend
+from clinfer.runtime.faults import retrying
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.pace import Kind, kind_of
 from clinfer.serving.pinning import ModelFiles
@@ -39,16 +39,13 @@ class LoadedModel:
         self._last_output_bytes = 0
 
     def warm_up(self) -> Loaded:
-        length = self._find_length()
-        reason: str | None
-        if length is None:
-            reason = "it refuses made-up inputs, so it is neither warmed up nor checked for independent rows"
-        elif self._options.max_batch == 1:
+        engine = self._session._engine
+        reason = engine.why_rows_mix
+        self._find_good_inputs()
+        if self._options.max_batch == 1:
             reason = "batching is turned off"
-        else:
-            reason = why_rows_depend(
-                lambda inputs: self.run(inputs).outputs, self._inputs, length, self._options.precision
-            )
+        elif reason:  # the plan that serves may have been made only now
+            reason = engine.why_rows_mix
         name = f"{self._device.name} ({self._device.platform})"
         return Loaded(name, self._inputs, self._outputs, reason, self._row_seconds)
 
@@ -61,13 +58,17 @@ class LoadedModel:
             seconds = time.perf_counter() - started
         else:
             on_device = {name: session.to_device(array) for name, array in inputs.items()}
-            started = time.perf_counter()
-            results = session.run_on_device(None, on_device)
-            session.synchronize()
-            seconds = time.perf_counter() - started
+            results, seconds = retrying(lambda: self._timed(on_device))
             outputs = [result.numpy() for result in results]
         self._last_output_bytes = sum([array.nbytes for array in outputs])
-        return Result({spec.name: array for spec, array in zip(self._outputs, outputs, strict=True)}, seconds)
+        named = {spec.name: array for spec, array in zip(self._outputs, outputs, strict=True)}
+        return Result(named, seconds, session._engine.why_rows_mix is None)
+
+    def _timed(self, inputs: dict[str, clinfer.DeviceArray]) -> tuple[list[clinfer.DeviceArray], float]:
+        started = time.perf_counter()
+        results = self._session.run_on_device(None, inputs)
+        self._session.synchronize()
+        return results, time.perf_counter() - started
 
     def answer(self, inputs: Tensors) -> Result | Failure:
         try:
@@ -78,7 +79,7 @@ class LoadedModel:
             self.run(self._known_good)  # if this fails too the device is lost: die, and be replaced
         return failure
 
-    def _find_length(self) -> int | None:
+    def _find_good_inputs(self) -> None:
         for length in _TRIAL_LENGTHS:
             shapes = {spec.name: spec.filled_shape(1, length) for spec in self._inputs}
             if length != _TRIAL_LENGTHS[0] and any(
@@ -91,8 +92,7 @@ class LoadedModel:
             except ClinferError:
                 continue
             self._known_good = inputs
-            return length
-        return None
+            return
 
 
 def _failure(error: Exception) -> Failure:
@@ -119,7 +119,11 @@ def main() -> None:
         except (EOFError, ConnectionError):
             return
         reply = model.answer(inputs)
-        channel.send(reply if isinstance(reply, Failure) else (pack(reply.outputs), reply.compute_seconds))
+        channel.send(
+            reply
+            if isinstance(reply, Failure)
+            else (pack(reply.outputs), reply.compute_seconds, reply.rows_apart)
+        )
 
 
 if __name__ == "__main__":
