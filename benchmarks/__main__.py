@@ -45,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
         help="tokens, image side, product size or rows, in place of the usual",
     )
     add("--peers", nargs="+", choices=[*_PEERS, "none"], default=_PEERS, help="default: each suite's own")
+    add("--against", type=os.path.abspath, metavar="SRC", help="another checkout's src, for `versions`")
     add("--exporter", choices=["dynamo", "script"], default="dynamo", help="which of PyTorch's two")
     add("--folder", type=Path, default=os.environ.get("CLINFER_BENCHMARK_MODELS", cache), help="of models")
     add("--offline", action="store_true", help="give models that aren't in the folder seeded random weights")
@@ -60,7 +61,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, help="of a turn (default: 0.5 on a CPU, 0.06 on a GPU)")
     add("--torch-device", default="cuda", help="'cpu' tries the GPU suites' logic without CUDA")
     add("--json", type=Path, metavar="FILE", help="all figures, rewritten after each row")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if "versions" in arguments.suites and not Path(arguments.against or "", "clinfer").is_dir():
+        parser.error("`versions` needs --against, a folder that holds the package clinfer")
+    return arguments
 
 
 def describe_machine(device_name: str) -> dict[str, Any]:
@@ -83,9 +87,17 @@ def describe_machine(device_name: str) -> dict[str, Any]:
     }
 
 
-def plan_tables(arguments: argparse.Namespace, platform_name: str) -> dict[str, Table]:
+def plan_tables(arguments: argparse.Namespace, machine: dict[str, Any]) -> dict[str, Table]:
     models = [model for name in arguments.models for model in _GROUPS.get(name, [name])]
-    choice = Choice(models, arguments.batches, arguments.exporter, arguments.length, platform_name)
+    choice = Choice(
+        models,
+        arguments.batches,
+        arguments.exporter,
+        arguments.length,
+        machine.get("platform", ""),
+        machine.get("kind", ""),
+        arguments.against or "",
+    )
     left_out = set(_PEERS) - set(arguments.peers)
     tables = {name: SUITES[name](choice) for name in arguments.suites}
     for table in tables.values():
@@ -154,7 +166,7 @@ def main() -> int:
         harness = Harness(settings, arguments.jobs, arguments.timeout)
         try:
             if arguments.export_only:
-                rows = [row for table in plan_tables(arguments, "").values() for row in table.rows]
+                rows = [row for table in plan_tables(arguments, {}).values() for row in table.rows]
                 print(
                     *harness.make_files(one.case for row in rows for one in row.contenders.values()), sep="\n"
                 )
@@ -169,11 +181,7 @@ def main() -> int:
                 sep="\n",
                 flush=True,
             )
-            return (
-                0
-                if measure_tables(plan_tables(arguments, machine["platform"]), harness, arguments, machine)
-                else 1
-            )
+            return 0 if measure_tables(plan_tables(arguments, machine), harness, arguments, machine) else 1
         finally:
             harness.close()
 

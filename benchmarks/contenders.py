@@ -32,6 +32,7 @@ class Contender:
     burst: int = 1  # runs between waits, where a single kernel's rate is wanted
     cores: int = 0  # 0 is all that the process may use
     warm: bool = False  # in a process that finds the cache filled by an earlier one
+    source: str = ""  # a folder with another version of clinfer
 
     @property
     def rounds_values(self) -> bool:
@@ -45,7 +46,7 @@ class Contender:
             return "torch", self.case.model
         if self.engine == "clinfer" and not self.warm and not self.cores:
             file = replace(self.case, batch=0) if self.case.open_sizes else self.case
-            return file, self.precision, self.portable
+            return file, self.precision, self.portable, self.source
         return self
 
 
@@ -63,6 +64,7 @@ class Measurement:
     ms: float | None = None  # the median call
     cpu_ms: float | None = None  # of all the process's threads, for each call
     calls: int = 0
+    turns_ms: list[float] = field(default_factory=list)  # the median call of each turn
     error: float | None = None  # the largest difference from ONNX Runtime, over its largest output
     cosine: float | None = None
     correct: bool | None = None

@@ -1,5 +1,6 @@
 """Prepare contenders many at a time, then time them in turns on an otherwise idle machine."""
 
+import os
 import statistics
 import sys
 import time
@@ -94,6 +95,7 @@ class Harness:
                 try:
                     times, used = self._workers[contender].ask(self._timeout, "take_turn", contender, seconds)
                     samples[name] += times
+                    result.turns_ms.append(statistics.median(times))
                     cpu_ms[name] += used
                     if round_number == rounds:
                         self._finish(contender, result)
@@ -160,7 +162,10 @@ class Harness:
                     filler.ask(self._time_left(), "prepare", contender, self._settings)
                     filler.close()
                 on_cuda = contender.engine in _TORCH and self._settings.torch_device == "cuda"
-                worker = worker or self._new_worker(_FEW_THREADS if on_cuda else {}, contender.cores)
+                environment = _FEW_THREADS if on_cuda else {}
+                if contender.source:
+                    environment = {"PYTHONPATH": os.pathsep.join([contender.source, *sys.path])}
+                worker = worker or self._new_worker(environment, contender.cores)
                 worker.ask(self._time_left(), "prepare", contender, self._settings)
                 self._workers[contender] = worker
                 self._failures.pop(contender, None)

@@ -9,7 +9,7 @@ from benchmarks import catalog
 from benchmarks.catalog import MODELS, Case
 from benchmarks.contenders import Contender
 from benchmarks.engines import FRAMES_A_SECOND
-from benchmarks.tables import Column, Row, Table, Target, derived, fact, ms, ratio
+from benchmarks.tables import Column, Row, Table, Target, derived, fact, ms, paired_ratio, ratio
 
 MEGA = 1e-6
 
@@ -23,6 +23,8 @@ class Choice:
     exporter: str = "dynamo"
     length: int = 0
     platform: str = ""
+    kind: str = ""
+    against: str = ""
 
     def cases(self, models: Sequence[str], batches: Sequence[int] = ()) -> list[Case]:
         return [
@@ -308,8 +310,35 @@ def waiting(choice: Choice) -> Table:
     )
 
 
+def versions(choice: Choice) -> Table:
+    """this checkout against the one at --against, in pairs of turns"""
+    if choice.kind == "gpu":
+        resident = choice.cases(catalog.HEADLINE, [1, 32])
+        ways = {
+            f"{case}, {precision}": _ours(case, precision=precision, on_device=True)
+            for precision in ("fp16", "fp32")
+            for case in resident
+        }
+        ways |= {
+            f"{case}, fp16, host to host": _ours(case, precision="fp16")
+            for case in choice.cases(catalog.HEADLINE, [1])
+        }
+    else:
+        ways = {str(case): _ours(case) for case in choice.cases(catalog.CPU)}
+    rows = [
+        Row(label, {"clinfer": ours, "other": replace(ours, source=choice.against)})
+        for label, ours in ways.items()
+    ]
+    quantiles = {"÷ other": 0.5, "95% from": 0.025, "to": 0.975}
+    columns = {name: paired_ratio("clinfer", "other", quantile) for name, quantile in quantiles.items()}
+    return Table(
+        "Two versions", rows, _times("clinfer", "other") | columns, [Target("÷ other", 1.03, mean=True)]
+    )
+
+
 SUITES: dict[str, Callable[[Choice], Table]] = {
     **{suite.__name__: suite for suite in (cpu, real, accuracy, start, shapes, call, scaling, cores, memory)},
     **{suite.__name__: suite for suite in (host, fp16, fp32, portable, product, bandwidth, waiting)},
     "open": open_sizes,
+    "versions": versions,
 }

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from benchmarks.contenders import Contender, Measurement
 
 Results = dict[str, Measurement]  # by the contenders' names in a row
@@ -62,6 +64,19 @@ def derived(formula: Callable[..., float], *columns: Column) -> Column:
 
 def ratio(numerator: str, denominator: str) -> Column:
     return derived(lambda top, bottom: top / bottom, ms(numerator), ms(denominator))
+
+
+def paired_ratio(numerator: str, denominator: str, quantile: float) -> Column:
+    """A quantile of the median ratio of neighbouring turns, by resampling the pairs."""
+
+    def column(results: Results) -> float | None:
+        top, bottom = results[numerator].turns_ms, results[denominator].turns_ms
+        if not top or len(top) != len(bottom):
+            return None
+        draws = np.random.default_rng(0).choice(np.divide(top, bottom), (2000, len(top)))
+        return float(np.quantile(np.median(draws, 1), quantile))
+
+    return column
 
 
 def judge(table: Table, measured: dict[str, Results]) -> list[Verdict]:
