@@ -140,7 +140,7 @@ def passes_on_onnx_runtime(test) -> bool:
 
 
 @cache
-def _device(spec: str, record: str | None):
+def open_device(spec: str, record: str | None):
     from clinfer.device.discovery import select_device
     from clinfer.device.records import RECORDS
 
@@ -149,7 +149,7 @@ def _device(spec: str, record: str | None):
 
 
 def _row(spec: str, record: str | None, form: str, test) -> dict:
-    outcome, said = on_clinfer(in_form(test, form), _device(spec, record))
+    outcome, said = on_clinfer(in_form(test, form), open_device(spec, record))
     if outcome == "wrong" and disputed(test.name):
         outcome, said = "disputed", disputed(test.name)
     return {"name": test.name, "outcome": outcome, "said": said, "onnxruntime": passes_on_onnx_runtime(test)}
@@ -195,7 +195,7 @@ def main() -> None:
                 print(json.dumps(row), file=asked.json, flush=True)
             if row["outcome"] in ("refused", "wrong", "crashed"):
                 print(row["outcome"], row["name"], row["said"], file=sys.stderr, flush=True)
-    print(_summary(rows, _device(asked.device, asked.record)))
+    print(_summary(rows, open_device(asked.device, asked.record)))
     sys.exit(any(row["outcome"] in ("wrong", "crashed") for row in rows))
 
 

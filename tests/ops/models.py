@@ -93,11 +93,15 @@ def single(op, *operands, opset=21, **attributes):
     return graph
 
 
-def on_onnx_runtime(model, feeds):
+def open_onnx_runtime(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def on_onnx_runtime(model, feeds):
+    return open_onnx_runtime(model).run(None, feeds)
 
 
 def lowered(model, *, fallback=False):
