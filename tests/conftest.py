@@ -12,6 +12,14 @@ from clinfer.device import cache
 from clinfer.device.discovery import devices, select_device
 from clinfer.device.records import RECORDS
 
+# In CI any other skip is a failure, since it means that something was not installed.
+SKIPS_ALLOWED_IN_CI = {
+    "needs an NVIDIA GPU": "CI has no GPU",
+    "needs a Hopper GPU": "CI has no GPU",
+    "needs CLINFER_CASES": "recorded cases are the user's own files",
+    "/proc/stat counts nothing here": "some sandboxes hide the machine's load",
+}
+
 
 def pytest_configure(config):
     # Before collection, and in the environment, so that child processes share it.
@@ -27,6 +35,25 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("nvidia") and _nvidia() is None:
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failed_if_wrongly_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failed_if_wrongly_skipped((yield))
+
+
+def _failed_if_wrongly_skipped(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason not in SKIPS_ALLOWED_IN_CI:
+            report.outcome = "failed"
+            report.longrepr = f"Skipped for a reason that is not in SKIPS_ALLOWED_IN_CI: {reason}"
+    return report
 
 
 @functools.cache

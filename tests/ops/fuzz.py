@@ -73,7 +73,7 @@ def _arguments():
     parser.add_argument(
         "--family",
         choices=[*_FAMILIES, *RECORDS],
-        help="the device's own kernels, the portable GPU ones, or a record's; by default the first two by turns",
+        help="the device's own kernels, the portable GPU ones or a record's; by default the first two",
     )
     parser.add_argument(
         "--precision", choices=["fp32", "fp16"], help="by default fp16 for a third of the seeds"

@@ -10,9 +10,10 @@ import clinfer
 from benchmarks.conformance import assert_same
 
 FOLDER = os.environ.get("CLINFER_CASES")
-MODELS = sorted(Path(FOLDER).glob("*.onnx")) if FOLDER else []
+MODELS = sorted(Path(FOLDER).glob("*.onnx")) if FOLDER else [Path("none")]
 
 
+@pytest.mark.skipif(not FOLDER, reason="needs CLINFER_CASES")
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 def test_a_recorded_case_gives_its_outputs(device, path):
     case = np.load(path.with_suffix(".npz"))
