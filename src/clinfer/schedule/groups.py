@@ -26,6 +26,9 @@ class Buffer:
     dtype: np.dtype
     size: Size
     contents: Tensor | None = None  # for a constant, with its axes in memory order
+    blamed: tuple[
+        str, ...
+    ] = ()  # the nodes or inputs to name for a value that doesn't fit, if that is a fault
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Product:
     packed: Value  # the first element of the packed right operand
     half: bool
     winograd: bool = False  # the weights are packed for each point of Winograd's transform
+    exact: bool = False  # no sum may be rounded
 
     @property
     def expressions(self) -> tuple[Value, ...]:

@@ -1,12 +1,8 @@
 """The life of a server on one machine: listen, warm up, serve, drain."""
 
 import asyncio
-import contextlib
-import functools
 import gc
-import importlib.util
 import ipaddress
-import signal
 import socket
 import threading
 import warnings
@@ -15,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError, ClinferWarning, import_extra
-from clinfer.serving.http_api import HttpApi
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.service import Service
+from clinfer.serving.tls import Tls, check_tls
 
 OnReady = Callable[[dict[str, Any]], None]
 
@@ -33,6 +29,8 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     grpc_port: int | None = None,
+    tls_cert: str | Path | None = None,
+    tls_key: str | Path | None = None,
     on_ready: OnReady | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT, then drain. Port 0 takes a free port; gRPC's is `port` + 1 by default.
@@ -40,13 +38,20 @@ def serve(
     `on_ready` gets the addresses and the models' workers once every model is warm.
     """
     require_main_thread()
-    options = options or ServeOptions()
-    new_loop = import_extra("uvloop", "serve").new_event_loop if importlib.util.find_spec("uvloop") else None
+    require_extra()
+    options, tls = options or ServeOptions(), check_tls(tls_cert, tls_key)
+    new_loop = import_extra("uvloop", "serve").new_event_loop
     with listen(host, port) as listener, asyncio.Runner(loop_factory=new_loop) as runner:
         warn_if_open(listener.getsockname()[0], options)
         if grpc_port is None:
             grpc_port = _port_beside(host, port)
-        runner.run(_run(Service(models, options), listener, grpc_port, on_ready))
+        runner.run(_run(Service(models, options), listener, grpc_port, tls, on_ready))
+
+
+def require_extra() -> None:
+    """So that what is missing is named at the start, and not by some request."""
+    for module in ("loky", "starlette"):
+        import_extra(module, "serve")
 
 
 def require_main_thread() -> None:
@@ -101,34 +106,32 @@ def _port_beside(host: str, port: int) -> int:
     return port + 1
 
 
-def _http_protocol(service: Service, api: HttpApi) -> Any:
-    if not importlib.util.find_spec("httptools"):
-        return "auto"
-    from clinfer.serving.shortcut import Gate, ShortcutProtocol
+def _build_http_server(service: Service, tls: Tls | None, stop: asyncio.Event) -> Any:
+    from clinfer.serving.http_api import HttpApi
 
-    return functools.partial(ShortcutProtocol, Gate(service, api))
+    uvicorn, loop = import_extra("uvicorn", "serve"), asyncio.get_running_loop()
 
+    class DrainingServer(uvicorn.Server):  # type: ignore[name-defined]
+        def handle_exit(self, *_signal: object) -> None:
+            loop.call_soon_threadsafe(stop.set)  # the listener stays open until the drain is over
 
-def _build_http_server(service: Service) -> Any:
-    uvicorn = import_extra("uvicorn", "serve")
-    api = HttpApi(service)
     config = uvicorn.Config(
-        api,
-        http=_http_protocol(service, api),
+        HttpApi(service),
+        http="h11",  # with httptools, a request that offers an upgrade loses its body
         interface="asgi3",
         lifespan="off",
         ws="none",
         log_config=None,
+        log_level="error",
         access_log=False,
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_FLUSH_SECONDS,
+        **(tls.ssl_options() if tls else {}),
     )
-    server = uvicorn.Server(config)
-    server.capture_signals = contextlib.nullcontext  # we drain before the listener closes
-    return server
+    return DrainingServer(config)
 
 
 def _calm_the_collector() -> None:
@@ -138,16 +141,16 @@ def _calm_the_collector() -> None:
     gc.set_threshold(20_000)
 
 
-async def _run(service: Service, listener: socket.socket, grpc_port: int, on_ready: OnReady | None) -> None:
+async def _run(
+    service: Service, listener: socket.socket, grpc_port: int, tls: Tls | None, on_ready: OnReady | None
+) -> None:
     from clinfer.serving.grpc_api import GrpcApi  # workers import this package, and need no protobuf
 
     host, port = listener.getsockname()[:2]
-    http_server, grpc_server = _build_http_server(service), GrpcApi(service).build_server()
-    listen(host, grpc_port).close()  # gRPC's own message for a taken port doesn't say so
-    grpc_port = grpc_server.add_insecure_port(endpoint(host, grpc_port))
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    http_server = _build_http_server(service, tls, stop)
+    listen(host, grpc_port).close()  # gRPC's own message for a taken port doesn't say so
+    grpc_server, grpc_port = GrpcApi(service).build_server(endpoint(host, grpc_port), tls)
     await grpc_server.start()
     serving = asyncio.create_task(http_server.serve([listener]))
     stopping, starting = asyncio.create_task(stop.wait()), asyncio.create_task(service.start())
@@ -157,8 +160,8 @@ async def _run(service: Service, listener: socket.socket, grpc_port: int, on_rea
             starting.result()
             _calm_the_collector()
             if on_ready:
-                addresses = {"http": f"http://{endpoint(host, port)}", "grpc": endpoint(host, grpc_port)}
-                on_ready({**addresses, "models": service.status()})
+                url = f"{'https' if tls else 'http'}://{endpoint(host, port)}"
+                on_ready({"http": url, "grpc": endpoint(host, grpc_port), "models": service.status()})
             await asyncio.wait([stopping, serving], return_when=asyncio.FIRST_COMPLETED)
     finally:
         starting.cancel()
