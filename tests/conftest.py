@@ -20,6 +20,7 @@ def pytest_configure(config):
         folder = os.environ["CLINFER_TEST_CACHE"] = tempfile.mkdtemp(prefix="clinfer-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["CLINFER_CACHE_DIR"] = folder
+    os.environ["XDG_STATE_HOME"] = os.path.join(folder, "state")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["CLINFER_PROBE_TIMEOUT"] = "120"  # on a busy machine, a sound driver must not seem to hang
 

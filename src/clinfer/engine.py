@@ -26,6 +26,7 @@ from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge, WrongS
 from clinfer.runtime.faults import Faults
 from clinfer.runtime.plan import Compiled, KernelSource, Needs
 from clinfer.runtime.signature import Signature
+from clinfer.storage.sources import ModelChanged
 
 _MOST_PLANS = 16  # that are loaded at once; the rest wait in the disk cache
 
@@ -72,6 +73,7 @@ class Engine:
     ) -> tuple[list[Any], Callable[[], None] | None]:
         """Enqueue a run. Returns its outputs, and a function that raises if it met a bad index."""
         self.link.context.check_process()
+        self.link.memory.check_wrapped()
         arrays = [
             self.link.upload(item, held) if isinstance(item, np.ndarray) and port.dtype != "object" else item
             for port, item in zip(self.ports, inputs, strict=True)
@@ -92,7 +94,7 @@ class Engine:
                 return self._launch(self.resolve(exact if exact in self._loaded else loose, inputs), arrays)
             except WrongSizes:
                 return self._launch(self.resolve(exact, inputs), arrays)
-        except OutOfMemory:
+        except (OutOfMemory, ModelChanged):
             raise
         except ClinferError as error:
             shapes = {

@@ -6,8 +6,8 @@ import warnings
 import pytest
 
 from clinfer import ClinferError, ClinferWarning
-from clinfer.device import drivers
-from clinfer.device.discovery import avoid_variants, candidates, devices, select_device
+from clinfer.device import drivers, verdicts
+from clinfer.device.discovery import candidates, devices, select_device
 from clinfer.device.drivers import Driver
 from clinfer.device.probe import process
 from clinfer.device.probe.survey import Listed, Survey
@@ -171,7 +171,7 @@ def test_the_fingerprint_follows_the_record_and_survives_pickling(cpu_device):
 
 def test_variants_that_failed_are_avoided_from_then_on(only_cpu, tmp_path, monkeypatch):
     monkeypatch.setenv("CLINFER_CACHE_DIR", str(tmp_path))
-    avoid_variants(only_cpu, ["second", "first"])
+    verdicts.store(only_cpu.identity, ["second", "first"])
     assert select_device("cpu").capabilities.avoided_variants == ("first", "second")
     assert select_device("cpu").fingerprint != only_cpu.fingerprint
 

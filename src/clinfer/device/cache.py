@@ -1,6 +1,6 @@
 """The disk cache: checksummed files, written atomically, evicted least recently used first.
 
-An entry is its payload followed by a trailer, so a mapped payload starts on a page boundary.
+An entry is its payload followed by a trailer. A payload that is read starts on a page boundary.
 The cache is only ever a short cut: no fault of the disk fails a read or a write.
 """
 
@@ -12,6 +12,7 @@ import os
 import re
 import struct
 import time
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from clinfer.errors import ClinferError
 
 DEFAULT_LIMIT = 8 << 30
 KEPT_KIND = "tuning"  # costs minutes to make again, so it is never evicted
+VERDICT_START = b'{"version": 1, "variants": '  # the self-test's findings are of that kind too
 
 _TRAILER = struct.Struct("<8sIQI")  # magic, format version, payload size, CRC-32
 _MAGIC = b"clinfer\0"
@@ -40,6 +42,29 @@ class Entry:
     path: Path
     size: int
     last_used: float
+
+
+class MappedEntry(mmap.mmap):
+    """Outlives its file's removal or replacement, but not a write in place."""
+
+    def watch(self, file: io.FileIO, key: str, status: os.stat_result) -> None:
+        self._path, self._key, self._stamp = file.name, key, _stamp(status)
+        self._trailer = os.pread(file.fileno(), _TRAILER.size, len(self))
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def check(self) -> None:
+        """Call it before each use: a read past the end of a truncated file would end the process."""
+        stamp = _stamp(os.fstat(self._descriptor))
+        if stamp == self._stamp:
+            return
+        block = memoryview(bytearray(_BLOCK))
+        if _trailer_of(self._descriptor, self._key, len(self), block) != self._trailer:
+            raise ClinferError(
+                f"The cache entry '{self._path}', which holds this model's weights, was overwritten while in "
+                "use. Open the model again."
+            )
+        self._stamp = stamp
 
 
 def cache_dir() -> Path:
@@ -69,22 +94,16 @@ def cache_key(*parts: str | bytes) -> str:
     return digest.hexdigest()[:40]
 
 
-def read(kind: str, key: str) -> memoryview | None:
+def read(kind: str, key: str, root: Path | None = None) -> memoryview | None:
     """The payload, or None if it is absent or damaged. Writing to the view never changes the entry."""
-    path = _entry_path(kind, key)
     try:
-        with open(path, "rb", buffering=0) as file:
-            payload = _checked_payload(file, key)
+        return _read_file(_entry_path(kind, key, root), key)
     except OSError:
         return None
-    if payload is not None:
-        with contextlib.suppress(OSError):
-            os.utime(path)
-    return payload
 
 
-def write(kind: str, key: str, chunks: Iterable[bytes | memoryview]) -> None:
-    path = _entry_path(kind, key)
+def write(kind: str, key: str, chunks: Iterable[bytes | memoryview], root: Path | None = None) -> None:
+    path = _entry_path(kind, key, root)
     limit = size_limit()
     partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
     size, checksum = 0, zlib.crc32(key.encode())
@@ -118,46 +137,69 @@ def usage() -> dict[str, Any]:
 
 
 def clear(*, tuning: bool = False) -> list[Entry]:
-    """Remove the entries and return them. Tuning results stay unless asked for."""
-    chosen = [entry for entry in _scan(cache_dir()) if tuning or entry.kind != KEPT_KIND]
+    """Remove the entries and return them. Tuning results stay unless asked for, and verdicts always."""
+    chosen = [
+        entry
+        for entry in _scan(cache_dir())
+        if entry.kind != KEPT_KIND or (tuning and not _is_verdict(entry))
+    ]
     stuck = [entry.path for entry in chosen if not _remove(entry.path) and os.path.lexists(entry.path)]
     if stuck:
         raise ClinferError(f"Can't remove {stuck[0]}: its disk is read-only, or it is another user's.")
     return chosen
 
 
-def _entry_path(kind: str, key: str) -> Path:
+def _is_verdict(entry: Entry) -> bool:
+    payload = read(entry.kind, entry.path.stem) if entry.path.suffix == ".clinfer" else None
+    return payload is not None and payload[: len(VERDICT_START)] == VERDICT_START
+
+
+def _entry_path(kind: str, key: str, root: Path | None) -> Path:
     if not (_NAME.fullmatch(kind) and _NAME.fullmatch(key)):
         raise ValueError(f"not a cache kind and key: {kind!r}, {key!r}")
-    return cache_dir() / kind / f"{key}.clinfer"
+    return (root or cache_dir()) / kind / f"{key}.clinfer"
 
 
-def _checked_payload(file: io.FileIO, key: str) -> memoryview | None:
-    size = os.fstat(file.fileno()).st_size - _TRAILER.size
-    if size < 0:
-        return None
-    trailer = os.pread(file.fileno(), _TRAILER.size, size)
-    # Linux's own read-ahead makes pieces of megabytes, and one row read of a table then maps a whole piece.
-    _advise(file, 0, 0, "POSIX_FADV_RANDOM")
-    # Checked through one small block and not the mapping, which would make the whole entry resident.
-    block = memoryview(bytearray(min(size, _BLOCK)))
+def _read_file(path: Path, key: str) -> memoryview | None:
+    with open(path, "rb", buffering=0) as file:
+        descriptor = file.fileno()
+        status = os.fstat(descriptor)
+        size = status.st_size - _TRAILER.size
+        if size < 0:
+            return None
+        # Linux's own read-ahead makes pieces of megabytes, and one row read of a table then maps a whole one.
+        _advise(descriptor, 0, 0, "POSIX_FADV_RANDOM")
+        block = memoryview(mmap.mmap(-1, min(size + 1, _BLOCK), access=mmap.ACCESS_COPY))  # whole pages
+        if _trailer_of(descriptor, key, size, block) != os.pread(descriptor, _TRAILER.size, size):
+            return None
+        with contextlib.suppress(OSError):  # the modification time is left to tell of writes
+            os.utime(descriptor, ns=(time.time_ns(), status.st_mtime_ns))
+        if size <= _BLOCK:
+            return block[:size]
+        mapped = MappedEntry(descriptor, size, access=mmap.ACCESS_COPY)
+        mapped.watch(file, key, status)
+        return memoryview(mapped)
+
+
+def _trailer_of(descriptor: int, key: str, size: int, block: memoryview) -> bytes | None:
+    """Read through one small block and not a mapping, which would make the whole entry resident."""
     checksum = zlib.crc32(key.encode())
     for start in range(0, size, _BLOCK):
         part = block[: min(_BLOCK, size - start)]
-        _advise(file, start + _BLOCK, 4 * _BLOCK, "POSIX_FADV_WILLNEED")
-        if file.readinto(part) != len(part):
+        _advise(descriptor, start + _BLOCK, 4 * _BLOCK, "POSIX_FADV_WILLNEED")
+        if os.preadv(descriptor, [part], start) != len(part):
             return None
         checksum = zlib.crc32(part, checksum)
-    if trailer != _TRAILER.pack(_MAGIC, _VERSION, size, checksum):
-        return None
-    if size <= _BLOCK:
-        return block
-    return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))
+    return _TRAILER.pack(_MAGIC, _VERSION, size, checksum)
 
 
-def _advise(file: io.FileIO, start: int, length: int, advice: str) -> None:
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _advise(descriptor: int, start: int, length: int, advice: str) -> None:
     with contextlib.suppress(AttributeError, OSError):
-        os.posix_fadvise(file.fileno(), start, length, getattr(os, advice))
+        os.posix_fadvise(descriptor, start, length, getattr(os, advice))
 
 
 def _scan(root: Path) -> Iterator[Entry]:
@@ -167,7 +209,7 @@ def _scan(root: Path) -> Iterator[Entry]:
                 status = path.lstat()
             except OSError:  # another process evicted it
                 continue
-            yield Entry(path.parent.name, path, status.st_size, status.st_mtime)
+            yield Entry(path.parent.name, path, status.st_size, max(status.st_atime, status.st_mtime))
 
 
 def _keep_under(limit: int, newest: Path, written: int) -> None:

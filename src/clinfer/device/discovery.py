@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import numbers
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from clinfer.device import CALLER_USES_PYOPENCL, cache, host, loading
+from clinfer.device import CALLER_USES_PYOPENCL, cache, host, loading, verdicts
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.describe import KINDS, capabilities_of, kind_of, rank_of
 from clinfer.device.drivers import Driver
@@ -125,12 +124,6 @@ def select_device(spec: Device | cl.CommandQueue | str | int | None = "auto") ->
     return found
 
 
-def avoid_variants(device: Device, variants: Iterable[str]) -> None:
-    """Remember which kernel variants give wrong answers on this device and driver, replacing earlier ones."""
-    record = {"version": 1, "variants": sorted(set(variants))}
-    cache.write(cache.KEPT_KIND, cache.cache_key("avoided", device.identity), [json.dumps(record).encode()])
-
-
 def candidates(listed: Sequence[Listed]) -> list[Candidate]:
     """Every listed device once, best first. Two copies of one driver list the same devices."""
     unique: dict[tuple, Candidate] = {}
@@ -150,9 +143,7 @@ def make_device(driver: Driver, listing: Listing, tried: Tried) -> Device:
         repr(host.instruction_sets()) if kind == "cpu" else "",
         variables(COMPILER_VARIABLES),
     )
-    capabilities = capabilities_of(listing, tried.features)
-    if avoided := cache.read(cache.KEPT_KIND, cache.cache_key("avoided", identity)):
-        capabilities = replace(capabilities, avoided_variants=tuple(json.loads(bytes(avoided))["variants"]))
+    capabilities = replace(capabilities_of(listing, tried.features), avoided_variants=verdicts.load(identity))
     return Device(
         listing.name, kind, listing.platform, listing.driver, capabilities, driver.library, listing, identity
     )

@@ -2,12 +2,14 @@
 
 import ctypes
 import threading
+import weakref
 from collections import deque
 
 import numpy as np
 import pyopencl as cl
 
 from clinfer.device.api import OutOfMemory
+from clinfer.device.cache import MappedEntry
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import Context
 from clinfer.device.loading import keep_in_forks
@@ -45,6 +47,7 @@ class Memory:
         self._idle: list[Allocation] = []
         self._lock = threading.RLock()
         self.returned: deque[Allocation] = deque(maxlen=_POOL_SLACK)
+        self._wrapped_entries: tuple[weakref.ref[MappedEntry], ...] = ()
 
     @property
     def used(self) -> int:
@@ -83,7 +86,7 @@ class Memory:
         nbytes = max(nbytes, _SMALLEST if contents is None else 1)
         flags: int = cl.mem_flags.READ_WRITE
         if contents is not None and contents.size:
-            wraps = wrap and self.capabilities.wraps_host_pointers
+            wraps = wrap and self._can_wrap(contents)
             flags |= cl.mem_flags.USE_HOST_PTR if wraps else cl.mem_flags.COPY_HOST_PTR
         with self._lock:
             self.require(nbytes, nbytes, purpose)
@@ -96,7 +99,28 @@ class Memory:
                     f"{purpose} needs {_megabytes(nbytes)}, and the driver refused: {error}"
                 ) from error
             self._allocated += nbytes
+            if flags & cl.mem_flags.USE_HOST_PTR:
+                self._note_wrapped(contents)
             return Allocation(buffer, nbytes, self._freed)
+
+    def check_wrapped(self) -> None:
+        """Raise if a cache entry whose weights the device reads in place has been overwritten."""
+        for reference in self._wrapped_entries:
+            if (entry := reference()) is not None:
+                entry.check()
+
+    def _can_wrap(self, contents: np.ndarray) -> bool:
+        return (
+            self.capabilities.wraps_host_pointers
+            and 8 * contents.ctypes.data % self.context.handle.mem_base_addr_align == 0  # in bits
+        )
+
+    def _note_wrapped(self, owner: object) -> None:
+        while isinstance(owner, np.ndarray | memoryview):
+            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+        if isinstance(owner, MappedEntry):
+            others = (each for each in self._wrapped_entries if each() is not None and each() is not owner)
+            self._wrapped_entries = (*others, weakref.ref(owner))
 
     def borrow(self, nbytes: int, purpose: str) -> Allocation:
         """From the pool. Append it to `returned` afterwards: the queue is in order, so at once will do."""

@@ -28,8 +28,9 @@ _EXTERNAL_FILES = "clinfer.external_files"
 def load_model(source: ModelSource) -> ir.Model:
     """Load a model whose nodes are sorted, needed and uniquely named, with every constant an initializer."""
     if is_bundle(source):
-        with BundleReader(source).model() as inner:
+        with source.reading() as stream, BundleReader(source).model() as inner:
             model = _load_or_explain(inner)
+            source.confirm(stream)
         model.meta[_EXTERNAL_FILES] = []  # they are part of the bundle
         return model
     return _load_or_explain(source)
@@ -39,8 +40,10 @@ def _load_or_explain(source: ModelSource) -> ir.Model:
     if is_tflite(source):
         source = ModelSource(source.label, data=convert(source.read(), source.label).SerializeToString())
     try:
-        with source.open() as stream:
-            return _load(source, stream)
+        with source.reading() as stream:
+            model = _load(source, stream)
+            source.confirm(stream)
+        return model
     except ClinferError:
         raise
     except PastLimit as error:

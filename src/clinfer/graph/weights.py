@@ -2,7 +2,6 @@
 
 import io
 import math
-import mmap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -93,7 +92,7 @@ def _byte_count(dtype: ir.DataType, elements: int) -> int:
 
 
 class WeightReader:
-    """Reads tensors out of the model file, and maps those of external files."""
+    """Reads tensors out of the model file, and out of the external files that it names."""
 
     def __init__(self, source: ModelSource, stream: BinaryIO) -> None:
         self._source = source
@@ -128,7 +127,7 @@ class WeightReader:
         if tensor.location == IN_MODEL_FILE:
             data = self._read_own(tensor.offset or 0, length)
         else:
-            data = self._map_external(tensor, length)
+            data = self._read_external(tensor, length)
         if tensor.dtype.bitwidth < 8:  # onnx-ir unpacks these when they are asked for
             packed = onnx.TensorProto(
                 name=tensor.name, dims=sizes, data_type=int(tensor.dtype), raw_data=data.tobytes()
@@ -147,13 +146,13 @@ class WeightReader:
             raise InvalidModel("it was truncated while being read")
         return data
 
-    def _map_external(self, tensor: ir.ExternalTensor, length: int) -> np.ndarray:
+    def _read_external(self, tensor: ir.ExternalTensor, length: int) -> np.ndarray:
         location = str(tensor.location)
         if location not in self._paths:
             self._paths[location] = weights_path(self._source, location)
         path = self._paths[location]
         if path not in self._contents:
-            self._contents[path] = _map_file(path)
+            self._contents[path] = self._source.read_weights(path)
         content = self._contents[path]
         start = tensor.offset or 0
         if start + length > content.size:
@@ -164,14 +163,3 @@ class WeightReader:
                 f"'{self._source.label}' ends at byte {start + length:,}. {cause}."
             )
         return content[start : start + length]
-
-
-def _map_file(path: Path) -> np.ndarray:
-    try:
-        # Each mapping holds a descriptor, and a model may have a file for each of thousands of tensors.
-        if path.stat().st_size < 1 << 24:
-            return np.fromfile(path, np.uint8)
-        with path.open("rb") as stream:
-            return np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    except OSError as error:
-        raise ClinferError(f"Can't read the weights file '{path}': {error.strerror}.") from error

@@ -72,6 +72,7 @@ class Engine:
                 self._shapes[port.name] = shape
         # A program may delete the file as soon as it has its session.
         self._file = source.open()
+        source.digest()  # what the file is held to; a bundle's has not been taken yet
         weakref.finalize(self, self._file.close)
         _engines.add(self)
         device = self.device
@@ -110,8 +111,8 @@ class Engine:
 
     def hand_over(self, reason: str) -> Any:
         """From now on the session is ONNX Runtime's."""
-        log.warning(f"{self._source.label}: left to ONNX Runtime. {reason}")
         self._session, self.is_onnxruntime = self._on_onnxruntime(), True
+        log.warning(f"{self._source.label}: left to ONNX Runtime. {reason}")
         return self._session
 
     @functools.cached_property
@@ -127,14 +128,18 @@ class Engine:
 
     def _on_onnxruntime(self) -> Any:
         source = self._current_source()
-        return self._open_onnxruntime(source.path or source.data)
+        source.check_files()  # before, since ONNX Runtime's complaint about another file would mislead
+        session = self._open_onnxruntime(source.path or source.data)
+        source.check_files()
+        return session
 
     def _current_source(self) -> ModelSource:
         try:
             self._source.open().close()
         except ClinferError:
-            descriptor = self._file.fileno()  # its position is shared with forked siblings, hence pread
-            return ModelSource(self._source.label, data=os.pread(descriptor, os.fstat(descriptor).st_size, 0))
+            if self.description.external_weights:  # a model in memory can't have them
+                raise
+            return self._source.in_memory(self._file)
         return self._source
 
     def _keep_faster(self, feeds: Mapping[str, Any]) -> None:

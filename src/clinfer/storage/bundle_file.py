@@ -33,7 +33,10 @@ def is_bundle(source: ModelSource) -> bool:
 
 
 class BundleReader:
-    """Holds no file open, so a bundle can be replaced while a model from it runs."""
+    """Holds no file open, so a bundle can be replaced while a model from it runs.
+
+    Members are read by the places and checksums first found, so that another bundle's are never taken.
+    """
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
@@ -58,7 +61,7 @@ class BundleReader:
 
     def chunks(self, name: str) -> Iterator[bytes]:
         """Raises at the end if the checksum is wrong."""
-        with self._archive() as archive, archive.open(name) as member:
+        with self._archive() as archive, archive.open(self._members[name]) as member:
             yield from iter(lambda: member.read(_BLOCK), b"")
 
     def read(self, name: str) -> bytes:
@@ -66,7 +69,7 @@ class BundleReader:
 
     def read_each(self, names: Iterable[str]) -> list[bytes]:
         with self._archive() as archive:
-            return [archive.read(name) for name in names]
+            return [archive.read(self._members[name]) for name in names]
 
     @contextlib.contextmanager
     def model(self) -> Iterator[ModelSource]:
@@ -95,7 +98,7 @@ class BundleReader:
 
     @contextlib.contextmanager
     def _archive(self) -> Iterator[zipfile.ZipFile]:
-        with self.source.open() as stream:
+        with self.source.reading() as stream:
             try:
                 with zipfile.ZipFile(stream) as archive:
                     yield archive

@@ -6,15 +6,16 @@ A warm start passes through here, so this module imports neither onnx nor onnx_i
 import contextlib
 import hashlib
 import io
-import mmap
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from clinfer.errors import ClinferError
 from clinfer.storage.files import fetch
@@ -55,40 +56,103 @@ _OTHER_FORMATS = (
 )
 # An entry of a tensor's external_data, as protobuf writes it: the key, then the value's length.
 _LOCATION_ENTRY = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
+_LONGEST_ENTRY = 13 + (1 << 14)
+
+
+class ModelChanged(ClinferError):
+    """A file no longer holds what a session opened."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} changed on disk while in use. Open the model again.")
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model file, or a model in memory."""
+    """A model file, or a model in memory.
+
+    It stands for one content: each file is held to the hash that it first had, which is what cache keys are
+    made of. A method's `weights` names a file of external weights in place of the model's own.
+    """
 
     label: str  # what messages call it
     path: Path | None = None  # absolute; its folder is where external weights are looked for
     data: bytes = field(default=b"", repr=False)
-    stamp: tuple[int, int] | None = None  # the file's size and modification time when it was found
+    stamp: tuple[int, ...] | None = None  # of the file when it was found
+    _digests: dict[Path | None, str] = field(default_factory=dict, repr=False, compare=False)
 
-    def open(self) -> BinaryIO:
+    def open(self, weights: Path | None = None) -> BinaryIO:
         if self.path is None:
             return io.BytesIO(self.data)
         try:
-            stream = self.path.open("rb")
+            stream = (weights or self.path).open("rb")
         except OSError as error:
-            raise ClinferError(f"Can't read the model '{self.label}': {error.strerror}.") from error
-        if self.stamp not in (None, _stamp(os.fstat(stream.fileno()))):
+            raise ClinferError(f"Can't read the {self._name(weights)}: {error.strerror}.") from error
+        # A new stamp may come from no more than a chmod, or from the same file deployed again.
+        is_touched = weights is None and self.stamp not in (None, _stamp(stream))
+        if is_touched and (None not in self._digests or self._digests[None] != _hash_file(stream)):
             stream.close()
-            raise ClinferError(f"The model '{self.label}' changed on disk while in use. Open it again.")
+            raise ModelChanged(f"The {self._name(None)}")
         return stream
 
-    def read(self) -> bytes:
-        with self.open() as stream:
-            return stream.read()
+    @contextlib.contextmanager
+    def reading(self, weights: Path | None = None) -> Iterator[BinaryIO]:
+        """Raises at the end if the file was written meanwhile, in place of whatever error that caused."""
+        with self.open(weights) as stream:
+            before = self.path and _last_write(stream)
+            try:
+                yield stream
+            finally:
+                if self.path and _last_write(stream) != before:
+                    raise ModelChanged(f"The {self._name(weights)}")
 
-    def digest(self) -> str:
-        """A hash of the model's content, without its external weights. A file and its bytes agree."""
+    def confirm(self, stream: BinaryIO, weights: Path | None = None) -> None:
+        """Call it after taking content from the stream: a stamp misses a write through a mapping."""
+        if self.path is not None:
+            self._hold_to(_hash_file(stream), weights)
+
+    def check_files(self) -> None:
+        """Raise unless every file that has been hashed is still there, and holds the same."""
+        for weights in list(self._digests):
+            with self.reading(weights) as stream:
+                self.confirm(stream, weights)
+
+    def in_memory(self, stream: BinaryIO) -> "ModelSource":
+        """The same model, from a stream that was opened before its file was removed or replaced."""
+        descriptor, data = stream.fileno(), bytearray()
+        while chunk := os.pread(descriptor, _HASH_CHUNK, len(data)):  # forks share the stream's position
+            data += chunk
+        self._hold_to(_hash_memory(memoryview(data)), None)
+        return ModelSource(self.label, data=bytes(data))
+
+    def read(self) -> bytes:
         if self.path is None:
-            view = memoryview(self.data)
-            return _hash_chunks(len(view), lambda start: view[start : start + _HASH_CHUNK])
-        with self.open() as stream:
-            return _hash_file(stream)
+            return self.data
+        with self.reading() as stream:
+            data = stream.read()
+        self._hold_to(_hash_memory(memoryview(data)), None)
+        return data
+
+    def read_weights(self, weights: Path) -> np.ndarray:
+        """Read, not mapped: a mapping would change with the file, or end the process if that shrank."""
+        with self.reading(weights) as stream:
+            data = np.fromfile(stream, np.uint8)
+        self._hold_to(_hash_memory(data.data), weights)
+        return data
+
+    def digest(self, weights: Path | None = None) -> str:
+        """A hash of one file's content. A file and its bytes agree."""
+        if weights not in self._digests:
+            with self.reading(weights) as stream:
+                digest = _hash_file(stream) if self.path else _hash_memory(memoryview(self.data))
+            self._hold_to(digest, weights)
+        return self._digests[weights]
+
+    def _hold_to(self, digest: str, weights: Path | None) -> None:
+        if self._digests.setdefault(weights, digest) != digest:
+            raise ModelChanged(f"The {self._name(weights)}")
+
+    def _name(self, weights: Path | None) -> str:
+        return f"weights file '{weights}'" if weights else f"model '{self.label}'"
 
 
 def resolve_source(model: Any) -> ModelSource:
@@ -111,27 +175,17 @@ def resolve_source(model: Any) -> ModelSource:
 
 
 def fingerprint_weights(source: ModelSource, files: Iterable[Path]) -> dict[str, str]:
-    """Hash each external weight file. Names are relative to the model, so the record moves with it."""
-    record = {}
-    for file in files:
-        assert source.path is not None, "only a model in a file has external weights"
-        try:
-            with file.open("rb") as stream:
-                record[os.path.relpath(file, source.path.parent)] = _hash_file(stream)
-        except OSError as error:
-            raise ClinferError(f"Can't read the weights file '{file}': {error.strerror}.") from error
-    return record
+    """Each external weight file's hash. Names are relative to the model, so the record moves with it."""
+    folder = source.path and source.path.parent
+    return {os.path.relpath(file, folder): source.digest(file) for file in files}
 
 
 def weights_match(source: ModelSource, record: Mapping[str, str]) -> bool:
     """Whether the files beside this model still hold what `fingerprint_weights` recorded."""
     try:
-        for location, digest in record.items():
-            if list(fingerprint_weights(source, [weights_path(source, location)]).values()) != [digest]:
-                return False
+        return all(source.digest(weights_path(source, location)) == record[location] for location in record)
     except ClinferError:
         return False
-    return True
 
 
 def weights_path(source: ModelSource, location: str) -> Path:
@@ -212,6 +266,7 @@ def _from_file(name: str, label: str) -> ModelSource:
         if not stat.S_ISREG(status.st_mode):
             raise ClinferError(f"'{label}' is not a regular file. Pass an .onnx file, or the model's bytes.")
         with path.open("rb") as stream:
+            stamp = _stamp(stream)
             _refuse_other_formats(stream.read(HEAD_BYTES), label)
     except FileNotFoundError as error:
         raise ClinferError(
@@ -220,7 +275,7 @@ def _from_file(name: str, label: str) -> ModelSource:
         ) from error
     except (OSError, ValueError) as error:
         raise ClinferError(f"Can't read the model {label[:200]!r}: {error}") from error
-    return ModelSource(label, path, stamp=_stamp(status))
+    return ModelSource(label, path, stamp=stamp)
 
 
 def _from_hub(address: str) -> ModelSource:
@@ -235,10 +290,14 @@ def _from_hub(address: str) -> ModelSource:
 def _external_locations(source: ModelSource) -> list[str]:
     """The weight files that a model names, found without parsing it."""
     locations = set()
-    with source.open() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        for entry in _LOCATION_ENTRY.finditer(content):
-            length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(entry[1]))
-            locations.add(content[entry.end() : entry.end() + length].decode(errors="replace"))
+    with source.reading() as stream:
+        for start in range(0, stream.seek(0, io.SEEK_END), _HASH_CHUNK):
+            stream.seek(start)
+            content = stream.read(_HASH_CHUNK + _LONGEST_ENTRY)
+            for entry in _LOCATION_ENTRY.finditer(content):
+                length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(entry[1]))
+                if entry.start() < _HASH_CHUNK:
+                    locations.add(content[entry.end() : entry.end() + length].decode(errors="replace"))
     return sorted(locations)
 
 
@@ -273,8 +332,20 @@ def _refuse_other_formats(head: bytes, label: str) -> None:
         raise ClinferError(f"'{label}' is not an ONNX model: it is {meaning}.")
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int]:
+def _stamp(stream: BinaryIO) -> tuple[int, ...]:
+    """Copying tools and image builders keep or fix the modification time, but can't set the change time."""
+    status = os.fstat(stream.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _last_write(stream: BinaryIO) -> tuple[int, int]:
+    """Without the change time, which a file that is replaced whole while it is open gets too."""
+    status = os.fstat(stream.fileno())
     return status.st_size, status.st_mtime_ns
+
+
+def _hash_memory(view: memoryview) -> str:
+    return _hash_chunks(len(view), lambda start: view[start : start + _HASH_CHUNK])
 
 
 def _hash_file(stream: BinaryIO) -> str:

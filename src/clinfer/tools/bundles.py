@@ -107,10 +107,11 @@ def _model_members(
         raise ClinferError(f"'{output}' is part of the model. Give the bundle another name.")
     weights = {location: f"weights/{location}" for location in files}
     members: dict[str, Chunks] = {_MODEL: _chunks(source)}
-    members |= {weights[location]: _chunks(ModelSource(location, file)) for location, file in files.items()}
+    members |= {weights[location]: _chunks(source, file) for location, file in files.items()}
     return members, weights
 
 
-def _chunks(source: ModelSource) -> Iterator[bytes]:
-    with source.open() as stream:
+def _chunks(source: ModelSource, weights: Path | None = None) -> Iterator[bytes]:
+    with source.reading(weights) as stream:
         yield from iter(lambda: stream.read(1 << 20), b"")
+        source.confirm(stream, weights)  # or the bundle's plans and its model would disagree

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from clinfer import ClinferWarning
 from clinfer.assess.selftest import selftest
 from clinfer.assess.selftest.cases import CASES
 from clinfer.assess.selftest.checks import TOLERANCES, list_checks, measure
@@ -41,21 +42,42 @@ def test_a_check_notices_one_wrong_row_of_weights(cpu_device, monkeypatch):
     assert measure(check, cpu_device).error > TOLERANCES["fp16"]
 
 
-def test_a_variant_that_crashes_is_avoided_until_it_passes(own_cache, monkeypatch):
-    faulty, call = variant_in_use(), Isolated.call
+def selftest_that_crashes_in(faulty):
+    call = Isolated.call
 
     def crash(child, function, *arguments, seconds):
         if function is measure and (arguments[0].variant, arguments[0].precision) == (faulty, "fp16"):
             function, arguments = os._exit, (9,)
         return call(child, function, *arguments, seconds=seconds)
 
-    with monkeypatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Isolated, "call", crash)
-        result = selftest(fresh_gpu(), per_variant=1, cases=[PRODUCT])
+        return selftest(fresh_gpu(), per_variant=1, cases=[PRODUCT])
+
+
+def test_a_variant_that_crashes_is_avoided_until_it_passes(own_cache):
+    faulty = variant_in_use()
+    result = selftest_that_crashes_in(faulty)
     assert result.avoided == [faulty] != [variant_in_use()]
     assert "exit status 9" in json.dumps(result.to_json())
+    clinfer("cache", "clear", "--tuning")
+    selftest(fresh_gpu(), cases=[])
+    assert variant_in_use() != faulty
     assert selftest(fresh_gpu(), per_variant=1, cases=[PRODUCT]).avoided == []
     assert variant_in_use() == faulty
+
+
+@pytest.mark.parametrize("has_state", [True, False])
+def test_with_an_unwritable_cache_the_report_says_truly_what_is_avoided(
+    own_cache, tmp_path, monkeypatch, recwarn, has_state
+):
+    (tmp_path / "cache").write_text("a file, so that even root can't make the folder")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ("state" if has_state else "cache")))
+    faulty = variant_in_use()
+    report = selftest_that_crashes_in(faulty).to_json()
+    assert report["avoided"] == [faulty]
+    assert report["remembered"] == (variant_in_use() != faulty) == has_state
+    assert any(each.category is ClinferWarning for each in recwarn) != has_state
 
 
 def test_chains_are_checked_and_can_be_avoided(chaining_cpu):

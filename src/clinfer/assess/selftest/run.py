@@ -4,6 +4,7 @@ import contextlib
 import math
 import platform
 import time
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 from clinfer import __version__
 from clinfer.assess.selftest.cases import CASES, Case
 from clinfer.assess.selftest.checks import TOLERANCES, Check, build_checks, list_checks, measure
-from clinfer.device.discovery import Device, avoid_variants, select_device
-from clinfer.errors import ClinferError
+from clinfer.device import verdicts
+from clinfer.device.discovery import Device, select_device
+from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.progress import build_progress
 from clinfer.tools.isolation import Isolated
 
@@ -37,6 +39,7 @@ class SelfTest:
     device: Device
     outcomes: tuple[Outcome, ...]
     seconds: float
+    is_remembered: bool = True  # if not, the variants that failed are still used
 
     @property
     def avoided(self) -> list[str]:
@@ -56,6 +59,7 @@ class SelfTest:
             "seconds": self.seconds,
             "tolerances": TOLERANCES,
             "avoided": self.avoided,
+            "remembered": self.is_remembered,
             "checks": [*map(asdict, self.outcomes)],
         }
 
@@ -77,7 +81,12 @@ def selftest(device: Any = "auto", *, per_variant: int = 2, cases: Sequence[Case
             ]
             outcomes += _run_checks(child, checks, sound, f"Checking {kind} kernels")
     result = SelfTest(chosen, tuple(outcomes), time.monotonic() - started)
-    avoid_variants(chosen, result.avoided)
+    untested = set(verdicts.load(chosen.identity)) - set(result.by_variant())
+    try:
+        verdicts.store(chosen.identity, {*result.avoided, *untested})
+    except ClinferError as error:  # the report is still worth having
+        warnings.warn(str(error), ClinferWarning, stacklevel=2)
+        return replace(result, is_remembered=False)
     return result
 
 

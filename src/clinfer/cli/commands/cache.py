@@ -14,9 +14,7 @@ class Action(StrEnum):
 
 def command(
     action: Annotated[Action, typer.Argument(help="Show the cache, or clear it.")] = Action.show,
-    tuning: Annotated[
-        bool, typer.Option("--tuning", help="With clear: remove tuning and self-test results too.")
-    ] = False,
+    tuning: Annotated[bool, typer.Option("--tuning", help="With clear: remove tuning results too.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Show or clear the cache of compiled kernels and plans."""

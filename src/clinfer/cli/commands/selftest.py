@@ -34,7 +34,9 @@ def command(
             if item.failure:
                 print(printable(f"{item.choice}, on {item.case} in {item.precision}: {item.failure:.300}"))
         print(printable(f"{result.device.name} ({result.device.platform}), {result.seconds:.0f} s."), end=" ")
-        if result.avoided:
+        if not result.is_remembered:
+            print(f"Failed, and still in use, since that can't be stored: {', '.join(result.avoided)}.")
+        elif result.avoided:
             print(f"Avoided from now on, wherever another variant can serve: {', '.join(result.avoided)}.")
         else:
             print("Every check passed.")

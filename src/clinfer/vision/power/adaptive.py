@@ -15,6 +15,7 @@ from clinfer.device.array import DeviceArray
 from clinfer.device.host import read_text
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
+from clinfer.storage.sources import resolve_source
 from clinfer.vision.checks import check_number
 from clinfer.vision.power.meter import Power, PowerMeter
 from clinfer.vision.power.switching import Policy, Switch
@@ -52,8 +53,9 @@ class AdaptiveSession:
         check_number("budget_ms", budget_ms, 1e-3)
         check_number("cpu_limit", cpu_limit, 0, 1)
         check_number("hold_seconds", hold_seconds, 0)
-        self.fast = InferenceSession(model, device=fast, **options)
-        self.frugal = InferenceSession(model, device=frugal, **options)
+        source = resolve_source(model)  # once, so that both devices get the same content
+        self.fast = InferenceSession(source, device=fast, **options)
+        self.frugal = InferenceSession(source, device=frugal, **options)
         self.get_inputs, self.get_outputs = self.frugal.get_inputs, self.frugal.get_outputs
         self.get_modelmeta = self.frugal.get_modelmeta
         self.switches: deque[Switch] = deque(maxlen=1000)
