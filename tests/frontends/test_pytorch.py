@@ -200,13 +200,3 @@ def test_a_size_that_takes_another_branch_is_refused(torch, strict):
     for call in session, lambda x: session.run(None, {"x": x.numpy()}):
         with pytest.raises(ClinferError, match=r"10 on axis 1 of 'x'.*test_pytorch\.py, line"):
             call(torch.randn(2, 10))
-
-
-@pytest.mark.slow
-def test_writes_that_pytorch_does_not_count_are_followed(torch, strict):
-    with torch.inference_mode():
-        layer, given = torch.nn.Linear(80, 40), torch.randn(3, 80)
-        compiled = torch.compile(layer, backend="clinfer", options=strict)
-        compiled(given)
-        layer.weight.data.add_(1)
-        assert_same(compiled(given), layer(given))

@@ -42,20 +42,26 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> "CompiledGraph":
-    """What `torch.compile(model, backend="clinfer")` calls. `options` are those of `InferenceSession`.
+    """What `torch.compile(model, backend="clinfer")` calls.
 
-    `mode` steers only PyTorch's own compiler.
+    options: those of `InferenceSession`, and `frozen_weights`. If that is True, the caller promises not to
+        change a weight, and calls don't compare the weights with those that were compiled in.
+    mode: steers only PyTorch's own compiler.
     """
-    _prepare(options or {})
+    options = dict(options or {})
+    _prepare(options, "frozen_weights")
+    frozen = options.pop("frozen_weights", False)
+    if not isinstance(frozen, bool):
+        raise ClinferError(f"frozen_weights is {frozen!r}. Use True or False.")
     from clinfer.frontends.pytorch.backend import CompiledGraph
 
-    return CompiledGraph(graph, example_inputs, options or {})
+    return CompiledGraph(graph, example_inputs, options, frozen_weights=frozen)
 
 
-def _prepare(options: Mapping[str, Any]) -> None:
+def _prepare(options: Mapping[str, Any], *own: str) -> None:
     """Finds mistakes before an export, which can take minutes."""
     import_extra("torch", "torch")
     import_extra("onnxscript", "torch")
-    known = list(inspect.signature(InferenceSession).parameters)[1:]
+    known = [*inspect.signature(InferenceSession).parameters, *own][1:]
     if unknown := [name for name in options if name not in known]:
         raise ClinferError(f"There is no option '{unknown[0]}'. The options are {', '.join(known)}.")

@@ -1,11 +1,10 @@
 """The back end behind `torch.compile(model, backend="clinfer")`."""
 
-import ctypes
 import threading
 import warnings
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -16,17 +15,16 @@ from clinfer.frontends.pytorch.export import export
 from clinfer.frontends.pytorch.fast_paths import spell_out
 from clinfer.frontends.pytorch.session import ExportedSession
 from clinfer.frontends.pytorch.views import Views
+from clinfer.frontends.pytorch.weights import CheckCost, Snapshot
 
 _MOST_VARIANTS = 64  # layers of one class can share a graph, each with weights of its own
-_SAMPLE_BYTES = 128
 
 
 @dataclass
 class _Variant:
     """The graph with one set of weights compiled in."""
 
-    weights: list[weakref.ref[torch.Tensor]]
-    stamps: list[tuple[int, int, bytes]]
+    weights: Snapshot
     sessions: list[ExportedSession] = field(default_factory=list)
 
 
@@ -38,7 +36,12 @@ class CompiledGraph:
     """
 
     def __init__(
-        self, graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
+        self,
+        graph: torch.fx.GraphModule,
+        examples: Sequence[Any],
+        options: Mapping[str, Any],
+        *,
+        frozen_weights: bool,
     ) -> None:
         spell_out(graph)
         self._graph, self._options, self._views = graph, options, Views(graph)
@@ -60,6 +63,7 @@ class CompiledGraph:
         self._sizes = {at: homes[str(traced[at])] for at in others if str(traced[at]) in homes}
         self._numbers = [at for at in others if at not in self._sizes]
         self._variants: dict[tuple[Any, ...], _Variant] = {}
+        self._is_frozen, self._check_cost = frozen_weights, CheckCost()
         self._lock = threading.Lock()
         self._is_refused = False
 
@@ -68,9 +72,14 @@ class CompiledGraph:
             tensors = [arguments[at] for at in self._inputs]
             try:
                 with self._lock:
-                    session = self._session(arguments, tensors)
-                outputs = _without_gradients(session.run_tensors(tensors), arguments)
-                return self._views.restore(outputs, arguments)
+                    began = perf_counter()
+                    variant = self._variant(arguments)
+                    checked = perf_counter()
+                    session = self._session(variant, arguments, tensors)
+                outputs = session.run_tensors(tensors)
+                if not self._is_frozen:
+                    self._check_cost.note(checked - began, perf_counter() - checked)
+                return self._views.restore(_without_gradients(outputs, arguments), arguments)
             except UnsupportedError as error:
                 fallback = self._options.get("fallback", "warn")
                 if fallback == "error":
@@ -79,20 +88,31 @@ class CompiledGraph:
                     warnings.warn(
                         f"A part of the model stays in PyTorch. {error}", ClinferWarning, stacklevel=2
                     )
-                self._is_refused = True
+                with self._lock:
+                    self._is_refused = True
+                    self._variants.clear()
         return self._graph(*arguments)
 
-    def _session(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor]) -> ExportedSession:
-        weights = [arguments[at] for at in self._weights]
-        stamps = [*map(_stamp, weights)]
+    def _variant(self, arguments: Sequence[Any]) -> _Variant:
+        # Under some settings PyTorch leaves weights inside the graph.
+        weights = [
+            *(arguments[at] for at in self._weights),
+            *self._graph.parameters(),
+            *self._graph.buffers(),
+        ]
         key = (*map(id, weights), *(arguments[at] for at in self._numbers))
         variant = self._variants.pop(key, None)
-        # An id can come back once its tensor is gone.
-        if variant is None or variant.stamps != stamps or any(alive() is None for alive in variant.weights):
-            variant = _Variant([weakref.ref(weight) for weight in weights], stamps)
+        if variant is None or not variant.weights.matches(weights):
+            self._variants = {known: each for known, each in self._variants.items() if each.weights.is_alive}
+            variant = _Variant(Snapshot(weights, is_frozen=self._is_frozen))
         self._variants[key] = variant  # the most recently used comes last
         if len(self._variants) > _MOST_VARIANTS:
             del self._variants[next(iter(self._variants))]
+        return variant
+
+    def _session(
+        self, variant: _Variant, arguments: Sequence[Any], tensors: Sequence[torch.Tensor]
+    ) -> ExportedSession:
         session = next((known for known in variant.sessions if known.accepts(tensors)), None)
         if session is None:
             session = self._export(arguments)
@@ -131,16 +151,6 @@ def _without_gradients(outputs: Any, arguments: Sequence[Any]) -> Any:
     if source is None or not torch.is_grad_enabled():
         return outputs
     return pytree.tree_map_only(torch.Tensor, lambda each: _NoGradient.apply([each], source), outputs)
-
-
-def _stamp(weight: torch.Tensor) -> tuple[int, int, bytes]:
-    """PyTorch counts no write through `.data` or in inference mode, so a sample of the values is kept too."""
-    address, sample = weight.data_ptr(), b""
-    if weight.is_cpu and (nbytes := weight.nbytes):
-        nbytes = nbytes if weight.is_contiguous() else weight.itemsize
-        start = max(nbytes - _SAMPLE_BYTES, 0) // 2
-        sample = ctypes.string_at(address + start, min(nbytes, _SAMPLE_BYTES))
-    return address, 0 if weight.is_inference() else weight._version, sample
 
 
 def _is_weight(place: torch.fx.Node, example: torch.Tensor) -> bool:
