@@ -20,7 +20,8 @@ def load(identity: str) -> tuple[str, ...]:
 
 def store(identity: str, variants: Iterable[str]) -> None:
     """Replace the earlier ones, wherever they can be written. Raises if these can't be kept anywhere."""
-    wrong, kept = set(variants), set()
+    wrong = set(variants)
+    kept: set[str] = set()
     record = cache.VERDICT_START + json.dumps(sorted(wrong)).encode() + b"}"
     for root in _roots():
         if _stored(root, identity) or not wrong <= kept:

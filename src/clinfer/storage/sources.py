@@ -24,6 +24,7 @@ HUB_PREFIX = "hf://"
 BUNDLE_MANIFEST = "clinfer-bundle.json"
 HEAD_BYTES = 256  # enough to recognise every format below
 _HASH_CHUNK = 2 << 20
+_HASH_PIECE = 1 << 18  # what a thread holds at a time
 _HASH_THREADS = 8
 _MAX_LINKS = 8
 
@@ -345,19 +346,22 @@ def _last_write(stream: BinaryIO) -> tuple[int, int]:
 
 
 def _hash_memory(view: memoryview) -> str:
-    return _hash_chunks(len(view), lambda start: view[start : start + _HASH_CHUNK])
+    return _hash_chunks(len(view), lambda start: view[start : start + _HASH_PIECE])
 
 
 def _hash_file(stream: BinaryIO) -> str:
     descriptor = stream.fileno()
-    return _hash_chunks(os.fstat(descriptor).st_size, lambda start: os.pread(descriptor, _HASH_CHUNK, start))
+    return _hash_chunks(os.fstat(descriptor).st_size, lambda start: os.pread(descriptor, _HASH_PIECE, start))
 
 
-def _hash_chunks(size: int, chunk_at: Callable[[int], bytes | memoryview]) -> str:
+def _hash_chunks(size: int, piece_at: Callable[[int], bytes | memoryview]) -> str:
     """SHA-256 of the chunks' SHA-256s: hashing is most of a warm start, and this form uses every core."""
 
     def hash_chunk(start: int) -> bytes:
-        return hashlib.sha256(chunk_at(start)).digest()
+        digest = hashlib.sha256()
+        for place in range(start, min(start + _HASH_CHUNK, size), _HASH_PIECE):
+            digest.update(piece_at(place))
+        return digest.digest()
 
     starts = range(0, size, _HASH_CHUNK)
     if len(starts) <= 1:
