@@ -31,6 +31,7 @@ from clinfer.runtime.faults import Faults, PlanReplaced
 from clinfer.runtime.inputs import InputChecker
 from clinfer.runtime.plan import Compiled, KernelSource, Needs, launches_in
 from clinfer.runtime.signature import Signature
+from clinfer.storage.sources import ModelChanged
 
 _MOST_PLANS = 16  # that are loaded at once; the rest wait in the disk cache
 _CHOICES_TRIED = 3  # for a group whose kernel doesn't build, before its whole variant is given up
@@ -101,6 +102,7 @@ class Engine:
     def start(self, feeds: Mapping[str, Any], held: list[np.ndarray] | None) -> tuple[list[Any], Outcome]:
         """Enqueue a run. With `held`, the caller keeps those arrays while it waits for the run."""
         self.link.context.check_process()
+        self.link.memory.check_wrapped()
         ports, inputs = self.check_inputs(feeds)
         arrays = [
             self.link.upload(item, held) if isinstance(item, np.ndarray) and port.dtype != "object" else item
@@ -146,6 +148,8 @@ class Engine:
         if loose not in self._loaded and exact not in self._loaded:
             try:
                 self.plans.check(exact)
+            except ModelChanged:
+                raise
             except ClinferError as error:
                 raise _refusal(signature, inputs, error) from None
         try:
