@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import clinfer
@@ -75,3 +76,15 @@ def check(model, device, *, feeds=None, tolerance=2e-5, **options):
     session = clinfer.InferenceSession(model, device=device, fallback="error", **options)
     assert_close(session.run(None, feeds), reference(model, feeds), tolerance)
     return session
+
+
+def with_constants(inputs, nodes, **constants):
+    model = parse_model(inputs, nodes)
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()
+    )
+    return model
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)

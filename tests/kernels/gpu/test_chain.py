@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from clinfer import ClinferError, InferenceSession
+from clinfer.device.programs import build_programs
 from tests.models import NVIDIA, assert_close, launches_of, make_feeds, parse_model, plan, reference
 
 CHAINING = replace(NVIDIA, chains=True)
@@ -61,3 +62,20 @@ def test_repeated_layers_share_one_chain():
     compiled = plan(layers(128, 40), CHAINING, half=True)
     assert len(launches_of(compiled)) <= 14
     assert len(compiled.sources) <= 3
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_a_chain_whose_wait_runs_out_is_given_up_for_good(chaining_device, monkeypatch):
+    def backwards(context, sources, progress):
+        order = "int group = get_group_id(0)", "int group = get_num_groups(0) - 1 - get_group_id(0)"
+        return build_programs(
+            context, [replace(item, text=item.text.replace(*order)) for item in sources], progress
+        )
+
+    monkeypatch.setattr("clinfer.engine.build_programs", backwards)
+    model, feeds = layers(300, 4), {"ids": np.arange(300) % 50}
+    for _ in range(2):
+        session = InferenceSession(model, device=chaining_device)
+        assert_close(session.run(None, feeds), reference(model, feeds))
+        assert session._engine.plans.precautions.avoided == ("gpu-chain",)
+    assert session.stats.launches == 9
