@@ -10,7 +10,7 @@ from clinfer import ClinferError, ClinferWarning
 
 torch = pytest.importorskip("torch")
 
-from clinfer.frontends.pytorch import backend, compile_graph  # noqa: E402
+from clinfer.frontends.pytorch import backend, compile_graph, weights  # noqa: E402
 from clinfer.frontends.pytorch.weights import CheckCost, Snapshot  # noqa: E402
 
 LAYOUTS = {
@@ -55,8 +55,22 @@ def test_a_write_to_any_one_element_is_noticed(layout, dtype):
             assert snapshot.matches([weight])
 
 
-def test_a_nan_is_no_change_and_the_sign_of_zero_is_one():
-    weight = torch.tensor([float("nan"), 0, 1])
+def test_weights_that_several_threads_compare_are_compared_in_full(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    large = [torch.zeros(size, dtype=torch.uint8) for size in ((45 << 20) + 3, 5, 8 << 20)]
+    snapshot = Snapshot(large, is_frozen=False)
+    for weight in large:
+        for start in range(0, len(weight), 4 << 20):
+            for place in start - 1, start:
+                weight.data[place] = 1
+                assert not snapshot.matches(large)
+                weight.data[place] = 0
+    assert snapshot.matches(large)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_nan_is_no_change_and_the_sign_of_zero_is_one(step):
+    weight = torch.tensor([float("nan"), 0, 0, 1])[::step]
     snapshot = Snapshot([weight], is_frozen=False)
     assert snapshot.matches([weight])
     weight.data[1] = -0.0
@@ -115,15 +129,15 @@ def test_weights_that_are_left_inside_the_graph_are_followed(cpu_device):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_only_weights_that_are_not_frozen_are_compared(compiled, frozen, monkeypatch):
     layer, given, compared, exports = torch.nn.Linear(8, 4), torch.randn(3, 8), [], []
-    equal, export = torch.equal, backend.export
+    equal, export = weights._are_equal, backend.export
     monkeypatch.setattr(backend, "export", lambda *arguments: exports.append(1) or export(*arguments))
     ours = compiled(layer, frozen_weights=frozen)
     ours(given)
     clock = itertools.cycle([0, 9, 10])  # of each call: its start, the check's end, and its own
     monkeypatch.setattr(backend, "perf_counter", lambda: next(clock))
-    monkeypatch.setattr(torch, "equal", lambda *pair: compared.append(1) or equal(*pair))
+    monkeypatch.setattr(weights, "_are_equal", lambda *pair: compared.append(1) or equal(*pair))
     with warnings.catch_warnings(record=True, action="always", category=ClinferWarning) as said:
         found = [ours(given) for _ in range(10)]
     hints = sum("frozen_weights" in str(each.message) for each in said)
-    assert (len(compared), hints, len(exports)) == ((0, 0, 1) if frozen else (20, 1, 1))
+    assert (len(compared), hints, len(exports)) == ((0, 0, 1) if frozen else (10, 1, 1))
     torch.testing.assert_close(found[-1], layer(given), rtol=1e-4, atol=1e-4)

@@ -4,10 +4,12 @@ PyTorch counts no write through `.data`, in inference mode or through an array t
 the values can tell.
 """
 
+import ctypes
 import threading
 import warnings
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -16,6 +18,11 @@ from clinfer.errors import ClinferWarning
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CALLS_IN_A_ROW = 5  # one slow check may be noise
+_PIECE = 4 << 20
+_WORTH_A_THREAD = 16 << 20
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Snapshot:
@@ -36,7 +43,7 @@ class Snapshot:
         return (
             self.is_alive
             and self._stamps == [*map(self._stamp, weights)]
-            and all(map(torch.equal, self._copies, map(_bits, weights)))
+            and (not self._copies or _are_equal(weights, self._copies))
         )
 
 
@@ -65,15 +72,43 @@ def _count(weight: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _layout(weight: torch.Tensor) -> tuple[Any, ...]:
-    return weight.shape, weight.stride(), weight.dtype, weight.device
+    return weight.shape, weight.stride(), weight.dtype, weight.device, weight.is_conj(), weight.is_neg()
+
+
+def _are_equal(weights: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]) -> bool:
+    """`torch.equal` would wake all of PyTorch's threads for each weight, which a busy machine makes slow."""
+    pieces = []
+    for weight, copy in zip(weights, copies, strict=True):
+        if _is_plain_memory(weight):
+            first, second, size = weight.data_ptr(), copy.data_ptr(), copy.nbytes
+            pieces += [(first + at, second + at, min(_PIECE, size - at)) for at in range(0, size, _PIECE)]
+        elif not torch.equal(_bits(weight), copy):
+            return False
+    threads = min(torch.get_num_threads(), sum(size for _, _, size in pieces) // _WORTH_A_THREAD)
+    if threads < 2:
+        return not _any_differs(pieces)
+    pieces.sort(key=lambda piece: piece[2])  # for even shares
+    with ThreadPoolExecutor(threads) as pool:
+        return not any(pool.map(_any_differs, [pieces[share::threads] for share in range(threads)]))
+
+
+def _any_differs(pieces: Sequence[tuple[int, int, int]]) -> bool:
+    return any(_memcmp(*piece) for piece in pieces)
+
+
+def _is_plain_memory(weight: torch.Tensor) -> bool:
+    """One stretch of the host's memory, which a clone repeats byte for byte."""
+    return (
+        type(weight) in (torch.Tensor, torch.nn.Parameter)
+        and weight.is_cpu
+        and (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
+        and not (weight.is_conj() or weight.is_neg())
+    )
 
 
 def _bits(weight: torch.Tensor) -> torch.Tensor:
-    """As integers, since a NaN differs from itself and -0 equals 0. Wide ones are compared faster."""
+    """As integers, since a NaN differs from itself and -0 equals 0."""
     values = weight.detach().resolve_conj().resolve_neg()
     if values.is_complex():
         values = torch.view_as_real(values)
-    is_dense = values.is_contiguous() or values.is_contiguous(memory_format=torch.channels_last)
-    if is_dense and values.nbytes % 8 == 0 == values.storage_offset() * values.itemsize % 8:
-        return values.as_strided((values.numel(),), (1,)).view(torch.int64)
     return values.view(_INTEGERS[values.itemsize])
