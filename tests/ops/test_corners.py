@@ -34,8 +34,8 @@ def test_a_branch_that_is_invalid_fails_only_when_taken(cpu_device):
 
 def test_a_loop_whose_body_is_invalid_fails_only_when_entered(cpu_device):
     model = parsed("""(int64 trips, float[3, 4] x) => (float[?, ?] y, float[?, ?, ?] rows) {
-        y, rows = Loop(trips, "", x) <body = b (int64 i, bool c, float[?, ?] state) => (bool c, a, float[5, 5] r) {
-            s = Constant<value_ints = [5, 5]>() [bad] a = Reshape(state, s) r = Neg(a) }> }""")
+        y, rows = Loop(trips, "", x) <body = b (int64 i, bool c, float[?, ?] v) => (c, a, float[5, 5] r) {
+            s = Constant<value_ints = [5, 5]>() [bad] a = Reshape(v, s) r = Neg(a) }> }""")
     session, x = InferenceSession(model, device=cpu_device), normal(3, 4)
     assert_close(session.run(None, {"trips": np.array(0), "x": x}), [x, normal(0, 5, 5)])
     with pytest.raises(ClinferError, match="'bad'"):
