@@ -1,7 +1,7 @@
 """A run's few OpenCL calls, made directly. Through pyopencl each creates an event, at twice the cost."""
 
 import ctypes
-from ctypes import c_int, c_size_t, c_uint, c_void_p
+from ctypes import c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 import pyopencl
@@ -11,6 +11,7 @@ from clinfer.errors import ClinferError
 SHORT_OF_MEMORY = (-4, -6, -61)  # allocation failure, host memory, buffer size
 _OUT_OF_MEMORY = (*SHORT_OF_MEMORY, -5)  # "resources", which from a wait means that a kernel crashed
 _EXECUTION_STATUS = 0x11D3
+_ON_HOST = 1  # CL_MEM_LOCATION_HOST_NV
 
 
 class OutOfMemory(ClinferError):
@@ -47,6 +48,18 @@ enqueue_kernel = _function("clEnqueueNDRangeKernel")  # takes ctypes objects, wh
 enqueue_lone_kernel = _brief("clEnqueueNDRangeKernel")  # a model's many may fill the queue, and block
 _event_info = _brief("clGetEventInfo", c_void_p, c_uint, c_size_t, c_void_p, c_void_p)
 _release_event = _brief("clReleaseEvent", c_void_p)
+
+
+def host_buffer(context: pyopencl.Context, nbytes: int) -> pyopencl.Buffer | None:
+    """One that lies in the host's memory and that kernels use there, by cl_nv_create_buffer."""
+    find = _function("clGetExtensionFunctionAddressForPlatform", c_void_p, ctypes.c_char_p)
+    find.restype = c_void_p
+    address = find(context.devices[0].platform.int_ptr, b"clCreateBufferNV")
+    create = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_uint64, c_uint64, c_size_t, c_void_p, c_void_p)
+    handle = address and create(address)(
+        context.int_ptr, pyopencl.mem_flags.READ_WRITE, _ON_HOST, nbytes, None, None
+    )
+    return pyopencl.Buffer.from_int_ptr(handle, retain=False) if handle else None
 
 
 def final_status(event: c_void_p) -> int:

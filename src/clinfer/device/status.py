@@ -57,23 +57,27 @@ class Ledger:
 
     def __init__(self, queue: cl.CommandQueue, *, in_place: bool) -> None:
         self.is_lost = False
-        self._queue, self._handle, self._in_place = queue, queue.int_ptr, in_place
-        nbytes = SLOTS * _SLOT_BYTES
+        self._queue, self._handle = queue, queue.int_ptr
+        nbytes, context = SLOTS * _SLOT_BYTES, queue.context
         self._zeros = np.zeros(nbytes, np.uint8)
-        self._buffer = cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=self._zeros)
-        self.argument = ctypes.pointer(ctypes.c_void_p(self._buffer.int_ptr))
-        # A read into memory that isn't pinned would block. The caller's own queue may be held up.
-        mirror = self._buffer if in_place else cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
-        flags = cast("cl.map_flags", cl.map_flags.READ | cl.map_flags.WRITE)
-        self._side_queue = cl.CommandQueue(queue.context, queue.device)
-        self._mirror, _ = cl.enqueue_map_buffer(
-            self._side_queue, mirror, flags, 0, (nbytes,), self._zeros.dtype
+        # Where the host sees the words themselves, no run waits for a read.
+        on_host = (
+            api.host_buffer(context, nbytes) if "cl_nv_create_buffer" in queue.device.extensions else None
         )
+        self._in_place = in_place or on_host is not None
+        self._buffer = on_host or cl.Buffer(context, cl.mem_flags.READ_WRITE, nbytes)
+        self.argument = ctypes.pointer(ctypes.c_void_p(self._buffer.int_ptr))
+        side = self._side_queue = cl.CommandQueue(context, queue.device)  # the caller's may be held up
+        cl.enqueue_copy(side, self._buffer, self._zeros)
+        # A read into memory that isn't pinned would block.
+        mirror = self._buffer if self._in_place else cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+        flags = cast("cl.map_flags", cl.map_flags.READ | cl.map_flags.WRITE)
+        self._mirror, _ = cl.enqueue_map_buffer(side, mirror, flags, 0, (nbytes,), self._zeros.dtype)
         self._mirror[:] = 0
         self._address = self._mirror.ctypes.data
         self._words = memoryview((ctypes.c_char * nbytes).from_address(self._address)).cast("B").cast("i")
         if in_place:
-            self._mirror.base.release(self._side_queue).wait()  # type: ignore[union-attr]
+            self._mirror.base.release(side).wait()  # type: ignore[union-attr]
         self._pending: deque[Outcome] = deque()
         self._next = self._unread = 1
         self._lock = threading.RLock()
@@ -121,9 +125,8 @@ class Ledger:
             while pending and not (last and last.settled):
                 outcome = pending[0]
                 if words[2 * outcome.slot] < outcome.launches and not self.is_lost:  # perhaps not read yet
-                    self.request()
                     self.is_lost = (
-                        bool(api.finish(self._handle)) or words[2 * outcome.slot] < outcome.launches
+                        not self._reread(outcome.slot) or words[2 * outcome.slot] < outcome.launches
                     )
                 report = words[2 * outcome.slot + 1]
                 if words[2 * outcome.slot] < outcome.launches or self.is_lost:
@@ -132,6 +135,13 @@ class Ledger:
                     outcome.error = outcome.explain(outcome, report)
                 outcome.settled, outcome.causes, outcome.explain = True, (), None
                 pending.popleft()
+
+    def _reread(self, slot: int) -> bool:
+        found, start = np.zeros(_SLOT_BYTES, np.uint8), slot * _SLOT_BYTES
+        buffer, target = self._buffer.int_ptr, found.ctypes.data
+        status = api.read_buffer(self._handle, buffer, 1, start, _SLOT_BYTES, target, 0, None, None)
+        self._mirror[start : start + _SLOT_BYTES] = found
+        return not status
 
     def check(self, status: int) -> None:
         """For the status of a wait, or of a finished command."""

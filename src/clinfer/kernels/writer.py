@@ -23,7 +23,7 @@ _C_TYPES = {
     "int8": "char", "int16": "short", "int32": "int", "int64": "long",
     "uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong",
 }  # fmt: skip
-_COUNTING = "if (get_global_id(0) == get_global_size(0) - 1) atomic_inc(status + 2 * get_global_id(1));"
+_COUNTING = "if (get_global_id(0) == 0) atomic_inc(status + 2 * get_global_id(1));"
 _ROUNDS_TO_INFINITY = 2 * int(np.float32(65520).view(np.uint32)) + (1 << 24)  # in the form of `finite_peak`
 
 

@@ -61,7 +61,8 @@ class Faults:
 
     def raise_untold(self) -> None:
         """One error stands for all the runs so far."""
-        untold = [outcome for outcome in list(self._failed) if not outcome.told]
-        self._failed.clear()
-        if untold:
-            untold[0].verify()
+        if self._failed:
+            untold = [outcome for outcome in list(self._failed) if not outcome.told]
+            self._failed.clear()
+            if untold:
+                untold[0].verify()
