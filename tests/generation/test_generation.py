@@ -87,6 +87,14 @@ def test_a_continuation_keeps_the_space_before_its_first_word(tmp_path):
     assert ["".join(vocabulary.pieces([1, 1], after)) for after in ([], [0])] == ["two two", " two two"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_tokens_that_hold_a_byte_order_mark_stay_apart(tmp_path, encoding):
+    words = {"using": 0, "\ufeffusing": 1, "\ufeff": 2}
+    text = tokenizers.Tokenizer(tokenizers.models.WordLevel(words)).to_str()
+    (tmp_path / "tokenizer.json").write_text(text, encoding)
+    assert load_vocabulary(str(tmp_path)).tokenizer.get_vocab() == words
+
+
 def test_a_template_has_the_helpers_that_transformers_gives_it(folder):
     template = (
         "{{ bos_token }}{{ strftime_now('%%') }}{{ tools is none }}"

@@ -1,6 +1,7 @@
 """A model's tokenizer, chat template and stop tokens, from the files that are published beside it."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +64,7 @@ def load_vocabulary(place: str) -> Vocabulary:
             "Name a folder or a repository (hf://owner/repo) that has it with --tokenizer."
         )
     tokenizers = import_extra("tokenizers", "hub")
-    text = read_text(path, _LARGEST_TOKENIZER)
+    text = json.dumps(read_json_object(path, _LARGEST_TOKENIZER))
     try:
         tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises a bare Exception

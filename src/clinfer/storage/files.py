@@ -1,7 +1,8 @@
 """Reading the small files that users name."""
 
-import codecs
+import io
 import json
+import math
 import re
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from clinfer.errors import ClinferError, import_extra
 
 _LARGEST_TEXT = 16 << 20
+_TOO_LARGE = "That is too large for a file of its kind."
 
 
 def read_at_most(path: Path, limit: int, advice: str) -> bytes:
@@ -24,23 +26,27 @@ def read_at_most(path: Path, limit: int, advice: str) -> bytes:
 
 
 def decode_text(data: bytes) -> str:
-    """As any editor saves it: with a byte-order mark, in UTF-16, or in Windows' own code page."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig")
-    except UnicodeError:
-        text = data.decode("cp1252", "replace")
-    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+    """Text that people typed, with Unix line ends. Raises a UnicodeError if it is none."""
+    from charset_normalizer import from_bytes  # a warm start reads no text
+
+    # Its ranking by plausibility misreads short files. The shortest reading is Unicode, if that is valid.
+    readings = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf)
+    if not readings:
+        raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
+    return io.StringIO(min(map(str, readings), key=len), newline=None).read()
 
 
 def read_text(path: Path, limit: int = _LARGEST_TEXT) -> str:
-    return decode_text(read_at_most(path, limit, "That is too large for a file of its kind."))
+    try:
+        return decode_text(read_at_most(path, limit, _TOO_LARGE))
+    except UnicodeError as error:
+        raise ClinferError(f"Can't read '{path}': {error}. Save it as UTF-8.") from None
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json_object(path: Path, limit: int = _LARGEST_TEXT) -> dict[str, Any]:
     """Whole numbers are ints, even where they are written as 224.0."""
     try:
-        found = json.loads(read_text(path), parse_float=_whole_if_possible)
+        found = json.loads(read_at_most(path, limit, _TOO_LARGE), parse_float=_whole_if_possible)
     except (ValueError, RecursionError) as error:
         raise ClinferError(f"'{path}' is not valid JSON: {error}.") from None
     if not isinstance(found, dict):

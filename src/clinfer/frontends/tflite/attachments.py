@@ -21,10 +21,15 @@ def read_attachments(data: bytes) -> dict[str, str]:
             if member.file_size > _LARGEST or not name.endswith((".txt", ".json")):
                 continue
             with archive.open(member) as file:
-                text = decode_text(file.read(_LARGEST)).rstrip()
-            if text.startswith("{") and "meta" in name:
-                settings = json.loads(text) if name.endswith(".json") else ast.literal_eval(text)
-                metadata |= {str(key): str(value) for key, value in settings.items()}
+                content = file.read(_LARGEST)
+            if "meta" in name and name.endswith(".json"):
+                metadata |= _as_strings(json.loads(content))
+            elif "meta" in name and (text := decode_text(content)).startswith("{"):
+                metadata |= _as_strings(ast.literal_eval(text.rstrip()))
             elif "label" in name and name.endswith(".txt"):
-                metadata.setdefault("labels", json.dumps(text.splitlines()))
+                metadata.setdefault("labels", json.dumps(decode_text(content).rstrip().splitlines()))
     return metadata
+
+
+def _as_strings(settings: object) -> dict[str, str]:
+    return {str(key): str(value) for key, value in settings.items()} if isinstance(settings, dict) else {}
