@@ -117,7 +117,11 @@ def test_on_another_device_it_is_built_again_with_a_notice_and_can_be_compiled_a
 ):
     with pytest.warns(ClinferWarning, match="another device or driver"):
         assert_right(clinfer.InferenceSession(bundle, device=gpu_family_device), GRAPH)
+        compile_bundle(bundle, again := bundle.with_name("again"), device=gpu_family_device)
+    assert_right(opens_at_once(again, gpu_family_device), GRAPH)
+    with pytest.raises(ClinferError, match="is an input"):
         compile_bundle(bundle, bundle, device=gpu_family_device)
+    compile_bundle(again, bundle, device=gpu_family_device)
     assert_right(opens_at_once(bundle, gpu_family_device), GRAPH)
 
 
@@ -185,7 +189,7 @@ def test_a_malformed_manifest_is_refused(bundle, cpu_device, change):
 def test_the_model_is_never_overwritten_by_its_bundle(cpu_device, tmp_path):
     onnx.save(GRAPH.model(), tmp_path / "model.onnx")
     for output in (tmp_path / "model.onnx", tmp_path, tmp_path / "absent" / "out"):
-        with pytest.raises(ClinferError, match=r"part of the model|folder that exists"):
+        with pytest.raises(ClinferError, match=r"is an input|is a folder|no folder"):
             compile_bundle(tmp_path / "model.onnx", output, device=cpu_device)
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
 

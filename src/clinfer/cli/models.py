@@ -41,6 +41,8 @@ def open_model(
     inputs: Sequence[str] | None,
     shapes: Sequence[str] | None,
     sizes: Sequence[str] | None,
+    *,
+    all_or_none: bool = False,
     **options: Any,
 ) -> tuple["InferenceSession", "Feeds"]:
     from clinfer.session import InferenceSession
@@ -51,6 +53,11 @@ def open_model(
     session = InferenceSession(model, shapes=parse_shapes(shapes), **options)
     engine = session._engine
     feeds = complete_inputs(engine.ports, given, named_sizes, engine.plans.model)
+    if feeds.made_up and given and all_or_none:
+        raise ClinferError(
+            f"No file gives {', '.join(map(repr, feeds.made_up))}, so the saved outputs would come partly "
+            "from made-up values. Give each as NAME=FILE.npy, or leave out --output."
+        )
     if feeds.made_up:
         listed = ", ".join(f"{name} {list(feeds.arrays[name].shape)}" for name in feeds.made_up)
         print(printable(f"note: Made up {listed}. --size, --shape or a file gives others."), file=sys.stderr)

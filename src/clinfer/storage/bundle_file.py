@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.storage.outputs import Kind, replacing
 from clinfer.storage.sources import BUNDLE_MANIFEST, HEAD_BYTES, ModelSource, starts_like_bundle
 
 _BLOCK = 1 << 20
@@ -103,19 +104,14 @@ class BundleReader:
                 raise DamagedBundle(self.source.label, error) from error
 
 
+BUNDLE = Kind("a bundle", lambda path: is_bundle(ModelSource(str(path), path)))
+
+
 def write_bundle(path: Path, manifest: Mapping[str, Any], members: Mapping[str, Chunks]) -> None:
-    """All or nothing. The same content gives the same bytes."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    """The same content gives the same bytes."""
     contents = {BUNDLE_MANIFEST: [json.dumps(manifest, indent=1).encode()], **members}
-    try:
-        with zipfile.ZipFile(partial, "x") as archive:
-            for name, chunks in contents.items():
-                with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
-                    for chunk in chunks:
-                        member.write(chunk)
-        os.replace(partial, path)
-    except OSError as error:
-        raise ClinferError(f"Can't write the bundle '{path}': {error.strerror}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with replacing(path, BUNDLE) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, chunks in contents.items():
+            with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+                for chunk in chunks:
+                    member.write(chunk)

@@ -11,12 +11,13 @@ from typing import Any
 from clinfer import __version__, bundle_plans
 from clinfer.device.discovery import Device
 from clinfer.device.programs import Source, export_binaries
-from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.errors import ClinferWarning
 from clinfer.plans import compiler_digest
 from clinfer.runtime import serialisation
 from clinfer.runtime.plan import Compiled
 from clinfer.session import InferenceSession
-from clinfer.storage.bundle_file import BundleReader, Chunks, is_bundle, write_bundle
+from clinfer.storage.bundle_file import BUNDLE, BundleReader, Chunks, is_bundle, write_bundle
+from clinfer.storage.outputs import check_output
 from clinfer.storage.sources import ModelSource, weights_path
 
 _MODEL = "model.onnx"
@@ -47,14 +48,13 @@ def compile_bundle(
     examples: inputs to run first, for a model whose plan depends on its inputs' ranks or values.
     """
     path = Path(output).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise ClinferError(f"Can't write the bundle '{path}'. Name a file in a folder that exists.")
+    check_output(path, BUNDLE, [os.path.expanduser(model)] if isinstance(model, str | os.PathLike) else [])
     session = InferenceSession(model, device=device, precision=precision, fallback=fallback, shapes=shapes)
     for feeds in examples:
         session.run(None, feeds)
     engine = session._engine
     plans, chosen = engine.plans, engine.device
-    members, weights = _model_members(plans.source, [*plans.description.external_weights], path)
+    members, weights = _model_members(plans.source, [*plans.description.external_weights])
     members[bundle_plans.DESCRIPTION] = serialisation.encode(replace(plans.description, external_weights={}))
     kernels = {}
     records = dict.fromkeys([chosen.capabilities, engine.capabilities])  # two, if work-groups had to shrink
@@ -93,9 +93,7 @@ def compile_bundle(
     return BundleSummary(str(path), path.stat().st_size, chosen.name, chosen.driver, precision, len(kernels))
 
 
-def _model_members(
-    source: ModelSource, locations: Sequence[str], output: Path
-) -> tuple[dict[str, Chunks], dict[str, str]]:
+def _model_members(source: ModelSource, locations: Sequence[str]) -> tuple[dict[str, Chunks], dict[str, str]]:
     """The model and its weight files as members, and which member holds each file."""
     if is_bundle(source):
         reader = BundleReader(source)
@@ -103,8 +101,6 @@ def _model_members(
         copied: dict[str, Chunks] = {name: reader.chunks(name) for name in weights.values()}
         return {_MODEL: reader.chunks(reader.manifest["model"]), **copied}, weights
     files = {location: weights_path(source, location) for location in locations}
-    if output.exists() and any(file and output.samefile(file) for file in (source.path, *files.values())):
-        raise ClinferError(f"'{output}' is part of the model. Give the bundle another name.")
     weights = {location: f"weights/{location}" for location in files}
     members: dict[str, Chunks] = {_MODEL: _chunks(source)}
     members |= {weights[location]: _chunks(ModelSource(location, file)) for location, file in files.items()}

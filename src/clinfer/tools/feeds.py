@@ -61,12 +61,16 @@ class Feeds:
     made_up: tuple[str, ...]
 
 
+def name_and_path(argument: str | os.PathLike[str]) -> tuple[str, Path]:
+    """Of FILE.npz, FILE.npy or NAME=FILE.npy."""
+    text = os.fspath(argument)
+    name, _, rest = ("", "", text) if os.path.exists(text) or "=" not in text else text.partition("=")
+    return name, Path(rest).expanduser()
+
+
 def read_inputs(texts: Sequence[str | os.PathLike[str]]) -> list[Given]:
-    """Each text is FILE.npz, FILE.npy or NAME=FILE.npy."""
     given = []
-    for text in (os.fspath(text) for text in texts):
-        name, _, rest = ("", "", text) if os.path.exists(text) or "=" not in text else text.partition("=")
-        path = Path(rest).expanduser()
+    for name, path in map(name_and_path, texts):
         arrays = _read_file(path)
         if name and len(arrays) != 1:
             raise ClinferError(f"'{path}' holds {len(arrays)} arrays, so give it without '{name}='.")

@@ -13,8 +13,14 @@ import numpy as np
 
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
+from clinfer.storage.outputs import Inputs, Kind, check_output, replacing
 
 _VALUES_SHOWN = 6
+# What tells our files from the user's own arrays. An .npy file has no place for a comment, but its header
+# may have any amount of padding, and numpy gives a plain array's far less.
+_NPZ_COMMENT = b"clinfer-outputs"
+_NPY_HEADER_BYTES = 15 * 64 - 10  # the data starts at a multiple of 64
+_NPY_START = np.lib.format.magic(1, 0) + _NPY_HEADER_BYTES.to_bytes(2, "little")
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,19 @@ def _plain(item: Any) -> Any:
     return item if isinstance(item, int) or (isinstance(item, float) and math.isfinite(item)) else str(item)
 
 
-def check_destination(path: Path) -> None:
+def _is_saved_output(path: Path) -> bool:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == _NPZ_COMMENT
+    with path.open("rb") as file:
+        return file.read(len(_NPY_START)) == _NPY_START
+
+
+OUTPUTS = Kind("an earlier output of `clinfer run`", _is_saved_output)
+
+
+def check_destination(path: Path, inputs: Inputs) -> None:
+    check_output(path, OUTPUTS, inputs)
     if path.suffix.lower() not in (".npy", ".npz"):
         raise ClinferError(f"Outputs are saved as .npz, or .npy if there is one, not as '{path}'.")
 
@@ -69,13 +87,30 @@ def save_outputs(outputs: Mapping[str, Any], path: Path) -> None:
         if not isinstance(output, np.ndarray):
             raise ClinferError(f"Output {name!r} is not a tensor, so '{path}' can't hold it.")
         arrays[name] = output.astype(str) if output.dtype.hasobject else output
-    if path.suffix.lower() == ".npy":
-        if len(arrays) != 1:
-            raise ClinferError(f"The model has {len(arrays)} outputs, and '{path}' holds one. Use .npz.")
-        with path.open("wb") as file:
-            np.save(file, next(iter(arrays.values())))
-        return
+    is_archive = path.suffix.lower() == ".npz"
+    if not is_archive and len(arrays) != 1:
+        raise ClinferError(f"The model has {len(arrays)} outputs, and '{path}' holds one. Use .npz.")
+    with replacing(path, OUTPUTS) as partial:
+        if is_archive:
+            _write_npz(arrays, partial)
+        else:
+            _write_npy(next(iter(arrays.values())), partial)
+
+
+def _write_npz(arrays: Mapping[str, np.ndarray], path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:  # numpy.savez would take an output named "file" for its own
+        archive.comment = _NPZ_COMMENT
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.save(entry, array)
+
+
+def _write_npy(array: np.ndarray, path: Path) -> None:
+    header = {
+        "descr": np.lib.format.dtype_to_descr(array.dtype),
+        "fortran_order": False,
+        "shape": array.shape,
+    }
+    with path.open("wb") as file:
+        file.write(_NPY_START + repr(header).encode().ljust(_NPY_HEADER_BYTES - 1) + b"\n")
+        file.write(array.tobytes())

@@ -21,7 +21,7 @@ from clinfer.assess.bench.decoding import decode
 from clinfer.assess.bench.load import Schedule, run_load
 from clinfer.assess.bench.model import read_model
 from clinfer.assess.bench.percentiles import summarise
-from clinfer.assess.bench.record import read_record, write_record
+from clinfer.assess.bench.record import read_record
 from clinfer.assess.bench.run import BenchOptions, bench
 from clinfer.assess.bench.workload import make_workload
 from tests.assess.report.test_page import Parsed
@@ -118,10 +118,11 @@ def test_compare_points_out_records_that_are_not_comparable(result, tmp_path):
     records["model"]["model"]["sha256"] = "0" * 64
     records["load"]["workload"]["sha256"] = "0" * 64
     for name, record in records.items():
-        write_record(record, tmp_path / f"{name}.json")
+        (tmp_path / f"{name}.json").write_text(json.dumps(record))
     paths = [tmp_path / f"{name}.json" for name in records]
     assert compare(paths[:2])["comparable"]
     done = clinfer_command("compare", *paths, "--html", tmp_path / "page.html")
+    assert "would overwrite" in clinfer_command("compare", *paths, "--html", result[1] / "page.html").stderr
     for shown in (done.stdout, (tmp_path / "page.html").read_text()):
         assert "model is not comparable" in shown and "load is not comparable" in shown
         assert "there: onnxruntime:cpu" in shown and "there is not comparable" not in shown
@@ -137,7 +138,7 @@ def test_compare_points_out_records_that_are_not_comparable(result, tmp_path):
     ],
 )
 def test_a_foreign_or_damaged_record_is_refused(result, tmp_path, change, message):
-    write_record({**result[0], **change}, tmp_path / "record.json")
+    (tmp_path / "record.json").write_text(json.dumps(result[0] | change))
     with pytest.raises(ClinferError, match=message):
         read_record(tmp_path / "record.json")
 

@@ -45,6 +45,7 @@ def test_a_stack_of_samples_is_many_requests(affine, tmp_path):
 
 def test_a_saved_workload_comes_back_the_same_and_only_for_its_model(affine, text_model, tmp_path):
     workload, path = make_workload(affine, rate=50, seconds=2), tmp_path / "load.workload"
+    save_workload(make_workload(affine, rate=1), path)
     save_workload(workload, path)
     loaded = load_workload(path, affine)
     assert (loaded.digest(), loaded.settings()) == (workload.digest(), workload.settings())

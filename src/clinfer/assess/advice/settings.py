@@ -13,6 +13,7 @@ from clinfer.assess.profile.amdahl import Gains
 from clinfer.assess.profile.result import Range
 from clinfer.errors import ClinferError
 from clinfer.storage.files import decode_text, read_at_most
+from clinfer.storage.outputs import Kind, write_text
 
 VERSION = 1
 VENDORS = ("nvidia", "amd", "intel", "arm", "qualcomm", "imagination", "other", "cpu", "browser")
@@ -148,11 +149,8 @@ def write_template(path: str | os.PathLike[str]) -> None:
         f"# {f'{field.name} = {field.default:g}':<32}# {field.metadata['meaning']}\n"
         for field in dataclasses.fields(Assumptions)
     ]
-    try:
-        with open(path, "x", encoding="utf-8") as file:
-            file.write(_TEMPLATE.format(vendors=", ".join(VENDORS)) + "".join(lines))
-    except FileExistsError as error:
-        raise ClinferError(f"{path} is already there, and was left alone. Name another file.") from error
+    text = _TEMPLATE.format(vendors=", ".join(VENDORS)) + "".join(lines)
+    write_text(Path(path), Kind("the unedited template", lambda old: old.read_bytes() == text.encode()), text)
 
 
 def read_text(path: Path, most_bytes: int) -> str:

@@ -10,6 +10,8 @@ from clinfer.assess.report import Block, Heading, Note, Paragraph, Series, durat
 
 Record = dict[str, Any]
 
+TITLE = "Benchmark of"
+
 _OVER_THE_ROOF = 1.1
 
 
@@ -20,7 +22,7 @@ def record_title(record: Record) -> tuple[str, str]:
         f"{machine['cpu']}, {machine['cores']} cores",
         record["created"],
     )
-    return f"Benchmark of {record['model']['name']}", " · ".join(facts)
+    return f"{TITLE} {record['model']['name']}", " · ".join(facts)
 
 
 def record_blocks(record: Record) -> Iterator[Block]:

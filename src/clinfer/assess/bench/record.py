@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from clinfer.errors import ClinferError
 from clinfer.storage.files import decode_text, read_at_most
+from clinfer.storage.outputs import json_kind
 
 FORMAT, VERSION = "clinfer-bench", 1
+RECORD = json_kind("a benchmark record", format=FORMAT)
 
 _MAX_BYTES = 64 << 20
 _LARGEST = 1e300
@@ -64,10 +66,6 @@ _RECORD = {
     ],
     "criteria": [{"name": str, "met": bool, "why": str}],
 }
-
-
-def write_record(record: dict[str, Any], path: str | Path) -> None:
-    Path(path).write_text(json.dumps(record, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def read_record(path: str | Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import warnings
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from clinfer.assess.bench.decoding import prompt_inputs, tokens_to_generate
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.assess.bench.trace import Arrival, read_trace
 from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.storage.outputs import Kind, replacing
 from clinfer.wire.tensors import Shape, Tensors, TensorSpec, made_up_inputs
 
 MAX_REQUESTS = 5_000_000
@@ -186,6 +188,14 @@ def _samples_for_trace(
     return samples, np.array(order)
 
 
+def _is_workload(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive, archive.open("header.npy") as header:
+        return _FORMAT in str(np.load(header))
+
+
+WORKLOAD = Kind("a saved workload", _is_workload)
+
+
 def save_workload(workload: Workload, path: str | Path) -> None:
     names = list(workload.samples[0])
     header = {"format": _FORMAT, "version": _VERSION, "inputs": names, "samples": len(workload.samples)}
@@ -194,7 +204,8 @@ def save_workload(workload: Workload, path: str | Path) -> None:
         for number, sample in enumerate(workload.samples)
         for place, name in enumerate(names)
     }
-    with open(path, "wb") as file:  # given a name, numpy would add a suffix
+    # Given a name, numpy would add a suffix.
+    with replacing(Path(path), WORKLOAD) as partial, partial.open("wb") as file:
         text = json.dumps({**header, **workload.settings(), "sha256": workload.digest()})
         np.savez(file, header=np.array(text), arrivals=workload.arrivals, order=workload.order, **arrays)
 

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from clinfer.storage.outputs import json_kind
+
 FORMAT = "clinfer-profile"
 VERSION = 1
+PROFILE = json_kind("a profile", format=FORMAT)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from clinfer.assess.report.page import (
     Note,
     Paragraph,
     Table,
+    page_kind,
     render_page,
-    write_page,
 )
 
 __all__ = [
@@ -34,8 +34,8 @@ __all__ = [
     "Table",
     "duration",
     "money",
+    "page_kind",
     "percent",
     "render_page",
     "significant",
-    "write_page",
 ]

@@ -11,6 +11,10 @@ from markupsafe import Markup
 
 from clinfer import __version__
 from clinfer.assess.report.charts import Bars, Chart, draw, visible
+from clinfer.storage.files import read_at_most
+from clinfer.storage.outputs import Kind
+
+_LARGEST_PAGE = 64 << 20
 
 Tone = Literal["plain", "good", "warning", "bad"]
 
@@ -98,8 +102,14 @@ def render_page(title: str, blocks: Iterable[Block], *, subtitle: str = "") -> s
     )
 
 
-def write_page(path: str | Path, title: str, blocks: Iterable[Block], *, subtitle: str = "") -> None:
-    Path(path).write_text(render_page(title, blocks, subtitle=subtitle), encoding="utf-8")
+def page_kind(title: str) -> Kind:
+    """The pages of ours whose title starts so."""
+
+    def recognises(path: Path) -> bool:
+        page = read_at_most(path, _LARGEST_PAGE, "")
+        return f"<title>{title}".encode() in page and b"<footer>Made by clinfer " in page
+
+    return Kind(f"an earlier page '{title}'", recognises)
 
 
 class _Drawing(Markup):

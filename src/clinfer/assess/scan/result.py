@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from clinfer.storage.outputs import json_kind
+
 FORMAT = "clinfer-scan"
 VERSION = 1
+SCAN = json_kind("a scan", format=FORMAT)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, printable
 from clinfer.errors import ClinferError
+from clinfer.storage.outputs import check_outputs, write_text
+
+_TITLE = "Should you port?"
 
 
 def command(
@@ -27,7 +29,7 @@ def command(
     """Decide whether and how to port, from a profile, a scan, benchmark records and your fleet."""
     from clinfer.assess.advice import advise_files, write_template
     from clinfer.assess.advice.blocks import advice_blocks
-    from clinfer.assess.report import write_page
+    from clinfer.assess.report import page_kind, render_page
     from clinfer.cli.blocks import print_blocks
 
     if init:
@@ -40,13 +42,12 @@ def command(
         else:
             print(printable(f"Wrote {path}. Edit it, then run: clinfer advise profile.json {path}"))
         return
-    check_outputs({"--html": html}, files or ())
+    check_outputs({"--html": (html, page_kind(_TITLE))}, files or ())
     advice = advise_files(files or ())
     if as_json:
         print_json(dataclasses.asdict(advice))
     else:
         print_blocks(advice_blocks(advice, for_page=False))
     if html:
-        write_page(
-            html, "Should you port?", advice_blocks(advice, for_page=True), subtitle=", ".join(advice.targets)
-        )
+        page = render_page(_TITLE, advice_blocks(advice, for_page=True), subtitle=", ".join(advice.targets))
+        write_text(html, page_kind(_TITLE), page)

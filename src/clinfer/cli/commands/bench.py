@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, printable
 from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError, import_extra
+from clinfer.storage.outputs import check_outputs, write_json, write_text
 
 
 def command(
@@ -61,7 +61,7 @@ def command(
     from clinfer.assess import report
     from clinfer.assess.bench import BenchOptions, bench, pages, read_model
     from clinfer.assess.bench import workload as workloads
-    from clinfer.assess.bench.record import write_record
+    from clinfer.assess.bench.record import RECORD
     from clinfer.cli.blocks import print_blocks
 
     settings = BenchOptions(
@@ -78,8 +78,13 @@ def command(
         causes=causes,
         token=token,
     )
+    page = report.page_kind(pages.TITLE)
     check_outputs(
-        {"--output": output, "--html": html, "--save-workload": save_workload},
+        {
+            "--output": (output, RECORD),
+            "--html": (html, page),
+            "--save-workload": (save_workload, workloads.WORKLOAD),
+        },
         [model, trace, workload, *(inputs or ())],
     )
     if html:
@@ -106,9 +111,9 @@ def command(
     record = bench(facts, load, settings, lambda step: print(printable(step), file=sys.stderr))
     title, subtitle = pages.record_title(record)
     if output:
-        write_record(record, output)
+        write_json(output, RECORD, record)
     if html:
-        report.write_page(html, title, pages.record_blocks(record), subtitle=subtitle)
+        write_text(html, page, report.render_page(title, pages.record_blocks(record), subtitle=subtitle))
     if as_json:
         print_json(record)
     else:

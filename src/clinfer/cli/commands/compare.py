@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json
+from clinfer.storage.outputs import check_outputs, write_text
+
+_TITLE = "Benchmarks side by side"
 
 
 def command(
@@ -21,10 +23,10 @@ def command(
     from clinfer.assess.bench.pages import comparison_blocks
     from clinfer.cli.blocks import print_blocks
 
-    check_outputs({"--html": html}, records)
+    check_outputs({"--html": (html, report.page_kind(_TITLE))}, records)
     comparison = compare(records)
     if html:
-        report.write_page(html, "Benchmarks side by side", comparison_blocks(comparison))
+        write_text(html, report.page_kind(_TITLE), report.render_page(_TITLE, comparison_blocks(comparison)))
     if as_json:
         print_json(comparison)
     else:

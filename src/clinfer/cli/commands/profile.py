@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json
 from clinfer.errors import ClinferError, import_extra
+from clinfer.storage.outputs import check_outputs, write_json, write_text
 
 if TYPE_CHECKING:
     from clinfer.assess.profile import Profile
 
+_TITLE = "Where the time goes"
 # As with `python`, whatever follows the script belongs to the script.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
@@ -51,12 +51,15 @@ def command(
     """
     from clinfer.assess import profile as profiler
     from clinfer.assess.profile.files import is_recording
+    from clinfer.assess.profile.result import PROFILE
+    from clinfer.assess.report import page_kind
 
     if (pid is None) == (not program):
         raise ClinferError("Give one thing to profile: a script, -m MODULE, --pid PID, or a saved profile.")
     if load_body and not load:
         raise ClinferError("--load-body needs --load URL.")
-    check_outputs({"--output": output, "--html": html}, [*(program or ()), load_body])
+    named = [name for argument in program or () for name in (argument, argument.partition("=")[2])]
+    check_outputs({"--output": (output, PROFILE), "--html": (html, page_kind(_TITLE))}, [*named, load_body])
     if html:
         import_extra("matplotlib", "assess")
     target, body = device if offload else None, load_body.read_bytes() if load_body else None
@@ -103,12 +106,13 @@ def _takes_json(script: Path) -> bool:
 
 def _show(result: "Profile", output: Path | None, html: Path | None, as_json: bool) -> None:
     from clinfer.assess.profile.blocks import profile_blocks
-    from clinfer.assess.report import write_page
+    from clinfer.assess.profile.result import PROFILE
+    from clinfer.assess.report import page_kind, render_page
     from clinfer.cli.blocks import print_blocks
 
     document = dataclasses.asdict(result)
     if output:
-        output.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        write_json(output, PROFILE, document)
     if as_json:
         print_json(document)
         if result.verdict is None:
@@ -116,9 +120,5 @@ def _show(result: "Profile", output: Path | None, html: Path | None, as_json: bo
     else:
         print_blocks(profile_blocks(result, for_page=False))
     if html:
-        write_page(
-            html,
-            "Where the time goes",
-            profile_blocks(result, for_page=True),
-            subtitle=" ".join(result.command),
-        )
+        page = render_page(_TITLE, profile_blocks(result, for_page=True), subtitle=" ".join(result.command))
+        write_text(html, page_kind(_TITLE), page)

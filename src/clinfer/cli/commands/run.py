@@ -4,7 +4,6 @@ from typing import Annotated, Any
 import typer
 
 from clinfer.cli import models, options
-from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, print_table, printable
 
 
@@ -24,12 +23,19 @@ def command(
 ) -> None:
     """Run a model on inputs from .npy and .npz files, or on made-up ones."""
     from clinfer.tools import running
+    from clinfer.tools.feeds import name_and_path
 
-    check_outputs({"--output": output}, [model, *(name.rpartition("=")[2] for name in inputs or ())])
     if output:
-        running.check_destination(output)
+        running.check_destination(output, [model, *(name_and_path(text)[1] for text in inputs or ())])
     session, feeds = models.open_model(
-        model, inputs, shape, size, device=device, precision=precision, fallback=fallback
+        model,
+        inputs,
+        shape,
+        size,
+        all_or_none=bool(output),
+        device=device,
+        precision=precision,
+        fallback=fallback,
     )
     run = running.timed_run(session, feeds.arrays, repeat)
     if output:

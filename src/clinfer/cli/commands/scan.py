@@ -1,5 +1,4 @@
 import dataclasses
-import json
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, print_table, printable
+from clinfer.storage.outputs import check_outputs, write_json
 
 if TYPE_CHECKING:
     from clinfer.assess.scan import Scan
@@ -23,11 +22,12 @@ def command(
 ) -> None:
     """List what ties a code base to one vendor, with the OpenCL and HIP way out of each tie."""
     from clinfer.assess.scan import scan
+    from clinfer.assess.scan.result import SCAN
 
-    check_outputs({"--output": output}, [path])
+    check_outputs({"--output": (output, SCAN)}, [path])
     result = scan(path)
     if output:
-        output.write_text(json.dumps(dataclasses.asdict(result), indent=2) + "\n", encoding="utf-8")
+        write_json(output, SCAN, dataclasses.asdict(result))
     if as_json:
         print_json(dataclasses.asdict(result))
     else:

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +6,7 @@ import typer
 from clinfer import progress
 from clinfer.cli import options
 from clinfer.cli.printing import print_json, print_table, printable
+from clinfer.storage.outputs import check_output, json_kind, write_json
 
 
 def command(
@@ -17,11 +17,13 @@ def command(
 ) -> None:
     """Check every kernel variant on a device against numpy, and avoid those that fail from then on."""
     from clinfer.assess.selftest import selftest
+    from clinfer.assess.selftest.run import FORMAT
 
     progress.show_without_terminal = True
-    report.open("a").close()  # a bad path is refused before the minutes of work
+    kind = json_kind("a self-test's report", format=FORMAT)
+    check_output(report, kind)
     result = selftest(device, per_variant=choices)
-    report.write_text(json.dumps(result.to_json(), indent=1) + "\n")
+    write_json(report, kind, result.to_json())
     if as_json:
         print_json(result.to_json())
     else:

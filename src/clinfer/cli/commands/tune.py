@@ -6,10 +6,10 @@ import typer
 
 from clinfer import progress
 from clinfer.cli import models, options
-from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, print_table, printable
 from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
+from clinfer.storage.outputs import check_output, json_kind, replacing
 
 if TYPE_CHECKING:
     from clinfer.tools.tune import Tuning
@@ -35,16 +35,20 @@ def command(
 
     if not (model or export or imported):
         raise ClinferError("Give a model to tune, or --export FILE, or --import FILE.")
-    check_outputs({"--export": export}, [model, *(inputs or ())])
     progress.show_without_terminal = True
     done: dict[str, Any] = {}
     say = (lambda _: None) if as_json else (lambda text: print(printable(text)))
-    if imported:
-        done["imported"] = results.import_results(imported)
-        say(f"Imported {done['imported']} results. They apply to the device and driver that they came from.")
     if model or export:
         chosen = select_device(device)
         done["device"] = {"name": chosen.name, "platform": chosen.platform, "driver": chosen.driver}
+    if export:
+        kind = json_kind(
+            "an export of this device's tuning results", format=results.FORMAT, identity=chosen.identity
+        )
+        check_output(export, kind, [imported])
+    if imported:
+        done["imported"] = results.import_results(imported)
+        say(f"Imported {done['imported']} results. They apply to the device and driver that they came from.")
     if model:
         from clinfer.tools.tune import tune
 
@@ -54,7 +58,8 @@ def command(
         if not as_json:
             _print_tuning(tuning, f"{chosen.name} ({chosen.platform}), {precision}")
     if export:
-        done["exported"] = results.export_results(chosen, export)
+        with replacing(export, kind) as partial:
+            done["exported"] = results.export_results(chosen, partial)
         say(f"Exported {done['exported']} results to {export}.")
     if as_json:
         print_json(done)
