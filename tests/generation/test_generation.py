@@ -13,6 +13,7 @@ from clinfer.generation import Decoder, Sampling, TextModel
 from clinfer.generation.vocabulary import load_vocabulary
 from tests.generation.models import PASTS, TOKENS, WIDTH, byte_tokenizer, tiny_decoder
 from tests.ops.models import normal, on_onnx_runtime, single
+from tests.storage.hub import serving_hub
 
 
 def greedy_without_a_cache(prompt, count):
@@ -118,6 +119,55 @@ def test_text_ends_at_a_stop_token_or_at_the_context_s_end(folder, cpu_device):
         completion = TextModel(folder / "onnx/model.onnx", device=cpu_device).complete("abc")
         assert "".join(completion) and completion.tokens == expected[:count]
         assert completion.ended == ("eos_token_id" in config)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("config", {"eos_token_id": "#"}),
+        ("config", {"eos_token_id": "2"}),
+        ("generation_config", {"eos_token_id": ["#", 2.0]}),
+        ("generation_config", {"eos_token": "#"}),
+        ("generation_config", {"stop_strings": "#"}),
+        ("tokenizer_config", {"eos_token": {"content": "#"}}),
+    ],
+)
+def test_a_stop_token_may_be_given_as_text(folder, name, settings):
+    (folder / f"{name}.json").write_text(json.dumps(settings))
+    assert load_vocabulary(str(folder)).stops == {2}
+
+
+def test_a_stop_that_is_neither_number_nor_text_is_refused(folder):
+    (folder / "config.json").write_text('{"eos_token_id": 2.5}')
+    with pytest.raises(clinfer.ClinferError, match=r"2\.5 as a stop token"):
+        load_vocabulary(str(folder))
+
+
+@pytest.mark.parametrize("key", ["eos_token_id", "stop_strings"])
+def test_text_ends_before_a_stop_of_several_tokens(folder, cpu_device, key):
+    (folder / "generation_config.json").write_text(json.dumps({key: ["END"]}))
+    model = TextModel(folder / "onnx/model.onnx", device=cpu_device)
+    for written, shown in ("an EEL, EEND of it", "an EEL, E"), ("an EN", "an EN"):
+        model._decoder.tokens = lambda *_, text=written: iter(byte_tokenizer().encode(text).ids)
+        completion = model.complete("abc")
+        assert ("".join(completion), completion.ended) == (shown, shown != written)
+
+
+@pytest.mark.parametrize("place", ["", "/onnx/model.onnx", "/other", "/other/model.onnx"])
+def test_a_pull_requests_files_are_found_beside_the_model_or_at_the_top(monkeypatch, tmp_path, place):
+    with serving_hub(monkeypatch, tmp_path) as files:
+        for stop, folder in enumerate(["refs/pr/1", "refs/pr/1/other"]):
+            files[f"{folder}/tokenizer.json"] = byte_tokenizer().to_str().encode()
+            files[f"{folder}/config.json"] = json.dumps({"eos_token_id": stop}).encode()
+        assert load_vocabulary(f"hf://owner/repo@refs/pr/1{place}").stops == {int("other" in place)}
+
+
+@pytest.mark.parametrize("name", ["onnx/tokenizer.json", "generation_config.json", "chat_template.jinja"])
+def test_a_model_does_not_run_without_a_file_that_the_hub_failed_to_give(monkeypatch, tmp_path, name):
+    with serving_hub(monkeypatch, tmp_path) as files:
+        files |= {"main/tokenizer.json": byte_tokenizer().to_str().encode(), f"main/{name}": 429}
+        with pytest.raises(clinfer.ClinferError, match=f"{name}.*429"):
+            load_vocabulary("hf://owner/repo/onnx/model.onnx")
 
 
 def test_a_character_is_held_back_until_its_last_byte(folder):

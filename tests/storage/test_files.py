@@ -1,7 +1,8 @@
 import pytest
 
 from clinfer import ClinferError
-from clinfer.storage.files import read_json_object, read_text
+from clinfer.storage.files import fetch, fetch_if_present, read_json_object, read_text
+from tests.storage.hub import serving_hub
 
 WESTERN = ["", "cat\ndog\n", "café", "€ 5\n“½”\n", "ÉTÉ,Öl\n", "µs;°C\n", "a\xa0b\n" * 2000 + "où"]
 
@@ -24,3 +25,31 @@ def test_bytes_that_are_no_text_are_refused_by_name(tmp_path):
 def test_json_keeps_every_character_of_its_strings(tmp_path, encoding):
     (tmp_path / "a.json").write_text('{"\ufeffa": "é\ufeff", "size": 224.0}', encoding)
     assert repr(read_json_object(tmp_path / "a.json")) == repr({"\ufeffa": "é\ufeff", "size": 224})
+
+
+@pytest.mark.parametrize("revision", ["v2", "refs/pr/1", "refs%2Fpr%2F1", "refs/convert/onnx"])
+def test_a_revision_may_hold_slashes(monkeypatch, tmp_path, revision):
+    with serving_hub(monkeypatch, tmp_path) as files:
+        files[f"{revision.replace('%2F', '/')}/onnx/b.txt"] = b"found"
+        assert fetch(f"hf://owner/repo@{revision}/onnx/a.onnx", "b.txt").read_bytes() == b"found"
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.parametrize("status", [401, 403, 429, 503])
+def test_only_a_404_means_that_there_is_no_such_file(monkeypatch, tmp_path, is_mirror, status):
+    with serving_hub(monkeypatch, tmp_path, is_mirror=is_mirror) as files:
+        files["main/a.json"] = status
+        assert fetch_if_present("hf://owner/repo/b.json") is None
+        with pytest.raises(ClinferError, match=rf"(?s)a\.json.*{status}"):
+            fetch_if_present("hf://owner/repo/a.json")
+
+
+def test_without_the_hub_what_it_last_said_holds(monkeypatch, tmp_path):
+    with serving_hub(monkeypatch, tmp_path) as files:
+        files["main/a.json"] = b"{}"
+        addresses = "hf://owner/repo/a.json", "hf://owner/repo/b.json"
+        before = [*map(fetch_if_present, addresses)]
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        assert [*map(fetch_if_present, addresses)] == before and before[1] is None
+        with pytest.raises(ClinferError, match=r"Can't fetch 'c\.json'"):
+            fetch_if_present("hf://owner/repo/c.json")

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,5 +64,22 @@ class TextModel:
                 completion.tokens.append(token)
                 yield token
 
-        completion._pieces = vocabulary.pieces(timed(), () if chat and vocabulary.template else start)
+        pieces = vocabulary.pieces(timed(), () if chat and vocabulary.template else start)
+        completion._pieces = _up_to(vocabulary.stop_strings, pieces, completion)
         return completion
+
+
+def _up_to(stops: Sequence[str], pieces: Iterator[str], completion: Completion) -> Iterator[str]:
+    """Text that may be the start of a stop is held back until that is known."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if places := [held.index(stop) for stop in stops if stop in held]:
+            held, completion.ended = held[: min(places)], True
+            break
+        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops))
+        if certain := next(starts, len(held)):
+            yield held[:certain]
+            held = held[certain:]
+    if held:
+        yield held

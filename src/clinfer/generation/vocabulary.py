@@ -1,15 +1,14 @@
 """A model's tokenizer, chat template and stop tokens, from the files that are published beside it."""
 
-import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from clinfer.errors import ClinferError, import_extra
 from clinfer.generation.chat import as_chat
-from clinfer.storage.files import fetch, read_json_object, read_text
+from clinfer.storage.files import fetch_if_present, read_json_object, read_text, split_address
 
 Finder = Callable[[str], Path | None]
 
@@ -22,6 +21,7 @@ _LARGEST_TOKENIZER = 256 << 20
 class Vocabulary:
     tokenizer: Any
     stops: frozenset[int]
+    stop_strings: tuple[str, ...]
     template: str | None
     special: dict[str, str]  # bos_token and the like, for the template
     context: int | None  # the most tokens that the model was made for
@@ -77,19 +77,42 @@ def load_vocabulary(place: str) -> Vocabulary:
     )
     model = model["text_config"] | model if isinstance(model.get("text_config"), dict) else model
     special = _special_tokens(names) | _special_tokens(settings)
-    ends = generation.get("eos_token_id", model.get("eos_token_id"))
-    stops = [
-        *(ends if isinstance(ends, list) else [ends]),
-        tokenizer.token_to_id(special.get("eos_token", "")),
-    ]
     return Vocabulary(
         tokenizer,
-        frozenset(stop for stop in stops if isinstance(stop, int)),
+        *_stops(tokenizer, special, model, generation),
         read_text(file) if (file := find("chat_template.jinja")) else _template_in(settings),
         special,
         _whole(model, "max_position_embeddings", "n_positions"),
         _heads(model),
     )
+
+
+def _stops(
+    tokenizer: Any, special: dict[str, str], model: dict[str, Any], generation: dict[str, Any]
+) -> tuple[frozenset[int], tuple[str, ...]]:
+    """Each may be given by its number or as text."""
+    given = [
+        *(_listed(generation.get("eos_token_id")) or _listed(model.get("eos_token_id"))),
+        *_listed(generation.get("eos_token")),
+        *_listed(special.get("eos_token")),
+    ]
+    # A number in quotes is still a number, though the tokenizer has digits too.
+    given = [int(end) if isinstance(end, str) and end.strip().isdecimal() else end for end in given]
+    numbers, strings = set(), [*map(str, _listed(generation.get("stop_strings")))]
+    for end in given + strings:
+        if type(end) is int:
+            numbers.add(end)
+        elif not isinstance(end, str):
+            raise ClinferError(f"The model's settings give {end!r} as a stop token. Give its number or text.")
+        elif (number := tokenizer.token_to_id(end)) is not None:
+            numbers.add(number)
+        else:
+            strings.append(end)
+    return frozenset(numbers), tuple(dict.fromkeys(strings))
+
+
+def _listed(setting: Any) -> list[Any]:
+    return [item for item in (setting if isinstance(setting, list) else [setting]) if item not in (None, "")]
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -125,19 +148,8 @@ def _on_disk(place: Path) -> Finder:
 
 def _on_the_hub(address: str) -> Finder:
     """A repository of several exports has a tokenizer beside each."""
-    parts = address.rstrip("/").split("/")
-    root, inner = "/".join(parts[:4]), "/".join(parts[:-1] if "." in parts[-1] else parts)
-    folder = root
-    with contextlib.suppress(ClinferError):
-        if len(inner) > len(root) and fetch(f"{inner}/tokenizer.json"):
-            folder = inner
-
-    def find(name: str) -> Path | None:
-        try:
-            return fetch(f"{folder}/{name}")
-        except ClinferError:
-            if name == "tokenizer.json":
-                raise
-            return None
-
-    return find
+    root, path = split_address(address)
+    folder = path.parent if path.suffix else path
+    if not fetch_if_present(f"{root}/{folder / 'tokenizer.json'}"):
+        folder = PurePosixPath()
+    return lambda name: fetch_if_present(f"{root}/{folder / name}")
