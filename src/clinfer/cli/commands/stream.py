@@ -14,12 +14,14 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.outputs import check_outputs
 from clinfer.cli.printing import print_json, printable
 from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
     from clinfer.vision import Pipeline
+    from clinfer.vision.sources.base import Problem
+    from clinfer.vision.streaming.annotate import VideoWriter
+    from clinfer.vision.streaming.outputs import Log
     from clinfer.vision.streaming.statistics import Report
 
 _STATUS_SECONDS = 1.0
@@ -30,10 +32,14 @@ def command(
     model: options.Model,
     sources: Annotated[
         list[str],
-        typer.Argument(help="Videos, images, folders, ROS bags, /dev/videoN, rtsp://…, or - for raw frames."),
+        typer.Argument(
+            help="Videos, images, folders, ROS bags, /dev/videoN, rtsp://…, or - for raw frames. "
+            "env:NAME and @FILE stand for the address that they hold."
+        ),
     ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the JSON lines here, not to standard output.")
+        Path | None,
+        typer.Option("--output", "-o", help="Write the JSON lines here. A live source adds to its log."),
     ] = None,
     annotate: Annotated[
         Path | None, typer.Option(help="Also write a video with the decisions drawn in.")
@@ -45,16 +51,22 @@ def command(
     relative_boxes: Annotated[
         bool | None, typer.Option(help="The model's boxes run from 0 to 1, not in its input's pixels.")
     ] = None,
-    labels: Annotated[Path | None, typer.Option(help="Class names: one a line, JSON or YAML.")] = None,
+    labels: Annotated[Path | None, typer.Option(help="Class names: one a line, CSV, JSON or YAML.")] = None,
     threshold: Annotated[float | None, typer.Option(help="The score to pass.")] = None,
     iou: Annotated[float | None, typer.Option(help="The overlap past which the weaker box goes.")] = None,
     classes: Annotated[
         str | None, typer.Option(help="Keep only these: labels or numbers, with commas.")
     ] = None,
     top_k: Annotated[int | None, typer.Option(help="How many classes to give. [default: 5]")] = None,
+    activation: Annotated[
+        str | None, typer.Option(help="For a classifier: softmax, sigmoid or none. [default: by its graph]")
+    ] = None,
     max_detections: Annotated[int | None, typer.Option(help="The most boxes a frame. [default: 300]")] = None,
     config: Annotated[
         str | None, typer.Option(help="A preprocessor_config.json, or hf://owner/repo.")
+    ] = None,
+    preset: Annotated[
+        str | None, typer.Option(help="How pixels are scaled: imagenet, inception, 0-1, 0-255 or caffe.")
     ] = None,
     size: Annotated[
         str | None, typer.Option(metavar="WxH", help="The input's size, if the model leaves it open.")
@@ -101,8 +113,11 @@ def command(
 ) -> None:
     """Run a vision model over videos, cameras and images, and write a line of JSON for each frame."""
     from clinfer import InferenceSession, vision
+    from clinfer.storage.outputs import check_outputs
     from clinfer.vision.sources.passwords import without_password
-    from clinfer.vision.streaming.annotate import VideoWriter
+    from clinfer.vision.streaming.annotate import VideoWriter, check_video_name
+    from clinfer.vision.streaming.outputs import Log, video_kind, video_paths, writing
+    from clinfer.vision.streaming.pipeline import as_sources
 
     if (frugal is None) != (budget_ms is None):
         raise ClinferError("--frugal and --budget-ms go together.")
@@ -110,8 +125,8 @@ def command(
         raise ClinferError("Standard input can be only one of the sources.")
     if re.match(r"(?!hf:)[\w+.-]+://", model):
         raise ClinferError(f"'{without_password(model)}' is no model file. Name the model, then the sources.")
-    output = None if output == Path("-") else output
-    check_outputs({"--output": output, "--annotate": annotate}, [model, *sources, labels, config])
+    if annotate:
+        check_video_name(annotate)
     choices: dict[str, Any] = {
         "task": task,
         "layout": layout,
@@ -121,8 +136,10 @@ def command(
         "iou": iou,
         "classes": None if classes is None else [name.strip() for name in classes.split(",")],
         "top_k": top_k,
+        "activation": activation,
         "max_detections": max_detections,
         "config": config,
+        "preset": preset,
         "size": _size("--size", size),
         "fit": fit,
         "crop_fraction": crop_fraction,
@@ -134,10 +151,13 @@ def command(
         "std": _numbers("--std", std),
     }
     raw: dict[str, Any] = {"size": _size("--frame-size", frame_size), "matrix": matrix, "range": range}
-    opened = [
-        vision.open_source(name, format=format, topic=topic, hardware=hardware_decoding, live=live, **raw)
-        for name in sources
-    ]
+    raw |= {"format": format, "topic": topic, "hardware": hardware_decoding, "live": live}
+    opened = as_sources([vision.open_source(name, **raw) for name in sources])
+    log = None if output is None or output == Path("-") else Log(output, opened)
+    videos = dict(zip(opened, video_paths(annotate, opened), strict=True)) if annotate else {}
+    targets = {f"--annotate for {source.name}": (path, video_kind(source)) for source, path in videos.items()}
+    inputs = [model, labels, config, *(source.recording for source in opened)]
+    check_outputs(targets | ({"--output": (log.path, log.kind)} if log else {}), inputs)
     opening: dict[str, Any] = {"precision": precision, "fallback": fallback, "wait": "sleep"}
     session = (
         InferenceSession(model, device=device, **opening)
@@ -146,56 +166,71 @@ def command(
             model, budget_ms=budget_ms, frugal=frugal, fast=device, on_switch=_say, **opening
         )
     )
-    pipeline = vision.Pipeline(
-        session,
-        *opened,
-        fps=fps,
-        on_problem=lambda source, index, problem: _say(f"{source}, at frame {index}: {problem.message}"),
-        **choices,
-    )
+    lines = _Lines(log, as_json, max_frames)
+    pipeline = vision.Pipeline(session, *opened, fps=fps, on_problem=lines.note_problem, **choices)
     for subject, choice in pipeline.chosen.items():
         _say(f"{subject + ':':16}{choice}")
+    for path in videos.values():
+        _say(f"{'video:':16}{path}")
 
     with contextlib.ExitStack() as stack:
-        video = annotate and stack.enter_context(
-            contextlib.closing(VideoWriter(annotate, pipeline.sources, fps))
-        )
-        lines: TextIO | None = None if as_json else sys.stdout
-        if output:
-            lines = stack.enter_context(output.open("w", encoding="utf-8"))
+        drafts = {
+            source: stack.enter_context(writing(path, video_kind(source))) for source, path in videos.items()
+        }
+        stack.enter_context(lines.writing(pipeline))
+        video = stack.enter_context(contextlib.closing(VideoWriter(drafts, fps))) if drafts else None
         stack.enter_context(_stopping_on_signals(pipeline))
-        kept = _run(pipeline, lines, video, max_frames)
-    report = pipeline.report()
-    if as_json:
-        summary = {"version": 1, "chosen": pipeline.chosen, **dataclasses.asdict(report)}
-        print_json(summary if output else summary | {"results": kept})
-    else:
-        _say(_summary(report))
-    if report.corrupt and not report.frames:
-        raise ClinferError("No frame could be read.")
+        _run(pipeline, lines, video)
+        report = pipeline.report()
+        if as_json:
+            summary = {"version": 1, "chosen": pipeline.chosen, **dataclasses.asdict(report)}
+            print_json(summary if log else summary | {"results": lines.kept})
+        else:
+            _say(_summary(report))
+        if not report.frames and (report.undecided or report.corrupt):  # earlier outputs then stay
+            raise ClinferError("No frame gave a decision." if report.undecided else "No frame could be read.")
 
 
-def _run(
-    pipeline: "Pipeline", lines: TextIO | None, video: Any, max_frames: int | None
-) -> list[dict[str, Any]]:
-    """Gives the results that had nowhere else to go."""
-    kept = []
-    in_place = sys.stderr.isatty() and not (lines and lines.isatty())
+class _Lines:
+    """A frame's line goes to the log, to standard output, or into the one object of --json."""
+
+    def __init__(self, log: "Log | None", as_json: bool, max_frames: int | None) -> None:
+        self.file: TextIO | None = None if as_json else sys.stdout
+        self.kept: list[dict[str, Any]] = []
+        self._log, self._max_frames, self._count = log, max_frames, 0
+
+    @contextlib.contextmanager
+    def writing(self, pipeline: "Pipeline") -> Iterator[None]:
+        self._pipeline = pipeline
+        with self._log.open() if self._log else contextlib.nullcontext(self.file) as self.file:
+            yield
+
+    def add(self, line: dict[str, Any]) -> None:
+        if self.file:
+            print(json.dumps(self._log.with_path(line) if self._log else line), file=self.file, flush=True)
+        else:
+            self.kept.append(line)
+        self._count += 1
+        if self._count == self._max_frames:
+            self._pipeline.stop()
+
+    def note_problem(self, source: str, index: int, problem: "Problem") -> None:
+        _say(f"{source}, at frame {index}: {problem.message}")
+        if problem.result:
+            self.add(problem.result.to_json() | {"problem": problem.message})
+
+
+def _run(pipeline: "Pipeline", lines: _Lines, video: "VideoWriter | None") -> None:
+    in_place = sys.stderr.isatty() and not (lines.file and lines.file.isatty())
     pause = _STATUS_SECONDS if in_place else _LOG_SECONDS
     next_status = time.monotonic() + pause
-    for count, result in enumerate(pipeline, 1):
-        if lines:
-            print(json.dumps(result.to_json()), file=lines, flush=True)
-        else:
-            kept.append(result.to_json())
+    for result in pipeline:
+        lines.add(result.to_json())
         if video:
             video.write(result)
-        if count == max_frames:
-            pipeline.stop()
         if time.monotonic() > next_status:
             _say(_status(pipeline.report()), end="\r" if in_place else "\n")
             next_status = time.monotonic() + pause
-    return kept
 
 
 @contextlib.contextmanager
@@ -235,7 +270,7 @@ def _status(report: "Report") -> str:
 def _summary(report: "Report") -> str:
     stages = ", ".join(f"{stage} {taken:.2f}" for stage, taken in report.stage_ms.items())
     events = (
-        f"{report.corrupt} corrupt, {report.thinned} left out by --fps, "
+        f"{report.corrupt} corrupt, {report.undecided} undecided, {report.thinned} left out by --fps, "
         f"{report.disconnected} times disconnected"
     )
     return "\n".join(

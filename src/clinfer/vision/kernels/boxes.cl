@@ -7,17 +7,19 @@
 
 // A work-item scores one candidate. `strides` leads from candidate to candidate and from value to value,
 // first in `scores` and then in `boxes`. `unit` is the model's pixels in one unit of a box.
+// A candidate with a broken score, or one that passes with a broken box, scores infinity, and so comes out first.
 kernel void score_candidates(global const SCORE *scores, global const SCORE *boxes, global const uchar *wanted,
                              global float2 *verdicts, global float4 *corners, int4 strides, int candidates,
                              int classes, float threshold, float2 unit) {
     int candidate = get_global_id(0);
     if (candidate >= candidates) return;
-    int start = candidate * strides.x + FIRST_CLASS * strides.y, label = 0;
+    int start = candidate * strides.x + FIRST_CLASS * strides.y, label = 0, broken = 0;
     float best = -INFINITY;
 #ifdef DECIDED
     best = load_score(scores, start);
     float last = load_score(scores, start + strides.y);
     label = convert_int_sat(last);
+    broken = is_broken(best) | is_broken(last);
 #ifndef CORNERS
     // An older RT-DETR with two classes has six values too. Its last is a score, and so no whole number.
     if (last != rint(last)) {
@@ -28,6 +30,7 @@ kernel void score_candidates(global const SCORE *scores, global const SCORE *box
 #else
     for (int at = 0; at < classes; at++) {
         float score = load_score(scores, start + at * strides.y);
+        broken |= is_broken(score);
         label = score > best ? at : label;
         best = score > best ? score : best;
     }
@@ -38,13 +41,15 @@ kernel void score_candidates(global const SCORE *scores, global const SCORE *box
     float total = 0.0f;
     for (int at = 0; at <= classes; at++) total += exp(load_score(scores, start + at * strides.y) - best);
     best = 1.0f / total;
+    broken |= is_broken(load_score(scores, start + classes * strides.y));
 #elif defined(SIGMOID)
     best = 1.0f / (1.0f + exp(-best));
 #endif
 
+    broken |= is_broken(best);
     // `wanted` ends with the answer for all classes past it.
-    bool passes = best > threshold && isfinite(best) && label >= 0 && wanted[min(label, classes)];
-    if (passes) {
+    bool passes = best > threshold && label >= 0 && wanted[min(label, classes)];
+    if (passes || broken) {
         int at = candidate * strides.z;
         float2 first = (float2)(load_score(boxes, at), load_score(boxes, at + strides.w)) * unit;
         float2 second = (float2)(load_score(boxes, at + 2 * strides.w), load_score(boxes, at + 3 * strides.w)) * unit;
@@ -53,10 +58,10 @@ kernel void score_candidates(global const SCORE *scores, global const SCORE *box
 #else
         float4 box = (float4)(first - 0.5f * second, first + 0.5f * second);
 #endif
-        passes = all(isfinite(box));
+        broken |= !all(isfinite(box));
         corners[candidate] = box;
     }
-    verdicts[candidate] = (float2)(best, passes ? label : -1);
+    verdicts[candidate] = broken ? (float2)(INFINITY, 0.0f) : (float2)(best, passes ? label : -1);
 }
 
 inline bool overlaps(float4 one, float4 other, float limit) {
@@ -86,6 +91,7 @@ void suppress(global const float2 *verdicts, global const float4 *corners, globa
     for (; kept < most; kept++) {
         Ranked best = best_of_group(mine, shared);
         if (best.index == NONE) break;
+        if (isinf(best.score)) most = 1;
         float4 box = corners[best.index];
         float label = verdicts[best.index].y;
         if (item == 0) {

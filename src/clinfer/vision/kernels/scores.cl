@@ -9,6 +9,9 @@ inline float load_score(global const SCORE *scores, int index) {
 #endif
 }
 
+// NaN, or an overflow. Minus infinity is how a model rules a class out.
+inline int is_broken(float score) { return !(score < INFINITY); }
+
 #define NONE INT_MAX
 
 typedef struct {

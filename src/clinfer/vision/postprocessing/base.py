@@ -1,5 +1,6 @@
 """What the kinds of postprocessing share, and the kind that does nothing."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
@@ -22,6 +23,7 @@ from clinfer.vision.kernels.launcher import (
     upload_table,
 )
 from clinfer.vision.postprocessing.download import Downloader
+from clinfer.vision.postprocessing.labels import GivenLabels, fitted, own_labels, read_labels
 from clinfer.vision.preprocessing.placement import Placement
 
 Decision = TypeVar("Decision")
@@ -29,15 +31,27 @@ FLOAT = np.dtype(np.float32)
 _GROUP = 256
 
 
+class NotFinite(ClinferError):
+    def __str__(self) -> str:
+        return "The model gave NaN or infinity, so nothing is known of this frame. In fp16, try fp32."
+
+
 class Postprocess(Generic[Decision]):
     """Any number of threads may call one."""
 
     def __init__(
-        self, session: InferenceSession, labels: Sequence[str], classes: Sequence[int | str] | None = None
+        self,
+        session: InferenceSession,
+        labels: GivenLabels | None,
+        classes: Sequence[int | str] | None = None,
     ) -> None:
         self._session, self._link = session, link_of(session)
-        self._labels = tuple(map(str, labels))
-        self._classes = None if classes is None else _class_numbers(classes, self._labels)
+        self._labels = own_labels(session) if labels is None else read_labels(labels)
+        self._names_of = functools.cache(functools.partial(fitted, self._labels))
+        self._classes = (
+            [classes] if isinstance(classes, str | int) else None if classes is None else [*classes]
+        )
+        _class_numbers(self._classes or (), self._labels)  # refuses a wrong one before the first frame
         self._downloader = Downloader(self._link)
         self._kernels: dict[tuple[object, ...], tuple[Kernel, int]] = {}
         self._wanted_tables: dict[int, Allocation] = {}
@@ -91,15 +105,14 @@ class Postprocess(Generic[Decision]):
                     self._kernels[key] = kernel, group
         return self._kernels[key]
 
-    def _wanted(self, count: int) -> Allocation:
+    def _wanted(self, count: int, names: Sequence[str]) -> Allocation:
         """A flag for each class, and one for all further ones."""
         if count not in self._wanted_tables:
             flags = np.full(count + 1, self._classes is None, np.uint8)
-            if self._classes and max(self._classes) >= count:
-                raise ClinferError(
-                    f"The model has {count} classes, from 0, and so no class {max(self._classes)}."
-                )
-            flags[self._classes or []] = 1
+            numbers = _class_numbers(self._classes or (), names)
+            if numbers and max(numbers) >= count:
+                raise ClinferError(f"The model has {count} classes, from 0, and so no class {max(numbers)}.")
+            flags[numbers] = 1
             self._wanted_tables[count] = upload_table(self._link, flags)
         return self._wanted_tables[count]
 
@@ -131,13 +144,14 @@ def _grid_of(session: InferenceSession, output: str) -> tuple[float, float] | No
 
 def _class_numbers(classes: Sequence[int | str], labels: Sequence[str]) -> list[int]:
     numbers = []
-    for wanted in [classes] if isinstance(classes, str | int) else classes:
+    for wanted in classes:
         named = [number for number, label in enumerate(labels) if label.casefold() == str(wanted).casefold()]
         if named and isinstance(wanted, str):
             numbers += named
         elif isinstance(wanted, Integral | str) and str(wanted).isdecimal() and len(str(wanted)) < 7:
             numbers.append(int(wanted))
         else:
-            known = f"Its labels start with {', '.join(labels[:8])}" if labels else "It has no labels"
+            first = ", ".join(filter(None, labels[:8]))
+            known = f"Its labels start with {first}" if labels else "It has no labels"
             raise ClinferError(f"The model has no class {wanted!r}. {known}; a number will do too.")
     return numbers

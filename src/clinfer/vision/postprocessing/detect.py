@@ -1,5 +1,6 @@
 """Box decoding and non-maximum suppression for the YOLO and DETR families."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,12 +10,14 @@ from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, check_number
 from clinfer.vision.kernels.launcher import floats, ints
-from clinfer.vision.postprocessing.base import FLOAT, Postprocess, shapes_of
-from clinfer.vision.postprocessing.layouts import LAYOUTS, guess_layout
+from clinfer.vision.postprocessing.base import FLOAT, NotFinite, Postprocess, shapes_of
+from clinfer.vision.postprocessing.labels import GivenLabels, labels_in, own_labels
+from clinfer.vision.postprocessing.layouts import LAYOUTS, declared_layout, guess_layout
 from clinfer.vision.postprocessing.results import Detections
 from clinfer.vision.preprocessing.placement import Placement
 
 _MASKS = 32  # prototypes of YOLO's segmentation models, for each of which a box has a weight
+_ONE_POSE = 1 + 17 * 3  # a person's score, and COCO's key points
 _UNNAMED_CLASSES = 1 << 12  # an NMS-free output doesn't tell how many there are
 
 
@@ -29,7 +32,7 @@ class Detect(Postprocess[Detections]):
         max_detections: int = 300,
         across_classes: bool = False,
         relative_boxes: bool | None = None,
-        labels: Sequence[str] = (),
+        labels: GivenLabels | None = None,
         classes: Sequence[int | str] | None = None,
     ) -> None:
         """
@@ -38,12 +41,18 @@ class Detect(Postprocess[Detections]):
         iou: the overlap past which the weaker box goes; 0.45 for YOLO, and none for models that need no NMS.
         across_classes: let boxes of different classes suppress each other.
         relative_boxes: they run from 0 to 1, not in the input's pixels. By default only DETR's do.
+        labels: a list or a file; by default the model's own.
         classes: keep only these, by number or label.
         """
         super().__init__(session, labels, classes)
         check_choice("layout", layout, ("auto", *LAYOUTS))
-        outputs = session.get_outputs()
-        found = guess_layout([port.shape for port in outputs], len(labels)) if layout == "auto" else layout
+        outputs, metadata = session.get_outputs(), session.get_modelmeta().custom_metadata_map
+        self._declared_classes = len(labels_in(metadata)) if "names" in metadata else None
+        self._has_extras = metadata.get("task") in ("segment", "pose")
+        found: str | None = layout
+        if layout == "auto":
+            own = self._labels if labels is None else own_labels(session)
+            found = declared_layout(metadata) or guess_layout([port.shape for port in outputs], len(own))
         if found is None:
             raise ClinferError(
                 f"Can't tell the detector's layout from its outputs, {shapes_of(outputs)}. "
@@ -63,7 +72,9 @@ class Detect(Postprocess[Detections]):
     ) -> tuple[DeviceArray, Callable[[np.ndarray], Detections]]:
         if placement is None:
             raise ClinferError("Boxes need the frame: call detect(outputs, prepare.placement(frame)).")
-        scores, boxes, strides, candidates, classes = self._read(outputs)
+        scores, boxes, strides, candidates, count = self._read(outputs)
+        names = self._names_of(count, f" if its layout is {self.layout!r} (--layout names another)")
+        classes = count or max(len(names), _UNNAMED_CLASSES)
         definitions = {"FIRST_CLASS": self._layout.first_class, **self._layout.flags}
         if self._is_decided(scores):
             definitions["DECIDED"] = 1
@@ -74,7 +85,7 @@ class Detect(Postprocess[Detections]):
             max(candidates, 1),
             scores._allocation,
             boxes._allocation,
-            self._wanted(classes),
+            self._wanted(classes, names),
             verdicts._allocation,
             corners._allocation,
             ints(*strides),
@@ -95,9 +106,11 @@ class Detect(Postprocess[Detections]):
             floats(*placement.frame[::-1]),
             group=group,
         )
-        return result, self._decode
+        return result, functools.partial(_decode, names)
 
-    def _read(self, outputs: list[DeviceArray]) -> tuple[DeviceArray, DeviceArray, tuple[int, ...], int, int]:
+    def _read(
+        self, outputs: list[DeviceArray]
+    ) -> tuple[DeviceArray, DeviceArray, tuple[int, ...], int, int | None]:
         """The arrays of scores and boxes, their strides, and the numbers of candidates and classes."""
         tables = [
             item for item in outputs if len(item.shape) == 2 or (len(item.shape) == 3 and item.shape[0] == 1)
@@ -112,26 +125,34 @@ class Detect(Postprocess[Detections]):
         elif layout.first_class and tables:
             table, (rows, columns) = tables[0], tables[0].shape[-2:]
             if self._is_decided(table) and columns >= 6:
-                return table, table, (columns, 1) * 2, rows, max(named, _UNNAMED_CLASSES)
+                return table, table, (columns, 1) * 2, rows, self._declared_classes or None
             expected = layout.first_class + named
             by_rows = columns == expected if named and expected in (rows, columns) else columns < rows
             if rows == columns:
                 by_rows = self.layout != "yolov8"
             candidates, values = (rows, columns) if by_rows else (columns, rows)
-            # Models that also segment or find key points put more values after the classes.
-            room = values - layout.first_class
-            has_masks = any(len(item.shape) == 4 and _MASKS in item.shape[1::2] for item in outputs)
-            classes = min(named, room) if named else room - _MASKS * (has_masks and room > _MASKS)
+            classes = self._classes_among(values - layout.first_class, outputs)
             if classes > 0 and "DECIDED" not in layout.flags:
                 return table, table, ((columns, 1) if by_rows else (1, columns)) * 2, candidates, classes
         raise ClinferError(
             f"Outputs of {shapes_of(outputs)} don't have the layout {self.layout!r}. Name another."
         )
 
+    def _classes_among(self, values: int, outputs: list[DeviceArray]) -> int:
+        """Models that also segment or find key points put more values after the classes."""
+        if self._has_extras and self._declared_classes:
+            return min(self._declared_classes, values)
+        if values > _MASKS and any(len(item.shape) == 4 and _MASKS in item.shape[1::2] for item in outputs):
+            return values - _MASKS
+        return 1 if values == _ONE_POSE and len(self._labels) == 1 else values
+
     def _is_decided(self, table: DeviceArray) -> bool:
         """Ultralytics' RT-DETR once gave every class's score, and now gives the best class."""
         return "DECIDED" in self._layout.flags or (self.layout == "rt-detr" and table.shape[-1] == 6)
 
-    def _decode(self, result: np.ndarray) -> Detections:
-        rows = result[1 : 1 + 6 * int(result[0])].reshape(-1, 6)
-        return Detections(rows[:, 5].astype(np.int64), rows[:, 4], self._labels, boxes=rows[:, :4])
+
+def _decode(names: Sequence[str], result: np.ndarray) -> Detections:
+    rows = result[1 : 1 + 6 * int(result[0])].reshape(-1, 6)
+    if np.isinf(rows[:1, 4]).any():
+        raise NotFinite
+    return Detections(rows[:, 5].astype(np.int64), rows[:, 4], names, boxes=rows[:, :4])

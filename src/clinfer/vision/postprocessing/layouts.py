@@ -1,9 +1,11 @@
-"""How each family of detectors lays out its boxes, and how to tell which from shapes alone."""
+"""How each family of detectors lays out its boxes, and how to tell which."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from clinfer.vision.postprocessing.labels import parse_literal
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,22 @@ def holds_boxes(shapes: Sequence[Sequence[Any]], classes: int) -> bool:
     return is_grid or values <= _FEW_VALUES or values - (classes or 80) in (4, 5)
 
 
+def declared_layout(metadata: Mapping[str, str]) -> str | None:
+    """From what Ultralytics writes into a model."""
+    exported_with = parse_literal(metadata.get("args", ""))
+    if "rtdetr" in f"{metadata.get('head')} {metadata.get('description')}".lower().replace("-", ""):
+        return "rt-detr"
+    if metadata.get("end2end") == "True" or (isinstance(exported_with, dict) and exported_with.get("nms")):
+        return "nms-free"
+    # One more value a box is objectness in YOLOv5, but here it would be a key point or a mask's weight.
+    return "yolov8" if metadata.get("task") in ("segment", "pose") else None
+
+
 def guess_layout(shapes: Sequence[Sequence[Any]], classes: int = 0) -> str | None:
-    """From the outputs' shapes, which may have open sizes, and the number of labels if it is known."""
+    """From the outputs' shapes, which may have open sizes, and the number of the model's own labels.
+
+    A user's labels have no say: with a line too many or too few, they would fit another layout.
+    """
     tables = [
         [size if isinstance(size, int) else None for size in shape[-2:]]
         for shape in shapes

@@ -92,6 +92,8 @@ class Result:
         if isinstance(self.origin, str):
             line["origin"] = self.origin
         line["latency_ms"] = round(self.latency_ms, 3)
+        if self.decision is None:
+            return line
         if isinstance(self.decision, dict):
             return line | {"outputs": {name: _plain(value) for name, value in self.decision.items()}}
         return line | self.decision.to_json()

@@ -9,12 +9,9 @@ from clinfer.device.array import DeviceArray
 from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_number
-from clinfer.vision.kernels.launcher import (
-    C_TYPES,
-    floats,
-    ints,
-)
-from clinfer.vision.postprocessing.base import Postprocess, shapes_of
+from clinfer.vision.kernels.launcher import C_TYPES, floats, ints
+from clinfer.vision.postprocessing.base import NotFinite, Postprocess, shapes_of
+from clinfer.vision.postprocessing.labels import GivenLabels
 from clinfer.vision.postprocessing.results import Mask
 from clinfer.vision.preprocessing.placement import Placement
 
@@ -28,7 +25,7 @@ class Segment(Postprocess[Mask]):
         *,
         channels_last: bool = False,
         threshold: float = 0.5,
-        labels: Sequence[str] = (),
+        labels: GivenLabels | None = None,
     ) -> None:
         super().__init__(session, labels)
         check_number("threshold", threshold, -1e30, 1e30)
@@ -46,15 +43,22 @@ class Segment(Postprocess[Mask]):
         else:
             _, count, height, width = scores.shape
             strides = 1, width, height * width
-        check_number("The number of classes", count, 1, 1 << 16)
+        check_number("The number of classes", count, 1, (1 << 16) - 1)
+        names = ("0", *self._labels) if count == len(self._labels) == 1 else self._names_of(max(count, 2))
         window, box = _window(
             placement or Placement((height, width), (height, width), (0, 0), (height, width)), height, width
         )
-        result = self._link.empty(window[:1:-1], np.dtype(np.uint8 if count <= 256 else np.uint16), "A mask")
+        result = self._link.empty(window[:1:-1], np.dtype(np.uint8 if count < 256 else np.uint16), "A mask")
         kernel, _ = self._kernel("argmax.cl", "argmax", scores, {"LABEL": C_TYPES[result.dtype.name]})
         values = ints(*window), ints(*strides, 0), ints(count), floats(self._threshold)
         kernel.launch(window[2] * window[3], scores._allocation, result._allocation, *values)
-        return result, functools.partial(Mask, box=box, names=self._labels)
+        return result, functools.partial(_decode, box, names)
+
+
+def _decode(box: tuple[float, float, float, float], names: Sequence[str], classes: np.ndarray) -> Mask:
+    if classes.max(initial=0) == np.iinfo(classes.dtype).max:
+        raise NotFinite
+    return Mask(classes, box, names)
 
 
 def _window(

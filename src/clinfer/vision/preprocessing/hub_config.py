@@ -14,6 +14,7 @@ from clinfer.storage.files import fetch, read_json_object
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
 _FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic", 4: "area"}  # by Pillow's numbers
 _MISSING_FILTERS = {1: ("Lanczos", 3), 5: ("Hamming", 2)}
+_SPEAKING_OF_VALUES = {"do_normalize", "do_rescale", "rescale_factor", "image_mean", "do_flip_channel_order"}
 _CONVNEXT_STRETCHES_FROM = 384
 _SQUARE_KINDS = ("beit", "deit", "efficient", "flava")  # to others, one number is the short side
 
@@ -34,7 +35,10 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[s
 def options_from_config(
     config: Mapping[str, Any], model_size: tuple[int | None, int | None]
 ) -> dict[str, Any]:
-    """Preprocess's options. A size that the model fixes wins over the file's."""
+    """Preprocess's options. A size that the model fixes wins over the file's.
+
+    They have no scale and no mean if the file doesn't say how pixels are scaled.
+    """
     try:
         config = config.get("image_processor", config)  # as a processor_config.json nests it
         if timm := config.get("pretrained_cfg") or config.get("data_config"):
@@ -98,13 +102,18 @@ def _values(config: Mapping[str, Any]) -> dict[str, Any]:
         name, resample = _MISSING_FILTERS[resample]
         message = f"The model was trained with the {name} filter, for which {_FILTERS[resample]} stands in."
         warnings.warn(message, ClinferWarning, stacklevel=4)
-    options = {
+    options: dict[str, Any] = {
         "filter": _FILTERS[resample],
-        "scale": config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1,
         "order": "bgr" if config.get("do_flip_channel_order") or config.get("do_flip_channels") else "rgb",
     }
     # MobileViT's settings list a mean that its processor never uses.
-    if config.get("do_normalize", not _kind(config).startswith("mobilevit")) and "image_mean" in config:
+    is_mobilevit = _kind(config).startswith("mobilevit")
+    normalises = config.get("do_normalize", "image_mean" in config and not is_mobilevit)
+    if normalises and "image_mean" not in config:
+        return options  # the values are then defaults in the processor's code
+    if is_mobilevit or config.keys() & _SPEAKING_OF_VALUES:
+        options["scale"] = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+    if normalises:
         options |= {"mean": config["image_mean"], "std": config["image_std"]}
     if config.get("rescale_offset") and config.get("do_rescale", True):  # EfficientNet's, as is include_top
         options["mean"] = np.add(options.get("mean", 0), 1).tolist()

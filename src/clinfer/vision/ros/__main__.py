@@ -9,6 +9,10 @@ from clinfer.vision.ros.middleware import find_middleware
 from clinfer.vision.ros.node import run_node
 
 
+def numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m clinfer.vision.ros",
@@ -26,10 +30,12 @@ def main() -> None:
     )
     add("--device", default="auto")
     add("--precision", default="fp32")
-    for name in "task", "layout", "labels", "config", "fit":
+    for name in "task", "layout", "labels", "config", "preset", "activation", "fit":
         add(f"--{name}", help="as for `clinfer stream`")
-    for name in "threshold", "iou", "fps":
+    for name in "threshold", "iou", "fps", "scale":
         add(f"--{name}", type=float, help="as for `clinfer stream`")
+    for name in "mean", "std":
+        add(f"--{name}", type=numbers, help="one number, or three with commas")
     add("--classes", type=lambda text: [name.strip() for name in text.split(",")], help="labels or numbers")
     words = sys.argv[1:]
     end = words.index("--ros-args") if "--ros-args" in words else len(words)

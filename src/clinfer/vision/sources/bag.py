@@ -40,7 +40,7 @@ def open_bag(path: Path, topic: str | None) -> Source:
                 except Exception as error:  # a damaged message can fail in any way
                     yield Problem("corrupt", str(error) or type(error).__name__)
 
-    return Source(f"{path}:{chosen}", read)
+    return Source(f"{path}:{chosen}", read, recording=f"{path.resolve()}:{chosen}")
 
 
 @contextlib.contextmanager

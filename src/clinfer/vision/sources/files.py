@@ -1,5 +1,6 @@
 """Image files, and raw frames in a stream of bytes."""
 
+import os
 import re
 import threading
 from collections.abc import Iterator
@@ -32,7 +33,7 @@ def open_images(path: Path) -> Source:
             except ClinferError as error:
                 yield Problem("corrupt", str(error))
 
-    return Source(str(path), read)
+    return Source(str(path), read, recording=os.path.realpath(path))
 
 
 def raw_frames(

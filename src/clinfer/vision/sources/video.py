@@ -46,7 +46,7 @@ def open_file(path: str, *, hardware: bool, live: bool) -> Source:
         except av.FFmpegError as error:
             yield Problem("corrupt", f"The rest of the file can't be read: {_reason(error)}.")
 
-    return Source(path, read, live, rate)
+    return Source(path, read, live, rate, os.path.realpath(path) if os.path.isfile(path) else None)
 
 
 def open_camera(path: str, size: tuple[int, int] | None, format: str | None, *, hardware: bool) -> Source:
@@ -70,10 +70,11 @@ def open_stream(address: str, *, hardware: bool, live: bool | None) -> Source:
     options = {"rtsp_transport": "tcp", "analyzeduration": "500000"}  # UDP loses parts of large frames
     opener = _opener(address, options=options, timeout=_SILENCE_SECONDS)
     name = without_password(address)
-    if live is None and address.startswith("http"):  # a file on a web server has an end; a camera has none
+    has_end = False
+    if not live and address.startswith("http"):  # a file on a web server has an end; a camera has none
         with contextlib.suppress(av.FFmpegError), opener() as container:
-            live = not container.duration
-    if live is not False:
+            has_end = bool(container.duration)
+    if live or (live is None and not has_end):
         return Source(name, functools.partial(_reconnecting, name, opener, hardware), is_live=True)
 
     def read(stop: threading.Event) -> Iterator[Item | Problem]:
@@ -82,7 +83,8 @@ def open_stream(address: str, *, hardware: bool, live: bool | None) -> Source:
         except av.FFmpegError as error:
             raise ClinferError(f"Can't read '{name}': {_reason(error)}.") from None
 
-    return Source(name, read)
+    # What is hidden of a query may be all that tells two videos apart.
+    return Source(name, read, recording=name if has_end and "?" not in address else None)
 
 
 def frame_from_av(picture: Any) -> Frame:

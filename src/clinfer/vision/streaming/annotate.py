@@ -1,10 +1,9 @@
 """Draws decisions on their frames, and writes them as video."""
 
 import colorsys
-import os
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from clinfer.vision.frames import formats
 from clinfer.vision.frames.frame import Frame
 from clinfer.vision.postprocessing.results import Classes, Detections, Mask, Result
 from clinfer.vision.sources.base import Source
+from clinfer.vision.streaming.outputs import video_mark
 
 _SUFFIXES = (".mp4", ".mkv", ".mov", ".avi", ".webm")
 _USUAL_RATE = 30
@@ -23,29 +23,21 @@ _TICKS = 1000  # a second; MPEG-4 allows no finer
 _GOLDEN = 0.618034  # steps of this much round the colour wheel never land close together
 
 
-class VideoWriter:
-    """A file for each source: `path`, or with several, `path` numbered from 1. A thread encodes."""
+def check_video_name(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ClinferError(f"Can't write a video named '{path}'. End it in one of {' '.join(_SUFFIXES)}.")
 
-    def __init__(
-        self, path: str | os.PathLike[str], sources: Sequence[Source], fps: float | None = None
-    ) -> None:
-        self._av, path = import_extra("av", "vision"), Path(path)
+
+class VideoWriter:
+    """A file for each source. A thread encodes."""
+
+    def __init__(self, paths: Mapping[Source, Path], fps: float | None = None) -> None:
+        self._av = import_extra("av", "vision")
         import_extra("PIL.Image", "vision")
-        if path.suffix.lower() not in _SUFFIXES:
-            raise ClinferError(f"Can't write a video named '{path}'. End it in one of {' '.join(_SUFFIXES)}.")
-        self.paths = {
-            source.name: path.with_stem(f"{path.stem}-{number}") if len(sources) > 1 else path
-            for number, source in enumerate(sources, 1)
-        }
-        self._rates = {
-            source.name: min(fps or _TICKS, source.rate or fps or _USUAL_RATE) for source in sources
-        }
-        for target in self.paths.values():
-            if any(target.exists() and os.path.exists(name) and target.samefile(name) for name in self.paths):
-                raise ClinferError(f"'{target}' is a source, and the annotated video would overwrite it.")
-            if not target.parent.is_dir():
-                raise ClinferError(f"Can't write '{target}': there is no folder '{target.parent}'.")
-        self._files = {name: self._av.open(f"file:{target}", "w") for name, target in self.paths.items()}
+        self._rates = {source.name: min(fps or _TICKS, source.rate or fps or _USUAL_RATE) for source in paths}
+        self._files = {source.name: self._av.open(f"file:{path}", "w") for source, path in paths.items()}
+        for source in paths:
+            self._files[source.name].metadata["comment"] = video_mark(source)
         self._last: dict[str, tuple[int, float | None]] = {}  # the latest frame's tick, and its source's time
         self._waiting: queue.Queue[Result | None] = queue.Queue(4)
         self._failure: Exception | None = None

@@ -26,6 +26,7 @@ ONLY_FOR = {
     "relative_boxes": ("detect",),
     "max_detections": ("detect",),
     "top_k": ("classify",),
+    "activation": ("classify",),
     "classes": ("detect", "classify"),
     "threshold": ("detect", "classify", "segment"),
 }
@@ -39,11 +40,13 @@ class Choices:
     layout: str | None = None
     labels: str | os.PathLike[str] | Sequence[str] | None = None
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None
+    preset: str | None = None
     threshold: float | None = None
     iou: float | None = None
     relative_boxes: bool | None = None
     max_detections: int | None = None
     top_k: int | None = None
+    activation: str | None = None
     classes: Sequence[int | str] | None = None
     size: tuple[int, int] | None = None
     fit: str | None = None

@@ -1,5 +1,6 @@
 """Sources to decisions, with decoding, upload and compute all under way at once."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -18,13 +19,13 @@ from clinfer.vision.checks import check_number
 from clinfer.vision.frames.frame import Frame
 from clinfer.vision.frames.images import is_pillow_image
 from clinfer.vision.kernels.launcher import link_of
-from clinfer.vision.postprocessing.base import Postprocess
+from clinfer.vision.postprocessing.base import NotFinite, Postprocess
 from clinfer.vision.postprocessing.results import Result
 from clinfer.vision.power.adaptive import AdaptiveSession
 from clinfer.vision.power.meter import PowerMeter
 from clinfer.vision.preprocessing.ports import find_image_port
 from clinfer.vision.preprocessing.preprocess import Preprocess, Staged
-from clinfer.vision.sources.base import Item, Problem, Source, from_iterable
+from clinfer.vision.sources.base import Item, Problem, Source, from_iterable, is_picture
 from clinfer.vision.sources.opening import open_source
 from clinfer.vision.streaming.choices import Choices
 from clinfer.vision.streaming.intake import Intake, Job, Trouble
@@ -65,8 +66,8 @@ class Pipeline:
         on_result: called with each Result, on the thread that runs the pipeline.
         on_problem: called with a source's name, a frame's index and the Problem. By default it is logged.
         fps: the most frames a second to take from each source.
-        choices: task, layout, labels, config, threshold, iou, relative_boxes, max_detections, top_k,
-            classes, or Preprocess's options.
+        choices: task, layout, labels, config, preset, threshold, iou, relative_boxes, max_detections, top_k,
+            activation, classes, or Preprocess's options.
         """
         known = [field.name for field in dataclasses.fields(Choices)]
         if unknown := choices.keys() - set(known):
@@ -84,9 +85,11 @@ class Pipeline:
                 raise ClinferError(
                     "prepare and postprocess serve one device. Give their options to Pipeline instead."
                 )
-        self.sources = _as_sources(sources)
+        self.sources = as_sources(sources)
         self._tasks = {each: choose_task(each, Choices(**choices), prepare, postprocess) for each in sessions}
         self._first = self._tasks[sessions[0]]
+        if not all(source.may_be_prepared for source in self.sources):
+            self._first.check_takes_pictures()
         self.prepare, self.postprocess = self._first.prepare, self._first.postprocess
         self.chosen = self._first.chosen | {"device": ", or ".join(each.device.name for each in sessions)}
         self._on_result, self._on_problem, self._fps = on_result, on_problem or _log_problem, fps
@@ -131,6 +134,8 @@ class Pipeline:
                 elif running:
                     result = self._collect(running[0])
                     running.popleft()
+                    if result is None:
+                        continue
                     if self._on_result:
                         self._on_result(result)
                     yield result
@@ -164,6 +169,7 @@ class Pipeline:
             raise ClinferError(
                 "The model's input has no batch axis and may not be a picture. If it is, give its size."
             )
+        task.check_takes_pictures()
         if task.prepare._uploader.reads_in_place and not item.is_ours:
             data = data.copy()
         return task, task.prepare._stage(data, ahead=True)
@@ -200,27 +206,30 @@ class Pipeline:
             raise
         return _Running(job, feeds, started, finish)
 
-    def _collect(self, running: _Running) -> Result:
-        job, decision, done = running.job, running.finish(), time.perf_counter()
+    def _collect(self, running: _Running) -> Result | None:
+        job, decision, failure = running.job, None, ""
+        try:
+            decision = running.finish()
+        except NotFinite as error:
+            failure = str(error)
+        done = time.perf_counter()
         self._last_seconds, self._last_done = done - max(running.started, self._last_done), done
-        self._tally.time("latency", done - job.arrived)
         if self._adaptive:
             self._adaptive._record(job.task.session, self._last_seconds, running.feeds)
         elif self._meter:
             self._meter.count_frame()
         frame = job.payload.frame if isinstance(job.payload, Staged) else None
-        return Result(
-            job.source.name,
-            job.index,
-            job.item.time,
-            decision,
-            1e3 * (done - job.arrived),
-            frame,
-            job.item.origin,
-        )
+        name, item, latency = job.source.name, job.item, done - job.arrived
+        result = Result(name, job.index, item.time, decision, 1e3 * latency, frame, item.origin)
+        if failure:
+            self._tally.count("undecided")
+            self._on_problem(name, job.index, Problem("undecided", failure, result))
+            return None
+        self._tally.time("latency", latency)
+        return result
 
 
-def _as_sources(given: Sequence[Any]) -> tuple[Source, ...]:
+def as_sources(given: Sequence[Any]) -> tuple[Source, ...]:
     named = str | os.PathLike | Source
     if len(given) == 1 and isinstance(given[0], list | tuple) and given[0]:
         given = given[0] if all(isinstance(item, named | Iterator) for item in given[0]) else given
@@ -255,7 +264,7 @@ def _as_frame_or_feeds(data: Any, task: Task) -> Frame | dict[str, Any]:
             f"A source gave a {type(data).__name__}. It may give Frames, arrays, or dicts of arrays."
         )
     is_plain, data = isinstance(data, list | tuple), np.asarray(data)
-    if task.prepare and data.dtype == np.uint8 and data.ndim in (2, 3):
+    if task.prepare and is_picture(data):
         return Frame(data, "grey" if data.ndim == 2 else {1: "grey", 4: "rgba"}.get(data.shape[2], "rgb"))
     port = task.session.get_inputs()[0]
     batch = data[None] if data.ndim == len(port.shape) - 1 else data
@@ -263,12 +272,13 @@ def _as_frame_or_feeds(data: Any, task: Task) -> Frame | dict[str, Any]:
 
 
 def _warm_up(task: Task) -> None:
-    """Builds the kernels before a camera is kept waiting, and finds a wrong layout before the first frame."""
+    """Builds the kernels, and finds a wrong layout or wrong labels, before a camera is kept waiting."""
     if task.prepare:
         frame = Frame(np.zeros((*task.prepare._size, 3), np.uint8))
         placement = task.prepare.placement(frame)
         outputs = task.session.run_on_device(None, task.feeds(task.prepare(frame), placement.target))
-        task.postprocess(outputs, placement)
+        with contextlib.suppress(NotFinite):  # a blank picture may well be divided by its own contrast
+            task.postprocess(outputs, placement)
 
 
 def _log_problem(source: str, index: int, problem: Problem) -> None:

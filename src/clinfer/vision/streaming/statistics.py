@@ -23,6 +23,7 @@ class Report:
     dropped: int  # by live sources, so as not to lag
     thinned: int  # left out to keep to the frame rate that was asked for
     corrupt: int
+    undecided: int  # frames for which the model gave NaN or infinity
     disconnected: int
     cpu_cores: float  # this process's use: 1.0 is one core, fully
     power: tuple[Power, ...]
@@ -63,6 +64,7 @@ class Tally:
             dropped=counts["dropped"],
             thinned=counts["thinned"],
             corrupt=counts["corrupt"],
+            undecided=counts["undecided"],
             disconnected=counts["disconnected"],
             cpu_cores=cpu_seconds / seconds,
             power=power,

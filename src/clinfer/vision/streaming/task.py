@@ -1,35 +1,47 @@
 """Works out what a model is for and how to feed it, from its metadata, the files beside it and its shapes."""
 
-import contextlib
 import functools
 import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from clinfer.device.array import DeviceArray
-from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.errors import ClinferError
 from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, checked_size
+from clinfer.vision.model_files import file_beside, model_config
 from clinfer.vision.postprocessing.base import Postprocess, Raw
 from clinfer.vision.postprocessing.classify import TopK
 from clinfer.vision.postprocessing.detect import Detect
-from clinfer.vision.postprocessing.labels import labels_in, parse_literal, read_labels
-from clinfer.vision.postprocessing.layouts import LAYOUTS, guess_layout, holds_boxes
+from clinfer.vision.postprocessing.labels import labels_in, own_labels, parse_literal, read_labels
+from clinfer.vision.postprocessing.layouts import declared_layout, guess_layout, holds_boxes
 from clinfer.vision.postprocessing.segment import Segment
 from clinfer.vision.preprocessing import hub_config
 from clinfer.vision.preprocessing.ports import ImagePort, find_image_port
 from clinfer.vision.preprocessing.preprocess import Preprocess, overridden
-from clinfer.vision.preprocessing.usual import usual_options
+from clinfer.vision.preprocessing.usual import (
+    PRESETS,
+    PRESETS_IN_WORDS,
+    SCALING,
+    guessed_scaling,
+    implied_scaling,
+    usual_geometry,
+)
 from clinfer.vision.streaming.choices import ONLY_FOR, PREPARING, Choices
 
 _TASKS = ("classify", "detect", "segment", "raw")
 # Of Ultralytics' models that outline objects or find key points, the boxes are decoded.
 _ULTRALYTICS_TASKS = {"classify": "classify", "detect": "detect", "segment": "detect", "pose": "detect"}
 _TRIAL_SIDE = 224
+_ABOUT_PICTURES = ("config", "preset", *PREPARING)
+_UNSAID = (
+    "Neither the model nor its files say how its pixels are scaled, and a guess would give plausible wrong "
+    f"labels. Give --preset (in Python, preset=): {PRESETS_IN_WORDS}. "
+    "--mean and --std, or --config, will do too."
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,12 @@ class Task:
     prepare: Preprocess | None  # None for a model that takes no picture
     postprocess: Postprocess[Any]
     chosen: dict[str, str]  # each choice in words, and where it came from
+    knows_scaling: bool = True  # if not, only inputs that come prepared will do
     _masks: dict[tuple[int, int], dict[str, DeviceArray]] = field(default_factory=dict)
+
+    def check_takes_pictures(self) -> None:
+        if not self.knows_scaling:
+            raise ClinferError(_UNSAID)
 
     def feeds(self, picture: DeviceArray, size: tuple[int, int]) -> dict[str, DeviceArray]:
         """The picture, and a mask that hides none of it for a model such as DETR that asks for one."""
@@ -57,18 +74,16 @@ def choose_task(
     postprocess: Postprocess[Any] | None = None,
 ) -> Task:
     settled = (
-        ("prepare", prepare, ("config", *PREPARING)),
+        ("prepare", prepare, _ABOUT_PICTURES),
         ("postprocess", postprocess, ("labels", *ONLY_FOR)),
     )
     for argument, part, names in settled:
         if part is not None and (unused := choices.given(*names)):
             raise ClinferError(f"{argument} is given, so {min(unused)} would have no effect. Leave one out.")
     metadata = session.get_modelmeta().custom_metadata_map
-    port = _picture_port(session, insists=bool(choices.given("config", *PREPARING)))
-    settings: Mapping[str, Any] = {}
-    with contextlib.suppress(ClinferError):  # any program may own a file of this name
-        settings = _beside(session, "config.json") if port else {}
-    labels, labels_from = _labels(choices, metadata, settings)
+    port = _picture_port(session, insists=bool(choices.given(*_ABOUT_PICTURES)))
+    own = functools.cache(lambda: own_labels(session))
+    labels = () if choices.labels is None else read_labels(choices.labels)
     shapes = functools.cache(lambda: _output_shapes(session, port, choices))
     if choices.task is not None:
         check_choice("task", choices.task, _TASKS)
@@ -80,28 +95,37 @@ def choose_task(
     elif metadata.get("task") in _ULTRALYTICS_TASKS and "names" in metadata:
         name, task_from = _ULTRALYTICS_TASKS[metadata["task"]], "from the model's metadata"
     else:
-        name = "detect" if choices.layout else _task_by_shape(shapes(), port, labels)
+        named = labels or (own() if port else labels_in(metadata))
+        name = "detect" if choices.layout else _task_by_shape(shapes(), port, named)
         task_from = "from the outputs' shapes"
     chosen = {"device": session.device.name, "task": f"{name} ({task_from})"}
     if postprocess is None:
         if name == "detect" and choices.layout in (None, "auto"):
-            layout = _declared_layout(metadata) or guess_layout(shapes(), len(labels)) or "auto"
+            layout = declared_layout(metadata) or guess_layout(shapes(), len(own())) or "auto"
             choices = replace(choices, layout=layout)
         if name == "detect" and choices.relative_boxes is None and _scales_its_boxes(session, port, choices):
             choices = replace(choices, relative_boxes=True)
-        postprocess, chosen["postprocessing"] = _postprocess(session, name, choices, labels)
-        if choices.labels is not None and (counts := _class_counts(postprocess, shapes(), metadata)):
-            _check_count(labels, counts)
+        labels_from = "from the model's metadata" if labels_in(metadata) else "from config.json"
+        if choices.labels is not None:
+            labels_from = "as asked"
+        elif name != "raw":
+            labels = own()
+        postprocess, chosen["postprocessing"] = _postprocess(session, name, choices, labels, shapes)
         chosen["labels"] = f"{len(labels)} ({labels_from})" if labels else "none found; classes are numbered"
     else:
         chosen["task"] = f"{type(postprocess).__name__} (as given)"
     if prepare is None and port is not None:
-        options, origin = _preparing(session, port, name, choices, postprocess, metadata, settings)
+        options, origin = _preparing(session, port, name, choices, postprocess)
         overrides = choices.given(*PREPARING)
+        is_said = bool((options | overrides).keys() & SCALING)
+        if not is_said:
+            options, origin = options | guessed_scaling(port), "a guess: what is usual for such a model"
         prepare = Preprocess(session, **overridden(options, overrides))
-        chosen["preprocessing"] = (
-            f"{prepare} ({origin}{'; as asked: ' * bool(overrides)}{', '.join(overrides)})"
-        )
+        if not is_said and isinstance(postprocess, TopK | Segment):
+            chosen["preprocessing"] = "none; inputs must come prepared"
+            return Task(session, prepare, postprocess, chosen, knows_scaling=False)
+        asked = ", ".join(choices.given("preset", *PREPARING))
+        chosen["preprocessing"] = f"{prepare} ({origin}{'; as asked: ' * bool(asked)}{asked})"
     elif prepare is not None:
         chosen["preprocessing"] = f"{prepare} (as given)"
     return Task(session, prepare, postprocess, chosen)
@@ -116,30 +140,6 @@ def _picture_port(session: InferenceSession, *, insists: bool) -> ImagePort | No
         if insists:
             raise
         return None
-
-
-def _beside(session: InferenceSession, filename: str) -> Mapping[str, Any]:
-    """A settings file in the model's folder or repository. Hubs keep ONNX files in a subfolder."""
-    source = session._engine.plans.source
-    if source.label.startswith("hf://"):
-        with contextlib.suppress(ClinferError):
-            return hub_config.read_config("/".join([*source.label.split("/")[:4], filename]))
-    elif source.path is not None:
-        folder = source.path.parent
-        for candidate in [folder, *[folder.parent] * (folder.name == "onnx")]:
-            if (candidate / filename).is_file():
-                return hub_config.read_config(candidate / filename)
-    return {}
-
-
-def _labels(
-    choices: Choices, metadata: Mapping[str, str], settings: Mapping[str, Any]
-) -> tuple[Sequence[str], str]:
-    if choices.labels is not None:
-        return read_labels(choices.labels), "as asked"
-    if found := labels_in(metadata):
-        return found, "from the model's metadata"
-    return labels_in(settings), "from config.json"
 
 
 def _output_shapes(
@@ -173,7 +173,11 @@ def _task_by_shape(shapes: Sequence[Sequence[Any]], port: ImagePort | None, labe
 
 
 def _postprocess(
-    session: InferenceSession, name: str, choices: Choices, labels: Sequence[str]
+    session: InferenceSession,
+    name: str,
+    choices: Choices,
+    labels: Sequence[str],
+    shapes: Callable[[], list[Sequence[Any]]],
 ) -> tuple[Postprocess[Any], str]:
     for option in choices.given(*ONLY_FOR):
         if name not in ONLY_FOR[option]:
@@ -188,9 +192,12 @@ def _postprocess(
         return detect, f"{detect.layout} layout{unit}, scores over {detect.threshold:g}, {suppression}"
     if name == "classify":
         count = 5 if choices.top_k is None else choices.top_k
-        return TopK(
-            session, count, labels=labels, **choices.given("threshold", "classes")
-        ), f"the best {count}"
+        best = TopK(session, count, labels=labels, **choices.given("threshold", "classes", "activation"))
+        activation = best.activation_for(shapes())
+        return (
+            best,
+            f"the best {count}, {'as the model scores them' if activation == 'none' else f'by {activation}'}",
+        )
     if name == "segment":
         shape = session.get_outputs()[0].shape
         sizes = [size if isinstance(size, int) else math.inf for size in shape]
@@ -198,16 +205,6 @@ def _postprocess(
         segment = Segment(session, channels_last=last, labels=labels, **choices.given("threshold"))
         return segment, f"each pixel's likeliest class, on the {'last' if last else 'second'} axis"
     return Raw(session), "none"
-
-
-def _declared_layout(metadata: Mapping[str, str]) -> str | None:
-    exported_with = parse_literal(metadata.get("args", ""))
-    if "rtdetr" in f"{metadata.get('head')} {metadata.get('description')}".lower().replace("-", ""):
-        return "rt-detr"
-    if metadata.get("end2end") == "True" or (isinstance(exported_with, dict) and exported_with.get("nms")):
-        return "nms-free"
-    # One more value a box is objectness in YOLOv5, but here it would be a key point or a mask's weight.
-    return "yolov8" if metadata.get("task") in ("segment", "pose") else None
 
 
 def _scales_its_boxes(session: InferenceSession, port: ImagePort | None, choices: Choices) -> bool:
@@ -220,50 +217,36 @@ def _scales_its_boxes(session: InferenceSession, port: ImagePort | None, choices
     return "names" in described.custom_metadata_map or "int" in session.get_outputs()[0].type
 
 
-def _class_counts(
-    postprocess: Postprocess[Any], shapes: Sequence[Sequence[Any]], metadata: Mapping[str, str]
-) -> list[int]:
-    """How many labels would fit, where that can be told."""
-    sizes = sorted(size for size in shapes[0][1:] if isinstance(size, int))
-    if own := labels_in(metadata):
-        return [len(own)]
-    if isinstance(postprocess, TopK):
-        return sizes[-1:]
-    if isinstance(postprocess, Detect) and postprocess.layout in ("yolov5", "yolov8") and len(shapes) == 1:
-        return [size - LAYOUTS[postprocess.layout].first_class for size in sizes]
-    return []
-
-
-def _check_count(labels: Sequence[str], counts: Sequence[int]) -> None:
-    if len(labels) not in counts:
-        message = (
-            f"There are {len(labels)} labels, and the model has {counts[0]} classes. "
-            "Check for a heading, or a missing line for the background."
-        )
-        warnings.warn(message, ClinferWarning, stacklevel=4)
-
-
 def _preparing(
-    session: InferenceSession,
-    port: ImagePort,
-    name: str,
-    choices: Choices,
-    postprocess: Postprocess[Any],
-    metadata: Mapping[str, str],
-    settings: Mapping[str, Any],
+    session: InferenceSession, port: ImagePort, name: str, choices: Choices, postprocess: Postprocess[Any]
 ) -> tuple[dict[str, Any], str]:
-    if choices.config is not None:
-        return hub_config.options_from_config(
-            hub_config.read_config(choices.config), port.size
-        ), "from the config"
-    if config := _beside(session, hub_config.PREPROCESSOR_CONFIG):
-        return hub_config.options_from_config(config, port.size), f"from {hub_config.PREPROCESSOR_CONFIG}"
-    if "pretrained_cfg" in settings:
-        return hub_config.options_from_config(settings, port.size), "from config.json"
+    """Preprocess's options, and their origin. They hold no scaling unless something says what it is."""
+    metadata = session.get_modelmeta().custom_metadata_map
     layout = postprocess.layout if isinstance(postprocess, Detect) else ""
-    size = parse_literal(metadata.get("imgsz", ""))
-    origin = "as Ultralytics trains" if size else "a guess: what is usual for such a model"
-    return usual_options(port, name, layout, size), origin
+    scaling, origin = implied_scaling(port, layout, metadata)
+    config, config_origin = _config(session, choices)
+    if config is None:
+        options = usual_geometry(port, name, layout, parse_literal(metadata.get("imgsz", ""))) | scaling
+        origin = origin if "imgsz" in metadata else f"the usual fit{origin and ', values '}{origin}"
+    else:
+        options, origin = hub_config.options_from_config(config, port.size), config_origin
+        if port.dtype.kind != "f" or not options.keys() & SCALING:
+            options |= scaling
+    if choices.preset is not None:
+        check_choice("preset", choices.preset, PRESETS)
+        if port.dtype.kind != "f":
+            raise ClinferError(f"The input {port.name!r} is {port.dtype}, and takes no preset. Leave it out.")
+        options |= PRESETS[choices.preset]
+    return options, origin
+
+
+def _config(session: InferenceSession, choices: Choices) -> tuple[Mapping[str, Any] | None, str]:
+    if choices.config is not None:
+        return hub_config.read_config(choices.config), "from the config"
+    if file := file_beside(session, hub_config.PREPROCESSOR_CONFIG):
+        return hub_config.read_config(file), f"from {hub_config.PREPROCESSOR_CONFIG}"
+    settings = model_config(session)
+    return settings if "pretrained_cfg" in settings else None, "from config.json"
 
 
 def _full_mask(port: Any, size: tuple[int, int]) -> np.ndarray:
