@@ -1,8 +1,11 @@
+import numpy as np
+import onnx
 import pytest
 
-from clinfer import ClinferError
+from clinfer import ClinferError, InferenceSession
 from clinfer.storage.files import fetch, fetch_if_present, read_json_object, read_text
 from tests.storage.hub import serving_hub
+from tests.vision.models import model_from
 
 WESTERN = ["", "cat\ndog\n", "café", "€ 5\n“½”\n", "ÉTÉ,Öl\n", "µs;°C\n", "a\xa0b\n" * 2000 + "où"]
 
@@ -53,3 +56,12 @@ def test_without_the_hub_what_it_last_said_holds(monkeypatch, tmp_path):
         assert [*map(fetch_if_present, addresses)] == before and before[1] is None
         with pytest.raises(ClinferError, match=r"Can't fetch 'c\.json'"):
             fetch_if_present("hf://owner/repo/c.json")
+
+
+def test_weights_that_the_hub_failed_to_give_are_not_called_missing(monkeypatch, tmp_path):
+    model = model_from("(float[9] x) => (float[9] y) { y = Add(x, w) }", w=np.ones(9, np.float32))
+    onnx.save(model, tmp_path / "a.onnx", save_as_external_data=True, location="a.data", size_threshold=0)
+    with serving_hub(monkeypatch, tmp_path / "cache") as files:
+        files |= {"main/a.onnx": (tmp_path / "a.onnx").read_bytes(), "main/a.data": 429}
+        with pytest.raises(ClinferError, match=r"a\.data.*429"):
+            InferenceSession("hf://owner/repo/a.onnx", device="cpu")

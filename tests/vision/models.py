@@ -15,10 +15,10 @@ def model_from(text, metadata=None, **constants):
     return model
 
 
-def taking(device, declared="float[1,3,h,w]"):
+def taking(device, declared="float[1,3,h,w]", metadata=None):
     """A session whose input is declared so."""
     return clinfer.InferenceSession(
-        model_from(f"({declared} x) => ({declared} y) {{ y = Identity(x) }}"), device=device
+        model_from(f"({declared} x) => ({declared} y) {{ y = Identity(x) }}", metadata), device=device
     )
 
 
@@ -46,6 +46,24 @@ def cell_detector():
         purity=(2 * np.eye(3) - 1).astype(np.float32),
         boxes=np.array([[columns, rows, [8] * 64, [8] * 64]], np.float32),
     )
+
+
+def detector_blind_in_the_dark():
+    """A `cell_detector` that gives NaN for a picture with no bright pixel."""
+    model = cell_detector()
+    model.graph.node[-1].output[0] = "table"
+    model.graph.node.extend(
+        map(
+            onnx.parser.parse_node,
+            (
+                "brightest = ReduceMax(images)",
+                "lit = Round(brightest)",
+                "one = Div(lit, lit)",
+                "y = Mul(table, one)",
+            ),
+        )
+    )
+    return model
 
 
 def scene(column=2, colour=0):

@@ -1,6 +1,7 @@
+import cv2
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from clinfer import ClinferError
 from clinfer.vision import Frame
@@ -41,6 +42,14 @@ def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path, suffix):
 def test_transparency_is_laid_over_white(tmp_path):
     Image.fromarray(np.array([[[0, 0], [0, 255], [0, 128]]], np.uint8)).save(tmp_path / "a.png")
     assert pixels_of(tmp_path / "a.png")[0, :, 0].tolist() == [255, 0, 127]
+
+
+def test_a_colour_profile_is_left_alone_as_in_training(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
+    Image.fromarray(scene()).save(tmp_path / "a.png", icc_profile=swapped)
+    np.testing.assert_array_equal(pixels_of(tmp_path / "a.png"), scene())
+    np.testing.assert_array_equal(cv2.imread(tmp_path / "a.png")[..., ::-1], scene())
 
 
 def test_a_file_that_is_cut_short_is_refused_by_name(tmp_path):

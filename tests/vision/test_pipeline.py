@@ -11,7 +11,7 @@ import clinfer
 from clinfer import ClinferError
 from clinfer.vision import Frame, Pipeline, Preprocess, TopK, from_iterable
 from tests.vision.cameras import moving_square, write_video
-from tests.vision.models import cell_detector, column_of, model_from, scene
+from tests.vision.models import cell_detector, column_of, detector_blind_in_the_dark, model_from, scene
 
 
 def test_every_frame_comes_back_in_order_with_boxes_in_its_own_pixels(device):
@@ -94,6 +94,15 @@ def test_a_corrupt_frame_is_reported_and_keeps_its_place_in_the_count(detector, 
     assert [(result.index, column_of(result)) for result in pipeline] == [(n, n) for n in (0, 1, 2, 4, 5, 7)]
     assert problems == [(3, "corrupt"), (6, "corrupt")]
     assert pipeline.report().corrupt == 2
+
+
+def test_a_frame_for_which_the_model_gives_nan_has_a_problem_and_no_result(cpu_device):
+    session, problems = clinfer.InferenceSession(detector_blind_in_the_dark(), device=cpu_device), []
+    pictures = [scene(1), np.zeros_like(scene()), scene(3)]
+    pipeline = Pipeline(session, pictures, on_problem=lambda *said: problems.append(said[1:]))
+    assert [(result.index, column_of(result)) for result in pipeline] == [(0, 1), (2, 3)]
+    assert [(index, problem.kind) for index, problem in problems] == [(1, "undecided")]
+    assert (pipeline.report().frames, pipeline.report().undecided) == (2, 1)
 
 
 def test_a_frame_rate_thins_a_video_by_its_own_clock(detector, tmp_path):

@@ -76,23 +76,22 @@ def test_the_weights_of_masks_are_not_taken_for_scores_where_there_are_no_labels
     assert_as_opencv_suppresses(found, boxes, scores)
 
 
-def test_classes_are_chosen_by_label_and_values_after_them_are_ignored(session):
+def test_classes_are_chosen_by_label_and_key_points_after_them_are_ignored(device):
     boxes, scores = crowd()
-    output = np.hstack([boxes, scores, np.full((len(boxes), 5), 9, np.float32)]).T[None]
-    found = Detect(session, "yolov8", labels=list("abcdefg"), classes=["C", 4])(output, LETTERBOX)
+    output = np.hstack([boxes, scores, np.full((len(boxes), 6), 9, np.float32)]).T[None]
+    session = taking(device, metadata={"task": "pose", "names": str(dict(enumerate("abcdefg")))})
+    found = Detect(session, "yolov8", classes=["C", 4])(output, LETTERBOX)
     wanted = np.isin(scores.argmax(1), [2, 4])
     assert_as_opencv_suppresses(found, boxes[wanted], scores[wanted])
     assert set(found.labels) == {"c", "e"}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_nms_free_rows_are_kept_even_where_they_overlap_but_not_where_they_are_nan(session, dtype):
+def test_nms_free_rows_are_kept_even_where_they_overlap(session, dtype):
     rows = [
         [10, 150, 50, 200, 0.5, 3],
         [10, 150, 50, 200, 0.75, 3],
         [10, 150, 50, 200, 0.125, 1],
-        [np.nan, 150, 50, 200, 0.9, 2],
-        [10, 150, 50, 200, np.nan, 2],
     ]
     found = Detect(session, "nms-free")(np.array([rows], dtype), LETTERBOX)
     assert found.to_json()["detections"] == [
@@ -126,19 +125,56 @@ def test_rt_detr_may_give_its_best_class_or_a_score_for_each(session, values, la
     np.testing.assert_allclose(found.boxes, [[75, 25, 125, 75]])
 
 
-def test_top_k_applies_softmax_to_logits_but_not_to_probabilities(session):
+def test_top_k_ranks_classes_and_applies_the_activation_that_was_asked_for(session):
     logits = np.random.default_rng(0).normal(0, 3, (1, 1000)).astype(np.float32)
     logits[0, [700, 3]] = 12
     best = np.argsort(-logits[0], kind="stable")[:5]
-    for scores in logits, softmax(logits):
-        found = TopK(session)([scores])
+    expected = {"softmax": softmax(logits), "sigmoid": 1 / (1 + np.exp(-logits)), "none": logits}
+    for activation, scores in expected.items():
+        found = TopK(session, activation=activation)([logits])
         assert found.classes.tolist() == best.tolist()
-        np.testing.assert_allclose(found.scores, softmax(logits)[0, best], rtol=1e-5)
+        np.testing.assert_allclose(found.scores, scores[0, best], rtol=1e-5)
     assert TopK(session, classes=[5, 700])(logits).classes.tolist() == [700, 5]
-    assert TopK(session, 9, activation="none")(np.array([[1, np.nan, 3]], np.float32)).scores.tolist() == [
-        3,
-        1,
-    ]
+
+
+def test_minus_infinity_rules_a_class_out(session):
+    assert TopK(session)(np.float32([[1, -np.inf, 1]])).scores.tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_one_broken_score_leaves_no_classes_and_no_mask(session, broken, dtype):
+    scores = np.zeros((1, 3, 16, 16), dtype)
+    scores[0, 1, 9, 5] = broken
+    for postprocess, output in (
+        (TopK(session, classes=[0]), scores.reshape(1, -1)),
+        (Segment(session), scores),
+        (Segment(session), scores[:, 1:2]),
+    ):
+        with pytest.raises(ClinferError, match="NaN or infinity"):
+            postprocess(output)
+
+
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("layout", "widths"),
+    [
+        ("yolov8", [7]),
+        ("yolov5", [8]),
+        ("nms-free", [6]),
+        ("rt-detr", [7]),
+        ("yolo-nas", [4, 3]),
+        ("detr", [4, 3]),
+        ("detr-sigmoid", [4, 3]),
+    ],
+)
+def test_one_broken_value_of_a_box_leaves_no_list_of_detections(session, layout, widths, broken):
+    detect = Detect(session, layout, threshold=0.3)
+    for column in range(sum(widths)):
+        table = np.ones((1, 300, sum(widths)), np.float32)
+        table[0, 290, column] = broken
+        with pytest.raises(ClinferError, match="NaN or infinity"):
+            detect(np.split(table, widths[:-1], axis=2), LETTERBOX)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

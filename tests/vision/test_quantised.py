@@ -31,7 +31,7 @@ def giving(table, dtype, zero_point, path, attached):
 def test_a_quantised_classifier_gives_its_real_scores_and_its_own_labels(device, tmp_path, dtype, zero_point):
     labels = "labels.txt", "cat\r\ndog\r\nhen\r\n"
     model = giving([0.25, 0.625, 0.125], dtype, zero_point, tmp_path / "a.tflite", labels)
-    (result,) = Pipeline(clinfer.InferenceSession(model, device=device), [scene()])
+    (result,) = Pipeline(clinfer.InferenceSession(model, device=device), [scene()], preset="0-1")
     assert result.decision.labels == ["dog", "cat", "hen"]
     assert result.decision.scores.tolist() == [0.625, 0.25, 0.125]
 
@@ -40,8 +40,19 @@ def test_a_quantised_classifier_gives_its_real_scores_and_its_own_labels(device,
 def test_attached_labels_read_alike_however_they_were_saved(cpu_device, tmp_path, encoding):
     labels = "labels.txt", "café\r\nöl\r\n".encode(encoding)
     model = giving([0.25, 0.625], np.uint8, 0, tmp_path / "a.tflite", labels)
-    (result,) = Pipeline(clinfer.InferenceSession(model, device=cpu_device), [scene()])
+    (result,) = Pipeline(clinfer.InferenceSession(model, device=cpu_device), [scene()], preset="0-1")
     assert result.decision.labels == ["öl", "café"]
+
+
+def test_attached_labels_that_cant_be_read_give_way_to_the_users(cpu_device, tmp_path):
+    table = np.zeros((6, 84))
+    table[:, 9] = 0.5, 0.5, 0.25, 0.25, 0, 0.75
+    model = giving(table, np.uint8, 0, tmp_path / "a.tflite", ("labels.txt", "0 cat\n0 dog"))
+    session = clinfer.InferenceSession(model, device=cpu_device)
+    with pytest.raises(clinfer.ClinferError, match="several lines have the number 0"):
+        Pipeline(session, [scene()])
+    (result,) = Pipeline(session, [scene()], labels=["cat", "dog"])
+    assert result.decision.labels == ["dog"]
 
 
 def test_ultralytics_export_gives_boxes_from_0_to_1(cpu_device, tmp_path):

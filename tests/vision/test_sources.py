@@ -236,3 +236,27 @@ def test_bags_give_their_frames_with_each_headers_time(detector, tmp_path, name)
     assert front.report().corrupt == 1
     alone = next(bag.glob("*.mcap"), None) or next(bag.glob("*.db3"), bag)
     assert [*map(column_of, Pipeline(detector, open_source(alone, topic="/back")))] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_address_may_come_from_a_file_as_people_save_it(tmp_path, encoding):
+    with contextlib.closing(RtspCamera()) as camera:
+        (tmp_path / "door").write_text(f'# the front door\r\n"{camera.address}" \r\n\r\n', encoding)
+        frames = open_source(f"@{tmp_path / 'door'}").read(threading.Event())
+        with contextlib.closing(frames):
+            assert next(frames).data.width == 256
+
+
+@pytest.mark.parametrize(
+    "text", ["", "admin:hunter2@127.0.0.1/live", "rtsp://a:hunter2@127.0.0.1/1\nhunter2"]
+)
+def test_what_is_no_address_is_refused_without_being_shown(monkeypatch, tmp_path, text):
+    monkeypatch.setenv("DOOR", text)
+    (tmp_path / "door").write_text(text)
+    for name in "env:DOOR", f"@{tmp_path / 'door'}":
+        with pytest.raises(ClinferError, match="only one address") as refusal:
+            open_source(name)
+        assert "hunter2" not in str(refusal.value)
+    monkeypatch.delenv("DOOR")
+    with pytest.raises(ClinferError, match="DOOR is not set"):
+        open_source("env:DOOR")

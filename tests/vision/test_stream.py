@@ -13,10 +13,11 @@ import av
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from tests.cli.program import clinfer, clinfer_json
 from tests.vision.cameras import RATE, RtspCamera, moving_square, write_video
-from tests.vision.models import cell_detector
+from tests.vision.models import cell_detector, colour_classifier, detector_blind_in_the_dark, scene
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,10 @@ def start(*arguments):
 
 def columns(lines):
     return [found["box"][0] / 32 for line in lines for found in line["detections"]]
+
+
+def lines_in(path):
+    return [*map(json.loads, path.read_text().splitlines())]
 
 
 def frames_of(path):
@@ -67,7 +72,7 @@ def test_two_sources_give_one_file_of_lines_and_a_video_each(model, tmp_path):
         "stream", model, *videos, "-o", "lines.jsonl", "--annotate", "seen.mp4", cwd=tmp_path
     )
     assert summary["frames"] == 8 and summary["chosen"]["task"].startswith("detect")
-    lines = [*map(json.loads, (tmp_path / "lines.jsonl").read_text().splitlines())]
+    lines = lines_in(tmp_path / "lines.jsonl")
     assert columns(line for line in lines if line["source"] == str(videos[1])) == [0, 1, 2, 3, 4]
     assert [len(frames_of(tmp_path / f"seen-{number}.mp4")) for number in (1, 2)] == [3, 5]
     time, picture = frames_of(tmp_path / "seen-2.mp4")[4]
@@ -134,3 +139,57 @@ def test_no_input_is_overwritten_and_a_forgotten_model_shows_no_password(model, 
     assert video.read_bytes() == before
     errors = clinfer("stream", "rtsp://admin:hunter2@127.0.0.1/a", video, status=1).stderr
     assert "Name the model" in errors and "hunter2" not in errors
+
+
+def test_a_restarted_camera_adds_to_its_log_and_keeps_its_video(model, tmp_path):
+    log, arguments = tmp_path / "log", ("--max-frames", 2, "-o", "log", "--annotate", "seen.mp4")
+    with contextlib.closing(RtspCamera()) as camera:
+        first = clinfer("stream", model, "env:CAMERA", *arguments, cwd=tmp_path, CAMERA=camera.address)
+        video = (tmp_path / "seen.mp4").read_bytes()
+        camera.column = 5
+        (tmp_path / "address").write_text(camera.address)
+        second = clinfer("stream", model, "@address", *arguments, cwd=tmp_path)
+    assert columns(lines_in(log)) == [0, 0, 5, 5]
+    assert (tmp_path / "seen.mp4").read_bytes() == video and len(frames_of(tmp_path / "seen.2.mp4")) == 2
+    assert "hunter2" not in first.stderr + second.stderr + log.read_text()
+
+
+def test_a_videos_outputs_are_replaced_only_by_a_good_run_of_the_same_video(model, tmp_path):
+    def stream(video, *outputs, status=0):
+        return clinfer("stream", model, video, *outputs, cwd=tmp_path, status=status).stderr
+
+    def contents():
+        return {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.name != "a.mp4"}
+
+    outputs = "-o", "log", "--annotate", "seen.mp4"
+    write_video(tmp_path / "b.mp4", moving_square(1))
+    for count in 3, 2:
+        write_video(tmp_path / "a.mp4", moving_square(count))
+        stream("a.mp4", *outputs)
+        assert len(lines_in(tmp_path / "log")) == len(frames_of(tmp_path / "seen.mp4")) == count
+    before = contents()
+    assert "not a log of the same sources" in stream("b.mp4", *outputs[:2], status=1)
+    assert "not an annotated video" in stream("b.mp4", *outputs[2:], status=1)
+    assert "not an annotated video" in stream("a.mp4", "--annotate", "b.mp4", status=1)
+    write_video(tmp_path / "a.mp4", moving_square(2), spoil=[0, 1])
+    stream("a.mp4", *outputs, status=1)
+    assert contents() == before
+
+
+def test_a_frame_with_nan_gets_a_line_with_its_problem_and_no_detections(tmp_path):
+    onnx.save(detector_blind_in_the_dark(), tmp_path / "a.onnx")
+    write_video(tmp_path / "a.mp4", [scene(), np.zeros_like(scene()), scene()])
+    summary = clinfer_json("stream", "a.onnx", "a.mp4", cwd=tmp_path)
+    lines = summary["results"]
+    assert [(line["frame"], "detections" in line) for line in lines] == [(0, True), (1, False), (2, True)]
+    assert "NaN" in lines[1]["problem"] and summary["undecided"] == 1
+
+
+def test_a_classifier_runs_once_its_scaling_is_known(tmp_path):
+    onnx.save(colour_classifier(), tmp_path / "a.onnx")
+    Image.new("RGB", (16, 16), (0, 51, 0)).save(tmp_path / "a.png")
+    arguments = "stream", "a.onnx", "a.png", "-o", "log"
+    assert "--preset" in clinfer(*arguments, cwd=tmp_path, status=1).stderr
+    assert not (tmp_path / "log").exists()
+    clinfer(*arguments, "--preset", "0-1", "--activation", "none", cwd=tmp_path)
+    assert lines_in(tmp_path / "log")[0]["classes"][0] == {"class": 1, "label": "green", "score": 2}

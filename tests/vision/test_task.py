@@ -8,7 +8,6 @@ from PIL import Image
 import clinfer
 from clinfer import ClinferError, ClinferWarning
 from clinfer.vision import Frame, Pipeline, Preprocess
-from clinfer.vision.postprocessing.labels import read_labels
 from clinfer.vision.postprocessing.layouts import holds_boxes
 from clinfer.vision.preprocessing.hub_config import options_from_config
 from tests.vision.models import cell_detector, colour_classifier, column_of, model_from, noise, scene, taking
@@ -132,43 +131,6 @@ def test_a_preprocessor_config_is_read_as_its_own_library_reads_it(config, expec
 def test_a_config_that_cant_be_followed_is_refused(config):
     with pytest.raises(ClinferError, match="settings"):
         options_from_config(config, (None, None))
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "encoding"),
-    [
-        ("a.txt", "cat\ncafé table\n\n", "utf-8"),
-        ("a.txt", "cat \r\ncafé table", "utf-16"),
-        ("a.names", "cat\r\ncafé table\r\n", "cp1252"),
-        ("a.txt", "0  cat\n1  café table\n", "utf-8"),
-        ("a.csv", 'id;name\r\n0;cat\r\n1;"café\xa0table"\r\n', "cp1252"),
-        (
-            "a.pbtxt",
-            "item {\n id: 0\n name: 'cat'\n}\nitem { name: '/m/1' id: 1 display_name: \"café table\" }",
-            "utf-8",
-        ),
-        ("data.yaml", "path: here\nnames:\n  0: cat  # a pet\n  1: café table\n", "utf-8"),
-        ("data.yml", "nc: 2\nnames: [cat, 'café table']\n", "utf-8"),
-        ("a.json", '["cat", "café table"]', "utf-8-sig"),
-        ("a.json", '{"1": ["n02", "café table"], "0": ["n01", "cat"]}', "utf-8"),
-        ("a.txt", "{0: 'cat',\n 1: 'café table'}", "utf-8"),
-    ],
-)
-def test_labels_are_read_as_people_save_them(tmp_path, name, text, encoding):
-    (tmp_path / name).write_bytes(text.encode(encoding))
-    assert read_labels(tmp_path / name) == ("cat", "café table")
-
-
-def test_only_lines_that_count_from_zero_are_taken_as_numbered(tmp_path):
-    for text, expected in ("0 cat\n2 dog", ("cat", "1", "dog")), ("20 mph\n30 mph", ("20 mph", "30 mph")):
-        (tmp_path / "a.txt").write_text(text)
-        assert read_labels(tmp_path / "a.txt") == expected
-
-
-def test_labels_that_would_be_shifted_are_warned_of(classifier, detector):
-    for session in classifier, detector:
-        with pytest.warns(ClinferWarning, match="4 labels, and the model has 3 classes"):
-            Pipeline(session, [scene()], labels=["name", "red", "green", "blue"])
 
 
 def test_a_stretch_and_a_crop_follow_each_other_unless_the_stretch_is_the_users(cpu_device):

@@ -3,7 +3,6 @@
 A warm start passes through here, so this module imports neither onnx nor onnx_ir.
 """
 
-import contextlib
 import hashlib
 import io
 import mmap
@@ -17,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from clinfer.errors import ClinferError
-from clinfer.storage.files import fetch
+from clinfer.storage.files import fetch, fetch_if_present
 
 HUB_PREFIX = "hf://"
 BUNDLE_MANIFEST = "clinfer-bundle.json"
@@ -227,8 +226,7 @@ def _from_hub(address: str) -> ModelSource:
     source = _from_file(str(fetch(address)), address)
     for location in _external_locations(source):
         if ".." not in PurePosixPath(location).parts and not location.startswith("/"):
-            with contextlib.suppress(ClinferError):  # loading names the file that is missing
-                fetch(address, location)
+            fetch_if_present(address, location)  # loading names the file that is missing
     return source
 
 

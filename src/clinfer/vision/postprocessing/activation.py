@@ -65,6 +65,8 @@ def _bounds_of(node: "onnx_ir.Node", inputs: list[Bounds]) -> Bounds:
             return first
         case "Concat" | "Mean" | "Max" | "Min", _:
             return _union(inputs)
+        case "Where", [_, *choices]:
+            return _union(choices)
         case "LogSoftmax", _:
             return -math.inf, 0
         case "Exp", [(_, high)]:

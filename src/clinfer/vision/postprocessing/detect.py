@@ -11,7 +11,7 @@ from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, check_number
 from clinfer.vision.kernels.launcher import floats, ints
 from clinfer.vision.postprocessing.base import FLOAT, NotFinite, Postprocess, shapes_of
-from clinfer.vision.postprocessing.labels import GivenLabels, labels_in, own_labels
+from clinfer.vision.postprocessing.labels import GivenLabels, labels_in, own_count
 from clinfer.vision.postprocessing.layouts import LAYOUTS, declared_layout, guess_layout
 from clinfer.vision.postprocessing.results import Detections
 from clinfer.vision.preprocessing.placement import Placement
@@ -51,8 +51,8 @@ class Detect(Postprocess[Detections]):
         self._has_extras = metadata.get("task") in ("segment", "pose")
         found: str | None = layout
         if layout == "auto":
-            own = self._labels if labels is None else own_labels(session)
-            found = declared_layout(metadata) or guess_layout([port.shape for port in outputs], len(own))
+            shapes = [port.shape for port in outputs]
+            found = declared_layout(metadata) or guess_layout(shapes, own_count(session))
         if found is None:
             raise ClinferError(
                 f"Can't tell the detector's layout from its outputs, {shapes_of(outputs)}. "

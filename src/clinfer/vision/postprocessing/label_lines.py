@@ -18,6 +18,7 @@ _NAME_HEADINGS = (
 _NUMBER_HEADING = re.compile(r"(class|label|category)?(index|idx|id|number|no|nr)?")
 _NUMBER = re.compile(r"([0-9]{1,7})(\.0+)?")
 _CODE = re.compile(r"[/#]\S*|[a-z]?[-0-9.,% ]*")  # /m/09x0r, #ff8800, n01440764, 0.25, or nothing
+_TITLE = re.compile(r"^#|:$|\b(labels|classes|categories|names)\b", re.IGNORECASE)
 _NUMBERED_LINES = (
     re.compile(r"(?P<number>[0-9]{1,7})[.)]?(\s*[:=]\s*|\s+-\s+|\s+)(?P<name>\S.*)"),
     re.compile(r"(?P<name>.*?\S)(\s*[:=]\s*|\s+)(?P<number>[0-9]{1,7})"),
@@ -34,9 +35,7 @@ def names_in_lines(lines: Sequence[str], *, is_table: bool = False) -> Names:
         if _has_columns(rows, lines, separator, is_table):
             return names_in_table(rows)
     lines = [_unquoted(line.strip().rstrip(",;") or line) for line in lines]
-    if lines and _is_name_heading(lines[0]):
-        lines = lines[1:]
-    return _numbered(lines) or lines
+    return _numbered(lines) or _without_title(lines)
 
 
 def names_in_table(rows: Sequence[Sequence[str]]) -> Names:
@@ -132,6 +131,13 @@ def _numbered(lines: list[str]) -> dict[int, str]:
         if min(numbers) <= 1 and not are_units:
             return _by_number(numbers, names)
     return {}
+
+
+def _without_title(lines: list[str]) -> list[str]:
+    """A count would give a title away, but not every detector tells how many classes it has."""
+    if lines and _TITLE.search(lines[0]) and not any(map(_TITLE.search, lines[2:])):
+        lines = lines[1:]
+    return lines[1:] if lines and _is_name_heading(lines[0]) else lines
 
 
 def _by_number(numbers: list[int], names: list[str]) -> dict[int, str]:

@@ -19,6 +19,10 @@ GivenLabels = str | os.PathLike[str] | Sequence[str]
 _MOST_CLASSES = 1 << 20
 
 
+class UnreadableLabels(ClinferError):
+    pass
+
+
 def own_labels(session: InferenceSession) -> tuple[str, ...]:
     metadata = session.get_modelmeta().custom_metadata_map
     try:
@@ -27,10 +31,18 @@ def own_labels(session: InferenceSession) -> tuple[str, ...]:
             return labels_in(names_in_lines([*map(str, attached)]))
         found = labels_in(metadata)
     except ClinferError as error:
-        raise ClinferError(
+        raise UnreadableLabels(
             f"Can't read the labels in the model: {error}. Give others with --labels."
         ) from None
     return found or labels_in(model_config(session))
+
+
+def own_count(session: InferenceSession) -> int:
+    """0 if the model has no labels that can be read: the user may be giving others for that reason."""
+    try:
+        return len(own_labels(session))
+    except UnreadableLabels:
+        return 0
 
 
 def read_labels(labels: GivenLabels) -> tuple[str, ...]:

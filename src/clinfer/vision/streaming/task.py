@@ -16,7 +16,7 @@ from clinfer.vision.model_files import file_beside, model_config
 from clinfer.vision.postprocessing.base import Postprocess, Raw
 from clinfer.vision.postprocessing.classify import TopK
 from clinfer.vision.postprocessing.detect import Detect
-from clinfer.vision.postprocessing.labels import labels_in, own_labels, parse_literal, read_labels
+from clinfer.vision.postprocessing.labels import labels_in, own_count, own_labels, parse_literal, read_labels
 from clinfer.vision.postprocessing.layouts import declared_layout, guess_layout, holds_boxes
 from clinfer.vision.postprocessing.segment import Segment
 from clinfer.vision.preprocessing import hub_config
@@ -101,7 +101,7 @@ def choose_task(
     chosen = {"device": session.device.name, "task": f"{name} ({task_from})"}
     if postprocess is None:
         if name == "detect" and choices.layout in (None, "auto"):
-            layout = declared_layout(metadata) or guess_layout(shapes(), len(own())) or "auto"
+            layout = declared_layout(metadata) or guess_layout(shapes(), own_count(session)) or "auto"
             choices = replace(choices, layout=layout)
         if name == "detect" and choices.relative_boxes is None and _scales_its_boxes(session, port, choices):
             choices = replace(choices, relative_boxes=True)
