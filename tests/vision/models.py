@@ -56,7 +56,7 @@ def detector_blind_in_the_dark():
         map(
             onnx.parser.parse_node,
             (
-                "brightest = ReduceMax(images)",
+                "brightest = ReduceMax<keepdims=0>(images)",
                 "lit = Round(brightest)",
                 "one = Div(lit, lit)",
                 "y = Mul(table, one)",

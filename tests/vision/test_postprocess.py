@@ -138,7 +138,7 @@ def test_top_k_ranks_classes_and_applies_the_activation_that_was_asked_for(sessi
 
 
 def test_minus_infinity_rules_a_class_out(session):
-    assert TopK(session)(np.float32([[1, -np.inf, 1]])).scores.tolist() == [0.5, 0.5]
+    assert TopK(session)(np.float32([[1, -np.inf, 1]])).scores.tolist() == [0.5, 0.5, 0]
 
 
 @pytest.mark.parametrize("broken", [np.nan, np.inf])
