@@ -9,11 +9,12 @@ from typing import Any
 from clinfer.assess.advice.decision import advise
 from clinfer.assess.advice.decode import decode
 from clinfer.assess.advice.result import Advice
-from clinfer.assess.advice.settings import read_settings, read_text
+from clinfer.assess.advice.settings import read_settings
 from clinfer.assess.profile import result as profile_result
 from clinfer.assess.scan import result as scan_result
 from clinfer.assess.scan import scan
 from clinfer.errors import ClinferError
+from clinfer.storage.files import read_at_most
 
 _MOST_BYTES = 100 << 20
 _WHAT_IS_READ = (
@@ -47,7 +48,7 @@ def _read(path: Path) -> tuple[str, Any]:
     if path.suffix.lower() == ".toml":
         return "TOML file", read_settings(path)
     try:
-        document = json.loads(read_text(path, _MOST_BYTES))
+        document = json.loads(read_at_most(path, _MOST_BYTES, _WHAT_IS_READ))
     except (ValueError, RecursionError) as error:
         raise ClinferError(f"{path} is not JSON ({error}). {_WHAT_IS_READ}") from error
     kind = document.get("format") if isinstance(document, dict) else None

@@ -12,7 +12,7 @@ from clinfer.assess.advice.decode import decode
 from clinfer.assess.profile.amdahl import Gains
 from clinfer.assess.profile.result import Range
 from clinfer.errors import ClinferError
-from clinfer.storage.files import decode_text, read_at_most
+from clinfer.storage.files import read_text
 from clinfer.storage.outputs import Kind, write_text
 
 VERSION = 1
@@ -151,10 +151,6 @@ def write_template(path: str | os.PathLike[str]) -> None:
     ]
     text = _TEMPLATE.format(vendors=", ".join(VENDORS)) + "".join(lines)
     write_text(Path(path), Kind("the unedited template", lambda old: old.read_bytes() == text.encode()), text)
-
-
-def read_text(path: Path, most_bytes: int) -> str:
-    return decode_text(read_at_most(path, most_bytes, "It isn't a file that advise reads."))
 
 
 def read_settings(path: str | os.PathLike[str]) -> Settings:

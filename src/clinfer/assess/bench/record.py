@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from clinfer.errors import ClinferError
-from clinfer.storage.files import decode_text, read_at_most
+from clinfer.storage.files import read_at_most
 from clinfer.storage.outputs import json_kind
 
 FORMAT, VERSION = "clinfer-bench", 1
@@ -70,7 +70,7 @@ _RECORD = {
 
 def read_record(path: str | Path) -> dict[str, Any]:
     try:
-        record = json.loads(decode_text(read_at_most(Path(path), _MAX_BYTES, "It is no benchmark record.")))
+        record = json.loads(read_at_most(Path(path), _MAX_BYTES, "It is no benchmark record."))
     except (ValueError, RecursionError) as error:
         raise ClinferError(f"'{path}' is not a benchmark record, which is JSON: {error}.") from None
     if not isinstance(record, dict) or record.get("format") != FORMAT:

@@ -42,7 +42,10 @@ def read_text(path: Path) -> str:
     data = read_at_most(path, MAX_BYTES, "Use a part of it.")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ClinferError(f"'{path}' is a workbook or an archive. Save it as CSV.")
-    return decode_text(data)
+    try:
+        return decode_text(data)
+    except UnicodeError as error:
+        raise ClinferError(f"Can't read '{path}': {error}. Save it as CSV in UTF-8.") from None
 
 
 def is_comment(line: str) -> bool:

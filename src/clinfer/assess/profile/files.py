@@ -18,6 +18,10 @@ _TINY_CALL_SECONDS = 20e-6
 _LONGEST_STRAIGHT_SECONDS = 200e-6  # Python without a loop takes less, so the rest is operators and ufuncs
 _CALL_DEPTH = 30
 _MARSHALLED_DICTIONARY = (b"{", b"\xfb")
+_WHAT_IS_READ = (
+    "Give a file from `python -m cProfile -o FILE`, or from `py-spy record --native --idle --format raw` "
+    "(or speedscope). Flame graphs won't do."
+)
 
 Function = tuple[str, int, str]  # cProfile's key: file, first line, name
 
@@ -38,16 +42,16 @@ def read_recording(path: Path, rate: int) -> Recording:
     content = read_at_most(path, MOST_BYTES, "Record a shorter run.")
     if _is_cprofile(content):
         return _read_cprofile(content, path)
-    text = decode_text(content).lstrip()
+    try:
+        text = decode_text(content).lstrip()
+    except UnicodeError as error:
+        raise ClinferError(f"Can't read {path}: {error}. {_WHAT_IS_READ}") from None
     if not text or text[0] in "<[":
-        raise ClinferError(
-            f"{path} holds no samples that can be read. Give a file from `python -m cProfile -o FILE`, or "
-            "from `py-spy record --native --idle --format raw` (or speedscope). Flame graphs won't do."
-        )
+        raise ClinferError(f"{path} holds no samples that can be read. {_WHAT_IS_READ}")
     if text[0] == "{":
         if f'"{FORMAT}"' in text[:100]:
             raise ClinferError(f"{path} is a finished profile. Give it to `clinfer advise`.")
-        stacks = list(pyspy.parse_speedscope(text, str(path)))
+        stacks = list(pyspy.parse_speedscope(content, str(path)))
         return pyspy.to_recording(stacks, 1.0, len(stacks), "py-spy file")
     stacks = list(pyspy.parse_raw(text, str(path)))
     return pyspy.to_recording(stacks, 1 / rate, round(sum(count for _, _, count in stacks)), "py-spy file")

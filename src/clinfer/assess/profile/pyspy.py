@@ -88,10 +88,10 @@ def parse_raw(text: str, name: str) -> Iterator[RawStack]:
         yield thread, frames, int(count)
 
 
-def parse_speedscope(text: str, name: str) -> Iterator[RawStack]:
+def parse_speedscope(content: bytes, name: str) -> Iterator[RawStack]:
     """Here the third value is seconds, since the file knows its rate."""
     try:
-        document = json.loads(text)
+        document = json.loads(content)
         frames = [
             Frame(str(frame.get("file") or ""), str(frame["name"]), int(frame.get("line") or 0))
             for frame in document["shared"]["frames"]

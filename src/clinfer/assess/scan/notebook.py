@@ -21,10 +21,10 @@ class Cell:
     file_name: str = ""  # where the whole cell is a file of that kind
 
 
-def read_cells(text: str) -> Iterator[Cell]:
-    """Raises ValueError if the text is not a notebook."""
+def read_cells(content: bytes) -> Iterator[Cell]:
+    """Raises ValueError if the content is not a notebook."""
     try:
-        document = json.loads(text)
+        document = json.loads(content)
         language = document.get("metadata", {}).get("kernelspec", {}).get("language", "python")
         sources = [
             (number, "".join(cell["source"]))

@@ -102,10 +102,11 @@ def _scan_file(file: Path, name: str) -> Iterator[Finding | Problem]:
         limit = MOST_NOTEBOOK_BYTES if file.suffix.lower() == ".ipynb" else MOST_SOURCE_BYTES
         if file.stat().st_size > limit:
             raise ValueError(f"it is larger than {limit >> 20} MB")
-        source = decode_text(file.read_bytes())
         if file.suffix.lower() == ".ipynb":
-            yield from _scan_notebook(source, name)
-        elif _is_python(file):
+            yield from _scan_notebook(file.read_bytes(), name)
+            return
+        source = decode_text(file.read_bytes())
+        if _is_python(file):
             hits, faults = PythonScanner(lists_requirements=file.name == "setup.py").scan(source)
             yield from (Problem(name, f"Scanned in part: {_describe(fault)}.") for fault in faults)
             yield from _findings(hits, source, name)
@@ -115,7 +116,7 @@ def _scan_file(file: Path, name: str) -> Iterator[Finding | Problem]:
         yield Problem(name, f"Not scanned: {_describe(error)}.")
 
 
-def _scan_notebook(content: str, name: str) -> Iterator[Finding | Problem]:
+def _scan_notebook(content: bytes, name: str) -> Iterator[Finding | Problem]:
     scanner = PythonScanner()
     for cell in notebook.read_cells(content):
         language = text.language_of(cell.file_name) if cell.file_name else text.SHELL
