@@ -79,8 +79,13 @@ def test_a_sound_machine_has_no_findings(machine):
     assert fixes(machine(NVIDIA, driver("libnvidia-opencl.so.1", GEFORCE), CPU)) == {}
 
 
-def test_a_server_whose_only_graphics_is_its_console_has_no_findings(machine):
-    assert fixes(machine(card("ast", "0x1a03"), CPU, RUSTICL)) == {}
+@pytest.mark.parametrize(
+    ("files", "advice"), [({}, "lspci"), (card("ast", "0x1a03"), "lspci"), (CONTAINER, "--gpus all")]
+)
+def test_a_machine_with_no_gpu_or_only_its_console_is_told_why_it_runs_on_the_cpu(machine, files, advice):
+    (finding,) = explain(machine(files, CPU, RUSTICL))
+    assert (finding.code, finding.severity) == ("no-gpu", "note")
+    assert "no GPU" in finding.summary and "a CPU" in finding.summary and advice in finding.fix[0]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +214,7 @@ def test_the_wrong_loader(machine):
     }
     platforms = {"system": frozenset({"one", "two"}), "pyopencl": frozenset({"one"})}
     found = fixes(machine(files, CPU, python_prefix="/conda", loader_platforms=platforms))
-    assert found.keys() == {"conda-loader", "wrong-loader"}
+    assert found.keys() == {"conda-loader", "wrong-loader", "no-gpu"}
 
 
 def test_wsl(machine):

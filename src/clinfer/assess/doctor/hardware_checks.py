@@ -71,8 +71,24 @@ def check_hardware(evidence: Evidence) -> Iterator[Finding]:
                 "which is not one.",
                 ("Mend the other findings. To get an error instead of the CPU:", "export CLINFER_DEVICE=gpu"),
             )
+        elif evidence.working and not system.in_wsl:
+            yield _no_gpu(evidence)
     elif any(gpu.kernel_driver in _RUSTICL_NAMES for gpu in unusable):
         yield from _rusticl(evidence)
+
+
+def _no_gpu(evidence: Evidence) -> Finding:
+    look = (
+        "If the host has one, pass it in: --gpus all for NVIDIA's, --device /dev/dri for others."
+        if evidence.system.in_container
+        else "If this machine has one, see whether `lspci` lists it, and install its kernel driver."
+    )
+    return Finding(
+        "no-gpu",
+        "note",
+        f"The system shows no GPU that can compute, so models run on {evidence.working[0].name}.",
+        (look, "If the CPU is what you want, this ends the warning:", "export CLINFER_DEVICE=cpu"),
+    )
 
 
 def denied_nodes(system: System) -> list[str]:
