@@ -32,6 +32,9 @@ SAME_TRACE = {
     "other names": "Start time (ms),Request size\n0,1\n250,8\n1500,2\n",
     "a log's names": "sent_at,batchSize\n0,1\n0.25,8\n1.5,2\n",
     "several models": "time,model,batch\n0,other,5\n1,wanted,1\n1.25,wanted,8\n2.5,wanted,2\n",
+    "a model's spellings": "time,model,batch\n0,other,5\n1,Wanted,1\n1.25,wanted.onnx,8\n2.5,WANT ED,2\n",
+    "one model's spellings": '{"time": 0, "batch": 1, "model": "wanted"}\n'
+    '{"time": 0.25, "batch": 8, "model": " Wanted\u00a0"}\n{"time": 1.5, "batch": 2}',
 }
 
 
@@ -75,6 +78,8 @@ def test_columns_may_name_inputs_and_open_sizes(tmp_path, text_model):
         ('[\n {"time": 0}\n]', "one JSON list"),
         ("when,batch\n0,1\n", "no header with a column named 'time'"),
         ("time\n", "holds no requests"),
+        ("time,model\n0,wanted\n1,\n2,other\n", "line 3: the request names no model"),
+        (b"time\n0\n\x81\x8d\n", "trace.csv': it is not text"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, content, message):

@@ -101,12 +101,19 @@ def _json_rows(text: str) -> list[Row]:
 
 
 def _rows_of_model(rows: list[Row], model: str) -> list[Row]:
-    names = {str(row.cells["model"]) for row in rows if "model" in row.cells}
+    keys = [_model_key(row.cells.get("model", "")) for row in rows]
+    names, wanted = sorted(set(keys) - {""}), _model_key(model)
     if len(names) < 2:
         return rows
-    if model not in names:
-        raise LineError(rows[0].line, f"it records the models {sorted(names)!r:.200}, and none is '{model}'.")
-    return [row for row in rows if row.cells.get("model") == model]
+    if wanted not in names:
+        raise LineError(rows[0].line, f"it records the models {names!r:.200}, and none is '{model}'.")
+    if "" in keys:
+        raise LineError(rows[keys.index("")].line, "the request names no model, and others name several.")
+    return [row for row, key in zip(rows, keys, strict=True) if key == wanted]
+
+
+def _model_key(name: object) -> str:
+    return "".join(str(name).casefold().split()).removesuffix(".onnx")
 
 
 def _read_times(rows: list[Row], delimiter: str) -> list[Decimal]:
