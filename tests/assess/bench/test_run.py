@@ -1,6 +1,7 @@
 """Whole benchmarks, on the real engine and real peers."""
 
 import copy
+import http.server
 import itertools
 import json
 import os
@@ -18,7 +19,7 @@ from clinfer.assess.bench.backends.base import parse_configuration
 from clinfer.assess.bench.backends.server import Runner
 from clinfer.assess.bench.compare import compare
 from clinfer.assess.bench.decoding import decode
-from clinfer.assess.bench.load import Schedule, run_load
+from clinfer.assess.bench.load import RequestFailed, Schedule, run_load
 from clinfer.assess.bench.model import read_model
 from clinfer.assess.bench.percentiles import summarise
 from clinfer.assess.bench.record import read_record
@@ -161,6 +162,22 @@ def test_a_server_frozen_mid_run_shows_in_p95(affine, server):
     assert load["p95"]["ms"] > 1200  # 40 fell due in the first 0.2 s of the freeze
 
 
+def test_a_token_that_a_server_repeats_stays_out_of_the_record(affine):
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(401)
+            self.end_headers()
+            self.wfile.write(f"Unknown: {self.headers['Authorization']}".encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as refusing:
+        threading.Thread(target=refusing.serve_forever, daemon=True).start()
+        runner = Runner(parse_configuration(f"http://127.0.0.1:{refusing.server_port}", "secret"), affine, {})
+        with pytest.raises(RequestFailed, match=r"401: Unknown: Bearer \*\*\*$"):
+            runner.run(make_workload(affine).samples[0])
+        refusing.shutdown()
+
+
 def test_decoding_feeds_back_the_chosen_token_and_the_cache(tmp_path):
     from onnx.reference import ReferenceEvaluator
 
@@ -216,7 +233,9 @@ def test_openvino_and_pytorch_are_sides_and_a_crash_spares_the_others(affine, tm
         ({"against": ["openvino@int"]}, "can end only in"),
         ({"against": ["http://user:word@127.0.0.1"]}, "Give a token with --token"),
         ({"prices": {"other": 1.0}}, "names 'other'"),
+        ({"against": ["http://127.0.0.1"], "token": "secret\r"}, "^The token holds a line break"),
         ({"prices": {None: -1.0}}, "above 0"),
+        ({"prices": {"clinfer": float("nan")}}, "above 0"),
     ],
 )
 def test_mistaken_options_are_refused_before_anything_runs(arguments, message):

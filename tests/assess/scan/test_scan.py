@@ -206,3 +206,29 @@ def test_a_file_for_another_python_is_scanned_around_the_lines_that_do_not_parse
 def test_a_missing_path_is_refused(tmp_path):
     with pytest.raises(ClinferError, match="no file or folder"):
         scan(tmp_path / "missing")
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "quoted"),
+    [
+        ("requirements.txt", "-i https://me:p@s/s#1@host/whl/cu121", "-i https://***@host/whl/cu121"),
+        ("requirements.txt", f"-i https://aws:{'s' * 900}@host/whl/cu121", "-i https://***@host/whl/cu121"),
+        ("requirements.txt", "-f https://host/whl/cu121?sig=a&b=c", "-f https://host/whl/cu121?***"),
+        ("requirements.txt", "-i https://host/t/ab-0123456789/whl/cu121", "-i https://host/t/***/whl/cu121"),
+        ("run.sh", "docker run -e HF_TOKEN=abc --gpus all app", "docker run -e HF_TOKEN=*** --gpus all app"),
+        ("run.sh", "docker run --gpus all app --api-key abc", "docker run --gpus all app --api-key ***"),
+        ("run.sh", "docker login -p abc && nvcc a.cu", "docker login -p *** && nvcc a.cu"),
+        ("run.sh", "curl -u me:abc host/a.cu | nvcc", "curl -u *** host/a.cu | nvcc"),
+        ("a.yaml", "model: {password: a b, device: cuda}", "model: {password: ***, device: cuda}"),
+        ("config.json", '{"apiKey": "abc", "device": "cuda"}', '{"apiKey": ***, "device": "cuda"}'),
+        ("a.py", "load('net', token='abc').cuda()", "load('net', token=***).cuda()"),
+        ("a.py", "Client('sk-0123456789', device='cuda:0')", "Client(***, device='cuda:0')"),
+        ("a.py", "tokens = key = tokenizer(text).cuda()", None),
+        ("a.py", "open_session(providers=['CUDAExecutionProvider'])", None),
+        ("a.cpp", '#include "NvInferRuntime.h"', None),
+        ("requirements.txt", "-i https://download.pytorch.org/whl/nightly/cu121", None),
+    ],
+)
+def test_a_quoted_line_keeps_its_tie_and_loses_its_secrets(tmp_path, name, line, quoted):
+    (tmp_path / name).write_text(line)
+    assert {finding.text for finding in scan(tmp_path).findings} == {quoted or line}

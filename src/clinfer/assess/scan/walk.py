@@ -8,6 +8,7 @@ from clinfer.assess.scan import notebook, text
 from clinfer.assess.scan.kinds import COMPILED, KINDS, Hit
 from clinfer.assess.scan.python import PythonScanner
 from clinfer.assess.scan.result import FORMAT, VERSION, Finding, Problem, Scan
+from clinfer.assess.scan.secrets import without_secrets
 from clinfer.errors import ClinferError
 from clinfer.storage.files import decode_text
 
@@ -147,5 +148,5 @@ def _findings(hits: Sequence[Hit], source: str, name: str, cell: int | None = No
     for hit in hits:
         guarded[hit.line, hit.kind] = guarded.get((hit.line, hit.kind), True) and hit.guarded
     for (line, kind), is_guarded in sorted(guarded.items()):
-        quoted = lines[line - 1].strip()[:_QUOTED_CHARACTERS]
+        quoted = without_secrets(lines[line - 1].strip())[:_QUOTED_CHARACTERS]
         yield Finding(name, line, cell, kind, is_guarded, quoted, KINDS[kind].opencl, KINDS[kind].hip)

@@ -51,6 +51,8 @@ def parse_configuration(text: str, token: str | None = None) -> Configuration:
     if backend in ("http", "https"):
         backend, target = "server", parts[1]
         _check_url(target)
+        if token and not (token.isascii() and token.isprintable()):  # the HTTP client's error would quote it
+            raise ClinferError("The token holds a line break, or another character that HTTP can't send.")
     elif backend not in _FLAGS or backend == "server" or (backend == "torch" and not target):
         raise ClinferError(f"--against '{text}' is none of: {_FORMS}.")
     allowed = ("fp32", "fp16", *_FLAGS[backend])

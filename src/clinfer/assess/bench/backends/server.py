@@ -25,7 +25,8 @@ class Runner(Backend):
         if "/v2/models/" not in path:
             path = f"{path.removesuffix('/v2')}/v2/models/{quote(model.name, safe='')}"
         self._path = f"{path}/infer"
-        self._headers = {"Authorization": f"Bearer {configuration.token}"} if configuration.token else {}
+        self._token = configuration.token
+        self._headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
         self._idle: queue.LifoQueue[http.client.HTTPConnection] = queue.LifoQueue()
         self._binary: bool | None = None  # whether it has the binary tensor extension
         self.device = {"name": address.netloc, "kind": None, "driver": None}
@@ -50,6 +51,8 @@ class Runner(Backend):
             headers[protocol.HEADER_LENGTH] = str(length)
         response, answer = self._post(body, headers)
         if response.status != 200:
+            if self._token:  # the answer goes into the record, and may repeat what it refuses
+                answer = answer.replace(self._token.encode(), b"***")
             raise RequestFailed(
                 f"The server answered {response.status}: {answer[:300].decode(errors='replace')}"
             )
