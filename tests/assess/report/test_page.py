@@ -1,8 +1,10 @@
+import re
 from html.parser import HTMLParser
 
 import pytest
 
 from clinfer.assess import report
+from tests.assess.report.browser import sideways_overflow
 
 NAME = '</svg><script>alert("x")</script> $\\frac{$ & <b>_名前'
 
@@ -55,6 +57,27 @@ def test_the_page_loads_nothing():
     assert "svg" in page.tags
     assert not page.tags & {"script", "link", "img", "iframe"}
     assert all(value.startswith("#") for key, value in page.attributes if key.endswith(("href", "src")))
+
+
+def test_long_names_and_wide_tables_never_scroll_sideways(tmp_path):
+    name = "a_name_with_nowhere_to_break" * 6
+    wide = report.Table(["name", *[">a figure"] * 8], [[name, *["$1,234,567 (e)"] * 8]])
+    assert (
+        sideways_overflow(
+            report.render_page(name, [*every_block(name)[:6], wide, *every_block("text")]), tmp_path
+        )
+        == []
+    )
+
+
+def test_on_one_page_each_label_has_a_colour_of_its_own():
+    names = [f"side {number}" for number in range(12)]
+    charts = [report.Bars("", [""], {name: [1.0] for name in some}) for some in (names, names[::-1])]
+    first, second = (
+        list(dict.fromkeys(re.findall(r'clip-path="[^"]*" style="fill: (#\w+)', drawing)))
+        for drawing in report.render_page("", charts).split("<svg")[1:]
+    )
+    assert len(first) == len(names) and first == second[::-1]
 
 
 def test_control_characters_are_spelled_out():

@@ -1,5 +1,6 @@
 """Charts as data, drawn to inline SVG whose labels stay text."""
 
+import colorsys
 import io
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,10 +9,11 @@ from typing import Any, Literal
 
 from clinfer.errors import import_extra
 
-# Told apart with the common kinds of colour blindness too.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#555555")
+# No green, amber or red: on a page those say good, doubtful and bad.
+_COLOURS = ("#0072b2", "#cc79a7", "#332288", "#56b4e9", "#882255", "#44aa99", "#a68a78", "#111111")
 _QUIET = "#5b6575"
-_WIDTH_INCHES = 9.0
+_WIDTH_INCHES = 6.2  # its text is still legible on a phone
+_LEGEND_CHARACTERS = 72
 _LONGEST_LABEL = 48
 _STYLE = {
     "svg.fonttype": "none",
@@ -39,7 +41,7 @@ class Series:
     low: Sequence[float] | None = None  # with `high`, a shaded interval around `y`
     high: Sequence[float] | None = None
     weights: Sequence[float] | None = None  # for points: each one's area, from 0 to 1
-    colour: int | None = None  # series with the same number share a colour
+    is_limit: bool = False  # drawn in the grey of the rules
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,18 @@ class Bars:
     parts: Mapping[str, Sequence[float | None]]
     axis_label: str = ""
     stacked: bool = False
+    currency: str = ""
+
+
+class Colours(dict[str, str]):
+    """A label keeps one colour on all the charts of a page, and no other label has it."""
+
+    def __missing__(self, label: str) -> str:
+        if len(self) < len(_COLOURS):
+            return self.setdefault(label, _COLOURS[len(self)])
+        hue, lightness = 0.5 + 0.4 * (len(self) * 0.618 % 1), 0.35 + 0.15 * (len(self) % 3)
+        channels = bytes(round(255 * channel) for channel in colorsys.hls_to_rgb(hue, lightness, 0.7))
+        return self.setdefault(label, f"#{channels.hex()}")
 
 
 def visible(text: object) -> str:
@@ -78,7 +92,7 @@ def visible(text: object) -> str:
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
 
 
-def draw(chart: Chart | Bars) -> str:
+def draw(chart: Chart | Bars, colours: Colours) -> str:
     matplotlib = import_extra("matplotlib", "assess")
     from matplotlib.figure import Figure
 
@@ -86,10 +100,14 @@ def draw(chart: Chart | Bars) -> str:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
         figure = Figure(figsize=(_WIDTH_INCHES, _height_inches(chart)), layout="constrained")
         axes = figure.add_subplot()
-        legend = _draw_bars(axes, chart) if isinstance(chart, Bars) else _draw_series(axes, chart)
+        legend = (
+            _draw_bars(axes, chart, colours)
+            if isinstance(chart, Bars)
+            else _draw_series(axes, chart, colours)
+        )
         if legend:
             labels = [_short(label) for label, _ in legend]
-            columns = max(1, min(len(legend), 100 // (max(map(len, labels)) + 6)))
+            columns = max(1, min(len(legend), _LEGEND_CHARACTERS // (max(map(len, labels)) + 6)))
             figure.legend([mark for _, mark in legend], labels, loc="outside lower center", ncols=columns)
         document = io.StringIO()
         figure.savefig(
@@ -101,8 +119,12 @@ def draw(chart: Chart | Bars) -> str:
 
 def _height_inches(chart: Chart | Bars) -> float:
     if isinstance(chart, Chart):
-        return 3.9
-    return 1.0 + len(chart.labels) * (0.4 if chart.stacked else 0.12 + 0.24 * len(chart.parts))
+        return 2.9 + 0.15 * len(chart.series)
+    return (
+        0.8
+        + 0.1 * len(chart.parts)
+        + len(chart.labels) * (0.3 if chart.stacked else 0.12 + 0.24 * len(chart.parts))
+    )
 
 
 def _short(label: str) -> str:
@@ -110,20 +132,16 @@ def _short(label: str) -> str:
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
 
 
-def _colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
-
-
 def _tick(value: float, _position: object = None) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
-def _draw_series(axes: Any, chart: Chart) -> list[tuple[str, Any]]:
+def _draw_series(axes: Any, chart: Chart, colours: Colours) -> list[tuple[str, Any]]:
     from matplotlib import ticker
 
     legend = []
-    for index, series in enumerate(chart.series):
-        colour = _colour(index if series.colour is None else series.colour)
+    for series in chart.series:
+        colour = _QUIET if series.is_limit else colours[series.label]
         (mark,) = axes.plot(
             *(([], []) if series.weights is not None else (series.x, series.y)),
             color=colour,
@@ -166,7 +184,10 @@ def _draw_rule(axes: Any, rule: Rule) -> None:
     )
 
 
-def _draw_bars(axes: Any, chart: Bars) -> list[tuple[str, Any]]:
+def _draw_bars(axes: Any, chart: Bars, colours: Colours) -> list[tuple[str, Any]]:
+    def show(value: float, _position: object = None) -> str:
+        return chart.currency + _tick(value)
+
     legend = []
     thickness = 0.65 if chart.stacked else 0.8 / max(1, len(chart.parts))
     starts = [0.0] * len(chart.labels)
@@ -174,17 +195,17 @@ def _draw_bars(axes: Any, chart: Bars) -> list[tuple[str, Any]]:
         shift = 0.0 if chart.stacked else (index - (len(chart.parts) - 1) / 2) * thickness
         widths = [value or 0.0 for value in values]
         places = [row + shift for row in range(len(widths))]
-        bars = axes.barh(places, widths, thickness, left=starts, color=_colour(index))
+        bars = axes.barh(places, widths, thickness, left=starts, color=colours[name])
         if chart.stacked:
             starts = [start + width for start, width in zip(starts, widths, strict=True)]
         else:
-            axes.bar_label(bars, ["" if value is None else _tick(value) for value in values], padding=4)
+            axes.bar_label(bars, ["" if value is None else show(value) for value in values], padding=4)
         if name:
             legend.append((name, bars))
     axes.set_yticks(range(len(chart.labels)), [_short(label) for label in chart.labels])
     axes.set_xlabel(visible(chart.axis_label))
-    axes.xaxis.set_major_formatter(_tick)
+    axes.xaxis.set_major_formatter(show)
     axes.invert_yaxis()
-    axes.margins(x=0 if chart.stacked else 0.1)
+    axes.margins(x=0 if chart.stacked else 0.15)
     axes.grid(True, axis="x")
     return legend

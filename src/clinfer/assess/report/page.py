@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from clinfer import __version__
-from clinfer.assess.report.charts import Bars, Chart, draw, visible
+from clinfer.assess.report.charts import Bars, Chart, Colours, draw, visible
 from clinfer.storage.files import read_at_most
 from clinfer.storage.outputs import Kind
 
@@ -95,7 +95,8 @@ def render_page(title: str, blocks: Iterable[Block], *, subtitle: str = "") -> s
         finalize=lambda value: value if isinstance(value, _Drawing) else visible(value),
     )
     environment.filters["kind"] = lambda block: type(block).__name__
-    environment.filters["draw"] = lambda chart: _Drawing(draw(chart))
+    colours = Colours()
+    environment.filters["draw"] = lambda chart: _Drawing(draw(chart, colours))
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return environment.from_string(source).render(
         title=title, subtitle=subtitle, blocks=list(blocks), version=__version__
