@@ -6,7 +6,8 @@ import pytest
 from clinfer.assess.bench import causes
 from clinfer.assess.bench.agreement import compare_outputs, varying_outputs
 from clinfer.assess.bench.cost import line_item, request_costs
-from clinfer.assess.bench.meters import Meter
+from clinfer.assess.bench.meters import Meter, background_load
+from clinfer.assess.bench.ratios import uncertainty
 from clinfer.device.capabilities import Capabilities
 from clinfer.tools.inspection import KernelReport
 
@@ -53,6 +54,24 @@ def test_the_line_item_uses_the_rate_that_holds_the_goal():
     assert (ours["monthly_cost"], ours["machines"], other["monthly_cost"]) == (1000, 2, 6000)
     assert (other["saving"], other["margin_change"]) == (5000, 0.05)
     assert other["saving_always_on"] == 3 * 3 * 730 - 2 * 730
+
+
+@pytest.mark.parametrize("rounds", [2, 3, 5, 9, 40])
+def test_the_ratios_interval_holds_the_truth_in_95_of_100_runs(rounds):
+    random, held = np.random.default_rng(0), 0
+    for _ in range(2000):
+        ours, theirs = random.lognormal(0, 0.1, (2, rounds)) * random.lognormal(0, 0.1, rounds)
+        factor = uncertainty(ours.tolist(), theirs.tolist())
+        held += 1 / factor <= ours.sum() / theirs.sum() <= factor
+    assert 0.93 <= held / 2000 <= 0.97
+
+
+def test_our_cores_count_as_busy_however_idle_the_others_are(tmp_path, monkeypatch):
+    stat = tmp_path / "stat"
+    states = iter(["cpu 0 0 0 0\ncpu0 0 0 0 0\ncpu1 0 0 0 0", "cpu 9 0 0 11\ncpu0 0 0 0 10\ncpu1 9 0 0 1"])
+    monkeypatch.setattr("time.sleep", lambda _: stat.write_text(next(states)))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {1})
+    assert background_load(stat) == 0.9
 
 
 GPU = Capabilities("gpu", 100, 1 << 34, 1 << 32, local_memory=48 << 10, max_work_group=1024)

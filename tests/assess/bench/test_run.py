@@ -5,7 +5,6 @@ import http.server
 import itertools
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -18,13 +17,18 @@ from clinfer import ClinferError
 from clinfer.assess.bench.backends.base import parse_configuration
 from clinfer.assess.bench.backends.server import Runner
 from clinfer.assess.bench.compare import compare
+from clinfer.assess.bench.cost import line_item, request_costs
+from clinfer.assess.bench.criteria import describe_noise, judge
 from clinfer.assess.bench.decoding import decode
 from clinfer.assess.bench.load import RequestFailed, Schedule, run_load
 from clinfer.assess.bench.model import read_model
+from clinfer.assess.bench.pages import record_blocks
 from clinfer.assess.bench.percentiles import summarise
+from clinfer.assess.bench.ratios import compare_sides
 from clinfer.assess.bench.record import read_record
 from clinfer.assess.bench.run import BenchOptions, bench
 from clinfer.assess.bench.workload import make_workload
+from tests.assess.report.browser import shown_by_browser, sideways_overflow
 from tests.assess.report.test_page import Parsed
 from tests.serving.running import GRAPHS, running_server, save_model
 
@@ -88,7 +92,7 @@ def test_every_side_is_measured_or_says_why_not(result):
     assert absent["status"] == "missing" and "migraphx" in absent["reason"]
 
 
-def test_the_record_is_priced_explained_and_meets_the_five_criteria(result):
+def test_the_record_is_priced_and_explained(result):
     record, _ = result
     ours, peer = record["sides"][:2]
     assert ours["cost"]["per_request_at_capacity"] == pytest.approx(2 / 3600 / ours["capacity"])
@@ -96,19 +100,47 @@ def test_the_record_is_priced_explained_and_meets_the_five_criteria(result):
     assert ours["device"]["driver"] and len(record["model"]["sha256"]) == 64
     assert all(0 < kernel["occupancy"] <= 1 for kernel in ours["causes"]["kernels"])
     assert ours["causes"]["kernels"] and ours["usage"]["cpu_ms_per_request"] > 0
-    assert [entry["met"] for entry in record["criteria"]] == [True] * 5
+    assert record["criteria"][0]["result"] == record["criteria"][4]["result"] == "not established"
+    capacity = record["ratios"][0]["capacity"]
+    assert capacity["low"] <= capacity["ratio"] == ours["capacity"] / peer["capacity"] <= capacity["high"]
+
+
+@pytest.mark.parametrize(
+    ("change", "met", "headline"),
+    [
+        ({}, "11111", "clinfer is faster"),
+        ({"theirs": (2000, 2020, 1980)}, "11111", "clinfer is slower"),
+        ({"seconds": 6}, "?111?", "clinfer is faster"),
+        ({"seconds": 6, "busy": 1.0}, "?????", "Which is faster is not established"),
+        ({"busy": 0.5}, "1????", "Which is faster is not established"),
+        ({"theirs": (1010, 980, 1000)}, "1111?", "Which is faster is not established"),
+        ({"theirs": (400, 900, 650)}, "11?1?", "Which is faster is not established"),
+        ({"theirs": (100, 101, 99)}, "?111?", "clinfer is faster"),  # less than the load
+    ],
+)
+def test_a_verdict_that_the_data_cannot_carry_is_not_established(result, change, met, headline):
+    given = {"seconds": 60, "busy": 0.0, "theirs": (500, 505, 495)} | change
+    record = copy.deepcopy(result[0])
+    record["workload"]["seconds"], record["machine"]["background_load"] = given["seconds"], given["busy"]
+    sides = record["sides"] = record["sides"][:2]
+    for side, rates in zip(sides, [(1000, 1010, 990), given["theirs"]], strict=True):
+        capacity = sum(rates) / 3
+        side.update(capacity=capacity, capacity_by_round=rates, slo_rate=None)
+        side["cost"] = request_costs(2, 200, 200, capacity, None)
+    record["line_item"] = line_item(sides, 1e9, 50_000)
+    record["ratios"] = compare_sides(sides, record["line_item"], noisy=bool(describe_noise(record)))
+    record["criteria"] = judge(record)
+    assert [entry["result"] for entry in record["criteria"]] == [
+        {"1": "met", "?": "not established"}[mark] for mark in met
+    ]
+    verdict = next(record_blocks(record))
+    assert verdict.title == headline and "95% interval" in verdict.text
 
 
 def test_a_browser_shows_the_charts_and_the_models_name_as_text(result, tmp_path):
-    browser = shutil.which("chromium") or pytest.skip("needs Chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
-    flags += " disable-component-update dump-dom" + " no-sandbox" * (os.geteuid() == 0)
-    command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}"]
-    offline = "--host-resolver-rules=MAP * ~NOTFOUND"
-    shown = subprocess.run(
-        [*command, offline, (result[1] / "page.html").as_uri()], capture_output=True, text=True, timeout=120
-    ).stdout
-    page = Parsed(shown)
+    source = (result[1] / "page.html").read_text()
+    assert sideways_overflow(source, tmp_path) == []
+    page = Parsed(shown_by_browser(source, tmp_path))
     assert f"Benchmark of {NAME}" in page.texts and "b" not in page.tags
     assert {"p95, ms", "GFLOP/s", "at capacity"} <= set(page.texts)
 
@@ -202,7 +234,10 @@ def test_a_generative_model_is_priced_by_the_token(tmp_path):
     record = bench(model, workload, options)
     for side in record["sides"]:
         assert side["cost"]["per_token_at_load"] == pytest.approx(side["cost"]["per_request_at_load"] / 10)
-    assert [entry["met"] for entry in record["criteria"]] == [False, False, True, False, False]
+    assert [entry["result"] for entry in record["criteria"]] == ["not met"] * 2 + ["not established"] + [
+        "not met"
+    ] * 2
+    assert record["ratios"][0]["capacity"]["low"] is None
 
 
 @pytest.mark.slow

@@ -1,11 +1,19 @@
 """Which of the five marks of a decision-grade benchmark a record meets, and what would meet the others."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
-Record = dict[str, Any]
-Verdict = tuple[bool, str]
+from clinfer.assess.bench.ratios import established_savings, uncertainty
 
+Record = dict[str, Any]
+Verdict = tuple[bool | None, str]  # None: it was all given, but the measurements can't carry it
+
+_RESULTS = {True: "met", False: "not met", None: "not established"}
 _BUSY = 0.25
+_LEAST_SECONDS = 30  # a shorter run flatters a nearly full queue
+_WIDEST_INTERVAL = 1.25
+_MORE_DATA = "Raise --seconds and --rounds."
 
 
 def judge(record: Record) -> list[dict[str, Any]]:
@@ -21,7 +29,10 @@ def judge(record: Record) -> list[dict[str, Any]]:
         name: check(record, measured) if measured else (False, "No side could be measured.")
         for name, check in checks.items()
     }
-    return [{"name": name, "met": met, "why": why} for name, (met, why) in verdicts.items()]
+    return [
+        {"name": name, "met": bool(met), "result": _RESULTS[met], "why": why}
+        for name, (met, why) in verdicts.items()
+    ]
 
 
 def describe_load(workload: Record) -> str:
@@ -34,17 +45,28 @@ def describe_load(workload: Record) -> str:
     return f"{load} for {workload['seconds']:.4g} s, with {inputs} inputs"
 
 
-def describe_noise(record: Record) -> str | None:
-    load = record["machine"]["background_load"] or 0
+def describe_noise(record: Mapping[str, Any]) -> str | None:
+    load = record["machine"].get("background_load") or 0
     return f"Other programs used {load:.0%} of the cores, so the timings are noisy." if load > _BUSY else None
+
+
+def is_overloaded(side: Record) -> bool:
+    return side["load"]["rate"] > side["capacity"] * 1.001
 
 
 def _load(record: Record, measured: list[Record]) -> Verdict:
     if not record["workload"]["load_was_chosen"]:
         return False, "No load was given. Give --rate, --concurrency or --trace."
+    remedy = "Use a longer trace" if record["workload"]["kind"] == "trace" else "Raise --seconds"
+    if (seconds := record["workload"]["seconds"]) < _LEAST_SECONDS:
+        return None, f"The load lasted {seconds:.3g} s, and a decision takes {_LEAST_SECONDS}. {remedy}."
     if any(side["load"]["p95"]["high"] is None for side in measured):
-        remedy = "Use a longer trace" if record["workload"]["kind"] == "trace" else "Raise --seconds"
-        return False, f"Too few requests to bound p95. {remedy}."
+        return None, f"Too few requests to bound p95. {remedy}."
+    if overloaded := [side["name"] for side in measured if is_overloaded(side)]:
+        return (
+            None,
+            f"The load is more than {overloaded[0]} can answer, so its latency has no bound. Lower --rate.",
+        )
     return True, describe_load(record["workload"]) + "."
 
 
@@ -63,6 +85,8 @@ def _conditions(record: Record, measured: list[Record]) -> Verdict:
         )
     if record["rounds"] < 2:
         return False, "The sides ran one after the other. Use two or more --rounds."
+    if noise := describe_noise(record):
+        return None, noise
     return True, (
         f"The same requests and warm-up, in {record['rounds']} interleaved rounds, each side in its own "
         f"process. Outputs match those of {record['reference']}.{absent}"
@@ -72,6 +96,12 @@ def _conditions(record: Record, measured: list[Record]) -> Verdict:
 def _cost(record: Record, measured: list[Record]) -> Verdict:
     if unpriced := [side["name"] for side in measured if not side["cost"]]:
         return False, f"No price for {', '.join(unpriced)}. Give --price-per-hour."
+    if noise := describe_noise(record):
+        return None, noise
+    for side in measured:
+        if (uncertainty(side["capacity_by_round"]) or math.inf) > _WIDEST_INTERVAL:
+            wanted = f"{_WIDEST_INTERVAL - 1:.0%}"
+            return None, f"The capacity of {side['name']} is not known within {wanted}. {_MORE_DATA}"
     return True, "From the given prices and the measured rates."
 
 
@@ -79,14 +109,21 @@ def _cause(record: Record, measured: list[Record]) -> Verdict:
     ours = record["sides"][0]
     if not ours["causes"]:
         return False, f"No kernels were profiled. {ours['why_no_causes'] or ''}".strip()
+    if noise := describe_noise(record):
+        return None, noise
     return True, f"The largest share of clinfer's time is {ours['causes']['verdict']}."
 
 
 def _line_item(record: Record, measured: list[Record]) -> Verdict:
     item = record["line_item"]
-    if item and any(side["margin_change"] is not None for side in item["sides"]):
-        return True, "From the given volume and revenue."
-    return False, (
-        "It takes --monthly-requests, --monthly-revenue, and prices for clinfer and another side "
-        "that both hold the latency goal, if there is one."
-    )
+    compared = [side["name"] for side in item["sides"] if side["margin_change"] is not None] if item else []
+    if not compared:
+        return False, (
+            "It takes --monthly-requests, --monthly-revenue, and prices for clinfer and another side "
+            "that both hold the latency goal, if there is one."
+        )
+    if _cost(record, measured)[0] is None or _load(record, measured)[0] is None:
+        return None, "It rests on the load and the cost, and one of those is not established."
+    if doubtful := sorted(set(compared) - established_savings(record["ratios"])):
+        return None, f"The rounds don't show whether clinfer or {doubtful[0]} costs less. {_MORE_DATA}"
+    return True, "From the given volume and revenue."

@@ -34,11 +34,18 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def background_load() -> float:
-    """The share of the cores that other programs use while we rest; 0 where the system doesn't tell."""
+def background_load(statistics_file: Path = Path("/proc/stat")) -> float:
+    """The share of our cores that other programs use while we rest; 0 where the system doesn't tell."""
 
     def ticks() -> list[int]:
-        return [int(count) for count in _read(Path("/proc/stat")).partition("\n")[0].split()[1:9]]
+        rows = {name: counts for name, *counts in map(str.split, _read(statistics_file).splitlines())}
+        ours = (
+            [rows[name][:8] for core in os.sched_getaffinity(0) if (name := f"cpu{core}") in rows]
+            if rows
+            else []
+        )
+        # A container may number the cores in that file afresh.
+        return [sum(map(int, column)) for column in zip(*(ours or [rows.get("cpu", [])[:8]]), strict=True)]
 
     time.sleep(_REST_SECONDS)
     before = ticks()

@@ -5,7 +5,8 @@ from typing import Any
 
 from clinfer.assess import report
 from clinfer.assess.bench import tables
-from clinfer.assess.bench.criteria import describe_load, describe_noise
+from clinfer.assess.bench.criteria import describe_load, describe_noise, is_overloaded
+from clinfer.assess.bench.ratios import established_savings
 from clinfer.assess.report import Block, Heading, Note, Paragraph, Series, duration, money, significant
 
 Record = dict[str, Any]
@@ -27,7 +28,7 @@ def record_title(record: Record) -> tuple[str, str]:
 
 def record_blocks(record: Record) -> Iterator[Block]:
     sides = tables.measured_sides(record)
-    yield from _verdict(sides)
+    yield from _verdict(record)
     yield from _strained(sides)
     if noise := describe_noise(record):
         yield Note(noise, "warning", "The machine was busy")
@@ -39,7 +40,7 @@ def record_blocks(record: Record) -> Iterator[Block]:
         yield from _latency(sides, record["slo_ms"])
         yield from _cost(sides)
         if record["line_item"]:
-            yield tables.month_table(record["line_item"])
+            yield tables.month_table(record["line_item"], established_savings(record["ratios"]))
         yield from _causes(sides, record)
     yield Heading("What was measured")
     yield tables.sides_table([(side["name"], side) for side in record["sides"]])
@@ -93,21 +94,26 @@ def comparison_blocks(comparison: Record) -> Iterator[Block]:
     yield report.Table(["Record", "Machine", "Model", "Workload", "Made"], rows)
 
 
-def _verdict(sides: tables.Named) -> Iterator[Note]:
-    if len(sides) < 2:
-        return
-    (name, ours), *others = sides
-    sentences = []
-    for other_name, other in others:
-        sentence = f"{significant(ours['capacity'] / other['capacity'], 2)}× the capacity of {other_name}"
-        if ours["cost"] and other["cost"]:
-            ratio = ours["cost"]["per_request_at_capacity"] / other["cost"]["per_request_at_capacity"]
-            sentence += f", at {significant(ratio, 2)}× its cost a request"
-        ranges = (ours["capacity_by_round"], other["capacity_by_round"])
-        if max(map(min, ranges)) < min(map(max, ranges)):
-            sentence += " (their capacities overlap from round to round)"
-        sentences.append(sentence)
-    yield Note(f"{name} has {'; '.join(sentences)}.", title="Result")
+def _verdict(record: Record) -> Iterator[Note]:
+    for each in record["ratios"]:
+        capacity, cost = each["capacity"], each["cost"]
+        text = f"clinfer measured {_ratio(capacity)} the capacity of {each['against']}"
+        text += f", at {_ratio(cost)} its cost a request." if cost else "."
+        if not capacity["established"]:
+            why = (
+                describe_noise(record) or "The rounds don't tell the two apart. Raise --seconds and --rounds."
+            )
+            yield Note(f"{text} {why}", "warning", "Which is faster is not established")
+            continue
+        if cost and not cost["established"]:
+            text += " Which costs less is not established."
+        yield Note(text, title=f"clinfer is {'faster' if capacity['ratio'] > 1 else 'slower'}")
+
+
+def _ratio(ratio: Record) -> str:
+    low, high = significant(ratio["low"]), significant(ratio["high"])
+    interval = f"95% interval {low} to {high}" if ratio["low"] else "no interval"
+    return f"{significant(ratio['ratio'])}× ({interval})"
 
 
 def _strained(sides: tables.Named) -> Iterator[Note]:
@@ -115,7 +121,7 @@ def _strained(sides: tables.Named) -> Iterator[Note]:
         if side["load"]["errors"]:
             count = f"{side['load']['errors']:,} of {side['load']['requests']:,}"
             yield Note(side["load"]["first_error"], "warning", f"{name} failed {count} requests")
-        elif side["load"]["rate"] > side["capacity"] * 1.001:
+        elif is_overloaded(side):
             yield Note(
                 "Its queue, and so its latency, grows for as long as the run lasts.",
                 "warning",
@@ -180,10 +186,10 @@ def _cost(sides: tables.Named, drawn: tables.Named | None = None) -> Iterator[Bl
     yield table
     if priced := [(name, side["cost"]) for name, side in (sides if drawn is None else drawn) if side["cost"]]:
         parts = {
-            label: [tables.a_million(cost[f"per_request_at_{state}"]) for _, cost in priced]
-            for label, state in (("at this load", "load"), ("at capacity", "capacity"))
+            name: [tables.a_million(cost[f"per_request_at_{state}"]) for state in ("load", "capacity")]
+            for name, cost in priced
         }
-        yield report.Bars("A million requests", [name for name, _ in priced], parts, "$")
+        yield report.Bars("A million requests", ["at this load", "at capacity"], parts, currency="$")
 
 
 def _causes(sides: tables.Named, record: Record) -> Iterator[Block]:
@@ -222,8 +228,8 @@ def _roofline(name: str, causes: Record, total: float) -> Iterator[report.Chart]
     ridge, intensities = peak / bandwidth, [kernel["flops"] / kernel["bytes"] for kernel in kernels]
     left, right = min(*intensities, ridge / 4) / 2, max(*intensities, ridge * 2) * 2
     label = f"roof: {significant(peak)} GFLOP/s, {significant(bandwidth)} GB/s"
-    series = [Series(label, [left, ridge, right], [left * bandwidth, peak, peak], "line", colour=-1)]
-    for colour, bound in enumerate(sorted({kernel["bound"] for kernel in kernels})):
+    series = [Series(label, [left, ridge, right], [left * bandwidth, peak, peak], "line", is_limit=True)]
+    for bound in sorted({kernel["bound"] for kernel in kernels}):
         group = [kernel for kernel in kernels if kernel["bound"] == bound]
         series.append(
             Series(
@@ -232,7 +238,6 @@ def _roofline(name: str, causes: Record, total: float) -> Iterator[report.Chart]
                 [kernel["flops"] / kernel["seconds"] / 1e9 for kernel in group],
                 "points",
                 weights=[kernel["seconds"] / total for kernel in group],
-                colour=colour,
             )
         )
     title = f"{name}: the roofline. A larger point takes more of the time"

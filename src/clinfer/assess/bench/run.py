@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from clinfer import __version__
-from clinfer.assess.bench import causes, cost, criteria, rounds
+from clinfer.assess.bench import causes, cost, criteria, ratios, rounds
 from clinfer.assess.bench.agreement import compare_outputs, varying_outputs
 from clinfer.assess.bench.backends.base import Configuration, parse_configuration
 from clinfer.assess.bench.load import Measurement
@@ -119,13 +119,18 @@ def bench(
             elif len(figures) == 1:
                 raise ClinferError(f"clinfer can't run '{model.name}'. {side.reason}")
             side.call("warm_up", _warm_up_order(workload))
-        background = [background_load()]
-        _measure(figures, workload, options, progress)
+        background = []
+
+        def between_phases(step: str) -> None:
+            background.append(background_load())
+            progress(step)
+
+        _measure(figures, workload, options, between_phases)
         background.append(background_load())
         findings = _find_causes(figures, workload, progress) if options.causes else None
         sides = [_describe(side, found) for side, found in figures.items()]
     volume = options.monthly_requests
-    record = {
+    record: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
         "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
@@ -141,6 +146,8 @@ def bench(
         "findings": findings,
         "line_item": cost.line_item(sides, volume, options.monthly_revenue) if volume else None,
     }
+    noisy = bool(criteria.describe_noise(record))
+    record["ratios"] = ratios.compare_sides(sides, record["line_item"], noisy=noisy)
     return {**record, "criteria": criteria.judge(record)}
 
 

@@ -1,6 +1,6 @@
 """A record's figures as tables, which the terminal and the page both show."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from clinfer.assess.report import Badge, Table, duration, money, percent, significant
@@ -93,21 +93,16 @@ def usage_table(sides: Named) -> Table:
     return Table(columns, rows, "Use of the machine under the load, and agreement with the reference")
 
 
-def month_table(item: Record) -> Table:
-    rows = [
-        [
-            side["name"],
-            money(side["monthly_cost"]),
-            money(side["saving"]),
-            "–"
-            if side["margin_change"] is None
-            else f"{side['margin_change'] * 100:+.2f} points".replace("-", "−"),
-            f"{side['machines']:,}",
-            money(side["monthly_cost_always_on"]),
-            money(side["saving_always_on"]),
-        ]
-        for side in item["sides"]
-    ]
+def month_table(item: Record, established: Collection[str]) -> Table:
+    rows = []
+    for side in item["sides"]:
+        margin = side["margin_change"]
+        points = "–" if margin is None else f"{margin * 100:+.2f} points".replace("-", "−")
+        saved: list[object] = [money(side["saving"]), points, money(side["saving_always_on"])]
+        if side["saving"] is not None and side["name"] not in established:
+            saved = [Badge("not established", "warning"), "–", "–"]
+        costs = money(side["monthly_cost"]), money(side["monthly_cost_always_on"])
+        rows.append([side["name"], costs[0], *saved[:2], f"{side['machines']:,}", costs[1], saved[2]])
     columns = [
         "Side",
         ">Paid by use",
@@ -143,7 +138,7 @@ def criteria_table(record: Record) -> Table:
     rows = [
         [
             entry["name"].capitalize(),
-            Badge("met", "good") if entry["met"] else Badge("not met", "warning"),
+            Badge(entry["result"], "good" if entry["met"] else "warning"),
             entry["why"],
         ]
         for entry in record["criteria"]
