@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.assess.profile.programs import clinfer, write_script
+from tests.assess.profile.programs import clinfer, free_port, write_script
 
 
 def test_with_json_the_programs_output_goes_to_standard_error(tmp_path):
@@ -39,19 +39,31 @@ def test_a_crash_is_reported_and_the_profile_is_still_printed_and_saved(tmp_path
     assert json.loads((tmp_path / "saved.json").read_text())["exit_code"] == 3
 
 
-def test_ctrl_c_ends_the_program_and_gives_the_profile(tmp_path):
+def test_no_report_holds_the_programs_arguments_or_the_loads_password(tmp_path):
+    write_script(tmp_path, "")
+    load = f"--load=http://me:secret@127.0.0.1:{free_port()}/secret?key=secret x"
+    done = clinfer(
+        "profile", "-o", "saved", "--html", "page", load, "program.py", "--key", "secret", cwd=tmp_path
+    )
+    saved, page = ((tmp_path / name).read_text() for name in ("saved", "page"))
+    assert json.loads(saved)["command"] == ["program.py"] and "never answered" in page
+    assert "secret" not in saved + page + done.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_the_program_and_gives_the_profile(tmp_path, number):
     script = write_script(
         tmp_path, "import os\nrepeat(spin)\nprint(os.getpid(), flush=True)\nrepeat(spin, 60)"
     )
     command = [sys.executable, "-m", "clinfer", "profile", "--json", script]
 
-    def hear_ctrl_c():  # a shell's background job ignores it
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    def hear_it():  # a shell's background job may ignore it
+        signal.signal(number, signal.SIG_DFL)
 
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, preexec_fn=hear_ctrl_c, **pipes) as profiler:
+    with subprocess.Popen(command, preexec_fn=hear_it, **pipes) as profiler:
         program = int(profiler.stderr.readline())
-        profiler.send_signal(signal.SIGINT)
+        profiler.send_signal(number)
         result = json.loads(profiler.communicate(timeout=50)[0])
     assert (result["ending"], profiler.returncode) == ("interrupted", 0)
     assert result["seconds"] > 0

@@ -1,7 +1,16 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
 import pytest
 
 from clinfer.assess.profile import profile_program
-from clinfer.assess.profile.offload import estimate
+from clinfer.assess.profile.models import CapturedModel, Shape
+from clinfer.assess.profile.offload import _model_run, estimate
+from clinfer.assess.profile.replay import warm_seconds
 from clinfer.assess.profile.result import DeviceCosts
 from clinfer.assess.profile.spans import Activity, Frame, Kind
 from tests.assess.profile.programs import write_script
@@ -68,3 +77,72 @@ def test_a_device_that_is_not_there_costs_only_the_estimate(tmp_path):
 def test_the_range_widens_with_fewer_samples():
     few, many = (estimate(half_numeric(10e-3, 5_000_000), GPU, samples=count).speedup for count in (50, 5000))
     assert few.low < many.low < few.expected == many.expected < many.high < few.high
+
+
+@pytest.mark.parametrize(
+    ("in_the_program", "replayed", "speedup"),
+    [
+        ([0.5], 0.16, 1.6),
+        ([0.5, 0.3, 0.2], 0.16, 1.6),
+        ([0.5, 0.3, 0.17, 0.15], None, 1.6),
+        ([0.5], None, None),
+    ],
+)
+def test_a_first_call_is_never_set_against_a_warm_one(in_the_program, replayed, speedup):
+    shape = Shape("inputs.npz", [(1, seconds) for seconds in in_the_program])
+    model = CapturedModel("net", "net.onnx", "CPUExecutionProvider", {}, {("session", 0): shape})
+    finding = {"file": "inputs.npz", "seconds": 0.1, "program_seconds": replayed, "error": 0}
+    run = _model_run(model, [finding], share=1)
+    assert (run.speedup, run.clinfer_ms) == pytest.approx((speedup, speedup and 100))
+    assert (run.problem is None) == bool(speedup)
+
+
+def test_the_replay_leaves_out_both_engines_first_calls():
+    class Clock:
+        now = 0.0
+
+        def perf_counter(self):
+            return self.now
+
+        def sleep(self, seconds):
+            self.now += seconds
+
+    def engine(*cold, warm):
+        costs = iter(cold)
+        return lambda: clock.sleep(next(costs, warm))
+
+    clock = Clock()
+    assert warm_seconds([engine(9, warm=0.01), engine(5, 1, warm=0.3)], clock) == pytest.approx([0.01, 0.3])
+
+
+def test_a_model_that_ran_once_is_timed_again_on_the_programs_engine(tmp_path):
+    pytest.importorskip("onnxruntime")
+    once = MODEL.replace("repeat(lambda: [", "([").replace("], 2.5)", "]); repeat(spin)")
+    with pytest.MonkeyPatch.context() as patch:  # so that the model counts, however fast this machine is
+        patch.setattr("clinfer.assess.profile.offload.WORTH_MEASURING", 0)
+        patch.setattr("clinfer.assess.profile.offload._WORTH_REPLAYING", 0)
+        (model,) = profile_program([write_script(tmp_path, once)], device="cpu").models
+    assert (model.calls, model.problem) == (2, None)
+    assert model.speedup == pytest.approx(model.program_ms / model.clinfer_ms)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_replay_shows_progress_and_a_signal_leaves_no_inputs_behind(tmp_path, number):
+    pytest.importorskip("onnxruntime")
+    (scratch := tmp_path / "scratch").mkdir()
+    script = write_script(tmp_path, MODEL.replace("2.5", "1"))
+    command = [sys.executable, "-m", "clinfer", "profile", "--device=cpu", "--json", script]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(command, env=environment, start_new_session=True, **pipes) as profiler:
+        assert any("replaying the program's inputs: " in line for line in profiler.stderr)
+        assert list(scratch.rglob("*.npz"))
+        os.killpg(profiler.pid, number)
+        printed = profiler.communicate(timeout=60)[0]
+    if number == signal.SIGTERM:
+        result = json.loads(printed)
+        assert result["seconds"] > 0 and "Measuring the device was interrupted." in result["notes"]
+    deadline = time.monotonic() + 30
+    while list(scratch.glob("clinfer-profile-*")) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not list(scratch.glob("clinfer-profile-*"))

@@ -347,3 +347,35 @@ def test_each_share_is_within_seven_points_of_the_programs_own_timers(name):
     from benchmarks import profiler
 
     assert profiler.share_error(name, seconds=5, sampler="auto") <= profiler.LARGEST_ERROR
+
+
+def test_an_installed_command_is_charged_to_its_packages_functions(tmp_path, monkeypatch):
+    (packages := tmp_path / "site-packages").mkdir()
+    body = """
+    import copy
+    def tidy():
+        repeat(lambda: copy.deepcopy([[0]] * 10_000), 0.6)
+    def main():
+        repeat(spin, 0.6)
+        tidy()
+    """
+    write_script(packages, body, "tool.py")
+    (tmp_path / "tool").write_text("import sys\nfrom tool import main\nsys.exit(main())\n")
+    monkeypatch.setenv("PYTHONPATH", str(packages))
+    result = profile_program([str(tmp_path / "tool")], device=None)
+    assert {spot.function for spot in result.functions[:2]} == {"spin", "tidy"}
+
+
+@pytest.mark.parametrize(
+    ("loaded", "expected"),
+    [([], ()), (["libnccl.so.2"], ()), (["libcuda.so.1", "libnvinfer.so.10"], ("cuda", "tensorrt"))],
+)
+def test_the_profile_says_which_of_cudas_libraries_the_run_loaded(tmp_path, loaded, expected):
+    for name in loaded:
+        (tmp_path / name).write_text("a stand-in")
+    body = f"""
+    import mmap, os
+    files = [open(os.path.join({str(tmp_path)!r}, name)) for name in {loaded}]
+    mapped = [mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) for file in files]
+    """
+    assert profile_program([write_script(tmp_path, body)], device=None).cuda_libraries == expected

@@ -24,9 +24,6 @@ _TINY_OPERAND_BYTES = 4096
 _UNEXPLAINED_SHARE = 0.05
 _FEWEST_UNEXPLAINED = 10
 _FEWEST_SLOTS = 50
-_KNOWN_PACKAGES = (
-    places.NUMERIC_PACKAGES | places.HOST_ONLY_PACKAGES | places.IO_PACKAGES | sys.stdlib_module_names
-)
 
 NativeView = Mapping[tuple[str, int], tuple[Kind, str]]  # file and line: what py-spy's native frames show
 
@@ -48,7 +45,7 @@ class _Stack:
     def is_explained(self) -> bool:
         site = self.site
         is_named = site.callee in places.IO_CALLS | places.UNBOXING_CALLS or site.callee in vars(builtins)
-        return not site.callee or self.package in _KNOWN_PACKAGES or is_named
+        return not site.callee or self.package in places.KNOWN_PACKAGES or is_named
 
     @property
     def converts_objects(self) -> bool:
@@ -107,6 +104,12 @@ def read_samples(folder: Path, root: int, native: NativeView, *, gpu_models: boo
     return Recording(tuple(spans), "in-process + py-spy" if native else "in-process", samples, notes)
 
 
+def cuda_libraries(folder: Path) -> set[str] | None:
+    """None if no process lived to tell."""
+    seen = [record["libraries"] for records in _lives(folder) for record in records if "libraries" in record]
+    return set().union(*seen) if seen else None
+
+
 def needs_native_frames(folder: Path, sources: Sources) -> bool:
     """Whether a GPU is open, or much time so far went to native calls that the source doesn't explain."""
     unexplained = ticks = 0
@@ -115,7 +118,7 @@ def needs_native_frames(folder: Path, sources: Sources) -> bool:
             return True
         ticks = max(ticks, _samples(records))
         # This runs beside the program, so it spares itself the parsing of libraries that are known anyway.
-        for stack in _stacks(records, sources, unread=_KNOWN_PACKAGES).values():
+        for stack in _stacks(records, sources, unread=places.KNOWN_PACKAGES).values():
             if not stack.is_explained and not places.is_startup(stack.frames):
                 unexplained += stack.native_samples
     return unexplained > max(_FEWEST_UNEXPLAINED, _UNEXPLAINED_SHARE * ticks)

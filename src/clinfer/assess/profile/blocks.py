@@ -16,7 +16,7 @@ _NOTICEABLE_GAIN = 1.05
 
 def profile_blocks(profile: Profile, *, for_page: bool) -> Iterator[report.Block]:
     title = f"Verdict: {profile.verdict}" if profile.verdict else "No verdict"
-    yield report.Note(profile.reason, "good" if profile.verdict else "warning", title)
+    yield report.Note(profile.reason, "plain" if profile.verdict else "warning", title)
     yield from (report.Note(note, "warning") for note in profile.notes)
     if not profile.seconds:
         return
@@ -164,6 +164,8 @@ def _models(models: Sequence[ModelRun]) -> Iterator[report.Block]:
         )
         for model in models
     ]
-    columns = ("model", ">calls", ">in the program", ">on clinfer", ">speed-up", ">of its time captured")
-    yield report.Table(columns, rows, "ONNX models, measured on the program's own inputs")
+    columns = ("model", ">calls", ">ONNX Runtime", ">clinfer", ">speed-up", ">of its time captured")
+    yield report.Table(
+        columns, rows, "ONNX models: a call on the program's own inputs, warm where there is a speed-up"
+    )
     yield from (report.Note(f"{model.name}: {model.problem}", "warning") for model in models if model.problem)

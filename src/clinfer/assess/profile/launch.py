@@ -5,15 +5,19 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from clinfer.assess.profile import agent
 
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.02
+
+_terminated = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,16 @@ def agent_environment(folder: Path, rate: float, *, traced: bool) -> dict[str, s
 
 
 class Program:
-    def __init__(self, command: Sequence[str], environment: dict[str, str], *, quiet_stdout: bool) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: dict[str, str],
+        *,
+        stdout: int | IO[bytes] | None,
+        stderr: IO[bytes] | None = None,
+    ) -> None:
         sys.stdout.flush()
-        self._process = subprocess.Popen(
-            command, env=os.environ | environment, stdout=2 if quiet_stdout else None
-        )
+        self._process = subprocess.Popen(command, env=os.environ | environment, stdout=stdout, stderr=stderr)
         self.pid = self._process.pid
 
     def ending(self) -> Ending | None:
@@ -59,18 +68,36 @@ class Program:
                 os.kill(pid, signal.SIGTERM)
 
 
+@contextlib.contextmanager
+def concluding_when_terminated() -> Iterator[None]:
+    """For the command: SIGTERM or a closed terminal ends every wait, so that the profile is still made."""
+    heard = [
+        number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL
+    ]
+    for number in heard:
+        signal.signal(number, lambda *_: _terminated.set())
+    try:
+        yield
+    finally:
+        for number in heard:
+            signal.signal(number, signal.SIG_DFL)
+        _terminated.clear()
+
+
 def watch(
     ending: Callable[[], Ending | None], until: Callable[[], bool] = lambda: False, *, patience: float | None
 ) -> Ending:
     began = time.monotonic()
     try:
-        while (ended := ending()) is None:
+        while (ended := ending()) is None and not _terminated.is_set():
             if until() or (patience is not None and time.monotonic() - began > patience):
                 return Ending("stopped")
             time.sleep(_POLL_SECONDS)
     except KeyboardInterrupt:
         return Ending("interrupted")
-    return Ending("interrupted") if ended.exit_code == -signal.SIGINT else ended
+    if ended is None or _terminated.is_set() or ended.exit_code == -signal.SIGINT:
+        return Ending("interrupted")
+    return ended
 
 
 def _descendants(pid: int) -> list[int]:

@@ -21,7 +21,8 @@ class Load:
             raise ClinferError(f"--load {url} is not a URL: {error}.") from error
         if parts.scheme not in ("http", "https") or not self._host:
             raise ClinferError(f"--load needs a URL such as http://127.0.0.1:8000/predict, not '{url}'.")
-        self._url, self._body, self._secure = url, body, parts.scheme == "https"
+        self._body, self._secure = body, parts.scheme == "https"
+        self._server = parts.netloc.rpartition("@")[2]  # for the notes: the rest of a URL may hold a secret
         self._target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         self._stopping = threading.Event()
         self._statuses: Counter[int] = Counter()
@@ -37,7 +38,7 @@ class Load:
 
     def notes(self) -> list[str]:
         if self.first_answer is None:
-            return [f"{self._url} never answered ({self._last_failure}). Check the address and the port."]
+            return [f"{self._server} never answered ({self._last_failure}). Check the address and the port."]
         refused = {status: count for status, count in self._statuses.items() if status >= 300}
         return [
             f"{count} of {self._statuses.total()} requests got HTTP {status}, so this may be a profile of "
@@ -51,7 +52,7 @@ class Load:
             try:
                 status = self._request()
             except (OSError, ValueError, http.client.HTTPException) as error:
-                self._last_failure = str(error)
+                self._last_failure = getattr(error, "strerror", None) or type(error).__name__
                 self._stopping.wait(0.1)
                 continue
             if not self._stopping.is_set():

@@ -3,10 +3,12 @@
 import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from clinfer.assess.profile.agent_logs import read_log
 
 _GPU_PROVIDERS = ("CUDA", "Tensorrt", "NvTensorRT", "ROCM", "MIGraphX", "Dml", "WebGpu")
+COLD_CALLS = 2  # ONNX Runtime allocates in the first, and lays its memory out afresh in the second
 
 
 @dataclass
@@ -25,9 +27,9 @@ class Shape:
         return sum(seconds for _, seconds in self.batches)
 
     @property
-    def warm_call_seconds(self) -> float:
-        warm = self.batches[1:] or self.batches  # a first call also pays for allocation
-        return sum(seconds for _, seconds in warm) / sum(calls for calls, _ in warm)
+    def warm_call_seconds(self) -> float | None:
+        warm = self.batches[COLD_CALLS:]
+        return sum(seconds for _, seconds in warm) / sum(calls for calls, _ in warm) if warm else None
 
 
 @dataclass
@@ -35,6 +37,7 @@ class CapturedModel:
     name: str
     path: str
     provider: str
+    engine: dict[str, Any]  # ONNX Runtime's version, and the session's settings
     shapes: dict[tuple[str, int], Shape] = field(default_factory=dict)
 
     @property
@@ -62,7 +65,7 @@ def read_models(folder: Path) -> list[CapturedModel]:
             if "model" in record:
                 path = record["path"] or record["model"] + ".onnx"
                 name = Path(path).stem if record["path"] else "model"
-                model = CapturedModel(name, path, record["provider"])
+                model = CapturedModel(name, path, record["provider"], record["engine"])
                 by_session[record["model"]] = by_path.setdefault(path, model)
             elif (session := record.get("ran") or record.get("saved")) in by_session:
                 shape = by_session[session].shapes.setdefault((session, record["shape"]), Shape())

@@ -2,23 +2,23 @@
 
 import dataclasses
 import json
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from clinfer.assess.profile import amdahl
+from clinfer.assess.profile import amdahl, launch
 from clinfer.assess.profile.agent_logs import read_log
-from clinfer.assess.profile.models import CapturedModel
+from clinfer.assess.profile.models import COLD_CALLS, CapturedModel
 from clinfer.assess.profile.result import DeviceCosts, ModelRun, Offload, Profile, Range
 from clinfer.assess.profile.spans import Activity, Kind
 from clinfer.assess.profile.summary import is_offloadable
+from clinfer.progress import build_progress
 
 WORTH_MEASURING = 0.05  # of the time, below which the ceiling says enough
 LARGEST_ERROR = 1e-3
 SAME_PROCESSOR = Range(1, 0.5, 2)  # an OpenCL CPU device has the cores that the library already uses
-_MOST_MODELS = 4
+_WORTH_REPLAYING = 0.01  # of the time; a model with less counts as staying where it is
 _PATIENCE_SECONDS = 600
 _TIMING_SPREAD = 1.15  # between a timing in a loop and the same call among a program's other work
 
@@ -30,50 +30,87 @@ def add_offload(
     folder: Path,
     device: str,
 ) -> Profile:
-    worthwhile = [model for model in models if model.seconds >= WORTH_MEASURING * profile.seconds][
-        :_MOST_MODELS
-    ]
-    if profile.verdict is None or (profile.offloadable < WORTH_MEASURING and not worthwhile):
+    whole = profile.seconds + profile.gpu_wait_seconds
+    in_models = sum(model.seconds for model in models)
+    worthwhile = [model for model in models if model.seconds >= _WORTH_REPLAYING * whole]
+    if profile.verdict is None or (
+        profile.offloadable < WORTH_MEASURING and in_models < WORTH_MEASURING * whole
+    ):
         return profile
     findings, notes = _replay(worthwhile, folder, device)
-    runs = tuple(_model_run(model, findings) for model in worthwhile)
-    costs = next((DeviceCosts(**found["device"]) for found in findings if "device" in found), None)
-    offload = (
-        estimate(seconds, costs, list(zip(worthwhile, runs, strict=True)), profile.samples) if costs else None
+    # The samples say how much wall time the models took together; the agent's timers divide it among them.
+    on_gpu = any(model.on_gpu for model in models)
+    sampled = sum(
+        spent
+        for activity, spent in seconds.items()
+        if _is_in_model(activity) or (on_gpu and activity.kind is Kind.GPU)
     )
+    runs = tuple(
+        _model_run(model, findings, sampled / whole * model.seconds / in_models) for model in worthwhile
+    )
+    costs = next((DeviceCosts(**found["device"]) for found in findings if "device" in found), None)
+    offload = estimate(seconds, costs, runs, profile.samples) if costs else None
     return dataclasses.replace(profile, offload=offload, models=runs, notes=profile.notes + tuple(notes))
+
+
+def _is_in_model(activity: Activity) -> bool:
+    return activity.kind is Kind.NUMERIC and activity.library == "onnxruntime"
 
 
 def _replay(
     models: Sequence[CapturedModel], folder: Path, device: str
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    job, results = folder / "job.json", folder / "findings.txt"
-    files = {model.path: [shape.file for shape in model.shapes.values() if shape.file] for model in models}
-    job.write_text(
-        json.dumps({"device": device, "models": {path: saved for path, saved in files.items() if saved}})
-    )
+    job, results, messages = folder / "job.json", folder / "findings.txt", folder / "replay.log"
+    saved = [
+        {
+            "name": model.name,
+            "path": model.path,
+            "provider": model.provider,
+            "engine": model.engine,
+            "files": files,
+        }
+        for model in models
+        if (files := [shape.file for shape in model.shapes.values() if shape.file])
+    ]
+    job.write_text(json.dumps({"device": device, "models": saved}))
     results.touch()
     command = [sys.executable, "-P", "-m", "clinfer.assess.profile.replay", str(job), str(results)]
-    notes = []
-    try:
-        done = subprocess.run(command, capture_output=True, errors="replace", timeout=_PATIENCE_SECONDS)
-        if done.returncode:
-            last_words = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-            notes.append(f"Measuring the device failed ({last_words}). `clinfer doctor` may say why.")
-    except subprocess.TimeoutExpired:
-        notes.append(f"Measuring the device took over {_PATIENCE_SECONDS} s and was given up.")
-    except KeyboardInterrupt:
-        notes.append("Measuring the device was interrupted.")
+    steps = 1 + sum(len(model["files"]) for model in saved)
+    doing = "Measuring the device" + " and replaying the program's inputs" * bool(saved)
+    with messages.open("wb") as log, build_progress(doing) as report:
+        replay = launch.Program(command, {}, stdout=log, stderr=log)
+
+        def ending() -> launch.Ending | None:
+            report(sum("device" in found or "file" in found for found in read_log(results)), steps)
+            return replay.ending()
+
+        try:
+            ended = launch.watch(ending, patience=_PATIENCE_SECONDS)
+        finally:
+            replay.stop()
+    last_words = messages.read_text(errors="replace").strip().rpartition("\n")[2]
+    mishap = {
+        "crashed": f"failed ({last_words or f'exit status {ended.exit_code}'}). `clinfer doctor` may say why",
+        "stopped": f"took over {_PATIENCE_SECONDS} s and was given up",
+        "interrupted": "was interrupted",
+    }.get(ended.how)
     findings = list(read_log(results))
+    notes = [f"Measuring the device {mishap}."] if mishap else []
     return findings, notes + [found["note"] for found in findings if "note" in found]
 
 
-def _model_run(model: CapturedModel, findings: Sequence[dict[str, Any]]) -> ModelRun:
+def _model_run(model: CapturedModel, findings: Sequence[dict[str, Any]], share: float) -> ModelRun:
     measured = {found["file"]: found for found in findings if "file" in found}
     shapes = [shape for shape in model.shapes.values() if shape.file in measured and shape.batches]
     calls = sum(shape.calls for shape in model.shapes.values())
-    covered = sum(shape.seconds for shape in shapes) / model.seconds
-    run = ModelRun(model.name, model.sha256(), model.provider, calls, 1e3 * model.seconds / calls, covered)
+    warm = {
+        shape.file: measured[shape.file]["program_seconds"] or shape.warm_call_seconds or 0.0
+        for shape in shapes
+    }
+    compared = [shape for shape in shapes if warm[shape.file]]
+    covered = sum(shape.seconds for shape in compared) / model.seconds
+    mean_ms = 1e3 * model.seconds / calls
+    run = ModelRun(model.name, model.sha256(), model.provider, calls, mean_ms, covered, share=share)
     if not shapes:
         problems = [found["problem"] for found in findings if found.get("model") == model.path]
         was_saved = any(shape.file for shape in model.shapes.values())
@@ -87,9 +124,15 @@ def _model_run(model: CapturedModel, findings: Sequence[dict[str, Any]]) -> Mode
             f"clinfer's outputs differ from the program's by {error:.2g} of their size, so it gets no time."
         )
         return dataclasses.replace(run, largest_error=error, problem=problem)
-    theirs = sum(shape.calls * shape.warm_call_seconds for shape in shapes)
-    ours = sum(shape.calls * measured[shape.file]["seconds"] for shape in shapes)
-    covered_calls = sum(shape.calls for shape in shapes)
+    if not compared:
+        problem = (
+            "The program made only first calls, which are slower, and its ONNX Runtime can't be timed here. "
+            f"Have it run the same sizes more than {COLD_CALLS} times."
+        )
+        return dataclasses.replace(run, largest_error=error, problem=problem)
+    theirs = sum(shape.calls * warm[shape.file] for shape in compared)
+    ours = sum(shape.calls * measured[shape.file]["seconds"] for shape in compared)
+    covered_calls = sum(shape.calls for shape in compared)
     return dataclasses.replace(
         run,
         program_ms=1e3 * theirs / covered_calls,
@@ -102,28 +145,20 @@ def _model_run(model: CapturedModel, findings: Sequence[dict[str, Any]]) -> Mode
 def estimate(
     seconds: Mapping[Activity, float],
     costs: DeviceCosts,
-    models: Sequence[tuple[CapturedModel, ModelRun]] = (),
+    models: Sequence[ModelRun] = (),
     samples: int | None = None,
 ) -> Offload:
     total = sum(spent for activity, spent in seconds.items() if activity.kind is not Kind.STARTUP)
     kernels = SAME_PROCESSOR if costs.kind == "cpu" else amdahl.Gains().gpu_kernels
     numeric = {activity: spent for activity, spent in seconds.items() if is_offloadable(activity)}
-    in_models = {activity for activity in numeric if models and activity.library == "onnxruntime"}
-    model_seconds = sum(numeric[activity] for activity in in_models)
-    model_seconds += sum(spent for activity, spent in seconds.items() if activity.kind is Kind.GPU) * any(
-        model.on_gpu for model, _ in models
-    )
-    # The samples say how much wall time the models took together; the agent's timers divide it among them.
-    timed = sum(model.seconds for model, _ in models)
     parts = [
-        (
-            model_seconds / total * model.seconds / timed,
-            Range(run.speedup, run.speedup / _TIMING_SPREAD, run.speedup * _TIMING_SPREAD),
-        )
-        for model, run in models
-        if run.speedup
+        (run.share, Range(run.speedup, run.speedup / _TIMING_SPREAD, run.speedup * _TIMING_SPREAD))
+        for run in models
+        if run.speedup and run.share
     ]
-    elsewhere = {activity: spent for activity, spent in numeric.items() if activity not in in_models}
+    elsewhere = {
+        activity: spent for activity, spent in numeric.items() if not (models and _is_in_model(activity))
+    }
     is_measured = sum(share for share, _ in parts) > sum(elsewhere.values()) / total
     if not is_measured:
         parts += [
@@ -168,7 +203,7 @@ def _explain(
     is_measured: bool, costs: DeviceCosts, kernels: Range, elsewhere: Mapping[Activity, float]
 ) -> str:
     if is_measured:
-        return "The program's own inputs were run on clinfer, from host array to host array."
+        return "Warm calls on the program's own inputs are compared, from host array to host array."
     if costs.kind == "cpu":
         return (
             "This device is the processor that the program already uses, so no size breaks even. "

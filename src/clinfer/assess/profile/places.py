@@ -1,6 +1,7 @@
 """What is known about files, packages and function names: whose code it is, and what it does."""
 
 import functools
+import linecache
 import re
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ IO_PACKAGES = _words(
     httpx httpcore grpc zmq redis psycopg psycopg2 pymysql pymongo botocore serial os io pathlib fcntl
     genericpath"""
 )
+KNOWN_PACKAGES = NUMERIC_PACKAGES | HOST_ONLY_PACKAGES | IO_PACKAGES | sys.stdlib_module_names
 IO_CALLS = _words(
     """open read readline readlines readinto read_bytes read_text write writelines write_bytes write_text
     flush close fsync fdatasync pread pwrite seek stat lstat fstat listdir scandir unlink mkdir makedirs
@@ -46,6 +48,7 @@ _MODEL_LOADERS = _words(
 )
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
 _STANDARD = re.compile(r"[/\\]lib(?:64)?[/\\]python\d[.\dt]*[/\\]([^/\\.]+)|^<frozen ([^.>]+)", re.IGNORECASE)
+_LAUNCH = re.compile(r"sys\.exit\(.*\(\)\)")
 _PROFILER = re.compile(r"clinfer/assess/profile/")
 
 # Frames that exist only while a request is being answered: the end of a file's path, and a function.
@@ -137,5 +140,19 @@ def is_listening(stack: Sequence[Frame]) -> bool:
 
 
 def owner_of(stack: Sequence[Frame]) -> Frame:
-    """The frame that time is charged to: the innermost that the user wrote, else the innermost."""
-    return next((frame for frame in reversed(stack) if is_own(frame)), stack[-1])
+    """The frame that time is charged to: the innermost of the user's, or else of an installed program."""
+    own = (frame for frame in reversed(stack) if is_own(frame) and not _only_launches(frame))
+    installed = (
+        frame
+        for frame in reversed(stack)
+        if (package := package_of(frame.file)) and package not in KNOWN_PACKAGES
+    )
+    return next(own, None) or next(installed, stack[-1])
+
+
+@functools.cache
+def _only_launches(frame: Frame) -> bool:
+    """As the script that an installer writes for a package's command."""
+    return frame.function == "<module>" and bool(
+        _LAUNCH.fullmatch(linecache.getline(frame.file, frame.line).strip())
+    )

@@ -1,11 +1,12 @@
 """A finished profile. `dataclasses.asdict` of it is the JSON that is printed and saved."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 from clinfer.storage.outputs import json_kind
 
 FORMAT = "clinfer-profile"
-VERSION = 1
+VERSION = 2
 PROFILE = json_kind("a profile", format=FORMAT)
 
 
@@ -64,13 +65,14 @@ class ModelRun:
     name: str
     sha256: str
     provider: str
-    calls: int
-    program_ms: float  # mean of a call in the program
+    calls: int = field(metadata={"range": (1, math.inf)})
+    program_ms: float  # the mean of a call on the program's engine: a warm one, where there is a speed-up
     covered: float  # the fraction of the model's time whose input shapes were captured
     clinfer_ms: float | None = None  # the same mix of shapes, host array to host array
     speedup: float | None = None
     largest_error: float | None = None  # relative to the largest output
     problem: str | None = None
+    share: float | None = None  # of the program's time, waiting for a GPU included
 
 
 @dataclass(frozen=True)
@@ -106,12 +108,13 @@ class Profile:
     models: tuple[ModelRun, ...]
     server: bool
     requests: Requests | None
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # the script or module, without its arguments
     ending: str  # finished, crashed, stopped, interrupted, or read from a file
     exit_code: int | None
     sampler: str
     samples: int | None
     notes: tuple[str, ...]
+    cuda_libraries: tuple[str, ...] | None = None  # of cuda, cudnn, nccl and tensorrt, those loaded, if known
 
     @property
     def host_fraction(self) -> float:

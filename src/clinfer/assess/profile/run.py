@@ -5,14 +5,15 @@ import dataclasses
 import os
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from clinfer.assess.profile import agent_logs, files, launch, offload, pyspy, summary, timeline
-from clinfer.assess.profile.agent import Agent
+from clinfer.assess.profile.agent import Agent, probe
 from clinfer.assess.profile.launch import Ending
 from clinfer.assess.profile.load import STARTUP_PATIENCE_SECONDS, Load
 from clinfer.assess.profile.models import read_models
@@ -54,7 +55,7 @@ def profile_program(
     own_rate = 0 if sampler == "py-spy" else rate or IN_PROCESS_RATE
     with _scratch() as folder, contextlib.ExitStack() as running:
         environment = launch.agent_environment(folder, own_rate, traced=with_pyspy)
-        program = launch.Program([python, *arguments], environment, quiet_stdout=stdout_to_stderr)
+        program = launch.Program([python, *arguments], environment, stdout=2 if stdout_to_stderr else None)
         running.callback(program.stop)
         log = folder / f"{program.pid}.jsonl"
         launch.watch(program.ending, log.exists, patience=1.0)
@@ -86,7 +87,8 @@ def profile_program(
             )
             spans = tuple(span for span in recording.spans if (span.start or 0) < stopped_at)
             recording = dataclasses.replace(recording, spans=spans)
-        return _conclude(recording, tuple(arguments), ending, traffic, folder, device)
+        command = arguments[: 2 if arguments[0] == "-m" else 1]  # any of its own arguments may be a secret
+        return _conclude(recording, tuple(command), ending, traffic, folder, device)
 
 
 def profile_process(
@@ -104,6 +106,7 @@ def profile_process(
         raise ClinferError(f"There is no process {pid}.")
     traffic = Load(load, load_body) if load else None
     with _scratch() as folder:
+        libraries = probe.cuda_libraries(pid)
         spy = pyspy.PySpy(pid, rate or PYSPY_RATE, folder)
         ending = _watch(lambda: None if spy.running else Ending("finished"), seconds, traffic)
         stacks = spy.finish()
@@ -113,9 +116,8 @@ def profile_process(
                 "and the right to trace it (root, or SYS_PTRACE in a container). Starting the program with "
                 "`clinfer profile script.py` needs no such right."
             )
-        return _conclude(
-            _from_pyspy(stacks, rate or PYSPY_RATE), ("--pid", str(pid)), ending, traffic, folder, device
-        )
+        recording = _from_pyspy(stacks, rate or PYSPY_RATE)
+        return _conclude(recording, ("--pid", str(pid)), ending, traffic, folder, device, libraries)
 
 
 def profile_file(
@@ -159,8 +161,14 @@ def profiling(*, rate: int = IN_PROCESS_RATE, device: str | None = "auto") -> It
 
 @contextlib.contextmanager
 def _scratch() -> Iterator[Path]:
+    """It holds the user's real inputs, so a shell that waits on a pipe deletes it if we are killed."""
     with tempfile.TemporaryDirectory(prefix="clinfer-profile-", ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
+        command = ["/bin/sh", "-c", 'trap "" TERM; read -r line; rm -rf -- "$0"', folder]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as sweeper:
+            try:
+                yield Path(folder)
+            finally:
+                sweeper.kill()  # a forked child may hold the pipe open
 
 
 def _check(seconds: float | None, rate: int | None) -> None:
@@ -199,13 +207,20 @@ def _conclude(
     traffic: Load | None,
     folder: Path,
     device: str | None,
+    libraries: Iterable[str] | None = None,
 ) -> Profile:
     wall = timeline.share_out(recording.spans, under_load=traffic is not None)
     profile = summary.summarise(recording, wall, command, ending)
     notes = [*profile.notes, *(traffic.notes() if traffic else ())]
     if ending.how == "crashed":
         notes.insert(0, f"The program {_describe_crash(ending.exit_code)}. This covers the time until then.")
-    profile = dataclasses.replace(profile, notes=tuple(notes), requests=_requests(traffic))
+    libraries = agent_logs.cuda_libraries(folder) if libraries is None else libraries
+    profile = dataclasses.replace(
+        profile,
+        notes=tuple(notes),
+        requests=_requests(traffic),
+        cuda_libraries=None if libraries is None else tuple(sorted(libraries)),
+    )
     if device is None:
         return profile
     return offload.add_offload(profile, wall.seconds, read_models(folder), folder, device)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from clinfer import progress
 from clinfer.cli import options
 from clinfer.cli.printing import print_json
 from clinfer.errors import ClinferError, import_extra
@@ -19,6 +20,7 @@ CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
 
 def command(
+    context: typer.Context,
     program: Annotated[
         list[str] | None,
         typer.Argument(
@@ -51,6 +53,7 @@ def command(
     """
     from clinfer.assess import profile as profiler
     from clinfer.assess.profile.files import is_recording
+    from clinfer.assess.profile.launch import concluding_when_terminated
     from clinfer.assess.profile.result import PROFILE
     from clinfer.assess.report import page_kind
 
@@ -63,6 +66,8 @@ def command(
     if html:
         import_extra("matplotlib", "assess")
     target, body = device if offload else None, load_body.read_bytes() if load_body else None
+    progress.show_without_terminal = True
+    context.with_resource(concluding_when_terminated())
     if not program:
         assert pid is not None
         result = profiler.profile_process(
@@ -113,12 +118,12 @@ def _show(result: "Profile", output: Path | None, html: Path | None, as_json: bo
     document = dataclasses.asdict(result)
     if output:
         write_json(output, PROFILE, document)
+    if html:
+        page = render_page(_TITLE, profile_blocks(result, for_page=True), subtitle=" ".join(result.command))
+        write_text(html, page_kind(_TITLE), page)
     if as_json:
         print_json(document)
         if result.verdict is None:
             print(f"note: {result.reason}", file=sys.stderr)
     else:
         print_blocks(profile_blocks(result, for_page=False))
-    if html:
-        page = render_page(_TITLE, profile_blocks(result, for_page=True), subtitle=" ".join(result.command))
-        write_text(html, page_kind(_TITLE), page)

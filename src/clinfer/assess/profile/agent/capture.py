@@ -99,10 +99,16 @@ class _Session:
                     file.write(content)
             except OSError:
                 return
+        options = session.get_session_options()
         log.add(
             model=name,
             path=os.path.abspath(path) if path else None,
             provider=next(iter(session.get_providers()), ""),
+            engine={
+                "version": sys.modules["onnxruntime"].__version__,
+                "threads": options.intra_op_num_threads,
+                "optimisation": int(options.graph_optimization_level),
+            },
         )
 
     def note_call(self, session: Any, names: Any, feed: Any, outputs: Any, seconds: float) -> None:

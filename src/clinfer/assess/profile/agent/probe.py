@@ -17,6 +17,14 @@ BLOCKED = "blocked"  # asleep in another system call
 ASLEEP = "asleep"  # asleep, on a kernel that doesn't say where
 AWAIT = "await"  # a suspended asyncio task
 
+# By the name of each one's Python package.
+CUDA_LIBRARIES = {
+    "cuda": b"/libcuda.so",
+    "cudnn": b"/libcudnn",
+    "nccl": b"/libnccl",
+    "tensorrt": b"/libnvinfer",
+}
+
 LONG_CALL_SECONDS = 30e-6  # going to sleep on the GIL costs a thread up to half of this
 LONG_CALL_BESIDE_GPU_SECONDS = 200e-6  # a launch can take this long, and is not a wait
 _PATIENCE_SECONDS = 0.01  # on a crowded machine a runnable thread may not get a core
@@ -121,3 +129,14 @@ def has_gpu_open() -> bool:
     except OSError:
         return False
     return any(file.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/mali")) for file in files)
+
+
+def cuda_libraries(process: int) -> set[str]:
+    """Those that are loaded. Without the driver none can be in use, though PyTorch's import loads some."""
+    try:
+        with open(f"/proc/{process}/maps", "rb") as file:
+            mapped = file.read()
+    except OSError:
+        return set()
+    found = {name for name, library in CUDA_LIBRARIES.items() if library in mapped}
+    return found if "cuda" in found else set()

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import operator
+import os
 import resource
 import signal
 import sys
@@ -29,6 +30,7 @@ _HELD_SECONDS = 500e-6
 _SHORTEST_PAUSE = 200e-6  # lets the program take the GIL back between two samples
 _FLUSH_SECONDS = 0.05
 _GPU_CHECK_SECONDS = 1.0
+_LIBRARIES_SECONDS = 1.0
 _FOLLOW_EVERY = 16  # one sample in so many follows a native call to its end, to learn how long calls are
 
 Leaf = tuple[FrameType, int]  # a thread's innermost frame, and its instruction
@@ -41,6 +43,7 @@ class Sampler:
         self._stacks, self._probe = Stacks(log), probe.Probe()
         self._own_switch_interval = sys.getswitchinterval()
         self._contended_until = self._flush_due = self._gpu_check_due = 0.0
+        self._libraries_due = time.monotonic() + _LIBRARIES_SECONDS
         self._count = 0
         self._threads = [_thread.get_native_id()]
         self._last_in_python: dict[int, Entry] = {}
@@ -52,6 +55,7 @@ class Sampler:
 
     def stop(self) -> None:
         self._stopping = True
+        self._note_libraries()
         if self._alive.acquire(timeout=1):
             self._alive.release()
 
@@ -77,10 +81,17 @@ class Sampler:
             self._log.add(gpu=found)
             if found:
                 self._probe.long_call_seconds = probe.LONG_CALL_BESIDE_GPU_SECONDS
+        if time.monotonic() >= self._libraries_due:
+            self._note_libraries()
         if self._rate and reached < self._flush_due:
             return True
         self._flush_due = reached + _FLUSH_SECONDS
         return self._log.flush()
+
+    def _note_libraries(self) -> None:
+        self._libraries_due = time.monotonic() + _LIBRARIES_SECONDS
+        imported = {name for name in probe.CUDA_LIBRARIES if sys.modules.get(name)}
+        self._log.add(libraries=sorted(imported | probe.cuda_libraries(os.getpid())))
 
     def _sample(self) -> None:
         pause = max(self._pace.due - time.monotonic(), _SHORTEST_PAUSE)
