@@ -1,7 +1,10 @@
 """Profiles with an exact split, and benchmark records with round figures."""
 
+import dataclasses
+
 from clinfer.assess.profile import summary, timeline
 from clinfer.assess.profile.launch import Ending
+from clinfer.assess.profile.result import DeviceCosts, ModelRun, Offload, Range
 from clinfer.assess.profile.spans import Activity, Cause, Frame, Kind, Recording, Span
 
 
@@ -18,6 +21,23 @@ def profile_of(*, numeric=0.0, io=0.0, gpu=0.0, **causes):
         tuple(Span(activity, 10 * share) for activity, share in seconds.items()), "test", 2000
     )
     return summary.summarise(recording, timeline.share_out(recording.spans), (), Ending("finished", 0))
+
+
+def two_models(read_ms=200.0):
+    """Two requests of 5 s: 2.5 s to find text, five reads of 0.4 s, and 0.5 s of other numeric work."""
+    models = (
+        ModelRun("find", "a" * 64, "CPUExecutionProvider", 2, 2500, 1, clinfer_ms=800, share=0.5),
+        ModelRun("read", "b" * 64, "CPUExecutionProvider", 10, 400, 1, clinfer_ms=read_ms, share=0.4),
+    )
+    offload = Offload(
+        device=DeviceCosts("NVIDIA L4", "gpu", 1e-5, 1e9, 1e9),
+        basis="measured",
+        speedup=Range(2, 2, 2),
+        break_even_call_seconds=None,
+        break_even_bytes=None,
+        explanation="",
+    )
+    return dataclasses.replace(profile_of(numeric=1), models=models, offload=offload)
 
 
 def record_of(device, model="0" * 64, curve=(), **service_ms):

@@ -5,8 +5,9 @@ import pytest
 
 from clinfer import ClinferError
 from clinfer.assess.advice import Assumptions, Settings, Target, advise, sizing
+from clinfer.assess.profile.result import Requests
 from clinfer.assess.scan import scan
-from tests.assess.advice.evidence import profile_of, record_of
+from tests.assess.advice.evidence import profile_of, record_of, two_models
 
 NVIDIA = Target("cloud", "nvidia", "L4", price_per_hour=1)
 AMD = Target("lab", "amd", "MI210", price_per_hour=1)
@@ -100,6 +101,44 @@ def test_l4_does_not_take_the_measurement_of_an_l40():
 def test_records_of_different_models_are_refused():
     with pytest.raises(ClinferError, match="different models"):
         advise(COMPUTE, records=[record_of("a", opencl=1), record_of("b", model="1" * 64, opencl=1)])
+
+
+def test_a_request_pays_for_every_model_and_for_the_work_around_them():
+    advice = advise(two_models(), on(NVIDIA, requests_per_second=10))
+    (opencl,) = route(advice, "opencl").deployments
+    assert advice.latency_now_ms.value == pytest.approx(5000)
+    assert opencl.latency_ms.value == pytest.approx(800 + 5 * 200 + 500)
+    assert opencl.devices.value == numpy.ceil(10 * 1.8 / 0.8)
+
+
+def test_a_device_is_unmeasured_until_every_model_has_run_on_it():
+    profile = two_models(read_ms=None)
+    (opencl,) = route(advise(profile, on(NVIDIA)), "opencl").deployments
+    assert opencl.latency_ms.value is None
+    assert "bench read.onnx" in opencl.measure_with and "find.onnx" not in opencl.measure_with
+    advice = advise(profile, on(NVIDIA), records=[record_of("NVIDIA L4", "b" * 64, opencl=100, cuda=50)])
+    assert route(advice, "opencl").deployments[0].latency_ms.value == pytest.approx(800 + 5 * 100 + 500)
+    assert route(advice, "cuda").deployments[0].latency_ms.value is None
+
+
+def test_a_profile_under_load_tells_how_often_a_request_runs_the_models():
+    profile = dataclasses.replace(two_models(), requests=Requests(1, 10_000, 10_000))
+    assert route(advise(profile, on(NVIDIA)), "opencl").deployments[0].latency_ms.value == pytest.approx(4600)
+
+
+@pytest.mark.parametrize(
+    ("loaded", "replaced", "opencl_hours", "cuda_hours"),
+    [((), [], 40, 40), (("cuda",), [], 40.5, 0), (("cuda", "tensorrt"), ["TensorRT"], 40.5, 0)],
+)
+def test_only_the_ties_that_the_run_used_cost_hours(tmp_path, loaded, replaced, opencl_hours, cuda_hours):
+    (tmp_path / "engines.py").write_text("import tensorrt\nx.cuda()")
+    advice = advise(dataclasses.replace(COMPUTE, cuda_libraries=loaded), on(NVIDIA), scan=scan(tmp_path))
+    opencl, cuda = route(advice, "opencl"), route(advice, "cuda")
+    assert list(opencl.replacement_hours) == replaced
+    assert (opencl.port_hours.value, cuda.port_hours.value) == (opencl_hours, cuda_hours)
+    assert any("TensorRT, which the profiled run never loaded" in note for note in advice.notes) != bool(
+        replaced
+    )
 
 
 def test_devices_come_from_the_measured_curve_where_it_crosses_the_goal():

@@ -5,9 +5,10 @@ import re
 import pytest
 
 from clinfer import ClinferError
-from clinfer.assess.advice import Assumptions, advise_files, read_settings, write_template
-from tests.assess.advice.evidence import profile_of, record_of
+from clinfer.assess.advice import Assumptions, Settings, advise_files, read_settings, write_template
+from tests.assess.advice.evidence import profile_of, record_of, two_models
 from tests.assess.profile.programs import clinfer
+from tests.assess.report.browser import sideways_overflow
 
 
 @pytest.fixture
@@ -20,7 +21,8 @@ def saved_profile(tmp_path):
 def test_every_commented_line_of_the_template_can_be_switched_on(tmp_path):
     path = tmp_path / "fleet.toml"
     write_template(path)
-    assert len(read_settings(path).targets) == 1
+    with pytest.raises(ClinferError, match="sets nothing"):
+        read_settings(path)
     path.write_text(re.sub(r"(?m)^# (?=\w+ = |\[\[)", "", path.read_text()), encoding="utf-8-sig")
     settings = read_settings(path)
     assert (settings.assumptions, settings.latency_goal_ms) == (Assumptions(), 100)
@@ -58,6 +60,22 @@ def test_a_mistake_in_the_toml_file_is_named(tmp_path, text, message):
         read_settings(tmp_path / "fleet.toml")
 
 
+def test_one_edited_line_does_not_bring_the_templates_example_hardware(tmp_path):
+    path = tmp_path / "fleet.toml"
+    write_template(path)
+    path.write_text(path.read_text().replace("# hourly_rate = 100", "hourly_rate = 80"))
+    assert read_settings(path) == Settings(hourly_rate=80)
+
+
+def test_a_profile_of_version_1_is_read(saved_profile):
+    document = dataclasses.asdict(two_models()) | {"version": 1}
+    del document["cuda_libraries"]
+    for model in document["models"]:
+        del model["share"]
+    saved_profile.write_text(json.dumps(document))
+    assert advise_files([saved_profile]).latency_now_ms.value == pytest.approx(5000)
+
+
 def test_a_damaged_profile_names_the_key(saved_profile):
     document = json.loads(saved_profile.read_bytes())
     document["shares"]["io"] = "much"
@@ -86,3 +104,6 @@ def test_files_in_any_order_give_one_decision_as_json_text_and_a_page(tmp_path, 
     assert page.count("<svg") == 2
     assert "<script" not in page
     assert "&lt;script&gt;" in page
+    for shown in (printed, page):
+        assert "over 24 months" in shown and "$2,000 (a)" in shown
+    assert sideways_overflow(page, tmp_path) == []

@@ -13,7 +13,7 @@ _GOAL = {True: report.Badge("holds", "good"), False: report.Badge("missed", "bad
 
 
 def advice_blocks(advice: Advice, *, for_page: bool) -> Iterator[report.Block]:
-    yield report.Note(advice.reason, "good", f"Verdict: {advice.verdict}")
+    yield report.Note(advice.reason, "plain", f"Verdict: {advice.verdict}")
     yield from (report.Note(note, "warning") for note in advice.notes)
     shares = advice.shares
     figures = [
@@ -54,8 +54,8 @@ def _gains_table(advice: Advice) -> report.Table:
             _speedup(route.speedup),
             _GOAL[route.meets_goal],
             _cell(route.devices),
-            _cell(route.hardware_cost, _amount),
-            _cell(route.engineering_cost, _amount),
+            _cell(route.hardware_cost, report.money),
+            _cell(route.engineering_cost, report.money),
             _cell(route.break_even_month) if route.break_even_month.value else _never(route.break_even_month),
         )
         for route in advice.routes
@@ -70,7 +70,9 @@ def _gains_table(advice: Advice) -> report.Table:
         ">engineering",
         ">break-even month",
     )
-    return report.Table(columns, rows, "What each gives, and what it costs over the horizon")
+    return report.Table(
+        columns, rows, f"What each gives, and what it costs over {advice.horizon_months} months"
+    )
 
 
 def _hours_table(advice: Advice) -> report.Table:
@@ -94,7 +96,8 @@ def _hours_table(advice: Advice) -> report.Table:
 def _targets(advice: Advice) -> Iterator[report.Block]:
     yield report.Heading("Each target")
     shown = [route for route in advice.routes if route.name in (advice.verdict, *DEVICE_ROUTES)]
-    rows, commands = [], {}
+    rows = []
+    commands: dict[str, list[str]] = {}
     for index, target in enumerate(advice.targets):
         by_api = {
             each.api: (route.name, each)
@@ -114,19 +117,19 @@ def _targets(advice: Advice) -> Iterator[report.Block]:
                 )
             )
             if each.measure_with:
-                commands[target] = each.measure_with
+                commands.setdefault(target, []).extend(each.measure_with.splitlines())
     hours = (">re-tune, h", ">re-validate, h", ">upkeep a year, h")
     yield report.Table(("target", "through", ">speed-up", ">latency", ">devices", *hours), rows)
     if advice.verdict in (*DEVICE_ROUTES, "stay"):
-        for target, command in commands.items():
+        for target, lines in commands.items():
             yield report.Paragraph(
                 f"'{target}' is unmeasured, and no other device's speed stands in for it. Run there:"
             )
-            yield report.Code(command)
+            yield from map(report.Code, dict.fromkeys(lines))
 
 
 def _name(route: Route, advice: Advice) -> object:
-    return report.Badge(f"{route.name} ✓", "good") if route.name == advice.verdict else route.name
+    return report.Badge(f"{route.name} ✓") if route.name == advice.verdict else route.name
 
 
 def _amount(value: float) -> str:

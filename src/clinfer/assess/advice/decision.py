@@ -43,6 +43,7 @@ def advise(
         offloadable=evidence.offloadable,
         compile=profile.compile,
         latency_now_ms=evidence.latency_now(settings),
+        horizon_months=settings.horizon_months,
         targets=tuple(target.name for target in fleet(settings)),
         assumptions=dataclasses.asdict(settings.assumptions),
         notes=tuple(notes),
@@ -59,12 +60,12 @@ def _cautions(evidence: Evidence, settings: Settings, verdict: str) -> Iterator[
             KINDS[kind].title if kind in KINDS else kind for kind in evidence.ties.without_opencl
         )
         yield f"These hard ties have no OpenCL counterpart, and need a new design: {titles}."
-    claimed = set()
+    claimed: set[str] = set()
     for target in settings.targets:
         if target not in fleet(settings):
             yield f"'{target.name}' joins after the horizon, and is left out."
         found = [each for api in ("opencl", "cuda", "hip") if (each := evidence.measured(target, api))]
-        claimed |= {each.device for each in found}
+        claimed |= evidence.devices_of(target, "opencl")
         if len({each.precision for each in found}) > 1:
             yield f"On '{target.name}' the routes were measured at different precisions."
     for device in sorted({each.device for each in evidence.measurements if each.api == "opencl"} - claimed):

@@ -114,16 +114,16 @@ def _on_device(api: str, target: Target, evidence: Evidence, settings: Settings)
             measure_with=command,
         )
 
-    now, calls = evidence.latency_now(settings), assumptions.model_calls_per_request
+    now, calls = evidence.latency_now(settings), evidence.calls_a_request(settings)
     source = (
         f"{measurement.service_ms:.3g} ms in {measurement.precision} on {measurement.device}, by "
         f"{measurement.source}"
     )
-    rest_ms = (now.value or 0.0) * (1 - evidence.offloadable)
+    rest_ms = (now.value or 0.0) * (1 - evidence.in_models)
     latency_ms = measurement.service_ms * calls + rest_ms
     if now.value:
         speedup = Figure(now.value / latency_ms, Basis.ESTIMATED, source)
-        latency = Figure(latency_ms, Basis.ESTIMATED, "the measured model, and the rest of today's request")
+        latency = Figure(latency_ms, Basis.ESTIMATED, "the measured models, and the rest of today's request")
     else:
         speedup, latency = now, Figure(latency_ms, Basis.MEASURED, f"the model alone: {source}")
     rate, basis = sizing.safe_rate(
@@ -147,7 +147,13 @@ def _count(load: float | None, rate: float, basis: Basis, meets_goal: bool | Non
 
 def _command(api: str, target: Target, evidence: Evidence, settings: Settings) -> str:
     peer = {"nvidia": _PEERS["cuda"], "amd": _PEERS["hip"]}.get(target.maker, _PEERS[api])
-    words = ["clinfer", "bench", f"{evidence.model}.onnx", "--against", peer]
-    words += ["--device", target.device] if target.device else []
-    words += ["--slo-ms", f"{settings.latency_goal_ms:g}"] if settings.latency_goal_ms else []
-    return shlex.join([*words, "--output", f"{target.name}.json"])
+    flags = ["--against", peer]
+    flags += ["--device", target.device] if target.device else []
+    flags += ["--slo-ms", f"{settings.latency_goal_ms:g}"] if settings.latency_goal_ms else []
+    lines = []
+    for model in evidence.unmeasured(target, api):
+        record = target.name if len(evidence.models) == 1 else f"{target.name}-{model.name}"
+        lines.append(
+            shlex.join(["clinfer", "bench", f"{model.name}.onnx", *flags, "--output", f"{record}.json"])
+        )
+    return "\n".join(lines)

@@ -1,5 +1,6 @@
 """What has been measured, and on which device. A measurement only ever speaks for its own device."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from clinfer.assess.advice.result import Basis, Figure, unknown
 from clinfer.assess.advice.settings import Settings, Target
+from clinfer.assess.bench.criteria import describe_noise
 from clinfer.assess.profile.result import Profile
 from clinfer.assess.scan.result import Scan
 from clinfer.errors import ClinferError
@@ -18,9 +20,17 @@ _KERNEL_KINDS = ("cuda-kernel", "numba-cuda", "triton")
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """The model, from host array to host array, on one device through one API."""
+class Model:
+    name: str
+    identity: str
+    calls: float = 1  # for each call of the costliest
 
+
+@dataclass(frozen=True)
+class Measurement:
+    """A model, or all of the program's, from host array to host array on one device through one API."""
+
+    model: str  # its identity
     device: str
     api: str
     precision: str
@@ -49,7 +59,7 @@ class Evidence:
     profile: Profile
     ties: Ties
     measurements: tuple[Measurement, ...]
-    model: str
+    models: tuple[Model, ...]
     notes: tuple[str, ...]
 
     @property
@@ -62,7 +72,50 @@ class Evidence:
         host = self.profile.host_fraction
         return self.profile.offloadable * host + (1 - host)
 
+    @property
+    def in_models(self) -> float:
+        """The fraction of all the time that measurements speak for. The rest stays as it is."""
+        profile = self.profile
+        if not profile.models:
+            return self.offloadable
+        if sampled := sum(model.share or 0 for model in profile.models):
+            return sampled
+        timed = sum(model.calls * model.program_ms for model in profile.models) / 1000
+        return min(self.offloadable, timed / (profile.seconds + profile.gpu_wait_seconds))
+
+    def calls_a_request(self, settings: Settings) -> float:
+        """Of the costliest model."""
+        profile = self.profile
+        if profile.models and profile.requests and profile.requests.count:
+            return profile.models[0].calls / profile.requests.count
+        return settings.assumptions.model_calls_per_request
+
     def measured(self, target: Target, api: str) -> Measurement | None:
+        """All the models, as often as they run for one call of the costliest. None if any is unmeasured."""
+        best = self._best(target, api)
+        if self.unmeasured(target, api):
+            return None
+        parts = [(model.calls, best[model.identity]) for model in self.models]
+        if len(parts) == 1:
+            return parts[0][1]
+        return Measurement(
+            "",
+            parts[0][1].device,
+            api,
+            " and ".join(sorted({each.precision for _, each in parts})),
+            sum(calls * each.service_ms for calls, each in parts),
+            " and ".join(sorted({each.source for _, each in parts})),
+            1 / sum(calls / (each.capacity or 1000 / each.service_ms) for calls, each in parts),
+        )
+
+    def unmeasured(self, target: Target, api: str) -> list[Model]:
+        best = self._best(target, api)
+        return [model for model in self.models if model.identity not in best]
+
+    def devices_of(self, target: Target, api: str) -> set[str]:
+        return {each.device for each in self._best(target, api).values()}
+
+    def _best(self, target: Target, api: str) -> dict[str, Measurement]:
         # Whole words only: an L4 is not an L40S.
         words = r"\s+".join(map(re.escape, target.device.split()))
         wanted = re.compile(rf"(?<![a-z0-9]){words}(?![a-z0-9])", re.IGNORECASE)
@@ -74,59 +127,75 @@ class Evidence:
                 f"The device '{target.device}' of the target '{target.name}' fits both '{names[0]}' and "
                 f"'{names[1]}'. Give more of its name."
             )
-        return min(found, key=lambda each: (each.capacity is None, each.service_ms), default=None)
+        found.sort(key=lambda each: (each.capacity is None, each.service_ms), reverse=True)
+        return {each.model: each for each in found}
 
     def latency_now(self, settings: Settings) -> Figure:
-        profile, calls = self.profile, settings.assumptions.model_calls_per_request
+        profile, calls = self.profile, self.calls_a_request(settings)
         if settings.latency_now_ms:
             return Figure(settings.latency_now_ms, Basis.ASSUMED, "latency_now_ms")
         if profile.requests and profile.requests.median_ms > 0:
             return Figure(profile.requests.median_ms, Basis.MEASURED, "the median under --load")
-        if profile.models and profile.models[0].program_ms > 0 and self.offloadable > 0:
+        if profile.models and profile.models[0].program_ms > 0 and self.in_models > 0:
             in_models = (
                 sum(model.calls * model.program_ms for model in profile.models) / profile.models[0].calls
             )
-            return Figure(in_models * calls / self.offloadable, Basis.ESTIMATED, "from the model's calls")
+            return Figure(in_models * calls / self.in_models, Basis.ESTIMATED, "from the models' calls")
         return unknown("Set latency_now_ms, or profile with --load.")
 
 
 def gather(profile: Profile, scan: Scan | None, records: Sequence[Mapping[str, Any]]) -> Evidence:
     notes = []
-    hashes = {record["model"]["sha256"] for record in records}
-    if profile.models:
-        hashes = {profile.models[0].sha256}
-    if len(hashes) > 1:
-        raise ClinferError("The benchmark records are of different models. Give those of one model.")
-    measurements = []
+    models = _models(profile, records)
+    measurements = [
+        Measurement(
+            model.identity, profile.offload.device.name, "opencl", "fp32", run.clinfer_ms, "the profile"
+        )
+        for model, run in zip(models, profile.models, strict=False)
+        if profile.offload and run.clinfer_ms
+    ]
     for record in records:
-        if record["model"]["sha256"] not in hashes:
-            notes.append(
-                f"The record of '{record['model']['name']}' is left out: the program runs another model."
-            )
+        name, identity = record["model"]["name"], record["model"]["sha256"]
+        if all(model.identity != identity for model in models):
+            notes.append(f"The record of '{name}' is left out: the program doesn't run that model.")
             continue
+        if noise := describe_noise(record):
+            notes.append(f"From the record of '{name}': {noise}")
         for side in record["sides"]:
             if side["status"] == "ok" and side.get("service_ms") and (side.get("device") or {}).get("name"):
-                measurements.append(_from_side(side))
+                measurements.append(_from_side(identity, side))
             else:
                 notes.append(
                     f"'{side['name']}' is left out of a record: {side.get('reason') or side['status']}"
                 )
-    if profile.offload and profile.models and profile.models[0].clinfer_ms:
-        replayed = profile.models[0].clinfer_ms
-        measurements.append(
-            Measurement(profile.offload.device.name, "opencl", "fp32", replayed, "the profile")
-        )
     if scan is None:
         notes.append(
             "No scan was given, so the hours leave out any CUDA code that would have to be replaced."
         )
-    names = [record["model"]["name"] for record in records if record["model"]["sha256"] in hashes]
-    names += [model.name for model in profile.models]
-    ties = _ties(scan) if scan else Ties()
-    return Evidence(profile, ties, tuple(measurements), next(iter(names), "model"), tuple(notes))
+    found = _ties(scan) if scan else Ties()
+    ties = _in_use(found, profile)
+    if ties != found:
+        unused = [LIBRARIES[library] for library in found.libraries if library not in ties.libraries]
+        notes.append(
+            f"The code is tied to {', '.join(unused) or 'CUDA'}, which the "
+            "profiled run never loaded, so that costs no hours. If production does, profile it there."
+        )
+    return Evidence(profile, ties, tuple(measurements), models, tuple(notes))
 
 
-def _from_side(side: Mapping[str, Any]) -> Measurement:
+def _models(profile: Profile, records: Sequence[Mapping[str, Any]]) -> tuple[Model, ...]:
+    if runs := profile.models:
+        return tuple(Model(run.name, run.sha256 or run.name, run.calls / runs[0].calls) for run in runs)
+    names = {record["model"]["sha256"]: record["model"]["name"] for record in records}
+    if len(names) > 1:
+        raise ClinferError(
+            "The benchmark records are of different models, and the profile doesn't tell how often each "
+            "runs. Give those of one model."
+        )
+    return tuple(Model(name, identity) for identity, name in names.items()) or (Model("model", ""),)
+
+
+def _from_side(model: str, side: Mapping[str, Any]) -> Measurement:
     points = [point for point in [side.get("load"), *(side.get("curve") or ())] if point]
     curve = sorted(
         (point["throughput"], float("inf") if point.get("errors") else point["p95"]["ms"])
@@ -134,6 +203,7 @@ def _from_side(side: Mapping[str, Any]) -> Measurement:
         if point.get("throughput") and point.get("p95") and point["p95"].get("ms") is not None
     )
     return Measurement(
+        model,
         side["device"]["name"],
         side["api"],
         side.get("precision") or "fp32",
@@ -158,4 +228,18 @@ def _ties(scan: Scan) -> Ties:
         kernels=kernels or int(counts["cuda-kernel"] > 0),
         small=len(hard) - len(in_kernels) - sum(counts[kind] for kind in LIBRARIES),
         without_opencl=tuple(sorted({finding.kind for finding in hard if finding.opencl == "none"})),
+    )
+
+
+def _in_use(ties: Ties, profile: Profile) -> Ties:
+    """A code base may hold back ends that the profiled path never enters."""
+    if (loaded := profile.cuda_libraries) is None:
+        return ties
+    if not loaded and not profile.gpu_wait_seconds:  # ROCm answers to CUDA's calls
+        return Ties()
+    unused = set(ties.libraries) - set(loaded)
+    return dataclasses.replace(
+        ties,
+        libraries=tuple(library for library in ties.libraries if library not in unused),
+        without_opencl=tuple(kind for kind in ties.without_opencl if kind not in unused),
     )

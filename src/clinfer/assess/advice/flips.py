@@ -10,10 +10,12 @@ from clinfer.assess.advice.result import DEVICE_ROUTES, Flip
 from clinfer.assess.advice.routes import evaluate, fleet
 from clinfer.assess.advice.rules import choose
 from clinfer.assess.advice.settings import Settings
+from clinfer.assess.report import money
 
 _FACTORS = (1.5, 4, 30)
 _BISECTIONS = 10
 _MOST_FLIPS = 3
+_MONEY = ("hourly_rate", "price_per_hour", "price_per_hour_now")
 _MIRRORED = "fixed_fleet_chance"  # says the same as second_vendor_chance, from the other side
 
 Change = Callable[[float], Settings]
@@ -38,7 +40,8 @@ def find_flips(evidence: Evidence, settings: Settings, verdict: str) -> tuple[Fl
                 near, far = (middle, far) if decide(change(middle)) == verdict else (near, middle)
             far = round(far) if field.type is int else far
             other = decide(change(far))
-            text = f"If {name} were {far:.3g} or {'more' if far > now else 'less'}, not {now:.3g}: {other}."
+            new, old = (money(value) if field.name in _MONEY else f"{value:.3g}" for value in (far, now))
+            text = f"If {name} were {new} or {'more' if far > now else 'less'}, not {old}: {other}."
             flips.append(Flip(name, other, text, now, far))
     flips.sort(key=lambda flip: abs(math.log((flip.flips_at or 1e-9) / (flip.now or 1e-9))))
     return (*flips[:_MOST_FLIPS], *_other_flips(evidence, settings, verdict, decide))

@@ -48,7 +48,7 @@ class Deployment:
     revalidate_hours: Figure
     upkeep_hours_per_year: Figure
     hardware_cost: Figure = _UNPRICED  # over the horizon
-    measure_with: str | None = None  # the command to run there, if it is unmeasured
+    measure_with: str | None = None  # the commands to run there, one a line, if it is unmeasured
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Route:
     targets_served: int
     speedup: Figure  # on the slowest target it serves
     port_hours: Figure
-    replacement_hours: dict[str, Figure]  # of cuDNN, TensorRT and NCCL, where the scan found them
+    replacement_hours: dict[str, Figure]  # of cuDNN, TensorRT and NCCL, where the run needs them
     retune_and_revalidate_hours: Figure
     upkeep_hours_per_year: Figure
     rewrite_hours_avoided: Figure
@@ -92,6 +92,7 @@ class Advice:
     offloadable: float  # of the whole time, as Amdahl's curve needs it
     compile: tuple[Hotspot, ...]
     latency_now_ms: Figure
+    horizon_months: int
     targets: tuple[str, ...]
     assumptions: dict[str, float]
     notes: tuple[str, ...]

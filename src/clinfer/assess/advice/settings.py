@@ -53,7 +53,9 @@ class Assumptions:
     least_speedup: float = _number(1.1, "a route that gains less is not worth taking", 1, 100)
     highest_utilisation: float = _number(0.8, "no device is planned to be busier", 0.01, 0.99)
     workers_per_machine: float = _number(1, "requests that one of today's machines answers at once", 1)
-    model_calls_per_request: float = _number(1, "runs of the model in one request", 0.001)
+    model_calls_per_request: float = _number(
+        1, "runs of the costliest model, unless --load counted them", 0.001
+    )
 
     io_overlap: float = _number(_GAINS.io_overlap.expected, "how many waits overlap once IO is mended", 1)
     cython_arithmetic: float = _number(_GAINS.cython_arithmetic.expected, "Cython's gain on typed loops", 1)
@@ -111,13 +113,14 @@ class Settings:
 
 
 _TEMPLATE = """\
-# What `clinfer advise` needs to know beside a profile. Any line may be left out:
-# figures that depend on it are then shown as unknown.
+# What `clinfer advise` needs to know beside a profile. Take the # off each line that you fill in.
+# The first three show their defaults; figures that depend on the others are unknown until you do.
+# Money is in dollars.
 version = 1
 
-horizon_months = 24          # how far ahead costs are added up
-hourly_rate = 100            # what an hour of engineering costs
-second_vendor_chance = 0.1   # from 0 to 1: that a vendor not listed below joins within the horizon
+# horizon_months = 24        # how far ahead costs are added up
+# hourly_rate = 100          # what an hour of engineering costs
+# second_vendor_chance = 0.1 # from 0 to 1: that a vendor not listed below joins within the horizon
 
 # latency_goal_ms = 100      # the p95 to hold
 # requests_per_second = 50   # over the whole fleet, at the peak
@@ -125,9 +128,9 @@ second_vendor_chance = 0.1   # from 0 to 1: that a vendor not listed below joins
 # price_per_hour_now = 0.20  # of the machine that the profile was taken on
 
 # One [[targets]] for each kind of hardware, in use or planned.
-[[targets]]
-name = "cloud"
-vendor = "nvidia"            # {vendors}
+# [[targets]]
+# name = "cloud"
+# vendor = "nvidia"          # {vendors}
 # device = "L4"              # part of its name in benchmark records; without this it stays unmeasured
 # price_per_hour = 0.80      # of one machine with one such device
 
@@ -161,14 +164,17 @@ def read_settings(path: str | os.PathLike[str]) -> Settings:
         place = re.search(r"at line (\d+)", str(error))
         quoted = " The line is: " + text.split("\n")[int(place[1]) - 1].strip()[:100] if place else ""
         raise ClinferError(f"{path} is not valid TOML: {error}.{quoted}") from error
-    if not document:
-        raise ClinferError(f"{path} sets nothing. `clinfer advise --init` writes a file to start from.")
     if isinstance(document.get("version"), int) and document["version"] != VERSION:
         raise ClinferError(
             f"{path} is of version {document['version']}; this clinfer reads version {VERSION}."
         )
     _check_misplaced(document, str(path))
     settings = decode(Settings, document, str(path), strict=True)
+    if all(key == "version" or value == {} for key, value in document.items()):
+        raise ClinferError(
+            f"{path} sets nothing. In the file that `clinfer advise --init` writes, take the # off a "
+            "[[targets]], its name and its vendor, and describe your hardware there."
+        )
     names = [target.name for target in settings.targets]
     if len(names) > MOST_TARGETS:
         raise ClinferError(f"{path} lists {len(names)} targets; the most is {MOST_TARGETS}.")
