@@ -103,6 +103,18 @@ def test_records_of_different_models_are_refused():
         advise(COMPUTE, records=[record_of("a", opencl=1), record_of("b", model="1" * 64, opencl=1)])
 
 
+@pytest.mark.parametrize("price", [float("nan"), float("inf"), -0.01])
+def test_a_price_that_is_no_amount_is_refused(price):
+    for settings, key in [
+        (Settings(hourly_rate=price), "hourly_rate"),
+        (Settings(price_per_hour_now=price), "price_per_hour_now"),
+        (on(dataclasses.replace(NVIDIA, price_per_hour=price)), "'cloud': 'price_per_hour"),
+        (Settings(assumptions=Assumptions(native_hours=price)), "native_hours"),
+    ]:
+        with pytest.raises(ClinferError, match=f"{key}' must be from 0"):
+            advise(COMPUTE, settings)
+
+
 def test_a_request_pays_for_every_model_and_for_the_work_around_them():
     advice = advise(two_models(), on(NVIDIA, requests_per_second=10))
     (opencl,) = route(advice, "opencl").deployments

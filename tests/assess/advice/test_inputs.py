@@ -67,8 +67,8 @@ def test_one_edited_line_does_not_bring_the_templates_example_hardware(tmp_path)
     assert read_settings(path) == Settings(hourly_rate=80)
 
 
-def test_a_profile_of_version_1_is_read(saved_profile):
-    document = dataclasses.asdict(two_models()) | {"version": 1}
+def test_a_profile_without_the_optional_fields_is_read(saved_profile):
+    document = dataclasses.asdict(two_models())
     del document["cuda_libraries"]
     for model in document["models"]:
         del model["share"]

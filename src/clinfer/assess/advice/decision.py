@@ -9,7 +9,7 @@ from clinfer.assess.advice.flips import find_flips
 from clinfer.assess.advice.result import FORMAT, VERSION, Advice
 from clinfer.assess.advice.routes import evaluate, fleet
 from clinfer.assess.advice.rules import choose
-from clinfer.assess.advice.settings import Settings
+from clinfer.assess.advice.settings import Settings, check_settings
 from clinfer.assess.profile.result import Profile
 from clinfer.assess.scan.kinds import KINDS
 from clinfer.assess.scan.result import Scan
@@ -26,6 +26,7 @@ def advise(
     if profile.verdict is None:
         raise ClinferError(f"The profile can't carry a decision. {profile.reason}")
     settings = settings or Settings()
+    check_settings(settings)
     evidence = gather(profile, scan, records)
     routes = evaluate(evidence, settings)
     verdict, reason = choose(evidence, settings, routes)

@@ -35,6 +35,12 @@ def decode(kind: type[Record], data: object, file: str, *, strict: bool, path: s
     return kind(**values)
 
 
+def check_limits(record: Any, source: str) -> None:
+    """For a dataclass that was built in Python, and so never passed `decode`."""
+    for field in dataclasses.fields(record):
+        _check_limits(getattr(record, field.name), field.metadata, source, field.name)
+
+
 def _value(kind: Any, value: Any, file: str, strict: bool, path: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:

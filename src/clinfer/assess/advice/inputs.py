@@ -66,7 +66,7 @@ def _read(path: Path) -> tuple[str, Any]:
 
 
 def _check_version(path: Path, document: dict[str, Any], version: int) -> None:
-    if document.get("version") not in range(1, version + 1):
+    if document.get("version") != version:
         raise ClinferError(
-            f"{path} is of version {document.get('version')!r}; this clinfer reads up to {version}."
+            f"{path} is of version {document.get('version')!r}; this clinfer reads version {version}."
         )

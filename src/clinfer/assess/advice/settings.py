@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from clinfer.assess.advice.decode import decode
+from clinfer.assess.advice.decode import check_limits, decode
 from clinfer.assess.profile.amdahl import Gains
 from clinfer.assess.profile.result import Range
 from clinfer.errors import ClinferError
@@ -110,6 +110,13 @@ class Settings:
     price_per_hour_now: float | None = _number(None, "of the machine that the profile was taken on")
     targets: tuple[Target, ...] = ()
     assumptions: Assumptions = Assumptions()
+
+
+def check_settings(settings: Settings) -> None:
+    check_limits(settings, "The settings")
+    check_limits(settings.assumptions, "The assumptions")
+    for target in settings.targets:
+        check_limits(target, f"The target '{target.name}'")
 
 
 _TEMPLATE = """\

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from clinfer.storage.outputs import json_kind
 
 FORMAT = "clinfer-profile"
-VERSION = 2
+VERSION = 1
 PROFILE = json_kind("a profile", format=FORMAT)
 
 
