@@ -33,6 +33,7 @@ SAME_TRACE = {
     "a log's names": "sent_at,batchSize\n0,1\n0.25,8\n1.5,2\n",
     "several models": "time,model,batch\n0,other,5\n1,wanted,1\n1.25,wanted,8\n2.5,wanted,2\n",
     "a model's spellings": "time,model,batch\n0,other,5\n1,Wanted,1\n1.25,wanted.onnx,8\n2.5,WANT ED,2\n",
+    "a model's marks": "time,model,batch\n0,other,5\n1,wanted.,1\n1.25,\uff57anted,8\n2.5,wanted,2\n",
     "one model's spellings": '{"time": 0, "batch": 1, "model": "wanted"}\n'
     '{"time": 0.25, "batch": 8, "model": " Wanted\u00a0"}\n{"time": 1.5, "batch": 2}',
 }

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -113,7 +114,8 @@ def _rows_of_model(rows: list[Row], model: str) -> list[Row]:
 
 
 def _model_key(name: object) -> str:
-    return "".join(str(name).casefold().split()).removesuffix(".onnx")
+    letters = "".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+    return letters.rstrip(".").removesuffix(".onnx")
 
 
 def _read_times(rows: list[Row], delimiter: str) -> list[Decimal]:
