@@ -11,10 +11,12 @@ import sys
 import threading
 
 import numpy as np
+import onnx
 import pytest
 
 from clinfer import ClinferError
 from clinfer.assess.bench.backends.base import parse_configuration
+from clinfer.assess.bench.backends.onnxruntime import Runner as OnnxRuntime
 from clinfer.assess.bench.backends.server import Runner
 from clinfer.assess.bench.compare import compare
 from clinfer.assess.bench.cost import line_item, request_costs
@@ -30,6 +32,7 @@ from clinfer.assess.bench.run import BenchOptions, bench
 from clinfer.assess.bench.workload import make_workload
 from tests.assess.report.browser import shown_by_browser, sideways_overflow
 from tests.assess.report.test_page import Parsed
+from tests.models import parse_model
 from tests.serving.running import GRAPHS, running_server, save_model
 
 NAME = "<b onclick=x()>$a_b$ & co"
@@ -223,6 +226,14 @@ def test_decoding_feeds_back_the_chosen_token_and_the_cache(tmp_path):
 
     decode(step, model, np.array([[2, 3]]), 5)
     assert caches[-1].tolist() == [[2, 3, 1, 1, 2, 2]]
+
+
+def test_onnx_runtime_takes_a_shape_whose_open_sizes_share_a_name(tmp_path):
+    onnx.save(parse_model("float[size, size] x", "y = Neg(x)"), tmp_path / "paddle.onnx")
+    side = OnnxRuntime(
+        parse_configuration("onnxruntime:cpu"), read_model(tmp_path / "paddle.onnx"), {"x": (1, 2)}
+    )
+    assert side.run({"x": np.ones((1, 2), np.float32)})["y"].tolist() == [[-1, -1]]
 
 
 def test_a_generative_model_is_priced_by_the_token(tmp_path):

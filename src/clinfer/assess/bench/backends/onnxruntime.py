@@ -62,10 +62,14 @@ class Runner(Backend):
         options.log_severity_level = 4  # its errors reach us as exceptions
         if usable_cores() < (os.cpu_count() or 1):  # by itself it would count cores that we may not use
             options.intra_op_num_threads = usable_cores()
+        sizes: dict[str, set[int]] = {}
         for spec in model.inputs:
             for name, size in zip(spec.shape, shapes.get(spec.name, ()), strict=False):
                 if isinstance(name, str):
-                    options.add_free_dimension_override_by_name(name, size)
+                    sizes.setdefault(name, set()).add(size)
+        for name, given in sizes.items():
+            if len(given) == 1:  # Paddle's exporter names every open size "?"
+                options.add_free_dimension_override_by_name(name, *given)
         return options
 
     def run(self, inputs: Tensors) -> Tensors:
