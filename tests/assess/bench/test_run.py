@@ -1,30 +1,38 @@
 """Whole benchmarks, on the real engine and real peers."""
 
 import copy
+import http.server
 import itertools
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import threading
 
 import numpy as np
+import onnx
 import pytest
 
 from clinfer import ClinferError
 from clinfer.assess.bench.backends.base import parse_configuration
+from clinfer.assess.bench.backends.onnxruntime import Runner as OnnxRuntime
 from clinfer.assess.bench.backends.server import Runner
 from clinfer.assess.bench.compare import compare
+from clinfer.assess.bench.cost import line_item, request_costs
+from clinfer.assess.bench.criteria import describe_noise, judge
 from clinfer.assess.bench.decoding import decode
-from clinfer.assess.bench.load import Schedule, run_load
+from clinfer.assess.bench.load import RequestFailed, Schedule, run_load
 from clinfer.assess.bench.model import read_model
+from clinfer.assess.bench.pages import record_blocks
 from clinfer.assess.bench.percentiles import summarise
+from clinfer.assess.bench.ratios import compare_sides
 from clinfer.assess.bench.record import read_record
 from clinfer.assess.bench.run import BenchOptions, bench
 from clinfer.assess.bench.workload import make_workload
+from tests.assess.report.browser import shown_by_browser, sideways_overflow
 from tests.assess.report.test_page import Parsed
+from tests.models import parse_model
 from tests.serving.running import GRAPHS, running_server, save_model
 
 NAME = "<b onclick=x()>$a_b$ & co"
@@ -87,7 +95,7 @@ def test_every_side_is_measured_or_says_why_not(result):
     assert absent["status"] == "missing" and "migraphx" in absent["reason"]
 
 
-def test_the_record_is_priced_explained_and_meets_the_five_criteria(result):
+def test_the_record_is_priced_and_explained(result):
     record, _ = result
     ours, peer = record["sides"][:2]
     assert ours["cost"]["per_request_at_capacity"] == pytest.approx(2 / 3600 / ours["capacity"])
@@ -95,19 +103,47 @@ def test_the_record_is_priced_explained_and_meets_the_five_criteria(result):
     assert ours["device"]["driver"] and len(record["model"]["sha256"]) == 64
     assert all(0 < kernel["occupancy"] <= 1 for kernel in ours["causes"]["kernels"])
     assert ours["causes"]["kernels"] and ours["usage"]["cpu_ms_per_request"] > 0
-    assert [entry["met"] for entry in record["criteria"]] == [True] * 5
+    assert record["criteria"][0]["result"] == record["criteria"][4]["result"] == "not established"
+    capacity = record["ratios"][0]["capacity"]
+    assert capacity["low"] <= capacity["ratio"] == ours["capacity"] / peer["capacity"] <= capacity["high"]
+
+
+@pytest.mark.parametrize(
+    ("change", "met", "headline"),
+    [
+        ({}, "11111", "clinfer is faster"),
+        ({"theirs": (2000, 2020, 1980)}, "11111", "clinfer is slower"),
+        ({"seconds": 6}, "?111?", "clinfer is faster"),
+        ({"seconds": 6, "busy": 1.0}, "?????", "Which is faster is not established"),
+        ({"busy": 0.5}, "1????", "Which is faster is not established"),
+        ({"theirs": (1010, 980, 1000)}, "1111?", "Which is faster is not established"),
+        ({"theirs": (400, 900, 650)}, "11?1?", "Which is faster is not established"),
+        ({"theirs": (100, 101, 99)}, "?111?", "clinfer is faster"),  # less than the load
+    ],
+)
+def test_a_verdict_that_the_data_cannot_carry_is_not_established(result, change, met, headline):
+    given = {"seconds": 60, "busy": 0.0, "theirs": (500, 505, 495)} | change
+    record = copy.deepcopy(result[0])
+    record["workload"]["seconds"], record["machine"]["background_load"] = given["seconds"], given["busy"]
+    sides = record["sides"] = record["sides"][:2]
+    for side, rates in zip(sides, [(1000, 1010, 990), given["theirs"]], strict=True):
+        capacity = sum(rates) / 3
+        side.update(capacity=capacity, capacity_by_round=rates, slo_rate=None)
+        side["cost"] = request_costs(2, 200, 200, capacity, None)
+    record["line_item"] = line_item(sides, 1e9, 50_000)
+    record["ratios"] = compare_sides(sides, record["line_item"], noisy=bool(describe_noise(record)))
+    record["criteria"] = judge(record)
+    assert [entry["result"] for entry in record["criteria"]] == [
+        {"1": "met", "?": "not established"}[mark] for mark in met
+    ]
+    verdict = next(record_blocks(record))
+    assert verdict.title == headline and "95% interval" in verdict.text
 
 
 def test_a_browser_shows_the_charts_and_the_models_name_as_text(result, tmp_path):
-    browser = shutil.which("chromium") or pytest.skip("needs Chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
-    flags += " disable-component-update dump-dom" + " no-sandbox" * (os.geteuid() == 0)
-    command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}"]
-    offline = "--host-resolver-rules=MAP * ~NOTFOUND"
-    shown = subprocess.run(
-        [*command, offline, (result[1] / "page.html").as_uri()], capture_output=True, text=True, timeout=120
-    ).stdout
-    page = Parsed(shown)
+    source = (result[1] / "page.html").read_text()
+    assert sideways_overflow(source, tmp_path) == []
+    page = Parsed(shown_by_browser(source, tmp_path))
     assert f"Benchmark of {NAME}" in page.texts and "b" not in page.tags
     assert {"p95, ms", "GFLOP/s", "at capacity"} <= set(page.texts)
 
@@ -161,6 +197,22 @@ def test_a_server_frozen_mid_run_shows_in_p95(affine, server):
     assert load["p95"]["ms"] > 1200  # 40 fell due in the first 0.2 s of the freeze
 
 
+def test_a_token_that_a_server_repeats_stays_out_of_the_record(affine):
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(401)
+            self.end_headers()
+            self.wfile.write(f"Unknown: {self.headers['Authorization']}".encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as refusing:
+        threading.Thread(target=refusing.serve_forever, daemon=True).start()
+        runner = Runner(parse_configuration(f"http://127.0.0.1:{refusing.server_port}", "secret"), affine, {})
+        with pytest.raises(RequestFailed, match=r"401: Unknown: Bearer \*\*\*$"):
+            runner.run(make_workload(affine).samples[0])
+        refusing.shutdown()
+
+
 def test_decoding_feeds_back_the_chosen_token_and_the_cache(tmp_path):
     from onnx.reference import ReferenceEvaluator
 
@@ -176,6 +228,14 @@ def test_decoding_feeds_back_the_chosen_token_and_the_cache(tmp_path):
     assert caches[-1].tolist() == [[2, 3, 1, 1, 2, 2]]
 
 
+def test_onnx_runtime_takes_a_shape_whose_open_sizes_share_a_name(tmp_path):
+    onnx.save(parse_model("float[size, size] x", "y = Neg(x)"), tmp_path / "paddle.onnx")
+    side = OnnxRuntime(
+        parse_configuration("onnxruntime:cpu"), read_model(tmp_path / "paddle.onnx"), {"x": (1, 2)}
+    )
+    assert side.run({"x": np.ones((1, 2), np.float32)})["y"].tolist() == [[-1, -1]]
+
+
 def test_a_generative_model_is_priced_by_the_token(tmp_path):
     model = read_model(save_model(tmp_path, "decoder", DECODER))
     workload = make_workload(model, seconds=0.2, shapes={"input_ids": (2, 3)}, tokens=5)
@@ -185,7 +245,10 @@ def test_a_generative_model_is_priced_by_the_token(tmp_path):
     record = bench(model, workload, options)
     for side in record["sides"]:
         assert side["cost"]["per_token_at_load"] == pytest.approx(side["cost"]["per_request_at_load"] / 10)
-    assert [entry["met"] for entry in record["criteria"]] == [False, False, True, False, False]
+    assert [entry["result"] for entry in record["criteria"]] == ["not met"] * 2 + ["not established"] + [
+        "not met"
+    ] * 2
+    assert record["ratios"][0]["capacity"]["low"] is None
 
 
 @pytest.mark.slow
@@ -216,7 +279,9 @@ def test_openvino_and_pytorch_are_sides_and_a_crash_spares_the_others(affine, tm
         ({"against": ["openvino@int"]}, "can end only in"),
         ({"against": ["http://user:word@127.0.0.1"]}, "Give a token with --token"),
         ({"prices": {"other": 1.0}}, "names 'other'"),
+        ({"against": ["http://127.0.0.1"], "token": "secret\r"}, "^The token holds a line break"),
         ({"prices": {None: -1.0}}, "above 0"),
+        ({"prices": {"clinfer": float("nan")}}, "above 0"),
     ],
 )
 def test_mistaken_options_are_refused_before_anything_runs(arguments, message):
