@@ -1,7 +1,10 @@
 """Keeps long work off the event loop, which must stay free for health checks and other clients."""
 
 import asyncio
+import os
 import signal
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from http import HTTPStatus
@@ -26,7 +29,10 @@ async def in_process(needed: bool, function: Callable[..., T], *arguments: Any) 
         return function(*arguments)
     # Unlike Python's own, this pool outlives a crash and doesn't run the user's main module again.
     pool = import_extra("loky", "serve").get_reusable_executor(
-        min(usable_cores(), _MOST_PROCESSES), timeout=_IDLE_SECONDS, initializer=_ignore_signals
+        min(usable_cores(), _MOST_PROCESSES),
+        timeout=_IDLE_SECONDS,
+        initializer=_live_with,
+        initargs=(os.getpid(),),
     )
     try:
         return await asyncio.wrap_future(pool.submit(function, *arguments))
@@ -40,7 +46,15 @@ async def in_thread(needed: bool, function: Callable[..., T], *arguments: Any) -
     return await asyncio.to_thread(function, *arguments) if needed else function(*arguments)
 
 
-def _ignore_signals() -> None:
+def _live_with(server: int) -> None:
     """Ctrl-C and service managers signal every process, and the drain still needs these."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_after, args=(server,), daemon=True).start()
+
+
+def _exit_after(server: int) -> None:
+    """A server that is killed can't shut its pool down."""
+    while os.getppid() == server:
+        time.sleep(1)
+    os._exit(0)
