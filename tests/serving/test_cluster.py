@@ -24,8 +24,6 @@ X = np.arange(8, dtype=np.float32).reshape(2, 4)
 # On a busy machine Ray would take its own slow processes for dead.
 PATIENCE = {
     "RAY_worker_niceness": "0",
-    "RAY_raylet_start_wait_time_s": "300",
-    "RAY_agent_register_timeout_ms": "300000",
     "RAY_worker_register_timeout_seconds": "300",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "300",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "300",
