@@ -8,7 +8,9 @@ Model = Annotated[str, typer.Argument(help="A model file, or hf://owner/repo/pat
 Device = Annotated[
     str, typer.Option("--device", help="auto, gpu, cpu, an index, or part of a device or platform name.")
 ]
-Precision = Annotated[str, typer.Option("--precision", help="fp32 or fp16.")]
+Precision = Annotated[
+    str | None, typer.Option("--precision", help="fp32 or fp16. By default a bundle's own, or fp32.")
+]
 Fallback = Annotated[
     str, typer.Option("--fallback", help="What to do with nodes the device can't run: warn, error or allow.")
 ]

@@ -2,7 +2,7 @@
 
 import ctypes
 from ctypes import c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
+from typing import Any, cast
 
 import pyopencl
 
@@ -59,7 +59,7 @@ def host_buffer(context: pyopencl.Context, nbytes: int) -> pyopencl.Buffer | Non
     handle = address and create(address)(
         context.int_ptr, pyopencl.mem_flags.READ_WRITE, _ON_HOST, nbytes, None, None
     )
-    return pyopencl.Buffer.from_int_ptr(handle, retain=False) if handle else None
+    return cast(pyopencl.Buffer, pyopencl.Buffer.from_int_ptr(handle, retain=False)) if handle else None
 
 
 def final_status(event: c_void_p) -> int:

@@ -61,8 +61,10 @@ class Engine:
         self._undecided = placement.engine == "fastest" and real.IS_INSTALLED
         self.is_onnxruntime = False
         self.device = select_device(placement.device)  # loads no driver
-        recipe = Recipe(half=placement.precision == "fp16", fallback=placement.fallback != "error")
-        self.description = Plans(source, self.device, recipe).description
+        half = placement.precision == "fp16" if placement.precision else None
+        recipe = Recipe(half=half, fallback=placement.fallback != "error")
+        plans = Plans(source, self.device, recipe)
+        self.description, self.precision = plans.description, "fp16" if plans.half else "fp32"
         self._shapes: dict[str, Any] = {}
         for port in self.description.inputs:
             shape = tuple(fixed_sizes.get(size, size) for size in port.shape or ())
@@ -74,7 +76,7 @@ class Engine:
         weakref.finalize(self, self._file.close)
         _engines.add(self)
         device = self.device
-        log.info(f"{source.label}: {device.name} ({device.kind}, {device.platform}), {placement.precision}")
+        log.info(f"{source.label}: {device.name} ({device.kind}, {device.platform}), {self.precision}")
 
     def session(self, feeds: Callable[[], Mapping[str, Any]]) -> Any:
         """Something with ONNX Runtime's `run`. The inputs are asked for only if two engines are to race."""
@@ -93,7 +95,7 @@ class Engine:
         source = self._current_source()
         placement = self._placement
         options: dict[str, Any] = {
-            "precision": placement.precision,
+            "precision": self.precision,
             "fallback": placement.fallback,
             "shapes": self._shapes or None,
         }

@@ -23,7 +23,7 @@ Rule = tuple[str, str, str]  # a pattern of model names ("" for all), a setting 
 @dataclass(frozen=True)
 class Placement:
     device: str = "auto"
-    precision: str = "fp32"
+    precision: str = ""  # a bundle's own, or else fp32
     fallback: str = "warn"
     engine: str = "auto"
 

@@ -114,7 +114,9 @@ class InferenceSession:
             return self._left_to.get_provider_options()
         if self._engine.is_onnxruntime:
             return {real.CPU_PROVIDER: {}}
-        ours = asdict(replace(self._placement, device=self._engine.device.name))
+        ours = asdict(
+            replace(self._placement, device=self._engine.device.name, precision=self._engine.precision)
+        )
         return {real.PROVIDER: ours, real.CPU_PROVIDER: {}}
 
     @property

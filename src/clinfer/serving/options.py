@@ -11,7 +11,7 @@ from clinfer.errors import ClinferError
 @dataclass(frozen=True, kw_only=True)
 class ServeOptions:
     devices: Sequence[str] = ("auto",)  # each model gets a worker on each; the first idle one is used
-    precision: str = "fp32"
+    precision: str | None = None
     fallback: str = "warn"
     shapes: Mapping[str, tuple[int, ...]] | None = None
     max_batch: int = 32  # rows; 1 turns batching off
@@ -31,7 +31,7 @@ class ServeOptions:
         for name in ("max_delay_ms", "drain_seconds"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise ClinferError(f"{name} is {getattr(self, name)}. It must be 0 or more.")
-        if self.precision not in ("fp32", "fp16"):
+        if self.precision not in (None, "fp32", "fp16"):
             raise ClinferError(f"precision is {self.precision!r}. Use 'fp32' or 'fp16'.")
         if self.max_delay_ms >= self.queue_seconds * 1000:
             raise ClinferError("max_delay_ms must be shorter than queue_seconds.")

@@ -55,7 +55,7 @@ class Tuning:
 class _Request:
     source: ModelSource
     device: Device
-    half: bool
+    half: bool | None
     given: Sequence[Given]
     shapes: Mapping[str, Sequence[int]]
     sizes: Mapping[str, int]
@@ -65,20 +65,25 @@ def tune(
     model: Any,
     *,
     device: Any = "auto",
-    precision: str = "fp32",
+    precision: str | None = None,
     budget: float = 120.0,
     inputs: Sequence[str | os.PathLike[str]] = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
     sizes: Mapping[str, int] | None = None,
 ) -> Tuning:
     """The budget is the search's. Opening the model before it, and timing it afterwards, come on top."""
-    if precision not in ("fp32", "fp16"):
+    if precision not in (None, "fp32", "fp16"):
         raise ClinferError(f"precision is {precision!r}. Use one of 'fp32', 'fp16'.")
     if not 0 <= budget < math.inf:
         raise ClinferError(f"The budget is {budget}. Give a number of seconds.")
     given = read_inputs(inputs)
     request = _Request(
-        resolve_source(model), select_device(device), precision == "fp16", given, shapes or {}, sizes or {}
+        resolve_source(model),
+        select_device(device),
+        None if precision is None else precision == "fp16",
+        given,
+        shapes or {},
+        sizes or {},
     )
     try:
         return _Search(request, budget).run()

@@ -23,7 +23,7 @@ def command(
         ),
     ] = None,
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     shape: options.Shapes = None,
     rate: Annotated[float | None, typer.Option(help="Poisson arrivals, in requests a second.")] = None,
     concurrency: Annotated[int | None, typer.Option(help="Clients that send back to back.")] = None,
@@ -67,7 +67,7 @@ def command(
     settings = BenchOptions(
         against=against or (),
         device=device,
-        precision=precision,
+        precision=precision or "fp32",
         shapes=parse_shapes(shape),
         rounds=rounds,
         slo_ms=slo_ms,

@@ -15,7 +15,7 @@ def command(
         Path, typer.Option("--output", "-o", help="The bundle to write, such as model.clinfer.")
     ],
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     fallback: options.Fallback = "warn",
     shapes: options.Shapes = None,
     as_json: options.Json = False,

@@ -20,7 +20,7 @@ def command(
         typer.Option(help="A folder or hf://owner/repo with tokenizer.json. Default: the model's."),
     ] = None,
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     fallback: options.Fallback = "warn",
     as_json: options.Json = False,
 ) -> None:

@@ -21,7 +21,7 @@ def command(
     ] = None,
     top: Annotated[int | None, typer.Option(min=1, help="List only this many, the slowest first.")] = None,
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     fallback: options.Fallback = "warn",
     shape: options.Shapes = None,
     size: models.Sizes = None,

@@ -15,7 +15,7 @@ def command(
     ] = None,
     repeat: Annotated[int, typer.Option(min=0, help="Timed runs after the first.")] = 3,
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     fallback: options.Fallback = "warn",
     shape: options.Shapes = None,
     size: models.Sizes = None,

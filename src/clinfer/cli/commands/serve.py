@@ -22,7 +22,7 @@ def command(
     device: Annotated[
         list[str] | None, typer.Option(help="A device to put a worker on. Repeatable. [default: auto]")
     ] = None,
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     fallback: options.Fallback = "warn",
     shape: options.Shapes = None,
     max_batch: Annotated[int, typer.Option(help="The most rows in a batch; 1 turns batching off.")] = 32,

@@ -107,7 +107,7 @@ def command(
     budget_ms: Annotated[
         float | None, typer.Option(help="The time a frame may take on the frugal device.")
     ] = None,
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     fallback: options.Fallback = "warn",
     as_json: options.Json = False,
 ) -> None:

@@ -24,7 +24,7 @@ def command(
     export: Annotated[Path | None, typer.Option(help="Write this device's results to a file.")] = None,
     imported: Annotated[Path | None, typer.Option("--import", help="Take in an exported file.")] = None,
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     shape: options.Shapes = None,
     size: models.Sizes = None,
     as_json: options.Json = False,
@@ -56,7 +56,7 @@ def command(
         tuning = tune(model, device=chosen, precision=precision, budget=budget, **given)  # type: ignore[arg-type]
         done |= asdict(tuning)
         if not as_json:
-            _print_tuning(tuning, f"{chosen.name} ({chosen.platform}), {precision}")
+            _print_tuning(tuning, ", ".join(filter(None, [f"{chosen.name} ({chosen.platform})", precision])))
     if export:
         with replacing(export, kind) as partial:
             done["exported"] = results.export_results(chosen, partial)

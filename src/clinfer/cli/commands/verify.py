@@ -20,7 +20,7 @@ def command(
         typer.Option(help="The largest error, as a share of the largest value. Default: 1e-4; 2e-2 in fp16."),
     ] = None,
     device: options.Device = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = None,
     fallback: options.Fallback = "warn",
     shape: options.Shapes = None,
     size: models.Sizes = None,

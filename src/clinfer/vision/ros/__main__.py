@@ -29,7 +29,7 @@ def main() -> None:
         "--json", dest="as_json", action="store_true", help="publish JSON even where vision_msgs is installed"
     )
     add("--device", default="auto")
-    add("--precision", default="fp32")
+    add("--precision")
     for name in "task", "layout", "labels", "config", "preset", "activation", "fit":
         add(f"--{name}", help="as for `clinfer stream`")
     for name in "threshold", "iou", "fps", "scale":

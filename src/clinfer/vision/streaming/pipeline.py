@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError
+from clinfer.runtime.faults import PlanReplaced, retrying
 from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_number
 from clinfer.vision.frames.frame import Frame
@@ -23,6 +24,7 @@ from clinfer.vision.postprocessing.base import NotFinite, Postprocess
 from clinfer.vision.postprocessing.results import Result
 from clinfer.vision.power.adaptive import AdaptiveSession
 from clinfer.vision.power.meter import PowerMeter
+from clinfer.vision.preprocessing.placement import Placement
 from clinfer.vision.preprocessing.ports import find_image_port
 from clinfer.vision.preprocessing.preprocess import Preprocess, Staged
 from clinfer.vision.sources.base import Item, Problem, Source, from_iterable, is_picture
@@ -44,6 +46,7 @@ class _Running:
     feeds: Mapping[str, Any]
     started: float
     finish: Callable[[], Any]
+    placement: Placement | None
 
 
 class Pipeline:
@@ -204,12 +207,15 @@ class Pipeline:
         except BaseException:
             task.session._link.wait()  # before the frame's memory goes
             raise
-        return _Running(job, feeds, started, finish)
+        return _Running(job, feeds, started, finish, placement)
 
     def _collect(self, running: _Running) -> Result | None:
         job, decision, failure = running.job, None, ""
         try:
-            decision = running.finish()
+            try:
+                decision = running.finish()
+            except PlanReplaced:
+                decision = _decide(job.task, running.feeds, running.placement)
         except NotFinite as error:
             failure = str(error)
         done = time.perf_counter()
@@ -276,9 +282,12 @@ def _warm_up(task: Task) -> None:
     if task.prepare:
         frame = Frame(np.zeros((*task.prepare._size, 3), np.uint8))
         placement = task.prepare.placement(frame)
-        outputs = task.session.run_on_device(None, task.feeds(task.prepare(frame), placement.target))
         with contextlib.suppress(NotFinite):  # a blank picture may well be divided by its own contrast
-            task.postprocess(outputs, placement)
+            _decide(task, task.feeds(task.prepare(frame), placement.target), placement)
+
+
+def _decide(task: Task, feeds: Mapping[str, Any], placement: Placement | None) -> Any:
+    return retrying(lambda: task.postprocess(task.session.run_on_device(None, feeds), placement))
 
 
 def _log_problem(source: str, index: int, problem: Problem) -> None:
