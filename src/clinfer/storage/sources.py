@@ -3,6 +3,7 @@
 A warm start passes through here, so this module imports neither onnx nor onnx_ir.
 """
 
+import contextlib
 import hashlib
 import io
 import os
