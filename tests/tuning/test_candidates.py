@@ -47,8 +47,8 @@ def test_a_candidate_that_leaves_work_undone_is_rejected(bench, monkeypatch):
 
     def write_idle(trial, choice):
         kernel = write(trial, choice)
-        head, _, body = kernel.source.rpartition("sizes) {")
-        return replace(kernel, source=f"{head}sizes) {{ return; {body}")
+        head, _, body = kernel.source.rpartition("status) {")
+        return replace(kernel, source=f"{head}status) {{ return; {body}")
 
     monkeypatch.setattr(Trial, "write", write_idle)
     assert "another result" in bench.judge(0, bench.jobs[0].candidates[0][0])

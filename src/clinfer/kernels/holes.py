@@ -163,17 +163,12 @@ class AttentionHoles(_Epilogue):
         super().__init__(writer, group, tuple(batch), (row,), (feature,))
         self.keys, self.depth = attention.keys.extent, int(attention.depth.extent)
 
-    def scale(self, c_type: str, total: str) -> str:
+    def scale(self, c_type: str, total: str, greatest: str) -> str:
         """The factor for a row's sums. Its total weight is 0 without keys, or if all scores are -inf."""
         keys, zeroes = self._writer.size(self.keys), self.attention.zeroes
         empty = f"{keys} ? NAN : 0.0f" if zeroes == "none" else "0.0f"
-        test = f"!({total} > 0.0f)" if zeroes == "nan" else f"{total} == 0.0f"
-        return f"{test} ? ({c_type})({empty}) : 1.0f / {total}"
-
-    def scaled(self, c_type: str, sums: str, scale: str) -> str:
-        """Where the model zeroes weights that are NaN, the sums that they went into are dropped."""
-        guard = f"{scale} == 0.0f ? ({c_type})(0.0f) : " * (self.attention.zeroes == "nan")
-        return f"({guard}{sums} * {scale})"
+        spoilt = f" || {greatest} == MAXFLOAT" * (zeroes == "nan")
+        return f"{total} == 0.0f{spoilt} ? ({c_type})({empty}) : 1.0f / {total}"
 
     def _operand(self, name: str) -> tuple[Value, Atom, Atom]:
         attention = self.attention
@@ -218,4 +213,6 @@ class AttentionHoles(_Epilogue):
             }
             score = out.placed(self.attention.score, places, {DOT: out.hole(dot, FLOAT32, vector=width > 1)})
             out.line(f"{dot} = {out.widened(score, width)};")
+            if self.attention.zeroes == "nan":  # NaN and infinity mark their row, and leave its sums finite
+                out.line(f"{dot} = {dot} < MAXFLOAT ? {dot} : MAXFLOAT;")
         return out.text()

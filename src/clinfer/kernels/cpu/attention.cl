@@ -92,12 +92,12 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
 #pragma nounroll
 for (int j = 0; j * {{ width }} < rows; ++j) {
     const int top_row = first_row + j * {{ width }}, lanes = min({{ width }}, rows - j * {{ width }});
-    const {{ V }} scale = {{ holes.scale(V, "total[j]") }};
+    const {{ V }} scale = {{ holes.scale(V, "total[j]", "greatest[j]") }};
     {% if features >= width %}
     #pragma nounroll
     for (int square = 0; square < {{ features // width }}; ++square) {
         {{ V }} results[{{ width }}];
-        {{ transpose(holes.scaled(V, "mixed[square * %d + {i}][j]" % width, "scale"), "results[{i}]") }}
+        {{ transpose("mixed[square * %d + {i}][j] * scale" % width, "results[{i}]") }}
         #pragma nounroll
         for (int row = top_row; row < top_row + lanes; ++row) {
             {{ holes.finish("row", "square", width, ["results[row - top_row]"]) }}
@@ -106,7 +106,7 @@ for (int j = 0; j * {{ width }} < rows; ++j) {
     {% endif %}
     {% if features % width %}
     for (int feature = {{ features // width * width }}; feature < {{ features }}; ++feature) {
-        const {{ V }} results = {{ holes.scaled(V, "mixed[feature][j]", "scale") }};
+        const {{ V }} results = mixed[feature][j] * scale;
         for (int row = top_row; row < top_row + lanes; ++row) {
             {{ holes.finish("row", "feature", 1, ["((const float*)&results)[row - top_row]"]) }}
         }

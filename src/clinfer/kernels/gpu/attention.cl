@@ -95,12 +95,12 @@ barrier(CLK_LOCAL_MEM_FENCE);
 total = 0.0f;
 #pragma unroll
 for (int other = 0; other < 8; ++other) total += exchange[other][y];
-const float4 scale = {{ holes.scale("float4", "total") }};
+const float4 scale = {{ holes.scale("float4", "total", "greatest") }};
 const int column = x * 4;
 {% for i in range(4) %}
 {
     const int row = first_row + y * 4 + {{ i }};
-    {% for j in range(fours) %}mixed{{ i }}_{{ j }} = {{ holes.scaled("float4", "mixed%d_%d" % (i, j), "scale.s%d" % i) }}{{ ";" if loop.last else ", " }}{% endfor %}
+    {% for j in range(fours) %}mixed{{ i }}_{{ j }} *= scale.s{{ i }}{{ ";" if loop.last else ", " }}{% endfor %}
 
     if (row < {{ size(holes.rows) }}) {
         {{ holes.finish_runs("row", "column", mixed[i], 4, 32, padded_features) }}

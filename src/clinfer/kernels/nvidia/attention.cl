@@ -145,9 +145,9 @@ const int column = lane % 4 * 2;
 {
     const int row = own_row + {{ lower * 8 }};
     const float sum = total[{{ lower * 2 }}];
-    const float scale = {{ holes.scale("float", "sum") }};
+    const float scale = {{ holes.scale("float", "sum", "greatest[%d]" % lower) }};
     {% for run in runs %}
-    const float2 {{ run }} = {{ holes.scaled("float2", "(float2)(mixed[{0}][{1}], mixed[{0}][{2}])".format(loop.index0, lower * 2, lower * 2 + 1), "scale") }};
+    const float2 {{ run }} = (float2)(mixed[{{ loop.index0 }}][{{ lower * 2 }}], mixed[{{ loop.index0 }}][{{ lower * 2 + 1 }}]) * scale;
     {% endfor %}
     if (row < {{ size(holes.rows) }}) {
         {{ holes.finish_runs("row", "column", runs, 2, 8, holes.columns) }}
