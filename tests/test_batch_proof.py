@@ -23,7 +23,10 @@ def verdict(inputs, body):
         ("int64[n, s] ids, float[7, 4] Table", "y = Gather(Table, ids)"),
         ("float[n, 16] x, float[m, 16] z", "y = Add(x, z)"),
         ("float[n, 16] x, int64[n, 3] i", "y = GatherElements<axis = 1>(x, i)"),
-        ("float[n, 3, h, w] x, float[8, 3, 3, 3] W", "c = Conv(x, W) y = GlobalAveragePool(c)"),
+        (
+            "float[n, 3, h, w] x, float[8, 3, 3, 3] W",
+            "c = Conv(x, W) p = MaxPool<kernel_shape = [3, 3]>(c) y = GlobalAveragePool(p)",
+        ),
         (
             "float[n, s, 16] x, float[16, 16] W",
             "f = Flatten<axis = 2>(x) p = MatMul(f, W) shape = Shape(x) y = Reshape(p, shape)",

@@ -108,7 +108,7 @@ def test_fused_attention_has_nans_just_where_the_model_has(device, guard, precis
     mask = np.zeros((5, 7), np.float32)
     mask[1], mask[2, 3], mask[3, 0], mask[4, :5] = -np.inf, np.nan, np.inf, -np.inf
     feeds = {"q": normal(2, 5, 16), "k": normal(2, 16, 7) / 4, "v": normal(2, 7, 16), "mask": mask}
-    feeds["v"][1, 2, 3] = np.nan
+    feeds["v"][1, 2, 3], feeds["v"][0, -1, 5] = np.nan, np.inf
     session = assert_same(
         model, device, feeds, atol=1e-4 if precision == "fp32" else 1e-2, precision=precision
     )

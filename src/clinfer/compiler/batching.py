@@ -73,7 +73,9 @@ class _Proof:
     def _holds_alone_too(self, margin: Size, exact: bool) -> bool:
         """Whether a guard that a batch passes says the same of one row."""
         alone = substitute(margin, {self._batch: 1})
-        return sizes.never_negative(alone) if not exact else margin == alone * self._batch.expr
+        if substitute(margin, {self._batch: self._batch.expr + 1}) == alone:
+            return True
+        return margin == alone * self._batch.expr if exact else sizes.never_negative(alone)
 
     def _shape(self, tensor: Tensor) -> tuple[Size, ...]:
         return substitute(tensor.shape, self._as_one)

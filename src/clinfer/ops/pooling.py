@@ -43,6 +43,7 @@ def max_pool(
         strides=strides,
         dilations=dilations,
         ceil_mode=ceil_mode,
+        batch=x.shape[0],
     )
     result = _pool("greatest", x, window, lambda value: value, lowest(x.dtype))
     if not node.wants(1):
@@ -90,6 +91,7 @@ def average_pool(
         strides=strides,
         dilations=dilations,
         ceil_mode=ceil_mode,
+        batch=x.shape[0],
     )
 
     def taps_counted(axis: int, place: Size) -> Size:
@@ -136,6 +138,7 @@ def lp_pool(
         strides=strides,
         dilations=dilations,
         ceil_mode=ceil_mode,
+        batch=x.shape[0],
     )
     return _pool("sum", x, window, lambda value: abs(value) ** p, 0) ** (1 / p)
 

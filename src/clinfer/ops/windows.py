@@ -49,8 +49,12 @@ def sliding_window(
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
     ceil_mode: int | None = None,
+    batch: Size = 1,
 ) -> Window:
-    """`ceil_mode` is None for a convolution, whose window never hangs over the padding's end."""
+    """`ceil_mode` is None for a convolution, whose window never hangs over the padding's end.
+
+    Only an empty `batch` may have no windows.
+    """
     rank = len(image)
     require(rank and len(kernel) == rank, f"a window of {list(kernel)} doesn't fit an image of {list(image)}")
     require_choice("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -73,6 +77,12 @@ def sliding_window(
                 count = 1  # as ONNX's shape inference has it, and models for small images rely on
             if ceil_mode:  # a window may hang over the end, but not start there
                 count = sizes.minimum(sizes.ceil_div(room, stride) + 1, sizes.ceil_div(size + before, stride))
-            assume_at_least(count, 1, "an image of {} is smaller than its window of {}", image, kernel)
+            assume_at_least(
+                count,
+                sizes.minimum(batch, 1),
+                "an image of {} is smaller than its window of {}",
+                image,
+                kernel,
+            )
         axes.append((before, after, count))
     return Window(tuple(kernel), strides, dilations, *zip(*axes, strict=True))

@@ -17,6 +17,9 @@ for (int first = 0; first < {{ count * length // width }}; first += {{ threads }
     const int position = min({{ first }} + place, {{ size(limit - 1) }});
     float{{ width if width > 1 }} loaded;
     {{ holes.read(name, "position", "vector", width, "loaded") }}
+    {% if name == "value" %}
+    if ({{ first }} + place > position) loaded = 0.0f;  // past the last key, whose infinity a weight of 0 would make NaN
+    {% endif %}
     {% for lane in range(width) %}
     {{ caller("vector * %d + %d" % (width, lane)) | trim }} = loaded{{ "." ~ lanes[lane] if width > 1 }};
     {% endfor %}
