@@ -1,7 +1,7 @@
 """ONNX's own node tests through `clinfer.backend`, and through ONNX Runtime in the same run.
 
 python -m benchmarks.conformance [--device D] [--record NAME] [--match REGEX] [--sample N] [--jobs N]
-[--form open|stored]
+[--form open|stored] [--check]
 """
 
 import argparse
@@ -16,6 +16,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -23,6 +24,8 @@ import onnx
 import clinfer
 from clinfer import backend
 from clinfer.errors import UnsupportedError
+
+KNOWN = Path(__file__).with_name("conformance_known.txt")
 
 # Tests whose expected outputs no engine can be held to, and why. They still run, and never count as passed
 # unless they pass.
@@ -91,11 +94,15 @@ def in_form(test, form: str):
             name = graph.input.pop(place).name
             graph.initializer.append(onnx.numpy_helper.from_array(as_numpy(inputs[place]), name))
         changed.data_sets = [([inputs[place] for place in kept], outputs)]
+    open_all_sizes(graph)
+    return changed
+
+
+def open_all_sizes(graph: onnx.GraphProto) -> None:
     del graph.value_info[:]
     for item in filter(_is_tensor, (*graph.input, *graph.output)):
         for axis, size in enumerate(item.type.tensor_type.shape.dim):
             size.dim_param = f"{item.name}_{axis}"
-    return changed
 
 
 def _is_tensor(item: onnx.ValueInfoProto) -> bool:
@@ -148,11 +155,26 @@ def open_device(spec: str, record: str | None):
     return device.restricted(RECORDS[record]) if record else device
 
 
-def _row(spec: str, record: str | None, form: str, test) -> dict:
+def _row(spec: str, record: str | None, form: str, with_peer: bool, test) -> dict:
     outcome, said = on_clinfer(in_form(test, form), open_device(spec, record))
     if outcome == "wrong" and disputed(test.name):
         outcome, said = "disputed", disputed(test.name)
-    return {"name": test.name, "outcome": outcome, "said": said, "onnxruntime": passes_on_onnx_runtime(test)}
+    row = {"name": test.name, "outcome": outcome, "said": said}
+    return row | {"onnxruntime": passes_on_onnx_runtime(test)} if with_peer else row
+
+
+def known_outcomes() -> dict[str, str]:
+    return dict(line.split() for line in KNOWN.read_text().splitlines() if not line.startswith("#"))
+
+
+def surprises(rows: list[dict]) -> list[str]:
+    """A test that does better than listed is one too, so that the list holds it to that from then on."""
+    known = known_outcomes()
+    return [
+        f"{row['name']}: {row['outcome']}, where {KNOWN.name} expects {expected}. {row['said']}"
+        for row in rows
+        if row["outcome"] != (expected := known.get(row["name"], "device"))
+    ]
 
 
 def _summary(rows: list[dict], device) -> str:
@@ -163,8 +185,9 @@ def _summary(rows: list[dict], device) -> str:
         "clinfer, wholly on the device": counts["device"],
         "clinfer, with fallback": counts["device"] + counts["fallback"],
         **{f"clinfer, {outcome}": counts[outcome] for outcome in ("disputed", "refused", "wrong", "crashed")},
-        f"ONNX Runtime {onnxruntime.__version__}": sum(row["onnxruntime"] for row in rows),
     }
+    if "onnxruntime" in rows[0]:
+        figures[f"ONNX Runtime {onnxruntime.__version__}"] = sum(row["onnxruntime"] for row in rows)
     lines = [f"{len(rows)} node tests of onnx {onnx.__version__} on {device.name} ({device.platform})", ""]
     lines += ["| | tests | share |", "|---|--:|--:|"]
     return "\n".join(
@@ -177,8 +200,10 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--record", help="open the device under this capability record, such as generic-gpu")
     parser.add_argument("--match", default="", help="only tests whose names have this pattern")
-    parser.add_argument("--sample", type=int, help="only so many, drawn with a fixed seed")
+    parser.add_argument("--sample", type=int, help="only so many, drawn at random")
+    parser.add_argument("--seed", type=int, default=0, help="of the sample")
     parser.add_argument("--form", choices=("given", "open", "stored"), default="given", help=in_form.__doc__)
+    parser.add_argument("--check", action="store_true", help=f"compare with {KNOWN.name}, not ONNX Runtime")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--json", type=argparse.FileType("w"), help="write a line for each test here")
     asked = parser.parse_args()
@@ -186,16 +211,18 @@ def main() -> None:
     if not tests:
         parser.error("no test matches")
     if asked.sample:
-        tests = random.Random(0).sample(tests, min(asked.sample, len(tests)))
+        tests = random.Random(asked.seed).sample(tests, min(asked.sample, len(tests)))
     rows = []
     with ProcessPoolExecutor(asked.jobs, multiprocessing.get_context("spawn")) as pool:
-        for row in pool.map(partial(_row, asked.device, asked.record, asked.form), tests):
+        for row in pool.map(partial(_row, asked.device, asked.record, asked.form, not asked.check), tests):
             rows.append(row)
             if asked.json:
                 print(json.dumps(row), file=asked.json, flush=True)
             if row["outcome"] in ("refused", "wrong", "crashed"):
                 print(row["outcome"], row["name"], row["said"], file=sys.stderr, flush=True)
     print(_summary(rows, open_device(asked.device, asked.record)))
+    if asked.check:
+        sys.exit("\n".join(surprises(rows)) or 0)
     sys.exit(any(row["outcome"] in ("wrong", "crashed") for row in rows))
 
 

@@ -33,9 +33,9 @@ def failures(tests, device):
     return {name: outcome for name, outcome in outcomes.items() if outcome[0] not in ("device", "fallback")}
 
 
-def test_a_sample_of_onnx_s_node_tests_passes(device):
-    tests = random.Random(device.capabilities.family).sample(conformance.node_tests(), 25)
-    assert failures(tests, device) == {}
+@pytest.mark.nvidia
+def test_a_sample_of_onnx_s_node_tests_passes_on_a_gpu(nvidia_device):
+    assert failures(random.Random(0).sample(conformance.node_tests(), 25), nvidia_device) == {}
 
 
 def test_node_tests_whose_sizes_show_only_at_run_time_pass_with_those_open(cpu_device):
@@ -45,9 +45,12 @@ def test_node_tests_whose_sizes_show_only_at_run_time_pass_with_those_open(cpu_d
     assert len(tests) == len(wanted) and failures(tests, cpu_device) == {}
 
 
-@pytest.mark.slow
-def test_none_of_onnx_s_node_tests_gets_a_wrong_answer(cpu_device):
-    tests = conformance.node_tests()
-    failed = failures(tests, cpu_device)
-    assert {name: outcome for name, outcome in failed.items() if outcome[0] != "refused"} == {}
-    assert len(failed) <= 0.01 * len(tests)
+def test_any_outcome_but_the_listed_one_is_a_surprise():
+    known = conformance.known_outcomes()
+    assert set(known) <= {test.name for test in conformance.node_tests()}
+    assert all(conformance.disputed(name) for name, outcome in known.items() if outcome != "fallback")
+    listed = next(name for name, outcome in known.items() if outcome == "fallback")
+    for name, expected in [("test_abs", "device"), (listed, "fallback")]:
+        for outcome in ("device", "fallback", "refused", "wrong", "crashed"):
+            found = conformance.surprises([{"name": name, "outcome": outcome, "said": ""}])
+            assert len(found) == (outcome != expected)

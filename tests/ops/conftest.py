@@ -1,14 +1,24 @@
+import itertools
+
 import pytest
 
+from tests.ops.models import Engine
 
-@pytest.fixture(
-    params=[
-        "numpy",
-        pytest.param("cpu", marks=pytest.mark.slow),
-        pytest.param("portable", marks=pytest.mark.slow),
-        pytest.param("nvidia", marks=pytest.mark.nvidia),
-    ]
-)
+# ONNX's node tests add the CPU family with fixed sizes, and random graphs the portable one with open sizes.
+_QUICK = {("cpu", "open", "fp32"), ("portable", "fixed", "fp32"), ("portable", "fixed", "fp16")}
+
+
+def _settings():
+    families = "cpu", "portable", "nvidia"
+    for setting in itertools.product(families, ("fixed", "open"), ("fp32", "fp16")):
+        mark = pytest.mark.nvidia if "nvidia" in setting else () if setting in _QUICK else pytest.mark.slow
+        yield pytest.param(setting, marks=mark, id="-".join(setting))
+
+
+@pytest.fixture(params=[pytest.param(None, id="numpy"), *_settings()])
 def engine(request):
-    """What an operator means is checked without a device, which is quick, and in slow runs on each family."""
-    return None if request.param == "numpy" else request.getfixturevalue(f"{request.param}_device")
+    """None for numpy over the primitives, and then each kernel family, kind of size and precision."""
+    if request.param is None:
+        return None
+    family, sizes, precision = request.param
+    return Engine(request.getfixturevalue(f"{family}_device"), sizes == "open", precision)

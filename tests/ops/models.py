@@ -7,9 +7,11 @@ import onnx
 import onnxruntime
 
 import clinfer
-from benchmarks.conformance import assert_same
+from benchmarks.conformance import assert_same, open_all_sizes
+from clinfer.assess.selftest.checks import TOLERANCES
 from clinfer.graph import load_model
 from clinfer.ir.evaluate import evaluate
+from clinfer.ir.tensor import Attention, Contract, in_order
 from clinfer.ops import InputSpec, lower_model
 from clinfer.storage.sources import resolve_source
 
@@ -115,8 +117,36 @@ def lowered(model, *, fallback=False):
     return lower_model(loaded, specs, fallback=fallback)
 
 
+class HalfResults(list):
+    """Outputs of a graph whose products may have run in half precision."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    device: clinfer.Device
+    opens_sizes: bool
+    precision: str
+
+    def run(self, graph):
+        model = graph.model()
+        if self.opens_sizes:
+            open_all_sizes(model.graph)
+        session = clinfer.InferenceSession(
+            model, device=self.device, precision=self.precision, fallback="error"
+        )
+        results = session.run(None, graph.feeds)
+        return HalfResults(results) if self.precision == "fp16" and _has_products(graph) else results
+
+
+def _has_products(graph):
+    tensors = in_order(lowered(graph.model()).outputs)
+    return any(isinstance(tensor.definition, Contract | Attention) for tensor in tensors)
+
+
 def run(graph, device=None, **options):
-    """On a device, or without one by numpy over the primitives, which builds no kernel."""
+    """On a device or an `Engine`, or without one by numpy over the primitives, which builds no kernel."""
+    if isinstance(device, Engine):
+        return device.run(graph)
     if device is not None:
         session = clinfer.InferenceSession(graph.model(), device=device, **{"fallback": "error"} | options)
         return session.run(None, graph.feeds)
@@ -126,8 +156,10 @@ def run(graph, device=None, **options):
 
 
 def assert_all_same(actual, expected, tolerance=1e-5):
-    for pair in zip(actual, expected, strict=True):
-        assert_same(*pair, tolerance, tolerance)
+    """Floats among `HalfResults` are held to the self-test's bound for fp16. Integers must be equal."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        rounding = TOLERANCES["fp16"] * abs(theirs).max(initial=0) if isinstance(actual, HalfResults) else 0
+        assert_same(ours, theirs, tolerance, max(tolerance, rounding))
 
 
 def assert_like_onnx_runtime(graph, device=None, tolerance=1e-5):

@@ -22,7 +22,7 @@ WIDE = np.array([2**53 + 1, -(2**40) - 1, 7, -7, 2**53 + 2, 2**53 + 2])
 
 
 def require_64_bits(engine):
-    if engine is not None and not engine.capabilities.has_int64:
+    if engine is not None and not engine.device.capabilities.has_int64:
         pytest.skip("needs 64-bit integers")
 
 
