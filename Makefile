@@ -9,6 +9,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$name && break; done)
 
 BIN := $(VENV)/bin
+LOWEST := build/lowest
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -17,16 +18,19 @@ unexport PYTHONDONTWRITEBYTECODE
 # Kernels that the tests build are kept for the next run, apart from your own cache.
 export CLINFER_TEST_CACHE ?= $(abspath build/test-cache)
 
-.PHONY: help demo test test-ray test-all lint format clean
+.PHONY: help demo test test-ray conformance test-torch test-lowest test-all lint format clean
 
 help:
-	@echo "make demo      rank sentences against a question with MiniLM, on the best device"
-	@echo "make test      lint, then run the tests"
-	@echo "make test-ray  test serving on two Ray nodes; needs unshare and ip"
-	@echo "make test-all  both, with the slow tests, which download PyTorch and real models"
-	@echo "make lint      ruff, mypy and the import rules"
-	@echo "make format    format the code"
-	@echo "make clean     remove the environment and the tests' cache"
+	@echo "make demo         rank sentences against a question with MiniLM, on the best device"
+	@echo "make test         lint, then run the tests"
+	@echo "make test-ray     test serving on two Ray nodes; needs unshare and ip"
+	@echo "make conformance  run ONNX's node tests, and compare with the list of known outcomes"
+	@echo "make test-torch   install PyTorch, and test its back end on small modules"
+	@echo "make test-lowest  run some tests with the oldest libraries that pyproject.toml allows"
+	@echo "make test-all     test and test-ray, with the slow tests, which download PyTorch and real models"
+	@echo "make lint         ruff, mypy and the import rules"
+	@echo "make format       format the code"
+	@echo "make clean        remove the environment and the tests' cache"
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python examples/demo.py
@@ -40,6 +44,24 @@ RAY_TESTS = CLINFER_TEST_RAY=1 unshare -rn sh -c 'ip link set lo up && exec "$$@
 
 test-ray: $(VENV)/has-tests
 	$(RAY_TESTS) -m "not slow"
+
+NODE_TESTS := $(BIN)/python -m benchmarks.conformance --check --device cpu --jobs 2
+
+conformance: export CLINFER_CACHE_DIR := $(CLINFER_TEST_CACHE)
+conformance: $(VENV)/has-tests
+	$(NODE_TESTS)
+	$(NODE_TESTS) --record generic-gpu --sample 150
+
+test-torch: $(VENV)/has-torch
+	$(BIN)/python -m pytest tests/frontends/test_pytorch.py -k "weights or evaluation_mode" $(PYTEST_ARGS)
+
+# Between them these use every library. Operators are compared with ONNX Runtime, which `verify` trusts.
+LOWEST_TESTS := tests/cli tests/ops tests/storage tests/graph/test_load.py tests/generation \
+	tests/serving/test_protocol.py tests/vision/test_images.py tests/vision/test_sources.py \
+	tests/assess/advice/test_inputs.py -k "not (fp32 or fp16 or portable or random_graph)"
+
+test-lowest: $(LOWEST)/has-tests
+	$(LOWEST)/bin/python -m pytest -m "not slow" $(WORKERS) $(LOWEST_TESTS) $(PYTEST_ARGS)
 
 # One at a time, since some of the slow tests measure.
 test-all: lint $(VENV)/has-slow-tests
@@ -81,4 +103,20 @@ $(VENV)/has-tests: pyproject.toml tests/requirements.txt $(VENV)/has-pip
 
 $(VENV)/has-slow-tests: $(VENV)/has-tests
 	$(INSTALL) --editable ".[all,torch]" timm transformers
+	@touch $@
+
+$(VENV)/has-torch: $(VENV)/has-tests
+	@$(INSTALL) --no-compile --editable ".[torch]" torch==2.13.0
+	@touch $@
+
+# Ray would lift the server's libraries above their bounds, and an old PyTorch is a download of gigabytes.
+$(LOWEST)/has-tests: pyproject.toml $(VENV)/has-pip
+	@$(INSTALL) uv
+	@$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	@$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
+		--editable ".[cpu,hub,onnxruntime,vision,serve,assess,tflite]"
+	@$(BIN)/uv pip freeze --quiet --python $(LOWEST) --exclude-editable > $(LOWEST)/versions.txt
+	@$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/versions.txt \
+		pytest pytest-xdist trustme geventhttpclient python-rapidjson
+	@$(BIN)/uv pip install --quiet --python $(LOWEST) --no-deps tritonclient
 	@touch $@

@@ -17,6 +17,7 @@ from clinfer.device.records import RECORDS
 SKIPS_ALLOWED_IN_CI = {
     "needs an NVIDIA GPU": "CI has no GPU",
     "needs a Hopper GPU": "CI has no GPU",
+    "`make test-ray` runs it, in a network of its own": "CI runs that too",
     "needs CLINFER_CASES": "recorded cases are the user's own files",
     "/proc/stat counts nothing here": "some sandboxes hide the machine's load",
 }
