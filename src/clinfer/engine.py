@@ -31,6 +31,7 @@ from clinfer.runtime.faults import Faults, PlanReplaced
 from clinfer.runtime.inputs import InputChecker
 from clinfer.runtime.plan import Compiled, KernelSource, Needs, launches_in
 from clinfer.runtime.signature import Signature
+from clinfer.storage.sources import ModelChanged
 
 _MOST_PLANS = 16  # that are loaded at once; the rest wait in the disk cache
 _CHOICES_TRIED = 3  # for a group whose kernel doesn't build, before its whole variant is given up
@@ -42,6 +43,7 @@ class Loaded:
     shared: Shared
     sources: tuple[KernelSource, ...]
     explain: Callable[[Outcome, int], ClinferError]
+    why_rows_mix: str | None
 
 
 class Engine:
@@ -72,8 +74,9 @@ class Engine:
         ranks_known = all(port.shape is not None or port.dtype == "object" for port in ports)
         self._general = signatures.general(ports) if ranks_known else None
         self._usual: Loaded | None = None
-        if self._general is not None:
-            self._obtain(self._general)
+        first = None if self._general is None else self._obtain(self._general)
+        # The verdict of the plan that ran last.
+        self.why_rows_mix = first.why_rows_mix if isinstance(first, Loaded) else "no run has shown its plan"
 
     def run(self, feeds: Mapping[str, Any], wanted: Sequence[int] | None = None) -> list[Any]:
         """The wanted outputs, or all, on the host."""
@@ -99,6 +102,7 @@ class Engine:
     def start(self, feeds: Mapping[str, Any], held: list[np.ndarray] | None) -> tuple[list[Any], Outcome]:
         """Enqueue a run. With `held`, the caller keeps those arrays while it waits for the run."""
         self.link.context.check_process()
+        self.link.memory.check_wrapped()
         ports, inputs = self.check_inputs(feeds)
         arrays = [
             self.link.upload(item, held) if isinstance(item, np.ndarray) and port.dtype != "object" else item
@@ -144,6 +148,8 @@ class Engine:
         if loose not in self._loaded and exact not in self._loaded:
             try:
                 self.plans.check(exact)
+            except ModelChanged:
+                raise
             except ClinferError as error:
                 raise _refusal(signature, inputs, error) from None
         try:
@@ -173,7 +179,7 @@ class Engine:
         return [item for item in self._loaded.values() if isinstance(item, Loaded)]
 
     def _launch(self, loaded: Loaded, arrays: list[Any], awaited: bool) -> tuple[list[Any], Outcome]:
-        shared, ledger = loaded.shared, self._ledger
+        shared, ledger, self.why_rows_mix = loaded.shared, self._ledger, loaded.why_rows_mix
         causes = [
             cause
             for item in arrays
@@ -264,7 +270,9 @@ class Engine:
         self._announce(compiled.fallbacks)
         shared = Shared(self.link, programs, constants)
         explain = functools.partial(self._faults.explain, shared.reports, taken)
-        return Loaded(Executor(compiled.plan, shared), shared, compiled.sources, explain)
+        return Loaded(
+            Executor(compiled.plan, shared), shared, compiled.sources, explain, compiled.why_rows_mix
+        )
 
     def _announce(self, fallbacks: Sequence[tuple[str, str]]) -> None:
         new = {node: reason for node, reason in fallbacks if node not in self.fallback_nodes}

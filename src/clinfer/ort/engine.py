@@ -61,8 +61,10 @@ class Engine:
         self._undecided = placement.engine == "fastest" and real.IS_INSTALLED
         self.is_onnxruntime = False
         self.device = select_device(placement.device)  # loads no driver
-        recipe = Recipe(half=placement.precision == "fp16", fallback=placement.fallback != "error")
-        self.description = Plans(source, self.device, recipe).description
+        half = placement.precision == "fp16" if placement.precision else None
+        recipe = Recipe(half=half, fallback=placement.fallback != "error")
+        plans = Plans(source, self.device, recipe)
+        self.description, self.precision = plans.description, "fp16" if plans.half else "fp32"
         self._shapes: dict[str, Any] = {}
         for port in self.description.inputs:
             shape = tuple(fixed_sizes.get(size, size) for size in port.shape or ())
@@ -70,10 +72,11 @@ class Engine:
                 self._shapes[port.name] = shape
         # A program may delete the file as soon as it has its session.
         self._file = source.open()
+        source.digest()  # what the file is held to; a bundle's has not been taken yet
         weakref.finalize(self, self._file.close)
         _engines.add(self)
         device = self.device
-        log.info(f"{source.label}: {device.name} ({device.kind}, {device.platform}), {placement.precision}")
+        log.info(f"{source.label}: {device.name} ({device.kind}, {device.platform}), {self.precision}")
 
     def session(self, feeds: Callable[[], Mapping[str, Any]]) -> Any:
         """Something with ONNX Runtime's `run`. The inputs are asked for only if two engines are to race."""
@@ -92,7 +95,7 @@ class Engine:
         source = self._current_source()
         placement = self._placement
         options: dict[str, Any] = {
-            "precision": placement.precision,
+            "precision": self.precision,
             "fallback": placement.fallback,
             "shapes": self._shapes or None,
         }
@@ -108,20 +111,24 @@ class Engine:
 
     def hand_over(self, reason: str) -> Any:
         """From now on the session is ONNX Runtime's."""
-        log.warning(f"{self._source.label}: left to ONNX Runtime. {reason}")
         self._session, self.is_onnxruntime = self._on_onnxruntime(), True
+        log.warning(f"{self._source.label}: left to ONNX Runtime. {reason}")
         return self._session
 
     def _on_onnxruntime(self) -> Any:
         source = self._current_source()
-        return self._open_onnxruntime(source.path or source.data)
+        source.check_files()  # before, since ONNX Runtime's complaint about another file would mislead
+        session = self._open_onnxruntime(source.path or source.data)
+        source.check_files()
+        return session
 
     def _current_source(self) -> ModelSource:
         try:
             self._source.open().close()
         except ClinferError:
-            descriptor = self._file.fileno()  # its position is shared with forked siblings, hence pread
-            return ModelSource(self._source.label, data=os.pread(descriptor, os.fstat(descriptor).st_size, 0))
+            if self.description.external_weights:  # a model in memory can't have them
+                raise
+            return self._source.in_memory(self._file)
         return self._source
 
     def _keep_faster(self, feeds: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.storage.outputs import Kind, replacing
 from clinfer.storage.sources import BUNDLE_MANIFEST, HEAD_BYTES, ModelSource, starts_like_bundle
 
 _BLOCK = 1 << 20
@@ -33,7 +34,10 @@ def is_bundle(source: ModelSource) -> bool:
 
 
 class BundleReader:
-    """Holds no file open, so a bundle can be replaced while a model from it runs."""
+    """Holds no file open, so a bundle can be replaced while a model from it runs.
+
+    Members are read by the places and checksums first found, so that another bundle's are never taken.
+    """
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
@@ -58,7 +62,7 @@ class BundleReader:
 
     def chunks(self, name: str) -> Iterator[bytes]:
         """Raises at the end if the checksum is wrong."""
-        with self._archive() as archive, archive.open(name) as member:
+        with self._archive() as archive, archive.open(self._members[name]) as member:
             yield from iter(lambda: member.read(_BLOCK), b"")
 
     def read(self, name: str) -> bytes:
@@ -66,7 +70,7 @@ class BundleReader:
 
     def read_each(self, names: Iterable[str]) -> list[bytes]:
         with self._archive() as archive:
-            return [archive.read(name) for name in names]
+            return [archive.read(self._members[name]) for name in names]
 
     @contextlib.contextmanager
     def model(self) -> Iterator[ModelSource]:
@@ -95,7 +99,7 @@ class BundleReader:
 
     @contextlib.contextmanager
     def _archive(self) -> Iterator[zipfile.ZipFile]:
-        with self.source.open() as stream:
+        with self.source.reading() as stream:
             try:
                 with zipfile.ZipFile(stream) as archive:
                     yield archive
@@ -103,19 +107,14 @@ class BundleReader:
                 raise DamagedBundle(self.source.label, error) from error
 
 
+BUNDLE = Kind("a bundle", lambda path: is_bundle(ModelSource(str(path), path)))
+
+
 def write_bundle(path: Path, manifest: Mapping[str, Any], members: Mapping[str, Chunks]) -> None:
-    """All or nothing. The same content gives the same bytes."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    """The same content gives the same bytes."""
     contents = {BUNDLE_MANIFEST: [json.dumps(manifest, indent=1).encode()], **members}
-    try:
-        with zipfile.ZipFile(partial, "x") as archive:
-            for name, chunks in contents.items():
-                with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
-                    for chunk in chunks:
-                        member.write(chunk)
-        os.replace(partial, path)
-    except OSError as error:
-        raise ClinferError(f"Can't write the bundle '{path}': {error.strerror}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with replacing(path, BUNDLE) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, chunks in contents.items():
+            with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+                for chunk in chunks:
+                    member.write(chunk)

@@ -9,7 +9,7 @@ from clinfer.assess.advice.flips import find_flips
 from clinfer.assess.advice.result import FORMAT, VERSION, Advice
 from clinfer.assess.advice.routes import evaluate, fleet
 from clinfer.assess.advice.rules import choose
-from clinfer.assess.advice.settings import Settings
+from clinfer.assess.advice.settings import Settings, check_settings
 from clinfer.assess.profile.result import Profile
 from clinfer.assess.scan.kinds import KINDS
 from clinfer.assess.scan.result import Scan
@@ -26,6 +26,7 @@ def advise(
     if profile.verdict is None:
         raise ClinferError(f"The profile can't carry a decision. {profile.reason}")
     settings = settings or Settings()
+    check_settings(settings)
     evidence = gather(profile, scan, records)
     routes = evaluate(evidence, settings)
     verdict, reason = choose(evidence, settings, routes)
@@ -43,6 +44,7 @@ def advise(
         offloadable=evidence.offloadable,
         compile=profile.compile,
         latency_now_ms=evidence.latency_now(settings),
+        horizon_months=settings.horizon_months,
         targets=tuple(target.name for target in fleet(settings)),
         assumptions=dataclasses.asdict(settings.assumptions),
         notes=tuple(notes),
@@ -59,12 +61,12 @@ def _cautions(evidence: Evidence, settings: Settings, verdict: str) -> Iterator[
             KINDS[kind].title if kind in KINDS else kind for kind in evidence.ties.without_opencl
         )
         yield f"These hard ties have no OpenCL counterpart, and need a new design: {titles}."
-    claimed = set()
+    claimed: set[str] = set()
     for target in settings.targets:
         if target not in fleet(settings):
             yield f"'{target.name}' joins after the horizon, and is left out."
         found = [each for api in ("opencl", "cuda", "hip") if (each := evidence.measured(target, api))]
-        claimed |= {each.device for each in found}
+        claimed |= evidence.devices_of(target, "opencl")
         if len({each.precision for each in found}) > 1:
             yield f"On '{target.name}' the routes were measured at different precisions."
     for device in sorted({each.device for each in evidence.measurements if each.api == "opencl"} - claimed):

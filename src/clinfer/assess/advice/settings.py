@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from clinfer.assess.advice.decode import decode
+from clinfer.assess.advice.decode import check_limits, decode
 from clinfer.assess.profile.amdahl import Gains
 from clinfer.assess.profile.result import Range
 from clinfer.errors import ClinferError
-from clinfer.storage.files import decode_text, read_at_most
+from clinfer.storage.files import read_text
+from clinfer.storage.outputs import Kind, write_text
 
 VERSION = 1
 VENDORS = ("nvidia", "amd", "intel", "arm", "qualcomm", "imagination", "other", "cpu", "browser")
@@ -52,7 +53,9 @@ class Assumptions:
     least_speedup: float = _number(1.1, "a route that gains less is not worth taking", 1, 100)
     highest_utilisation: float = _number(0.8, "no device is planned to be busier", 0.01, 0.99)
     workers_per_machine: float = _number(1, "requests that one of today's machines answers at once", 1)
-    model_calls_per_request: float = _number(1, "runs of the model in one request", 0.001)
+    model_calls_per_request: float = _number(
+        1, "runs of the costliest model, unless --load counted them", 0.001
+    )
 
     io_overlap: float = _number(_GAINS.io_overlap.expected, "how many waits overlap once IO is mended", 1)
     cython_arithmetic: float = _number(_GAINS.cython_arithmetic.expected, "Cython's gain on typed loops", 1)
@@ -109,14 +112,22 @@ class Settings:
     assumptions: Assumptions = Assumptions()
 
 
+def check_settings(settings: Settings) -> None:
+    check_limits(settings, "The settings")
+    check_limits(settings.assumptions, "The assumptions")
+    for target in settings.targets:
+        check_limits(target, f"The target '{target.name}'")
+
+
 _TEMPLATE = """\
-# What `clinfer advise` needs to know beside a profile. Any line may be left out:
-# figures that depend on it are then shown as unknown.
+# What `clinfer advise` needs to know beside a profile. Take the # off each line that you fill in.
+# The first three show their defaults; figures that depend on the others are unknown until you do.
+# Money is in dollars.
 version = 1
 
-horizon_months = 24          # how far ahead costs are added up
-hourly_rate = 100            # what an hour of engineering costs
-second_vendor_chance = 0.1   # from 0 to 1: that a vendor not listed below joins within the horizon
+# horizon_months = 24        # how far ahead costs are added up
+# hourly_rate = 100          # what an hour of engineering costs
+# second_vendor_chance = 0.1 # from 0 to 1: that a vendor not listed below joins within the horizon
 
 # latency_goal_ms = 100      # the p95 to hold
 # requests_per_second = 50   # over the whole fleet, at the peak
@@ -124,9 +135,9 @@ second_vendor_chance = 0.1   # from 0 to 1: that a vendor not listed below joins
 # price_per_hour_now = 0.20  # of the machine that the profile was taken on
 
 # One [[targets]] for each kind of hardware, in use or planned.
-[[targets]]
-name = "cloud"
-vendor = "nvidia"            # {vendors}
+# [[targets]]
+# name = "cloud"
+# vendor = "nvidia"          # {vendors}
 # device = "L4"              # part of its name in benchmark records; without this it stays unmeasured
 # price_per_hour = 0.80      # of one machine with one such device
 
@@ -148,15 +159,8 @@ def write_template(path: str | os.PathLike[str]) -> None:
         f"# {f'{field.name} = {field.default:g}':<32}# {field.metadata['meaning']}\n"
         for field in dataclasses.fields(Assumptions)
     ]
-    try:
-        with open(path, "x", encoding="utf-8") as file:
-            file.write(_TEMPLATE.format(vendors=", ".join(VENDORS)) + "".join(lines))
-    except FileExistsError as error:
-        raise ClinferError(f"{path} is already there, and was left alone. Name another file.") from error
-
-
-def read_text(path: Path, most_bytes: int) -> str:
-    return decode_text(read_at_most(path, most_bytes, "It isn't a file that advise reads."))
+    text = _TEMPLATE.format(vendors=", ".join(VENDORS)) + "".join(lines)
+    write_text(Path(path), Kind("the unedited template", lambda old: old.read_bytes() == text.encode()), text)
 
 
 def read_settings(path: str | os.PathLike[str]) -> Settings:
@@ -167,14 +171,17 @@ def read_settings(path: str | os.PathLike[str]) -> Settings:
         place = re.search(r"at line (\d+)", str(error))
         quoted = " The line is: " + text.split("\n")[int(place[1]) - 1].strip()[:100] if place else ""
         raise ClinferError(f"{path} is not valid TOML: {error}.{quoted}") from error
-    if not document:
-        raise ClinferError(f"{path} sets nothing. `clinfer advise --init` writes a file to start from.")
     if isinstance(document.get("version"), int) and document["version"] != VERSION:
         raise ClinferError(
             f"{path} is of version {document['version']}; this clinfer reads version {VERSION}."
         )
     _check_misplaced(document, str(path))
     settings = decode(Settings, document, str(path), strict=True)
+    if all(key == "version" or value == {} for key, value in document.items()):
+        raise ClinferError(
+            f"{path} sets nothing. In the file that `clinfer advise --init` writes, take the # off a "
+            "[[targets]], its name and its vendor, and describe your hardware there."
+        )
     names = [target.name for target in settings.targets]
     if len(names) > MOST_TARGETS:
         raise ClinferError(f"{path} lists {len(names)} targets; the most is {MOST_TARGETS}.")

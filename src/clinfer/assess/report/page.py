@@ -10,7 +10,11 @@ import jinja2
 from markupsafe import Markup
 
 from clinfer import __version__
-from clinfer.assess.report.charts import Bars, Chart, draw, visible
+from clinfer.assess.report.charts import Bars, Chart, Colours, draw, visible
+from clinfer.storage.files import read_at_most
+from clinfer.storage.outputs import Kind
+
+_LARGEST_PAGE = 64 << 20
 
 Tone = Literal["plain", "good", "warning", "bad"]
 
@@ -91,15 +95,22 @@ def render_page(title: str, blocks: Iterable[Block], *, subtitle: str = "") -> s
         finalize=lambda value: value if isinstance(value, _Drawing) else visible(value),
     )
     environment.filters["kind"] = lambda block: type(block).__name__
-    environment.filters["draw"] = lambda chart: _Drawing(draw(chart))
+    colours = Colours()
+    environment.filters["draw"] = lambda chart: _Drawing(draw(chart, colours))
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return environment.from_string(source).render(
         title=title, subtitle=subtitle, blocks=list(blocks), version=__version__
     )
 
 
-def write_page(path: str | Path, title: str, blocks: Iterable[Block], *, subtitle: str = "") -> None:
-    Path(path).write_text(render_page(title, blocks, subtitle=subtitle), encoding="utf-8")
+def page_kind(title: str) -> Kind:
+    """The pages of ours whose title starts so."""
+
+    def recognises(path: Path) -> bool:
+        page = read_at_most(path, _LARGEST_PAGE, "")
+        return f"<title>{title}".encode() in page and b"<footer>Made by clinfer " in page
+
+    return Kind(f"an earlier page '{title}'", recognises)
 
 
 class _Drawing(Markup):

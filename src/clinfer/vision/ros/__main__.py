@@ -9,6 +9,10 @@ from clinfer.vision.ros.middleware import find_middleware
 from clinfer.vision.ros.node import run_node
 
 
+def numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m clinfer.vision.ros",
@@ -25,11 +29,13 @@ def main() -> None:
         "--json", dest="as_json", action="store_true", help="publish JSON even where vision_msgs is installed"
     )
     add("--device", default="auto")
-    add("--precision", default="fp32")
-    for name in "task", "layout", "labels", "config", "fit":
+    add("--precision")
+    for name in "task", "layout", "labels", "config", "preset", "activation", "fit":
         add(f"--{name}", help="as for `clinfer stream`")
-    for name in "threshold", "iou", "fps":
+    for name in "threshold", "iou", "fps", "scale":
         add(f"--{name}", type=float, help="as for `clinfer stream`")
+    for name in "mean", "std":
+        add(f"--{name}", type=numbers, help="one number, or three with commas")
     add("--classes", type=lambda text: [name.strip() for name in text.split(",")], help="labels or numbers")
     words = sys.argv[1:]
     end = words.index("--ros-args") if "--ros-args" in words else len(words)
