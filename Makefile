@@ -56,9 +56,10 @@ test-torch: $(VENV)/has-torch
 	$(BIN)/python -m pytest tests/frontends/test_pytorch.py -k "weights or evaluation_mode" $(PYTEST_ARGS)
 
 # Between them these use every library. Operators are compared with ONNX Runtime, which `verify` trusts.
+# Only a newer PyAV can write a mirrored video.
 LOWEST_TESTS := tests/cli tests/ops tests/storage tests/graph/test_load.py tests/generation \
 	tests/serving/test_protocol.py tests/vision/test_images.py tests/vision/test_sources.py \
-	tests/assess/advice/test_inputs.py -k "not (fp32 or fp16 or portable or random_graph)"
+	tests/assess/advice/test_inputs.py -k "not (fp32 or fp16 or portable or random_graph or mirrored)"
 
 test-lowest: $(LOWEST)/has-tests
 	$(LOWEST)/bin/python -m pytest -m "not slow" $(WORKERS) $(LOWEST_TESTS) $(PYTEST_ARGS)
@@ -110,6 +111,7 @@ $(VENV)/has-torch: $(VENV)/has-tests
 	@touch $@
 
 # Ray would lift the server's libraries above their bounds, and an old PyTorch is a download of gigabytes.
+# A newer tritonclient needs a newer grpcio.
 $(LOWEST)/has-tests: pyproject.toml $(VENV)/has-pip
 	@$(INSTALL) uv
 	@$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
@@ -117,6 +119,6 @@ $(LOWEST)/has-tests: pyproject.toml $(VENV)/has-pip
 		--editable ".[cpu,hub,onnxruntime,vision,serve,assess,tflite]"
 	@$(BIN)/uv pip freeze --quiet --python $(LOWEST) --exclude-editable > $(LOWEST)/versions.txt
 	@$(BIN)/uv pip install --quiet --python $(LOWEST) --constraints $(LOWEST)/versions.txt \
-		pytest pytest-xdist trustme geventhttpclient python-rapidjson
-	@$(BIN)/uv pip install --quiet --python $(LOWEST) --no-deps tritonclient
+		pytest pytest-xdist trustme geventhttpclient python-rapidjson opencv-python-headless
+	@$(BIN)/uv pip install --quiet --python $(LOWEST) --no-deps tritonclient==2.41.1
 	@touch $@

@@ -4,8 +4,8 @@ import pytest
 
 from tests.ops.models import Engine
 
-# ONNX's node tests add the CPU family with fixed sizes, and random graphs the portable one with open sizes.
-_QUICK = {("cpu", "open", "fp32"), ("portable", "fixed", "fp32"), ("portable", "fixed", "fp16")}
+# ONNX's node tests have fixed sizes in both families.
+_QUICK = {("cpu", "open", "fp32"), ("portable", "open", "fp32"), ("portable", "open", "fp16")}
 
 
 def _settings():

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import clinfer
 from benchmarks.conformance import open_device
+from clinfer.device.context import open_context
 from clinfer.device.records import RECORDS
 from clinfer.tools.isolation import Isolated
 from tests.ops.judge import Judge, UnjudgedError
@@ -52,6 +53,7 @@ def complaint_about(made, device, precision="fp32"):
 def try_seed(seed, steps, device, record, precision):
     log = Path(os.environ.get("OCLGRIND_LOG", os.devnull))  # Oclgrind tells of what it finds nowhere else
     opened = open_device(device, record)
+    open_context(opened)  # a process's first context starts the log afresh
     known = log.stat().st_size
     complaint = complaint_about(RandomGraph(seed, steps), opened, precision)
     return log.read_bytes()[known:][:600].decode(errors="replace").strip() or complaint

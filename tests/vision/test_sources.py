@@ -69,7 +69,7 @@ def test_a_videos_own_colour_matrix_and_range_are_used(cpu_device, tmp_path, val
     )
     with av.open(tmp_path / "a.mkv", "w") as file:
         stream = file.add_stream("libx264", RATE, {"qp": "0"}, width=16, height=16)
-        stream.colorspace, stream.color_range = 1, picture.color_range
+        stream.colorspace, stream.color_range = 1, av.video.reformatter.ColorRange[value_range]
         file.mux(stream.encode(picture) + stream.encode(None))
     (item,) = items_of(tmp_path / "a.mkv")
     found = Preprocess(taking(cpu_device), (16, 16), scale=1)(item.data).numpy()
