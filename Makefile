@@ -56,13 +56,15 @@ test-torch: $(VENV)/has-torch
 	$(BIN)/python -m pytest tests/frontends/test_pytorch.py -k "weights or evaluation_mode" $(PYTEST_ARGS)
 
 # Between them these use every library. Operators are compared with ONNX Runtime, which `verify` trusts.
-# Only a newer PyAV can write a mirrored video.
-LOWEST_TESTS := tests/cli tests/ops tests/storage tests/graph/test_load.py tests/generation \
+LOWEST_TESTS := tests/cli/test_commands.py tests/storage tests/graph/test_load.py tests/generation \
 	tests/serving/test_protocol.py tests/vision/test_images.py tests/vision/test_sources.py \
-	tests/assess/advice/test_inputs.py -k "not (fp32 or fp16 or portable or random_graph or mirrored)"
+	tests/assess/advice/test_inputs.py \
+	$(foreach name,arithmetic microsoft quantisation resize views windows,tests/ops/test_$(name).py)
+# The last two need newer libraries to set up: to write a mirrored video, and to go offline within a process.
+NOT_LOWEST := fp32 or fp16 or portable or mirrored or without_the_hub
 
 test-lowest: $(LOWEST)/has-tests
-	$(LOWEST)/bin/python -m pytest -m "not slow" $(WORKERS) $(LOWEST_TESTS) $(PYTEST_ARGS)
+	$(LOWEST)/bin/python -m pytest -m "not slow" -k "not ($(NOT_LOWEST))" $(WORKERS) $(LOWEST_TESTS) $(PYTEST_ARGS)
 
 # One at a time, since some of the slow tests measure.
 test-all: lint $(VENV)/has-slow-tests
