@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import tritonclient.http
 
-from tests.serving.running import Server, running_server, wait_until
+from tests.serving.running import Server, json_request, running_server, wait_until
 from tests.test_docs import blocks, page_named
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -41,8 +41,8 @@ ray.init(cluster.address, log_to_driver=False)
 print(cluster.address, flush=True)
 for _ in sys.stdin:
     details = serve.context._get_global_client().get_serve_details()
-    (deployment,) = details["applications"]["clinfer"]["deployments"].values()
-    running = [replica for replica in deployment["replicas"] if replica["state"] == "RUNNING"]
+    deployments = details["applications"].get("clinfer", {}).get("deployments", {}).values()
+    running = [one for each in deployments for one in each["replicas"] if one["state"] == "RUNNING"]
     print(json.dumps([(replica["pid"], replica["node_id"]) for replica in running]), flush=True)
 ray.shutdown()
 cluster.shutdown()
@@ -115,6 +115,20 @@ class TestOneDeployment:
         assert server.infer("affine", X[:, :3])[0] == 400
         long = np.arange(400_000, dtype=np.float32).reshape(-1, 4)
         assert server.infer("affine", long)[1]["outputs"][1]["data"] == (-long).ravel().tolist()
+
+    def test_a_request_that_offers_http2_is_told_what_to_do(self, server):
+        command = [
+            "curl",
+            "--noproxy",
+            "*",
+            "--silent",
+            "--http2",
+            "--data",
+            json.dumps(json_request("x", X)),
+        ]
+        url = f"{server.status['http']}/v2/models/affine/infer"
+        answer = json.loads(subprocess.check_output([*command, url], timeout=120))
+        assert "curl --http1.1" in answer["error"]
 
     def test_a_server_of_other_models_comes_and_goes_beside_it(self, cluster, server, models):
         address, environment, replicas = cluster

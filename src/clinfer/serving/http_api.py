@@ -93,6 +93,11 @@ class HttpApi:
             raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"The body took over {_BODY_SECONDS} s.") from None
         except ClientDisconnect:
             raise Refusal(CLIENT_GONE, "The connection closed before the body ended.") from None
+        if not size and "upgrade" in request.headers:  # as behind Ray's proxy, whose parser we can't choose
+            raise ClinferError(
+                "No body arrived. A proxy may drop that of a request that offers an upgrade: ask for "
+                "HTTP/1.1, as `curl --http1.1` does."
+            )
         return await in_thread(size > LONG_TO_COPY, b"".join, chunks)
 
     async def _answer(

@@ -6,6 +6,7 @@ import ipaddress
 import itertools
 import re
 import time
+import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from clinfer.serving.server import endpoint, listen, resolve
 from clinfer.serving.tls import Tls
 
 _FIRST_APPLICATION = "clinfer"
+_OUR_CONTROLLER = "our controller"
 
 
 def deployment_name(sources: Sequence[str]) -> str:
@@ -29,15 +31,21 @@ def deployed(application: Any, deployment: str, host: str, port: int, tls: Tls |
     with contextlib.ExitStack() as cleanup:
         with _our_turn():
             url = cleanup.enter_context(_proxy(ray_serve, host, port, tls))
-            name = _application_name(ray_serve.status().applications, deployment)
+            applications = ray_serve.status().applications
+            name, owner = _application_name(applications, deployment), uuid.uuid4().hex
             prefix = "" if name == _FIRST_APPLICATION else f"/{name}"
+            earlier_owner = _read_note(name) if name in applications else None
+            _write_note(name, owner)
+            cleanup.callback(_remove, ray_serve, name, owner)
             try:
                 ray_serve.run(application, name=name, route_prefix=prefix or "/")
-            except RuntimeError as error:
+            except BaseException as error:
+                if earlier_owner:  # a failed update must not remove the replicas that still serve
+                    _write_note(name, earlier_owner)
+                if not isinstance(error, RuntimeError):
+                    raise
                 cause = _cause(ray_serve, name) or error
                 raise ClinferError(f"Ray Serve could not start the replicas: {cause}") from None
-            finally:
-                cleanup.callback(_remove, ray_serve, name, _deployed_at(ray_serve, name))
         yield url + prefix
 
 
@@ -71,15 +79,18 @@ def _our_turn() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _proxy(ray_serve: Any, host: str, port: int, tls: Tls | None) -> Iterator[str]:
-    """Gives Serve's URL. If it was started for us, it ends with us, unless others have come to use it."""
-    ours = not ray_serve.status().proxies
+    """Gives Serve's URL. If one of our servers started it, it ends with the last application."""
+    is_new = not ray_serve.status().proxies
+    if is_new:
+        listen(host, port).close()  # Ray would try a taken port for a minute, and then not say why
+        address = ipaddress.ip_address(host)
+        location = "EveryNode" if address.is_loopback or address.is_unspecified else "HeadOnly"
+        ray_serve.start(location, {"host": host, "port": port, **(tls.ssl_options() if tls else {})})
+    client = ray_serve.context._get_global_client()  # no public call tells these
+    actual, controller = client.http_config, client.get_serve_details()["controller_info"]["actor_id"]
+    if is_new:
+        _write_note(_OUR_CONTROLLER, controller)
     try:
-        if ours:
-            listen(host, port).close()  # Ray would try a taken port for a minute, and then not say why
-            address = ipaddress.ip_address(host)
-            location = "EveryNode" if address.is_loopback or address.is_unspecified else "HeadOnly"
-            ray_serve.start(location, {"host": host, "port": port, **(tls.ssl_options() if tls else {})})
-        actual = ray_serve.context._get_global_client().http_config  # no public call tells
         if tls and actual.ssl_certfile != str(tls.cert):
             raise ClinferError(
                 f"Ray Serve already runs on this cluster without the certificate '{tls.cert}', and can't "
@@ -91,18 +102,23 @@ def _proxy(ray_serve: Any, host: str, port: int, tls: Tls | None) -> Iterator[st
         scheme = "https" if actual.ssl_certfile else "http"
         yield f"{scheme}://{endpoint(*resolve(actual.host, actual.port)[1][:2])}"
     finally:
-        if ours and not ray_serve.status().applications:
+        if _read_note(_OUR_CONTROLLER) == controller and not ray_serve.status().applications:
             ray_serve.shutdown()
 
 
-def _deployed_at(ray_serve: Any, name: str) -> float | None:
-    application = ray_serve.status().applications.get(name)
-    return application.last_deployed_time_s if application else None
-
-
-def _remove(ray_serve: Any, name: str, deployed_at: float | None) -> None:
-    if deployed_at is not None and _deployed_at(ray_serve, name) == deployed_at:
+def _remove(ray_serve: Any, name: str, owner: str) -> None:
+    if _read_note(name) == owner and name in ray_serve.status().applications:
         ray_serve.delete(name)
+
+
+def _write_note(key: str, text: str) -> None:
+    """In the cluster's own store, since Serve's status doesn't change with who deployed last."""
+    import_extra("ray.experimental.internal_kv", "ray")._internal_kv_put(key, text, namespace="clinfer")
+
+
+def _read_note(key: str) -> str:
+    store = import_extra("ray.experimental.internal_kv", "ray")
+    return (store._internal_kv_get(key, namespace="clinfer") or b"").decode()
 
 
 def _cause(ray_serve: Any, name: str) -> str:
