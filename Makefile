@@ -53,13 +53,13 @@ conformance: $(VENV)/has-tests
 	$(NODE_TESTS) --record generic-gpu --sample 150
 
 test-torch: $(VENV)/has-torch
-	$(BIN)/python -m pytest tests/frontends/test_pytorch.py -k "weights or evaluation_mode" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest tests/pytorch/test_pytorch.py -k "weights or evaluation_mode" $(PYTEST_ARGS)
 
 # Between them these use every library. Operators are compared with ONNX Runtime, which `verify` trusts.
-LOWEST_TESTS := tests/cli/test_commands.py tests/storage tests/graph/test_load.py tests/generation \
+LOWEST_TESTS := tests/cli/test_commands.py tests/models tests/compiler/graph/test_load.py tests/generation \
 	tests/serving/test_protocol.py tests/vision/test_images.py tests/vision/test_sources.py \
 	tests/assess/advice/test_inputs.py \
-	$(foreach name,arithmetic microsoft quantisation resize views windows,tests/ops/test_$(name).py)
+	$(foreach name,arithmetic microsoft quantisation resize views windows,tests/compiler/ops/test_$(name).py)
 # The last two need newer libraries to set up: to write a mirrored video, and to go offline within a process.
 NOT_LOWEST := fp32 or fp16 or portable or mirrored or without_the_hub
 

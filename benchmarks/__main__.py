@@ -69,8 +69,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def describe_machine(device_name: str) -> dict[str, Any]:
     import clinfer
+    from clinfer.compiler.tuning import results
     from clinfer.device.discovery import select_device
-    from clinfer.tuning import results
 
     try:
         device = select_device(device_name)

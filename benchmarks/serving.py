@@ -29,8 +29,8 @@ from benchmarks.files import make_file, model_path
 from clinfer.assess.bench.meters import usable_cores
 from clinfer.assess.bench.workload import poisson_arrivals
 from clinfer.cli.printing import print_json, print_table
-from clinfer.storage.sources import resolve_source
-from clinfer.wire.inference_protocol import HEADER_LENGTH, encode_body
+from clinfer.models.sources import resolve_source
+from clinfer.serving.protocol import HEADER_LENGTH, encode_body
 
 BACK_TO_BACK, AFTER_IDLING = (3000, 0), (200, 0.01)  # small requests, and the seconds between them
 SATURATING_CONNECTIONS = 96  # three full batches, and fewer than the queue holds

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.ops.models import Fixed, Graph, integers, normal, on_onnx_runtime
+from tests.compiler.ops.models import Fixed, Graph, integers, normal, on_onnx_runtime
 
 
 def weights(*shape, fan_in, seed=0):

@@ -7,7 +7,7 @@ import pytest
 import clinfer
 from benchmarks import conformance
 from clinfer import backend
-from tests.ops.models import normal, single
+from tests.compiler.ops.models import normal, single
 
 
 def test_a_node_runs_alone(cpu_device):

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 
 import clinfer
 from examples import demo
-from tests.models import assert_close
+from tests.small_models import assert_close
 
 
 @pytest.fixture(scope="module")

@@ -17,10 +17,10 @@ import pytest
 import typer
 
 import clinfer
-from clinfer import user_kernels
 from clinfer.cli.main import build_app
+from clinfer.compiler import user_kernels
 from tests.generation.models import byte_tokenizer, tiny_decoder
-from tests.models import parse_model
+from tests.small_models import parse_model
 from tests.vision.cameras import moving_square, write_video
 
 ROOT = Path(__file__).parent.parent

@@ -10,8 +10,8 @@ import onnx
 import pytest
 
 from clinfer.assess.bench import workload
-from tests.models import parse_model
 from tests.serving.running import running_server, save_model
+from tests.small_models import parse_model
 from tests.test_docs import PROGRAM, ROOT, blocks, command_lines, page_named
 
 

@@ -9,8 +9,8 @@ import pytest
 
 import clinfer
 from clinfer import ClinferError
+from tests.compiler.ops.models import normal, on_onnx_runtime
 from tests.networks import assert_close, perceptron
-from tests.ops.models import normal, on_onnx_runtime
 
 GRAPH = perceptron()
 GIVEN = GRAPH.feeds["in0"]

@@ -10,7 +10,7 @@ import typer
 
 import clinfer
 from clinfer.cli.main import build_app
-from clinfer.session import Stats
+from clinfer.engine.session import Stats
 
 NAMES = {
     "clinfer": "ClinferError ClinferWarning Device DeviceArray InferenceSession "

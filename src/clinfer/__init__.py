@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from clinfer.compiler.user_kernels import register_kernel
     from clinfer.device.array import DeviceArray
     from clinfer.device.discovery import Device, devices
-    from clinfer.frontends.pytorch import from_torch
-    from clinfer.session import InferenceSession
+    from clinfer.engine.session import InferenceSession
+    from clinfer.pytorch import from_torch
     from clinfer.tools.bundles import compile_bundle
-    from clinfer.user_kernels import register_kernel
 
-__version__ = "0.1.0"
 __all__ = [
     "ClinferError",
     "ClinferWarning",
@@ -29,11 +29,11 @@ __all__ = [
 _HOMES = {
     "Device": "device.discovery",
     "DeviceArray": "device.array",
-    "InferenceSession": "session",
+    "InferenceSession": "engine.session",
     "compile_bundle": "tools.bundles",
     "devices": "device.discovery",
-    "from_torch": "frontends.pytorch",
-    "register_kernel": "user_kernels",
+    "from_torch": "pytorch",
+    "register_kernel": "compiler.user_kernels",
 }
 
 

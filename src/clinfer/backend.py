@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
 
 
 class PreparedModel(base.BackendRep):

@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 from tests.cli.program import clinfer, clinfer_json
-from tests.kernels.test_source import ODD_NAME, model_named
-from tests.models import assert_close, dense, make_feeds, parse_model, reference
+from tests.compiler.kernels.test_source import ODD_NAME, model_named
+from tests.small_models import assert_close, dense, make_feeds, parse_model, reference
 
 
 @pytest.fixture

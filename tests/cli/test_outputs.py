@@ -11,7 +11,7 @@ import typer
 from clinfer import ClinferError
 from clinfer.cli.main import build_app
 from clinfer.tools.running import save_outputs
-from tests.models import parse_model
+from tests.small_models import parse_model
 
 PROGRAM = typer.main.get_command(build_app())
 

@@ -6,7 +6,7 @@ import clinfer
 from clinfer.device.context import open_context
 from clinfer.device.memory import Memory
 from clinfer.runtime.serialisation import page_aligned
-from tests.graph.models import parse
+from tests.compiler.graph.models import parse
 
 
 def is_wrapped(allocation):

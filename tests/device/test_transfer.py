@@ -6,7 +6,7 @@ import numpy as np
 
 from clinfer import InferenceSession
 from clinfer.device import transfer
-from tests.models import parse_model
+from tests.small_models import parse_model
 
 
 def test_a_new_input_never_reaches_a_run_that_is_still_queued(cpu_device):

@@ -3,7 +3,7 @@
 import numpy as np
 import tokenizers
 
-from tests.ops.models import Fixed, Graph, normal
+from tests.compiler.ops.models import Fixed, Graph, normal
 
 WIDTH, TOKENS = 16, 256
 PARTS = "key", "value"

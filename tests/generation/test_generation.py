@@ -11,9 +11,9 @@ import tokenizers
 import clinfer
 from clinfer.generation import Decoder, Sampling, TextModel
 from clinfer.generation.vocabulary import load_vocabulary
+from tests.compiler.ops.models import normal, on_onnx_runtime, single
 from tests.generation.models import PASTS, TOKENS, WIDTH, byte_tokenizer, tiny_decoder
-from tests.ops.models import normal, on_onnx_runtime, single
-from tests.storage.hub import serving_hub
+from tests.models.hub import serving_hub
 
 
 def greedy_without_a_cache(prompt, count):

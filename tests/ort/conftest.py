@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.graph.models import parse
+from tests.compiler.graph.models import parse
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(3, 4) - 5
 

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 from clinfer import ClinferError, ort
-from tests.graph.models import parse
+from tests.compiler.graph.models import parse
 from tests.ort.conftest import WEIGHTS
 
 OPENCL, CPU = "OpenCLExecutionProvider", "CPUExecutionProvider"

@@ -9,7 +9,7 @@ import pytest
 import clinfer
 from clinfer import ClinferError, InferenceSession
 from clinfer.device import api, context, status
-from tests.models import assert_close, lookup, normal, parse_model, reference
+from tests.small_models import assert_close, lookup, normal, parse_model, reference
 
 TWO_LAYERS = "float[n, 8] x, float[8, 8] W", "p = MatMul(x, W) t = Tanh(p) y = MatMul(t, W)"
 

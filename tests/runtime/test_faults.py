@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from clinfer import ClinferError, InferenceSession
-from tests.models import assert_close, lookup, reference
+from tests.small_models import assert_close, lookup, reference
 
 GOOD, BAD = {"ids": np.array([0, 6, -7])}, {"ids": np.array([0, 7, 1])}
 EXPECTED = reference(lookup(), GOOD)

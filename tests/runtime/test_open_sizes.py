@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clinfer import ClinferError, InferenceSession
-from tests.models import assert_close, dense, make_feeds, parse_model, reference
+from tests.small_models import assert_close, dense, make_feeds, parse_model, reference
 
 ENCODER = (
     "float[batch, length, 16] x, float[16, 16] Weights, float[16] Scale",

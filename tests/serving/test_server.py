@@ -23,7 +23,7 @@ from tritonclient.utils import InferenceServerException
 from clinfer import ClinferError
 from clinfer.assess.bench.trace import read_trace
 from clinfer.serving import ServeOptions, serve
-from clinfer.wire.inference_protocol import HEADER_LENGTH, encode_body
+from clinfer.serving.protocol import HEADER_LENGTH, encode_body
 from tests.serving.running import (
     frozen,
     json_request,

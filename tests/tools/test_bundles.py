@@ -10,14 +10,15 @@ import onnx
 import pytest
 
 import clinfer
-from clinfer import ClinferError, ClinferWarning, plans
+from clinfer import ClinferError, ClinferWarning
+from clinfer.compiler.tuning import results
 from clinfer.device import programs
-from clinfer.storage.sources import BUNDLE_MANIFEST
+from clinfer.engine import plans
+from clinfer.models.sources import BUNDLE_MANIFEST
 from clinfer.tools.bundles import compile_bundle
-from clinfer.tuning import results
+from tests.compiler.ops.models import Graph, normal
 from tests.device.rig import environment, run_python
 from tests.networks import assert_right, perceptron
-from tests.ops.models import Graph, normal
 
 GRAPH = perceptron()
 

@@ -7,10 +7,10 @@ import pytest
 
 from clinfer import ClinferError
 from clinfer.compiler.describe import describe
-from clinfer.graph import load_model
-from clinfer.storage.sources import resolve_source
+from clinfer.compiler.graph import load_model
+from clinfer.models.sources import resolve_source
 from clinfer.tools.feeds import complete_inputs, read_inputs
-from tests.models import dense, parse_model
+from tests.small_models import dense, parse_model
 
 X = np.arange(16, dtype=np.float32).reshape(2, 8)
 TOKENS = parse_model(

@@ -3,11 +3,11 @@ import os
 import onnx
 import pytest
 
+from clinfer.compiler.tuning import results
 from clinfer.tools import tune as tuner
 from clinfer.tools.isolation import Isolated
-from clinfer.tuning import results
 from tests.cli.program import clinfer, clinfer_json
-from tests.models import parse_model
+from tests.small_models import parse_model
 
 MODEL = parse_model("float[64, 48] x", "y = Tanh(x)")  # it has few candidates
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from clinfer import InferenceSession
-from clinfer.kernels.families import DeviceTarget
-from clinfer.schedule import scheduler
-from clinfer.schedule.groups import Product
+from clinfer.compiler.kernels.families import DeviceTarget
+from clinfer.compiler.schedule import scheduler
+from clinfer.compiler.schedule.groups import Product
 from clinfer.tools.verification import compare, verify
-from tests.models import make_feeds, parse_model
+from tests.small_models import make_feeds, parse_model
 
 MODEL = parse_model(
     "float[4, 16] x, float[16, 16] First, float[16, 16] Second",

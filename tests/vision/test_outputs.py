@@ -6,7 +6,7 @@ import json
 import pytest
 
 from clinfer import ClinferError
-from clinfer.storage.outputs import check_output
+from clinfer.outputs import check_output
 from clinfer.vision import Pipeline, from_iterable, open_source
 from clinfer.vision.streaming.annotate import VideoWriter
 from clinfer.vision.streaming.outputs import Log, video_kind

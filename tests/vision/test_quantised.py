@@ -8,7 +8,7 @@ import pytest
 
 import clinfer
 from clinfer.vision import Pipeline
-from tests.frontends.flatbuffer import Network
+from tests.models.flatbuffer import Network
 from tests.vision.models import scene
 
 

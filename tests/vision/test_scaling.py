@@ -9,7 +9,7 @@ import pytest
 import clinfer
 from clinfer import ClinferError
 from clinfer.vision import Frame, Pipeline
-from tests.storage.hub import serving_hub
+from tests.models.hub import serving_hub
 from tests.vision.models import colour_classifier, scene, taking
 
 LEVELS = np.array([255, 102, 0])

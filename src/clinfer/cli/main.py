@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from clinfer import __version__
 from clinfer.cli import commands
 from clinfer.cli.printing import printable
 from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.version import __version__
 
 
 def _show_version(asked: bool) -> None:

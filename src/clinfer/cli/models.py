@@ -13,7 +13,7 @@ from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
-    from clinfer.session import InferenceSession
+    from clinfer.engine.session import InferenceSession
     from clinfer.tools.feeds import Feeds
 
 Inputs = Annotated[
@@ -45,7 +45,7 @@ def open_model(
     all_or_none: bool = False,
     **options: Any,
 ) -> tuple["InferenceSession", "Feeds"]:
-    from clinfer.session import InferenceSession
+    from clinfer.engine.session import InferenceSession
     from clinfer.tools.feeds import complete_inputs, read_inputs
 
     progress.show_without_terminal = True

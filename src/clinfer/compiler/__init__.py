@@ -1,1 +1,1 @@
-"""From a model and its input sizes to a plan. A warm start imports none of this."""
+"""A model and a device's record in, a plan out: graph, ops, ir, schedule and kernels, in that order."""

@@ -9,13 +9,13 @@ or on how many rows there are. By induction the outputs then follow from their o
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from clinfer.ir import sizes
-from clinfer.ir.arithmetic import REDUCTIONS
-from clinfer.ir.indexing import stride_along
-from clinfer.ir.rewriting import substitute
-from clinfer.ir.sizes import Atom, Expr, Size
-from clinfer.ir.tensor import Call, Contract, Input, Map, Program, Result, Tensor, in_order
-from clinfer.ir.values import Value
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.arithmetic import REDUCTIONS
+from clinfer.compiler.ir.indexing import stride_along
+from clinfer.compiler.ir.rewriting import substitute
+from clinfer.compiler.ir.sizes import Atom, Expr, Size
+from clinfer.compiler.ir.tensor import Call, Contract, Input, Map, Program, Result, Tensor, in_order
+from clinfer.compiler.ir.values import Value
 
 
 @dataclass(frozen=True)

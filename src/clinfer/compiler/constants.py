@@ -4,13 +4,13 @@ import hashlib
 
 import numpy as np
 
+from clinfer.compiler.ir.evaluate import evaluate
+from clinfer.compiler.schedule.groups import Buffer
 from clinfer.compiler.subnormals import zero_subnormals
 from clinfer.device.capabilities import Capabilities
 from clinfer.errors import ClinferError
-from clinfer.ir.evaluate import evaluate
 from clinfer.runtime.plan import Weights
 from clinfer.runtime.serialisation import page_aligned
-from clinfer.schedule.groups import Buffer
 
 
 class Constants:

@@ -3,10 +3,10 @@
 import onnx
 import onnx_ir
 
-from clinfer.graph import external_files, value_info
-from clinfer.graph.constants import overridable_initializers
+from clinfer.compiler.graph import external_files, value_info
+from clinfer.compiler.graph.constants import overridable_initializers
+from clinfer.models.sources import ModelSource, fingerprint_weights
 from clinfer.runtime.description import Description, ModelMetadata, Port
-from clinfer.storage.sources import ModelSource, fingerprint_weights
 
 
 def describe(source: ModelSource, model: onnx_ir.Model) -> Description:

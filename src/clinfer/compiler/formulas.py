@@ -1,6 +1,6 @@
 """Sizes as a straight-line program over numbered slots."""
 
-from clinfer.ir.sizes import Atom, Expr, Size, terms_of
+from clinfer.compiler.ir.sizes import Atom, Expr, Size, terms_of
 from clinfer.runtime.plan import Formula
 
 

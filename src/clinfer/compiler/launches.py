@@ -4,17 +4,17 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.kernels.families import variants_of, work_of
+from clinfer.compiler.kernels.gpu.chain import PROGRESS, Link, LinkWriter, write_chain
+from clinfer.compiler.kernels.links import link_choice, link_threads, margin_of
+from clinfer.compiler.kernels.workload import buffers_of
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
+from clinfer.compiler.schedule.groups import Buffer, Group, Routine
+from clinfer.compiler.tuning.keys import preferences
+from clinfer.compiler.tuning.results import Results
 from clinfer.device.capabilities import Capabilities
-from clinfer.ir import sizes
-from clinfer.ir.sizes import Size
-from clinfer.kernels.families import variants_of, work_of
-from clinfer.kernels.gpu.chain import PROGRESS, Link, LinkWriter, write_chain
-from clinfer.kernels.links import link_choice, link_threads, margin_of
-from clinfer.kernels.workload import buffers_of
-from clinfer.kernels.writer import Kernel, KernelWriter, Tables
-from clinfer.schedule.groups import Buffer, Group, Routine
-from clinfer.tuning.keys import preferences
-from clinfer.tuning.results import Results
 
 _CHAIN_LENGTHS = range(10, 4, -1)  # the device is idle until the first chain's arguments are all handed over
 _FEWEST_LINKS = 3  # a pair between long kernels is launched while those run
@@ -98,7 +98,7 @@ class RunWriter:
             return KernelWriter(self._capabilities, self._tables, buffers_of(group))
 
         if isinstance(group.core, Routine):
-            from clinfer.kernels.routines import write_routine
+            from clinfer.compiler.kernels.routines import write_routine
 
             yield from ((kernel, group.core.call.kind, 1) for kernel in write_routine(group.core, writer))
             return

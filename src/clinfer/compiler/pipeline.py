@@ -8,14 +8,14 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir
 
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.host import NeedsInputs
+from clinfer.compiler.ir.sizes import NeedsSizes
+from clinfer.compiler.ir.tensor import Program
+from clinfer.compiler.ir.trace import ShapeError
+from clinfer.compiler.ops.lowering import InputSpec, lower_model
 from clinfer.compiler.planner import Options, make_plan
 from clinfer.errors import ClinferError
-from clinfer.ir import sizes
-from clinfer.ir.host import NeedsInputs
-from clinfer.ir.sizes import NeedsSizes
-from clinfer.ir.tensor import Program
-from clinfer.ir.trace import ShapeError
-from clinfer.ops.lowering import InputSpec, lower_model
 from clinfer.runtime.plan import Compiled, Needs, dtype_named
 from clinfer.runtime.signature import Signature
 

@@ -7,21 +7,21 @@ from typing import Any
 from clinfer.compiler.batching import why_rows_mix
 from clinfer.compiler.constants import Constants
 from clinfer.compiler.formulas import Formulas
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.sizes import Atom
+from clinfer.compiler.ir.tensor import Program, Tensor
+from clinfer.compiler.kernels.families import DeviceTarget
+from clinfer.compiler.kernels.workload import buffers_of, bytes_of, flops_of, tables_of
+from clinfer.compiler.kernels.writer import Tables
 from clinfer.compiler.launches import RunWriter, Written
+from clinfer.compiler.schedule.groups import Buffer, Group, ReadSizes, Routine
+from clinfer.compiler.schedule.reuse import assign_slots
+from clinfer.compiler.schedule.scheduler import schedule
 from clinfer.compiler.subnormals import weights_and_biases
+from clinfer.compiler.tuning.results import Results
 from clinfer.device.capabilities import Capabilities
-from clinfer.ir import sizes
-from clinfer.ir.sizes import Atom
-from clinfer.ir.tensor import Program, Tensor
-from clinfer.kernels.families import DeviceTarget
-from clinfer.kernels.workload import buffers_of, bytes_of, flops_of, tables_of
-from clinfer.kernels.writer import Tables
-from clinfer.precautions import NONE, Precautions
 from clinfer.runtime import plan
-from clinfer.schedule.groups import Buffer, Group, ReadSizes, Routine
-from clinfer.schedule.reuse import assign_slots
-from clinfer.schedule.scheduler import schedule
-from clinfer.tuning.results import Results
+from clinfer.runtime.precautions import NONE, Precautions
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from clinfer.ir.dtypes import FLOAT32
-from clinfer.ir.rewriting import walk
-from clinfer.ir.values import Value
-from clinfer.schedule.faint_columns import DWARFING
-from clinfer.schedule.groups import RESULT, Buffer, Group, Product, Routine
+from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.rewriting import walk
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.faint_columns import DWARFING
+from clinfer.compiler.schedule.groups import RESULT, Buffer, Group, Product, Routine
 
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 _CHUNK = 1 << 16

@@ -1,18 +1,29 @@
 """An array in device memory."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from clinfer.device.context import Context
+from clinfer.device.memory import Allocation, Memory
+from clinfer.device.status import Outcome
 from clinfer.errors import ClinferError
 
 if TYPE_CHECKING:
     import pyopencl.array
 
-    from clinfer.device.memory import Allocation
-    from clinfer.device.status import Outcome
-    from clinfer.device.transfer import Link
+
+class Home(Protocol):
+    """What an array needs of the model that made it."""
+
+    context: Context
+    memory: Memory
+
+    def download(self, arrays: "Sequence[DeviceArray]") -> list[np.ndarray]: ...
+
+    def wait(self) -> None: ...
 
 
 class DeviceArray:
@@ -22,8 +33,8 @@ class DeviceArray:
 
     def __init__(
         self,
-        link: "Link",
-        allocation: "Allocation",
+        link: Home,
+        allocation: Allocation,
         shape: tuple[int, ...],
         dtype: np.dtype,
         *,

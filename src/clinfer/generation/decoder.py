@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.runtime.description import NodeArg
 from clinfer.runtime.faults import retrying
-from clinfer.session import InferenceSession
 
 _ROWS = ("input_ids", "attention_mask", "position_ids", "cache_position", "token_type_ids")
 _SETTINGS = ("use_cache_branch", "num_logits_to_keep", "logits_to_keep")

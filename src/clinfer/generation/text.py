@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.generation.decoder import Decoder, Sampling
 from clinfer.generation.vocabulary import load_vocabulary
-from clinfer.session import InferenceSession
 
 
 @dataclass

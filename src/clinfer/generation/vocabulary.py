@@ -7,8 +7,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from clinfer.errors import ClinferError, import_extra
+from clinfer.files import read_json_object, read_text
 from clinfer.generation.chat import as_chat
-from clinfer.storage.files import fetch_if_present, read_json_object, read_text, split_address
+from clinfer.models.hub import fetch_if_present, split_address
 
 Finder = Callable[[str], Path | None]
 

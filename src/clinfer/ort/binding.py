@@ -3,15 +3,12 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from clinfer.errors import ClinferError
 from clinfer.ort.values import DEVICE_TYPE, OrtValue, dtype_of, store
-
-if TYPE_CHECKING:
-    from clinfer.ort.session import InferenceSession
 
 
 class IOBinding:
@@ -19,7 +16,7 @@ class IOBinding:
         theirs = getattr(session, "_left_to", session)
         return super().__new__(cls) if theirs is None else theirs.io_binding()
 
-    def __init__(self, session: "InferenceSession") -> None:
+    def __init__(self, session: Any) -> None:
         self._session = session
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, OrtValue | str] = {}  # a buffer, or the type of device to put a new one on

@@ -12,12 +12,12 @@ from typing import Any
 import clinfer
 from clinfer.device.discovery import select_device
 from clinfer.device.loading import check_process
+from clinfer.engine.plans import Plans, Recipe
 from clinfer.errors import ClinferError
+from clinfer.models.sources import ModelSource
 from clinfer.ort import real
 from clinfer.ort.helper import HelperSession
 from clinfer.ort.rules import VARIABLE, Placement
-from clinfer.plans import Plans, Recipe
-from clinfer.storage.sources import ModelSource
 
 _TRIAL_RUNS = 3, 30  # at least, at most
 _TRIAL_SECONDS = 0.3

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import clinfer
+from clinfer.child import Child, connect_to_parent
 from clinfer.errors import ClinferError
-from clinfer.storage.sources import ModelSource
-from clinfer.wire.child import Child, connect_to_parent
+from clinfer.models.sources import ModelSource
 
 
 class HelperSession:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError, UnsupportedError
+from clinfer.models.sources import resolve_source
 from clinfer.ort import real
 from clinfer.ort.binding import IOBinding
 from clinfer.ort.engine import Engine, log, may_hand_over
@@ -17,7 +18,6 @@ from clinfer.ort.rules import Placement, placement_of
 from clinfer.ort.values import DEVICE_TYPE, OrtValue, device_value, host_value
 from clinfer.runtime.description import ModelMetadata, NodeArg, Port, node_arg
 from clinfer.runtime.faults import retrying
-from clinfer.storage.sources import resolve_source
 
 # Azure's provider computes nothing. CPU builds list it, and programs pass the whole list on.
 _TAKEN_OVER = (real.CPU_PROVIDER, "AzureExecutionProvider")

@@ -17,7 +17,6 @@ from clinfer.device.launch import LaunchTable
 from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
 from clinfer.errors import ClinferError
-from clinfer.precautions import Report
 from clinfer.runtime.formulas import Step, evaluate_steps, steps_of
 from clinfer.runtime.plan import (
     Array,
@@ -30,6 +29,7 @@ from clinfer.runtime.plan import (
     Segment,
     dtype_named,
 )
+from clinfer.runtime.precautions import Report
 
 _LARGEST = 2**31 - 1
 _MOST_ELEMENTS = _LARGEST - (1 << 20)  # of a tensor whose size is open: its kernels index in 32 bits

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from clinfer.device.status import Outcome
 from clinfer.errors import ClinferError
-from clinfer.precautions import Precautions, Report
+from clinfer.runtime.precautions import Precautions, Report
 
 Result = TypeVar("Result")
 

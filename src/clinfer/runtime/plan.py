@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from clinfer.precautions import Report
+from clinfer.runtime.precautions import Report
 
 # ["given"], ["sum", [factor, slot, ...], ...], or
 # ["div" | "mod" | "min" | "max" | "float32" | "float64", slot, slot]

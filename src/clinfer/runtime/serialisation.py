@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from clinfer import precautions
-from clinfer.runtime import description, plan
+from clinfer.runtime import description, plan, precautions
 
 VERSION = 1
 PAGE = 4096

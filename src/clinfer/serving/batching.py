@@ -11,7 +11,7 @@ import numpy as np
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.pace import Kind, Pace, kind_of
 from clinfer.serving.refusal import Refusal
-from clinfer.wire.tensors import Tensors
+from clinfer.tools.tensors import Tensors
 
 
 @dataclass(frozen=True, eq=False, slots=True)

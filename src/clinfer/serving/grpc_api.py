@@ -8,13 +8,13 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from clinfer.errors import ClinferError, import_extra
+from clinfer.serving import protocol
 from clinfer.serving.grpc_messages import CONFIG_TYPES, CONTENTS_FIELDS, build_messages
 from clinfer.serving.offload import LONG_TO_CONVERT, LONG_TO_COPY, in_process, in_thread
 from clinfer.serving.refusal import status_of
 from clinfer.serving.service import MODEL_VERSION, Service
 from clinfer.serving.tls import Tls
-from clinfer.wire import inference_protocol as protocol
-from clinfer.wire.tensors import DATATYPES, Tensors
+from clinfer.tools.tensors import DATATYPES, Tensors
 
 _CODES: dict[int, str] = {
     HTTPStatus.BAD_REQUEST: "INVALID_ARGUMENT",

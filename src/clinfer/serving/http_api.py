@@ -16,12 +16,12 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from clinfer.errors import ClinferError
+from clinfer.serving import protocol
 from clinfer.serving.model import ServedModel
 from clinfer.serving.offload import LONG_TO_CONVERT, LONG_TO_COPY, in_process, in_thread
 from clinfer.serving.refusal import CLIENT_GONE, Refusal, status_of
 from clinfer.serving.service import MODEL_VERSION, Service
-from clinfer.wire import inference_protocol as protocol
-from clinfer.wire.tensors import Tensors
+from clinfer.tools.tensors import Tensors
 
 _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?/?")
 _BODY_SECONDS = 60

@@ -16,7 +16,7 @@ from clinfer.serving.options import ServeOptions
 from clinfer.serving.pinning import ModelChanged, Pin
 from clinfer.serving.refusal import Refusal
 from clinfer.serving.worker import Failure, Loaded, Worker, WorkerLost
-from clinfer.wire.tensors import DATATYPES, Tensors
+from clinfer.tools.tensors import DATATYPES, Tensors
 
 _log = logging.getLogger("clinfer.serving")
 _LONGEST_RETRY_SECONDS = 30.0

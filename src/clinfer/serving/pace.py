@@ -1,7 +1,7 @@
 """How many rows a worker can take at once, judged by how long its batches have taken."""
 
 from clinfer.serving.options import ServeOptions
-from clinfer.wire.tensors import Tensors
+from clinfer.tools.tensors import Tensors
 
 Kind = tuple[tuple[int, ...], ...]  # each input's sizes after the first
 

@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 from clinfer.errors import ClinferError
-from clinfer.storage.bundle_file import is_bundle
-from clinfer.storage.sources import _external_locations, fingerprint_weights, resolve_source, weights_path
+from clinfer.models.bundle_file import is_bundle
+from clinfer.models.sources import _external_locations, fingerprint_weights, resolve_source, weights_path
 
 Fingerprint = dict[str, str]  # a hash for each file, by its name in the model's folder
 

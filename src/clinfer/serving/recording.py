@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from clinfer.errors import ClinferError
-from clinfer.wire.tensors import Tensors
+from clinfer.tools.tensors import Tensors
 
 _OPENING = b'{"version":'
 

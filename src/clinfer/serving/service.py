@@ -9,8 +9,8 @@ from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from clinfer import __version__
 from clinfer.errors import ClinferError
+from clinfer.models.sources import resolve_source
 from clinfer.serving.metrics import Metrics
 from clinfer.serving.model import ServedModel
 from clinfer.serving.offload import LONG_TO_CONVERT
@@ -18,8 +18,8 @@ from clinfer.serving.options import ServeOptions
 from clinfer.serving.pinning import Fingerprint, Pin
 from clinfer.serving.recording import Recorder
 from clinfer.serving.refusal import CLIENT_GONE, Refusal, status_of
-from clinfer.storage.sources import resolve_source
-from clinfer.wire.tensors import DATATYPES, Tensors, TensorSpec
+from clinfer.tools.tensors import DATATYPES, Tensors, TensorSpec
+from clinfer.version import __version__
 
 MODEL_VERSION = "1"
 _PLATFORM = "onnx_onnxv1"

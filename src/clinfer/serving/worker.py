@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from clinfer.child import Child
 from clinfer.errors import ClinferError
 from clinfer.serving.offload import LONG_TO_COPY, in_thread
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.pace import Kind, Pace
 from clinfer.serving.pinning import Pin
-from clinfer.wire.child import Child
-from clinfer.wire.tensors import Tensors, TensorSpec, pack, unpack
+from clinfer.tools.tensors import Tensors, TensorSpec, pack, unpack
 
 _LOAD_SECONDS = 1800
 _TOO_SOON_TO_BE_LARGE = 0.01  # seconds: a reply takes as long to write as to read

@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 import clinfer
+from clinfer.child import connect_to_parent
 from clinfer.device.discovery import select_device
 from clinfer.errors import ClinferError
 from clinfer.runtime.faults import retrying
@@ -12,8 +13,7 @@ from clinfer.serving.options import ServeOptions
 from clinfer.serving.pace import Kind, kind_of
 from clinfer.serving.pinning import ModelFiles
 from clinfer.serving.worker import Failure, Loaded, Result
-from clinfer.wire.child import connect_to_parent
-from clinfer.wire.tensors import Tensors, describe, made_up_inputs, pack, unpack
+from clinfer.tools.tensors import Tensors, describe, made_up_inputs, pack, unpack
 
 # Tried in turn for the open sizes after the first, until the model takes one.
 _TRIAL_LENGTHS = (32, 224, 3, 1, 4096)

@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from clinfer import __version__, bundle_plans
 from clinfer.device.discovery import Device
 from clinfer.device.programs import Source, export_binaries
+from clinfer.engine import bundle_plans
+from clinfer.engine.plans import compiler_digest
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferWarning
-from clinfer.plans import compiler_digest
+from clinfer.models.bundle_file import BUNDLE, BundleReader, Chunks, is_bundle, write_bundle
+from clinfer.models.sources import ModelSource, weights_path
+from clinfer.outputs import check_output
 from clinfer.runtime import serialisation
 from clinfer.runtime.plan import Compiled
-from clinfer.session import InferenceSession
-from clinfer.storage.bundle_file import BUNDLE, BundleReader, Chunks, is_bundle, write_bundle
-from clinfer.storage.outputs import check_output
-from clinfer.storage.sources import ModelSource, weights_path
+from clinfer.version import __version__
 
 _MODEL = "model.onnx"
 

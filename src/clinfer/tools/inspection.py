@@ -8,10 +8,10 @@ from typing import Any
 
 import pyopencl as cl
 
-from clinfer.engine import Loaded
+from clinfer.engine.runs import Loaded
+from clinfer.engine.session import InferenceSession
 from clinfer.runtime.executor import Bound, Executor
 from clinfer.runtime.plan import HostStep, Read
-from clinfer.session import InferenceSession
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+from clinfer.child import Child, connect_to_parent
 from clinfer.errors import ClinferError
-from clinfer.wire.child import Child, connect_to_parent
 
 Result = TypeVar("Result")
 _TICK = 0.5

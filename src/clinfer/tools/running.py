@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
-from clinfer.storage.outputs import Inputs, Kind, check_output, replacing
+from clinfer.outputs import Inputs, Kind, check_output, replacing
 
 _VALUES_SHOWN = 6
 # What tells our files from the user's own arrays. An .npy file has no place for a comment, but its header

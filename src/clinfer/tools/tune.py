@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from clinfer import progress
+from clinfer.compiler.tuning import results
+from clinfer.compiler.tuning.candidates import Bench, Job, next_candidates, winner_of
+from clinfer.compiler.tuning.journal import Journal, Verdict
 from clinfer.device import host
 from clinfer.device.discovery import Device, select_device
-from clinfer.engine import Engine
+from clinfer.engine.plans import Plans, Recipe, compiler_digest
+from clinfer.engine.runs import Engine
 from clinfer.errors import ClinferError
-from clinfer.plans import Plans, Recipe, compiler_digest
+from clinfer.models.sources import ModelSource, resolve_source
 from clinfer.runtime import signature as signatures
-from clinfer.storage.sources import ModelSource, resolve_source
 from clinfer.tools.feeds import Given, complete_inputs, read_inputs
 from clinfer.tools.isolation import Crashed, Isolated, TimedOut
 from clinfer.tools.workbench import groups_of, open_engine
-from clinfer.tuning import results
-from clinfer.tuning.candidates import Bench, Job, next_candidates, winner_of
-from clinfer.tuning.journal import Journal, Verdict
 
 _PATIENCE = 30.0  # seconds for one candidate, on top of a hundred times its default's time
 _PATIENCE_WITH_MODEL = 3600.0

@@ -14,13 +14,13 @@ import numpy as np
 import onnx
 import onnx_ir
 
+from clinfer.compiler.ops.fallback import reads_of
+from clinfer.engine.plans import Plans, Recipe
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError, import_extra
-from clinfer.ops.fallback import reads_of
-from clinfer.plans import Plans, Recipe
+from clinfer.models.bundle_file import is_bundle
+from clinfer.models.sources import is_tflite
 from clinfer.progress import build_progress
-from clinfer.session import InferenceSession
-from clinfer.storage.bundle_file import is_bundle
-from clinfer.storage.sources import is_tflite
 from clinfer.tools.workbench import open_engine
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}

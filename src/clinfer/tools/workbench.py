@@ -4,23 +4,23 @@ from collections.abc import Sequence
 
 import onnx_ir
 
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.rewriting import substitute
+from clinfer.compiler.ir.sizes import Atom
+from clinfer.compiler.ir.tensor import Program
+from clinfer.compiler.kernels.families import DeviceTarget, work_of
+from clinfer.compiler.kernels.workload import buffers_of
 from clinfer.compiler.pipeline import deep_recursion, lower
+from clinfer.compiler.schedule.groups import Group, Routine
+from clinfer.compiler.schedule.scheduler import schedule
+from clinfer.compiler.tuning.candidates import SizedGroup
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
-from clinfer.engine import Engine
-from clinfer.ir import sizes
-from clinfer.ir.rewriting import substitute
-from clinfer.ir.sizes import Atom
-from clinfer.ir.tensor import Program
-from clinfer.kernels.families import DeviceTarget, work_of
-from clinfer.kernels.workload import buffers_of
-from clinfer.plans import Plans
-from clinfer.precautions import NONE, Precautions
+from clinfer.engine.plans import Plans
+from clinfer.engine.runs import Engine
 from clinfer.runtime.description import Port
+from clinfer.runtime.precautions import NONE, Precautions
 from clinfer.runtime.signature import Signature
-from clinfer.schedule.groups import Group, Routine
-from clinfer.schedule.scheduler import schedule
-from clinfer.tuning.candidates import SizedGroup
 
 
 def groups_of(

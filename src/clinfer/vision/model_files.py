@@ -4,9 +4,10 @@ import contextlib
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
-from clinfer.storage.files import fetch_if_present, read_json_object, split_address
+from clinfer.files import read_json_object
+from clinfer.models.hub import fetch_if_present, split_address
 
 
 def file_beside(session: InferenceSession, filename: str) -> Path | None:

@@ -32,8 +32,8 @@ from clinfer.assess.bench.run import BenchOptions, bench
 from clinfer.assess.bench.workload import make_workload
 from tests.assess.report.browser import shown_by_browser, sideways_overflow
 from tests.assess.report.test_page import Parsed
-from tests.models import parse_model
 from tests.serving.running import GRAPHS, running_server, save_model
+from tests.small_models import parse_model
 
 NAME = "<b onclick=x()>$a_b$ & co"
 

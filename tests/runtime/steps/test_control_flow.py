@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import clinfer
-from tests.ops.models import (
+from tests.compiler.ops.models import (
     Fixed,
     Graph,
     assert_all_same,

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import clinfer
+from clinfer.compiler.ir.tensor import Result, in_order
 from clinfer.errors import UnsupportedError
-from clinfer.ir.tensor import Result, in_order
-from tests.ops.models import Graph, assert_all_same, lowered, normal, on_onnx_runtime, run, single
+from tests.compiler.ops.models import Graph, assert_all_same, lowered, normal, on_onnx_runtime, run, single
 
 ML = "ai.onnx.ml"
 
@@ -78,7 +78,7 @@ def test_the_device_takes_over_again_after_an_undeclared_result(cpu_device):
 
 
 def test_a_result_that_belies_its_declaration_never_reaches_a_kernel(cpu_device, monkeypatch):
-    monkeypatch.setattr("clinfer.ops.fallback._ask_onnx_runtime", lambda *_: {})
+    monkeypatch.setattr("clinfer.compiler.ops.fallback._ask_onnx_runtime", lambda *_: {})
     graph = Graph()
     inverse = graph.add("Inverse", normal(2, 2), domain="com.microsoft")
     model = graph.model(graph.add("Relu", inverse))

@@ -14,7 +14,7 @@ from clinfer.assess.profile import result as profile_result
 from clinfer.assess.scan import result as scan_result
 from clinfer.assess.scan import scan
 from clinfer.errors import ClinferError
-from clinfer.storage.files import read_at_most
+from clinfer.files import read_at_most
 
 _MOST_BYTES = 100 << 20
 _WHAT_IS_READ = (

@@ -12,8 +12,8 @@ from clinfer.assess.advice.decode import check_limits, decode
 from clinfer.assess.profile.amdahl import Gains
 from clinfer.assess.profile.result import Range
 from clinfer.errors import ClinferError
-from clinfer.storage.files import read_text
-from clinfer.storage.outputs import Kind, write_text
+from clinfer.files import read_text
+from clinfer.outputs import Kind, write_text
 
 VERSION = 1
 VENDORS = ("nvidia", "amd", "intel", "arm", "qualcomm", "imagination", "other", "cpu", "browser")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clinfer.wire.tensors import Tensors, is_float
+from clinfer.tools.tensors import Tensors, is_float
 
 TOLERANCES = {"fp32": 2e-3, "fp16": 5e-2}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.errors import ClinferError
-from clinfer.wire.tensors import Tensors, TensorSpec
+from clinfer.tools.tensors import Tensors, TensorSpec
 
 # Runs the model once. The outputs that are named second may stay on the device, to be fed back.
 Step = Callable[[dict[str, Any], Collection[str]], dict[str, Any]]

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from clinfer.errors import ClinferError
-from clinfer.storage.bundle_file import is_bundle
-from clinfer.storage.sources import fingerprint_weights, is_tflite, resolve_source
+from clinfer.models.bundle_file import is_bundle
+from clinfer.models.sources import fingerprint_weights, is_tflite, resolve_source
 from clinfer.tools.feeds import table_rows
-from clinfer.wire.tensors import TensorSpec, describe
+from clinfer.tools.tensors import TensorSpec, describe
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ModelFacts:
 
 
 def read_model(model: str | Path) -> ModelFacts:
-    from clinfer.graph import external_files, load_model
+    from clinfer.compiler.graph import external_files, load_model
 
     source = resolve_source(model)
     assert source.path is not None

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from clinfer.errors import ClinferError
-from clinfer.storage.files import read_at_most
-from clinfer.storage.outputs import json_kind
+from clinfer.files import read_at_most
+from clinfer.outputs import json_kind
 
 FORMAT, VERSION = "clinfer-bench", 1
 RECORD = json_kind("a benchmark record", format=FORMAT)

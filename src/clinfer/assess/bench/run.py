@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from clinfer import __version__
 from clinfer.assess.bench import causes, cost, criteria, ratios, rounds
 from clinfer.assess.bench.agreement import compare_outputs, varying_outputs
 from clinfer.assess.bench.backends.base import Configuration, parse_configuration
@@ -22,7 +21,8 @@ from clinfer.assess.bench.record import FORMAT, VERSION
 from clinfer.assess.bench.side import Side
 from clinfer.assess.bench.workload import Workload
 from clinfer.errors import ClinferError, ClinferWarning
-from clinfer.wire.tensors import Shape, Tensors
+from clinfer.tools.tensors import Shape, Tensors
+from clinfer.version import __version__
 
 Progress = Callable[[str], None]
 

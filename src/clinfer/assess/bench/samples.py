@@ -9,7 +9,7 @@ import numpy as np
 from clinfer.assess.bench.trace import LENGTH, ROWS
 from clinfer.errors import ClinferError
 from clinfer.tools.feeds import read_inputs
-from clinfer.wire.tensors import Shape, Tensors, TensorSpec
+from clinfer.tools.tensors import Shape, Tensors, TensorSpec
 
 MAX_BYTES = 2 << 30  # of all samples together: every side holds a copy
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from clinfer.errors import ClinferError
-from clinfer.storage.files import decode_text, read_at_most
+from clinfer.files import decode_text, read_at_most
 
 MAX_BYTES = 256 << 20
 _DELIMITERS = ";\t,|"

@@ -6,7 +6,7 @@ from typing import Any
 from clinfer.assess.bench.backends.base import Configuration
 from clinfer.assess.bench.load import Measurement, Schedule
 from clinfer.assess.bench.meters import Meter
-from clinfer.wire.child import Child
+from clinfer.child import Child
 
 _SAMPLE_SECONDS = 0.1
 _SETUP_SECONDS = 3600  # TensorRT can build for a long time

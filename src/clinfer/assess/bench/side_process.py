@@ -9,9 +9,9 @@ from clinfer.assess.bench.backends.base import Backend, Configuration, Missing
 from clinfer.assess.bench.decoding import decode
 from clinfer.assess.bench.load import Measurement, RequestFailed, Schedule, run_load
 from clinfer.assess.bench.model import ModelFacts
+from clinfer.child import connect_to_parent
 from clinfer.errors import ClinferError
-from clinfer.wire.child import connect_to_parent
-from clinfer.wire.tensors import Shape, Tensors
+from clinfer.tools.tensors import Shape, Tensors
 
 _CHECKED_TOKENS = 3
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from clinfer.assess.bench import sheets
 from clinfer.assess.bench.sheets import LineError, Row, column_key
 from clinfer.errors import ClinferError, ClinferWarning
-from clinfer.wire.tensors import Shape, TensorSpec
+from clinfer.tools.tensors import Shape, TensorSpec
 
 ROWS, LENGTH = "batch", "length"  # the keys in `Arrival.sizes` that need no name from the model
 

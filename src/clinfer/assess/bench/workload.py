@@ -17,8 +17,8 @@ from clinfer.assess.bench.decoding import prompt_inputs, tokens_to_generate
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.assess.bench.trace import Arrival, read_trace
 from clinfer.errors import ClinferError, ClinferWarning
-from clinfer.storage.outputs import Kind, replacing
-from clinfer.wire.tensors import Shape, Tensors, TensorSpec, made_up_inputs
+from clinfer.outputs import Kind, replacing
+from clinfer.tools.tensors import Shape, Tensors, TensorSpec, made_up_inputs
 
 MAX_REQUESTS = 5_000_000
 MAX_SECONDS = 6 * 3600

@@ -10,7 +10,7 @@ from clinfer.assess.profile.result import FORMAT
 from clinfer.assess.profile.source import Sources
 from clinfer.assess.profile.spans import Activity, Cause, Claim, Frame, Kind, Recording, Span
 from clinfer.errors import ClinferError
-from clinfer.storage.files import decode_text, read_at_most
+from clinfer.files import decode_text, read_at_most
 
 _SUFFIXES = (".prof", ".pstats", ".out", ".txt", ".raw", ".folded", ".json", ".speedscope", ".svg")
 MOST_BYTES = 256 << 20

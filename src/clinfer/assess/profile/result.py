@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from clinfer.storage.outputs import json_kind
+from clinfer.outputs import json_kind
 
 FORMAT = "clinfer-profile"
 VERSION = 1

@@ -9,10 +9,10 @@ from typing import Literal
 import jinja2
 from markupsafe import Markup
 
-from clinfer import __version__
 from clinfer.assess.report.charts import Bars, Chart, Colours, draw, visible
-from clinfer.storage.files import read_at_most
-from clinfer.storage.outputs import Kind
+from clinfer.files import read_at_most
+from clinfer.outputs import Kind
+from clinfer.version import __version__
 
 _LARGEST_PAGE = 64 << 20
 

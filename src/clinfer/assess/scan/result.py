@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from clinfer.storage.outputs import json_kind
+from clinfer.outputs import json_kind
 
 FORMAT = "clinfer-scan"
 VERSION = 1

@@ -10,7 +10,7 @@ from clinfer.assess.scan.python import PythonScanner
 from clinfer.assess.scan.result import FORMAT, VERSION, Finding, Problem, Scan
 from clinfer.assess.scan.secrets import without_secrets
 from clinfer.errors import ClinferError
-from clinfer.storage.files import decode_text
+from clinfer.files import decode_text
 
 MOST_SOURCE_BYTES = 5 << 20
 MOST_NOTEBOOK_BYTES = 200 << 20  # notebooks carry their pictures

@@ -10,22 +10,22 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 
 from clinfer.assess.selftest.cases import CASES, Case, Kind, make_feeds
+from clinfer.compiler.graph import load_model
+from clinfer.compiler.ir.tensor import Attention
+from clinfer.compiler.kernels.choice import Choice, Costs
+from clinfer.compiler.kernels.families import costs_of
+from clinfer.compiler.schedule.groups import Group, Product
+from clinfer.compiler.tuning.keys import describe
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
 from clinfer.device.programs import BuildError, Source, build_programs
+from clinfer.engine.plans import Plans, Recipe
 from clinfer.errors import ClinferError
-from clinfer.graph import load_model
-from clinfer.ir.tensor import Attention
-from clinfer.kernels.choice import Choice, Costs
-from clinfer.kernels.families import costs_of
-from clinfer.plans import Plans, Recipe
-from clinfer.precautions import CHAIN, NONE
+from clinfer.models.sources import ModelSource, resolve_source
 from clinfer.runtime import signature as signatures
 from clinfer.runtime.plan import Compiled
-from clinfer.schedule.groups import Group, Product
-from clinfer.storage.sources import ModelSource, resolve_source
+from clinfer.runtime.precautions import CHAIN, NONE
 from clinfer.tools.workbench import groups_of, launched_choices, open_engine
-from clinfer.tuning.keys import describe
 
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3}  # the largest error, as a share of the largest result
 

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from clinfer import __version__
 from clinfer.assess.selftest.cases import CASES, Case
 from clinfer.assess.selftest.checks import TOLERANCES, Check, build_checks, list_checks, measure
 from clinfer.device import verdicts
@@ -17,6 +16,7 @@ from clinfer.device.discovery import Device, select_device
 from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.progress import build_progress
 from clinfer.tools.isolation import Isolated
+from clinfer.version import __version__
 
 FORMAT, VERSION = "clinfer-selftest", 1
 

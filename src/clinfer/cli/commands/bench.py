@@ -10,7 +10,7 @@ from clinfer.cli import options
 from clinfer.cli.printing import print_json, printable
 from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError, import_extra
-from clinfer.storage.outputs import check_outputs, write_json, write_text
+from clinfer.outputs import check_outputs, write_json, write_text
 
 
 def command(

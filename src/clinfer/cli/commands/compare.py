@@ -7,7 +7,7 @@ import typer
 
 from clinfer.cli import options
 from clinfer.cli.printing import print_json
-from clinfer.storage.outputs import check_outputs, write_text
+from clinfer.outputs import check_outputs, write_text
 
 _TITLE = "Benchmarks side by side"
 

@@ -9,7 +9,7 @@ from clinfer import progress
 from clinfer.cli import options
 from clinfer.cli.printing import print_json
 from clinfer.errors import ClinferError, import_extra
-from clinfer.storage.outputs import check_outputs, write_json, write_text
+from clinfer.outputs import check_outputs, write_json, write_text
 
 if TYPE_CHECKING:
     from clinfer.assess.profile import Profile

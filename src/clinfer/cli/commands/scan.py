@@ -7,7 +7,7 @@ import typer
 
 from clinfer.cli import options
 from clinfer.cli.printing import print_json, print_table, printable
-from clinfer.storage.outputs import check_outputs, write_json
+from clinfer.outputs import check_outputs, write_json
 
 if TYPE_CHECKING:
     from clinfer.assess.scan import Scan

@@ -6,7 +6,7 @@ import typer
 from clinfer import progress
 from clinfer.cli import options
 from clinfer.cli.printing import print_json, print_table, printable
-from clinfer.storage.outputs import check_output, json_kind, write_json
+from clinfer.outputs import check_output, json_kind, write_json
 
 
 def command(

@@ -113,7 +113,7 @@ def command(
 ) -> None:
     """Run a vision model over videos, cameras and images, and write a line of JSON for each frame."""
     from clinfer import InferenceSession, vision
-    from clinfer.storage.outputs import check_outputs
+    from clinfer.outputs import check_outputs
     from clinfer.vision.sources.passwords import without_password
     from clinfer.vision.streaming.annotate import VideoWriter, check_video_name
     from clinfer.vision.streaming.outputs import Log, video_kind, video_paths, writing

@@ -9,7 +9,7 @@ from clinfer.cli import models, options
 from clinfer.cli.printing import print_json, print_table, printable
 from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
-from clinfer.storage.outputs import check_output, json_kind, replacing
+from clinfer.outputs import check_output, json_kind, replacing
 
 if TYPE_CHECKING:
     from clinfer.tools.tune import Tuning
@@ -30,8 +30,8 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest kernels for a model on this device, or export and import the results."""
+    from clinfer.compiler.tuning import results
     from clinfer.device.discovery import select_device
-    from clinfer.tuning import results
 
     if not (model or export or imported):
         raise ClinferError("Give a model to tune, or --export FILE, or --import FILE.")

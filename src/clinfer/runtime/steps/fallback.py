@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError, UnsupportedError
-from clinfer.host_engines import ENGINES, Engine
+from clinfer.runtime.host_engines import ENGINES, Engine
 from clinfer.runtime.steps.host import Host, Step, on_host
 
 

@@ -13,8 +13,8 @@ from clinfer.device import api
 from clinfer.device.memory import Allocation
 from clinfer.device.programs import Source, build_programs
 from clinfer.device.transfer import Link
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _GROUP = 128

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clinfer.device import cache
-from clinfer.storage.sources import ModelSource
+from clinfer.models.sources import ModelSource
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -31,7 +31,7 @@ def which_are_probabilities(source: ModelSource) -> list[bool]:
     key = cache.cache_key(source.digest(), Path(__file__).read_bytes())
     if (stored := cache.read("plans", key)) is not None:
         return [*map(bool, stored)]
-    from clinfer.graph import load_model
+    from clinfer.compiler.graph import load_model
 
     verdicts = [*map(is_within_0_and_1, _bounds_of_outputs(load_model(source).graph, {}))]
     cache.write("plans", key, [bytes(verdicts)])

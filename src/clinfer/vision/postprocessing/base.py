@@ -10,8 +10,8 @@ import numpy as np
 
 from clinfer.device.array import DeviceArray
 from clinfer.device.memory import Allocation
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
 from clinfer.vision.kernels.launcher import (
     C_TYPES,
     Kernel,

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.array import DeviceArray
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, check_number
 from clinfer.vision.kernels.launcher import ints
 from clinfer.vision.model_files import model_config

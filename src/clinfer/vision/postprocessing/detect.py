@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from clinfer.device.array import DeviceArray
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, check_number
 from clinfer.vision.kernels.launcher import floats, ints
 from clinfer.vision.postprocessing.base import FLOAT, NotFinite, Postprocess, shapes_of

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError, import_extra
-from clinfer.session import InferenceSession
-from clinfer.storage.files import read_text
+from clinfer.files import read_text
 from clinfer.vision.model_files import model_config
 from clinfer.vision.postprocessing.label_lines import names_in_lines, names_in_table
 

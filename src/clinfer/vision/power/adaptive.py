@@ -13,9 +13,9 @@ import numpy as np
 
 from clinfer.device.array import DeviceArray
 from clinfer.device.host import read_text
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
-from clinfer.storage.sources import resolve_source
+from clinfer.models.sources import resolve_source
 from clinfer.vision.checks import check_number
 from clinfer.vision.power.meter import Power, PowerMeter
 from clinfer.vision.power.switching import Policy, Switch

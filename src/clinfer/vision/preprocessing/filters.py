@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.memory import Allocation
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, check_number
 from clinfer.vision.kernels.launcher import Kernel, ints, kernel_source, upload_table
 

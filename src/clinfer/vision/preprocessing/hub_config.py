@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError, ClinferWarning
-from clinfer.storage.files import fetch, read_json_object
+from clinfer.files import read_json_object
+from clinfer.models.hub import fetch
 
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
 _FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic", 4: "area"}  # by Pillow's numbers

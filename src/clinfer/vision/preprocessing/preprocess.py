@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.array import DeviceArray
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
 from clinfer.vision.checks import LONGEST_SIDE, check_number, checked_name, checked_size
 from clinfer.vision.frames import formats
 from clinfer.vision.frames.frame import Frame

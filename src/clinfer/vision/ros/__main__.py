@@ -3,8 +3,8 @@
 import argparse
 import sys
 
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
 from clinfer.vision.ros.middleware import find_middleware
 from clinfer.vision.ros.node import run_node
 

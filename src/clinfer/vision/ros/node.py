@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
 from clinfer.vision.postprocessing.detect import Detect
 from clinfer.vision.postprocessing.results import Result
 from clinfer.vision.power.adaptive import AdaptiveSession

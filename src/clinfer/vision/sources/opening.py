@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from clinfer.errors import ClinferError
-from clinfer.storage.files import read_text
+from clinfer.files import read_text
 from clinfer.vision.checks import checked_name
 from clinfer.vision.frames import images
 from clinfer.vision.frames.formats import MATRICES

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from clinfer.errors import import_extra
-from clinfer.storage.outputs import Kind, replacing
+from clinfer.outputs import Kind, replacing
 from clinfer.vision.sources.base import Source
 
 _LINE_START = b'{"version": '

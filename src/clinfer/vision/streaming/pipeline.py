@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.runtime.faults import PlanReplaced, retrying
-from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_number
 from clinfer.vision.frames.frame import Frame
 from clinfer.vision.frames.images import is_pillow_image

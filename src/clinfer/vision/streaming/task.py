@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.array import DeviceArray
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.session import InferenceSession
 from clinfer.vision.checks import check_choice, checked_size
 from clinfer.vision.model_files import file_beside, model_config
 from clinfer.vision.postprocessing.base import Postprocess, Raw

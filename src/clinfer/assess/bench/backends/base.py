@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from clinfer.assess.bench.meters import cpu_name
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.errors import ClinferError
-from clinfer.wire.tensors import Shape, Tensors
+from clinfer.tools.tensors import Shape, Tensors
 
 # The flags that each backend takes besides a precision.
 _FLAGS = {

@@ -13,7 +13,7 @@ from clinfer.assess.bench.causes import Profile
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.device.discovery import select_device
 from clinfer.tools.inspection import inspect_session
-from clinfer.wire.tensors import Shape, Tensors
+from clinfer.tools.tensors import Shape, Tensors
 
 _TRANSFER_TRIALS = 9
 

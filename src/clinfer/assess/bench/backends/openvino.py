@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from clinfer.assess.bench.backends.base import Backend, Configuration, Missing, require
 from clinfer.assess.bench.model import ModelFacts
-from clinfer.wire.tensors import Shape, Tensors
+from clinfer.tools.tensors import Shape, Tensors
 
 
 class Runner(Backend):

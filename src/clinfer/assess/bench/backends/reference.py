@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 from clinfer.assess.bench.backends.base import Backend, Configuration, host_device
 from clinfer.assess.bench.model import ModelFacts
-from clinfer.wire.tensors import Shape, Tensors
+from clinfer.tools.tensors import Shape, Tensors
 
 
 class Runner(Backend):

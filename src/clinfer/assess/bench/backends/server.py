@@ -9,8 +9,8 @@ from clinfer.assess.bench.backends.base import Backend, Configuration
 from clinfer.assess.bench.load import RequestFailed
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.errors import ClinferError
-from clinfer.wire import inference_protocol as protocol
-from clinfer.wire.tensors import Shape, Tensors
+from clinfer.serving import protocol
+from clinfer.tools.tensors import Shape, Tensors
 
 _ANSWER_SECONDS = 60
 

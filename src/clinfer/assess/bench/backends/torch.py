@@ -11,7 +11,7 @@ from clinfer.assess.bench.backends.base import Backend, Configuration, Missing, 
 from clinfer.assess.bench.meters import nvidia_device
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.errors import ClinferError
-from clinfer.wire.tensors import Shape, Tensors
+from clinfer.tools.tensors import Shape, Tensors
 
 _RUNS_BEFORE_CAPTURE = 3
 

@@ -1,0 +1,165 @@
+"""Check each stored tensor against its shape, and give it its data with at most one copy."""
+
+import io
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from clinfer.compiler.graph.limits import InvalidModel, check_sizes
+from clinfer.compiler.graph.parsing import IN_MODEL_FILE
+from clinfer.compiler.graph.walk import Body, nested_graphs
+from clinfer.errors import ClinferError
+from clinfer.models.sources import HEAD_BYTES, ModelSource, describe_other_format, weights_path
+
+_ELEMENT_TYPES = frozenset(int(dtype) for dtype in ir.DataType) - {onnx.TensorProto.UNDEFINED}
+_LIST_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
+
+
+def check_tensors(bodies: list[Body]) -> None:
+    for name, tensor in _stored_tensors(bodies):
+        check_sizes(name, tensor.dims)
+        if tensor.data_type not in _ELEMENT_TYPES:
+            raise InvalidModel(f"the tensor {name!r} has the unknown element type {tensor.data_type}")
+        # onnx's helpers can leave a tensor marked external after putting its data inside. The data is newer.
+        if tensor.data_location == onnx.TensorProto.EXTERNAL and tensor.raw_data:
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+        _check_amount(name, tensor)
+
+
+def _stored_tensors(bodies: list[Body]) -> Iterator[tuple[str, onnx.TensorProto]]:
+    for body in bodies:
+        sparse = []
+        attributes = [(node.name or node.op_type, item) for node in body.node for item in node.attribute]
+        if isinstance(body, onnx.GraphProto):
+            yield from ((tensor.name, tensor) for tensor in body.initializer)
+            sparse += body.sparse_initializer
+        else:
+            attributes += [(body.name, default) for default in body.attribute_proto]
+        for owner, attribute in attributes:
+            if attribute.type == onnx.AttributeProto.TENSOR and not attribute.ref_attr_name:
+                yield attribute.t.name or owner, attribute.t
+            elif attribute.HasField("sparse_tensor"):
+                sparse.append(attribute.sparse_tensor)
+            yield from ((tensor.name or owner, tensor) for tensor in attribute.tensors)
+        for tensor in sparse:
+            yield tensor.values.name, tensor.values
+            yield tensor.values.name, tensor.indices
+
+
+def _check_amount(name: str, tensor: onnx.TensorProto) -> None:
+    dtype = ir.DataType(tensor.data_type)
+    elements = math.prod(tensor.dims)
+    is_external = tensor.data_location == onnx.TensorProto.EXTERNAL
+    if is_external or tensor.HasField("raw_data"):
+        if dtype == ir.DataType.STRING:
+            raise InvalidModel(f"the string tensor {name!r} is stored as raw bytes")
+        unit, needed = "bytes", _byte_count(dtype, elements)
+        stored = _stated_length(name, tensor, needed) if is_external else len(tensor.raw_data)
+    else:
+        unit, needed = "values", elements
+        if dtype in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
+            needed *= 2
+        elif dtype != ir.DataType.STRING and dtype.bitwidth in (2, 4):
+            needed = _byte_count(dtype, elements)
+        field = onnx.helper.tensor_dtype_to_field(tensor.data_type)
+        stored = len(getattr(tensor, field))
+        if any(len(getattr(tensor, other)) for other in _LIST_FIELDS if other != field):
+            raise InvalidModel(f"the tensor {name!r} holds values of another type than {dtype.name}")
+    if stored != needed:
+        raise InvalidModel(
+            f"the tensor {name!r} holds {stored:,} {unit}, but its shape {list(tensor.dims)} of "
+            f"{dtype.name} needs {needed:,}"
+        )
+
+
+def _stated_length(name: str, tensor: onnx.TensorProto, default: int) -> int:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location")
+    numbers = [entries.get("offset", "0"), entries.get("length", "0")]
+    if not location or isinstance(location, bytes) or not all(str(text).isdecimal() for text in numbers):
+        raise InvalidModel(f"the tensor {name!r} has no valid place for its external data")
+    return int(numbers[1]) or default
+
+
+def _byte_count(dtype: ir.DataType, elements: int) -> int:
+    return (elements * dtype.bitwidth + 7) // 8
+
+
+class WeightReader:
+    """Reads tensors out of the model file, and out of the external files that it names."""
+
+    def __init__(self, source: ModelSource, stream: BinaryIO) -> None:
+        self._source = source
+        self._stream = stream
+        self._size = stream.seek(0, io.SEEK_END)
+        self._paths: dict[str, Path] = {}
+        self._contents: dict[Path, np.ndarray] = {}
+
+    @property
+    def external_files(self) -> list[Path]:
+        return sorted(self._contents)
+
+    def attach(self, graph: ir.Graph) -> None:
+        """Replace every reference to stored data in this graph and its subgraphs by the data."""
+        for inner in nested_graphs(graph):
+            for value in inner.initializers.values():
+                if isinstance(value.const_value, ir.ExternalTensor):
+                    value.const_value = self.load(value.const_value)
+            for node in inner:
+                for name, attribute in list(node.attributes.items()):
+                    if isinstance(attribute.value, ir.ExternalTensor):
+                        node.attributes[name] = ir.AttrTensor(name, self.load(attribute.value))
+                    elif attribute.type == ir.AttributeType.TENSORS:
+                        tensors = [self.load(tensor) for tensor in attribute.value]
+                        node.attributes[name] = ir.AttrTensors(name, tensors)
+
+    def load(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        sizes = tensor.shape.numpy()
+        length = _byte_count(tensor.dtype, math.prod(sizes))
+        if tensor.location == IN_MODEL_FILE:
+            data = self._read_own(tensor.offset or 0, length)
+        else:
+            data = self._read_external(tensor, length)
+        if tensor.dtype.bitwidth < 8:  # onnx-ir unpacks these when they are asked for
+            packed = onnx.TensorProto(
+                name=tensor.name, dims=sizes, data_type=int(tensor.dtype), raw_data=data.tobytes()
+            )
+            return ir.serde.deserialize_tensor(packed)
+        array = np.require(data.view(tensor.dtype.numpy()).reshape(sizes), requirements="A")
+        array.flags.writeable = False
+        return ir.Tensor(array, tensor.dtype, name=tensor.name)
+
+    def _read_own(self, offset: int, length: int) -> np.ndarray:
+        if offset + length > self._size:
+            raise InvalidModel("a tensor's data lies past the end of the file")
+        data = np.empty(length, np.uint8)
+        self._stream.seek(offset)
+        if self._stream.readinto(data) != length:  # type: ignore[attr-defined]
+            raise InvalidModel("it was truncated while being read")
+        return data
+
+    def _read_external(self, tensor: ir.ExternalTensor, length: int) -> np.ndarray:
+        location = str(tensor.location)
+        if location not in self._paths:
+            self._paths[location] = weights_path(self._source, location)
+        path = self._paths[location]
+        if path not in self._contents:
+            self._contents[path] = self._source.read_weights(path)
+        content = self._contents[path]
+        start = tensor.offset or 0
+        if start + length > content.size:
+            meaning = describe_other_format(content[:HEAD_BYTES].tobytes())
+            cause = f"It is {meaning}" if meaning else "It is truncated, or belongs to another model"
+            raise ClinferError(
+                f"The weights file '{path}' has {content.size:,} bytes, but the tensor {tensor.name!r} of "
+                f"'{self._source.label}' ends at byte {start + length:,}. {cause}."
+            )
+        return content[start : start + length]

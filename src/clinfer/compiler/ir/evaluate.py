@@ -1,0 +1,185 @@
+"""Tensors computed with numpy: folds constants and packs weights."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.arithmetic import MEANINGS, REDUCTIONS
+from clinfer.compiler.ir.dtypes import computed_in, is_raw
+from clinfer.compiler.ir.indexing import stride_along
+from clinfer.compiler.ir.rewriting import substitute
+from clinfer.compiler.ir.sizes import Atom, Expr
+from clinfer.compiler.ir.tensor import Constant, Contract, Map, Tensor, in_order
+from clinfer.compiler.ir.trace import ShapeError
+from clinfer.compiler.ir.values import Value, neutral_element
+
+_LARGEST_GRID = 1 << 24  # elements computed at once inside a reduction
+
+
+def evaluate(tensor: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -> np.ndarray:
+    """The values of a tensor of known shape that depends only on constants and on the `given` tensors."""
+    arrays = dict(given or {})
+    pending = [item for item in in_order([tensor], stop=arrays.__contains__) if item not in arrays]
+    readers = Counter(source for item in pending for source in item.sources)
+    for item in pending:
+        arrays[item] = _compute(item, arrays)
+        readers.subtract(item.sources)
+        for source in item.sources:
+            if not readers[source]:
+                del arrays[source]
+    return arrays[tensor]
+
+
+def _compute(tensor: Tensor, arrays: Mapping[Tensor, np.ndarray]) -> np.ndarray:
+    definition = tensor.definition
+    if isinstance(definition, Constant):
+        return definition.array
+    assert isinstance(definition, Map | Contract)
+    shape = [int(size) for size in tensor.shape]
+    if 0 in shape:
+        return np.empty(shape, tensor.dtype)
+    with np.errstate(all="ignore"):
+        result = np.asarray(_Grid(definition.axes, arrays).value(definition.body))
+        stored = (
+            result.view(tensor.dtype) if is_raw(tensor.dtype) else result.astype(tensor.dtype, copy=False)
+        )
+    return np.broadcast_to(stored, shape)
+
+
+class _Grid:
+    """Evaluates expressions at every point of some axes, as arrays that broadcast against each other."""
+
+    def __init__(self, axes: tuple[Atom, ...], arrays: Mapping[Tensor, np.ndarray]) -> None:
+        self._axes, self._arrays = axes, arrays
+        self._done: dict[Value, Any] = {}
+
+    def size(self, size: Any) -> Any:
+        if not isinstance(size, Expr):
+            return size
+        total = 0
+        for monomial, factor in size.terms.items():
+            for atom in monomial:
+                factor = factor * self._atom(atom)
+            total = total + factor
+        return total
+
+    def _atom(self, atom: Atom) -> Any:
+        if atom.kind == "axis":
+            return np.arange(int(atom.extent)).reshape([-1 if axis is atom else 1 for axis in self._axes])
+        if atom.kind == "lookup":
+            return np.asarray(self.value(atom.args[0]), np.int64)
+        function = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}[atom.kind]
+        return function(*map(self.size, atom.args))
+
+    def _holds(self, mask: tuple[Any, ...]) -> Any:
+        result: Any = np.True_
+        for condition in mask:
+            result = result & (self.size(condition) >= 0)
+        return result
+
+    def value(self, value: Value) -> Any:
+        if value not in self._done:
+            self._done[value] = np.asarray(self._value(value)).astype(value.dtype, copy=False)
+        return self._done[value]
+
+    def _value(self, value: Value) -> Any:
+        match value.op:
+            case "const":
+                return np.asarray(value.number, value.dtype)
+            case "index":
+                return self.size(value.args[0])
+            case "holds":
+                return self._holds(value.args)
+            case "load":
+                return self._load(value)
+            case "checked":
+                index, extent = self.value(value.args[0]), value.args[1]
+                if (((index < 0) | (index >= extent)) & self._holds(value.mask)).any():
+                    raise ShapeError(f"node '{value.args[2]}' has an index outside its size of {extent}")
+                return np.clip(index, 0, max(extent - 1, 0))
+            case "cast":
+                return self.value(value.args[0])
+            case "round_to":
+                return self.value(value.args[0]).astype(value.args[1])
+            case "bitcast":
+                return self.value(value.args[0]).view(value.dtype)
+        if value.op in REDUCTIONS:
+            return self._reduction(value)
+        return MEANINGS[value.op](*map(self.value, value.args))
+
+    def _load(self, load: Value) -> Any:
+        array = self._arrays[load.source]
+        array = array.view(computed_in(array.dtype)) if is_raw(array.dtype) else array
+        strided = self._strided(array, load)
+        if strided is not None:
+            return strided
+        places = [self.size(place) for place in load.index]
+        if not array.size:
+            return 0
+        picked = array[
+            tuple(np.clip(place, 0, size - 1) for place, size in zip(places, array.shape, strict=True))
+        ]
+        return np.where(self._holds(load.mask), picked, np.zeros((), array.dtype)) if load.mask else picked
+
+    def _strided(self, array: np.ndarray, load: Value) -> np.ndarray | None:
+        """A view in place of a gather, which is many times slower on large weights."""
+        places = zip(load.index, array.shape, strict=True)
+        if load.mask or not array.ndim or not all(sizes.within(place, size) for place, size in places):
+            return None
+        steps = [[stride_along(place, axis) for place in load.index] for axis in self._axes]
+        if None in itertools.chain(*steps) or any(map(sizes.reads_data, load.index)):
+            return None
+        first = substitute(load.index, dict.fromkeys(self._axes, 0))
+        return np.lib.stride_tricks.as_strided(
+            array.view(f"u{array.itemsize}")[tuple(slice(place, None) for place in first)],
+            [int(axis.extent) if axis in load.axes else 1 for axis in self._axes],
+            [int(np.dot(step, array.strides)) for step in steps],  # type: ignore[arg-type]
+            writeable=False,
+        ).view(array.dtype)
+
+    def _reduction(self, value: Value) -> Any:
+        body, inner = value.args
+        axes = (*inner, *self._axes)
+        shape = [int(axis.extent) if axis in body.axes or axis in inner else 1 for axis in axes]
+        combine: Any = MEANINGS[REDUCTIONS[value.op]]
+        result = np.asarray(neutral_element(value.op, value.dtype).number, value.dtype)
+        parts = body.args if _is_product(value) else (body,)
+        # A large reduction goes a slice of its first axis at a time, to bound memory.
+        largest = max(
+            math.prod(size for size, axis in zip(shape, axes, strict=True) if axis in {*part.axes, *inner})
+            for part in parts
+        )
+        step = max(1, _LARGEST_GRID * shape[0] // max(1, largest))
+        for start in range(0, shape[0], step):
+            piece = sizes.new_axis(min(step, shape[0] - start))
+            grid = _Grid((piece, *axes[1:]), self._arrays)
+            arrays = [grid.value(substitute(part, {inner[0]: start + piece.expr})) for part in parts]
+            if len(parts) == 2:
+                reduced = _sum_of_products(arrays, [int(piece.extent), *shape[1:]], len(inner))
+            else:
+                terms = np.broadcast_to(arrays[0], [int(piece.extent), *shape[1:]])
+                reduced = combine.reduce(terms, axis=tuple(range(len(inner))), dtype=value.dtype)
+            result = combine(result, reduced)
+        return result
+
+
+def _is_product(reduction: Value) -> bool:
+    """Whether it is a sum of products of floats, which BLAS does a hundred times as fast as numpy's loops."""
+    return reduction.op == "sum" and reduction.args[0].op == "mul" and reduction.dtype.kind == "f"
+
+
+def _sum_of_products(factors: list[np.ndarray], shape: list[int], summed: int) -> np.ndarray:
+    """Over the first `summed` axes of `shape`, to which both operands broadcast."""
+    operands: list[Any] = []
+    for array in factors:
+        own = (1,) * (len(shape) - array.ndim) + array.shape
+        full = np.broadcast_to(array, (*shape[:summed], *own[summed:]))
+        operands += [full.squeeze(), [axis for axis, size in enumerate(full.shape) if size != 1]]
+    kept = sorted({axis for axes in operands[1::2] for axis in axes if axis >= summed})
+    result = np.einsum(*operands, kept, optimize=True)
+    return result.reshape([size if axis in kept else 1 for axis, size in enumerate(shape)][summed:])

@@ -1,0 +1,146 @@
+"""Walking and rewriting value and index expressions."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from typing import Any, TypeVar
+
+from clinfer.compiler.ir import sizes, values
+from clinfer.compiler.ir.arithmetic import REDUCTIONS
+from clinfer.compiler.ir.indexing import rejoin
+from clinfer.compiler.ir.sizes import Atom, Expr, Size
+from clinfer.compiler.ir.values import Mask, Value
+
+Node = TypeVar("Node")
+
+
+class Rewriter:
+    """Rebuilds expressions from the leaves up, simplifying on the way.
+
+    `places` replaces axes and symbols, and `known` whole values. `replace` sees each rebuilt
+    value, and may give another for it.
+    """
+
+    def __init__(
+        self,
+        places: Mapping[Atom, Size] | None = None,
+        replace: Callable[[Value], Value] | None = None,
+        known: Mapping[Value, Value] | None = None,
+    ) -> None:
+        self._places, self._known = dict(places or {}), dict(known or {})
+        self._replace = replace
+        self._done: dict[Any, Any] = {**self._places, **self._known}
+
+    def __call__(self, node: Node) -> Node:
+        if isinstance(node, tuple):
+            return tuple(map(self, node))  # type: ignore[return-value]
+        if not isinstance(node, Value | Expr | Atom):
+            return node
+        if node not in self._done:
+            self._done[node] = self._rewrite(node)
+        return self._done[node]
+
+    def _rewrite(self, node: Value | Expr | Atom) -> Any:
+        untouched = node.axes.isdisjoint(self._places) and node.symbols.isdisjoint(self._places)
+        if untouched and not (
+            (self._replace or self._known) and (node.reads_data or isinstance(node, Value))
+        ):
+            return node.expr if isinstance(node, Atom) else node
+        if isinstance(node, Expr):
+            terms = node.terms.items()
+            return rejoin(sizes.total(sizes.product((factor, *self(atoms))) for atoms, factor in terms))  # type: ignore[arg-type]
+        if isinstance(node, Atom):
+            return self._atom(node)
+        rebuilt = self._reduction(node) if node.op in REDUCTIONS else _rebuild(node, self(node.args))
+        return self._replace(rebuilt) if self._replace else rebuilt
+
+    def _atom(self, atom: Atom) -> Size:
+        left, right = self(atom.args)
+        if atom.kind != "lookup":
+            return sizes.apply(atom.kind, left, right)
+        known = values.as_index(left.cast("int64"))
+        return values.trusted_lookup(left, right) if known is None else known
+
+    def _reduction(self, value: Value) -> Value:
+        body, axes = value.args
+        free = {axis: place for axis, place in self._places.items() if axis not in axes}
+        inner = self if len(free) == len(self._places) else Rewriter(free, self._replace, self._known)
+        return values.reduced(value.op, inner(body), axes)
+
+
+def _rebuild(value: Value, args: tuple[Any, ...]) -> Value:
+    if args == value.args:
+        return value
+    match value.op:
+        case "index":
+            return values.as_value(args[0])
+        case "holds":
+            return values.holds(args[0])
+        case "load":
+            return values.load(args[0], args[1], args[2], value.dtype)
+        case "checked":
+            known = values.as_index(args[0])
+            if known is not None and sizes.within(known, args[1]):
+                return args[0].cast(value.dtype)
+            return Value("checked", (*args[:3], values.tidy_mask(args[3])), value.dtype)
+        case "cast":
+            return args[0].cast(value.dtype)
+        case "round_to":
+            return args[0].cast(args[1])
+        case "hole":
+            return Value("hole", args, value.dtype)
+        case "bitcast":
+            return args[0].bitcast(value.dtype)
+    return Value.combine(value.op, *args)
+
+
+def substitute(node: Node, places: Mapping[Atom, Size]) -> Node:
+    return Rewriter(places)(node)
+
+
+def replace_loads(node: Node, replace: Callable[[Value], Value]) -> Node:
+    return Rewriter(replace=lambda value: replace(value) if value.op == "load" else value)(node)
+
+
+def masked(value: Value, mask: Mask) -> Value:
+    """`value` where the mask holds and 0 elsewhere, touching no memory there."""
+
+    def guard(part: Value) -> Value:
+        if part.op not in ("load", "checked"):
+            return part
+        return _rebuild(part, (*part.args[:-1], part.mask + mask))
+
+    if not mask:
+        return value
+    guarded = Rewriter(replace=guard)(value)
+    return (
+        guarded if guarded.op == "load" else values.holds(*mask).where(guarded, values.const(0, value.dtype))
+    )
+
+
+def walk(*roots: Any) -> Iterator[Value]:
+    """Every value under these values and indices once, operands first."""
+    seen: set[Any] = set()
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            yield node
+        elif isinstance(node, Value) and node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            pending += [(part, False) for part in reversed(node.parts)]
+        elif isinstance(node, Expr) and node.reads_data:
+            pending += [(arg, False) for atom in node.atoms if atom.reads_data for arg in atom.args]
+
+
+def loads_in(*roots: Any) -> list[Value]:
+    return [value for value in walk(*roots) if value.op == "load"]
+
+
+def unrolled(reduction: Value) -> Value:
+    """A reduction over known extents, written out term by term."""
+    body, axes = reduction.args
+    places = itertools.product(*(range(axis.extent) for axis in axes))
+    terms = (substitute(body, dict(zip(axes, place, strict=True))) for place in places)
+    return reduce(lambda left, right: Value.combine(REDUCTIONS[reduction.op], left, right), terms)

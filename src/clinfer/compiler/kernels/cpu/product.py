@@ -1,0 +1,198 @@
+"""Matrix products and convolutions on a CPU."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from clinfer.compiler.ir import build, sizes
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
+from clinfer.compiler.ir.indexing import is_multiple, stride_along
+from clinfer.compiler.ir.rewriting import substitute, walk
+from clinfer.compiler.ir.sizes import Size, axes_of
+from clinfer.compiler.ir.tensor import Tensor, compute
+from clinfer.compiler.kernels.choice import Choice, Costs
+from clinfer.compiler.kernels.holes import ProductHoles
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.groups import Buffer, Group, Product, count
+from clinfer.compiler.schedule.operands import places_of
+from clinfer.compiler.schedule.target import Matrix
+from clinfer.device.capabilities import Capabilities
+
+_LONGEST_CHUNK = 512
+_MOST_STRIP_TILES, _LEAST_STRIP_TILES = 36, 4
+_ITEMS_A_CORE = 8
+_SHALLOW = 128  # up to this depth it shows whether the sums pass through memory on their way to the epilogue
+_CHEAP = ("hole", "const", "load", "add", "sub", "mul", "min", "max")  # worth compiling once for each row
+
+
+def panel_shape(columns: Size, capabilities: Capabilities) -> tuple[int, int]:
+    """The width and the number of the vectors across one panel of weights."""
+    width, needed = capabilities.vector_width, sizes.estimate(columns)
+    while width > 4 and needed <= width // 2:
+        width //= 2
+    options = (4, 3, 2, 1) if capabilities.vector_registers >= 32 else (2, 3, 1)
+
+    def cost(vectors: int) -> float:
+        """Fewer vectors mean more loads for each multiplication."""
+        return sizes.round_up(needed, vectors * width) * (1 + 0.4 / min(vectors, options[0]) ** 2)
+
+    return width, min(options, key=cost)
+
+
+def pack(matrix: Matrix, half: bool, capabilities: Capabilities) -> Tensor:
+    width, vectors = panel_shape(matrix.columns, capabilities)
+    across = width * vectors
+    return compute(
+        (matrix.batch, sizes.ceil_div(matrix.columns, across), matrix.depth, across),
+        lambda batch, panel, depth, column: matrix.element(batch, depth, panel * across + column),
+        FLOAT16 if half else FLOAT32,
+    )
+
+
+def panel_names(holes: ProductHoles, capabilities: Capabilities) -> dict[str, Any]:
+    """What a template needs to read panels and to finish their rows."""
+    width, vectors = panel_shape(holes.columns, capabilities)
+    return {
+        "holes": holes,
+        "width": width,
+        "vectors": vectors,
+        "panels": sizes.ceil_div(holes.columns, width * vectors),
+        "whole_panels": is_multiple(holes.columns, width * vectors),
+        "tail_width": holes.widest(width),
+        "results": [f"results[{vector}]" for vector in range(vectors)],
+    }
+
+
+def tallest_tile(vectors: int, capabilities: Capabilities) -> int:
+    # Each row also takes a general register for its pointer.
+    return min((capabilities.vector_registers - vectors - 1) // vectors, 8)
+
+
+def step_cost(tile_rows: int, vectors: int) -> float:
+    """Of one step along the depth, in multiplications. Under 10 of them, each waits for the one before."""
+    return max(tile_rows * vectors, 10, 2 * vectors + 2) + 0.6 * vectors + 1
+
+
+def steps_at_once(sums: int, steps: Size) -> int:
+    """How far to unroll the depth. A large tile's step is long enough, and has no register to spare."""
+    return next(number for number in (4, 3, 2, 1) if is_multiple(steps, number)) if sums < 16 else 1
+
+
+def _with_longest_run(product: Product) -> Product:
+    """Taps that follow each other in memory, as in an image whose padding is stored, join the channels."""
+    last = product.inner[-2:]
+    if len(last) < 2 or any(not axes_of(margin).isdisjoint(last) for margin in product.left.mask):
+        return product
+    run = sizes.new_axis(count(last))
+    left = substitute(product.left, places_of(run.expr, last))
+    if stride_along(left.index[0], run) is None:
+        return product
+    return _with_longest_run(replace(product, inner=(*product.inner[:-2], run), left=left))
+
+
+def _chunk_of(channels: Size) -> Size:
+    """How many channels the innermost loop takes. It divides them."""
+    if not isinstance(channels, int):
+        return channels
+    chunk = max(size for size in range(1, _LONGEST_CHUNK + 1) if channels % size == 0)
+    return chunk if chunk >= 32 else channels
+
+
+@dataclass(frozen=True)
+class RegisterTiles(Choice):
+    variant = "cpu-product"
+    tile_rows: int
+    strip_tiles: int  # tiles that one work-item takes, at most
+
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        assert isinstance(group.core, Product)
+        product = _with_longest_run(group.core)
+        holes = ProductHoles(writer, replace(group, core=product))
+        device = writer.capabilities
+        names = panel_names(holes, device)
+        chunk = _chunk_of(holes.channels)
+        chunks = count(product.inner[:-1]) * (holes.channels // chunk)
+        block_chunks = max(1, _LONGEST_CHUNK // sizes.estimate(chunk))
+        blocks = sizes.maximum(sizes.ceil_div(chunks, block_chunks), 1)
+        stride = stride_along(product.left.index[0], product.inner[-1])
+        stored, across = product.packed.source.dtype, names["width"] * names["vectors"]
+        tiles, panels = sizes.ceil_div(holes.rows, self.tile_rows), names["panels"]
+        panel_bytes = sizes.estimate(holes.depth) * across * stored.itemsize
+        weight_bytes = panel_bytes * sizes.estimate(panels)
+        band_panels = _band_panels(panels, panel_bytes, holes.batches * tiles, device) if blocks == 1 else 1
+        bands = sizes.ceil_div(panels, band_panels)
+        strips = _strips(tiles, self.strip_tiles, holes.batches * bands, device)
+        row_step = stride_along(product.left.index[0], product.rows[-1]) if product.rows else None
+        streams = weight_bytes <= device.cache_bytes // 6 and isinstance(chunk, int) and stride == 1
+        if not (streams and device.has_prefetch and isinstance(row_step, int)):
+            row_step = 0
+        cheap = all(part.op in _CHEAP for part in walk(*(store.value for store in group.stores)))
+        body = writer.render(
+            "cpu/product.cl",
+            **names,
+            tile_rows=self.tile_rows,
+            strip_tiles=self.strip_tiles,
+            whole_tiles=is_multiple(holes.rows, self.tile_rows),
+            tiles=tiles,
+            strips=strips,
+            bands=bands,
+            band_panels=band_panels,
+            whole_bands=is_multiple(panels, band_panels),
+            bands_first=weight_bytes <= device.cache_bytes // 2,
+            chunk=chunk,
+            chunks=chunks,
+            block_chunks=block_chunks,
+            blocks=blocks,
+            unroll=steps_at_once(self.tile_rows * names["vectors"], chunk),
+            stride=stride,
+            row_step=row_step,
+            stored=writer.stored_type(stored),
+            step_bytes=across * stored.itemsize,
+            fetches_weights=device.has_prefetch and not row_step,
+            fetch_row=holes.prefetch("row", "panel", across) if device.has_prefetch else "",
+            from_registers=cheap and names["whole_panels"] and sizes.estimate(holes.depth) <= _SHALLOW,
+            zeros=writer.buffer(zeros(int(chunk * stride))) if holes.bounds else "",  # type: ignore[operator]
+        )
+        return writer.finish("product", body, holes.batches * strips * bands, 1)
+
+
+def _band_panels(panels: Size, panel_bytes: int, tiles: Size, device: Capabilities) -> int:
+    """Small panels go in bands, so that a tile's rows are found once and its results lie together."""
+    if not isinstance(panels, int) or not panels:
+        return 1
+    most = device.cache_bytes // 8 // max(panel_bytes, 1)
+    if isinstance(tiles, int):
+        most = min(most, panels * -(-tiles // _LEAST_STRIP_TILES) // (_ITEMS_A_CORE * device.compute_units))
+    return -(-panels // -(-panels // max(most, 1)))
+
+
+def _strips(tiles: Size, strip_tiles: int, bands: Size, device: Capabilities) -> Size:
+    """More and shorter ones, where the cores would have too few work-items to share."""
+    wanted = sizes.ceil_div(_ITEMS_A_CORE * device.compute_units, sizes.maximum(bands, 1))
+    return sizes.maximum(
+        sizes.ceil_div(tiles, strip_tiles), sizes.minimum(wanted, tiles // _LEAST_STRIP_TILES)
+    )
+
+
+def zeros(length: int) -> Buffer:
+    """What a row reads where its tap lies in the padding."""
+    return Buffer("constant", FLOAT32, length, build.full([length], 0, FLOAT32))
+
+
+def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
+    product = group.core
+    assert isinstance(product, Product)
+    width, vectors = panel_shape(count(product.columns), capabilities)
+    batches = sizes.estimate(count(product.batch))
+    rows = max(work // batches, 1)
+    panels = batches * sizes.ceil_div(sizes.estimate(count(product.columns)), width * vectors)
+    tallest = tallest_tile(vectors, capabilities)
+    costs: Costs = {}
+    known = isinstance(count(product.rows), int)
+    for tile_rows in range(1, tallest + 1) if known else (1, tallest):
+        tiles = sizes.ceil_div(rows, tile_rows)
+        step = step_cost(tile_rows, vectors)
+        for strip_tiles in (_MOST_STRIP_TILES, 12, 4) if known else (24,):
+            items = panels * sizes.ceil_div(tiles, strip_tiles)
+            waves = sizes.ceil_div(items, capabilities.compute_units) + 0.3
+            costs[RegisterTiles(tile_rows, strip_tiles)] = waves * (panels * tiles / items + 0.3) * step
+    return costs

@@ -1,0 +1,71 @@
+"""Attention on any GPU."""
+
+import math
+from dataclasses import asdict, dataclass
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.tensor import Attention
+from clinfer.compiler.kernels.choice import Choice, Costs
+from clinfer.compiler.kernels.holes import AttentionHoles
+from clinfer.compiler.kernels.nests import widest_dividing
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.groups import Group, count
+from clinfer.device.capabilities import Capabilities
+
+
+@dataclass(frozen=True)
+class KeyTiles(Choice):
+    variant = "gpu-attention"
+    rows: int
+    keys: int
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.rows
+
+    def local_memory(self, depth: int, features: int) -> int:
+        by_query = (depth + self.keys + 8) * (self.rows + 4)
+        return 4 * int(by_query + self.keys * sizes.round_up(features, 32) + depth * (self.keys + 4))
+
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        holes = AttentionHoles(writer, group)
+        strips, padded = sizes.ceil_div(holes.rows, self.rows), int(sizes.round_up(holes.columns, 32))
+        body = writer.render(
+            "gpu/attention.cl",
+            **asdict(self),
+            holes=holes,
+            threads=self.threads,
+            strips=strips,
+            padded_features=padded,
+            depth_width=widest_dividing(holes.depth, 4),
+            feature_width=holes.widest(4),
+            mixed=[[f"mixed{row}_{four}" for four in range(padded // 32)] for row in range(4)],
+        )
+        local_memory = self.local_memory(holes.depth, padded)
+        return writer.finish(
+            "attention", body, holes.batches * strips, self.threads, local_memory=local_memory
+        )
+
+
+def fitting(depth: int, features: int, capabilities: Capabilities) -> list[KeyTiles]:
+    options = [KeyTiles(rows, keys) for rows in (64, 32, 16) for keys in (32, 16, 8)]
+    room = min(capabilities.local_memory, 48 << 10)
+    return [
+        item
+        for item in options
+        if item.local_memory(depth, features) <= room and item.threads <= capabilities.max_work_group
+    ]
+
+
+def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
+    """`work` is the number of queries."""
+    attention = group.core
+    assert isinstance(attention, Attention)
+    heads = sizes.estimate(count(attention.axes[:-2]))
+    costs: Costs = {}
+    for tiles in fitting(int(attention.depth.extent), int(attention.axes[-1].extent), capabilities):
+        waves = heads * math.ceil(work / tiles.rows) / capabilities.compute_units
+        costs[tiles] = max(math.ceil(waves) * (tiles.rows + 8), 160 + 1024 / tiles.rows) * (
+            1 + 12 / tiles.keys
+        )
+    return costs

@@ -1,0 +1,304 @@
+"""Elementwise work and reductions on a GPU. A work-item takes a vector; a team of them shares a reduction."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from clinfer.compiler.ir import sizes, values
+from clinfer.compiler.ir.arithmetic import REDUCTIONS
+from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.indexing import is_multiple
+from clinfer.compiler.ir.rewriting import masked
+from clinfer.compiler.ir.sizes import Atom, Size
+from clinfer.compiler.ir.values import Mask, Value
+from clinfer.compiler.kernels.choice import Choice, Costs, power_of_two_at_least, power_of_two_at_most, ranked
+from clinfer.compiler.kernels.emitter import Emitter, is_unrolled
+from clinfer.compiler.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_dividing
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.groups import Group, Store, count
+from clinfer.compiler.schedule.operands import places_of
+from clinfer.device.capabilities import Capabilities
+
+_WARP = 32
+_MOST_IN_REGISTERS = 48  # elements of a row that one work-item keeps from one pass over it to the next
+_SUBGROUPS = "#ifdef cl_khr_subgroups\n#pragma OPENCL EXTENSION cl_khr_subgroups : enable\n#endif"
+_PINNED = "#ifdef cl_intel_required_subgroup_size\n__attribute__((intel_reqd_sub_group_size({})))\n#endif"
+Places = dict[Atom, Size]
+
+
+@dataclass(frozen=True)
+class Points(Choice):
+    """Each work-item computes its results alone."""
+
+    variant = "gpu-points"
+    width: int
+    unroll: int  # neighbouring windows that are computed together, and share their loads
+    group_size: int
+
+    def as_link(self, threads: int) -> Choice:
+        return replace(self, group_size=threads)
+
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        nest, out = Nest(group), Emitter(writer, self.width)
+        span = nest.span(group.axes)
+        stepped = span.outer[-1] if self.unroll > 1 else None
+        blocks = sizes.new_axis(sizes.ceil_div(stepped.extent, self.unroll)) if stepped else None
+        span = Span((*span.outer[:-1], blocks), span.run) if blocks else span
+        items = count(span.outer) * (span.length // self.width)
+        out.line(f"const {writer.index_type} item = get_global_id(0);")
+        out.line(f"if (item >= {writer.size(items)}) return;")
+        places = span.vector_places(out.variable("item", items), self.width, out.lane)
+
+        def store(points: list[Places]) -> None:
+            out.store([item for point in points for item in out.placed_stores(group.stores, places | point)])
+
+        if stepped is None or blocks is None:
+            store([{}])
+        elif is_multiple(stepped.extent, self.unroll):
+            store([{stepped: places[blocks] * self.unroll + step} for step in range(self.unroll)])
+        else:
+            out.line(f"const int block = {out.index(places[blocks])};")
+            with out.block(f"if (block < {writer.size(stepped.extent // self.unroll)})"):
+                first = out.variable("block", stepped.extent // self.unroll) * self.unroll
+                store([{stepped: first + step} for step in range(self.unroll)])
+            with out.block("else"), out.loop("rest", stepped.extent, f"block * {self.unroll}") as rest:
+                store([{stepped: rest}])
+        name = "window" if nest.windowed else "reduce" if nest.reductions else "map"
+        return writer.finish(name, out.text(), sizes.ceil_div(items, self.group_size), self.group_size)
+
+
+@dataclass(frozen=True)
+class Teams(Choice):
+    """A team of work-items shares each row, or each vector of rows."""
+
+    variant = "gpu-teams"
+    width: int
+    team: int
+    group_size: int
+
+    def as_link(self, threads: int) -> Choice | None:
+        return Teams(self.width, self.team, threads) if self.team <= threads else None
+
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        return _TeamKernel(self, writer, Nest(group)).write()
+
+
+@dataclass(frozen=True)
+class SubgroupTeams(Teams):
+    """The team is the whole work-group, and each subgroup of it reduces without local memory."""
+
+    variant = "gpu-subgroups"
+
+
+def _for_subgroups(capabilities: Capabilities) -> str:
+    """What stands just above the kernel."""
+    size = capabilities.subgroup_size
+    return f"{_SUBGROUPS}\n{_PINNED.format(size)}" if size else _SUBGROUPS
+
+
+class _TeamKernel:
+    def __init__(self, choice: Teams, writer: KernelWriter, nest: Nest) -> None:
+        self._choice, self._writer, self._nest = choice, writer, nest
+        self._out = Emitter(writer, choice.width)
+        self._member = self._out.variable("member", choice.team)
+        self._teams = choice.group_size // choice.team
+        self._known: dict[Value, Value] = {}
+        self._shared: list[str] = []
+
+    def write(self) -> Kernel:
+        out, nest, choice, index = self._out, self._nest, self._choice, self._writer.index_type
+        rows = count(nest.rows) if nest.along_columns else count(nest.rows) // choice.width
+        # Neighbouring work-items must read neighbouring memory.
+        member, seat = (
+            (f"% {choice.team}", f"/ {choice.team}")
+            if nest.along_columns
+            else (f"/ {self._teams}", f"% {self._teams}")
+        )
+        out.line(f"const int thread = get_local_id(0), member = thread {member};")
+        out.line(f"const {index} wanted = get_group_id(0) * {self._teams} + thread {seat};")
+        out.line(
+            f"const {index} row = min(wanted, ({index}){self._writer.size(rows - 1)});"
+            "  // all must reach the barriers"
+        )
+        row = out.variable("row", rows)
+        places = (
+            places_of(row, nest.rows)
+            if nest.along_columns
+            else nest.span(nest.rows).vector_places(row, choice.width, out.lane)
+        )
+        if (
+            nest.group.columns
+            and nest.along_columns
+            and sizes.bounds(count(nest.group.columns))[1] <= choice.team * choice.width
+        ):
+            self._each(nest.group.columns, lambda point, mask: self._preload(places | point, mask))
+        out.line(self._writer.await_inputs())
+        for reduction in nest.reductions:
+            self._known[reduction] = self._reduce(reduction, places)
+        stores = nest.group.stores
+        if nest.group.columns:
+
+            def store(point: Places, mask: Mask) -> None:
+                placed = out.placed_stores(stores, places | point, self._known)
+                out.store(
+                    [Store(item.buffer, item.address, masked(item.value, mask)) for item in placed],
+                    mask,
+                    "row == wanted",
+                )
+
+            self._each(nest.group.columns, store)
+        else:
+            out.store(out.placed_stores(stores, places, self._known), when="row == wanted && member == 0")
+        body = "\n".join([*self._shared, out.text()])
+        groups = sizes.ceil_div(rows, self._teams)
+        preamble = _for_subgroups(self._writer.capabilities) if isinstance(choice, SubgroupTeams) else ""
+        return self._writer.finish("reduce", body, groups, choice.group_size, preamble=preamble)
+
+    def _preload(self, places: Places, mask: Mask) -> None:
+        """A scale and a bias would otherwise start their way from memory only after the last barrier."""
+        for load in self._nest.loads:
+            if (
+                load.source.role == "constant"
+                and load.axes <= places.keys()
+                and not any(map(sizes.reads_data, (*load.index, *load.mask)))
+            ):
+                self._out.value(masked(self._out.placed(load, places), mask))
+
+    def _each(self, axes: tuple[Atom, ...], visit: Callable[[Places, Mask], None]) -> None:
+        out, team = self._out, self._choice.team
+        width, lane = (out.width, out.lane) if self._nest.along_columns else (1, 0)
+        span = self._nest.inner_span(axes)
+        vectors = count(span.outer) * (span.length // width)
+        if isinstance(vectors, int) and sizes.ceil_div(vectors, team) * out.width <= _MOST_IN_REGISTERS:
+            for start in range(0, vectors, team):
+                vector = self._member + start
+                visit(span.vector_places(vector, width, lane), values.inside([vector], [vectors]))
+        else:
+            out.line("#pragma unroll 4")
+            with out.loop("vector", vectors, "member", step=team) as vector:
+                visit(span.vector_places(vector, width, lane), ())
+
+    def _reduce(self, reduction: Value, places: Places) -> Value:
+        out = self._out
+        body, axes = reduction.args
+        partial = out.accumulator(reduction, vector=out.width > 1)
+
+        def add(point: Places, mask: Mask) -> None:
+            term = masked(out.placed(body, places | point, self._known), mask)
+            out.accumulate(
+                reduction.op,
+                partial,
+                values.holds(*mask).where(term, values.neutral_element(reduction.op, term.dtype)),
+            )
+
+        self._each(axes, add)
+        total = partial
+        if self._nest.along_columns and out.width > 1:
+            total = out.accumulator(reduction, vector=False)
+            out.accumulate(reduction.op, total, out.across_lanes(reduction.op, partial))
+        self._share(reduction, total)
+        return total
+
+    def _share(self, reduction: Value, total: Value) -> None:
+        """Leave the whole team's result with each member."""
+        out, writer, team, name = self._out, self._writer, self._choice.team, total.args[0]
+        vector = out.is_vector(total)
+        c_type = writer.computed_type(total.dtype, out.width if vector else 1)
+
+        def add(text: str) -> None:
+            other = writer.fresh("other")
+            out.line(f"const {c_type} {other} = {text};")
+            out.accumulate(reduction.op, total, out.hole(other, total.dtype, vector=vector))
+
+        if isinstance(self._choice, SubgroupTeams):
+            shared, function = self._local(c_type, 4), REDUCTIONS[reduction.op]
+            out.line(f"{name} = sub_group_reduce_{function}({name});")
+            out.line(f"if (get_sub_group_local_id() == 0) {shared}[get_sub_group_id()] = {name};")
+            out.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            out.line(f"{name} = {shared}[0];")
+            with out.block("for (uint subgroup = 1; subgroup < get_num_sub_groups(); ++subgroup)"):
+                return add(f"{shared}[subgroup]")
+        shuffles = writer.capabilities.ptx and self._nest.along_columns and total.dtype == FLOAT32
+        done = min(team, _WARP) if shuffles else 1
+        for bit in range(done.bit_length() - 1):
+            add(f"{writer.helper('from_lane')}({name}, {1 << bit})")
+        spacing = 1 if self._nest.along_columns else self._teams
+        while done < team:
+            ways = min(team // done, 16)
+            shared = self._local(c_type, max(total.dtype.itemsize, 4) * (out.width if vector else 1))
+            out.line(f"{shared}[thread] = {name};")
+            out.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            first = f"thread - member / {done} % {ways} * {done * spacing}"
+            out.line(f"{name} = {shared}[{first}];")
+            for way in range(1, ways):
+                add(f"{shared}[{first} + {way * done * spacing}]")
+            done *= ways
+        return None
+
+    def _local(self, c_type: str, item_size: int) -> str:
+        """An array in local memory, with an element for each work-item."""
+        name, length = self._writer.fresh("shared"), self._choice.group_size
+        self._shared.append(self._writer.local(c_type, name, length, length * item_size))
+        return name
+
+
+def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
+    """`work` is the number of elements of the group's index space."""
+    nest, busy = Nest(group), capabilities.compute_units * 512  # work-items that keep the device busy
+    buffers = (*(load.source for load in nest.loads), *(item.buffer for item in group.stores))
+    widest = 8 if min(item.dtype.itemsize for item in buffers if item.role != "constant") <= 2 else 4
+    largest = power_of_two_at_most(min(capabilities.max_work_group, 256))
+    short = nest.terms <= 16 or (nest.windowed and work >= busy // 8)
+    if not nest.reductions or (short and not group.columns and not nest.along_columns):
+        return ranked(_points(nest, work / busy, widest, largest))
+    rows = max(work // max(sizes.estimate(count(group.columns)), 1), 1)
+    # Each reduction passes its partial results through local memory, in up to two rounds.
+    room = capabilities.local_memory / (
+        16 * len(nest.reductions) * (1 if nest.along_columns else widest // 2)
+    )
+    return ranked(_teams(nest, rows / busy, widest, min(largest, power_of_two_at_most(room)), capabilities))
+
+
+def _points(nest: Nest, load: float, widest: int, largest: int) -> list[Choice]:
+    """`load` is how many elements there are for each work-item that the device can keep busy."""
+    span = nest.span(nest.group.axes)
+    if nest.lookups_along(span) > MOST_LOOKUPS:
+        return [Points(1, 1, min(largest, threads)) for threads in (128, 256)]
+    width = widest_dividing(span.length, widest)
+    fitting = min(width, max(2, power_of_two_at_most(4 * load)), 4 if nest.windowed else width)
+    unrolls = [1]
+    if nest.windowed and span.outer and all(map(is_unrolled, nest.reductions)):
+        stepped = span.outer[-1].extent
+        even = [size for size in (4, 7, 2) if is_multiple(stepped, size) and size * nest.terms <= 200]
+        shared = even or [size for size in (4, 2) if size * nest.terms <= 100]
+        unrolls = [*(size for size in shared if 2 * load >= size * fitting), 1, *shared]
+    options = itertools.product(
+        (fitting, width, max(width // 2, 1)), unrolls, (256, 128) if load > 8 else (128, 256)
+    )
+    return [Points(size, unroll, min(largest, threads)) for size, unroll, threads in options]
+
+
+def _teams(nest: Nest, load: float, widest: int, largest: int, capabilities: Capabilities) -> list[Choice]:
+    """`load` is how many rows there are for each work-item that the device can keep busy."""
+    if nest.along_columns:
+        swept = (nest.group.columns, *(item.args[1] for item in nest.reductions))
+        width = min(widest_dividing(nest.inner_span(axes).length, widest) for axes in swept if axes)
+        vectors = math.ceil(nest.terms / width)
+        team = power_of_two_at_least(vectors / (4 if load * vectors >= 4 else 1))
+    else:
+        width = widest_dividing(nest.span(nest.rows).length, widest)
+        team = power_of_two_at_most(min(width / load, nest.terms / 4))
+    most = largest if nest.along_columns else max(largest // 4, 1)
+    teams = [min(max(int(team * factor), 1), most) for factor in (1, 2, 0.5, 4, 0.25)]
+    options: list[Choice] = [
+        Teams(width, size, min(max(size, 128), largest) if nest.along_columns else largest) for size in teams
+    ]
+    if (
+        capabilities.has_subgroups
+        and nest.along_columns
+        and all(item.op != "product" and item.dtype == FLOAT32 for item in nest.reductions)
+    ):
+        whole = [SubgroupTeams(width, size, size) for size in teams if size >= 16]
+        options = [*whole, *options] if teams[0] >= 64 else [*options, *whole]
+    return options

@@ -1,0 +1,75 @@
+"""Expected time of a tiled product on a GPU, in microseconds. Only the order of the results is used.
+
+The coefficients, here and in each template's costs, were fitted to timings of some thousands of pairs of a
+tile shape and a layer on an H100. Other GPUs scale with their compute units; `clinfer tune` measures instead.
+"""
+
+import math
+from dataclasses import dataclass
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.rewriting import walk
+from clinfer.compiler.schedule.groups import Group, Product, count
+from clinfer.device.capabilities import Capabilities
+
+REGISTERS = 65536  # in a compute unit
+_BYTES_A_UNIT = 30_000  # of memory bandwidth, each microsecond
+
+
+@dataclass(frozen=True)
+class Problem:
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+    has_taps: bool
+    reads_residual: bool
+    has_costly_epilogue: bool
+    item_size: int
+    capabilities: Capabilities
+
+    @staticmethod
+    def of(group: Group, capabilities: Capabilities, work: int) -> "Problem":
+        product = group.core
+        assert isinstance(product, Product)
+        batches, columns, depth = (
+            max(sizes.estimate(count(axes)), 1) for axes in (product.batch, product.columns, product.inner)
+        )
+        epilogue = list(walk(*(store.value for store in group.stores)))
+        return Problem(
+            batches,
+            max(work // batches, 1),
+            columns,
+            depth,
+            has_taps=len(product.inner) > 1,
+            reads_residual=any(
+                part.op == "load" and part.axes.intersection(product.rows) for part in epilogue
+            ),
+            has_costly_epilogue=any(part.op in ("erf", "exp", "tanh") for part in epilogue),
+            item_size=product.packed.source.dtype.itemsize,
+            capabilities=capabilities,
+        )
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return self.batches * math.ceil(self.rows / rows) * math.ceil(self.columns / columns)
+
+    def time(self, groups: int, resident: float, busy: float, alone: float) -> float:
+        moved = self.batches * self.rows * self.columns * (1 + self.reads_residual) * self.item_size
+        computing = self.computing_time(groups, resident, busy, alone, relief=0.05)
+        return soft_maximum(computing, moved / (_BYTES_A_UNIT * self.capabilities.compute_units)) + 1.5
+
+    def computing_time(self, groups: int, resident: float, busy: float, alone: float, relief: float) -> float:
+        """A work-group keeps its unit `busy` so long, takes `alone` by itself; `resident` fit at once.
+
+        Idle units leave the others more of the cache's bandwidth: `relief` says how much that is worth.
+        """
+        units = self.capabilities.compute_units
+        each_unit = math.ceil(groups / units)
+        together = max(1, min(each_unit, int(resident)))
+        rounds, rest = divmod(each_unit, together)
+        time = rounds * soft_maximum(together * busy, alone) + (rest > 0) * soft_maximum(rest * busy, alone)
+        return time * (1 - relief * (1 - groups / units / each_unit))
+
+
+def soft_maximum(first: float, second: float) -> float:
+    return float((first**3 + second**3) ** (1 / 3))

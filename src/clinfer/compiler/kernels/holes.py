@@ -1,0 +1,218 @@
+"""What the templates of products and attention leave open: operand addresses, scores and the epilogue."""
+
+from collections.abc import Sequence
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.indexing import is_multiple, separate, stride_along
+from clinfer.compiler.ir.rewriting import loads_in, substitute
+from clinfer.compiler.ir.sizes import Atom, Size, axes_of
+from clinfer.compiler.ir.tensor import Attention
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.kernels.emitter import Emitter
+from clinfer.compiler.kernels.nests import widest_dividing
+from clinfer.compiler.kernels.writer import KernelWriter
+from clinfer.compiler.schedule.groups import DOT, RESULT, Group, Product, count
+from clinfer.compiler.schedule.operands import places_of
+
+
+class _Epilogue:
+    """The C variables `batch` and `row` say where a result lies."""
+
+    def __init__(
+        self,
+        writer: KernelWriter,
+        group: Group,
+        batch: tuple[Atom, ...],
+        rows: tuple[Atom, ...],
+        columns: tuple[Atom, ...],
+    ) -> None:
+        self._writer, self._stores = writer, group.stores
+        self._batch, self._rows, self._columns = batch, rows, columns
+        self.batches, self.rows, self.columns = count(batch), count(rows), count(columns)
+
+    def _at_row(self, out: Emitter, row: str) -> dict[Atom, Size]:
+        places = places_of(out.variable("batch", self.batches), self._batch)
+        return places | places_of(out.variable(row, self.rows), self._rows)
+
+    def widest(self, limit: int) -> int:
+        return widest_dividing(self.columns, limit)
+
+    def finish(self, row: str, vector: str, width: int, results: Sequence[str], step: int = 1) -> str:
+        """Store whole vectors, all inside the matrix: the `vector`th of its row, and each `step` on."""
+        out = Emitter(self._writer, width)
+        with out.block():
+            places = self._at_row(out, row)
+            first = out.variable(vector, sizes.maximum(self.columns // width - step * (len(results) - 1), 1))
+            stores = []
+            for number, result in enumerate(results):
+                name = result if result.isidentifier() else self._writer.fresh("result")
+                if name != result:
+                    out.line(f"const {self._writer.computed_type(FLOAT32, width)} {name} = {result};")
+                column = places_of((first + number * step) * width + out.lane, self._columns)
+                stores += out.placed_stores(
+                    self._stores, places | column, {RESULT: out.hole(name, FLOAT32, vector=width > 1)}
+                )
+            out.store(stores)
+        return out.text()
+
+    def prefetch(self, row: str, run: str, length: int) -> str:
+        """Statements that fetch what `finish` will read and write for a row's `run`th `length` columns."""
+        out, writer = Emitter(self._writer), self._writer
+        first = out.variable(run, sizes.ceil_div(self.columns, length)) * length
+        places = self._at_row(out, row) | places_of(first, self._columns)
+        loads = loads_in(*(store.value for store in self._stores))
+        touched = [(store.buffer, store.address, True) for store in self._stores]
+        touched += [(load.source, load.index[0], False) for load in loads if load.source.role != "constant"]
+        for buffer, address, written in touched if self._columns else ():
+            if stride_along(address, self._columns[-1]) == 1 and not sizes.reads_data(address):
+                start = (
+                    f"{writer.buffer(buffer, written=written)} + ({out.index(substitute(address, places))})"
+                )
+                for line in range(0, length, 64 // buffer.dtype.itemsize):
+                    out.line(f"__builtin_prefetch({start} + {line});")
+        return out.text()
+
+    def finish_runs(
+        self, row: str, column: str, runs: Sequence[str], length: int, spacing: int, tile: int
+    ) -> str:
+        """Store vectors of `length` results from `column` on, `spacing` apart, in a tile `tile` wide."""
+        width, first = self.widest(length), self._writer.fresh("vector")
+        lines = [f"const int {first} = {column} / {width};"]
+        if is_multiple(self.columns, tile) and width == length:
+            return "\n".join([*lines, self.finish(row, first, width, runs, spacing // width)])
+        for number, run in enumerate(runs):
+            for start in range(0, length, width):
+                part = (
+                    run
+                    if width == length
+                    else f"{run}.s{''.join(f'{start + lane:x}' for lane in range(width))}"
+                )
+                lines += [
+                    f"if ({column} + {number * spacing + start} < {self._writer.size(self.columns)}) {{",
+                    f"const int vector = {first} + {(number * spacing + start) // width};",
+                    self.finish(row, "vector", width, [part]),
+                    "}",
+                ]
+        return "\n".join(lines)
+
+
+class ProductHoles(_Epilogue):
+    """The left operand's address is a row's offset plus a depth's. So is each index that padding bounds."""
+
+    def __init__(self, writer: KernelWriter, group: Group) -> None:
+        assert isinstance(group.core, Product)
+        self.product = product = group.core
+        super().__init__(writer, group, product.batch, product.rows, product.columns)
+        self.depth, self.channels = count(product.inner), product.inner[-1].extent
+        self.left, self.packed = writer.buffer(product.left.source), writer.buffer(product.packed.source)
+        bounded, self._limits = _pair_up(product.left.mask)
+        self.bounds = len(bounded)
+        parts = [separate(size, frozenset(product.inner)) for size in (product.left.index[0], *bounded)]
+        self._depth_parts, self._row_parts = zip(*(part for part in parts if part is not None), strict=True)
+
+    def _assign(self, out: Emitter, parts: Sequence[Size], offset: str, bound: str) -> str:
+        for number, part in enumerate(parts):
+            out.line(f"{bound.format(number - 1) if number else offset} = {out.index(part)};")
+        return out.text()
+
+    def locate_row(self, row: str, offset: str, bound: str) -> str:
+        """Statements that set `offset`, and `bound` with each bound's number in its braces."""
+        out = Emitter(self._writer)
+        return self._assign(out, substitute(self._row_parts, self._at_row(out, row)), offset, bound)
+
+    def locate_depth(self, chunk: str, chunk_size: Size, offset: str, bound: str) -> str:
+        """The same for the start of a chunk of the depth. `chunk_size` divides the channels."""
+        out = Emitter(self._writer)
+        *taps, channel = self.product.inner
+        per_tap = self.channels // chunk_size
+        number = out.variable(chunk, count(taps) * per_tap)
+        places = places_of(number // per_tap, taps) | {
+            channel: (number % per_tap if taps else number) * chunk_size
+        }
+        return self._assign(out, substitute(self._depth_parts, places), offset, bound)
+
+    def inside(self, row_bound: str, depth_bound: str) -> str:
+        tests = [
+            f"(uint)({row_bound.format(number)} + {depth_bound.format(number)}) < {self._writer.size(limit)}"
+            for number, limit in enumerate(self._limits)
+        ]
+        return " && ".join(tests) or "1"
+
+
+def _pair_up(mask: Sequence[Size]) -> tuple[list[Size], list[Size]]:
+    """Margins as indices that must lie from 0 up to a limit."""
+    indices, limits, margins = [], [], list(mask)
+    while margins:
+        low = margins.pop(0)
+        high = next((item for item in margins if not axes_of(low + item)), None)
+        if high is not None:
+            margins.remove(high)
+        indices.append(low)
+        limits.append(sizes.LARGEST if high is None else sizes.maximum(low + high + 1, 0))
+    return indices, limits
+
+
+class AttentionHoles(_Epilogue):
+    """Rows are queries, and columns the features of a value."""
+
+    def __init__(self, writer: KernelWriter, group: Group) -> None:
+        assert isinstance(group.core, Attention)
+        self.attention = attention = group.core
+        *batch, row, feature = attention.axes
+        super().__init__(writer, group, tuple(batch), (row,), (feature,))
+        self.keys, self.depth = attention.keys.extent, int(attention.depth.extent)
+
+    def scale(self, c_type: str, total: str, greatest: str) -> str:
+        """The factor for a row's sums. Its total weight is 0 without keys, or if all scores are -inf."""
+        keys, zeroes = self._writer.size(self.keys), self.attention.zeroes
+        empty = f"{keys} ? NAN : 0.0f" if zeroes == "none" else "0.0f"
+        spoilt = f" || {greatest} == MAXFLOAT" * (zeroes == "nan")
+        return f"{total} == 0.0f{spoilt} ? ({c_type})({empty}) : 1.0f / {total}"
+
+    def _operand(self, name: str) -> tuple[Value, Atom, Atom]:
+        attention = self.attention
+        return {
+            "query": (attention.query, self._rows[0], attention.depth),
+            "key": (attention.key, attention.keys, attention.depth),
+            "value": (attention.value, attention.keys, self._columns[0]),
+        }[name]
+
+    def _at(self, out: Emitter, axis: Atom, position: str) -> dict[Atom, Size]:
+        return places_of(out.variable("batch", self.batches), self._batch) | {
+            axis: out.variable(position, axis.extent)
+        }
+
+    def point(self, name: str, position: str, target: str) -> str:
+        """Statements that point `target` at one query, key or value, whose features are neighbours."""
+        load, axis, along = self._operand(name)
+        out = Emitter(self._writer)
+        address = out.index(substitute(load.index[0], self._at(out, axis, position) | {along: 0}))
+        out.line(f"{target} = {self._writer.buffer(load.source)} + ({address});")
+        return out.text()
+
+    def read(self, name: str, position: str, vector: str, width: int, target: str) -> str:
+        """Statements that give `target` the `vector`th `width` features of one query, key or value."""
+        load, axis, along = self._operand(name)
+        out = Emitter(self._writer, width)
+        with out.block():
+            feature = out.variable(vector, along.extent // width) * width + out.lane
+            out.line(
+                f"{target} = "
+                f"{out.widened(out.placed(load, self._at(out, axis, position) | {along: feature}), width)};"
+            )
+        return out.text()
+
+    def score(self, first_row: str, key: str, width: int, dot: str) -> str:
+        """Statements that turn the variable `dot`, for `width` queries from `first_row` on, into scores."""
+        out = Emitter(self._writer, width)
+        with out.block():
+            row = out.variable(first_row, sizes.maximum(self.rows, 2)) + out.lane
+            places = self._at(out, self.attention.keys, key) | {
+                self._rows[0]: sizes.minimum(row, self.rows - 1)
+            }
+            score = out.placed(self.attention.score, places, {DOT: out.hole(dot, FLOAT32, vector=width > 1)})
+            out.line(f"{dot} = {out.widened(score, width)};")
+            if self.attention.zeroes == "nan":  # NaN and infinity mark their row, and leave its sums finite
+                out.line(f"{dot} = {dot} < MAXFLOAT ? {dot} : MAXFLOAT;")
+        return out.text()

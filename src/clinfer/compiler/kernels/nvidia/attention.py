@@ -1,0 +1,100 @@
+"""Half-precision attention on tensor cores."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import ClassVar
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.dtypes import FLOAT16
+from clinfer.compiler.ir.indexing import is_multiple
+from clinfer.compiler.ir.rewriting import substitute
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.ir.tensor import Attention
+from clinfer.compiler.kernels.choice import Choice, Costs
+from clinfer.compiler.kernels.holes import AttentionHoles
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.groups import Group, count
+from clinfer.device.capabilities import Capabilities
+
+# Their sums are in registers.
+_MOST_FEATURES = 128
+_MOST_KEYS = 224
+
+
+@dataclass(frozen=True)
+class FlashTiles(Choice):
+    variant = "nvidia-attention"
+    warpgroups: ClassVar[bool] = False
+    rows: int
+    keys: int
+
+    def pitch(self, length: Size) -> int:
+        """Bytes of a row in local memory: skewed across the banks, or else swizzled."""
+        return 128 if self.warpgroups else 2 * int(sizes.round_up(length, 16)) + 16
+
+    def local_memory(self, attention: Attention) -> int:
+        depth, features = self.pitch(attention.depth.extent), self.pitch(attention.axes[-1].extent)
+        stages = 1 if sizes.bounds(attention.keys.extent)[1] <= self.keys else 2
+        return self.rows * depth + stages * self.keys * (depth + features)
+
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        holes = AttentionHoles(writer, group)
+        strips = sizes.ceil_div(holes.rows, self.rows)
+        body = writer.render(
+            "nvidia/attention.cl",
+            **asdict(self),
+            holes=holes,
+            warpgroups=self.warpgroups,
+            strips=strips,
+            local_memory=self.local_memory(holes.attention),
+            depth_pitch=self.pitch(holes.depth),
+            feature_pitch=self.pitch(holes.columns),
+            padded_depth=sizes.round_up(holes.depth, 16),
+            padded_features=sizes.round_up(holes.columns, 16),
+            whole_tiles=is_multiple(holes.keys, self.keys),
+            runs=[f"pair{run}" for run in range(int(holes.columns) // 8)],
+        )
+        groups = holes.batches * strips
+        return writer.finish(
+            "tensor_attention", body, groups, 2 * self.rows, exact_architecture=self.warpgroups
+        )
+
+    def as_link(self, threads: int) -> Choice | None:
+        return self if 2 * self.rows == threads else None
+
+
+@dataclass(frozen=True)
+class WarpgroupFlashTiles(FlashTiles):
+    """For heads of 64 features, whose rows fill the swizzle. Four warps share each read of local memory."""
+
+    variant = "nvidia-wgmma-attention"
+    warpgroups = True
+
+
+def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
+    """None unless the operands are halves that can be copied 16 bytes at a time."""
+    attention = group.core
+    assert isinstance(attention, Attention)
+    depth, feature = attention.depth, attention.axes[-1]
+    for load, along in zip(attention.expressions, (depth, depth, feature), strict=False):
+        aligned = is_multiple(substitute(load.index[0], {along: 0}), 8) and is_multiple(along.extent, 8)
+        if load.source.dtype != FLOAT16 or not aligned or along.extent > _MOST_FEATURES:
+            return {}
+    heads, keys = sizes.estimate(count(attention.axes[:-2])), sizes.estimate(attention.keys.extent)
+    # Tiles that divide a known number of keys evenly waste the least.
+    even = [
+        16 * math.ceil(keys / parts / 16) for parts in (1, 2, 3) if isinstance(attention.keys.extent, int)
+    ]
+    lengths = sorted({32, 64, 128, *(size for size in even if 0 < size <= _MOST_KEYS)})
+    options = [FlashTiles(rows, size) for rows in (16, 32, 64, 128) for size in lengths]
+    if capabilities.warpgroup_mma and depth.extent <= 64 == feature.extent:
+        options += [WarpgroupFlashTiles(rows, size) for rows in (64, 128) for size in lengths]
+    costs: Costs = {}
+    for tiles in options:
+        if tiles.local_memory(attention) <= capabilities.local_memory:
+            waves = math.ceil(heads * math.ceil(work / tiles.rows) / capabilities.compute_units)
+            busy = max(waves * (min(tiles.rows, work + 15) + 12), 128 + 1024 / tiles.rows)
+            crowded = tiles.rows > 64 if tiles.warpgroups else tiles.rows * tiles.keys > 8192
+            steps = math.ceil(keys / tiles.keys) * (tiles.keys + 16)
+            costs[tiles] = busy * steps * (1 + crowded / 3) * (0.7 if tiles.warpgroups else 1)
+    return costs

@@ -1,0 +1,163 @@
+"""Half-precision matrix products and convolutions on tensor cores."""
+
+import functools
+import itertools
+import math
+from dataclasses import asdict, dataclass, replace
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, INT32
+from clinfer.compiler.ir.indexing import is_multiple
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.ir.tensor import Tensor, compute
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.kernels.choice import Costs
+from clinfer.compiler.kernels.gpu.occupancy import Problem
+from clinfer.compiler.kernels.holes import ProductHoles
+from clinfer.compiler.kernels.nvidia.costs import ALONE, expected_time
+from clinfer.compiler.kernels.nvidia.tiling import STEP, Tiling
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.groups import Buffer, Group, Product, count
+from clinfer.compiler.schedule.target import Matrix
+from clinfer.device.capabilities import Capabilities
+
+_WIDTHS = (32, 64, 96, 128, 192, 256)
+
+
+def pack(matrix: Matrix) -> Tensor:
+    """As in local memory: [step][column][depth], 16-byte chunks swizzled, columns in order of lanes."""
+    steps, padded = sizes.ceil_div(matrix.depth, STEP), sizes.round_up(matrix.columns, 32)
+
+    def element(
+        batch: Size, step: Size, run: Size, block: Size, lane: Size, odd: Size, chunk: Size, part: Size
+    ) -> Value:
+        line = lane * 2 + odd
+        swizzled = sizes.total((chunk // bit + line // bit) % 2 * bit for bit in (1, 2, 4))  # chunk xor line
+        return plain.at(batch, run * 32 + lane * 8 + block * 2 + odd, step * STEP + swizzled * 8 + part)
+
+    plain = compute(
+        (matrix.batch, padded, steps * STEP),
+        lambda batch, column, depth: matrix.element(batch, depth, column),
+        FLOAT16,
+    )
+    return compute((matrix.batch, steps, padded // 32, 4, 4, 2, 8, 8), element, FLOAT16)
+
+
+@dataclass(frozen=True)
+class Tiles(Tiling):
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        holes = ProductHoles(writer, group)
+        steps = sizes.ceil_div(holes.depth, STEP)
+        row_tiles, column_tiles = (
+            sizes.ceil_div(holes.rows, self.rows),
+            sizes.ceil_div(holes.columns, self.columns),
+        )
+        tiles, padded = holes.batches * row_tiles * column_tiles, sizes.round_up(holes.columns, 32)
+        down, across = self.warps
+        capabilities = writer.capabilities
+        resident = self.resident(capabilities, Problem.of(group, capabilities, 1).reads_residual)
+        resident_groups = self.persistent * resident * capabilities.compute_units
+        writer.is_rough = True
+        names = asdict(self)
+        if self.splits > 1:
+            shares = Buffer("scratch", FLOAT32, tiles * self.splits * self.rows * self.columns)
+            arrivals = Buffer("counters", INT32, tiles)
+            names |= {
+                "shares": writer.buffer(shares, written=True),
+                "arrivals": writer.buffer(arrivals, written=True),
+            }
+        body = writer.render(
+            "nvidia/product.cl",
+            **names,
+            holes=holes,
+            warpgroups=self.warpgroups,
+            lag=self.lag,
+            resident_groups=resident_groups,
+            tile_count=tiles,
+            early_weights=writer.chained and holes.product.packed.source.role == "constant",
+            all_in_stages=steps == self.stages * self.splits,
+            threads=self.threads,
+            warps_down=down,
+            bands=self.rows // (16 * down),
+            warp_columns=self.columns // across,
+            runs=[f"run{run}" for run in range(self.columns // across // 32)],
+            steps=steps,
+            quarters=min(4, sizes.ceil_div(holes.depth, 16)) if isinstance(holes.depth, int) else 4,
+            row_tiles=row_tiles,
+            column_tiles=column_tiles,
+            padded_columns=padded,
+            uniform_taps=is_multiple(holes.channels, STEP),
+            reuses_rows=self.cached,
+            whole_steps=is_multiple(holes.depth, STEP),
+            whole_panels=is_multiple(padded, self.columns),
+            whole_tiles=is_multiple(holes.rows, self.rows),
+        )
+        return writer.finish(
+            "tensor_product",
+            body,
+            sizes.minimum(tiles, resident_groups) if self.persistent else tiles * self.splits,
+            self.threads,
+            exact_architecture=self.warpgroups,
+        )
+
+
+@dataclass(frozen=True)
+class WarpTiles(Tiles):
+    variant = "nvidia-mma"
+    warpgroups = False
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        across = 2 if self.columns % 64 == 0 else 1
+        return 4 if self.rows > 32 and across == 1 else 2, across
+
+
+@dataclass(frozen=True)
+class WarpgroupTiles(Tiles):
+    variant = "nvidia-wgmma"
+    warpgroups = True
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        return min(self.rows // 16, 8), 1
+
+
+def _stage_counts(steps: int, splits: int, known_depth: bool) -> list[int]:
+    own = math.ceil(steps / splits)
+    all_at_once = [own] * (known_depth and own * splits == steps and own <= 12)
+    return [*all_at_once, *(number for number in (2, 3, 4, 5, 6, 8) if number < own)] or [2]
+
+
+def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
+    assert isinstance(group.core, Product)
+    return dict(_costs(Problem.of(group, capabilities, work), isinstance(count(group.core.inner), int)))
+
+
+@functools.lru_cache(1024)  # layers repeat
+def _costs(problem: Problem, known_depth: bool) -> Costs:
+    steps, capabilities = math.ceil(problem.depth / STEP), problem.capabilities
+    widths = [
+        size for size in _WIDTHS if size < (2 * problem.columns if size % 64 == 0 else problem.columns + 32)
+    ]
+    kinds: list[tuple[type[Tiles], tuple[int, ...], int]] = [(WarpTiles, (32, 64, 128), 128 * 128)]
+    kinds += [(WarpgroupTiles, (64, 128, 256), 128 * 256)] * capabilities.warpgroup_mma
+    options: list[Tiles] = []
+    for kind, heights, largest in kinds:
+        for rows, columns, splits in itertools.product(heights, widths, (1, 2, 3, 4, 6, 8)):
+            leaves_room = problem.tiles(rows, columns) * splits <= 2 * capabilities.compute_units
+            if rows * columns <= largest and (
+                splits == 1 or (known_depth and steps >= 3 * splits and leaves_room)
+            ):
+                counts = itertools.product(
+                    _stage_counts(steps, splits, known_depth), {False, problem.has_taps}
+                )
+                options += [kind(rows, columns, stages, splits, cached) for stages, cached in counts]
+    options = [item for item in options if item.local_memory <= capabilities.local_memory]
+    options += [
+        replace(item, persistent=True)
+        for item in options
+        if item.splits == 1
+        and problem.tiles(item.rows, item.columns)
+        > item.resident(capabilities, problem.reads_residual) * capabilities.compute_units
+    ]
+    return {item: expected_time(item, problem, ALONE) for item in options}

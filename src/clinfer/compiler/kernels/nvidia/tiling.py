@@ -1,0 +1,50 @@
+"""How a tensor-core product is cut up, and what that asks of a compute unit."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from clinfer.compiler.kernels.choice import Choice
+from clinfer.compiler.kernels.gpu.occupancy import REGISTERS
+from clinfer.device.capabilities import Capabilities
+
+STEP = 64  # the depth of one tile: a row of it fills the 128 bytes that the swizzle spans
+
+
+@dataclass(frozen=True)
+class Tiling(Choice):
+    warpgroups: ClassVar[bool]
+    rows: int
+    columns: int
+    stages: int
+    splits: int  # work-groups that share the depth of one tile
+    cached: bool = False  # the left operand stays in the first-level cache, for the neighbouring taps
+    persistent: bool = False  # only as many work-groups as fit at once, each taking tile after tile
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        """How many lie down and across the tile."""
+        raise NotImplementedError
+
+    @property
+    def threads(self) -> int:
+        return 32 * math.prod(self.warps)
+
+    @property
+    def lag(self) -> int:
+        """With stages to spare, one step's products may still be running when the next step starts."""
+        return int(self.warpgroups and self.stages >= 4)
+
+    @property
+    def local_memory(self) -> int:
+        return self.stages * (self.rows + self.columns) * 2 * STEP
+
+    def as_link(self, threads: int) -> Choice | None:
+        return self if self.threads == threads and not self.persistent else None
+
+    def resident(self, capabilities: Capabilities, reads_residual: bool) -> int:
+        """How many work-groups fit a unit at once."""
+        sums = self.rows * self.columns // self.threads
+        registers = sums + 48 + 24 * self.persistent + 32 * (reads_residual and sums > 64)
+        by_memory = (capabilities.local_memory + 2048) // (self.local_memory + 1024)
+        return max(min(REGISTERS // (registers * self.threads), by_memory), 1)

@@ -1,0 +1,35 @@
+"""Sorting, and non-maximum suppression."""
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.kernels.routines.launch import lanes_for, name_buffers
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.groups import Routine
+
+
+def write_sort(writer: KernelWriter, routine: Routine) -> Kernel:
+    (keys,) = routine.call.inputs
+    rows, length = keys.shape
+    lanes = lanes_for(writer, sizes.ceil_div(length, 2))
+    body = writer.render(
+        "routines/heap_select.cl" if lanes == 1 else "routines/bitonic_sort.cl",
+        **name_buffers(writer, routine, ["keys"], ["result", "scratch"]),
+        type=writer.stored_type(keys.dtype),
+        length=length,
+        count=routine.call.results[0].shape[1],
+        lanes=lanes,
+    )
+    return writer.finish("sort", body, rows, lanes)
+
+
+def write_suppress(writer: KernelWriter, routine: Routine) -> Kernel:
+    batch, classes, count = routine.call.inputs[1].shape
+    lanes = lanes_for(writer, count)
+    body = writer.render(
+        "routines/suppress.cl",
+        **name_buffers(writer, routine, ["corners", "keys", "threshold"], ["picks", "scratch"]),
+        classes=classes,
+        count=count,
+        limit=routine.call.results[0].shape[2],
+        lanes=lanes,
+    )
+    return writer.finish("suppress", body, batch * classes, lanes)

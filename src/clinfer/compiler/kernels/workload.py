@@ -1,0 +1,48 @@
+"""The least arithmetic and memory traffic that a group needs: its place on the roofline."""
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.arithmetic import MEANINGS, REDUCTIONS
+from clinfer.compiler.ir.rewriting import loads_in, walk
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.ir.tensor import Attention
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.groups import Buffer, Group, Product, Routine, count
+
+
+def _loads(group: Group) -> list[Value]:
+    own = group.core.expressions if isinstance(group.core, Product | Attention) else ()
+    return loads_in(*own, *(store.value for store in group.stores))
+
+
+def buffers_of(group: Group) -> list[Buffer]:
+    if isinstance(group.core, Routine):
+        return [*group.core.inputs, *group.core.results]
+    return list(
+        dict.fromkeys([*(load.source for load in _loads(group)), *(store.buffer for store in group.stores)])
+    )
+
+
+def flops_of(group: Group) -> Size:
+    core = group.core
+    if isinstance(core, Product):
+        return 2 * count(group.axes) * count(core.inner)
+    if isinstance(core, Attention):
+        return 2 * count(core.axes[:-1]) * core.keys.extent * (core.depth.extent + core.axes[-1].extent)
+    parts = list(walk(*(store.value for store in group.stores)))
+    arithmetic = [part for part in parts if part.op in MEANINGS]
+    terms = [part.args[0].axes | set(part.args[1]) for part in parts if part.op in REDUCTIONS]
+    return sizes.total(count(axes) for axes in (*(part.axes for part in arithmetic), *terms))
+
+
+def bytes_of(group: Group) -> Size:
+    """Each buffer once, but of a table only the rows that are looked up."""
+    gathered = {load.source: count(load.axes) for load in _loads(group) if sizes.reads_data(load.index[0])}
+    return sizes.total(
+        gathered.get(buffer, buffer.size) * buffer.dtype.itemsize for buffer in buffers_of(group)
+    )
+
+
+def tables_of(group: Group) -> list[Buffer]:
+    """The buffers that it reads at places which come from data."""
+    loads = loads_in(*(store.value for store in group.stores))
+    return [load.source for load in loads if sizes.reads_data(load.index[0])]

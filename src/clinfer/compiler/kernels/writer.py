@@ -1,0 +1,236 @@
+"""Gathers what a kernel uses while its body is written, then puts the signature and helpers around it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.dtypes import BOOL, FLOAT64, is_raw
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.schedule.groups import Buffer
+from clinfer.device.capabilities import Capabilities
+from clinfer.errors import UnsupportedError
+from clinfer.runtime.precautions import Precautions, Report
+
+_C_TYPES = {
+    "float32": "float", "float64": "double", "float16": "half", "bfloat16": "ushort", "bool": "uchar",
+    "int8": "char", "int16": "short", "int32": "int", "int64": "long",
+    "uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong",
+}  # fmt: skip
+_COUNTING = "if (get_global_id(0) == 0) atomic_inc(status + 2 * get_global_id(1));"
+_ROUNDS_TO_INFINITY = 2 * int(np.float32(65520).view(np.uint32)) + (1 << 24)  # in the form of `finite_peak`
+
+
+@dataclass
+class Tables:
+    """What the kernels of one plan share: the slots of the sizes buffer."""
+
+    sizes: dict[Size, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its arguments are its buffers, the sizes, the status words, and the number of its first report."""
+
+    name: str
+    source: str
+    buffers: tuple[Buffer, ...]
+    reads_sizes: bool
+    reports: tuple[Report, ...]
+    work_groups: Size
+    work_group_size: int
+    local_memory: int = 0
+    exact_architecture: bool = False
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+
+
+def indented(text: str) -> str:
+    lines: list[str] = []
+    depth = 0
+    for line in (line.strip() for line in text.splitlines()):
+        code = line.split("//")[0] if '"' not in line else ""
+        if line or (lines and lines[-1] and not lines[-1].endswith("{")):
+            lines.append("    " * (depth - code.startswith("}")) * bool(line) + line)
+        depth += code.count("{") - code.count("}")
+    return "\n".join(lines).rstrip() + "\n"
+
+
+class KernelWriter:
+    chained = False  # the kernel is a link of a chain
+
+    def __init__(self, capabilities: Capabilities, tables: Tables, buffers: Iterable[Buffer] = ()) -> None:
+        """`buffers` decide the width of indices."""
+        self.capabilities = capabilities
+        huge = any(isinstance(item.size, int) and item.size > sizes.LARGEST - (1 << 20) for item in buffers)
+        if huge and not capabilities.has_int64:
+            raise UnsupportedError("A tensor has over 2^31 elements, and this device has no 64-bit integers.")
+        self.index_type = "long" if huge else "int"
+        self.is_rough = False  # the operands are halves, so erf and exp may be cheaper
+        self._tables = tables
+        self._buffers: dict[Buffer, str] = {}
+        self._written: set[Buffer] = set()
+        self._sizes: dict[Size, str] = {}
+        self._helpers: dict[str, str] = {}
+        self._reads_sizes = False
+        self._reports: list[Report] = []
+        self._narrowed: dict[str, None] = {}  # the nodes whose values may be too large for their halves
+        self._local_bytes = 0
+        self._doubles = False
+        self._names = 0
+
+    def fresh(self, prefix: str) -> str:
+        self._names += 1
+        return f"{prefix}{self._names}"
+
+    def stored_type(self, dtype: np.dtype) -> str:
+        if is_raw(dtype):
+            return "uchar"
+        if dtype.name not in _C_TYPES or (dtype == FLOAT64 and not self.capabilities.has_double):
+            raise UnsupportedError(f"This device can't compute in {dtype}. Export the model in float32.")
+        self._doubles |= dtype == FLOAT64
+        name = _C_TYPES[dtype.name]
+        return name if self.capabilities.has_int64 else name.replace("long", "int")
+
+    def computed_type(self, dtype: np.dtype, width: int = 1) -> str:
+        """A condition is an int: 0 or 1 alone, and 0 or -1 in a vector."""
+        return ("int" if dtype == BOOL else self.stored_type(dtype)) + (str(width) if width > 1 else "")
+
+    def buffer(self, buffer: Buffer, *, written: bool = False) -> str:
+        if written:
+            self._written.add(buffer)
+        if buffer not in self._buffers:
+            kind = "out" if written else "weights" if buffer.role == "constant" else "in"
+            self._buffers[buffer] = f"{kind}{len(self._buffers)}"
+        return self._buffers[buffer]
+
+    def size(self, size: Size) -> str:
+        """A size that no loop variable enters. The host works out those that are open."""
+        if isinstance(size, int):
+            return str(size)
+        self._reads_sizes = True
+        return self._sizes.setdefault(size, f"size{len(self._sizes)}")
+
+    def word_of(self, report: Report) -> str:
+        if report not in self._reports:
+            self._reports.append(report)
+        return f"{report.word(self._reports.index(report))} - first_report"
+
+    def report(self, report: Report) -> str:
+        """The statement that fails the run."""
+        return f"atomic_max(status + 2 * get_global_id(1) + 1, {self.word_of(report)});"
+
+    def narrowing(self, value: str, width: int, nodes: Sequence[str]) -> str:
+        """The statement that watches a value on its way into halves. The kernel reports as it ends."""
+        self._narrowed.update(dict.fromkeys(nodes))
+        return f"peak = {self.helper('finite_peak', 'float', width)}(peak, {value});"
+
+    def helper(self, function: str, scalar: str = "float", width: int = 1) -> str:
+        """Include a function of helpers.cl for one type, and give its name."""
+        vector = str(width) if width > 1 else ""
+        name = f"{function}_{scalar}{vector}"
+        if name not in self._helpers:
+            macro = getattr(_templates().get_template("helpers.cl").module, function)
+            self._helpers[name] = str(macro(name, scalar, vector, self))
+        return name
+
+    def render(self, template: str, **names: Any) -> str:
+        given = {
+            "size": self.size,
+            "helper": self.helper,
+            "local": self.local,
+            "await_inputs": self.await_inputs,
+            "index": self.index_type,
+            "device": self.capabilities,
+        }
+        return _templates().get_template(template).render(given | names)
+
+    def local(self, c_type: str, name: str, length: int, nbytes: int, alignment: int = 0) -> str:
+        """The declaration of an array in local memory."""
+        self._local_bytes += nbytes
+        aligned = f" __attribute__((aligned({alignment})))" * bool(alignment)
+        return f"__local {c_type} {name}[{length}]{aligned};"
+
+    def await_inputs(self) -> str:
+        """A statement before which only constants may be read. A launch of its own need not wait."""
+        return ""
+
+    def finish(
+        self,
+        name: str,
+        body: str,
+        work_groups: Size,
+        work_group_size: int,
+        *,
+        preamble: str = "",
+        local_memory: int = 0,
+        exact_architecture: bool = False,
+    ) -> Kernel:
+        """`local_memory` is what the body declares without `local`."""
+        # Without the hint, Intel's CPU compiler also vectorises across work-items, slowly and to no gain.
+        hint = "__attribute__((vec_type_hint(float16))) " * (self.capabilities.family == "cpu")
+        heading = f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))"
+        body = self._with_overflow_check(body)
+        function = self._function(
+            f"{heading}\nvoid {name}({', '.join(self._parameters())})", body, [_COUNTING]
+        )
+        return Kernel(
+            name,
+            indented("\n".join([*self._definitions(), preamble, function])),
+            tuple(self._buffers),
+            self._reads_sizes,
+            tuple(self._reports),
+            work_groups,
+            work_group_size,
+            self._local_bytes + local_memory,
+            exact_architecture,
+        )
+
+    def _with_overflow_check(self, body: str) -> str:
+        if not self._narrowed:
+            return body
+        nodes = tuple(self._narrowed)
+        report = self.report(Report("overflow", nodes[0], Precautions(wide=tuple(sorted(nodes)))))
+        check = f"if (peak >= {_ROUNDS_TO_INFINITY:#x}u) {report}"
+        return re.sub(r"\breturn;", f"{{\n{check}\nreturn;\n}}", body.rstrip()) + f"\n{check}"
+
+    def _definitions(self) -> list[str]:
+        return ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * self._doubles, *self._helpers.values()]
+
+    def _is_unaliased(self, buffer: Buffer) -> bool:
+        return True
+
+    def _parameters(self) -> list[str]:
+        buffers = [
+            f"__global {'' if buffer in self._written else 'const '}{self.stored_type(buffer.dtype)}*"
+            f"{' restrict' * self._is_unaliased(buffer)} {label}"
+            for buffer, label in self._buffers.items()
+        ]
+        sizes = ["__global const int* restrict sizes"] * self._reads_sizes
+        return [*buffers, *sizes, "__global int* status", *["int first_report"] * bool(self._reports)]
+
+    def _function(self, heading: str, body: str, opening: Sequence[str] = ()) -> str:
+        """A comment that opens the body goes above the function."""
+        lines, slots = body.strip().splitlines(), self._tables.sizes
+        summary = next((number for number, line in enumerate(lines) if not line.startswith("//")), 0)
+        reads = [
+            f"const int {label} = sizes[{slots.setdefault(size, len(slots))}];"
+            for size, label in self._sizes.items()
+        ]
+        reads += ["uint peak = 0;"] * bool(self._narrowed)
+        return "\n".join([*lines[:summary], f"{heading} {{", *reads, *opening, *lines[summary:], "}"])

@@ -1,0 +1,189 @@
+"""Lowering the nodes of one graph, and setting aside those that the device can't run."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import onnx_ir
+
+from clinfer.compiler.graph import expand_function
+from clinfer.compiler.graph.limits import MAX_ELEMENTS, MAX_RANK
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.host import NeedsInputs
+from clinfer.compiler.ir.sizes import NeedsSizes
+from clinfer.compiler.ir.tensor import Tensor
+from clinfer.compiler.ir.trace import Blamed, ShapeError, as_literal, current_trace, spelled
+from clinfer.compiler.ops import schemas
+from clinfer.compiler.ops.fallback import Piece, describe_refusals, reads_of
+from clinfer.compiler.ops.registry import Node, Unsupported
+from clinfer.compiler.ops.scope import Lowered, Scope
+from clinfer.compiler.ops.user_operators import meaning_of
+from clinfer.errors import ClinferError, UnsupportedError
+
+# What an operator's arithmetic raises when a node breaks its schema in a way that nothing checks by name.
+_MALFORMED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
+
+
+class NodesRefused(UnsupportedError):
+    def __init__(self, reasons: Mapping[onnx_ir.Node, str]) -> None:
+        self.summary = describe_refusals(reasons)
+        super().__init__(
+            f"The model can't run wholly on the device: {self.summary}. "
+            'Open it with fallback="warn" to run those nodes on the host.'
+        )
+
+
+class GraphScope(Scope):
+    def lower(self, graph: onnx_ir.Graph, wanted: Sequence[onnx_ir.Value] | None = None) -> list[Lowered]:
+        """Each round lowers all that it can before it hands the rest to the host, so pieces are few."""
+        wanted = list(graph.outputs) if wanted is None else wanted
+        kept = set(wanted)
+        pending = list(graph)
+        refused: dict[onnx_ir.Node, str] = {}
+        while True:
+            piece = Piece(self)
+            pending = [node for node in pending if not self._place(node, piece, kept)]
+            if not pending:
+                piece.add_constants([value for value in wanted if not self.has(value)])
+            refused.update(piece.reasons)
+            if refused and not self.fallback:
+                later = {node: reason for node in pending if (reason := self._why_unknown(node))}
+                raise NodesRefused(refused | later)
+            if not piece.reasons:
+                return [self.get(value) for value in wanted]
+            with self._blaming(next(iter(piece.reasons))):
+                piece.close(kept)
+
+    def _place(self, node: onnx_ir.Node, piece: Piece, kept: set[onnx_ir.Value]) -> bool:
+        """Lower the node or add it to the piece. False if it must wait for the piece's results."""
+        awaited = [value for value in reads_of(node) if not self.has(value)]
+        if any(value.const_value is None and value not in piece.types for value in awaited):
+            return False
+        reason = self._why_unknown(node) if awaited else self._attempt(node, kept)
+        if awaited and not reason:
+            if not any(value.const_value is not None or piece.stays_on_host(value) for value in awaited):
+                return False
+            reason = "it reads a value that stays on the host"
+        if reason:
+            piece.add(node, reason)
+        return True
+
+    def _why_unknown(self, node: onnx_ir.Node) -> str:
+        opset = self.opsets.get(node.domain, 1)
+        if meaning_of(node.domain, node.op_type, opset) or schemas.has_body(node, opset):
+            return ""
+        return "clinfer has no kernel for this operator"
+
+    def _attempt(self, node: onnx_ir.Node, kept: set[onnx_ir.Value]) -> str:
+        """Lower the node, or say why not."""
+        trace = current_trace()
+        records: list[dict] = [trace.guards, trace.origins, trace.read_sizes, self.shared]
+        lengths = [len(record) for record in records]
+        try:
+            with self._blaming(node):
+                self._lower_node(node, kept)
+            return ""
+        except Unsupported as refusal:
+            reason = str(refusal)
+        except NeedsInputs as need:
+            if need.names and need.names <= self.fixable.names:
+                raise
+            reason = "its axes or settings are computed from data"
+        except NeedsSizes as need:
+            if need.symbols & self.fixable.symbols:
+                raise NeedsSizes(need.symbols & self.fixable.symbols) from None
+            reason = "it needs a size that depends on data to be known beforehand"
+        for record, length in zip(records, lengths, strict=True):
+            while len(record) > length:
+                record.popitem()
+        return reason
+
+    def _lower_node(self, node: onnx_ir.Node, kept: set[onnx_ir.Value]) -> None:
+        opset = self.opsets.get(node.domain, 1)
+        inputs = [None if value is None else self.get(value) for value in node.inputs]
+        if any(isinstance(item, Tensor) and item.dtype.kind == "c" for item in inputs):
+            raise Unsupported("the device has no complex type")
+        if not self.caller:
+            schemas.check_node(node, opset, inputs)
+        wanted = tuple(bool(value.uses()) or value in kept for value in node.outputs)
+        meaning = meaning_of(node.domain, node.op_type, opset)
+        try:
+            if meaning is None:
+                raise Unsupported("clinfer has no kernel for this operator")
+            key = _identity(node, inputs, wanted) if meaning.repeatable else node
+            if key not in self.shared:
+                self.shared[key] = meaning(inputs, Node(node.name or "", opset, wanted, self, node))
+            results = list(self.shared[key])
+        except Unsupported:
+            types = [None if item is None else self.type_of(item) for item in inputs]
+            body = expand_function(node, self.opsets, types)
+            if body is None:
+                raise
+            results = self._lower_body(node, body, inputs)
+        results += [None] * (len(wanted) - len(results))
+        for number, (value, result) in enumerate(zip(node.outputs, results, strict=False)):
+            if result is not None:
+                _check_size(result)
+                self.values[value] = result
+            elif wanted[number]:
+                raise Unsupported(f"clinfer does not compute its output {number}")
+
+    def _lower_body(
+        self, node: onnx_ir.Node, body: onnx_ir.Graph, inputs: Sequence[Lowered | None]
+    ) -> list[Lowered | None]:
+        given = {value: item for value, item in zip(body.inputs, inputs, strict=False) if item is not None}
+        caller = self.caller or node.name or ""
+        inner = replace(self, opsets=body.opset_imports, fallback=False, caller=caller)
+        self.values.update(given)
+        try:
+            results = iter(inner.lower(body))
+        except NodesRefused as refusal:
+            raise Unsupported(f"in its definition, {refusal.summary}") from None
+        return [next(results) if value.name else None for value in node.outputs]
+
+    @contextmanager
+    def _blaming(self, node: onnx_ir.Node) -> Iterator[None]:
+        """Tensors, guards and errors made inside are put down to this node, or to the one that it defines."""
+        if self.caller:
+            yield
+            return
+        trace = current_trace()
+        given = [(value.name or "", self.get(value)) for value in node.inputs if value and self.has(value)]
+        shapes = tuple((name, item.shape) for name, item in given if isinstance(item, Tensor))
+        outer, trace.node = trace.node, Blamed(node.name or "", node.op_type, shapes)
+        try:
+            yield
+        except ShapeError as error:
+            complaint = spelled(*trace.node.complaint(as_literal(str(error)), ()))
+            raise ClinferError(f"{complaint} Check the inputs' shapes and the model.") from error
+        except _MALFORMED as error:
+            raise ClinferError(
+                f"Node {node.name!r} ({node.op_type}) has inputs or attributes that don't fit its operator "
+                f"({type(error).__name__}: {error}). Check the model with onnx.checker."
+            ) from error
+        finally:
+            trace.node = outer
+
+
+def _identity(node: onnx_ir.Node, inputs: Sequence[Lowered | None], wanted: tuple[bool, ...]) -> Hashable:
+    """Nodes that agree in this give the same results. Sizes that they read from the device are then equal."""
+    attributes = tuple(
+        onnx_ir.serde.serialize_attribute(attribute).SerializeToString()
+        if not attribute.type.name.startswith("GRAPH")
+        else node
+        for attribute in node.attributes.values()
+    )
+    operands = tuple(tuple(item) if isinstance(item, list) else item for item in inputs)
+    return node.domain, node.op_type, attributes, operands, wanted
+
+
+def _check_size(result: Lowered) -> None:
+    for tensor in result if isinstance(result, list) else [result]:
+        fixed = sizes.product(size or 1 for size in tensor.shape if isinstance(size, int))
+        if tensor.rank > MAX_RANK or fixed > MAX_ELEMENTS:
+            raise ShapeError(
+                f"its result, of shape {list(tensor.shape)}, is past clinfer's limit of "
+                f"{MAX_RANK} axes and {MAX_ELEMENTS:,} elements"
+            )

@@ -1,0 +1,100 @@
+"""What the values of one graph have become so far."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir
+
+from clinfer.compiler.ir import build, sizes
+from clinfer.compiler.ir.sizes import Atom, Size
+from clinfer.compiler.ir.tensor import SMALL, Input, Tensor, constant
+from clinfer.compiler.ir.trace import assume_at_least
+
+HOST = np.dtype(object)  # the type of a value that stays on the host: strings, maps, most sequences
+
+# What a value of the graph becomes. A list is a sequence whose length is known.
+Lowered: TypeAlias = Tensor | list[Tensor]
+
+
+@dataclass(frozen=True)
+class Fixable:
+    """The inputs and sizes whose values the caller can fix, to lower the graph again."""
+
+    names: frozenset[str]
+    symbols: frozenset[Atom]
+
+    @classmethod
+    def among(cls, inputs: Sequence[Tensor]) -> Fixable:
+        small = [item.definition for item in inputs if item.is_small and item.dtype != HOST]
+        return cls(
+            frozenset(item.name for item in small if isinstance(item, Input)),
+            frozenset().union(*(item.symbols for item in inputs)),
+        )
+
+
+@dataclass
+class Scope(ABC):
+    opsets: Mapping[str, int]
+    fixable: Fixable
+    fallback: bool
+    values: dict[onnx_ir.Value, Lowered] = field(default_factory=dict)
+    host_types: dict[Tensor, onnx.TypeProto] = field(default_factory=dict)
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # equal constants and nodes are lowered once
+    nested: bool = False  # a branch or a loop's body
+    caller: str = ""  # the function operator whose body this is
+    guessed: set[Atom] = field(default_factory=set)  # open sizes that `is_one` took for longer
+
+    def is_one(self, size: Size) -> bool:
+        """An open size is taken to be longer, so that one plan serves all the lengths but that."""
+        symbols = sizes.symbols_of(size)
+        if not symbols or self.nested or not symbols <= self.fixable.symbols:
+            return int(size) == 1
+        self.guessed |= symbols
+        assume_at_least(size, 2, "an axis that was to stay has only one element")
+        return False
+
+    def get(self, value: onnx_ir.Value) -> Lowered:
+        if value not in self.values:
+            assert value.const_value is not None
+            array = value.const_value.numpy()
+            key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else value
+            self.values[value] = self.shared.setdefault(key, constant(array))
+        return self.values[value]
+
+    def has(self, value: onnx_ir.Value) -> bool:
+        return value in self.values or _is_numeric_constant(value)
+
+    def type_of(self, item: Lowered) -> onnx.TypeProto:
+        known = self.host_types.get(item) if isinstance(item, Tensor) else None
+        return type_proto(item) if known is None else known
+
+    def packed(self, item: Lowered) -> Tensor:
+        """A sequence as one host value."""
+        if isinstance(item, Tensor):
+            return item
+        (sequence,) = build.host_step("sequence", item, [((), HOST)], {})
+        self.host_types[sequence] = type_proto(item)
+        return sequence
+
+    @abstractmethod
+    def lower(self, graph: onnx_ir.Graph, wanted: Sequence[onnx_ir.Value] | None = None) -> list[Lowered]: ...
+
+
+def type_proto(item: Lowered) -> onnx.TypeProto:
+    if isinstance(item, list):
+        code = onnx_ir.DataType.from_numpy(item[0].dtype) if item else onnx_ir.DataType.FLOAT
+        return onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(code, None))
+    if item.dtype == HOST:
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else None for size in item.shape]
+    return onnx.helper.make_tensor_type_proto(onnx_ir.DataType.from_numpy(item.dtype), shape)
+
+
+def _is_numeric_constant(value: onnx_ir.Value) -> bool:
+    return value.const_value is not None and value.const_value.dtype != onnx_ir.DataType.STRING

@@ -1,0 +1,94 @@
+"""The result of scheduling: fused groups over flat buffers. Here a load's source is a Buffer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.sizes import Atom, Size
+from clinfer.compiler.ir.tensor import Attention, Call, Tensor
+from clinfer.compiler.ir.values import Value
+
+RESULT = Value("hole", ("result",), FLOAT32)  # what a product or attention hands to its epilogue
+DOT = Value("hole", ("dot",), FLOAT32)  # query times key, in an attention's score
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`shared` buffers are whole arrays that the caller or a host step sees. Scratch is reused.
+
+    Counters, and the progress of a chain, start at 0, and each kernel leaves them so.
+    """
+
+    role: Literal["constant", "scratch", "shared", "counters", "progress"]
+    dtype: np.dtype
+    size: Size
+    contents: Tensor | None = None  # for a constant, with its axes in memory order
+    blamed: tuple[
+        str, ...
+    ] = ()  # the nodes or inputs to name for a value that doesn't fit, if that is a fault
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    address: Size
+    value: Value
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each batch, row and column, the sum over `inner` of `left` times packed weights."""
+
+    batch: tuple[Atom, ...]
+    rows: tuple[Atom, ...]
+    columns: tuple[Atom, ...]
+    inner: tuple[Atom, ...]
+    left: Value
+    packed: Value  # the first element of the packed right operand
+    half: bool
+    winograd: bool = False  # the weights are packed for each point of Winograd's transform
+    exact: bool = False  # no sum may be rounded
+
+    @property
+    def expressions(self) -> tuple[Value, ...]:
+        return self.left, self.packed
+
+
+@dataclass(frozen=True)
+class Routine:
+    call: Call
+    inputs: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Group:
+    """One launch. Without a core it is loops: its reductions are shared by all `columns` of a row."""
+
+    axes: tuple[Atom, ...]  # in memory order, outermost first
+    columns: tuple[Atom, ...]
+    core: Product | Attention | Routine | None
+    stores: tuple[Store, ...]
+    nodes: tuple[str, ...]
+    windowed: bool = False  # its reductions slide over their operand, as in pooling
+
+
+@dataclass(frozen=True)
+class ReadSizes:
+    buffer: Buffer
+    symbols: tuple[Size, ...]
+    node: str
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: tuple[Group | ReadSizes, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+def count(axes: "tuple[Atom, ...] | list[Atom] | frozenset[Atom]") -> Size:
+    return sizes.product(axis.extent for axis in axes)

@@ -1,0 +1,212 @@
+"""The order of each stored tensor's axes in memory, and the type that it is stored in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.arithmetic import REDUCTIONS
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
+from clinfer.compiler.ir.indexing import offset_of
+from clinfer.compiler.ir.rewriting import loads_in, substitute, walk
+from clinfer.compiler.ir.sizes import Atom, Size, axes_of
+from clinfer.compiler.ir.tensor import Attention, Call, Tensor, compute
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.groups import Product
+from clinfer.compiler.schedule.precision import is_window
+from clinfer.compiler.schedule.stages import Stage
+from clinfer.compiler.schedule.target import Target
+from clinfer.compiler.schedule.views import dimension_along
+
+
+@dataclass(frozen=True)
+class Layout:
+    order: tuple[int, ...]  # outermost first; an axis along which nothing varies is left out
+    dtype: np.dtype
+
+    def strides(self, tensor: Tensor) -> tuple[Size, ...]:
+        inner = {axis: self.order[place + 1 :] for place, axis in enumerate(self.order)}
+        return tuple(
+            sizes.product(tensor.shape[other] for other in inner[axis]) if axis in inner else 0
+            for axis in range(tensor.rank)
+        )
+
+    def with_innermost(self, axis: int | None) -> "Layout":
+        if axis is None:
+            return self
+        return replace(self, order=(*(other for other in self.order if other != axis), axis))
+
+
+def row_major(tensor: Tensor) -> Layout:
+    return Layout(tuple(axis for axis, size in enumerate(tensor.shape) if size != 1), tensor.dtype)
+
+
+@dataclass(frozen=True)
+class _Need:
+    """What a kernel asks of one operand."""
+
+    field: str
+    innermost: int | None
+    dtype: np.dtype | None
+    strict: bool  # otherwise any order will do, though this one is fastest
+
+
+def _needs(stage: Stage, target: Target, half_attention: set[Tensor]) -> list[_Need]:
+    core = stage.core
+    if isinstance(core, Product):
+        rules = target.operand_rules(core.half)
+        strict = rules.alignment > 0 or core.winograd or bool(core.left.mask)
+        return [_Need("left", dimension_along(core.left, core.inner[-1]), rules.dtype, strict)]
+    if not isinstance(core, Attention):
+        return []
+    dtype = target.operand_rules(stage.writes[0] in half_attention).dtype
+    along = {"query": core.depth, "key": core.depth, "value": core.axes[-1]}
+    return [
+        _Need(name, dimension_along(getattr(core, name), axis), dtype, True) for name, axis in along.items()
+    ]
+
+
+class _Planner:
+    def __init__(
+        self, target: Target, pinned: set[Tensor], wide: set[Tensor], half: set[Tensor], allowed: bool
+    ):
+        self.layouts: dict[Tensor, Layout] = {tensor: row_major(tensor) for tensor in pinned}
+        self.stages: list[Stage] = []
+        self._target, self._wide, self._half = target, wide, half
+        self._half_activations = allowed and target.half_activations
+        self._wanted: dict[Tensor, _Need] = {}
+        self._copies: dict[tuple[Tensor, Layout], Tensor] = {}
+
+    def plan(self, stages: Sequence[Stage]) -> None:
+        for stage in reversed(stages):
+            for need in _needs(stage, self._target, self._half):
+                self._wanted[getattr(stage.core, need.field).source] = need
+        for stage in stages:
+            for need in _needs(stage, self._target, self._half):
+                self._satisfy(stage, need)
+            if not isinstance(stage.core, Call):
+                self._place(stage)
+            self.stages.append(stage)
+
+    def _satisfy(self, stage: Stage, need: _Need) -> None:
+        assert isinstance(stage.core, Product | Attention)
+        load = getattr(stage.core, need.field)
+        source = load.source
+        present = self.layouts.setdefault(source, row_major(source))
+        wanted = Layout(present.with_innermost(need.innermost).order, need.dtype or present.dtype)
+        if wanted == present or (wanted.dtype == present.dtype and not need.strict):
+            return
+        if (source, wanted) not in self._copies:
+            copy = self._copies[source, wanted] = compute(
+                source.shape, lambda *at: source.load(at), source.dtype
+            )
+            self.layouts[copy] = wanted
+            if not source.is_constant:
+                axes = copy.definition.axes  # type: ignore[union-attr]
+                index = tuple(axes[axis].expr if axis in wanted.order else 0 for axis in range(source.rank))
+                order = tuple(axes[axis] for axis in wanted.order)
+                self.stages.append(Stage(order, {copy: (index, source.load(index))}))
+        operand: dict[str, Any] = {need.field: self._copies[source, wanted].load(load.index, load.mask)}
+        stage.core = replace(stage.core, **operand)
+
+    def _place(self, stage: Stage) -> None:
+        ((tensor, (index, value)),) = stage.stores.items()
+        dimension = {place.atom: axis for axis, place in enumerate(index) if not isinstance(place, int)}
+        core = stage.core
+        if isinstance(core, Product):
+            grouped = core.packed.source.is_constant
+            order = (*((*core.rows, *core.batch) if grouped else (*core.batch, *core.rows)), *core.columns)
+        else:
+            order = stage.axes if core else self._order_of_reads(stage, value)
+        if tensor not in self.layouts:
+            need = self._wanted.get(tensor)
+            layout = Layout(tuple(dimension[axis] for axis in order), self._storage(tensor, stage, value))
+            if need and (core is None or (core and layout.order[-1:] == (need.innermost,))):
+                layout = Layout(layout.with_innermost(need.innermost).order, need.dtype or layout.dtype)
+                keeps_range = tensor in self._wide and tensor.dtype == FLOAT32
+                layout = replace(layout, dtype=FLOAT32) if keeps_range else layout
+            self.layouts[tensor] = layout
+        if core is None and stage.columns is None:
+            order = tuple(sorted(order, key=lambda axis: self.layouts[tensor].order.index(dimension[axis])))
+        stage.axes = order
+        for load in loads_in(*stage.expressions):
+            if load.source not in self.layouts:
+                self.layouts[load.source] = _constant_layout(load, order[-1] if order else None)
+
+    def _order_of_reads(self, stage: Stage, value: Value) -> tuple[Atom, ...]:
+        """Follow the largest operand, so that an elementwise step keeps the layout that it is given."""
+        loads = [
+            load for load in loads_in(value) if load.source in self.layouts and not load.source.is_constant
+        ]
+        if not loads:
+            return stage.axes
+        main = max(loads, key=lambda load: (len(load.axes.intersection(stage.axes)), load.source.serial))
+        address = offset_of(
+            [*map(_without_lookups, main.index)], self.layouts[main.source].strides(main.source)
+        )
+        steps = {axis: average_step(address, axis) for axis in stage.axes}
+        if (
+            0 in steps.values()
+            and steps[stage.axes[-1]] == 0
+            and self.layouts[main.source] == row_major(main.source)
+        ):
+            return stage.axes
+        return tuple(sorted(stage.axes, key=lambda axis: -(steps[axis] or np.inf)))
+
+    def _storage(self, tensor: Tensor, stage: Stage, value: Value) -> np.dtype:
+        if tensor.dtype == FLOAT16:
+            keeps_half = self._target.half_activations and not _holds_statistics(stage, value)
+            return FLOAT16 if keeps_half else FLOAT32
+        if tensor.dtype != FLOAT32 or not self._half_activations or tensor in self._wide:
+            return tensor.dtype
+        if stage.core is not None:
+            return FLOAT16 if tensor in self._half else FLOAT32
+        between_products = any(
+            self.layouts[item].dtype == FLOAT16 for item in stage.reads if item in self.layouts
+        )
+        return FLOAT16 if between_products and not _holds_statistics(stage, value) else FLOAT32
+
+
+def _without_lookups(place: Size) -> Size:
+    """A looked-up index is taken to step along with the axes that it depends on."""
+
+    def stand_in(atom: Atom) -> Size:
+        return sizes.total(axis.expr for axis in atom.axes) if atom.reads_data else atom.expr
+
+    terms = sizes.terms_of(place).items()
+    return sizes.total(factor * sizes.product(map(stand_in, atoms)) for atoms, factor in terms)
+
+
+def _holds_statistics(stage: Stage, value: Value) -> bool:
+    return not stage.columns and any(part.op in REDUCTIONS and not is_window(part) for part in walk(value))
+
+
+def average_step(address: Size, axis: Atom) -> float:
+    if axis not in axes_of(address) or sizes.estimate(axis.extent) < 2:
+        return 0
+    origin: dict[Atom, Size] = dict.fromkeys(axes_of(address), 0)
+    span = substitute(address, origin | {axis: axis.extent - 1}) - substitute(address, origin)
+    return abs(sizes.estimate(span)) / (sizes.estimate(axis.extent) - 1)
+
+
+def _constant_layout(load: Value, innermost: Atom | None) -> Layout:
+    source = load.source
+    layout = Layout(tuple(axis for axis, varies in enumerate(source.varies) if varies), source.dtype)
+    along = dimension_along(load, innermost) if innermost else None
+    return layout.with_innermost(along if along in layout.order else None)
+
+
+def choose_layouts(
+    stages: Sequence[Stage],
+    target: Target,
+    pinned: set[Tensor],
+    wide: set[Tensor],
+    half: set[Tensor],
+    allowed: bool,
+) -> tuple[list[Stage], dict[Tensor, Layout]]:
+    """Also adds a copy where an operand can't be stored as its kernel needs. Most fuse into the producer."""
+    planner = _Planner(target, pinned, wide, half, allowed)
+    planner.plan(stages)
+    return planner.stages, planner.layouts

@@ -1,0 +1,217 @@
+"""From a lowered program to fused groups: the passes, in order."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cache
+
+from clinfer.compiler.ir import build, sizes, values
+from clinfer.compiler.ir.arithmetic import REDUCTIONS
+from clinfer.compiler.ir.dtypes import FLOAT16
+from clinfer.compiler.ir.indexing import offset_of
+from clinfer.compiler.ir.rewriting import loads_in, replace_loads, walk
+from clinfer.compiler.ir.tensor import (
+    Attention,
+    Call,
+    Constant,
+    Contract,
+    Input,
+    Map,
+    Program,
+    Result,
+    Tensor,
+    compute,
+    in_order,
+)
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.attention import find_attention
+from clinfer.compiler.schedule.epilogues import fuse_epilogues
+from clinfer.compiler.schedule.faint_columns import lift_faint_columns
+from clinfer.compiler.schedule.groups import (
+    Buffer,
+    Group,
+    Product,
+    ReadSizes,
+    Routine,
+    Schedule,
+    Store,
+    count,
+)
+from clinfer.compiler.schedule.layout import Layout, choose_layouts
+from clinfer.compiler.schedule.operands import prepare_attention, prepare_product
+from clinfer.compiler.schedule.precision import find_wide, is_window, named_origins, runs_in_half
+from clinfer.compiler.schedule.reductions import split_long_reductions
+from clinfer.compiler.schedule.splitting import split_divided_axes
+from clinfer.compiler.schedule.stages import Stage, form_stages
+from clinfer.compiler.schedule.target import Target
+from clinfer.compiler.schedule.typical import settle_typical_sizes
+from clinfer.compiler.schedule.weights import fold_scales_and_biases, merge_sibling_products, orient_products
+
+_LARGEST_FOLD = 1 << 25  # operations that numpy may spend on a constant, beyond a few for each source element
+_BLAS_GAIN = 128
+
+
+def schedule(
+    program: Program, target: Target, *, half: bool, fuse: bool = True, overflowed: Collection[str] = ()
+) -> Schedule:
+    """`half` permits half precision. Without `fuse`, every tensor reaches memory: a reference for tests.
+
+    `overflowed` names the nodes and inputs whose values have proved too large for half.
+    """
+    origins = program.trace.origins
+    outputs = _own_outputs(program.outputs)
+    roots = [*dict.fromkeys(origins.values()), *outputs]
+    settle_typical_sizes(in_order(roots))
+    if fuse:
+        find_attention(roots, target)
+    orient_products(roots)
+    if fuse:
+        fold_scales_and_biases(roots)
+        merge_sibling_products(roots)
+    if target.zeroes_subnormals:
+        lift_faint_columns(roots)
+    split_long_reductions(roots, target)
+
+    tensors = in_order(roots)
+    wide, folded = find_wide(tensors, overflowed), _foldable(tensors)
+    heavy = [
+        item for item in tensors if isinstance(item.definition, Contract | Attention) and item not in folded
+    ]
+    halved = {tensor for tensor in heavy if runs_in_half(tensor, wide, half)}
+    cores = {tensor: _prepare(tensor, target, tensor in halved) for tensor in heavy}
+
+    tensors = _in_run_order(roots, origins.get)
+    folded = _foldable(tensors) - set(outputs)
+    calls = dict.fromkeys(item.definition.call for item in tensors if isinstance(item.definition, Result))
+    shared = {*program.inputs, *outputs, *origins.values()} - folded
+    shared |= {item for call in calls if call.on_host for item in (*call.inputs, *call.results)} - folded
+    pinned = {*shared, *(item for call in calls for item in (*call.inputs, *call.results))}
+    pinned |= {core.packed.source for core in cores.values() if isinstance(core, Product)}
+    operands = {load.source for core in cores.values() for load in core.expressions[:3]}
+    stored = pinned | operands if fuse else set(tensors)
+
+    stages = form_stages([tensor for tensor in tensors if tensor not in folded], cores, stored, pinned)
+    stages, layouts = choose_layouts(stages, target, pinned, wide, halved, half)
+    if fuse:
+        stages = fuse_epilogues(stages, shared, origins)
+    computed = {tensor for stage in stages for tensor in stage.writes}
+
+    @cache
+    def buffer_of(tensor: Tensor) -> Buffer:
+        layout = layouts[tensor]
+        size = sizes.product(tensor.shape[axis] for axis in layout.order)
+        if tensor in shared or tensor in computed:
+            leaves = tensor in shared and tensor.dtype.kind in "iu" and tensor not in program.trace.read_sizes
+            blamed = named_origins(tensor) if leaves or layout.dtype == FLOAT16 else ()
+            return Buffer("shared" if tensor in shared else "scratch", layout.dtype, size, tensor, blamed)
+        return Buffer("constant", layout.dtype, size, _in_memory_order(tensor, layout))
+
+    steps: list[Group | ReadSizes] = []
+    for made, stage in [(program.inputs, None), *((stage.writes, stage) for stage in stages)]:
+        steps += [_flatten(stage, layouts, buffer_of)] if stage else []
+        read = [tensor for tensor in made if tensor in program.trace.read_sizes and tensor in shared]
+        steps += [
+            ReadSizes(buffer_of(tensor), program.trace.read_sizes[tensor], " ".join(tensor.nodes))
+            for tensor in read
+            if origins.get(program.trace.read_sizes[tensor][0].atom) is tensor  # type: ignore[union-attr, arg-type]
+        ]
+    return Schedule(tuple(steps), tuple(map(buffer_of, program.inputs)), tuple(map(buffer_of, outputs)))
+
+
+def _own_outputs(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """An output has a fixed layout. One that is better off with another, or has no kernel, gets a copy."""
+    return [
+        tensor
+        if isinstance(tensor.definition, Map | Result | Input) and not tensor.is_constant
+        else compute(tensor.shape, tensor.at, tensor.dtype)
+        for tensor in outputs
+    ]
+
+
+def _prepare(tensor: Tensor, target: Target, half: bool) -> Product | Attention:
+    definition = tensor.definition
+    assert isinstance(definition, Contract | Attention)
+    if isinstance(definition, Attention):
+        core: Product | Attention = prepare_attention(definition)
+        reads = loads_in(*core.expressions)
+    else:
+        core = prepare_product(definition, target, half)
+        reads = loads_in(*core.expressions, *definition.expressions[2:])
+    tensor.sources = tuple(dict.fromkeys(load.source for load in reads))
+    return core
+
+
+def _in_run_order(roots: Sequence[Tensor], origin_of: Callable[[sizes.Atom], Tensor | None]) -> list[Tensor]:
+    """Sources first, and a size that depends on data before anything that uses it."""
+    ordered: dict[Tensor, None] = {}
+    for root in sorted(roots, key=lambda tensor: tensor.serial):
+        ordered.update(dict.fromkeys(in_order([root], stop=ordered.__contains__)))
+    # What depends on no activation (masks, tables) goes first, so that it never holds back an epilogue.
+    late: set[Tensor] = set()
+    for tensor in ordered:
+        waits = any(origin_of(symbol) is not None for symbol in tensor.symbols)
+        heavy = isinstance(tensor.definition, Contract | Attention | Result)
+        # Quantised weights are widened just before their use, so that the layers share one buffer.
+        heavy |= isinstance(tensor.definition, Map) and tensor.definition.at_run_time
+        if waits or heavy or not late.isdisjoint(tensor.sources):
+            late.add(tensor)
+    return sorted(ordered, key=late.__contains__)
+
+
+def _foldable(tensors: Sequence[Tensor]) -> set[Tensor]:
+    folded: set[Tensor] = set()
+    for tensor in tensors:
+        definition = tensor.definition
+        if isinstance(definition, Constant):
+            folded.add(tensor)
+        elif (
+            tensor.is_constant
+            and isinstance(definition, Map | Contract)
+            and folded.issuperset(tensor.sources)
+        ):
+            terms = [count(part.args[1]) for part in walk(definition.body) if part.op in REDUCTIONS]
+            work = count([axis for axis in definition.axes if axis in definition.body.axes]) * max(
+                terms, default=1
+            )
+            if isinstance(definition, Contract):
+                work = sizes.maximum(work // _BLAS_GAIN, 4 * tensor.size)
+            if work <= _LARGEST_FOLD + 4 * sum(int(source.size) for source in tensor.sources):
+                folded.add(tensor)
+    return folded
+
+
+def _in_memory_order(tensor: Tensor, layout: Layout) -> Tensor:
+    for axis in set(range(tensor.rank)) - set(layout.order):
+        tensor = build.narrow(tensor, axis, 0, 1) if tensor.shape[axis] != 1 else tensor
+    order = [*(axis for axis in range(tensor.rank) if axis not in layout.order), *layout.order]
+    return tensor if list(layout.order) == sorted(layout.order) else build.transpose(tensor, order)
+
+
+def _flatten(stage: Stage, layouts: dict[Tensor, Layout], buffer_of: Callable[[Tensor], Buffer]) -> Group:
+    def address(tensor: Tensor, index: Sequence[sizes.Size]) -> sizes.Size:
+        return offset_of(index, layouts[tensor].strides(tensor))
+
+    def flat(value: Value) -> Value:
+        return replace_loads(
+            value,
+            lambda load: values.load(
+                buffer_of(load.source), [address(load.source, load.index)], load.mask, load.dtype
+            ),
+        )
+
+    core: Product | Attention | Routine | Call | None = stage.core
+    if isinstance(core, Call):
+        core = Routine(core, tuple(map(buffer_of, core.inputs)), tuple(map(buffer_of, core.results)))
+    elif isinstance(core, Product):
+        core = replace(core, left=flat(core.left), packed=flat(core.packed))
+    elif isinstance(core, Attention):
+        query, key, value, score = map(flat, core.expressions)
+        core = replace(core, query=query, key=key, value=value, score=score)
+    stores = tuple(
+        Store(buffer_of(tensor), address(tensor, index), flat(value))
+        for tensor, (index, value) in stage.stores.items()
+    )
+    windows = {is_window(part) for part in walk(*stage.expressions) if part.op in REDUCTIONS}
+    nodes = tuple(dict.fromkeys(stage.nodes))
+    windowed = windows == {True} and not stage.columns
+    group = Group(stage.axes, stage.columns or (), core, stores, nodes, windowed=windowed)
+    return group if core else split_divided_axes(group)

@@ -1,0 +1,188 @@
+"""Decides which tensors reach memory. Every other one is computed inside the stage that reads it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from clinfer.compiler.ir import sizes, values
+from clinfer.compiler.ir.arithmetic import REDUCTIONS
+from clinfer.compiler.ir.indexing import Index
+from clinfer.compiler.ir.rewriting import Rewriter, loads_in, masked, substitute, walk
+from clinfer.compiler.ir.sizes import Atom, Size, position
+from clinfer.compiler.ir.tensor import Attention, Call, Contract, Input, Map, Result, Tensor, is_costly
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.groups import RESULT, Product, count
+from clinfer.compiler.schedule.views import is_view
+
+MOST_TENSORS = 48  # read or computed in one kernel: arguments are limited, and compilers slow down
+_TOLERATED_REPEATS = 1.25
+
+
+@dataclass(eq=False)
+class Stage:
+    """Tensors that are computed over one index space, each as (index, value)."""
+
+    axes: tuple[Atom, ...]
+    stores: dict[Tensor, tuple[Index, Value]]
+    core: Product | Attention | Call | None = None
+    nodes: list[str] = field(default_factory=list)
+    columns: tuple[Atom, ...] | None = None  # known once a reduction joins
+    inner: dict[tuple[Size, ...], tuple[Atom, ...]] = field(default_factory=dict)  # reduced axes, by extents
+    inlined: int = 0
+
+    @property
+    def expressions(self) -> list[Value]:
+        own = () if self.core is None or isinstance(self.core, Call) else self.core.expressions
+        return [*own, *(value for _, value in self.stores.values())]
+
+    @property
+    def reads(self) -> list[Tensor]:
+        if isinstance(self.core, Call):
+            return list(self.core.inputs)
+        return list(dict.fromkeys(load.source for load in loads_in(*self.expressions)))
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return self.core.results if isinstance(self.core, Call) else list(self.stores)
+
+    def rewrite(self, change: Callable[[Value], Value]) -> None:
+        self.stores = {tensor: (index, change(value)) for tensor, (index, value) in self.stores.items()}
+        if isinstance(self.core, Attention):
+            self.core = replace(self.core, score=change(self.core.score))
+
+
+def form_stages(
+    tensors: Sequence[Tensor],
+    cores: Mapping[Tensor, Product | Attention],
+    stored: set[Tensor],
+    pinned: set[Tensor],
+) -> list[Stage]:
+    """`tensors` come sources first, without constants. Those in `stored` reach memory whatever reads them."""
+    lengths = _reduced_lengths(tensors)
+    readers: dict[Tensor, dict[Stage, None]] = defaultdict(dict)
+    stages: list[Stage] = []
+    last_result = {
+        item.definition.call: item for item in reversed(tensors) if isinstance(item.definition, Result)
+    }
+    for tensor in reversed(tensors):
+        definition = tensor.definition
+        touched = list(readers[tensor])
+        if isinstance(definition, Input) or not (
+            touched or tensor in stored or isinstance(definition, Result)
+        ):
+            continue
+        if isinstance(definition, Result):
+            if last_result[definition.call] is tensor:
+                stages.append(Stage((), {}, definition.call, list(tensor.nodes)))
+            continue
+        if tensor in stored or tensor in cores or not _join(tensor, touched, lengths.get(tensor)):
+            touched = [_own_stage(tensor, cores.get(tensor), tensor in pinned)]
+            stages += touched
+        for stage in touched:
+            for source in stage.reads:
+                readers[source][stage] = None
+    for stage in stages:
+        if stage.columns and not any(map(_reductions, stage.expressions)):  # it stayed in a stage of its own
+            stage.columns = None
+    return stages[::-1]
+
+
+def _reductions(value: Value) -> list[Value]:
+    return [part for part in walk(value) if part.op in REDUCTIONS]
+
+
+def _reduced_lengths(tensors: Sequence[Tensor]) -> dict[Tensor, Size]:
+    """For a reduction, and for what follows from it element by element, how many terms each element has."""
+    lengths: dict[Tensor, Size] = {}
+    for tensor in tensors:
+        if isinstance(tensor.definition, Map):
+            own = [count(part.args[1]) for part in _reductions(tensor.definition.body)]
+            own += [lengths[item] for item in tensor.sources if item in lengths and item.size == tensor.size]
+            if own:
+                lengths[tensor] = own[0]
+    return lengths
+
+
+def _own_stage(tensor: Tensor, core: Product | Attention | None, pinned: bool) -> Stage:
+    definition = tensor.definition
+    assert isinstance(definition, Map | Contract | Attention)
+    axes = tuple(
+        axis
+        for axis, varies in zip(definition.axes, tensor.varies, strict=True)
+        if axis.extent != 1 and (varies or pinned)
+    )
+    index = tuple(axis.expr if axis in axes else 0 for axis in definition.axes)
+    stage = Stage(axes, {}, core, list(tensor.nodes))
+    if isinstance(definition, Map):
+        stage.columns = () if _reductions(definition.body) else None
+        stage.stores[tensor] = index, _with_shared_axes(definition.body, stage)
+    else:
+        stage.stores[tensor] = (
+            index,
+            definition.finished(RESULT) if isinstance(definition, Contract) else RESULT,
+        )
+    return stage
+
+
+def _with_shared_axes(body: Value, stage: Stage) -> Value:
+    """Reductions of one shape run over the same axes, so that what they have in common is computed once."""
+    found = _reductions(body)
+    if len(found) != 1:
+        return body
+    term, axes = found[0].args
+    shared = stage.inner.setdefault(tuple(axis.extent for axis in axes), axes)
+    if not term.axes.isdisjoint(set(shared) - set(axes)):
+        return body
+    term = substitute(term, dict(zip(axes, map(position, shared), strict=True)))
+    return Rewriter(known={found[0]: values.reduced(found[0].op, term, shared)})(body)
+
+
+def _join(tensor: Tensor, readers: list[Stage], length: Size | None) -> bool:
+    """Compute the tensor inside its readers, unless that would repeat work."""
+    assert isinstance(tensor.definition, Map)
+    uses = {
+        stage: [load for load in loads_in(*stage.expressions) if load.source is tensor] for stage in readers
+    }
+    uses = {stage: loads for stage, loads in uses.items() if loads}
+    body = tensor.definition.body
+    negates = body.op == "neg" and body.args[0].op == "load"  # as in each rotary embedding
+    free = is_view(tensor) or negates or not (tensor.sources or length or (tensor.rank and is_costly(body)))
+    if not free and uses:
+        (stage, loads), *others = uses.items()
+        crowded = stage.inlined > 2 * MOST_TENSORS or len({*stage.reads, *tensor.sources}) > MOST_TENSORS
+        if others or crowded or not _fits(tensor, stage, loads, length):
+            return False
+    for stage, loads in uses.items():
+        bodies = {
+            load: masked(_with_shared_axes(tensor.inlined(load.index), stage), load.mask) for load in loads
+        }
+        stage.rewrite(Rewriter(known=bodies))
+        # An index that is read from this same tensor brings in loads that were not among the uses.
+        while again := [load for load in loads_in(*stage.expressions) if load.source is tensor]:
+            stage.rewrite(Rewriter(known={load: tensor.inlined(load.index, load.mask) for load in again}))
+        stage.nodes[:0] = tensor.nodes
+        stage.inlined += not free
+    return True
+
+
+def _fits(tensor: Tensor, stage: Stage, loads: list[Value], length: Size | None) -> bool:
+    assert isinstance(tensor.definition, Map)
+    own_axes = tensor.definition.axes
+    distinct = count([axis for axis, varies in zip(own_axes, tensor.varies, strict=True) if varies])
+    reduces = bool(_reductions(tensor.definition.body))
+    if length is not None and stage.core is None and len(loads) == 1 and not loads[0].mask:
+        used = loads[0].axes
+        columns = tuple(axis for axis in stage.axes if axis not in used)
+        once = used <= set(stage.axes) and count(used) == distinct
+        if once and stage.columns in (None, columns) and (count(columns) == length or not columns):
+            if columns or reduces:
+                stage.columns = columns
+            if columns:
+                stage.inner.setdefault(tuple(axis.extent for axis in columns), columns)
+            return True
+    if reduces:
+        return False
+    rows = frozenset(stage.axes) - frozenset(stage.columns or ())
+    repeats = sum(sizes.estimate(count(rows | load.axes)) for load in loads)
+    tiny = not tensor.rank or (tensor.is_small and tensor.is_known)
+    return (tiny and len(loads) == 1) or repeats <= _TOLERATED_REPEATS * sizes.estimate(distinct)

@@ -1,0 +1,1 @@
+"""A session's life: which plan serves these inputs, from the cache, a bundle or the compiler."""

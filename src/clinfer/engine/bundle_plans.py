@@ -1,0 +1,109 @@
+"""The compiled part of a bundle, which serves only the clinfer and the kind of device that made it."""
+
+import json
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from clinfer.compiler.tuning.results import Results
+from clinfer.device import cache
+from clinfer.device.capabilities import Capabilities
+from clinfer.device.context import open_context
+from clinfer.device.discovery import Device
+from clinfer.device.programs import Source, import_binaries
+from clinfer.errors import ClinferWarning
+from clinfer.models.bundle_file import BundleReader, DamagedBundle
+from clinfer.models.sources import ModelSource
+from clinfer.runtime import serialisation
+from clinfer.runtime.description import Description
+from clinfer.runtime.plan import Compiled, KernelSource, Needs
+from clinfer.runtime.precautions import Precautions
+from clinfer.runtime.signature import Signature
+
+VERSION = 1
+DESCRIPTION, PRECAUTIONS = "description", "precautions"
+
+
+def likeness(capabilities: Capabilities) -> str:
+    """Equal for records under which one plan is right. Memory is checked when the plan is loaded."""
+    essentials = replace(capabilities, memory_bytes=0, max_allocation=0)
+    if capabilities.family == "cpu":
+        essentials = replace(essentials, compute_units=0, cache_bytes=0, local_memory=0)
+    return cache.cache_key(repr(essentials))
+
+
+def plan_name(signature: Signature, half: bool, taken: Precautions) -> str:
+    return f"plans/{cache.cache_key(repr((signature, half, taken)))}"
+
+
+def binary_name(source: KernelSource) -> str:
+    return f"programs/{cache.cache_key(source.text, str(source.exact_architecture))}"
+
+
+class BundledPlans:
+    def __init__(self, source: ModelSource, device: Device, compiler: str) -> None:
+        self._reader, self._device = BundleReader(source), device
+        manifest = self._reader.manifest
+        self.identity = source.label + json.dumps(manifest)
+        try:
+            self.half: bool = manifest["precision"] == "fp16"
+            self.shapes = {name: tuple(shape) for name, shape in manifest["shapes"].items()}
+            known = manifest["version"] == VERSION
+            same_device = known and manifest["device"]["identity"] == device.identity
+            self.tuned: Results = dict(manifest["tuning"]) if same_device else {}
+            self._usable = False
+            if not known or manifest["compiler"] != compiler:
+                self._notify(f"was made by another build of clinfer ({manifest['clinfer']})")
+            elif not same_device or manifest["device"]["likeness"] != likeness(device.capabilities):
+                self._notify(
+                    "was made for another device or driver ({name}, {driver})".format_map(manifest["device"])
+                )
+            else:
+                self._usable = True
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise DamagedBundle(source.label, f"its manifest is malformed: {error!r}") from error
+
+    def description(self) -> Description | None:
+        return self._decode(DESCRIPTION)
+
+    def precautions(self, half: bool) -> Precautions | None:
+        return self._decode(PRECAUTIONS) if half == self.half else None
+
+    def get(self, signature: Signature, half: bool, taken: Precautions) -> Compiled | Needs | None:
+        """With a plan come its binaries, which `build_programs` then finds."""
+        name = plan_name(signature, half, taken)
+        if self._usable and name not in self._reader:
+            self._notify("holds no plan for this precision and these sizes")
+            return None
+        found = self._decode(name)
+        if isinstance(found, Compiled):
+            try:
+                binaries = self._reader.read_each([binary_name(item) for item in found.sources])
+            except DamagedBundle:
+                self._notify("has a damaged kernel")
+            else:
+                sources = [Source(item.text, item.exact_architecture) for item in found.sources]
+                import_binaries(open_context(self._device), sources, binaries)
+        return found
+
+    def _decode(self, name: str) -> Any:
+        if not self._usable or name not in self._reader:
+            return None
+        # Read, not mapped: a bundle that is overwritten in place would take a mapping with it.
+        data, end = memoryview(serialisation.page_aligned(self._reader.size(name))), 0  # type: ignore[arg-type]
+        try:
+            for chunk in self._reader.chunks(name):
+                data[end : end + len(chunk)] = chunk
+                end += len(chunk)
+        except DamagedBundle:
+            self._notify("has a damaged plan")
+            return None
+        return serialisation.decode(data)
+
+    def _notify(self, fault: str) -> None:
+        warnings.warn(
+            f"The bundle '{self._reader.source.label}' {fault}, so its model is built again for "
+            f"{self._device.name}. `clinfer compile` on this machine makes one that starts at once.",
+            ClinferWarning,
+            stacklevel=5,
+        )

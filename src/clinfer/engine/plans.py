@@ -1,0 +1,161 @@
+"""A model's plans, from the disk cache or else from the compiler, which only a miss imports."""
+
+import functools
+import hashlib
+import json
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from clinfer.compiler import user_kernels
+from clinfer.compiler.tuning import results
+from clinfer.device import cache
+from clinfer.device.capabilities import Capabilities
+from clinfer.device.discovery import Device
+from clinfer.engine.bundle_plans import BundledPlans
+from clinfer.models.bundle_file import is_bundle
+from clinfer.models.sources import ModelSource, weights_match
+from clinfer.runtime import serialisation
+from clinfer.runtime.description import Description
+from clinfer.runtime.plan import Compiled, Needs
+from clinfer.runtime.precautions import NONE, Precautions
+from clinfer.runtime.signature import Signature
+
+if TYPE_CHECKING:
+    import onnx_ir
+
+_COMPILER = ("compiler", "models/tflite", "runtime")
+
+
+@functools.cache
+def compiler_digest() -> str:
+    """Plans depend on the code that made them, which a version number doesn't pin down in a checkout."""
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    files = [
+        path for folder in _COMPILER for path in (root / folder).rglob("*") if path.suffix in (".py", ".cl")
+    ]
+    for path in sorted(files):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    half: bool | None  # None for a bundle's own precision, and otherwise fp32
+    fallback: bool
+    fuse: bool = True
+    outputs: tuple[str, ...] | None = None  # other values of the graph to compute, for `verify`
+
+
+class Plans:
+    def __init__(
+        self, source: ModelSource, device: Device, recipe: Recipe, tuned: results.Results | None = None
+    ) -> None:
+        """`tuned` stands in for the device's stored tuning results."""
+        self.source, self._device = source, device
+        self._learning = threading.Lock()
+        self._is_experiment = tuned is not None or not recipe.fuse or recipe.outputs is not None
+        self.tuned = results.load(device) if tuned is None else tuned
+        self._model: onnx_ir.Model | None = None
+        bundle = BundledPlans(source, device, compiler_digest()) if is_bundle(source) else None
+        self.shapes = bundle.shapes if bundle else {}
+        self.half = bool(bundle and bundle.half) if recipe.half is None else recipe.half
+        if bundle and tuned is None:
+            self.tuned = bundle.tuned | self.tuned
+        self._recipe = replace(recipe, half=self.half)
+        self._bundle = None if self._is_experiment else bundle
+        self.description = (bundle and bundle.description()) or self._describe()
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return self.source.digest()
+
+    @functools.cached_property
+    def precautions(self) -> Precautions:
+        """What this model's runs on this device have taught, in this process and in earlier ones."""
+        bundled = self._bundle and self._bundle.precautions(self.half)
+        return (bundled or NONE) | (_read(self._precautions_key()) or NONE)
+
+    def learn(self, remedy: Precautions) -> None:
+        with self._learning:
+            if not self.precautions.cover(remedy):
+                self.precautions |= remedy
+                if not self._is_experiment:
+                    cache.write("plans", self._precautions_key(), serialisation.encode(self.precautions))
+
+    def _precautions_key(self) -> str:
+        model = self._bundle.identity if self._bundle else self._digest  # a bundle is never hashed whole
+        return cache.cache_key(
+            compiler_digest(), model, self._device.identity, repr(self.half), "precautions"
+        )
+
+    def capabilities(self, taken: Precautions) -> Capabilities:
+        found = self._device.capabilities
+        return replace(
+            found,
+            max_work_group=min(found.max_work_group, taken.max_work_group),
+            avoided_variants=tuple(sorted({*found.avoided_variants, *taken.avoided})),
+        )
+
+    def get(self, signature: Signature, taken: Precautions) -> Compiled | Needs:
+        capabilities = self.capabilities(taken)
+        bundled = self._bundle and self._bundle.get(signature, self.half, taken)
+        if bundled and (self._recipe.fallback or isinstance(bundled, Needs) or not bundled.fallbacks):
+            return bundled
+        key = self.key(signature, taken)
+        cached = not user_kernels.REGISTERED  # their shape functions can't be part of a key
+        found = _read(key) if cached else None
+        if found is None:
+            from clinfer.compiler.pipeline import compile_model
+            from clinfer.compiler.planner import Options
+
+            recipe = self._recipe
+            options = Options(capabilities, self.half, recipe.fuse, self.tuned, taken)
+            found = compile_model(
+                self.model(), signature, options, fallback=recipe.fallback, outputs=recipe.outputs
+            )
+            if cached and recipe.outputs is None:  # probes, with all the weights, would crowd out real plans
+                cache.write("plans", key, serialisation.encode(found))
+        return found
+
+    def key(self, signature: Signature, taken: Precautions) -> str:
+        parts = (self.description.external_weights, self.tuned)
+        return cache.cache_key(
+            compiler_digest(),
+            self._digest,
+            repr((signature, self.capabilities(taken), self._recipe, taken)),
+            *(json.dumps(part, sort_keys=True) for part in parts),
+        )
+
+    def check(self, signature: Signature) -> None:
+        """Raise the model's own complaint about these sizes, if it has one. Nothing is built."""
+        from clinfer.compiler.pipeline import check_sizes
+
+        check_sizes(self.model(), signature, fallback=self._recipe.fallback)
+
+    def model(self) -> "onnx_ir.Model":
+        if self._model is None:
+            from clinfer.compiler.graph import load_model
+
+            self._model = load_model(self.source)
+        return self._model
+
+    def forget_model(self) -> None:
+        """Its weights are as large as the packed ones, and are read again if another plan is ever needed."""
+        self._model = None
+
+    def _describe(self) -> Description:
+        key = cache.cache_key(compiler_digest(), self._digest)
+        description = _read(key)
+        if description is None or not weights_match(self.source, description.external_weights):
+            from clinfer.compiler.describe import describe
+
+            description = describe(self.source, self.model())
+            cache.write("plans", key, serialisation.encode(description))
+        return description
+
+
+def _read(key: str) -> Any:
+    data = cache.read("plans", key)
+    return None if data is None else serialisation.decode(data)

@@ -1,0 +1,151 @@
+"""The public face of the engine."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Literal
+
+from clinfer.device.array import DeviceArray
+from clinfer.device.discovery import Device, select_device
+from clinfer.engine.plans import Plans, Recipe
+from clinfer.engine.runs import Engine
+from clinfer.errors import ClinferError
+from clinfer.models.sources import resolve_source
+from clinfer.runtime.description import ModelMetadata, NodeArg, node_arg
+from clinfer.runtime.inputs import as_array
+from clinfer.runtime.signature import with_shapes
+
+
+@dataclass(frozen=True)
+class Stats:
+    # Since opening:
+    kernels_built: int
+    launches: int
+    bytes_to_device: int
+    bytes_from_device: int
+    # Now:
+    device_bytes: int
+    fallback_nodes: tuple[str, ...]
+
+
+class InferenceSession:
+    """An ONNX model, ready to run on an OpenCL device. Any number of threads may use it at once."""
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        device: Any = "auto",
+        precision: Literal["fp32", "fp16"] | str | None = None,
+        fallback: Literal["warn", "error", "allow"] | str = "warn",
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        memory_limit: float | None = None,
+        wait: Literal["spin", "sleep"] | str = "spin",
+    ) -> None:
+        """
+        model: a path, bytes, a ModelProto, "hf://owner/repo/path/model.onnx", or a bundle.
+        device: "auto", "gpu", "cpu", an index, a Device, part of a name, or a pyopencl queue.
+        precision: "fp16" permits half storage and products. Inputs and outputs keep their types.
+            The default is a bundle's own, and otherwise "fp32".
+        fallback: what to do about nodes that can't run on the device.
+        shapes: fixes sizes that the model leaves open.
+        memory_limit: the most bytes of device memory to use.
+        wait: "sleep" frees the CPU while the device works, for a little latency.
+        """
+        if precision is not None:
+            _check_option("precision", precision, ("fp32", "fp16"))
+        _check_option("fallback", fallback, ("warn", "error", "allow"))
+        _check_option("wait", wait, ("spin", "sleep"))
+        limit = None if memory_limit is None else _as_bytes(memory_limit)
+        if shapes is not None and not isinstance(shapes, Mapping):
+            raise ClinferError(f"shapes is {shapes!r}. Give a dict, such as {{'x': (1, 3, 224, 224)}}.")
+        source = resolve_source(model)
+        chosen = select_device(device)
+        plans = Plans(
+            source,
+            chosen,
+            Recipe(half=None if precision is None else precision == "fp16", fallback=fallback != "error"),
+        )
+        ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
+        self._engine = Engine(
+            plans, ports, chosen, warn=fallback == "warn", sleeps=wait == "sleep", memory_limit=limit
+        )
+        self._link = self._engine.link
+        self._output_numbers = {port.name: number for number, port in enumerate(plans.description.outputs)}
+
+    @property
+    def device(self) -> Device:
+        return self._engine.device
+
+    @property
+    def stats(self) -> Stats:
+        engine, link = self._engine, self._link
+        moved = link.bytes_to_device, link.bytes_from_device
+        return Stats(
+            engine.kernels_built, engine.launches, *moved, link.memory.used, tuple(engine.fallback_nodes)
+        )
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [*map(node_arg, self._engine.ports)]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [*map(node_arg, self._engine.plans.description.outputs)]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """Weights that a run may feed. Each is a constant of the plan for runs that don't."""
+        return [*map(node_arg, self._engine.plans.description.overridable)]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        metadata = self._engine.plans.description.metadata
+        return replace(metadata, custom_metadata_map=dict(metadata.custom_metadata_map))
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The named outputs, or all of them, as numpy arrays. ONNX Runtime's `run_options` is ignored."""
+        return self._engine.run(input_feed, self._numbers(output_names))
+
+    def run_on_device(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """Like `run`, but gives DeviceArrays, and waits only where a size depends on data."""
+        numbers = self._numbers(output_names)
+        outputs, _ = self._engine.start(input_feed, None)
+        self._link.flush()
+        return outputs if numbers is None else [outputs[number] for number in numbers]
+
+    def to_device(self, array: Any) -> DeviceArray:
+        """A copy on the device. A pyopencl array of the same context is taken as it is."""
+        found = as_array(array, "The array", self._link)
+        return found if isinstance(found, DeviceArray) else self._link.upload(found)
+
+    def synchronize(self) -> None:
+        """Wait for all runs so far, and raise if one failed and nobody has been told."""
+        self._engine.synchronize()
+
+    def _numbers(self, output_names: Sequence[str] | None) -> list[int] | None:
+        if output_names is None:
+            return None
+        known = self._output_numbers
+        if not isinstance(output_names, list | tuple):
+            raise ClinferError(
+                f"Give None or a list of output names, such as {list(known)[:1]}, and then the inputs."
+            )
+        for name in output_names:
+            if not isinstance(name, str) or name not in known:
+                raise ClinferError(f"The model has no output named {name!r}. Its outputs are {list(known)}.")
+        return [known[name] for name in output_names] or None
+
+    def __reduce__(self) -> Any:
+        raise ClinferError("A session can't be copied or pickled. Open the model again in each process.")
+
+
+def _check_option(name: str, given: object, allowed: tuple[str, ...]) -> None:
+    if not isinstance(given, str) or given not in allowed:
+        raise ClinferError(f"{name} is {given!r}. Use one of {', '.join(map(repr, allowed))}.")
+
+
+def _as_bytes(limit: Any) -> int:
+    is_number = isinstance(limit, Real) and not isinstance(limit, bool)
+    if not (is_number and 1 <= limit < math.inf):
+        raise ClinferError(f"memory_limit is {limit!r}. Give a number of bytes.")
+    return int(limit)

@@ -1,1 +1,0 @@
-"""Ways in besides an ONNX file. Each turns its framework's model into ONNX."""

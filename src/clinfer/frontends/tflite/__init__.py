@@ -1,5 +1,0 @@
-"""TensorFlow Lite models as ONNX graphs, read with the schema package alone."""
-
-from clinfer.frontends.tflite.convert import convert
-
-__all__ = ["convert"]

@@ -1,1 +1,0 @@
-"""Tensors between processes: what the server and the benchmark share."""

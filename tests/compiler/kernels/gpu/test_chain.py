@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from clinfer import ClinferError, InferenceSession
+from clinfer.device.programs import build_programs
+from tests.small_models import NVIDIA, assert_close, launches_of, make_feeds, parse_model, plan, reference
+
+CHAINING = replace(NVIDIA, chains=True)
+
+
+@pytest.fixture(params=["chaining_cpu", pytest.param("nvidia_device", marks=pytest.mark.nvidia)])
+def chaining_device(request):
+    device = request.getfixturevalue(request.param)
+    assert device.capabilities.chains
+    return device
+
+
+def layers(rows, repeats):
+    weights = ", ".join(f"float[64, 64] W{n}, float[64] Scale{n}" for n in range(repeats))
+    body = " ".join(
+        f"p{n} = MatMul(x{n}, W{n}) r{n} = Add(p{n}, x{n}) x{n + 1} = LayerNormalization(r{n}, Scale{n})"
+        for n in range(repeats)
+    )
+    return parse_model(
+        f"int64[{rows}] ids, float[50, 64] Table, {weights}",
+        f"x0 = Gather(Table, ids) {body} y = Neg(x{repeats})",
+    )
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 4e-3)])
+def test_a_chain_gives_each_run_its_own_answer(chaining_device, precision, tolerance):
+    model = layers(37, 2)
+    session = InferenceSession(model, device=chaining_device, precision=precision)
+    for seed in range(20):
+        feeds = {"ids": np.random.default_rng(seed).integers(0, 50, 37)}
+        assert_close(session.run(None, feeds), reference(model, feeds), tolerance)
+    assert session.stats.launches == 20
+
+
+def test_open_sizes_leave_the_chain_when_they_outgrow_it(chaining_device):
+    model = layers("n", 1)
+    session, counts = InferenceSession(model, device=chaining_device), []
+    for rows in (5, 0, 30_000, 33):
+        feeds, before = make_feeds(model, {"n": rows}), session.stats.launches
+        assert_close(session.run(None, feeds), reference(model, feeds))
+        counts.append(session.stats.launches - before)
+    assert counts == [1, 0, 3, 1]
+
+
+def test_a_bad_index_inside_a_chain_is_reported(chaining_device):
+    model = layers(37, 2)
+    session = InferenceSession(model, device=chaining_device)
+    with pytest.raises(ClinferError, match="x0"):
+        session.run(None, {"ids": np.full(37, 50)})
+    feeds = {"ids": np.arange(37)}
+    assert_close(session.run(None, feeds), reference(model, feeds))
+
+
+def test_repeated_layers_share_one_chain():
+    compiled = plan(layers(128, 40), CHAINING, half=True)
+    assert len(launches_of(compiled)) <= 14
+    assert len(compiled.sources) <= 3
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_a_chain_whose_wait_runs_out_is_given_up_for_good(chaining_device, monkeypatch):
+    def backwards(context, sources, progress):
+        order = "int group = get_group_id(0)", "int group = get_num_groups(0) - 1 - get_group_id(0)"
+        return build_programs(
+            context, [replace(item, text=item.text.replace(*order)) for item in sources], progress
+        )
+
+    monkeypatch.setattr("clinfer.engine.runs.build_programs", backwards)
+    model, feeds = layers(300, 4), {"ids": np.arange(300) % 50}
+    for _ in range(2):
+        session = InferenceSession(model, device=chaining_device)
+        assert_close(session.run(None, feeds), reference(model, feeds))
+        assert session._engine.plans.precautions.avoided == ("gpu-chain",)
+    assert session.stats.launches == 9

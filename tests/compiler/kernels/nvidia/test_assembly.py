@@ -1,0 +1,90 @@
+"""With no GPU, clang turns NVIDIA's kernels into PTX and NVIDIA's `ptxas` assembles that. Nothing runs."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from clinfer.assess.selftest import checks
+from clinfer.assess.selftest.cases import CASES
+from clinfer.device.probe.vendor import BUILD_OPTIONS, for_exact_architecture
+from tests.small_models import NVIDIA, plan
+
+LIBRARY = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")  # libclc's built-in functions
+HOPPER = replace(NVIDIA, chains=True)
+# Outside a driver, ptxas allows more than 48 KB of local memory only for sm_90a.
+AMPERE = replace(HOPPER, warpgroup_mma=False, local_memory=48 << 10)
+TURING = replace(AMPERE, tensor_cores=False)
+RECORDS = {75: TURING, 86: AMPERE, 90: HOPPER}
+
+# What each variant must come to, in the cases that CI assembles.
+INSTRUCTIONS = {
+    "deep product": ["mma.sync", "wgmma.mma_async", "cp.async", "ldmatrix"],
+    "open convolution": ["mma.sync", "wgmma.mma_async"],
+    "open attention, with one sequence all padding": ["mma.sync", "wgmma.mma_async", "ex2.approx"],
+    "layer norm": ["shfl.sync"],
+}
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[:3000]
+    return done.stdout
+
+
+@pytest.fixture
+def assemble(tmp_path):
+    """Gives the PTX of sources that assembled."""
+    clang = shutil.which("clang-15")
+    if not (clang and LIBRARY.exists()):
+        pytest.skip("needs clang-15 and libclc-15")
+    ptxas = next(file.locate() for file in metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
+
+    def assemble_one(source, architecture):
+        (tmp_path / "kernel.cl").write_text(source.text)
+        target = ["-target", "nvptx64-nvidia-nvcl", f"-march=sm_{min(architecture, 86)}"]  # clang 15's newest
+        linked = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", LIBRARY]
+        options = [*BUILD_OPTIONS.split(), "-Dasm=__asm__", "-O2", "-S"]
+        ptx = run(clang, *options, *target, *linked, "-o-", tmp_path / "kernel.cl")
+        ptx = re.sub(rb"\.version .*\n\.target .*", b".version 8.0\n.target sm_%d" % architecture, ptx)
+        if source.exact_architecture:
+            ptx = for_exact_architecture(ptx)
+        (tmp_path / "kernel.ptx").write_bytes(ptx)
+        name = f"sm_{architecture}{'a' * (architecture == 90)}"
+        run(ptxas, "--gpu-name", name, "--output-file", tmp_path / "kernel.cubin", tmp_path / "kernel.ptx")
+        return re.sub(r"//.*", "", ptx.decode())
+
+    return lambda sources, architecture: "".join(assemble_one(item, architecture) for item in sources)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=() if case.name in INSTRUCTIONS else pytest.mark.slow, id=case.name)
+        for case in CASES
+        if case.kind != "chain"
+    ],
+)
+def test_every_variant_assembles_for_hopper(cpu_device, assemble, monkeypatch, case):
+    device, sources = replace(cpu_device, capabilities=HOPPER), []
+    monkeypatch.setattr(checks, "build_programs", lambda _, wanted: sources.extend(wanted))
+    checks.build_checks(checks.list_checks(case, "fp16", device, 2), device)
+    ptx = assemble(dict.fromkeys(sources), 90)
+    assert [name for name in [".entry", *INSTRUCTIONS.get(case.name, [])] if name not in ptx] == []
+
+
+@pytest.mark.parametrize("architecture", RECORDS)
+def test_a_chain_assembles_for_each_generation(assemble, architecture):
+    (case,) = (case for case in CASES if case.kind == "chain")
+    ptx = assemble(plan(case.model(), RECORDS[architecture], half=True).sources, architecture)
+    assert "ld.acquire" in ptx and ("mma.sync" in ptx or "wgmma" in ptx) == (architecture >= 80)
+
+
+def test_an_instruction_that_a_gpu_lacks_is_noticed(assemble):
+    case = next(case for case in CASES if case.kind == "product")
+    with pytest.raises(AssertionError, match=r"requires \.target sm_80"):
+        assemble(plan(case.model(), AMPERE, half=True).sources, 75)

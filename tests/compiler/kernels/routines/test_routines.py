@@ -1,0 +1,155 @@
+"""The operators that have kernels of their own, on each family."""
+
+import numpy as np
+import pytest
+
+import clinfer
+from tests.compiler.ops.models import (
+    Fixed,
+    Graph,
+    assert_all_same,
+    assert_like_onnx_runtime,
+    assert_like_onnx_runtime_with_one_plan,
+    floats,
+    integers,
+    normal,
+    run,
+    single,
+)
+
+
+def test_running_sums_that_differ_only_in_their_axis_stay_apart(device):
+    graph = Graph()
+    x = graph.input(integers(-9, 9, 3, 700), ["rows", "columns"])
+    sums = (
+        graph.add("CumSum", x, 0),
+        graph.add("CumSum", x, 1),
+        graph.add("CumSum", x, 1, exclusive=1, reverse=1),
+    )
+    feeds = [{"in0": integers(-9, 9, *shape)} for shape in [(3, 700), (5, 5), (70, 1), (0, 4)]]
+    assert_like_onnx_runtime_with_one_plan(graph.model(*sums), feeds, device)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_takes_the_lower_index_of_a_tie(device, largest):
+    graph = Graph()
+    graph.add(
+        "TopK", graph.input(normal(1, 2), ["length", 2]), np.array([1]), axis=0, largest=largest, outputs=2
+    )
+    runs = [(1300, 40), (37, 37), (1, 1), (9, 0)]
+    feeds = [{"in0": (normal(length, 2) * 4).round(), "in1": np.array([count])} for length, count in runs]
+    assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, device)
+
+
+def test_sorting_orders_every_float_and_wide_integers(cpu_device):
+    for x in (
+        floats(3, -np.inf, -0.0, 1e-40, -2, np.inf, 0.0, -1e-40),
+        np.array([2**63, 5, 2**64 - 1, 0], np.uint64),
+    ):
+        _, order = run(single("TopK", x, [len(x)], largest=0, outputs=2), cpu_device)
+        assert order.tolist() == np.argsort(x, kind="stable").tolist()
+
+
+@pytest.mark.parametrize("reduction", ["none", "add", "max"])
+def test_scatter_applies_repeated_indices_in_order(device, reduction):
+    indices = integers(-40, 40, 2, 90, 2)
+    assert_like_onnx_runtime(
+        single("ScatterElements", normal(3, 40, 3), indices, normal(2, 90, 2), axis=1, reduction=reduction),
+        device,
+    )
+
+
+def test_scatter_writes_whole_slices(device):
+    indices = np.array([[0, -1], [2, 1], [1, 0]])
+    assert_like_onnx_runtime(single("ScatterND", normal(3, 4, 300), indices, normal(3, 300)), device)
+
+
+def test_a_scatter_to_constant_places_is_one_launch(cpu_device):
+    graph = single("ScatterElements", normal(3, 9), Fixed(integers(-9, 9, 2, 20)), normal(2, 20), axis=1)
+    session = assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], cpu_device)
+    assert session.stats.launches == 1
+
+
+def test_a_count_that_depends_on_data_builds_no_new_kernels(device):
+    graph = Graph()
+    x = graph.input(normal(2, 3), ["rows", 3])
+    graph.add("Relu", graph.add("GatherND", x, graph.add("Transpose", graph.add("NonZero", x))))
+    feeds = [{"in0": x} for x in (normal(200, 3).round(), np.zeros((4, 3), "f4"), normal(2, 3), normal(0, 3))]
+    assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, device)
+
+
+def test_unique_counts_in_order_of_first_appearance(cpu_device):
+    assert_like_onnx_runtime(single("Unique", integers(-9, 9, 50), sorted=0, outputs=4), cpu_device)
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+def test_suppression_picks_the_same_boxes(device, centred):
+    graph = Graph()
+    boxes, scores = (
+        graph.input(normal(2, 1, 4), [2, "boxes", 4]),
+        graph.input(normal(2, 3, 1), [2, 3, "boxes"]),
+    )
+    graph.add("NonMaxSuppression", boxes, scores, [25], [0.3], floats(0), center_point_box=centred)
+    feeds = [
+        {"in0": abs(normal(2, count, 4)), "in1": normal(2, 3, count), "in2": floats(least)}
+        for count, least in [(400, 0.1), (7, -9), (30, 9), (0, 0)]
+    ]
+    assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, device)
+
+
+def test_suppression_of_a_few_boxes_of_known_number(device):
+    boxes, scores = abs(normal(1, 6, 4)), Fixed(normal(1, 1, 6))
+    assert_like_onnx_runtime(single("NonMaxSuppression", boxes, scores, [3], [0.5], [-9.0]), device)
+
+
+@pytest.mark.parametrize(
+    ("cell", "hidden", "attributes"),
+    [
+        ("LSTM", 8, {"direction": "bidirectional", "clip": 0.9}),
+        (
+            "LSTM",
+            6,
+            {
+                "activations": ["HardSigmoid", "Softsign", "Elu"],
+                "activation_alpha": [0.2, 0.7],
+                "activation_beta": [0.5],
+            },
+        ),
+        ("GRU", 5, {"direction": "reverse"}),
+        ("GRU", 16, {"linear_before_reset": 1}),
+        (
+            "RNN",
+            3,
+            {"direction": "bidirectional", "activations": ["Relu", "LeakyRelu"], "activation_alpha": [0.3]},
+        ),
+    ],
+)
+def test_recurrences_stop_at_each_sequence_s_end(device, cell, hidden, attributes):
+    ways = 1 + (attributes.get("direction") == "bidirectional")
+    width = hidden * {"RNN": 1, "GRU": 3, "LSTM": 4}[cell]
+    weights = [Fixed(normal(ways, *shape) / 2) for shape in ((width, 4), (width, hidden), (2 * width,))]
+    states = [*normal(2, ways, 3, hidden), Fixed(normal(ways, 3 * hidden))][: 3 if cell == "LSTM" else 1]
+    operands = normal(6, 3, 4), *weights, np.array([6, 1, 4], np.int32), *states
+    graph = single(cell, *operands, hidden_size=hidden, outputs=2 + (cell == "LSTM"), **attributes)
+    assert_like_onnx_runtime(graph, device, 1e-4)
+
+
+def test_random_numbers_have_their_distribution_and_follow_their_seed(cpu_device):
+    graph = Graph()
+    draws = (
+        graph.add("RandomNormal", shape=[40000], mean=2.0, scale=3.0, seed=1.0),
+        graph.add("RandomUniform", shape=[40000]),
+    )
+    sessions = [
+        clinfer.InferenceSession(graph.model(*draws), device=cpu_device, fallback="error") for _ in range(2)
+    ]
+    (bell, flat), (again, _), (same, other) = (sessions[number].run(None, {}) for number in (0, 0, 1))
+    assert (
+        abs(bell.mean() - 2) < 0.1
+        and abs(bell.std() - 3) < 0.1
+        and abs((abs(bell - 2) < 3).mean() - 0.683) < 0.02
+    )
+    assert 0 < flat.min() < flat.max() < 1 and abs(np.histogram(flat, 10, (0, 1))[0] - 4000).max() < 400
+    for first, second in ((bell[1:], bell[:-1]), (bell, again), (flat, other)):
+        assert abs(np.corrcoef(first, second)[0, 1]) < 0.04
+    assert_all_same([same], [bell], 0)

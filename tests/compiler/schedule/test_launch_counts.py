@@ -1,0 +1,30 @@
+"""Speed checks that count and don't time. If a change lowers a count, lower it here too."""
+
+import pytest
+
+from tests.compiler.schedule.networks import bert_base, resnet50
+from tests.small_models import GPU, NVIDIA, launches_of, plan
+
+settings = pytest.mark.parametrize(
+    ("record", "half", "open_sizes"),
+    [(GPU, False, False), (GPU, True, True), (NVIDIA, True, False)],
+    ids=["portable_fp32", "portable_fp16_open", "tensor_cores"],
+)
+
+
+@settings
+def test_resnet50_takes_at_most_60_launches(record, half, open_sizes):
+    compiled = plan(resnet50("batch" if open_sizes else 1), record, half=half)
+    for batch in (1, 32) if open_sizes else (1,):
+        # 53 convolutions, the classifier, two poolings, and the input's change of layout.
+        assert len(launches_of(compiled, (batch, 3, 224, 224))) == 57
+
+
+@settings
+def test_bert_base_takes_at_most_100_launches(record, half, open_sizes):
+    compiled = plan(bert_base("batch", "length") if open_sizes else bert_base(1, 128), record, half=half)
+    for shape in ((1, 128), (32, 7)) if open_sizes else ((1, 128),):
+        launches = launches_of(compiled, shape, shape, shape)
+        assert sum("attention" in launch.name for launch in launches) == 12
+        # A layer has four products, attention and two norms. The embeddings and the mask come first.
+        assert len(launches) == 12 * 7 + 2

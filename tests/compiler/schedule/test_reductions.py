@@ -1,0 +1,37 @@
+"""Long reductions are shared among many work-groups."""
+
+import pytest
+
+from tests.small_models import GPU, check, launches_of, make_feeds, parse_model, plan, sizes_of
+
+NORMALISED = "a = Conv(x, Filters) y = InstanceNormalization(a, Scale, Bias)"
+
+
+def model_of(image):
+    taps = ", 1" * len(image.split())
+    inputs = f"float[1, 4, {image}] x, float[32, 4{taps}] Filters, float[32] Scale, float[32] Bias"
+    return parse_model(inputs, NORMALISED)
+
+
+@pytest.mark.parametrize(("image", "sides"), [("96, 80", (96, 80)), ("h, w", (96, 80)), ("9000", (9000,))])
+def test_no_work_group_sweeps_a_whole_image(image, sides):
+    compiled, shape = plan(model_of(image), GPU), (1, 4, *sides)
+    values = sizes_of(compiled, shape)
+    for launch in launches_of(compiled, shape):
+        assert values[launch.bytes] * launch.work_group / values[launch.work_items] < 256 << 10
+
+
+@pytest.mark.parametrize("image", ["67, 63", "5, 1000", "4099"])
+def test_the_shares_add_up(device, image):
+    check(model_of(image), device)
+
+
+def test_the_shares_of_an_image_of_open_size_add_up(device):
+    model = model_of("h, w")
+    for height, width in [(1, 2), (7, 5), (70, 61)]:
+        check(model, device, feeds=make_feeds(model, {"h": height, "w": width}))
+
+
+def test_a_norm_along_the_channels_stays_one_launch():
+    model = parse_model("float[3, 8] x, float[8, 8192] Weights", "a = MatMul(x, Weights) y = Softmax(a)")
+    assert [launch.name for launch in launches_of(plan(model, GPU))] == ["product", "reduce"]
