@@ -32,12 +32,12 @@ def lookup():
     return parse_model("int64[n] ids, float[7, 4] Table", "y = Gather(Table, ids)")
 
 
-def plan(model, capabilities, *, half=False):
+def plan(model, capabilities, *, precision="fp32"):
     """Nothing is built, so any device's record will do."""
     source = resolve_source(model)
     loaded = load_model(source)
     signature = general(describe(source, loaded).inputs)
-    return compile_model(loaded, signature, Options(capabilities, half), fallback=False)
+    return compile_model(loaded, signature, Options(capabilities, precision), fallback=False)
 
 
 def sizes_of(compiled, *shapes):

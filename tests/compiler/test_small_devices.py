@@ -70,12 +70,12 @@ def check(sample, device, precision="fp32"):
     assert_close(session.run(None, feeds), on_onnx_runtime(model, feeds), TOLERANCES[precision])
 
 
-def plan_of(sample, device, record, half):
+def plan_of(sample, device, record, precision):
     """For the record as it stands, with features that this machine may lack. Nothing is built."""
     plans = Plans(
         resolve_source(case(sample)[0]),
         replace(device, capabilities=record),
-        Recipe(half=half, fallback=False),
+        Recipe(precision, fallback=False),
     )
     return plans.get(signature.general(plans.description.inputs), NONE)
 
@@ -135,7 +135,7 @@ def test_the_queue_is_flushed_as_often_as_a_record_asks(cpu_device, monkeypatch)
 def test_kernels_keep_to_a_records_limits_and_to_opencl_c_1_2(cpu_device, tmp_path, name):
     record, texts = RECORDS[name], set()
     for compiled in (
-        plan_of(sample, cpu_device, record, half) for sample in SAMPLES for half in (False, True)
+        plan_of(sample, cpu_device, record, precision) for sample in SAMPLES for precision in ("fp32", "fp16")
     ):
         launches = [launch for segment in compiled.plan.segments for launch in segment.launches]
         assert max(launch.work_group for launch in launches) <= record.max_work_group

@@ -133,7 +133,9 @@ def test_the_same_content_deployed_again_is_no_change(tmp_path, form):
 @pytest.mark.parametrize("form", ["inside", "external"])
 def test_a_change_that_no_date_shows_is_noticed(tmp_path, form, cpu_device, monkeypatch):
     monkeypatch.setattr(sources, "_stamp", lambda stream: ())
-    plans = Plans(resolve_source(save(tmp_path / "live", form, 1)), cpu_device, Recipe(False, False))
+    plans = Plans(
+        resolve_source(save(tmp_path / "live", form, 1)), cpu_device, Recipe("fp32", fallback=False)
+    )
     plans.forget_model()
     deploy(tmp_path, form, overwrite)
     with pytest.raises(ModelChanged, match=FILES[form]):

@@ -35,7 +35,7 @@ def test_a_launch_that_never_ran_is_a_lost_device(losable, monkeypatch, way, dro
     with monkeypatch.context() as patch:
         enqueue, count = api.enqueue_kernel, itertools.count()
         patch.setattr(api, "enqueue_kernel", lambda *given: 0 if next(count) == dropped else enqueue(*given))
-        for bound in session._engine.loaded()[0].executor.segments:
+        for bound in session._engine.loader.loaded()[0].executor.segments:
             bound.table._loop = None
         with pytest.raises(ClinferError, match="device was lost"):
             ways[way]()
@@ -101,7 +101,7 @@ def test_an_interrupt_at_any_line_leaves_later_runs_right(losable, fails):
     small, large = ({"ids": np.arange(count) % 7} for count in (3, 5000))
     expected = [reference(model, feeds) for feeds in (large, small)]
     for line in itertools.count():
-        session._engine.loaded()[0].executor.release_scratch()
+        session._engine.loader.loaded()[0].executor.release_scratch()
         session.run(None, small)
         # Scratch grows, and with a bad index the run also goes through the telling of its fault.
         if not interrupted_at(line, lambda: session.run(None, {"ids": large["ids"] + fails})):

@@ -30,7 +30,7 @@ def test_a_hundred_new_shapes_build_no_kernel_and_take_no_more_memory(device):
     for batch in range(1, 5):
         for length in range(1, 26):
             assert_right(session, model, batch=batch, length=length)
-    assert len(session._engine.loaded()) == 1  # a warm cache would hide a second plan's builds
+    assert len(session._engine.loader.loaded()) == 1  # a warm cache would hide a second plan's builds
     assert session.stats.kernels_built == first.kernels_built
     assert session.stats.device_bytes <= first.device_bytes
 
@@ -55,7 +55,7 @@ def test_sizes_that_break_a_guard_are_refused_by_node_and_the_session_works_on(c
     with pytest.raises(ClinferError, match=r"\[1, 2, 9\].*'y'"):
         session.run(None, make_feeds(model, {"n": 9}))
     assert_right(session, model, n=12)
-    assert len(session._engine.loaded()) == 1
+    assert len(session._engine.loader.loaded()) == 1
 
 
 def test_open_sizes_that_were_taken_for_equal_may_still_broadcast(cpu_device):
@@ -74,7 +74,7 @@ def test_one_line_of_an_open_axis_broadcasts_over_it_with_one_plan(cpu_device, s
     session = InferenceSession(model, device=cpu_device)
     for n in (3, 4, 9):
         assert_right(session, model, n=n, m=5)
-    assert len(session._engine.loaded()) == 1
+    assert len(session._engine.loader.loaded()) == 1
     assert_right(session, model, n=0, m=5)
 
 
@@ -101,7 +101,7 @@ def test_a_dozen_reshapes_to_sizes_computed_in_int32(cpu_device, step, segments)
     model = parse_model("float[n, h, w] x0", layers, "x12")
     session = InferenceSession(model, device=cpu_device, fallback="error")
     assert_right(session, model, n=2, h=3, w=5)
-    assert len(session._engine.loaded()[0].executor.plan.segments) == segments
+    assert len(session._engine.loader.loaded()[0].executor.plan.segments) == segments
 
 
 def test_an_input_that_decides_axes_gets_a_plan_for_each_value(cpu_device):

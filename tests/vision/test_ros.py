@@ -15,6 +15,7 @@ import onnx
 import pytest
 
 from clinfer.vision import Pipeline
+from clinfer.vision.frames.messages import frame_from_message
 from clinfer.vision.ros import messages, node
 from tests.vision.models import cell_detector, scene
 
@@ -30,9 +31,7 @@ def image(pixels, encoding, is_bigendian=0):
 
 @pytest.mark.parametrize("order", ["<", ">"])
 def test_sixteen_bit_images_keep_their_high_bytes(order):
-    frame = messages.frame_from_message(
-        image(np.array([[0x1234, 0xAB01]], f"{order}u2"), "mono16", order == ">")
-    )
+    frame = frame_from_message(image(np.array([[0x1234, 0xAB01]], f"{order}u2"), "mono16", order == ">"))
     assert frame.planes[0].tolist() == [[0x12, 0xAB]]
 
 

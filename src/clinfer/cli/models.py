@@ -79,7 +79,7 @@ def describe_session(session: "InferenceSession", feeds: "Feeds") -> dict[str, A
 
 def precision_of(session: "InferenceSession") -> str:
     """A bundle brings its own."""
-    return "fp16" if session._engine.plans.half else "fp32"
+    return session._engine.plans.precision
 
 
 def where(session: "InferenceSession") -> str:

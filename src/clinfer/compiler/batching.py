@@ -47,12 +47,12 @@ class _Proof:
             symbol: self._batch.expr for symbol in firsts if symbol is not self._batch
         }
         self._row = sizes.new_axis(self._batch.expr)
-        self._shared = {self._batch, *program.trace.origins}  # the sizes that the rows decide together
+        self._shared = {self._batch, *program.notes.origins}  # the sizes that the rows decide together
         self._rows: dict[Tensor, _Rows | None] = {}  # None if it is the same for every batch
         self._own: dict[Value, bool] = {}
 
     def gap(self) -> str | None:
-        for tensor in in_order([*self._program.trace.origins.values(), *self._program.outputs]):
+        for tensor in in_order([*self._program.notes.origins.values(), *self._program.outputs]):
             for rows in self._candidates(tensor):
                 if self._holds(tensor, rows):
                     self._rows[tensor] = rows
@@ -64,7 +64,7 @@ class _Proof:
             shape = self._shape(tensor)
             if shape[:1] != (self._batch.expr,) or not self._are_own(shape[1:]):
                 return f"the output of node {_name(tensor)!r} doesn't have the inputs' rows"
-        for guard in self._program.trace.guards.values():
+        for guard in self._program.notes.guards.values():
             margin = substitute(guard.margin, self._as_one)
             if not (guard.assumption or self._is_own(margin) or self._holds_alone_too(margin, guard.exact)):
                 return f"node {guard.node!r} depends on how many rows there are"

@@ -1,4 +1,4 @@
-"""Writes the kernels for a run of groups: each group's variants, and chains of the short ones."""
+"""Writes the kernels for a run of groups: each group's choices by size, and chains of the short ones."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.kernels.families import variants_of, work_of
-from clinfer.compiler.kernels.gpu.chain import PROGRESS, Link, LinkWriter, write_chain
-from clinfer.compiler.kernels.links import link_choice, link_threads, margin_of
+from clinfer.compiler.kernels.families import choices_by_size, work_of
+from clinfer.compiler.kernels.gpu.chain import PROGRESS, Member, MemberWriter, write_chain
+from clinfer.compiler.kernels.members import margin_of, member_choice, member_threads
 from clinfer.compiler.kernels.workload import buffers_of
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.compiler.schedule.groups import Buffer, Group, Routine
+from clinfer.compiler.tuning import Results
 from clinfer.compiler.tuning.keys import preferences
-from clinfer.compiler.tuning.results import Results
 from clinfer.device.capabilities import Capabilities
 
 _CHAIN_LENGTHS = range(10, 4, -1)  # the device is idle until the first chain's arguments are all handed over
-_FEWEST_LINKS = 3  # a pair between long kernels is launched while those run
+_FEWEST_MEMBERS = 3  # a pair between long kernels is launched while those run
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Written:
 
 
 @dataclass(frozen=True)
-class _Linked:
+class _Chained:
     group: Group
-    link: Link
+    member: Member
     choice: str
     margin: Size  # not negative for the sizes at which the group is short
 
@@ -51,28 +51,28 @@ class RunWriter:
         self.launches: list[Written] = []
         self._capabilities, self._tuned, self._tables = capabilities, tuned, tables
         groups = [group for group in groups if isinstance(group.core, Routine) or not _is_empty(group)]
-        threads = link_threads(groups, capabilities)
-        linked = [(threads and self._link(group, threads)) or group for group in groups]
-        for is_short, stretch in itertools.groupby(linked, lambda item: isinstance(item, _Linked)):
+        threads = member_threads(groups, capabilities)
+        chained = [(threads and self._member(group, threads)) or group for group in groups]
+        for is_short, stretch in itertools.groupby(chained, lambda item: isinstance(item, _Chained)):
             if is_short:
-                for chain in _cut([item for item in stretch if isinstance(item, _Linked)]):
+                for chain in _cut([item for item in stretch if isinstance(item, _Chained)]):
                     self._write_chain(chain)
             else:
                 for group in stretch:
                     assert isinstance(group, Group)
                     self._write_alone(group, 1)
 
-    def _link(self, group: Group, threads: int) -> _Linked | None:
-        found = link_choice(group, self._capabilities, threads)
+    def _member(self, group: Group, threads: int) -> _Chained | None:
+        found = member_choice(group, self._capabilities, threads)
         if found is None:
             return None
         limit, choice = found
-        link = choice.write(LinkWriter(self._capabilities, self._tables, buffers_of(group)), group)
-        assert isinstance(link, Link)
-        margin = margin_of(group, link, limit, self._capabilities)
-        return _Linked(group, link, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
+        member = choice.write(MemberWriter(self._capabilities, self._tables, buffers_of(group)), group)
+        assert isinstance(member, Member)
+        margin = margin_of(group, member, limit, self._capabilities)
+        return _Chained(group, member, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
 
-    def _write_chain(self, chain: Sequence[_Linked]) -> None:
+    def _write_chain(self, chain: Sequence[_Chained]) -> None:
         margin: Size = 0 if len(chain) > 1 else -1
         for item in chain:
             margin = sizes.minimum(margin, item.margin)
@@ -81,19 +81,19 @@ class RunWriter:
             if chosen != 1:
                 self._write_alone(item.group, 1 - chosen)
             if chosen != 0:
-                self.uses.append(Use(item.group, (*item.link.buffers, PROGRESS), chosen))
+                self.uses.append(Use(item.group, (*item.member.buffers, PROGRESS), chosen))
         if chosen != 0:
-            kernel = write_chain([item.link for item in chain], self._capabilities, self._tables)
+            kernel = write_chain([item.member for item in chain], self._capabilities, self._tables)
             choices = "; ".join(item.choice for item in chain)
             self.launches.append(Written(tuple(item.group for item in chain), kernel, choices, chosen))
 
     def _write_alone(self, group: Group, wanted: Size) -> None:
-        for kernel, choice, serves in self._variants(group):
+        for kernel, choice, serves in self._by_size(group):
             chosen = sizes.minimum(serves, wanted) if wanted != 1 else serves
             self.uses.append(Use(group, kernel.buffers, chosen))
             self.launches.append(Written((group,), kernel, choice, chosen))
 
-    def _variants(self, group: Group) -> Iterator[tuple[Kernel, str, Size]]:
+    def _by_size(self, group: Group) -> Iterator[tuple[Kernel, str, Size]]:
         def writer() -> KernelWriter:
             return KernelWriter(self._capabilities, self._tables, buffers_of(group))
 
@@ -103,7 +103,7 @@ class RunWriter:
             yield from ((kernel, group.core.call.kind, 1) for kernel in write_routine(group.core, writer))
             return
         served: Size = 0
-        for limit, choice in variants_of(group, self._capabilities, preferences(group, self._tuned)):
+        for limit, choice in choices_by_size(group, self._capabilities, preferences(group, self._tuned)):
             so_far = 1 if limit is None else sizes.clamp(limit + 1 - work_of(group), 0, 1)
             yield choice.write(writer(), group), str(choice), so_far - served
             served = so_far
@@ -113,15 +113,15 @@ def _is_empty(group: Group) -> bool:
     return all(store.buffer.size == 0 for store in group.stores)
 
 
-def _cut(stretch: Sequence[_Linked]) -> list[Sequence[_Linked]]:
+def _cut(stretch: Sequence[_Chained]) -> list[Sequence[_Chained]]:
     """Into few chains that leave little to compile: where layers repeat, so should the chains."""
 
-    def cost(chains: list[Sequence[_Linked]]) -> int:
-        distinct = {tuple(item.link.source for item in chain) for chain in chains}
+    def cost(chains: list[Sequence[_Chained]]) -> int:
+        distinct = {tuple(item.member.source for item in chain) for chain in chains}
         return len(chains) + sum(map(len, distinct))
 
     starts = range(len(stretch))
-    if len(stretch) < _FEWEST_LINKS:
+    if len(stretch) < _FEWEST_MEMBERS:
         return [[item] for item in stretch]
     return min(
         ([stretch[at : at + length] for at in starts[::length]] for length in _CHAIN_LENGTHS), key=cost

@@ -10,9 +10,9 @@ import onnx_ir
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.host import NeedsInputs
+from clinfer.compiler.ir.notes import ShapeError
 from clinfer.compiler.ir.sizes import NeedsSizes
 from clinfer.compiler.ir.tensor import Program
-from clinfer.compiler.ir.trace import ShapeError
 from clinfer.compiler.ops.lowering import InputSpec, lower_model
 from clinfer.compiler.planner import Options, make_plan
 from clinfer.errors import ClinferError
@@ -53,7 +53,7 @@ def lower(
         program = lower_model(model, specs, fallback=fallback, outputs=outputs, unassumed=unassumed)
         own = frozenset().union(*(tensor.symbols for tensor in program.inputs))
         renamed: dict[int | str, str] = {}
-        for guard in program.trace.guards.values():
+        for guard in program.notes.guards.values():
             terms = sizes.terms_of(guard.margin)
             pair = [monomial[0] for monomial in terms if len(monomial) == 1 and monomial[0] in own]
             if guard.exact and len(pair) == len(terms) == 2 and sorted(terms.values()) == [-1, 1]:

@@ -18,16 +18,17 @@ from clinfer.compiler.schedule.groups import Buffer, Group, ReadSizes, Routine
 from clinfer.compiler.schedule.reuse import assign_slots
 from clinfer.compiler.schedule.scheduler import schedule
 from clinfer.compiler.subnormals import weights_and_biases
-from clinfer.compiler.tuning.results import Results
+from clinfer.compiler.tuning import Results
 from clinfer.device.capabilities import Capabilities
 from clinfer.runtime import plan
+from clinfer.runtime.description import Precision
 from clinfer.runtime.precautions import NONE, Precautions
 
 
 @dataclass(frozen=True)
 class Options:
     capabilities: Capabilities
-    half: bool = False
+    precision: Precision = "fp32"
     fuse: bool = True
     tuned: Results = field(default_factory=dict)
     precautions: Precautions = NONE
@@ -54,11 +55,13 @@ class _Planner:
     def __init__(self, program: Program, options: Options, pool: _Pool) -> None:
         self._program, self._options, self._pool = program, options, pool
         taken, target = options.precautions, DeviceTarget(options.capabilities)
-        half = options.half and not taken.no_half
-        self._schedule = schedule(program, target, half=half, fuse=options.fuse, overflowed=taken.wide)
+        precision: Precision = "fp32" if taken.no_half else options.precision
+        self._schedule = schedule(
+            program, target, precision=precision, fuse=options.fuse, overflowed=taken.wide
+        )
         self._formulas, self._tables = Formulas(), Tables()
         self._places: dict[Buffer, plan.Place] = {}
-        self._guards = list(program.trace.guards.values())
+        self._guards = list(program.notes.guards.values())
         self._known: set[Atom] = set()
         self._created = set(self._schedule.inputs)
         self._kernel_sizes: list[int] = []
@@ -72,7 +75,7 @@ class _Planner:
                 stretches.append([])
             else:
                 stretches[-1].append(step)
-        if DeviceTarget(self._options.capabilities).zeroes_subnormals:
+        if DeviceTarget(self._options.capabilities).traits.zeroes_subnormals:
             every = [step for step in self._schedule.steps if isinstance(step, Group)]
             self._pool.constants.without_subnormals |= weights_and_biases(every)
         runs, sizes_known = [], []

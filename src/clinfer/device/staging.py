@@ -20,8 +20,8 @@ _MOST_THREADS = 4  # that copy whole chunks, where the compiled copy has no help
 
 
 @dataclass(eq=False)
-class Stage:
-    pinned: np.ndarray
+class Pinned:
+    bytes: np.ndarray
     landing: Allocation | None = None  # no queued kernel reads it, so a copy to it need not wait for any
 
 
@@ -40,38 +40,38 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
 
 
 class Staging:
-    """A stage goes back to `idle` once the queue has finished with it."""
+    """Pinned memory goes back to `idle` once the queue has finished with it."""
 
     def __init__(self, memory: Memory) -> None:
-        self.idle: deque[Stage] = deque(maxlen=8)
+        self.idle: deque[Pinned] = deque(maxlen=8)
         self._memory, self._context = memory, memory.context
 
     @functools.cached_property
     def _side_queue(self) -> cl.CommandQueue:
         return cl.CommandQueue(self._context.cl, self._context.handle)
 
-    def take(self, nbytes: int) -> Stage:
+    def take(self, nbytes: int) -> Pinned:
         for _ in range(len(self.idle)):
             try:
-                stage = self.idle.popleft()
+                pinned = self.idle.popleft()
             except IndexError:  # another thread took the last
                 break
-            if nbytes <= stage.pinned.nbytes:
-                return stage
-            self.idle.append(stage)
+            if nbytes <= pinned.bytes.nbytes:
+                return pinned
+            self.idle.append(pinned)
         size = 1 << (nbytes - 1).bit_length()
         try:
             buffer = cl.Buffer(self._context.cl, cl.mem_flags.ALLOC_HOST_PTR, size)
             flags, byte = cast("cl.map_flags", cl.map_flags.READ | cl.map_flags.WRITE), np.dtype(np.uint8)
-            return Stage(cl.enqueue_map_buffer(self._side_queue, buffer, flags, 0, (size,), byte)[0])
+            return Pinned(cl.enqueue_map_buffer(self._side_queue, buffer, flags, 0, (size,), byte)[0])
         except cl.Error:
-            return Stage(np.empty(nbytes, np.uint8))
+            return Pinned(np.empty(nbytes, np.uint8))
 
-    def send(self, source: np.ndarray, stage: Stage, target: Allocation, queue: int) -> None:
-        flat, start = _bytes_of(source), stage.pinned.ctypes.data
+    def send(self, source: np.ndarray, pinned: Pinned, target: Allocation, queue: int) -> None:
+        flat, start = _bytes_of(source), pinned.bytes.ctypes.data
 
         def copy(chunk: slice) -> None:
-            copy_bytes(flat[chunk], stage.pinned[chunk])
+            copy_bytes(flat[chunk], pinned.bytes[chunk])
             length = chunk.stop - chunk.start
             status = api.write_buffer(
                 queue, target.handle, 0, chunk.start, length, start + chunk.start, 0, None, None
@@ -84,18 +84,18 @@ class Staging:
         """Whether a copy is long enough to be worth a wait of its own."""
         return nbytes > _CHUNK
 
-    def send_beside(self, source: np.ndarray, stage: Stage) -> Allocation:
+    def send_beside(self, source: np.ndarray, pinned: Pinned) -> Allocation:
         """Copy on a second queue, while the device may be computing another thread's run."""
-        if stage.landing is None or stage.landing.nbytes < source.nbytes:
-            stage.landing = None
-            stage.landing = self._memory.allocate(source.nbytes, "An input")
+        if pinned.landing is None or pinned.landing.nbytes < source.nbytes:
+            pinned.landing = None
+            pinned.landing = self._memory.allocate(source.nbytes, "An input")
         queue = self._side_queue.int_ptr
         try:
-            self.send(source, stage, stage.landing, queue)
+            self.send(source, pinned, pinned.landing, queue)
         finally:
             api.check(api.finish(queue), "copying an input")
-        return stage.landing
+        return pinned.landing
 
-    def receive(self, stage: Stage, result: np.ndarray) -> None:
+    def receive(self, pinned: Pinned, result: np.ndarray) -> None:
         flat = _bytes_of(result)
-        _in_chunks(result.nbytes, lambda chunk: copy_bytes(stage.pinned[chunk], flat[chunk]))
+        _in_chunks(result.nbytes, lambda chunk: copy_bytes(pinned.bytes[chunk], flat[chunk]))

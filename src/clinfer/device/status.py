@@ -83,7 +83,7 @@ class Ledger:
         self._lock = threading.RLock()
 
     def open(self) -> int:
-        """A slot for the next run. The caller holds the context's lock until that run is recorded."""
+        """A slot for the next run. The caller holds the context's lock until that run is closed."""
         if self.is_lost:
             raise api.DeviceLost
         if self._next == SLOTS:
@@ -97,7 +97,7 @@ class Ledger:
         self._next += 1
         return self._next - 1
 
-    def record(self, outcome: Outcome) -> None:
+    def close(self, outcome: Outcome) -> None:
         """All of the run has been queued."""
         self._pending.append(outcome)
 

@@ -58,15 +58,15 @@ class Link:
                 np.ndarray(array.shape, array.dtype, host)[...] = array
                 return target
         source = array if array.flags.c_contiguous else np.ascontiguousarray(array)
-        stage = self._stage(nbytes)
-        kept.append(stage or source)
-        if stage and held is not None and self._staging.overlaps(nbytes):
+        buffer = self._pinned(nbytes)
+        kept.append(buffer or source)
+        if buffer and held is not None and self._staging.overlaps(nbytes):
             return DeviceArray(
-                self, self._staging.send_beside(source, stage), array.shape, array.dtype, pooled=False
+                self, self._staging.send_beside(source, buffer), array.shape, array.dtype, pooled=False
             )
         target = self.empty(array.shape, array.dtype, "An input")
-        if stage:
-            self._staging.send(source, stage, target._allocation, self._queue)
+        if buffer:
+            self._staging.send(source, buffer, target._allocation, self._queue)
         elif nbytes:
             status = api.write_buffer(
                 self._queue, target._allocation.handle, 0, 0, nbytes, source.ctypes.data, 0, None, None
@@ -82,13 +82,13 @@ class Link:
         if self._in_place and None not in [array._allocation.host for array in arrays]:
             return self._read_in_place(arrays, held)
         results = [np.empty(array.shape, array.dtype) for array in arrays]
-        stages = [self._stage(result.nbytes) for result in results]
+        buffers = [self._pinned(result.nbytes) for result in results]
         events: list[ctypes.c_void_p] = []
         try:
             if self.expects_long_wait or self._sleeps:
                 self.wait()  # some drivers spin inside a read, even one that is not meant to block
-            for array, result, stage in zip(arrays, results, stages, strict=True):
-                nbytes, target = result.nbytes, (stage.pinned if stage else result).ctypes.data
+            for array, result, buffer in zip(arrays, results, buffers, strict=True):
+                nbytes, target = result.nbytes, (buffer.bytes if buffer else result).ctypes.data
                 if nbytes:
                     events.append(event := ctypes.c_void_p())
                     handle, done = array._allocation.handle, ctypes.byref(event)
@@ -96,13 +96,13 @@ class Link:
                 self.bytes_from_device += nbytes
             self._check(min([api.finish(self._queue), *map(api.final_status, events)]))
         except BaseException:
-            self.hold(*results, *held, *stages)
+            self.hold(*results, *held, *buffers)
             raise
         if self._pins:
-            for result, stage in zip(results, stages, strict=True):
-                if stage:
-                    self._staging.receive(stage, result)
-            self._staging.idle.extend(item for item in (*held, *stages) if isinstance(item, staging.Stage))
+            for result, buffer in zip(results, buffers, strict=True):
+                if buffer:
+                    self._staging.receive(buffer, result)
+            self._staging.idle.extend(item for item in (*held, *buffers) if isinstance(item, staging.Pinned))
         return results
 
     def _read_in_place(self, arrays: Sequence[DeviceArray], held: list[Any]) -> list[np.ndarray]:
@@ -192,7 +192,7 @@ class Link:
             self, Allocation(array.base_data, array.nbytes), array.shape, array.dtype, pooled=False
         )
 
-    def _stage(self, nbytes: int) -> staging.Stage | None:
+    def _pinned(self, nbytes: int) -> staging.Pinned | None:
         return (
             self._staging.take(nbytes)
             if self._pins and staging.SMALLEST <= nbytes <= staging.LARGEST

@@ -15,7 +15,7 @@ from clinfer.errors import ClinferWarning
 from clinfer.models.bundle_file import BundleReader, DamagedBundle
 from clinfer.models.sources import ModelSource
 from clinfer.runtime import serialisation
-from clinfer.runtime.description import Description
+from clinfer.runtime.description import Description, Precision
 from clinfer.runtime.plan import Compiled, KernelSource, Needs
 from clinfer.runtime.precautions import Precautions
 from clinfer.runtime.signature import Signature
@@ -32,8 +32,8 @@ def likeness(capabilities: Capabilities) -> str:
     return cache.cache_key(repr(essentials))
 
 
-def plan_name(signature: Signature, half: bool, taken: Precautions) -> str:
-    return f"plans/{cache.cache_key(repr((signature, half, taken)))}"
+def plan_name(signature: Signature, precision: Precision, taken: Precautions) -> str:
+    return f"plans/{cache.cache_key(repr((signature, precision, taken)))}"
 
 
 def binary_name(source: KernelSource) -> str:
@@ -46,7 +46,7 @@ class BundledPlans:
         manifest = self._reader.manifest
         self.identity = source.label + json.dumps(manifest)
         try:
-            self.half: bool = manifest["precision"] == "fp16"
+            self.precision: Precision = "fp16" if manifest["precision"] == "fp16" else "fp32"
             self.shapes = {name: tuple(shape) for name, shape in manifest["shapes"].items()}
             known = manifest["version"] == VERSION
             same_device = known and manifest["device"]["identity"] == device.identity
@@ -66,12 +66,12 @@ class BundledPlans:
     def description(self) -> Description | None:
         return self._decode(DESCRIPTION)
 
-    def precautions(self, half: bool) -> Precautions | None:
-        return self._decode(PRECAUTIONS) if half == self.half else None
+    def precautions(self, precision: Precision) -> Precautions | None:
+        return self._decode(PRECAUTIONS) if precision == self.precision else None
 
-    def get(self, signature: Signature, half: bool, taken: Precautions) -> Compiled | Needs | None:
+    def get(self, signature: Signature, precision: Precision, taken: Precautions) -> Compiled | Needs | None:
         """With a plan come its binaries, which `build_programs` then finds."""
-        name = plan_name(signature, half, taken)
+        name = plan_name(signature, precision, taken)
         if self._usable and name not in self._reader:
             self._notify("holds no plan for this precision and these sizes")
             return None

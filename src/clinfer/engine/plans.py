@@ -17,7 +17,7 @@ from clinfer.engine.bundle_plans import BundledPlans
 from clinfer.models.bundle_file import is_bundle
 from clinfer.models.sources import ModelSource, weights_match
 from clinfer.runtime import serialisation
-from clinfer.runtime.description import Description
+from clinfer.runtime.description import Description, Precision
 from clinfer.runtime.plan import Compiled, Needs
 from clinfer.runtime.precautions import NONE, Precautions
 from clinfer.runtime.signature import Signature
@@ -42,7 +42,7 @@ def compiler_digest() -> str:
 
 @dataclass(frozen=True)
 class Recipe:
-    half: bool | None  # None for a bundle's own precision, and otherwise fp32
+    precision: Precision | None  # None for a bundle's own precision, and otherwise fp32
     fallback: bool
     fuse: bool = True
     outputs: tuple[str, ...] | None = None  # other values of the graph to compute, for `verify`
@@ -60,10 +60,10 @@ class Plans:
         self._model: onnx_ir.Model | None = None
         bundle = BundledPlans(source, device, compiler_digest()) if is_bundle(source) else None
         self.shapes = bundle.shapes if bundle else {}
-        self.half = bool(bundle and bundle.half) if recipe.half is None else recipe.half
+        self.precision = recipe.precision or (bundle.precision if bundle else "fp32")
         if bundle and tuned is None:
             self.tuned = bundle.tuned | self.tuned
-        self._recipe = replace(recipe, half=self.half)
+        self._recipe = replace(recipe, precision=self.precision)
         self._bundle = None if self._is_experiment else bundle
         self.description = (bundle and bundle.description()) or self._describe()
 
@@ -74,21 +74,20 @@ class Plans:
     @functools.cached_property
     def precautions(self) -> Precautions:
         """What this model's runs on this device have taught, in this process and in earlier ones."""
-        bundled = self._bundle and self._bundle.precautions(self.half)
+        bundled = self._bundle and self._bundle.precautions(self.precision)
         return (bundled or NONE) | (_read(self._precautions_key()) or NONE)
 
-    def learn(self, remedy: Precautions) -> None:
+    def learn(self, remedy: Precautions) -> Precautions:
         with self._learning:
             if not self.precautions.cover(remedy):
                 self.precautions |= remedy
                 if not self._is_experiment:
                     cache.write("plans", self._precautions_key(), serialisation.encode(self.precautions))
+            return self.precautions
 
     def _precautions_key(self) -> str:
         model = self._bundle.identity if self._bundle else self._digest  # a bundle is never hashed whole
-        return cache.cache_key(
-            compiler_digest(), model, self._device.identity, repr(self.half), "precautions"
-        )
+        return cache.cache_key(compiler_digest(), model, self._device.identity, self.precision, "precautions")
 
     def capabilities(self, taken: Precautions) -> Capabilities:
         found = self._device.capabilities
@@ -100,7 +99,7 @@ class Plans:
 
     def get(self, signature: Signature, taken: Precautions) -> Compiled | Needs:
         capabilities = self.capabilities(taken)
-        bundled = self._bundle and self._bundle.get(signature, self.half, taken)
+        bundled = self._bundle and self._bundle.get(signature, self.precision, taken)
         if bundled and (self._recipe.fallback or isinstance(bundled, Needs) or not bundled.fallbacks):
             return bundled
         key = self.key(signature, taken)
@@ -111,7 +110,7 @@ class Plans:
             from clinfer.compiler.planner import Options
 
             recipe = self._recipe
-            options = Options(capabilities, self.half, recipe.fuse, self.tuned, taken)
+            options = Options(capabilities, self.precision, recipe.fuse, self.tuned, taken)
             found = compile_model(
                 self.model(), signature, options, fallback=recipe.fallback, outputs=recipe.outputs
             )

@@ -12,7 +12,7 @@ from clinfer.engine.plans import Plans, Recipe
 from clinfer.engine.runs import Engine
 from clinfer.errors import ClinferError
 from clinfer.models.sources import resolve_source
-from clinfer.runtime.description import ModelMetadata, NodeArg, node_arg
+from clinfer.runtime.description import ModelMetadata, NodeArg, as_precision, node_arg
 from clinfer.runtime.inputs import as_array
 from clinfer.runtime.signature import with_shapes
 
@@ -53,8 +53,7 @@ class InferenceSession:
         memory_limit: the most bytes of device memory to use.
         wait: "sleep" frees the CPU while the device works, for a little latency.
         """
-        if precision is not None:
-            _check_option("precision", precision, ("fp32", "fp16"))
+        permitted = as_precision(precision)
         _check_option("fallback", fallback, ("warn", "error", "allow"))
         _check_option("wait", wait, ("spin", "sleep"))
         limit = None if memory_limit is None else _as_bytes(memory_limit)
@@ -65,7 +64,7 @@ class InferenceSession:
         plans = Plans(
             source,
             chosen,
-            Recipe(half=None if precision is None else precision == "fp16", fallback=fallback != "error"),
+            Recipe(permitted, fallback=fallback != "error"),
         )
         ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
         self._engine = Engine(
@@ -83,7 +82,11 @@ class InferenceSession:
         engine, link = self._engine, self._link
         moved = link.bytes_to_device, link.bytes_from_device
         return Stats(
-            engine.kernels_built, engine.launches, *moved, link.memory.used, tuple(engine.fallback_nodes)
+            engine.loader.kernels_built,
+            engine.launches,
+            *moved,
+            link.memory.used,
+            tuple(engine.loader.fallback_nodes),
         )
 
     def get_inputs(self) -> list[NodeArg]:
@@ -109,7 +112,7 @@ class InferenceSession:
     def run_on_device(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """Like `run`, but gives DeviceArrays, and waits only where a size depends on data."""
         numbers = self._numbers(output_names)
-        outputs, _ = self._engine.start(input_feed, None)
+        outputs = self._engine.start(input_feed)
         self._link.flush()
         return outputs if numbers is None else [outputs[number] for number in numbers]
 

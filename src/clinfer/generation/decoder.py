@@ -1,6 +1,5 @@
 """Tokens from a decoder, one at a time. Its cache never leaves the device."""
 
-import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -93,7 +92,7 @@ class Decoder:
         while True:
             count = 1 if self._takes_one_token else len(waiting)
             feeds = self._step_inputs(waiting[:count], seen) | dict(zip(self._pasts, cache, strict=True))
-            logits, cache = retrying(functools.partial(self._step, feeds))
+            logits, cache = retrying(self._step, feeds)
             waiting, seen = waiting[count:], seen + count
             if not waiting:
                 waiting = [sampling.pick(logits.reshape(-1, logits.shape[-1])[-1], generator)]

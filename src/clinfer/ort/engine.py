@@ -9,15 +9,16 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import clinfer
 from clinfer.device.discovery import select_device
 from clinfer.device.loading import check_process
 from clinfer.engine.plans import Plans, Recipe
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.models.sources import ModelSource
 from clinfer.ort import real
 from clinfer.ort.helper import HelperSession
 from clinfer.ort.rules import VARIABLE, Placement
+from clinfer.runtime.description import as_precision
 
 _TRIAL_RUNS = 3, 30  # at least, at most
 _TRIAL_SECONDS = 0.3
@@ -61,10 +62,9 @@ class Engine:
         self._undecided = placement.engine == "fastest" and real.IS_INSTALLED
         self.is_onnxruntime = False
         self.device = select_device(placement.device)  # loads no driver
-        half = placement.precision == "fp16" if placement.precision else None
-        recipe = Recipe(half=half, fallback=placement.fallback != "error")
+        recipe = Recipe(as_precision(placement.precision or None), fallback=placement.fallback != "error")
         plans = Plans(source, self.device, recipe)
-        self.description, self.precision = plans.description, "fp16" if plans.half else "fp32"
+        self.description, self.precision = plans.description, plans.precision
         self._shapes: dict[str, Any] = {}
         for port in self.description.inputs:
             shape = tuple(fixed_sizes.get(size, size) for size in port.shape or ())
@@ -101,7 +101,7 @@ class Engine:
         }
         try:
             if _can_load_a_driver():
-                return clinfer.InferenceSession(source, device=self.device, **options)
+                return InferenceSession(source, device=self.device, **options)
             log.info(f"{source.label}: runs in a helper process, since a device was opened before the fork")
             return HelperSession(source, {"device": self.device, **options})
         except ClinferError as error:

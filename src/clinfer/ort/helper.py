@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import clinfer
 from clinfer.child import Child, connect_to_parent
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.models.sources import ModelSource
 
@@ -58,7 +58,7 @@ def _serve() -> None:
             first, second = channel.receive()
             try:
                 if session is None:
-                    session = clinfer.InferenceSession(first, **second)
+                    session = InferenceSession(first, **second)
                     channel.send(None)
                 else:
                     channel.send(session.run(first, second))

@@ -1,6 +1,11 @@
 """What a model says of itself. It is cached, so that a warm start need not parse the model."""
 
 from dataclasses import dataclass
+from typing import Literal, cast
+
+from clinfer.errors import ClinferError
+
+Precision = Literal["fp32", "fp16"]  # the second permits halves; each tensor and product is decided apart
 
 
 @dataclass(frozen=True)
@@ -42,3 +47,10 @@ class Description:
 
 def node_arg(port: Port) -> NodeArg:
     return NodeArg(port.name, port.type, list(port.shape or ()))
+
+
+def as_precision(given: object) -> Precision | None:
+    """None leaves it to the model."""
+    if given is not None and not (isinstance(given, str) and given in ("fp32", "fp16")):
+        raise ClinferError(f"precision is {given!r}. Use one of 'fp32', 'fp16'.")
+    return cast(Precision | None, given)

@@ -25,11 +25,11 @@ class PlanReplaced(ClinferError):
     """A run's results are wrong through its plan's fault. The same run will now get a more careful plan."""
 
 
-def retrying(attempt: Callable[[], Result]) -> Result:
+def retrying(attempt: Callable[..., Result], *arguments: object) -> Result:
     """This ends, since each replacement adds one of finitely many precautions."""
     while True:
         try:
-            return attempt()
+            return attempt(*arguments)
         except PlanReplaced:
             continue
 
@@ -37,7 +37,7 @@ def retrying(attempt: Callable[[], Result]) -> Result:
 class Faults:
     """Those of one model's runs."""
 
-    def __init__(self, learn: Callable[[Precautions], None]) -> None:
+    def __init__(self, learn: Callable[[Precautions], object]) -> None:
         self._learn = learn
         self._failed: deque[Outcome] = deque(maxlen=1024)
 

@@ -37,7 +37,7 @@ class Launch:
     arguments: tuple[Place, ...]
     reads_sizes: bool
     reports: tuple[Report, ...]
-    work_items: int  # a slot; 0 where another variant serves these sizes
+    work_items: int  # a slot; 0 where another choice serves these sizes
     work_group: int
     # For `inspect` alone:
     nodes: tuple[str, ...]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clinfer.errors import ClinferError
+from clinfer.runtime.description import as_precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +32,7 @@ class ServeOptions:
         for name in ("max_delay_ms", "drain_seconds"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise ClinferError(f"{name} is {getattr(self, name)}. It must be 0 or more.")
-        if self.precision not in (None, "fp32", "fp16"):
-            raise ClinferError(f"precision is {self.precision!r}. Use 'fp32' or 'fp16'.")
+        as_precision(self.precision)
         if self.max_delay_ms >= self.queue_seconds * 1000:
             raise ClinferError("max_delay_ms must be shorter than queue_seconds.")
         if self.max_request_mb > 2000:

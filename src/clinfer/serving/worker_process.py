@@ -4,9 +4,10 @@ import time
 
 import numpy as np
 
-import clinfer
 from clinfer.child import connect_to_parent
+from clinfer.device.array import DeviceArray
 from clinfer.device.discovery import select_device
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.runtime.faults import retrying
 from clinfer.serving.options import ServeOptions
@@ -25,7 +26,7 @@ class LoadedModel:
     def __init__(self, source: str, device: str, options: ServeOptions) -> None:
         self._options = options
         self._device = select_device(device)
-        self._session = clinfer.InferenceSession(
+        self._session = InferenceSession(
             source,
             device=self._device,
             precision=options.precision,
@@ -58,13 +59,13 @@ class LoadedModel:
             seconds = time.perf_counter() - started
         else:
             on_device = {name: session.to_device(array) for name, array in inputs.items()}
-            results, seconds = retrying(lambda: self._timed(on_device))
+            results, seconds = retrying(self._timed, on_device)
             outputs = [result.numpy() for result in results]
         self._last_output_bytes = sum([array.nbytes for array in outputs])
         named = {spec.name: array for spec, array in zip(self._outputs, outputs, strict=True)}
         return Result(named, seconds, session._engine.why_rows_mix is None)
 
-    def _timed(self, inputs: dict[str, clinfer.DeviceArray]) -> tuple[list[clinfer.DeviceArray], float]:
+    def _timed(self, inputs: dict[str, DeviceArray]) -> tuple[list[DeviceArray], float]:
         started = time.perf_counter()
         results = self._session.run_on_device(None, inputs)
         self._session.synchronize()

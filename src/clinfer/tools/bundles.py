@@ -58,21 +58,21 @@ def compile_bundle(
     members[bundle_plans.DESCRIPTION] = serialisation.encode(replace(plans.description, external_weights={}))
     kernels, taken = {}, plans.precautions
     members[bundle_plans.PRECAUTIONS] = serialisation.encode(taken)
-    for signature in engine.signatures():
+    for signature in engine.loader.signatures():
         found = plans.get(signature, taken)
-        members[bundle_plans.plan_name(signature, plans.half, taken)] = serialisation.encode(found)
+        members[bundle_plans.plan_name(signature, plans.precision, taken)] = serialisation.encode(found)
         for item in found.sources if isinstance(found, Compiled) else ():
             kernels[bundle_plans.binary_name(item)] = Source(item.text, item.exact_architecture)
     binaries = export_binaries(engine.link.context, [*kernels.values()])
     members |= {name: [binary] for name, binary in zip(kernels, binaries, strict=True)}
-    if not engine.loaded():
+    if not engine.loader.loaded():
         warnings.warn(
             "This model's plan depends on its inputs, so the bundle will compile at its first run. "
             "Fix the sizes with --shape, or give compile_bundle some examples.",
             ClinferWarning,
             stacklevel=2,
         )
-    precision = "fp16" if plans.half else "fp32"
+    precision = plans.precision
     manifest = {
         "version": bundle_plans.VERSION,
         "clinfer": __version__,

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from clinfer.engine.runs import Loaded
+from clinfer.engine.loading import Loaded
 from clinfer.engine.session import InferenceSession
 from clinfer.runtime.executor import Bound, Executor
 from clinfer.runtime.plan import HostStep, Read
@@ -50,12 +50,12 @@ def inspect_session(session: InferenceSession, inputs: Mapping[str, Any], *, rep
     engine = session._engine
     recorder = _Recorder(session, repeats)
     with engine.link.context.lock:
-        for loaded in engine.loaded():
+        for loaded in engine.loader.loaded():
             loaded.shared.watcher = recorder.watcher(loaded)
         try:
             session.run(None, inputs)
         finally:
-            for loaded in engine.loaded():
+            for loaded in engine.loader.loaded():
                 loaded.shared.watcher = None
     return Inspection(tuple(recorder.kernels), tuple(recorder.crossings))
 

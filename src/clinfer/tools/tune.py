@@ -20,6 +20,7 @@ from clinfer.engine.runs import Engine
 from clinfer.errors import ClinferError
 from clinfer.models.sources import ModelSource, resolve_source
 from clinfer.runtime import signature as signatures
+from clinfer.runtime.description import Precision, as_precision
 from clinfer.tools.feeds import Given, complete_inputs, read_inputs
 from clinfer.tools.isolation import Crashed, Isolated, TimedOut
 from clinfer.tools.workbench import groups_of, open_engine
@@ -55,7 +56,7 @@ class Tuning:
 class _Request:
     source: ModelSource
     device: Device
-    half: bool | None
+    precision: Precision | None
     given: Sequence[Given]
     shapes: Mapping[str, Sequence[int]]
     sizes: Mapping[str, int]
@@ -72,15 +73,14 @@ def tune(
     sizes: Mapping[str, int] | None = None,
 ) -> Tuning:
     """The budget is the search's. Opening the model before it, and timing it afterwards, come on top."""
-    if precision not in (None, "fp32", "fp16"):
-        raise ClinferError(f"precision is {precision!r}. Use one of 'fp32', 'fp16'.")
+    permitted = as_precision(precision)
     if not 0 <= budget < math.inf:
         raise ClinferError(f"The budget is {budget}. Give a number of seconds.")
     given = read_inputs(inputs)
     request = _Request(
         resolve_source(model),
         select_device(device),
-        None if precision is None else precision == "fp16",
+        permitted,
         given,
         shapes or {},
         sizes or {},
@@ -176,7 +176,7 @@ class _Search:
         winner, _ = winner_of(job, verdicts)
         stored = results.load(device).get(job.description, {}).get(str(job.work), job.default)
         if winner != stored and (stored in (job.default, *verdicts) or len(verdicts) == len(job.candidates)):
-            results.record(device, {job.description: {str(job.work): winner}})
+            results.store(device, {job.description: {str(job.work): winner}})
 
     def _summary(self, recalled: int, default_seconds: float, seconds: float) -> Tuning:
         kernels, rejected = [], []
@@ -202,10 +202,15 @@ class _Model:
         self._untuned = open_engine(plans, request.device, self._ports)
         self._untuned.run(self._feeds)  # checks the inputs, and finds the plan that serves them
         shapes = [getattr(self._feeds.get(port.name), "shape", ()) for port in self._ports]
-        signature = list(self._untuned._loaded)[-1]
+        signature = self._untuned.loader.signatures()[-1]
         taken = plans.precautions
         groups = groups_of(
-            plans.model(), signature, shapes, plans.capabilities(taken), half=plans.half, taken=taken
+            plans.model(),
+            signature,
+            shapes,
+            plans.capabilities(taken),
+            precision=plans.precision,
+            taken=taken,
         )
         self.bench = Bench(request.device, groups)
 
@@ -229,7 +234,7 @@ class _Model:
 
         def timer() -> float:
             started = time.perf_counter()
-            engine.start(resident, None)
+            engine.start(resident)
             engine.link.wait()
             return time.perf_counter() - started
 
@@ -237,7 +242,7 @@ class _Model:
 
     def _plans(self, tuned: results.Results | None) -> Plans:
         request = self._request
-        return Plans(request.source, request.device, Recipe(request.half, fallback=True), tuned)
+        return Plans(request.source, request.device, Recipe(request.precision, fallback=True), tuned)
 
 
 _opened: list[_Model] = []  # in the child

@@ -67,7 +67,7 @@ def verify(
     theirs = _on_onnx_runtime(_original(plans), inputs)
     if tolerance is None:
         coarse = any("float16" in item.type for item in (*session.get_inputs(), *session.get_outputs()))
-        tolerance = TOLERANCES["fp16" if coarse or plans.half else "fp32"]
+        tolerance = TOLERANCES["fp16" if coarse else plans.precision]
     outputs = tuple(compare(*items, tolerance) for items in zip(names, ours, theirs, strict=True))
     if not any(output.problem for output in outputs):
         return Verification(tolerance, outputs, None)
@@ -174,10 +174,12 @@ class _Search:
         if not names:
             return []
         device = self._engine.device
-        plans = Plans(self._engine.plans.source, device, Recipe(self._engine.plans.half, True, fuse, names))
+        plans = Plans(
+            self._engine.plans.source, device, Recipe(self._engine.plans.precision, True, fuse, names)
+        )
         engine = open_engine(plans, device, self._engine.ports)
         ours = engine.run(self._inputs)
-        segments = [segment for loaded in engine.loaded() for segment in loaded.executor.plan.segments]
+        segments = [segment for loaded in engine.loader.loaded() for segment in loaded.executor.plan.segments]
         self._kernels[cut] = [launch.nodes for segment in segments for launch in segment.launches]
         del self._proto.graph.output[:]
         self._proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)

@@ -18,7 +18,7 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
 from clinfer.engine.plans import Plans
 from clinfer.engine.runs import Engine
-from clinfer.runtime.description import Port
+from clinfer.runtime.description import Port, Precision
 from clinfer.runtime.precautions import NONE, Precautions
 from clinfer.runtime.signature import Signature
 
@@ -29,14 +29,17 @@ def groups_of(
     shapes: Sequence[tuple[int, ...]],
     capabilities: Capabilities,
     *,
-    half: bool,
+    precision: Precision,
     taken: Precautions = NONE,
 ) -> list[SizedGroup]:
     """The main graph's groups for inputs of these shapes, but for those whose sizes depend on data."""
     with deep_recursion():
         program = lower(model, signature, fallback=True, unassumed=taken.unassumed)
         steps = schedule(
-            program, DeviceTarget(capabilities), half=half and not taken.no_half, overflowed=taken.wide
+            program,
+            DeviceTarget(capabilities),
+            precision="fp32" if taken.no_half else precision,
+            overflowed=taken.wide,
         ).steps
         known = _open_sizes(program, shapes)
         found = []
@@ -66,7 +69,7 @@ def launched_choices(engine: Engine) -> list[str]:
     """The choice of each kernel that the last run launched."""
     return [
         bound.segment.launches[number].choice
-        for loaded in engine.loaded()
+        for loaded in engine.loader.loaded()
         for bound in loaded.executor.segments
         for number in loaded.executor.active(bound)
     ]

@@ -24,7 +24,7 @@ def model_named(pattern):
 
 @pytest.mark.parametrize("record", [CPU, GPU, NVIDIA], ids=["cpu", "gpu", "tensor_cores"])
 def test_source_is_the_same_whatever_the_model_names_things(record):
-    plain, odd = (plan(model_named(pattern), record, half=True) for pattern in ("{}", ODD_NAME))
+    plain, odd = (plan(model_named(pattern), record, precision="fp16") for pattern in ("{}", ODD_NAME))
     assert len(plain.sources) >= 3
     assert plain.sources == odd.sources
 

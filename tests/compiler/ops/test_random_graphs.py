@@ -1,4 +1,4 @@
-"""A few graphs that nobody wrote. `python -m tests.compiler.ops.fuzz` runs more, and shortens those that fail."""
+"""A few graphs that nobody wrote. `python -m tests.compiler.ops.fuzz` runs more, and shortens failures."""
 
 import shutil
 import subprocess

@@ -88,7 +88,7 @@ def test_shape_arithmetic_needs_no_device():
     half = graph.add("Cast", graph.add("Floor", graph.add("Mul", graph.add("Cast", length, to=1), 0.5)), to=7)
     graph.add("Reshape", graph.add("Slice", x, [0], half, [1]), [0, -1, 2])
     program = lowered(graph.model())
-    assert not program.trace.origins
+    assert not program.notes.origins
     assert program.outputs[0].shape[0] == program.inputs[0].shape[0]
 
 
@@ -130,7 +130,7 @@ def test_a_squeeze_without_axes_needs_no_plan_for_each_length(cpu_device):
     for batch in (2, 1):
         feeds = [{"in0": normal(batch, 1, length)} for length in (5, 9, 30)]
         session = assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, cpu_device)
-        assert len(session._engine.loaded()) <= 2
+        assert len(session._engine.loader.loaded()) <= 2
 
 
 def test_a_model_that_counts_on_squeezing_an_open_size_runs(cpu_device):

@@ -62,7 +62,7 @@ ATTENTION = {
 
 
 def kernels_of(session):
-    (loaded,) = session._engine.loaded()
+    (loaded,) = session._engine.loader.loaded()
     return [launch.name for launch in loaded.executor.plan.segments[0].launches]
 
 

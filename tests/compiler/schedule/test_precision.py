@@ -15,12 +15,14 @@ TWO_LAYERS = (
 
 @pytest.mark.parametrize("record", [CPU, GPU, NVIDIA], ids=["cpu", "gpu", "tensor_cores"])
 def test_weights_take_half_the_room(record):
-    single, half = (plan(parse_model(*TWO_LAYERS), record, half=half).constants for half in (False, True))
+    single, half = (
+        plan(parse_model(*TWO_LAYERS), record, precision=given).constants for given in ("fp32", "fp16")
+    )
     assert sum(item.data.nbytes for item in single) == 2 * sum(item.data.nbytes for item in half)
 
 
 def test_activations_between_products_are_half_on_a_gpu():
-    (segment,) = plan(parse_model(*TWO_LAYERS), GPU, half=True).plan.segments
+    (segment,) = plan(parse_model(*TWO_LAYERS), GPU, precision="fp16").plan.segments
     assert {need.item_size for need in segment.needs if need.place.kind == "scratch"} == {2}
 
 
@@ -43,7 +45,7 @@ def test_a_bounded_factor_keeps_later_layers_on_the_tensor_cores(between, gpu_fa
         f"scales = Constant<value_floats = [1.0, 1.0, 2.0, 2.0]>() a = Conv(x, First) {between} "
         "y = Conv(b, Second)",
     )
-    names = [launch.name for launch in launches_of(plan(model, NVIDIA, half=True))]
+    names = [launch.name for launch in launches_of(plan(model, NVIDIA, precision="fp16"))]
     assert names.count("tensor_product") == 2
     check(model, gpu_family_device, **HALF)
 
@@ -60,17 +62,18 @@ def test_the_parts_of_a_long_sum_are_kept_in_fp32(device, image):
 
 
 def test_fp32_never_runs_on_tensor_cores():
-    def uses_them(half):
+    def uses_them(precision):
         return any(
-            "mma" in source.text for source in plan(parse_model(*TWO_LAYERS), NVIDIA, half=half).sources
+            "mma" in source.text
+            for source in plan(parse_model(*TWO_LAYERS), NVIDIA, precision=precision).sources
         )
 
-    assert uses_them(True) and not uses_them(False)
+    assert uses_them("fp16") and not uses_them("fp32")
 
 
 def test_a_device_without_half_arithmetic_is_asked_for_none():
     assert not any(
-        "cl_khr_fp16" in item.text for item in plan(parse_model(*TWO_LAYERS), GPU, half=True).sources
+        "cl_khr_fp16" in item.text for item in plan(parse_model(*TWO_LAYERS), GPU, precision="fp16").sources
     )
 
 

@@ -14,14 +14,16 @@ JOB = Job("product", 64, ("node",), 1, "default", (("likely", 1.1), ("unlikely",
 
 
 def plans_for(device, tuned):
-    return Plans(resolve_source(dense()), device, Recipe(half=False, fallback=False), tuned)
+    return Plans(resolve_source(dense()), device, Recipe("fp32", fallback=False), tuned)
 
 
 @pytest.fixture
 def bench(device):
     plans = plans_for(device, {})
     signature = general(plans.description.inputs)
-    return Bench(device, groups_of(plans.model(), signature, [(37, 8)], device.capabilities, half=False))
+    return Bench(
+        device, groups_of(plans.model(), signature, [(37, 8)], device.capabilities, precision="fp32")
+    )
 
 
 def test_the_likeliest_candidates_of_the_costliest_groups_go_first():

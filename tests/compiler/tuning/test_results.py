@@ -14,12 +14,12 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_exported_results_join_those_of_a_like_machine(cpu_device, tmp_path, monkeypatch, encoding):
-    results.record(cpu_device, FOUND)
+    results.store(cpu_device, FOUND)
     path = tmp_path / "results.json"
     assert results.export_results(cpu_device, path) == 1
     path.write_text(path.read_text(), encoding, newline="\r\n")
     monkeypatch.setenv("CLINFER_CACHE_DIR", str(tmp_path / "other"))
-    results.record(cpu_device, {"product": {"8": "own"}})
+    results.store(cpu_device, {"product": {"8": "own"}})
     assert results.import_results(path) == 1
     assert results.load(cpu_device) == {"product": {"8": "own", **FOUND["product"]}}
 

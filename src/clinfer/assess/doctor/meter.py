@@ -21,7 +21,7 @@ from clinfer.errors import ClinferError
 
 _SAMPLE_S = 0.01  # short, so that some samples escape the machine's other work
 _WATCH_S = 0.25
-_CHAINS = 12  # independent sums: enough to hide the latency of two pipelines, and to fit 16 registers
+_SUMS = 12  # independent sums: enough to hide the latency of two pipelines, and to fit 16 registers
 _FRAME_BYTES = 1920 * 1080 * 3
 
 # Each chain halves its value and adds one, and so settles on 2.
@@ -106,7 +106,7 @@ class _Meter:
     def arithmetic(self, scalar: str) -> float:
         width = self.limits.vector_width if self._on_cpu else 2 if scalar == "half" else 1
         vector = f"{scalar}{width if width > 1 else ''}"
-        chains = range(_CHAINS)
+        chains = range(_SUMS)
         source = _ARITHMETIC.format(
             prelude="#pragma OPENCL EXTENSION cl_khr_fp16 : enable" if scalar == "half" else "",
             # One work-item to a group, or the compiler spreads work-items over the lanes instead.
@@ -121,7 +121,7 @@ class _Meter:
             updates=" ".join(f"chain{index} = chain{index} * scale + step;" for index in chains) * 8,
             total=" + ".join(f"chain{index}" for index in chains),
         )
-        return self._rate(source, flops_a_trip=2 * 8 * _CHAINS * width, expected=2 * _CHAINS)
+        return self._rate(source, flops_a_trip=2 * 8 * _SUMS * width, expected=2 * _SUMS)
 
     def half_arithmetic(self) -> float | None:
         if self.limits.has_half:

@@ -23,6 +23,7 @@ from clinfer.engine.plans import Plans, Recipe
 from clinfer.errors import ClinferError
 from clinfer.models.sources import ModelSource, resolve_source
 from clinfer.runtime import signature as signatures
+from clinfer.runtime.description import as_precision
 from clinfer.runtime.plan import Compiled
 from clinfer.runtime.precautions import CHAIN, NONE
 from clinfer.tools.workbench import groups_of, launched_choices, open_engine
@@ -54,11 +55,16 @@ def list_checks(
     """Some choices of each variant that can serve the case. Different cases get different ones."""
     if case.kind == "chain":  # nothing is forced: its links choose for themselves
         return [Check(case.name, precision, CHAIN, CHAIN, "", 0)] if device.capabilities.chains else []
-    half = precision == "fp16"
     source, feeds = _source(case.name, precision), _expected(case.name, precision)[-1][0]
-    signature = signatures.general(Plans(source, device, Recipe(half, False)).description.inputs)
+    signature = signatures.general(Plans(source, device, Recipe(None, False)).description.inputs)
     shapes = [array.shape for array in feeds.values()]
-    groups = groups_of(load_model(source), signature, shapes, device.capabilities, half=half)
+    groups = groups_of(
+        load_model(source),
+        signature,
+        shapes,
+        device.capabilities,
+        precision=as_precision(precision) or "fp32",
+    )
     tested = [item for item in groups if _kind_of(item.group) == case.kind]
     if not tested:  # attention is left unfused where its tiles don't fit
         return []
@@ -139,7 +145,7 @@ def _plans(check: Check, device: Device) -> Plans:
     amounts = (check.work, *(1 << power for power in range(32)))
     tuned = {check.group: {str(amount): check.choice for amount in amounts}}
     return Plans(
-        _source(check.case, check.precision), device, Recipe(check.precision == "fp16", False), tuned
+        _source(check.case, check.precision), device, Recipe(as_precision(check.precision), False), tuned
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.dtypes import FLOAT32, INT64, computed_in
 from clinfer.compiler.ir.indexing import Index, reshaped_index
+from clinfer.compiler.ir.notes import ShapeError, assume_equal, current_notes
 from clinfer.compiler.ir.sizes import Expr, Size
 from clinfer.compiler.ir.tensor import (
     Call,
@@ -19,7 +20,6 @@ from clinfer.compiler.ir.tensor import (
     constant,
     new_axes,
 )
-from clinfer.compiler.ir.trace import ShapeError, assume_equal, current_trace
 from clinfer.compiler.ir.values import Value
 
 
@@ -200,11 +200,11 @@ def host_step(
 ) -> list[Tensor]:
     """Work that the host steers: control flow or fallback. A size given as None is found when it has run."""
     call = Call(kind, tuple(inputs), options, on_host=True)
-    trace = current_trace()
+    notes = current_notes()
     for shape, dtype in results:
-        found = [sizes.symbol(f"size from {trace.node.name}") if size is None else size for size in shape]
+        found = [sizes.symbol(f"size from {notes.node.name}") if size is None else size for size in shape]
         call.results.append(Tensor(found, dtype, Result(call)))
         for given, size in zip(shape, found, strict=True):
             if given is None and isinstance(size, Expr):
-                trace.origins[size.atoms[0]] = call.results[-1]
+                notes.origins[size.atoms[0]] = call.results[-1]
     return call.results

@@ -12,10 +12,10 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import MEANINGS, REDUCTIONS
 from clinfer.compiler.ir.dtypes import computed_in, is_raw
 from clinfer.compiler.ir.indexing import stride_along
+from clinfer.compiler.ir.notes import ShapeError
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom, Expr
 from clinfer.compiler.ir.tensor import Constant, Contract, Map, Tensor, in_order
-from clinfer.compiler.ir.trace import ShapeError
 from clinfer.compiler.ir.values import Value, neutral_element
 
 _LARGEST_GRID = 1 << 24  # elements computed at once inside a reduction

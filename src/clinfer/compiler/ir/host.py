@@ -8,9 +8,9 @@ import numpy as np
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import BOOL, INT64
 from clinfer.compiler.ir.evaluate import evaluate
+from clinfer.compiler.ir.notes import current_notes, presume
 from clinfer.compiler.ir.sizes import LARGEST, NeedsSizes, Size
 from clinfer.compiler.ir.tensor import Input, Result, Tensor, in_order
-from clinfer.compiler.ir.trace import current_trace, presume
 from clinfer.compiler.ir.values import Value
 from clinfer.runtime.precautions import EXACT_SIZES
 
@@ -51,14 +51,14 @@ def as_sizes(tensor: Tensor, *, low: int = -LARGEST) -> tuple[Size, ...]:
         return tuple(int(number) for number in evaluate(tensor).flat)
     count = int(tensor.size)
     ratios = [_as_ratio(element) for element in _elements(tensor)]
-    trace = current_trace()
-    if None in ratios and tensor not in trace.read_sizes:
+    notes = current_notes()
+    if None in ratios and tensor not in notes.read_sizes:
         wide = tensor.cast(INT64)
-        read = [sizes.symbol(f"size read by {trace.node.name}", low) for _ in range(count)]
-        trace.read_sizes[tensor] = trace.read_sizes[wide] = tuple(read)
-        trace.origins.update({size.atoms[0]: wide for size in read})
+        read = [sizes.symbol(f"size read by {notes.node.name}", low) for _ in range(count)]
+        notes.read_sizes[tensor] = notes.read_sizes[wide] = tuple(read)
+        notes.origins.update({size.atoms[0]: wide for size in read})
     return tuple(
-        trace.read_sizes[tensor][number] if ratio is None else ratio[0] // ratio[1]
+        notes.read_sizes[tensor][number] if ratio is None else ratio[0] // ratio[1]
         for number, ratio in enumerate(ratios)
     )
 

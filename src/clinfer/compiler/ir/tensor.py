@@ -14,19 +14,19 @@ from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import COMPARISONS, REDUCTIONS, Arithmetic
 from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, computed_in, is_raw
 from clinfer.compiler.ir.indexing import Index, Shape
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in, masked, substitute, unrolled, walk
-from clinfer.compiler.ir.sizes import Atom, Expr, Size
-from clinfer.compiler.ir.trace import (
+from clinfer.compiler.ir.notes import (
+    Notes,
     ShapeError,
-    Trace,
     assume_equal,
     current_node,
-    current_trace,
+    current_notes,
     is_unassumed,
     presume,
     simpler,
     spelled,
 )
+from clinfer.compiler.ir.rewriting import Rewriter, loads_in, masked, substitute, unrolled, walk
+from clinfer.compiler.ir.sizes import Atom, Expr, Size
 from clinfer.compiler.ir.values import Mask, Value
 from clinfer.runtime.precautions import NO_BROADCAST
 
@@ -262,7 +262,7 @@ class Program:
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    trace: Trace
+    notes: Notes
 
 
 def _is_cheap(value: Value) -> bool:
@@ -327,7 +327,7 @@ def _broadcast(first: Size, second: Size) -> Size:
     stretches = _is_single(short) and not _is_single(long)
     likely, result = (1, long) if stretches else (long, simpler(first, second))
     symbols = sizes.symbols_of(first) | sizes.symbols_of(second)
-    if not symbols or (symbols <= current_trace().given and not is_unassumed(NO_BROADCAST)):
+    if not symbols or (symbols <= current_notes().given and not is_unassumed(NO_BROADCAST)):
         assume_equal(short, likely, *reason)
         return result
     assume_equal(sizes.minimum(first - second, second - first) * (first - 1) * (second - 1), 0, *reason)

@@ -13,8 +13,8 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import COMPARISONS, MEANINGS, REDUCTIONS, Arithmetic
 from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, computed_in, highest, lowest
 from clinfer.compiler.ir.indexing import Index
+from clinfer.compiler.ir.notes import presume
 from clinfer.compiler.ir.sizes import Atom, Expr, Size
-from clinfer.compiler.ir.trace import presume
 from clinfer.runtime.precautions import SHORT_SIZES
 
 Mask = tuple[Size, ...]  # holds where none of these is negative

@@ -14,8 +14,8 @@ class Choice:
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         raise NotImplementedError
 
-    def as_link(self, threads: int) -> "Choice | None":
-        """This choice, or its like, as a link of a chain whose work-groups have this size."""
+    def as_member(self, threads: int) -> "Choice | None":
+        """This choice, or its like, as a member of a chain whose work-groups have this size."""
         return None
 
     @property

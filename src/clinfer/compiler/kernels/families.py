@@ -4,28 +4,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention, Tensor
 from clinfer.compiler.kernels.choice import Choice, Costs
-from clinfer.compiler.kernels.cpu import attention as cpu_attention
-from clinfer.compiler.kernels.cpu import loops as cpu_loops
-from clinfer.compiler.kernels.cpu import product as cpu_product
-from clinfer.compiler.kernels.cpu import windows as cpu_windows
-from clinfer.compiler.kernels.cpu import winograd as cpu_winograd
-from clinfer.compiler.kernels.gpu import attention as gpu_attention
-from clinfer.compiler.kernels.gpu import loops as gpu_loops
-from clinfer.compiler.kernels.gpu import product as gpu_product
-from clinfer.compiler.kernels.nvidia import attention as nvidia_attention
-from clinfer.compiler.kernels.nvidia import product as nvidia_product
+from clinfer.compiler.kernels.cpu.family import CpuFamily
+from clinfer.compiler.kernels.family import Family
+from clinfer.compiler.kernels.gpu.family import GpuFamily
+from clinfer.compiler.kernels.nvidia.family import NvidiaFamily
+from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Group, Product, count
-from clinfer.compiler.schedule.target import Matrix, OperandRules
+from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
 
-_MOST_VARIANTS = 4
-_WORTHWHILE = 1.1  # a variant must be expected to be this much faster somewhere
+_MOST_RANGES = 4
+_WORTHWHILE = 1.1  # a further choice must be expected to be this much faster somewhere
 _LARGEST_HEAD = 256
+
+
+FAMILIES: tuple[Family, ...] = (NvidiaFamily(), GpuFamily(), CpuFamily())  # the more specialised first
 
 
 @dataclass(frozen=True)
@@ -35,49 +32,25 @@ class DeviceTarget:
     capabilities: Capabilities
 
     @property
-    def half_activations(self) -> bool:
-        return self.capabilities.family == "gpu"  # a CPU would convert them again for every panel
+    def families(self) -> list[Family]:
+        return [family for family in FAMILIES if family.serves(self.capabilities)]
 
     @property
-    def lanes(self) -> int:
-        return self.capabilities.compute_units * (1 if self.capabilities.family == "cpu" else 2)
+    def traits(self) -> Traits:
+        return self.families[0].traits(self.capabilities)
 
-    @property
-    def has_winograd(self) -> bool:
-        avoided = cpu_winograd.Patches.variant in self.capabilities.avoided_variants
-        return self.capabilities.family == "cpu" and not avoided
+    def multiplier(self, format: Format) -> Family:
+        return next(family for family in self.families if family.multiplies(self.capabilities, format))
 
-    @property
-    def zeroes_subnormals(self) -> bool:
-        return self.capabilities.family == "cpu"
+    def operand_rules(self, format: Format) -> OperandRules:
+        return self.multiplier(format).operand_rules(format)
 
-    def operand_rules(self, half: bool) -> OperandRules:
-        if self.capabilities.family == "cpu":
-            return OperandRules(FLOAT32, 0)
-        alignment = 8 if on_tensor_cores(self.capabilities, half) else 4
-        return OperandRules(FLOAT16 if half else FLOAT32, alignment)
-
-    def pack(self, matrix: Matrix, half: bool) -> Tensor:
-        if on_tensor_cores(self.capabilities, half):
-            return nvidia_product.pack(matrix)
-        family = cpu_product if self.capabilities.family == "cpu" else gpu_product
-        return family.pack(matrix, half, self.capabilities)
+    def pack(self, matrix: Matrix, format: Format) -> Tensor:
+        return self.multiplier(format).pack(self.capabilities, matrix, format)
 
     def fuses_attention(self, depth: int, features: int) -> bool:
-        if self.capabilities.family == "cpu":
-            usable = cpu_attention.QueryLanes.variant not in self.capabilities.avoided_variants
-        else:
-            usable = gpu_attention.KeyTiles.variant not in self.capabilities.avoided_variants
-            usable &= bool(gpu_attention.fitting(depth, features, self.capabilities))
-        return usable and max(depth, features) <= _LARGEST_HEAD
-
-
-def on_tensor_cores(capabilities: Capabilities, half: bool) -> bool:
-    return (
-        half
-        and capabilities.tensor_cores
-        and nvidia_product.WarpTiles.variant not in capabilities.avoided_variants
-    )
+        fuses = any(family.fuses_attention(self.capabilities, depth, features) for family in self.families)
+        return fuses and max(depth, features) <= _LARGEST_HEAD
 
 
 def work_of(group: Group) -> Size:
@@ -101,20 +74,12 @@ def prefer(costs: Costs, tuned: Mapping[int, str], work: int, is_open: bool) -> 
 
 
 def costs_of(group: Group, capabilities: Capabilities, work: int) -> Costs:
-    on_cpu, avoided = capabilities.family == "cpu", frozenset(capabilities.avoided_variants)
-    sources: list[Callable[[Group, Capabilities, int], Costs]]
-    if isinstance(group.core, Product) and group.core.winograd:
-        sources = [cpu_winograd.choices]
-    elif isinstance(group.core, Product):
-        on_gpu = nvidia_product if on_tensor_cores(capabilities, group.core.half) else gpu_product
-        sources = [(cpu_product if on_cpu else on_gpu).choices]
-    elif isinstance(group.core, Attention):
-        sources = [nvidia_attention.choices] * capabilities.tensor_cores
-        sources.append((cpu_attention if on_cpu else gpu_attention).choices)
-    else:
-        sources = [cpu_windows.choices, cpu_loops.choices] if on_cpu else [gpu_loops.choices]
-    for source in sources:
-        costs = source(group, capabilities, max(work, 1))
+    target, avoided = DeviceTarget(capabilities), frozenset(capabilities.avoided_variants)
+    # Only the family that packed a product's weights can read them.
+    families = [target.multiplier(group.core.format)] if isinstance(group.core, Product) else target.families
+    for costs in (
+        found for family in families for found in family.choices(capabilities, group, max(work, 1))
+    ):
         if usable := _without(costs, lambda choice: bool(avoided) and not avoided.isdisjoint(choice.names)):
             return usable
     # The only way there is, though it failed the self-test or some of its choices don't build.
@@ -125,7 +90,7 @@ def _without(costs: Costs, is_unwanted: Callable[[Choice], bool]) -> Costs:
     return {choice: cost for choice, cost in costs.items() if not is_unwanted(choice)}
 
 
-def variants_of(
+def choices_by_size(
     group: Group, capabilities: Capabilities, tuned: Mapping[int, str]
 ) -> list[tuple[int | None, Choice]]:
     """Choices by size range: each serves up to its amount of work, and the last one all the rest.
@@ -150,7 +115,7 @@ def variants_of(
 
     winners = list(dict.fromkeys(min(table, key=table.__getitem__) for table in losses))
     chosen: list[Choice] = []
-    while len(chosen) < _MOST_VARIANTS and (
+    while len(chosen) < _MOST_RANGES and (
         not chosen or max(loss(table, chosen) for table in losses) > _WORTHWHILE
     ):
         chosen.append(

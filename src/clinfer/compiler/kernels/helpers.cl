@@ -189,7 +189,7 @@ float{{ N }} {{ name }}(float{{ N }} x) {
 }
 {% endmacro %}
 
-{# A link of a chain. One work-item watches the count, less keenly while the link before has yet to start.
+{# A member of a chain. One work-item watches the count, less keenly while the member before has yet to start.
    After a second or so it reports a stall and goes on, as do all others who see that. The run is then repeated. #}
 {% macro await_groups(name, T, N, writer) %}
 void {{ name }}(__global uint* progress, uint wanted, uint nearly, __global int* status, int stall) {

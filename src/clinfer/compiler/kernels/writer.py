@@ -72,7 +72,7 @@ def indented(text: str) -> str:
 
 
 class KernelWriter:
-    chained = False  # the kernel is a link of a chain
+    chained = False  # the kernel is a member of a chain
 
     def __init__(self, capabilities: Capabilities, tables: Tables, buffers: Iterable[Buffer] = ()) -> None:
         """`buffers` decide the width of indices."""

@@ -9,19 +9,19 @@ import onnx_ir
 
 from clinfer.compiler.ir import build, host, sizes, values
 from clinfer.compiler.ir.dtypes import INT64, computed_in, is_float
-from clinfer.compiler.ir.rewriting import substitute
-from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.ir.tensor import Tensor
-from clinfer.compiler.ir.trace import (
+from clinfer.compiler.ir.notes import (
     ShapeError,
     Shown,
     assume_at_least,
     assume_equal,
     current_node,
-    current_trace,
+    current_notes,
+    noting,
     spelled,
-    tracing,
 )
+from clinfer.compiler.ir.rewriting import substitute
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.ir.values import Mask, Value
 from clinfer.compiler.ops.registry import Unsupported
 
@@ -101,7 +101,7 @@ def known_size(tensor: Tensor) -> Size | None:
     """A scalar in terms of open sizes, if that takes no read from the device."""
     if not tensor.is_known:
         return None
-    with tracing(replace(current_trace(), origins={}, read_sizes={})) as trial:
+    with noting(replace(current_notes(), origins={}, read_sizes={})) as trial:
         (size,) = host.as_sizes(tensor)
     return None if trial.origins else size
 
@@ -111,14 +111,14 @@ def scalar(tensor: Tensor) -> Tensor:
 
 
 def depends_on_data(size: Size) -> bool:
-    return any(symbol in current_trace().origins for symbol in sizes.symbols_of(size))
+    return any(symbol in current_notes().origins for symbol in sizes.symbols_of(size))
 
 
 def simplified(size: Size) -> Size:
     """Without the cases that the plan's guards rule out, such as an open size of 0."""
     shifts = {}
     for symbol in sizes.symbols_of(size):
-        if (symbol.expr - 1, False) in current_trace().guards and symbol.low == 0:
+        if (symbol.expr - 1, False) in current_notes().guards and symbol.low == 0:
             shifts[symbol] = symbol.expr + 1
     return substitute(substitute(size, shifts), {symbol: symbol.expr - 1 for symbol in shifts})
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import BOOL
+from clinfer.compiler.ir.notes import assume_at_least, assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.ir.trace import assume_at_least, assume_equal
 from clinfer.compiler.ir.values import Value, as_value
 from clinfer.compiler.ops.arguments import as_float, choose, require, require_rank, require_shape
 from clinfer.compiler.ops.gathers import gather

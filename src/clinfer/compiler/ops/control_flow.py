@@ -14,10 +14,10 @@ import onnx_ir
 from clinfer.compiler.graph import value_info
 from clinfer.compiler.ir import build, host, sizes, values
 from clinfer.compiler.ir.dtypes import BOOL, INT64
+from clinfer.compiler.ir.notes import Notes, assume_equal, current_notes, noting
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom, Expr, NeedsSizes, Size
 from clinfer.compiler.ir.tensor import Input, Program, Tensor, compute, constant
-from clinfer.compiler.ir.trace import Trace, assume_equal, current_trace, tracing
 from clinfer.compiler.ops.arguments import axis_of, known_size, number, require, scalar
 from clinfer.compiler.ops.fallback import captured_by
 from clinfer.compiler.ops.registry import Node, Unsupported, is_host_value, operator
@@ -82,9 +82,9 @@ class _Subgraph:
         scope = replace(
             self._node.scope, fixable=fixable, values=dict(self._values), shared={}, nested=True, caller=""
         )
-        around = current_trace()
+        around = current_notes()
         try:
-            with tracing(Trace(around.unassumed, node=around.node)) as trace:
+            with noting(Notes(around.unassumed, node=around.node)) as notes:
                 outputs = tuple(scope.packed(item) for item in body(scope))
         except NeedsSizes as need:
             outer = (sizes.symbols_of(symbols[symbol]) for symbol in need.symbols if symbol in symbols)
@@ -94,7 +94,7 @@ class _Subgraph:
                 if Fixable.among([stand_in]).names & need.names:
                     host.as_array(captured)  # raises the need in the outer graph's terms
             raise Unsupported("its subgraph's axes or settings are computed from data") from None
-        return Program((*inputs, *inner), outputs, trace)
+        return Program((*inputs, *inner), outputs, notes)
 
 
 def _inlined(graph: onnx_ir.Graph, node: Node) -> tuple[Lowered, ...]:

@@ -6,9 +6,9 @@ from typing import Any
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import computed_in
 from clinfer.compiler.ir.indexing import Index
+from clinfer.compiler.ir.notes import assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.ir.trace import assume_equal
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.ops.arguments import along, numbers, open_sizes, require, require_choice, require_shape
 from clinfer.compiler.ops.registry import operator

@@ -2,9 +2,9 @@
 
 from clinfer.compiler.ir import build, values
 from clinfer.compiler.ir.dtypes import INT64
+from clinfer.compiler.ir.notes import assume_at_least, assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Map, Tensor, compute
-from clinfer.compiler.ir.trace import assume_at_least, assume_equal
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.ops.arguments import axis_of, checked_index, open_size, require, require_shape
 from clinfer.compiler.ops.registry import Node, operator

@@ -4,9 +4,9 @@ import numpy as np
 
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import INT64, is_float
+from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute, constant
-from clinfer.compiler.ir.trace import assume_at_least
 from clinfer.compiler.ops.arguments import (
     known_size,
     number,

@@ -9,8 +9,8 @@ import onnx_ir
 
 from clinfer.compiler.graph import value_info
 from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.notes import Notes, noting
 from clinfer.compiler.ir.tensor import Input, Program, Tensor, constant
-from clinfer.compiler.ir.trace import Trace, tracing
 from clinfer.compiler.ops.nodes import GraphScope
 from clinfer.compiler.ops.scope import HOST, Fixable
 from clinfer.errors import ClinferError
@@ -58,14 +58,14 @@ def lower_model(
         if tensor.dtype == HOST:
             scope.host_types[tensor] = value_info(declared[spec.name]).type
     wanted = list(model.graph.outputs) if outputs is None else _named_values(model.graph, outputs)
-    with tracing(Trace(unassumed, scope.fixable.symbols)) as trace, _as_variables(fed):
+    with noting(Notes(unassumed, scope.fixable.symbols)) as notes, _as_variables(fed):
         try:
             results = tuple(scope.packed(item) for item in scope.lower(model.graph, wanted))
         except ClinferError:
             if scope.guessed:  # the guess may be at fault, and not the model
                 raise sizes.NeedsSizes(frozenset(scope.guessed)) from None
             raise
-    return Program(tuple(tensors), results, trace)
+    return Program(tuple(tensors), results, notes)
 
 
 @contextmanager

@@ -12,9 +12,9 @@ from clinfer.compiler.graph import expand_function
 from clinfer.compiler.graph.limits import MAX_ELEMENTS, MAX_RANK
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.host import NeedsInputs
+from clinfer.compiler.ir.notes import Blamed, ShapeError, as_literal, current_notes, spelled
 from clinfer.compiler.ir.sizes import NeedsSizes
 from clinfer.compiler.ir.tensor import Tensor
-from clinfer.compiler.ir.trace import Blamed, ShapeError, as_literal, current_trace, spelled
 from clinfer.compiler.ops import schemas
 from clinfer.compiler.ops.fallback import Piece, describe_refusals, reads_of
 from clinfer.compiler.ops.registry import Node, Unsupported
@@ -78,8 +78,8 @@ class GraphScope(Scope):
 
     def _attempt(self, node: onnx_ir.Node, kept: set[onnx_ir.Value]) -> str:
         """Lower the node, or say why not."""
-        trace = current_trace()
-        records: list[dict] = [trace.guards, trace.origins, trace.read_sizes, self.shared]
+        notes = current_notes()
+        records: list[dict] = [notes.guards, notes.origins, notes.read_sizes, self.shared]
         lengths = [len(record) for record in records]
         try:
             with self._blaming(node):
@@ -149,14 +149,14 @@ class GraphScope(Scope):
         if self.caller:
             yield
             return
-        trace = current_trace()
+        notes = current_notes()
         given = [(value.name or "", self.get(value)) for value in node.inputs if value and self.has(value)]
         shapes = tuple((name, item.shape) for name, item in given if isinstance(item, Tensor))
-        outer, trace.node = trace.node, Blamed(node.name or "", node.op_type, shapes)
+        outer, notes.node = notes.node, Blamed(node.name or "", node.op_type, shapes)
         try:
             yield
         except ShapeError as error:
-            complaint = spelled(*trace.node.complaint(as_literal(str(error)), ()))
+            complaint = spelled(*notes.node.complaint(as_literal(str(error)), ()))
             raise ClinferError(f"{complaint} Check the inputs' shapes and the model.") from error
         except _MALFORMED as error:
             raise ClinferError(
@@ -164,7 +164,7 @@ class GraphScope(Scope):
                 f"({type(error).__name__}: {error}). Check the model with onnx.checker."
             ) from error
         finally:
-            trace.node = outer
+            notes.node = outer
 
 
 def _identity(node: onnx_ir.Node, inputs: Sequence[Lowered | None], wanted: tuple[bool, ...]) -> Hashable:

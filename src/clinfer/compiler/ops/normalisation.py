@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.indexing import Index
+from clinfer.compiler.ir.notes import assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.ir.trace import assume_equal
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.ops.arguments import (
     along,

@@ -5,9 +5,9 @@ from typing import Any
 
 from clinfer.compiler.ir import build, values
 from clinfer.compiler.ir.dtypes import is_float
+from clinfer.compiler.ir.notes import assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.ir.trace import assume_equal
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.ops.arguments import as_float, require, require_rank, require_shape
 from clinfer.compiler.ops.reductions import position_of_extreme

@@ -9,9 +9,9 @@ import numpy as np
 
 from clinfer.compiler.ir import build, host, sizes
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32, UINT8, is_float, is_raw
+from clinfer.compiler.ir.notes import assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, broadcast_index, broadcast_shape, compute
-from clinfer.compiler.ir.trace import assume_equal
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.ops.arguments import along, axis_of, require_shape, scalar, type_of
 from clinfer.compiler.ops.casts import convert

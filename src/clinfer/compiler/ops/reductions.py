@@ -8,8 +8,8 @@ import numpy as np
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.dtypes import BOOL, INT32, INT64, is_float
 from clinfer.compiler.ir.indexing import Index
+from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.tensor import Tensor
-from clinfer.compiler.ir.trace import assume_at_least
 from clinfer.compiler.ir.values import Value, as_value
 from clinfer.compiler.ops.arguments import as_float, axes_of, axis_of, numbers
 from clinfer.compiler.ops.registry import operator

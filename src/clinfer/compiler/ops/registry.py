@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir
 
 from clinfer.compiler.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from clinfer.compiler.ir.notes import ShapeError
 from clinfer.compiler.ir.tensor import Tensor, compute, constant
-from clinfer.compiler.ir.trace import ShapeError
 from clinfer.compiler.ops.scope import HOST, Lowered, Scope
 
 MICROSOFT = "com.microsoft"

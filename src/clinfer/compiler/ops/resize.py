@@ -10,9 +10,9 @@ import numpy as np
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import INT64, highest, is_float, lowest
 from clinfer.compiler.ir.indexing import Index
+from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.ir.trace import assume_at_least
 from clinfer.compiler.ir.values import Value, as_value
 from clinfer.compiler.ops.arguments import (
     as_float,

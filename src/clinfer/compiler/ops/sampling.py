@@ -9,9 +9,9 @@ import numpy as np
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import INT32, is_float
 from clinfer.compiler.ir.indexing import Index, ravel
+from clinfer.compiler.ir.notes import assume_at_least, assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.ir.trace import assume_at_least, assume_equal
 from clinfer.compiler.ir.values import Value, as_value
 from clinfer.compiler.ops.arguments import (
     as_float,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import INT32, INT64, computed_in, is_float
 from clinfer.compiler.ir.indexing import ravel
+from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.ir.trace import assume_at_least
 from clinfer.compiler.ir.values import Value, as_value
 from clinfer.compiler.ops.arguments import (
     axis_of,

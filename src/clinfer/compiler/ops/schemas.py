@@ -6,8 +6,8 @@ from functools import cache
 import onnx
 import onnx_ir
 
+from clinfer.compiler.ir.notes import ShapeError
 from clinfer.compiler.ir.tensor import Tensor
-from clinfer.compiler.ir.trace import ShapeError
 from clinfer.compiler.ops.registry import Unsupported
 from clinfer.compiler.ops.scope import HOST, Lowered
 

@@ -12,9 +12,9 @@ import onnx
 import onnx_ir
 
 from clinfer.compiler.ir import build, sizes
+from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import SMALL, Input, Tensor, constant
-from clinfer.compiler.ir.trace import assume_at_least
 
 HOST = np.dtype(object)  # the type of a value that stays on the host: strings, maps, most sequences
 

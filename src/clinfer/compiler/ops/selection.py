@@ -5,9 +5,9 @@ import numpy as np
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32, INT64
 from clinfer.compiler.ir.indexing import Index, ravel, unravel
+from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute, constant
-from clinfer.compiler.ir.trace import assume_at_least
 from clinfer.compiler.ir.values import Value, as_value
 from clinfer.compiler.ops.arguments import axis_of, open_size, require_rank, require_shape, scalar
 from clinfer.compiler.ops.gathers import gather

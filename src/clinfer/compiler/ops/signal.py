@@ -6,9 +6,9 @@ import numpy as np
 
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.dtypes import FLOAT64
+from clinfer.compiler.ir.notes import assume_at_least, assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute, constant
-from clinfer.compiler.ir.trace import assume_at_least, assume_equal
 from clinfer.compiler.ir.values import Value, as_value
 from clinfer.compiler.ops.arguments import (
     axis_of,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.indexing import Index, Shape
+from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.ir.trace import assume_at_least
 from clinfer.compiler.ops.arguments import require, require_choice
 
 

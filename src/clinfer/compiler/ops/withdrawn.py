@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.tensor import Tensor, constant
-from clinfer.compiler.ir.trace import assume_at_least
 from clinfer.compiler.ops.activations import softplus
 from clinfer.compiler.ops.arguments import along, require, require_rank
 from clinfer.compiler.ops.registry import operator

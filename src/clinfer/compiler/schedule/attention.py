@@ -16,7 +16,7 @@ from clinfer.compiler.schedule.target import Target
 from clinfer.compiler.schedule.views import is_view, through_views
 
 _MILD = 256  # a stronger scale may be what keeps its operand, or the product, in range
-_LONGEST_CHAIN = 32  # tensors between the two products
+_FARTHEST = 32  # tensors between the two products
 
 
 class _Found(NamedTuple):
@@ -38,10 +38,8 @@ def find_attention(outputs: Sequence[Tensor], target: Target) -> None:
             elif not any(source.is_constant for source in tensor.sources):
                 distance[tensor] = 0
         elif isinstance(product, Map):
-            nearest = min(
-                (distance.get(source, _LONGEST_CHAIN) for source in tensor.sources), default=_LONGEST_CHAIN
-            )
-            if nearest < _LONGEST_CHAIN:
+            nearest = min((distance.get(source, _FARTHEST) for source in tensor.sources), default=_FARTHEST)
+            if nearest < _FARTHEST:
                 distance[tensor] = nearest + 1
 
 

@@ -1,4 +1,4 @@
-"""Moves each elementwise stage into the stage that produces its operand."""
+"""Moves each elementwise draft into the draft that produces its operand."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,51 +8,51 @@ from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.rewriting import Rewriter, loads_in, walk
 from clinfer.compiler.ir.sizes import Atom
 from clinfer.compiler.ir.tensor import Call, Tensor
+from clinfer.compiler.schedule.drafts import MOST_TENSORS, Draft
 from clinfer.compiler.schedule.groups import Product, count
 from clinfer.compiler.schedule.inverse import invert
-from clinfer.compiler.schedule.stages import MOST_TENSORS, Stage
 
 _SMALL_STAGE = 1 << 14
 
 
-def fuse_epilogues(stages: Sequence[Stage], kept: set[Tensor], origins: Mapping[Atom, Tensor]) -> list[Stage]:
+def fuse_epilogues(drafts: Sequence[Draft], kept: set[Tensor], origins: Mapping[Atom, Tensor]) -> list[Draft]:
     """Stores that nothing reads any more are dropped, except those of `kept`."""
-    fused: list[Stage] = []
+    fused: list[Draft] = []
     made_by: dict[Tensor, int] = {}
-    for stage in _small_ones_early(stages, set(origins.values())):
-        # Only the last producer is sure to run after everything else that the stage needs.
-        last = max((made_by.get(tensor, -1) for tensor in stage.reads), default=-1)
-        symbols = {symbol for value in stage.expressions for symbol in value.symbols}
-        symbols |= {symbol for tensor in stage.writes for symbol in tensor.symbols}
+    for draft in _small_ones_early(drafts, set(origins.values())):
+        # Only the last producer is sure to run after everything else that the draft needs.
+        last = max((made_by.get(tensor, -1) for tensor in draft.reads), default=-1)
+        symbols = {symbol for value in draft.expressions for symbol in value.symbols}
+        symbols |= {symbol for tensor in draft.writes for symbol in tensor.symbols}
         sized = max((made_by.get(origins[symbol], -1) for symbol in symbols if symbol in origins), default=-1)
-        if last <= sized or not _absorb(fused[last], stage):
+        if last <= sized or not _absorb(fused[last], draft):
             last = len(fused)
-            fused.append(stage)
-        made_by.update(dict.fromkeys(stage.writes, last))
-    readers = Counter(tensor for stage in fused for tensor in stage.reads)
-    for stage in reversed(fused):
-        readers.subtract(stage.reads)
-        stage.stores = {
-            tensor: store for tensor, store in stage.stores.items() if readers[tensor] or tensor in kept
+            fused.append(draft)
+        made_by.update(dict.fromkeys(draft.writes, last))
+    readers = Counter(tensor for draft in fused for tensor in draft.reads)
+    for draft in reversed(fused):
+        readers.subtract(draft.reads)
+        draft.stores = {
+            tensor: store for tensor, store in draft.stores.items() if readers[tensor] or tensor in kept
         }
-        readers.update(stage.reads if stage.writes else ())
-    return [stage for stage in fused if stage.writes]
+        readers.update(draft.reads if draft.writes else ())
+    return [draft for draft in fused if draft.writes]
 
 
-def _small_ones_early(stages: Sequence[Stage], read_by_host: set[Tensor]) -> list[Stage]:
+def _small_ones_early(drafts: Sequence[Draft], read_by_host: set[Tensor]) -> list[Draft]:
     """A scale that a graph computes between a product and its use would keep the two apart."""
-    ordered: list[Stage] = []
-    for stage in stages:
-        place, work = len(ordered), count(stage.axes)
-        if stage.core is None and stage.columns is None and isinstance(work, int) and work <= _SMALL_STAGE:
-            needed = {*stage.reads, *read_by_host}
+    ordered: list[Draft] = []
+    for draft in drafts:
+        place, work = len(ordered), count(draft.axes)
+        if draft.core is None and draft.columns is None and isinstance(work, int) and work <= _SMALL_STAGE:
+            needed = {*draft.reads, *read_by_host}
             if place and isinstance(ordered[-1].core, Product) and needed.isdisjoint(ordered[-1].writes):
                 place -= 1
-        ordered.insert(place, stage)
+        ordered.insert(place, draft)
     return ordered
 
 
-def _absorb(producer: Stage, reader: Stage) -> bool:
+def _absorb(producer: Draft, reader: Draft) -> bool:
     if reader.core is not None or isinstance(producer.core, Call):
         return False
     ((tensor, (index, value)),) = reader.stores.items()

@@ -10,6 +10,7 @@ from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Call, Tensor
 from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.formats import Format
 
 RESULT = Value("hole", ("result",), FLOAT32)  # what a product or attention hands to its epilogue
 DOT = Value("hole", ("dot",), FLOAT32)  # query times key, in an attention's score
@@ -48,9 +49,8 @@ class Product:
     inner: tuple[Atom, ...]
     left: Value
     packed: Value  # the first element of the packed right operand
-    half: bool
+    format: Format
     winograd: bool = False  # the weights are packed for each point of Winograd's transform
-    exact: bool = False  # no sum may be rounded
 
     @property
     def expressions(self) -> tuple[Value, ...]:

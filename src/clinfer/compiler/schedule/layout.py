@@ -1,6 +1,6 @@
 """The order of each stored tensor's axes in memory, and the type that it is stored in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +14,15 @@ from clinfer.compiler.ir.rewriting import loads_in, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.tensor import Attention, Call, Tensor, compute
 from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.drafts import Draft
+from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Product
 from clinfer.compiler.schedule.precision import is_window
-from clinfer.compiler.schedule.stages import Stage
 from clinfer.compiler.schedule.target import Target
 from clinfer.compiler.schedule.views import dimension_along
+from clinfer.runtime.description import Precision
+
+Formats = Mapping[Tensor, Format]
 
 
 @dataclass(frozen=True)
@@ -53,15 +57,15 @@ class _Need:
     strict: bool  # otherwise any order will do, though this one is fastest
 
 
-def _needs(stage: Stage, target: Target, half_attention: set[Tensor]) -> list[_Need]:
-    core = stage.core
+def _needs(draft: Draft, target: Target, formats: Formats) -> list[_Need]:
+    core = draft.core
     if isinstance(core, Product):
-        rules = target.operand_rules(core.half)
+        rules = target.operand_rules(core.format)
         strict = rules.alignment > 0 or core.winograd or bool(core.left.mask)
         return [_Need("left", dimension_along(core.left, core.inner[-1]), rules.dtype, strict)]
     if not isinstance(core, Attention):
         return []
-    dtype = target.operand_rules(stage.writes[0] in half_attention).dtype
+    dtype = target.operand_rules(formats[draft.writes[0]]).dtype
     along = {"query": core.depth, "key": core.depth, "value": core.axes[-1]}
     return [
         _Need(name, dimension_along(getattr(core, name), axis), dtype, True) for name, axis in along.items()
@@ -70,29 +74,29 @@ def _needs(stage: Stage, target: Target, half_attention: set[Tensor]) -> list[_N
 
 class _Planner:
     def __init__(
-        self, target: Target, pinned: set[Tensor], wide: set[Tensor], half: set[Tensor], allowed: bool
+        self, target: Target, pinned: set[Tensor], wide: set[Tensor], formats: Formats, precision: Precision
     ):
         self.layouts: dict[Tensor, Layout] = {tensor: row_major(tensor) for tensor in pinned}
-        self.stages: list[Stage] = []
-        self._target, self._wide, self._half = target, wide, half
-        self._half_activations = allowed and target.half_activations
+        self.drafts: list[Draft] = []
+        self._target, self._wide, self._formats = target, wide, formats
+        self._half_activations = precision == "fp16" and target.traits.half_activations
         self._wanted: dict[Tensor, _Need] = {}
         self._copies: dict[tuple[Tensor, Layout], Tensor] = {}
 
-    def plan(self, stages: Sequence[Stage]) -> None:
-        for stage in reversed(stages):
-            for need in _needs(stage, self._target, self._half):
-                self._wanted[getattr(stage.core, need.field).source] = need
-        for stage in stages:
-            for need in _needs(stage, self._target, self._half):
-                self._satisfy(stage, need)
-            if not isinstance(stage.core, Call):
-                self._place(stage)
-            self.stages.append(stage)
+    def plan(self, drafts: Sequence[Draft]) -> None:
+        for draft in reversed(drafts):
+            for need in _needs(draft, self._target, self._formats):
+                self._wanted[getattr(draft.core, need.field).source] = need
+        for draft in drafts:
+            for need in _needs(draft, self._target, self._formats):
+                self._satisfy(draft, need)
+            if not isinstance(draft.core, Call):
+                self._place(draft)
+            self.drafts.append(draft)
 
-    def _satisfy(self, stage: Stage, need: _Need) -> None:
-        assert isinstance(stage.core, Product | Attention)
-        load = getattr(stage.core, need.field)
+    def _satisfy(self, draft: Draft, need: _Need) -> None:
+        assert isinstance(draft.core, Product | Attention)
+        load = getattr(draft.core, need.field)
         source = load.source
         present = self.layouts.setdefault(source, row_major(source))
         wanted = Layout(present.with_innermost(need.innermost).order, need.dtype or present.dtype)
@@ -107,66 +111,66 @@ class _Planner:
                 axes = copy.definition.axes  # type: ignore[union-attr]
                 index = tuple(axes[axis].expr if axis in wanted.order else 0 for axis in range(source.rank))
                 order = tuple(axes[axis] for axis in wanted.order)
-                self.stages.append(Stage(order, {copy: (index, source.load(index))}))
+                self.drafts.append(Draft(order, {copy: (index, source.load(index))}))
         operand: dict[str, Any] = {need.field: self._copies[source, wanted].load(load.index, load.mask)}
-        stage.core = replace(stage.core, **operand)
+        draft.core = replace(draft.core, **operand)
 
-    def _place(self, stage: Stage) -> None:
-        ((tensor, (index, value)),) = stage.stores.items()
+    def _place(self, draft: Draft) -> None:
+        ((tensor, (index, value)),) = draft.stores.items()
         dimension = {place.atom: axis for axis, place in enumerate(index) if not isinstance(place, int)}
-        core = stage.core
+        core = draft.core
         if isinstance(core, Product):
             grouped = core.packed.source.is_constant
             order = (*((*core.rows, *core.batch) if grouped else (*core.batch, *core.rows)), *core.columns)
         else:
-            order = stage.axes if core else self._order_of_reads(stage, value)
+            order = draft.axes if core else self._order_of_reads(draft, value)
         if tensor not in self.layouts:
             need = self._wanted.get(tensor)
-            layout = Layout(tuple(dimension[axis] for axis in order), self._storage(tensor, stage, value))
+            layout = Layout(tuple(dimension[axis] for axis in order), self._storage(tensor, draft, value))
             if need and (core is None or (core and layout.order[-1:] == (need.innermost,))):
                 layout = Layout(layout.with_innermost(need.innermost).order, need.dtype or layout.dtype)
                 keeps_range = tensor in self._wide and tensor.dtype == FLOAT32
                 layout = replace(layout, dtype=FLOAT32) if keeps_range else layout
             self.layouts[tensor] = layout
-        if core is None and stage.columns is None:
+        if core is None and draft.columns is None:
             order = tuple(sorted(order, key=lambda axis: self.layouts[tensor].order.index(dimension[axis])))
-        stage.axes = order
-        for load in loads_in(*stage.expressions):
+        draft.axes = order
+        for load in loads_in(*draft.expressions):
             if load.source not in self.layouts:
                 self.layouts[load.source] = _constant_layout(load, order[-1] if order else None)
 
-    def _order_of_reads(self, stage: Stage, value: Value) -> tuple[Atom, ...]:
+    def _order_of_reads(self, draft: Draft, value: Value) -> tuple[Atom, ...]:
         """Follow the largest operand, so that an elementwise step keeps the layout that it is given."""
         loads = [
             load for load in loads_in(value) if load.source in self.layouts and not load.source.is_constant
         ]
         if not loads:
-            return stage.axes
-        main = max(loads, key=lambda load: (len(load.axes.intersection(stage.axes)), load.source.serial))
+            return draft.axes
+        main = max(loads, key=lambda load: (len(load.axes.intersection(draft.axes)), load.source.serial))
         address = offset_of(
             [*map(_without_lookups, main.index)], self.layouts[main.source].strides(main.source)
         )
-        steps = {axis: average_step(address, axis) for axis in stage.axes}
+        steps = {axis: average_step(address, axis) for axis in draft.axes}
         if (
             0 in steps.values()
-            and steps[stage.axes[-1]] == 0
+            and steps[draft.axes[-1]] == 0
             and self.layouts[main.source] == row_major(main.source)
         ):
-            return stage.axes
-        return tuple(sorted(stage.axes, key=lambda axis: -(steps[axis] or np.inf)))
+            return draft.axes
+        return tuple(sorted(draft.axes, key=lambda axis: -(steps[axis] or np.inf)))
 
-    def _storage(self, tensor: Tensor, stage: Stage, value: Value) -> np.dtype:
+    def _storage(self, tensor: Tensor, draft: Draft, value: Value) -> np.dtype:
         if tensor.dtype == FLOAT16:
-            keeps_half = self._target.half_activations and not _holds_statistics(stage, value)
+            keeps_half = self._target.traits.half_activations and not _holds_statistics(draft, value)
             return FLOAT16 if keeps_half else FLOAT32
         if tensor.dtype != FLOAT32 or not self._half_activations or tensor in self._wide:
             return tensor.dtype
-        if stage.core is not None:
-            return FLOAT16 if tensor in self._half else FLOAT32
+        if draft.core is not None:
+            return self._formats[tensor].left.dtype
         between_products = any(
-            self.layouts[item].dtype == FLOAT16 for item in stage.reads if item in self.layouts
+            self.layouts[item].dtype == FLOAT16 for item in draft.reads if item in self.layouts
         )
-        return FLOAT16 if between_products and not _holds_statistics(stage, value) else FLOAT32
+        return FLOAT16 if between_products and not _holds_statistics(draft, value) else FLOAT32
 
 
 def _without_lookups(place: Size) -> Size:
@@ -179,8 +183,8 @@ def _without_lookups(place: Size) -> Size:
     return sizes.total(factor * sizes.product(map(stand_in, atoms)) for atoms, factor in terms)
 
 
-def _holds_statistics(stage: Stage, value: Value) -> bool:
-    return not stage.columns and any(part.op in REDUCTIONS and not is_window(part) for part in walk(value))
+def _holds_statistics(draft: Draft, value: Value) -> bool:
+    return not draft.columns and any(part.op in REDUCTIONS and not is_window(part) for part in walk(value))
 
 
 def average_step(address: Size, axis: Atom) -> float:
@@ -199,14 +203,14 @@ def _constant_layout(load: Value, innermost: Atom | None) -> Layout:
 
 
 def choose_layouts(
-    stages: Sequence[Stage],
+    drafts: Sequence[Draft],
     target: Target,
     pinned: set[Tensor],
     wide: set[Tensor],
-    half: set[Tensor],
-    allowed: bool,
-) -> tuple[list[Stage], dict[Tensor, Layout]]:
+    formats: Formats,
+    precision: Precision,
+) -> tuple[list[Draft], dict[Tensor, Layout]]:
     """Also adds a copy where an operand can't be stored as its kernel needs. Most fuse into the producer."""
-    planner = _Planner(target, pinned, wide, half, allowed)
-    planner.plan(stages)
-    return planner.stages, planner.layouts
+    planner = _Planner(target, pinned, wide, formats, precision)
+    planner.plan(drafts)
+    return planner.drafts, planner.layouts

@@ -9,6 +9,7 @@ from clinfer.compiler.ir.rewriting import masked, substitute
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of, position
 from clinfer.compiler.ir.tensor import Attention, Contract, Tensor, compute
 from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.formats import SINGLES, Format
 from clinfer.compiler.schedule.groups import Product, count
 from clinfer.compiler.schedule.target import Matrix, Target
 from clinfer.compiler.schedule.views import dimension_along, through_views
@@ -22,8 +23,8 @@ def places_of(flat: Size, axes: Sequence[Atom]) -> dict[Atom, Size]:
     return dict(zip(axes, unravel(flat, [axis.extent for axis in axes]), strict=True))
 
 
-def prepare_product(contract: Contract, target: Target, half: bool) -> Product:
-    alignment = target.operand_rules(half).alignment
+def prepare_product(contract: Contract, target: Target, format: Format) -> Product:
+    alignment = target.operand_rules(format).alignment
     readable = [
         load for load in through_views(contract.left) if _is_readable(load, contract.inner, alignment)
     ]
@@ -38,21 +39,21 @@ def prepare_product(contract: Contract, target: Target, half: bool) -> Product:
     columns = columns_of(contract)
     batch = tuple(axis for axis in contract.axes if axis in contract.right.axes and axis not in columns)
     rows = tuple(axis for axis in contract.axes if axis not in batch + columns and axis.extent != 1)
-    may_transform = target.has_winograd and not (half or batch or contract.is_exact)
+    may_transform = target.traits.has_winograd and format == SINGLES and not batch
     if may_transform and (filters := transformed_filters(contract, rows, columns)) is not None:
         points, depth, width = filters.shape
-        packed = target.pack(Matrix(points, depth, width, filters.padded), half)
+        packed = target.pack(Matrix(points, depth, width, filters.padded), format)
         first = packed.load((0,) * packed.rank)
-        return Product(batch, rows, columns, contract.inner, contract.left, first, half, winograd=True)
+        return Product(batch, rows, columns, contract.inner, contract.left, first, format, winograd=True)
 
     def element(batch_index: Size, depth: Size, column: Size) -> Value:
         places = places_of(batch_index, batch) | places_of(depth, contract.inner) | places_of(column, columns)
         mask = values.inside((depth, column), (count(contract.inner), count(columns)))
         return masked(substitute(contract.right, places), mask)
 
-    packed = target.pack(Matrix(count(batch), count(contract.inner), count(columns), element), half)
+    packed = target.pack(Matrix(count(batch), count(contract.inner), count(columns), element), format)
     first = packed.load((0,) * packed.rank)
-    return Product(batch, rows, columns, contract.inner, contract.left, first, half, exact=contract.is_exact)
+    return Product(batch, rows, columns, contract.inner, contract.left, first, format)
 
 
 def prepare_attention(attention: Attention) -> Attention:

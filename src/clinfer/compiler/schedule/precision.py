@@ -7,13 +7,15 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
-from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, computed_in
 from clinfer.compiler.ir.evaluate import evaluate
 from clinfer.compiler.ir.rewriting import loads_in, walk
 from clinfer.compiler.ir.tensor import Attention, Constant, Contract, Input, Map, Tensor
 from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.formats import HALVES, SINGLES, Format
 from clinfer.compiler.schedule.groups import count
 from clinfer.compiler.schedule.intervals import ANY, Interval, intervals_of
+from clinfer.runtime.description import Precision
 
 LONGEST_WINDOW = 255  # taps along one axis. More are a share of a long sum, which half can't hold.
 _SAFE_MAGNITUDE = 2048.0  # half holds every integer up to here
@@ -167,7 +169,13 @@ def fits_half(constant: Tensor) -> bool:
     return not peak or FAINTEST_WEIGHTS <= peak <= LARGEST_HALF
 
 
-def runs_in_half(tensor: Tensor, wide: set[Tensor], allowed: bool) -> bool:
+def format_of(tensor: Tensor, wide: set[Tensor], precision: Precision) -> Format:
+    """Of a product, or of both of an attention's."""
+    format = HALVES if _runs_in_half(tensor, wide, precision == "fp16") else SINGLES
+    return format.summed_in(computed_in(tensor.dtype))
+
+
+def _runs_in_half(tensor: Tensor, wide: set[Tensor], allowed: bool) -> bool:
     definition = tensor.definition
     assert isinstance(definition, Contract | Attention)
     operands = [

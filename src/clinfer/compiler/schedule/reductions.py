@@ -33,10 +33,14 @@ def split_long_reductions(outputs: Sequence[Tensor], target: Target) -> None:
         if isinstance(definition, Contract) or len(found) != 1 or is_window(found[0]):
             continue
         axes, results = found[0].args[1], sizes.estimate(tensor.size)
-        if axis is not None and _are_many_pixels(count(axes)) and results < target.lanes * _CHANNELS_A_GROUP:
+        if (
+            axis is not None
+            and _are_many_pixels(count(axes))
+            and results < target.traits.lanes * _CHANNELS_A_GROUP
+        ):
             lines = len(axes) > 1 and all(_may_be_long(count(part)) for part in (axes[:-1], axes[-1:]))
             (_split_into_lines if lines else _split_evenly)(tensor, definition, found[0])
-        elif sizes.estimate(count(axes)) >= _LONG and results < target.lanes:
+        elif sizes.estimate(count(axes)) >= _LONG and results < target.traits.lanes:
             _split_evenly(tensor, definition, found[0])
 
 

@@ -24,8 +24,10 @@ from clinfer.compiler.ir.tensor import (
 )
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.attention import find_attention
+from clinfer.compiler.schedule.drafts import Draft, form_drafts
 from clinfer.compiler.schedule.epilogues import fuse_epilogues
 from clinfer.compiler.schedule.faint_columns import lift_faint_columns
+from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import (
     Buffer,
     Group,
@@ -38,26 +40,31 @@ from clinfer.compiler.schedule.groups import (
 )
 from clinfer.compiler.schedule.layout import Layout, choose_layouts
 from clinfer.compiler.schedule.operands import prepare_attention, prepare_product
-from clinfer.compiler.schedule.precision import find_wide, is_window, named_origins, runs_in_half
+from clinfer.compiler.schedule.precision import find_wide, format_of, is_window, named_origins
 from clinfer.compiler.schedule.reductions import split_long_reductions
 from clinfer.compiler.schedule.splitting import split_divided_axes
-from clinfer.compiler.schedule.stages import Stage, form_stages
 from clinfer.compiler.schedule.target import Target
 from clinfer.compiler.schedule.typical import settle_typical_sizes
 from clinfer.compiler.schedule.weights import fold_scales_and_biases, merge_sibling_products, orient_products
+from clinfer.runtime.description import Precision
 
 _LARGEST_FOLD = 1 << 25  # operations that numpy may spend on a constant, beyond a few for each source element
 _BLAS_GAIN = 128
 
 
 def schedule(
-    program: Program, target: Target, *, half: bool, fuse: bool = True, overflowed: Collection[str] = ()
+    program: Program,
+    target: Target,
+    *,
+    precision: Precision,
+    fuse: bool = True,
+    overflowed: Collection[str] = (),
 ) -> Schedule:
-    """`half` permits half precision. Without `fuse`, every tensor reaches memory: a reference for tests.
+    """Without `fuse`, every tensor reaches memory: a reference for tests.
 
     `overflowed` names the nodes and inputs whose values have proved too large for half.
     """
-    origins = program.trace.origins
+    origins = program.notes.origins
     outputs = _own_outputs(program.outputs)
     roots = [*dict.fromkeys(origins.values()), *outputs]
     settle_typical_sizes(in_order(roots))
@@ -67,7 +74,7 @@ def schedule(
     if fuse:
         fold_scales_and_biases(roots)
         merge_sibling_products(roots)
-    if target.zeroes_subnormals:
+    if target.traits.zeroes_subnormals:
         lift_faint_columns(roots)
     split_long_reductions(roots, target)
 
@@ -76,8 +83,8 @@ def schedule(
     heavy = [
         item for item in tensors if isinstance(item.definition, Contract | Attention) and item not in folded
     ]
-    halved = {tensor for tensor in heavy if runs_in_half(tensor, wide, half)}
-    cores = {tensor: _prepare(tensor, target, tensor in halved) for tensor in heavy}
+    formats = {tensor: format_of(tensor, wide, precision) for tensor in heavy}
+    cores = {tensor: _prepare(tensor, target, formats[tensor]) for tensor in heavy}
 
     tensors = _in_run_order(roots, origins.get)
     folded = _foldable(tensors) - set(outputs)
@@ -89,30 +96,30 @@ def schedule(
     operands = {load.source for core in cores.values() for load in core.expressions[:3]}
     stored = pinned | operands if fuse else set(tensors)
 
-    stages = form_stages([tensor for tensor in tensors if tensor not in folded], cores, stored, pinned)
-    stages, layouts = choose_layouts(stages, target, pinned, wide, halved, half)
+    drafts = form_drafts([tensor for tensor in tensors if tensor not in folded], cores, stored, pinned)
+    drafts, layouts = choose_layouts(drafts, target, pinned, wide, formats, precision)
     if fuse:
-        stages = fuse_epilogues(stages, shared, origins)
-    computed = {tensor for stage in stages for tensor in stage.writes}
+        drafts = fuse_epilogues(drafts, shared, origins)
+    computed = {tensor for draft in drafts for tensor in draft.writes}
 
     @cache
     def buffer_of(tensor: Tensor) -> Buffer:
         layout = layouts[tensor]
         size = sizes.product(tensor.shape[axis] for axis in layout.order)
         if tensor in shared or tensor in computed:
-            leaves = tensor in shared and tensor.dtype.kind in "iu" and tensor not in program.trace.read_sizes
+            leaves = tensor in shared and tensor.dtype.kind in "iu" and tensor not in program.notes.read_sizes
             blamed = named_origins(tensor) if leaves or layout.dtype == FLOAT16 else ()
             return Buffer("shared" if tensor in shared else "scratch", layout.dtype, size, tensor, blamed)
         return Buffer("constant", layout.dtype, size, _in_memory_order(tensor, layout))
 
     steps: list[Group | ReadSizes] = []
-    for made, stage in [(program.inputs, None), *((stage.writes, stage) for stage in stages)]:
-        steps += [_flatten(stage, layouts, buffer_of)] if stage else []
-        read = [tensor for tensor in made if tensor in program.trace.read_sizes and tensor in shared]
+    for made, draft in [(program.inputs, None), *((draft.writes, draft) for draft in drafts)]:
+        steps += [_flatten(draft, layouts, buffer_of)] if draft else []
+        read = [tensor for tensor in made if tensor in program.notes.read_sizes and tensor in shared]
         steps += [
-            ReadSizes(buffer_of(tensor), program.trace.read_sizes[tensor], " ".join(tensor.nodes))
+            ReadSizes(buffer_of(tensor), program.notes.read_sizes[tensor], " ".join(tensor.nodes))
             for tensor in read
-            if origins.get(program.trace.read_sizes[tensor][0].atom) is tensor  # type: ignore[union-attr, arg-type]
+            if origins.get(program.notes.read_sizes[tensor][0].atom) is tensor  # type: ignore[union-attr, arg-type]
         ]
     return Schedule(tuple(steps), tuple(map(buffer_of, program.inputs)), tuple(map(buffer_of, outputs)))
 
@@ -127,14 +134,14 @@ def _own_outputs(outputs: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def _prepare(tensor: Tensor, target: Target, half: bool) -> Product | Attention:
+def _prepare(tensor: Tensor, target: Target, format: Format) -> Product | Attention:
     definition = tensor.definition
     assert isinstance(definition, Contract | Attention)
     if isinstance(definition, Attention):
         core: Product | Attention = prepare_attention(definition)
         reads = loads_in(*core.expressions)
     else:
-        core = prepare_product(definition, target, half)
+        core = prepare_product(definition, target, format)
         reads = loads_in(*core.expressions, *definition.expressions[2:])
     tensor.sources = tuple(dict.fromkeys(load.source for load in reads))
     return core
@@ -186,7 +193,7 @@ def _in_memory_order(tensor: Tensor, layout: Layout) -> Tensor:
     return tensor if list(layout.order) == sorted(layout.order) else build.transpose(tensor, order)
 
 
-def _flatten(stage: Stage, layouts: dict[Tensor, Layout], buffer_of: Callable[[Tensor], Buffer]) -> Group:
+def _flatten(draft: Draft, layouts: dict[Tensor, Layout], buffer_of: Callable[[Tensor], Buffer]) -> Group:
     def address(tensor: Tensor, index: Sequence[sizes.Size]) -> sizes.Size:
         return offset_of(index, layouts[tensor].strides(tensor))
 
@@ -198,7 +205,7 @@ def _flatten(stage: Stage, layouts: dict[Tensor, Layout], buffer_of: Callable[[T
             ),
         )
 
-    core: Product | Attention | Routine | Call | None = stage.core
+    core: Product | Attention | Routine | Call | None = draft.core
     if isinstance(core, Call):
         core = Routine(core, tuple(map(buffer_of, core.inputs)), tuple(map(buffer_of, core.results)))
     elif isinstance(core, Product):
@@ -208,10 +215,10 @@ def _flatten(stage: Stage, layouts: dict[Tensor, Layout], buffer_of: Callable[[T
         core = replace(core, query=query, key=key, value=value, score=score)
     stores = tuple(
         Store(buffer_of(tensor), address(tensor, index), flat(value))
-        for tensor, (index, value) in stage.stores.items()
+        for tensor, (index, value) in draft.stores.items()
     )
-    windows = {is_window(part) for part in walk(*stage.expressions) if part.op in REDUCTIONS}
-    nodes = tuple(dict.fromkeys(stage.nodes))
-    windowed = windows == {True} and not stage.columns
-    group = Group(stage.axes, stage.columns or (), core, stores, nodes, windowed=windowed)
+    windows = {is_window(part) for part in walk(*draft.expressions) if part.op in REDUCTIONS}
+    nodes = tuple(dict.fromkeys(draft.nodes))
+    windowed = windows == {True} and not draft.columns
+    group = Group(draft.axes, draft.columns or (), core, stores, nodes, windowed=windowed)
     return group if core else split_divided_axes(group)

@@ -9,6 +9,7 @@ import numpy as np
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.formats import Format
 
 
 @dataclass(frozen=True)
@@ -29,22 +30,20 @@ class Matrix:
     element: Callable[[Size, Size, Size], Value]
 
 
+@dataclass(frozen=True)
+class Traits:
+    lanes: int  # roughly how many independent reductions keep the device busy
+    half_activations: bool = False
+    has_winograd: bool = False
+    zeroes_subnormals: bool = False
+
+
 class Target(Protocol):
     @property
-    def half_activations(self) -> bool: ...
+    def traits(self) -> Traits: ...
 
-    @property
-    def lanes(self) -> int:
-        """Roughly how many independent reductions keep the device busy."""
+    def operand_rules(self, format: Format) -> OperandRules: ...
 
-    @property
-    def has_winograd(self) -> bool: ...
-
-    @property
-    def zeroes_subnormals(self) -> bool: ...
-
-    def operand_rules(self, half: bool) -> OperandRules: ...
-
-    def pack(self, matrix: Matrix, half: bool) -> Tensor: ...
+    def pack(self, matrix: Matrix, format: Format) -> Tensor: ...
 
     def fuses_attention(self, depth: int, features: int) -> bool: ...

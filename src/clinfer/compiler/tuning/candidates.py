@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from clinfer.compiler.ir.dtypes import FLOAT16
 from clinfer.compiler.ir.sizes import Atom
 from clinfer.compiler.ir.tensor import Attention
 from clinfer.compiler.kernels.choice import Choice
-from clinfer.compiler.kernels.families import costs_of, variants_of
+from clinfer.compiler.kernels.families import choices_by_size, costs_of
 from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.tuning.journal import Verdict
 from clinfer.compiler.tuning.keys import describe
@@ -102,10 +103,10 @@ class Bench:
         kernel = trial.write(self._choices[number][choice])
         (program,) = trial.build([kernel])
         core = self._groups[number].group.core
-        half = (isinstance(core, Product) and core.half) or (
+        rough = (isinstance(core, Product) and core.format.right.dtype == FLOAT16) or (
             isinstance(core, Attention) and core.query.source.dtype.itemsize == 2
         )
-        if not agree(trial.outputs(kernel, program), reference.outputs, half=half):
+        if not agree(trial.outputs(kernel, program), reference.outputs, rough=rough):
             return "gave another result than the default"
         # The default is timed by turns with it, as clocks and load drift. A gain must show each time.
         shares: list[float] = []
@@ -119,7 +120,7 @@ class Bench:
     def _job(self, description: str, members: Sequence[SizedGroup]) -> Job:
         sized, capabilities = members[0], self._device.capabilities
         costs = costs_of(sized.group, capabilities, sized.work)
-        ranges = variants_of(sized.group, capabilities, {})
+        ranges = choices_by_size(sized.group, capabilities, {})
         default = next(choice for limit, choice in ranges if limit is None or sized.work <= limit)
         self._choices.append({str(choice): choice for choice in (*costs, default)})
         least = min(costs.values())

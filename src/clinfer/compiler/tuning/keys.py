@@ -8,7 +8,7 @@ from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.ir.sizes import Atom
 from clinfer.compiler.ir.tensor import Attention
 from clinfer.compiler.schedule.groups import Group, Product
-from clinfer.compiler.tuning.results import Results
+from clinfer.compiler.tuning import Results
 
 
 def _extents(axes: Sequence[Atom]) -> str:

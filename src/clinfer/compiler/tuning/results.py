@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from clinfer.compiler.tuning import Results
 from clinfer.device import cache
 from clinfer.device.discovery import Device
 from clinfer.errors import ClinferError
@@ -12,15 +13,12 @@ from clinfer.files import read_at_most
 FORMAT, VERSION = "clinfer-tuning", 1
 _LARGEST_FILE = 64 << 20
 
-# A group's description, then its amount of work as text, then the choice.
-Results = dict[str, dict[str, str]]
-
 
 def load(device: Device) -> Results:
     return _load(device.identity)
 
 
-def record(device: Device, found: Results) -> None:
+def store(device: Device, found: Results) -> None:
     _merge(device.identity, found)
 
 

@@ -146,7 +146,7 @@ class Trial:
         return np.resize(made_up.astype(buffer.dtype), size)
 
 
-def agree(outputs: Sequence[np.ndarray], reference: Sequence[np.ndarray], *, half: bool = False) -> bool:
+def agree(outputs: Sequence[np.ndarray], reference: Sequence[np.ndarray], *, rough: bool = False) -> bool:
     """Choices differ only in the order of their sums."""
     for output, expected in zip(outputs, reference, strict=True):
         if np.array_equal(output.view(np.uint8), expected.view(np.uint8)):
@@ -156,7 +156,7 @@ def agree(outputs: Sequence[np.ndarray], reference: Sequence[np.ndarray], *, hal
         output, expected, coarse = (
             output.astype(np.float32),
             expected.astype(np.float32),
-            half or output.dtype == FLOAT16,
+            rough or output.dtype == FLOAT16,
         )
         finite = np.isfinite(expected)
         scale = float(np.abs(expected, where=finite, out=np.zeros_like(expected)).max())

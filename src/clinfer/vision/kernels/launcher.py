@@ -65,7 +65,7 @@ class Kernel:
     def __init__(self, session: InferenceSession, source: str, name: str) -> None:
         self._engine, self._context = session._engine, session._link.context
         (self._program,), built = build_programs(self._context, [Source(source)])
-        self._engine.kernels_built += built
+        self._engine.loader.kernels_built += built
         try:
             self._kernel = cl.Kernel(self._program, name)
         except cl.Error:

@@ -67,4 +67,4 @@ class Downloader:
                 if (spare := self._spare.pop()).size >= nbytes:
                     return spare
         # A card's driver makes a copy to unpinned memory wait, whatever it was asked.
-        return self._link._staging.take(nbytes).pinned if self._link._pins else np.empty(nbytes, np.uint8)
+        return self._link._staging.take(nbytes).bytes if self._link._pins else np.empty(nbytes, np.uint8)

@@ -10,6 +10,7 @@ from typing import Any
 
 from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
+from clinfer.vision.frames.messages import frame_from_message, stamp_of
 from clinfer.vision.postprocessing.detect import Detect
 from clinfer.vision.postprocessing.results import Result
 from clinfer.vision.power.adaptive import AdaptiveSession
@@ -93,9 +94,9 @@ class _Inbox:
             if not self._newest:
                 continue
             message = self._newest.pop()
-            seconds, nanoseconds = messages.stamp_of(message.header)
+            seconds, nanoseconds = stamp_of(message.header)
             try:
-                yield Item(messages.frame_from_message(message), seconds + nanoseconds / 1e9, message.header)
+                yield Item(frame_from_message(message), seconds + nanoseconds / 1e9, message.header)
             except ClinferError as error:
                 yield Problem("corrupt", str(error))
 

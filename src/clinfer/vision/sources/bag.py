@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError, import_extra
-from clinfer.vision.ros.messages import frame_from_message, stamp_of
+from clinfer.vision.frames.messages import frame_from_message, stamp_of
 from clinfer.vision.sources.base import Item, Problem, Source
 
 _IMAGE_TYPES = ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage")

@@ -29,8 +29,8 @@ from clinfer.vision.preprocessing.ports import find_image_port
 from clinfer.vision.preprocessing.preprocess import Preprocess, Staged
 from clinfer.vision.sources.base import Item, Problem, Source, from_iterable, is_picture
 from clinfer.vision.sources.opening import open_source
-from clinfer.vision.streaming.choices import Choices
 from clinfer.vision.streaming.intake import Intake, Job, Trouble
+from clinfer.vision.streaming.options import TaskOptions
 from clinfer.vision.streaming.statistics import Report, Tally
 from clinfer.vision.streaming.task import Task, choose_task
 
@@ -61,7 +61,7 @@ class Pipeline:
         on_result: Callable[[Result], object] | None = None,
         on_problem: Callable[[str, int, Problem], object] | None = None,
         fps: float | None = None,
-        **choices: Any,
+        **options: Any,
     ) -> None:
         """
         sources: addresses as `open_source` takes them, Sources, or iterables of Frames, arrays or feed dicts.
@@ -69,11 +69,11 @@ class Pipeline:
         on_result: called with each Result, on the thread that runs the pipeline.
         on_problem: called with a source's name, a frame's index and the Problem. By default it is logged.
         fps: the most frames a second to take from each source.
-        choices: task, layout, labels, config, preset, threshold, iou, relative_boxes, max_detections, top_k,
+        options: task, layout, labels, config, preset, threshold, iou, relative_boxes, max_detections, top_k,
             activation, classes, or Preprocess's options.
         """
-        known = [field.name for field in dataclasses.fields(Choices)]
-        if unknown := choices.keys() - set(known):
+        known = [field.name for field in dataclasses.fields(TaskOptions)]
+        if unknown := options.keys() - set(known):
             raise ClinferError(f"Pipeline has no option {min(unknown)!r}. It can choose: {', '.join(known)}.")
         if fps is not None:
             check_number("fps", fps, 1e-3)
@@ -89,7 +89,9 @@ class Pipeline:
                     "prepare and postprocess serve one device. Give their options to Pipeline instead."
                 )
         self.sources = as_sources(sources)
-        self._tasks = {each: choose_task(each, Choices(**choices), prepare, postprocess) for each in sessions}
+        self._tasks = {
+            each: choose_task(each, TaskOptions(**options), prepare, postprocess) for each in sessions
+        }
         self._first = self._tasks[sessions[0]]
         if not all(source.may_be_prepared for source in self.sources):
             self._first.check_takes_pictures()

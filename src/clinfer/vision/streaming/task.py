@@ -30,7 +30,7 @@ from clinfer.vision.preprocessing.usual import (
     implied_scaling,
     usual_geometry,
 )
-from clinfer.vision.streaming.choices import ONLY_FOR, PREPARING, Choices
+from clinfer.vision.streaming.options import ONLY_FOR, PREPARING, TaskOptions
 
 _TASKS = ("classify", "detect", "segment", "raw")
 # Of Ultralytics' models that outline objects or find key points, the boxes are decoded.
@@ -69,7 +69,7 @@ class Task:
 
 def choose_task(
     session: InferenceSession,
-    choices: Choices,
+    asked: TaskOptions,
     prepare: Preprocess | None = None,
     postprocess: Postprocess[Any] | None = None,
 ) -> Task:
@@ -78,16 +78,16 @@ def choose_task(
         ("postprocess", postprocess, ("labels", *ONLY_FOR)),
     )
     for argument, part, names in settled:
-        if part is not None and (unused := choices.given(*names)):
+        if part is not None and (unused := asked.given(*names)):
             raise ClinferError(f"{argument} is given, so {min(unused)} would have no effect. Leave one out.")
     metadata = session.get_modelmeta().custom_metadata_map
-    port = _picture_port(session, insists=bool(choices.given(*_ABOUT_PICTURES)))
+    port = _picture_port(session, insists=bool(asked.given(*_ABOUT_PICTURES)))
     own = functools.cache(lambda: own_labels(session))
-    labels = () if choices.labels is None else read_labels(choices.labels)
-    shapes = functools.cache(lambda: _output_shapes(session, port, choices))
-    if choices.task is not None:
-        check_choice("task", choices.task, _TASKS)
-        name, task_from = choices.task, "as asked"
+    labels = () if asked.labels is None else read_labels(asked.labels)
+    shapes = functools.cache(lambda: _output_shapes(session, port, asked))
+    if asked.task is not None:
+        check_choice("task", asked.task, _TASKS)
+        name, task_from = asked.task, "as asked"
     elif metadata.get("task") == "obb" and postprocess is None:
         raise ClinferError(
             "This model finds rotated boxes, which aren't decoded. The task 'raw' gives its outputs."
@@ -96,27 +96,27 @@ def choose_task(
         name, task_from = _ULTRALYTICS_TASKS[metadata["task"]], "from the model's metadata"
     else:
         named = labels or (own() if port else labels_in(metadata))
-        name = "detect" if choices.layout else _task_by_shape(shapes(), port, named)
+        name = "detect" if asked.layout else _task_by_shape(shapes(), port, named)
         task_from = "from the outputs' shapes"
     chosen = {"device": session.device.name, "task": f"{name} ({task_from})"}
     if postprocess is None:
-        if name == "detect" and choices.layout in (None, "auto"):
+        if name == "detect" and asked.layout in (None, "auto"):
             layout = declared_layout(metadata) or guess_layout(shapes(), own_count(session)) or "auto"
-            choices = replace(choices, layout=layout)
-        if name == "detect" and choices.relative_boxes is None and _scales_its_boxes(session, port, choices):
-            choices = replace(choices, relative_boxes=True)
+            asked = replace(asked, layout=layout)
+        if name == "detect" and asked.relative_boxes is None and _scales_its_boxes(session, port, asked):
+            asked = replace(asked, relative_boxes=True)
         labels_from = "from the model's metadata" if labels_in(metadata) else "from config.json"
-        if choices.labels is not None:
+        if asked.labels is not None:
             labels_from = "as asked"
         elif name != "raw":
             labels = own()
-        postprocess, chosen["postprocessing"] = _postprocess(session, name, choices, labels, shapes)
+        postprocess, chosen["postprocessing"] = _postprocess(session, name, asked, labels, shapes)
         chosen["labels"] = f"{len(labels)} ({labels_from})" if labels else "none found; classes are numbered"
     else:
         chosen["task"] = f"{type(postprocess).__name__} (as given)"
     if prepare is None and port is not None:
-        options, origin = _preparing(session, port, name, choices, postprocess)
-        overrides = choices.given(*PREPARING)
+        options, origin = _preparing(session, port, name, asked, postprocess)
+        overrides = asked.given(*PREPARING)
         is_said = bool((options | overrides).keys() & SCALING)
         if not is_said:
             options, origin = options | guessed_scaling(port), "a guess: what is usual for such a model"
@@ -124,8 +124,8 @@ def choose_task(
         if not is_said and isinstance(postprocess, TopK | Segment):
             chosen["preprocessing"] = "none; inputs must come prepared"
             return Task(session, prepare, postprocess, chosen, knows_scaling=False)
-        asked = ", ".join(choices.given("preset", *PREPARING))
-        chosen["preprocessing"] = f"{prepare} ({origin}{'; as asked: ' * bool(asked)}{asked})"
+        named = ", ".join(asked.given("preset", *PREPARING))
+        chosen["preprocessing"] = f"{prepare} ({origin}{'; as asked: ' * bool(asked)}{named})"
     elif prepare is not None:
         chosen["preprocessing"] = f"{prepare} (as given)"
     return Task(session, prepare, postprocess, chosen)
@@ -143,14 +143,14 @@ def _picture_port(session: InferenceSession, *, insists: bool) -> ImagePort | No
 
 
 def _output_shapes(
-    session: InferenceSession, port: ImagePort | None, choices: Choices
+    session: InferenceSession, port: ImagePort | None, asked: TaskOptions
 ) -> list[Sequence[Any]]:
     """As declared. Exporters often leave too many sizes open to go by, and then a blank picture is tried."""
     declared: list[Sequence[Any]] = [output.shape for output in session.get_outputs()]
     is_telling = all(shape and all(isinstance(size, int) for size in shape[1:]) for shape in declared)
     if port is None or is_telling or (len(declared[0]) == 4 and isinstance(declared[0][1], int)):
         return declared
-    wanted = checked_size("size", choices.size or _TRIAL_SIDE)
+    wanted = checked_size("size", asked.size or _TRIAL_SIDE)
     size = port.size[0] or wanted[0], port.size[1] or wanted[1]
     try:
         feeds = {
@@ -175,24 +175,24 @@ def _task_by_shape(shapes: Sequence[Sequence[Any]], port: ImagePort | None, labe
 def _postprocess(
     session: InferenceSession,
     name: str,
-    choices: Choices,
+    asked: TaskOptions,
     labels: Sequence[str],
     shapes: Callable[[], list[Sequence[Any]]],
 ) -> tuple[Postprocess[Any], str]:
-    for option in choices.given(*ONLY_FOR):
+    for option in asked.given(*ONLY_FOR):
         if name not in ONLY_FOR[option]:
             raise ClinferError(
                 f"{option} means nothing to the task {name!r}. Leave it out, or name another task."
             )
     if name == "detect":
-        options = choices.given("threshold", "iou", "relative_boxes", "max_detections", "classes")
-        detect = Detect(session, choices.layout or "auto", labels=labels, **options)
+        options = asked.given("threshold", "iou", "relative_boxes", "max_detections", "classes")
+        detect = Detect(session, asked.layout or "auto", labels=labels, **options)
         suppression = f"NMS at an overlap of {detect.iou:g}" if detect.iou < 1 else "no NMS"
         unit = ", boxes from 0 to 1" * detect.relative_boxes
         return detect, f"{detect.layout} layout{unit}, scores over {detect.threshold:g}, {suppression}"
     if name == "classify":
-        count = 5 if choices.top_k is None else choices.top_k
-        best = TopK(session, count, labels=labels, **choices.given("threshold", "classes", "activation"))
+        count = 5 if asked.top_k is None else asked.top_k
+        best = TopK(session, count, labels=labels, **asked.given("threshold", "classes", "activation"))
         activation = best.activation_for(shapes())
         return (
             best,
@@ -202,29 +202,29 @@ def _postprocess(
         shape = session.get_outputs()[0].shape
         sizes = [size if isinstance(size, int) else math.inf for size in shape]
         last = len(shape) == 4 and sizes[3] < sizes[1] and find_image_port(session).interleaved
-        segment = Segment(session, channels_last=last, labels=labels, **choices.given("threshold"))
+        segment = Segment(session, channels_last=last, labels=labels, **asked.given("threshold"))
         return segment, f"each pixel's likeliest class, on the {'last' if last else 'second'} axis"
     return Raw(session), "none"
 
 
-def _scales_its_boxes(session: InferenceSession, port: ImagePort | None, choices: Choices) -> bool:
+def _scales_its_boxes(session: InferenceSession, port: ImagePort | None, asked: TaskOptions) -> bool:
     """YOLO's TensorFlow Lite exports give boxes from 0 to 1, so that 8 bits can hold scores beside them."""
     described = session.get_modelmeta()
-    if described.producer_name != "TensorFlow Lite" or choices.layout == "yolo-nas":
+    if described.producer_name != "TensorFlow Lite" or asked.layout == "yolo-nas":
         return False
-    if choices.layout == "nms-free" and not (port and port.interleaved):
+    if asked.layout == "nms-free" and not (port and port.interleaved):
         return False  # Ultralytics' newer exporter, which keeps the channels first, leaves these in pixels
     return "names" in described.custom_metadata_map or "int" in session.get_outputs()[0].type
 
 
 def _preparing(
-    session: InferenceSession, port: ImagePort, name: str, choices: Choices, postprocess: Postprocess[Any]
+    session: InferenceSession, port: ImagePort, name: str, asked: TaskOptions, postprocess: Postprocess[Any]
 ) -> tuple[dict[str, Any], str]:
     """Preprocess's options, and their origin. They hold no scaling unless something says what it is."""
     metadata = session.get_modelmeta().custom_metadata_map
     layout = postprocess.layout if isinstance(postprocess, Detect) else ""
     scaling, origin = implied_scaling(port, layout, metadata)
-    config, config_origin = _config(session, choices)
+    config, config_origin = _config(session, asked)
     if config is None:
         options = usual_geometry(port, name, layout, parse_literal(metadata.get("imgsz", ""))) | scaling
         origin = origin if "imgsz" in metadata else f"the usual fit{origin and ', values '}{origin}"
@@ -232,17 +232,17 @@ def _preparing(
         options, origin = hub_config.options_from_config(config, port.size), config_origin
         if port.dtype.kind != "f" or not options.keys() & SCALING:
             options |= scaling
-    if choices.preset is not None:
-        check_choice("preset", choices.preset, PRESETS)
+    if asked.preset is not None:
+        check_choice("preset", asked.preset, PRESETS)
         if port.dtype.kind != "f":
             raise ClinferError(f"The input {port.name!r} is {port.dtype}, and takes no preset. Leave it out.")
-        options |= PRESETS[choices.preset]
+        options |= PRESETS[asked.preset]
     return options, origin
 
 
-def _config(session: InferenceSession, choices: Choices) -> tuple[Mapping[str, Any] | None, str]:
-    if choices.config is not None:
-        return hub_config.read_config(choices.config), "from the config"
+def _config(session: InferenceSession, asked: TaskOptions) -> tuple[Mapping[str, Any] | None, str]:
+    if asked.config is not None:
+        return hub_config.read_config(asked.config), "from the config"
     if file := file_beside(session, hub_config.PREPROCESSOR_CONFIG):
         return hub_config.read_config(file), f"from {hub_config.PREPROCESSOR_CONFIG}"
     settings = model_config(session)

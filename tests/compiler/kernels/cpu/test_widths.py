@@ -65,7 +65,7 @@ def test_random_layers_agree_with_onnx_runtime(shaped_device, kind, seed):
     graph, draw = Graph(), random.Random(f"{kind} {seed} {shaped_device.capabilities.vector_width}")
     result = graph.add("Transpose", random_layer(graph, kind, draw), perm=[0, 2, 3, 1])
     variants = check(graph, [result], shaped_device)
-    assert seed or VARIANTS[kind] in variants  # a few other seeds draw a layer that another variant serves
+    assert seed or VARIANTS[kind] in variants  # a few other seeds draw a layer that another choice serves
 
 
 @pytest.mark.slow

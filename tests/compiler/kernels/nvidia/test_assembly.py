@@ -80,11 +80,11 @@ def test_every_variant_assembles_for_hopper(cpu_device, assemble, monkeypatch, c
 @pytest.mark.parametrize("architecture", RECORDS)
 def test_a_chain_assembles_for_each_generation(assemble, architecture):
     (case,) = (case for case in CASES if case.kind == "chain")
-    ptx = assemble(plan(case.model(), RECORDS[architecture], half=True).sources, architecture)
+    ptx = assemble(plan(case.model(), RECORDS[architecture], precision="fp16").sources, architecture)
     assert "ld.acquire" in ptx and ("mma.sync" in ptx or "wgmma" in ptx) == (architecture >= 80)
 
 
 def test_an_instruction_that_a_gpu_lacks_is_noticed(assemble):
     case = next(case for case in CASES if case.kind == "product")
     with pytest.raises(AssertionError, match=r"requires \.target sm_80"):
-        assemble(plan(case.model(), AMPERE, half=True).sources, 75)
+        assemble(plan(case.model(), AMPERE, precision="fp16").sources, 75)

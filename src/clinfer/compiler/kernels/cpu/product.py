@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clinfer.compiler.ir import build, sizes
-from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
+from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.indexing import is_multiple, stride_along
 from clinfer.compiler.ir.rewriting import substitute, walk
 from clinfer.compiler.ir.sizes import Size, axes_of
@@ -12,6 +12,7 @@ from clinfer.compiler.ir.tensor import Tensor, compute
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Buffer, Group, Product, count
 from clinfer.compiler.schedule.operands import places_of
 from clinfer.compiler.schedule.target import Matrix
@@ -38,13 +39,13 @@ def panel_shape(columns: Size, capabilities: Capabilities) -> tuple[int, int]:
     return width, min(options, key=cost)
 
 
-def pack(matrix: Matrix, half: bool, capabilities: Capabilities) -> Tensor:
+def pack(matrix: Matrix, format: Format, capabilities: Capabilities) -> Tensor:
     width, vectors = panel_shape(matrix.columns, capabilities)
     across = width * vectors
     return compute(
         (matrix.batch, sizes.ceil_div(matrix.columns, across), matrix.depth, across),
         lambda batch, panel, depth, column: matrix.element(batch, depth, panel * across + column),
-        FLOAT16 if half else FLOAT32,
+        format.right.dtype,
     )
 
 

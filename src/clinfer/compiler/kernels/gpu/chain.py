@@ -1,6 +1,6 @@
 """Several short kernels as one launch, since a launch costs the host more than each costs the device.
 
-The links' work-groups are numbered one after another. Each waits until all those of the earlier links have
+The members' work-groups are numbered one after another. Each waits until those of the earlier members have
 finished, and may fetch its weights meanwhile. A work-group waits only for ones with lower numbers, so nothing
 need be resident at once: it is enough that the device starts work-groups in order. A probe checks
 that, but nobody promises it, so a wait that runs out ends the model's use of chains.
@@ -18,20 +18,20 @@ from clinfer.compiler.schedule.groups import Buffer
 from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import CHAIN, Precautions, Report
 
-_NAME = "LINK"
+_NAME = "MEMBER"
 _MOST_PREFETCHED = 10 << 20  # bytes; what is larger is a table, of which a few rows are read
 PROGRESS = Buffer("progress", np.dtype(np.uint32), 1)
 
 
 @dataclass(frozen=True)
-class Link(Kernel):
+class Member(Kernel):
     """Its source is one function."""
 
     definitions: tuple[str, ...] = ()
     written: frozenset[Buffer] = frozenset()
 
 
-class LinkWriter(KernelWriter):
+class MemberWriter(KernelWriter):
     chained = True
     _awaits = False
 
@@ -47,11 +47,11 @@ class LinkWriter(KernelWriter):
     def finish(
         self, name: str, body: str, work_groups: Size, work_group_size: int, *,
         preamble: str = "", local_memory: int = 0, exact_architecture: bool = False,
-    ) -> Link:  # fmt: skip
+    ) -> Member:  # fmt: skip
         body = (
             self._with_overflow_check(body)
-            .replace("get_group_id(0)", "link_group")
-            .replace("get_global_id(0)", f"(link_group * {work_group_size} + get_local_id(0))")
+            .replace("get_group_id(0)", "member_group")
+            .replace("get_global_id(0)", f"(member_group * {work_group_size} + get_local_id(0))")
         )
         opening = [
             *self._prefetches(work_groups, work_group_size),
@@ -59,13 +59,13 @@ class LinkWriter(KernelWriter):
         ]
         parameters = [*self._parameters(), "__local uchar* chain_memory", "__global uint* progress"]
         parameters += [
-            "const int link_group",
+            "const int member_group",
             "const int earlier_groups",
             "const int nearly",
             "const int stall",
         ]
         heading = f"__attribute__((always_inline)) void {_NAME}({', '.join(parameters)})"
-        return Link(
+        return Member(
             name,
             self._function(heading, body, opening),
             tuple(self._buffers),
@@ -80,10 +80,10 @@ class LinkWriter(KernelWriter):
         )
 
     def _prefetches(self, work_groups: Size, threads: int) -> list[str]:
-        """Together the link's work-groups bring its weights into the cache."""
+        """Together the member's work-groups bring its weights into the cache."""
         return [
             f"{self.helper('prefetch_lines', 'uchar')}((__global const uchar*){label}, {nbytes}, "
-            f"link_group * {threads} + get_local_id(0), {self.size(work_groups * threads)});"
+            f"member_group * {threads} + get_local_id(0), {self.size(work_groups * threads)});"
             for buffer, label in self._buffers.items()
             if buffer.role == "constant"
             and self.capabilities.ptx
@@ -94,30 +94,30 @@ class LinkWriter(KernelWriter):
         return buffer.role == "constant"  # other work-groups write the rest while this one waits
 
 
-def write_chain(links: Sequence[Link], capabilities: Capabilities, tables: Tables) -> Kernel:
-    writer = _ChainWriter(capabilities, tables, links)
+def write_chain(members: Sequence[Member], capabilities: Capabilities, tables: Tables) -> Kernel:
+    writer = _ChainWriter(capabilities, tables, members)
     functions: dict[str, str] = {}
     branches, bounds = [], ["0", "0"]
     groups: Size = 0
     wait = writer.helper("await_groups", "uint")
     stall = writer.word_of(Report("stall", "", Precautions(avoided=(CHAIN,))))
-    for link in links:
-        function = functions.setdefault(link.source, f"{link.name}{len(functions)}")
-        real = writer.size(groups + link.work_groups)
-        # With a work-group of each link on every unit, no unit comes to have two that work at once.
-        groups += sizes.round_up(link.work_groups, capabilities.compute_units)
+    for member in members:
+        function = functions.setdefault(member.source, f"{member.name}{len(functions)}")
+        real = writer.size(groups + member.work_groups)
+        # With a work-group of each member on every unit, no unit comes to have two that work at once.
+        groups += sizes.round_up(member.work_groups, capabilities.compute_units)
         nearly, first, end = *bounds[-2:], writer.size(groups)
-        arguments = [writer.buffer(buffer, written=buffer in link.written) for buffer in link.buffers]
-        arguments += ["sizes"] * link.reads_sizes + ["status", *writer.adopt(link.reports)]
+        arguments = [writer.buffer(buffer, written=buffer in member.written) for buffer in member.buffers]
+        arguments += ["sizes"] * member.reads_sizes + ["status", *writer.adopt(member.reports)]
         arguments += ["chain_memory", writer.progress, f"group - {first}", first, nearly, stall]
         branches.append(f"if (group < {real}) {function}({', '.join(arguments)});")
         branches += [f"if (group < {end}) {wait}({writer.progress}, {first}, {nearly}, status, {stall});"] * (
             end != real
         )
         bounds.append(end)
-    nbytes = max(*(link.local_memory for link in links), 16)
+    nbytes = max(*(member.local_memory for member in members), 16)
     body = [
-        "// Each range of work-groups runs one link, once all the earlier work-groups have finished.",
+        "// Each range of work-groups runs one member, once all the earlier work-groups have finished.",
         writer.local("uchar", "chain_memory", nbytes, nbytes, 1024),
         "const int group = get_group_id(0);",
         "\nelse ".join(branches),
@@ -125,27 +125,27 @@ def write_chain(links: Sequence[Link], capabilities: Capabilities, tables: Table
     ]
     own = writer._definitions()
     definitions = [
-        *dict.fromkeys(text for link in links for text in link.definitions if text not in own),
+        *dict.fromkeys(text for member in members for text in member.definitions if text not in own),
         *(source.replace(_NAME, name, 1) for source, name in functions.items()),
     ]
     return writer.finish(
         "chain",
         "\n".join(body),
         groups,
-        links[0].work_group_size,
+        members[0].work_group_size,
         preamble="\n".join(definitions),
-        exact_architecture=any(link.exact_architecture for link in links),
+        exact_architecture=any(member.exact_architecture for member in members),
     )
 
 
 class _ChainWriter(KernelWriter):
-    def __init__(self, capabilities: Capabilities, tables: Tables, links: Sequence[Link]) -> None:
+    def __init__(self, capabilities: Capabilities, tables: Tables, members: Sequence[Member]) -> None:
         super().__init__(capabilities, tables)
         self.progress = self.buffer(PROGRESS, written=True)
-        self._reads_sizes = any(link.reads_sizes for link in links)
+        self._reads_sizes = any(member.reads_sizes for member in members)
 
     def adopt(self, reports: Sequence[Report]) -> list[str]:
-        """The argument that numbers a link's reports, if it has any."""
+        """The argument that numbers a member's reports, if it has any."""
         first = f"first_report + {len(self._reports)}"
         self._reports += reports
         return [first] * bool(reports)

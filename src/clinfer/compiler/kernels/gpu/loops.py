@@ -36,7 +36,7 @@ class Points(Choice):
     unroll: int  # neighbouring windows that are computed together, and share their loads
     group_size: int
 
-    def as_link(self, threads: int) -> Choice:
+    def as_member(self, threads: int) -> Choice:
         return replace(self, group_size=threads)
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
@@ -77,7 +77,7 @@ class Teams(Choice):
     team: int
     group_size: int
 
-    def as_link(self, threads: int) -> Choice | None:
+    def as_member(self, threads: int) -> Choice | None:
         return Teams(self.width, self.team, threads) if self.team <= threads else None
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:

@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
+from clinfer.compiler.ir.dtypes import FLOAT16
 from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.tensor import Tensor, compute
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.formats import HALVES, Format
 from clinfer.compiler.schedule.groups import Group, Product, count
 from clinfer.compiler.schedule.target import Matrix
 from clinfer.device.capabilities import Capabilities
@@ -27,15 +28,15 @@ def _padded(columns: sizes.Size, capabilities: Capabilities) -> sizes.Size:
     return padded + 4 * _COLUMN_MULTIPLE * bool(slow and is_multiple(padded, slow))
 
 
-def pack(matrix: Matrix, half: bool, capabilities: Capabilities) -> Tensor:
+def pack(matrix: Matrix, format: Format, capabilities: Capabilities) -> Tensor:
     shape = (matrix.batch, matrix.depth, _padded(matrix.columns, capabilities))
-    return compute(shape, matrix.element, FLOAT16 if half else FLOAT32)
+    return compute(shape, matrix.element, format.right.dtype)
 
 
 def _shared_names(
     writer: KernelWriter, holes: ProductHoles, rows: int, columns: int, choice: Any
 ) -> dict[str, Any]:
-    half = holes.product.half
+    half = holes.product.format.is_plain(FLOAT16)
     load: Callable[[str], str] = ("vloada_half4(0, {})" if half else "*(__global const float4*)({})").format
     return asdict(choice) | {
         "holes": holes,
@@ -91,7 +92,7 @@ class LocalTiles(Choice):
         groups = holes.batches * names["row_tiles"] * names["column_tiles"]
         return writer.finish("product", body, groups, self.threads)
 
-    def as_link(self, threads: int) -> Choice | None:
+    def as_member(self, threads: int) -> Choice | None:
         return self if self.threads == threads else None
 
     def cost(self, problem: Problem) -> float:
@@ -168,7 +169,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         if tiles.threads <= capabilities.max_work_group and tiles.local_memory <= capabilities.local_memory
     }
     assert isinstance(group.core, Product)
-    in_half = {False, problem.item_size == 2 and capabilities.has_half and not group.core.exact}
+    in_half = {False, group.core.format == HALVES and capabilities.has_half}
     for rows, columns, half in itertools.product((1, 2, 4), (4, 8), in_half):
         direct = RegisterTiles(rows, columns, half)
         # Half sums lose digits, so only tuning takes them.

@@ -59,7 +59,7 @@ class FlashTiles(Choice):
             "tensor_attention", body, groups, 2 * self.rows, exact_architecture=self.warpgroups
         )
 
-    def as_link(self, threads: int) -> Choice | None:
+    def as_member(self, threads: int) -> Choice | None:
         return self if 2 * self.rows == threads else None
 
 

@@ -1,4 +1,4 @@
-"""Expected microseconds of a tensor-core product, as a launch of its own and as a link of a chain.
+"""Expected microseconds of a tensor-core product, as a launch of its own and as a member of a chain.
 
 The rates were fitted to timings of many pairs of a tile shape and a layer on an H100. They are for each step
 of the depth, and for an `area` of 10,000 results or an `edge` of 100 rows and columns.
@@ -42,7 +42,7 @@ ALONE = Rates(
     store=0.94, residual=0.18, costly=0.84, finish_threads=41, group=0.014, start=0.26, next_tile=0.14,
     share=2.1, join=1.2, join_area=0.62, residual_wait=0.63, written=0.43, read=0.24, launch=1.6,
 )  # fmt: skip
-LINKED = Rates(
+CHAINED = Rates(
     wgmma=0.093, mma=0.27, copy=0.12, taps=0.07, step=0.055, issue=1.2, no_lag=0.21, latency=0.52, store=0.76,
     residual=0.37, costly=0.92, finish_threads=250, group=0.042, start=0.51, next_tile=0.3, share=2.1,
     join=1.1, join_area=0.49, residual_wait=0.41, written=0.8, read=0.28, launch=0.84,

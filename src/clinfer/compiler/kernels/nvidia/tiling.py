@@ -39,7 +39,7 @@ class Tiling(Choice):
     def local_memory(self) -> int:
         return self.stages * (self.rows + self.columns) * 2 * STEP
 
-    def as_link(self, threads: int) -> Choice | None:
+    def as_member(self, threads: int) -> Choice | None:
         return self if self.threads == threads and not self.persistent else None
 
     def resident(self, capabilities: Capabilities, reads_residual: bool) -> int:

@@ -6,9 +6,9 @@ from typing import Any
 
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import INT64
+from clinfer.compiler.ir.notes import assume_at_least, assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.ir.trace import assume_at_least, assume_equal
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.ops.arguments import open_size, require, require_rank, require_shape, scalar
 from clinfer.compiler.ops.attention import attend, join_heads, rotated, split_heads, visibility

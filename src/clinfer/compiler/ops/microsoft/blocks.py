@@ -5,9 +5,9 @@ from collections.abc import Callable
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32, UINT8, is_float
 from clinfer.compiler.ir.indexing import Index
+from clinfer.compiler.ir.notes import assume_at_least, assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute, constant
-from clinfer.compiler.ir.trace import assume_at_least, assume_equal
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.ops.arguments import (
     axis_of,

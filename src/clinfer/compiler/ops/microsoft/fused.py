@@ -5,8 +5,8 @@ from typing import Any
 
 from clinfer.compiler.ir import build
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32
+from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.tensor import Tensor
-from clinfer.compiler.ir.trace import assume_at_least
 from clinfer.compiler.ops import activations
 from clinfer.compiler.ops.arguments import as_float, require_rank
 from clinfer.compiler.ops.convolution import conv

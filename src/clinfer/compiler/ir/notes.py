@@ -47,7 +47,7 @@ class Blamed:
 
 
 @dataclass
-class Trace:
+class Notes:
     unassumed: tuple[str, ...] = ()
     # The sizes for which a plan of their own can be made, so that a broadcast needs no precaution.
     given: frozenset[Atom] = frozenset()
@@ -58,27 +58,27 @@ class Trace:
     read_sizes: dict[Any, tuple[Size, ...]] = field(default_factory=dict)
 
 
-_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+_current: ContextVar[Notes | None] = ContextVar("notes", default=None)
 
 
 @contextmanager
-def tracing(trace: Trace) -> Iterator[Trace]:
-    token = _current.set(trace)
+def noting(notes: Notes) -> Iterator[Notes]:
+    token = _current.set(notes)
     try:
-        yield trace
+        yield notes
     finally:
         _current.reset(token)
 
 
-def current_trace() -> Trace:
-    trace = _current.get()
-    assert trace is not None, "open sizes need a trace"
-    return trace
+def current_notes() -> Notes:
+    notes = _current.get()
+    assert notes is not None, "open sizes need a notes"
+    return notes
 
 
 def current_node() -> str:
-    trace = _current.get()
-    return trace.node.name if trace else ""
+    notes = _current.get()
+    return notes.node.name if notes else ""
 
 
 def as_literal(text: str) -> str:
@@ -91,7 +91,7 @@ def spelled(message: str, shown: Sequence[Shown]) -> str:
     def text(item: Shown) -> str:
         if isinstance(item, Sequence):
             return f"[{', '.join(map(text, item))}]"
-        is_named = not isinstance(item, sizes.Expr) or item.atom in current_trace().given
+        is_named = not isinstance(item, sizes.Expr) or item.atom in current_notes().given
         return str(item) if is_named else "?"
 
     return message.format(*map(text, shown))
@@ -102,10 +102,10 @@ def _guard(margin: Size, exact: bool, reason: str, shown: Sequence[Shown], assum
     if high < 0 or (exact and low > 0):
         raise ShapeError(spelled(reason, shown))
     if low < 0 or (exact and high > 0):
-        trace = current_trace()
-        if (margin, exact) not in trace.guards:
-            trace.guards[margin, exact] = Guard(
-                margin, exact, trace.node.name, *trace.node.complaint(reason, shown), assumption
+        notes = current_notes()
+        if (margin, exact) not in notes.guards:
+            notes.guards[margin, exact] = Guard(
+                margin, exact, notes.node.name, *notes.node.complaint(reason, shown), assumption
             )
 
 
@@ -124,8 +124,8 @@ def assume_at_least(size: Size, least: Size, reason: str, *shown: Shown) -> None
 
 
 def is_unassumed(assumption: str) -> bool:
-    trace = _current.get()
-    return trace is not None and assumption in trace.unassumed
+    notes = _current.get()
+    return notes is not None and assumption in notes.unassumed
 
 
 def presume(assumption: str, margin: Size, *, exact: bool = False) -> bool:

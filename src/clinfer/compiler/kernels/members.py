@@ -1,4 +1,4 @@
-"""Which groups are short enough to be links of a chain, and which choice each then takes."""
+"""Which groups are short enough to be members of a chain, and which choice each then takes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,10 +6,10 @@ from dataclasses import replace
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.choice import Choice, Costs
-from clinfer.compiler.kernels.families import costs_of, least_work, on_tensor_cores, work_of
+from clinfer.compiler.kernels.families import DeviceTarget, costs_of, least_work, work_of
 from clinfer.compiler.kernels.gpu.occupancy import Problem
 from clinfer.compiler.kernels.gpu.product import LocalTiles
-from clinfer.compiler.kernels.nvidia.costs import LINKED, expected_time
+from clinfer.compiler.kernels.nvidia.costs import CHAINED, expected_time
 from clinfer.compiler.kernels.nvidia.product import Tiles
 from clinfer.compiler.kernels.workload import buffers_of, flops_of
 from clinfer.compiler.kernels.writer import Kernel
@@ -22,25 +22,28 @@ _MOST_BUFFERS = 10  # OpenCL promises room for 128 arguments
 _MOST_GROUPS = 6  # for each unit
 _MOST_OPERATIONS = 1024  # of a work-item, in loops
 _LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it
-_SAVING = 2.0  # microseconds that a link may be slower than the best kernel of its own
+_SAVING = 2.0  # microseconds that a member may be slower than the best kernel of its own
 
 
-def link_threads(groups: Sequence[Group], capabilities: Capabilities) -> int:
+def member_threads(groups: Sequence[Group], capabilities: Capabilities) -> int:
     """The work-group size of this run's chains, or 0 if it is to have none."""
-    if not capabilities.chains or capabilities.family != "gpu" or CHAIN in capabilities.avoided_variants:
+    if not capabilities.chains or CHAIN in capabilities.avoided_variants:
         return 0
-    half = any(isinstance(group.core, Product) and group.core.half for group in groups)
-    return min(128 if on_tensor_cores(capabilities, half) else 256, capabilities.max_work_group)
+    target = DeviceTarget(capabilities)
+    families = [target.multiplier(group.core.format) for group in groups if isinstance(group.core, Product)]
+    return min(
+        *(family.chain_threads for family in (target.families[-1], *families)), capabilities.max_work_group
+    )
 
 
-def margin_of(group: Group, link: Kernel, most_work: int, capabilities: Capabilities) -> Size:
-    """Not negative for the sizes at which the link is short."""
-    work_items = link.work_groups * link.work_group_size
+def margin_of(group: Group, member: Kernel, most_work: int, capabilities: Capabilities) -> Size:
+    """Not negative for the sizes at which the member is short."""
+    work_items = member.work_groups * member.work_group_size
     own = most_work - work_of(group) if group.core else _MOST_OPERATIONS * work_items - flops_of(group)
-    return sizes.minimum(own, _MOST_GROUPS * capabilities.compute_units - link.work_groups)
+    return sizes.minimum(own, _MOST_GROUPS * capabilities.compute_units - member.work_groups)
 
 
-def link_choice(group: Group, capabilities: Capabilities, threads: int) -> tuple[int, Choice] | None:
+def member_choice(group: Group, capabilities: Capabilities, threads: int) -> tuple[int, Choice] | None:
     """The most work for which the group is short, and its choice.
 
     Tuning has no say: it times a kernel alone, and its winners make chains slower.
@@ -52,11 +55,11 @@ def link_choice(group: Group, capabilities: Capabilities, threads: int) -> tuple
     share = replace(capabilities, local_memory=capabilities.local_memory // _RESIDENT - 1024)
     costs: Costs = {}
     for alone, cost in costs_of(group, share, work).items():
-        if link := alone.as_link(threads):
-            costs[link] = min(cost, costs.get(link, cost))
+        if member := alone.as_member(threads):
+            costs[member] = min(cost, costs.get(member, cost))
     if isinstance(group.core, Product):
         problem = Problem.of(group, capabilities, work)
-        costs = {link: _link_time(link, problem) for link in costs}
+        costs = {member: _member_time(member, problem) for member in costs}
     if not costs:
         return None
     choice = min(costs, key=costs.__getitem__)
@@ -78,13 +81,13 @@ def _usual_work(group: Group) -> int:
     return max(least, 1 << 15)
 
 
-def _link_time(choice: Choice, problem: Problem) -> float:
+def _member_time(choice: Choice, problem: Problem) -> float:
     if isinstance(choice, Tiles):
-        return expected_time(choice, problem, LINKED, most_resident=_RESIDENT)
+        return expected_time(choice, problem, CHAINED, most_resident=_RESIDENT)
     assert isinstance(choice, LocalTiles)
     return choice.cost(problem)
 
 
 def _is_short(group: Group, choice: Choice, capabilities: Capabilities, work: int) -> bool:
-    time = _link_time(choice, Problem.of(group, capabilities, work))
+    time = _member_time(choice, Problem.of(group, capabilities, work))
     return time <= _LONGEST and time <= min(costs_of(group, capabilities, work).values()) + _SAVING

@@ -1,4 +1,4 @@
-"""Decides which tensors reach memory. Every other one is computed inside the stage that reads it."""
+"""Decides which tensors reach memory. Every other one is computed inside the draft that reads it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ _TOLERATED_REPEATS = 1.25
 
 
 @dataclass(eq=False)
-class Stage:
+class Draft:
     """Tensors that are computed over one index space, each as (index, value)."""
 
     axes: tuple[Atom, ...]
@@ -51,16 +51,16 @@ class Stage:
             self.core = replace(self.core, score=change(self.core.score))
 
 
-def form_stages(
+def form_drafts(
     tensors: Sequence[Tensor],
     cores: Mapping[Tensor, Product | Attention],
     stored: set[Tensor],
     pinned: set[Tensor],
-) -> list[Stage]:
+) -> list[Draft]:
     """`tensors` come sources first, without constants. Those in `stored` reach memory whatever reads them."""
     lengths = _reduced_lengths(tensors)
-    readers: dict[Tensor, dict[Stage, None]] = defaultdict(dict)
-    stages: list[Stage] = []
+    readers: dict[Tensor, dict[Draft, None]] = defaultdict(dict)
+    drafts: list[Draft] = []
     last_result = {
         item.definition.call: item for item in reversed(tensors) if isinstance(item.definition, Result)
     }
@@ -73,18 +73,18 @@ def form_stages(
             continue
         if isinstance(definition, Result):
             if last_result[definition.call] is tensor:
-                stages.append(Stage((), {}, definition.call, list(tensor.nodes)))
+                drafts.append(Draft((), {}, definition.call, list(tensor.nodes)))
             continue
         if tensor in stored or tensor in cores or not _join(tensor, touched, lengths.get(tensor)):
-            touched = [_own_stage(tensor, cores.get(tensor), tensor in pinned)]
-            stages += touched
-        for stage in touched:
-            for source in stage.reads:
-                readers[source][stage] = None
-    for stage in stages:
-        if stage.columns and not any(map(_reductions, stage.expressions)):  # it stayed in a stage of its own
-            stage.columns = None
-    return stages[::-1]
+            touched = [_own_draft(tensor, cores.get(tensor), tensor in pinned)]
+            drafts += touched
+        for draft in touched:
+            for source in draft.reads:
+                readers[source][draft] = None
+    for draft in drafts:
+        if draft.columns and not any(map(_reductions, draft.expressions)):  # it stayed in a draft of its own
+            draft.columns = None
+    return drafts[::-1]
 
 
 def _reductions(value: Value) -> list[Value]:
@@ -103,7 +103,7 @@ def _reduced_lengths(tensors: Sequence[Tensor]) -> dict[Tensor, Size]:
     return lengths
 
 
-def _own_stage(tensor: Tensor, core: Product | Attention | None, pinned: bool) -> Stage:
+def _own_draft(tensor: Tensor, core: Product | Attention | None, pinned: bool) -> Draft:
     definition = tensor.definition
     assert isinstance(definition, Map | Contract | Attention)
     axes = tuple(
@@ -112,77 +112,77 @@ def _own_stage(tensor: Tensor, core: Product | Attention | None, pinned: bool) -
         if axis.extent != 1 and (varies or pinned)
     )
     index = tuple(axis.expr if axis in axes else 0 for axis in definition.axes)
-    stage = Stage(axes, {}, core, list(tensor.nodes))
+    draft = Draft(axes, {}, core, list(tensor.nodes))
     if isinstance(definition, Map):
-        stage.columns = () if _reductions(definition.body) else None
-        stage.stores[tensor] = index, _with_shared_axes(definition.body, stage)
+        draft.columns = () if _reductions(definition.body) else None
+        draft.stores[tensor] = index, _with_shared_axes(definition.body, draft)
     else:
-        stage.stores[tensor] = (
+        draft.stores[tensor] = (
             index,
             definition.finished(RESULT) if isinstance(definition, Contract) else RESULT,
         )
-    return stage
+    return draft
 
 
-def _with_shared_axes(body: Value, stage: Stage) -> Value:
+def _with_shared_axes(body: Value, draft: Draft) -> Value:
     """Reductions of one shape run over the same axes, so that what they have in common is computed once."""
     found = _reductions(body)
     if len(found) != 1:
         return body
     term, axes = found[0].args
-    shared = stage.inner.setdefault(tuple(axis.extent for axis in axes), axes)
+    shared = draft.inner.setdefault(tuple(axis.extent for axis in axes), axes)
     if not term.axes.isdisjoint(set(shared) - set(axes)):
         return body
     term = substitute(term, dict(zip(axes, map(position, shared), strict=True)))
     return Rewriter(known={found[0]: values.reduced(found[0].op, term, shared)})(body)
 
 
-def _join(tensor: Tensor, readers: list[Stage], length: Size | None) -> bool:
+def _join(tensor: Tensor, readers: list[Draft], length: Size | None) -> bool:
     """Compute the tensor inside its readers, unless that would repeat work."""
     assert isinstance(tensor.definition, Map)
     uses = {
-        stage: [load for load in loads_in(*stage.expressions) if load.source is tensor] for stage in readers
+        draft: [load for load in loads_in(*draft.expressions) if load.source is tensor] for draft in readers
     }
-    uses = {stage: loads for stage, loads in uses.items() if loads}
+    uses = {draft: loads for draft, loads in uses.items() if loads}
     body = tensor.definition.body
     negates = body.op == "neg" and body.args[0].op == "load"  # as in each rotary embedding
     free = is_view(tensor) or negates or not (tensor.sources or length or (tensor.rank and is_costly(body)))
     if not free and uses:
-        (stage, loads), *others = uses.items()
-        crowded = stage.inlined > 2 * MOST_TENSORS or len({*stage.reads, *tensor.sources}) > MOST_TENSORS
-        if others or crowded or not _fits(tensor, stage, loads, length):
+        (draft, loads), *others = uses.items()
+        crowded = draft.inlined > 2 * MOST_TENSORS or len({*draft.reads, *tensor.sources}) > MOST_TENSORS
+        if others or crowded or not _fits(tensor, draft, loads, length):
             return False
-    for stage, loads in uses.items():
+    for draft, loads in uses.items():
         bodies = {
-            load: masked(_with_shared_axes(tensor.inlined(load.index), stage), load.mask) for load in loads
+            load: masked(_with_shared_axes(tensor.inlined(load.index), draft), load.mask) for load in loads
         }
-        stage.rewrite(Rewriter(known=bodies))
+        draft.rewrite(Rewriter(known=bodies))
         # An index that is read from this same tensor brings in loads that were not among the uses.
-        while again := [load for load in loads_in(*stage.expressions) if load.source is tensor]:
-            stage.rewrite(Rewriter(known={load: tensor.inlined(load.index, load.mask) for load in again}))
-        stage.nodes[:0] = tensor.nodes
-        stage.inlined += not free
+        while again := [load for load in loads_in(*draft.expressions) if load.source is tensor]:
+            draft.rewrite(Rewriter(known={load: tensor.inlined(load.index, load.mask) for load in again}))
+        draft.nodes[:0] = tensor.nodes
+        draft.inlined += not free
     return True
 
 
-def _fits(tensor: Tensor, stage: Stage, loads: list[Value], length: Size | None) -> bool:
+def _fits(tensor: Tensor, draft: Draft, loads: list[Value], length: Size | None) -> bool:
     assert isinstance(tensor.definition, Map)
     own_axes = tensor.definition.axes
     distinct = count([axis for axis, varies in zip(own_axes, tensor.varies, strict=True) if varies])
     reduces = bool(_reductions(tensor.definition.body))
-    if length is not None and stage.core is None and len(loads) == 1 and not loads[0].mask:
+    if length is not None and draft.core is None and len(loads) == 1 and not loads[0].mask:
         used = loads[0].axes
-        columns = tuple(axis for axis in stage.axes if axis not in used)
-        once = used <= set(stage.axes) and count(used) == distinct
-        if once and stage.columns in (None, columns) and (count(columns) == length or not columns):
+        columns = tuple(axis for axis in draft.axes if axis not in used)
+        once = used <= set(draft.axes) and count(used) == distinct
+        if once and draft.columns in (None, columns) and (count(columns) == length or not columns):
             if columns or reduces:
-                stage.columns = columns
+                draft.columns = columns
             if columns:
-                stage.inner.setdefault(tuple(axis.extent for axis in columns), columns)
+                draft.inner.setdefault(tuple(axis.extent for axis in columns), columns)
             return True
     if reduces:
         return False
-    rows = frozenset(stage.axes) - frozenset(stage.columns or ())
+    rows = frozenset(draft.axes) - frozenset(draft.columns or ())
     repeats = sum(sizes.estimate(count(rows | load.axes)) for load in loads)
     tiny = not tensor.rank or (tensor.is_small and tensor.is_known)
     return (tiny and len(loads) == 1) or repeats <= _TOLERATED_REPEATS * sizes.estimate(distinct)

@@ -33,7 +33,7 @@ ONLY_FOR = {
 
 
 @dataclass(frozen=True)
-class Choices:
+class TaskOptions:
     """Whatever is None is worked out."""
 
     task: str | None = None

@@ -1,0 +1,45 @@
+"""What the CPU's kernels can do."""
+
+from collections.abc import Iterator
+
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
+from clinfer.compiler.ir.tensor import Attention, Tensor
+from clinfer.compiler.kernels.choice import Costs
+from clinfer.compiler.kernels.cpu import attention, loops, product, windows, winograd
+from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.groups import Group, Product
+from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
+from clinfer.device.capabilities import Capabilities
+
+
+class CpuFamily:
+    chain_threads = 0
+
+    def serves(self, device: Capabilities) -> bool:
+        return device.family == "cpu"
+
+    def traits(self, device: Capabilities) -> Traits:
+        has_winograd = winograd.Patches.variant not in device.avoided_variants
+        # Half activations would be converted again for every panel.
+        return Traits(device.compute_units, has_winograd=has_winograd, zeroes_subnormals=True)
+
+    def multiplies(self, device: Capabilities, format: Format) -> bool:
+        return format.is_plain(FLOAT32, FLOAT16)
+
+    def operand_rules(self, format: Format) -> OperandRules:
+        return OperandRules(FLOAT32, 0)
+
+    def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
+        return product.pack(matrix, format, device)
+
+    def fuses_attention(self, device: Capabilities, depth: int, features: int) -> bool:
+        return attention.QueryLanes.variant not in device.avoided_variants
+
+    def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
+        if isinstance(group.core, Product):
+            yield (winograd if group.core.winograd else product).choices(group, device, work)
+        elif isinstance(group.core, Attention):
+            yield attention.choices(group, device, work)
+        else:
+            yield windows.choices(group, device, work)
+            yield loops.choices(group, device, work)

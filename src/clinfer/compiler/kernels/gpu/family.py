@@ -1,0 +1,42 @@
+"""What the portable GPU kernels can do."""
+
+from collections.abc import Iterator
+
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
+from clinfer.compiler.ir.tensor import Attention, Tensor
+from clinfer.compiler.kernels.choice import Costs
+from clinfer.compiler.kernels.gpu import attention, loops, product
+from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.groups import Group, Product
+from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
+from clinfer.device.capabilities import Capabilities
+
+
+class GpuFamily:
+    chain_threads = 256
+
+    def serves(self, device: Capabilities) -> bool:
+        return device.family == "gpu"
+
+    def traits(self, device: Capabilities) -> Traits:
+        return Traits(2 * device.compute_units, half_activations=True)
+
+    def multiplies(self, device: Capabilities, format: Format) -> bool:
+        return format.is_plain(FLOAT32, FLOAT16)
+
+    def operand_rules(self, format: Format) -> OperandRules:
+        return OperandRules(format.left.dtype, 4)
+
+    def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
+        return product.pack(matrix, format, device)
+
+    def fuses_attention(self, device: Capabilities, depth: int, features: int) -> bool:
+        is_avoided = attention.KeyTiles.variant in device.avoided_variants
+        return not is_avoided and bool(attention.fitting(depth, features, device))
+
+    def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
+        core = group.core
+        template = (
+            product if isinstance(core, Product) else attention if isinstance(core, Attention) else loops
+        )
+        yield template.choices(group, device, work)

@@ -1,0 +1,33 @@
+"""What the tensor cores' kernels can do. The portable ones take the rest."""
+
+from collections.abc import Iterator
+
+from clinfer.compiler.ir.dtypes import FLOAT16
+from clinfer.compiler.ir.tensor import Tensor
+from clinfer.compiler.kernels.choice import Costs
+from clinfer.compiler.kernels.gpu.family import GpuFamily
+from clinfer.compiler.kernels.nvidia import attention, product
+from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.groups import Group, Product
+from clinfer.compiler.schedule.target import Matrix, OperandRules
+from clinfer.device.capabilities import Capabilities
+
+
+class NvidiaFamily(GpuFamily):
+    chain_threads = 128
+
+    def serves(self, device: Capabilities) -> bool:
+        return device.tensor_cores
+
+    def multiplies(self, device: Capabilities, format: Format) -> bool:
+        return format.is_plain(FLOAT16) and product.WarpTiles.variant not in device.avoided_variants
+
+    def operand_rules(self, format: Format) -> OperandRules:
+        return OperandRules(FLOAT16, 8)
+
+    def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
+        return product.pack(matrix)
+
+    def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
+        if group.core:
+            yield (product if isinstance(group.core, Product) else attention).choices(group, device, work)

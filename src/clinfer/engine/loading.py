@@ -1,0 +1,150 @@
+"""The plans that a model has on its device: built, loaded, and dropped once a run has outdated them."""
+
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from clinfer.device.memory import Allocation
+from clinfer.device.programs import BuildError, Source, build_programs
+from clinfer.device.status import Outcome
+from clinfer.device.transfer import Link
+from clinfer.engine.plans import Plans
+from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.progress import build_progress
+from clinfer.runtime import signature as signatures
+from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge
+from clinfer.runtime.faults import Faults
+from clinfer.runtime.plan import Compiled, KernelSource, Needs, launches_in
+from clinfer.runtime.precautions import CHAIN, Precautions
+from clinfer.runtime.signature import Signature
+
+_MOST_PLANS = 16  # that are loaded at once; the rest wait in the disk cache
+_CHOICES_TRIED = 3  # for a group whose kernel doesn't build, before its whole variant is given up
+
+
+@dataclass(frozen=True)
+class Loaded:
+    executor: Executor
+    shared: Shared
+    sources: tuple[KernelSource, ...]
+    explain: Callable[[Outcome, int], ClinferError]
+    why_rows_mix: str | None
+
+
+class Loader:
+    def __init__(
+        self, plans: Plans, link: Link, faults: Faults, general: Signature | None, *, warn: bool
+    ) -> None:
+        """The plan for `general`, which serves most runs, is never dropped to make room."""
+        self.kernels_built = 0
+        self.fallback_nodes: dict[str, None] = {}
+        self._plans, self._link, self._faults, self._general, self._warn = plans, link, faults, general, warn
+        self._taken = plans.precautions  # by the plans that are loaded
+        self._loaded: dict[Signature, Loaded | Needs] = {}
+        self._usual: Loaded | None = None
+        self._constants: weakref.WeakValueDictionary[str, Allocation] = weakref.WeakValueDictionary()
+        self._compiling = threading.RLock()
+
+    def resolve(self, signature: Signature, inputs: Sequence[Any]) -> Loaded:
+        if signature is self._general and self._taken is self._plans.precautions and (usual := self._usual):
+            return usual
+        found = self.obtain(signature)
+        if isinstance(found, Loaded):
+            return found
+        if (narrower := signatures.satisfying(signature, found, inputs)) == signature:
+            raise ClinferError(
+                f"The model needs a size that depends on its data ({', '.join(found.sizes)}) "
+                "to be known in advance."
+            )
+        return self.resolve(narrower, inputs)
+
+    def signatures(self) -> list[Signature]:
+        return [*self._loaded]
+
+    def loaded(self) -> list[Loaded]:
+        return [item for item in self._loaded.values() if isinstance(item, Loaded)]
+
+    def obtain(self, signature: Signature) -> Loaded | Needs:
+        with self._compiling:
+            if self._taken is not (taken := self._plans.precautions):
+                self._usual, self._loaded, self._taken = None, {}, taken
+            found = self._loaded.pop(signature, None) or self._build(signature, taken)
+            self._loaded[signature] = found
+            if len(self._loaded) > _MOST_PLANS:
+                del self._loaded[next(key for key in self._loaded if key != self._general)]
+            if signature == self._general and isinstance(found, Loaded):
+                self._usual = found
+                self._plans.forget_model()
+            return found
+
+    def _build(self, signature: Signature, taken: Precautions, failures: int = 0) -> Loaded | Needs:
+        """What the driver's refusals teach is kept only if it leads to a plan that loads."""
+        compiled = self._plans.get(signature, taken)
+        if isinstance(compiled, Needs):
+            return compiled
+        try:
+            loaded = self._load(compiled, taken)
+        except WorkGroupTooLarge as error:  # a kernel with many registers has a lower limit
+            remedy = Precautions(max_work_group=error.limit)
+        except BuildError as error:
+            remedy = _avoiding(compiled, error.refused, whole_variants=failures >= _CHOICES_TRIED)
+            if taken.cover(remedy):
+                remedy = _avoiding(compiled, error.refused, whole_variants=True)
+            if taken.cover(remedy):
+                raise
+        else:
+            if failures:
+                learnt = self._plans.learn(taken)
+                self._usual, self._loaded, self._taken = None, {}, learnt if learnt == taken else taken
+            return loaded
+        return self._build(signature, taken | remedy, failures + 1)
+
+    def _load(self, compiled: Compiled, taken: Precautions) -> Loaded:
+        memory = self._link.memory
+        missing = [item.data.nbytes for item in compiled.constants if item.digest not in self._constants]
+        memory.require(sum(missing), max(missing, default=0), "The model is too large: it")
+        sources = [Source(item.text, item.exact_architecture) for item in compiled.sources]
+        with build_progress() as progress:
+            programs, built = build_programs(self._link.context, sources, progress)
+        self.kernels_built += built
+        constants = []
+        for weights in compiled.constants:
+            allocation = self._constants.get(weights.digest)
+            if allocation is None:
+                allocation = memory.allocate(weights.data.nbytes, "The model", weights.data, wrap=True)
+                self._constants[weights.digest] = allocation
+                self._link.bytes_to_device += weights.data.nbytes
+            constants.append(allocation)
+        self._announce(compiled.fallbacks)
+        shared = Shared(self._link, programs, constants)
+        explain = functools.partial(self._faults.explain, shared.reports, taken)
+        return Loaded(
+            Executor(compiled.plan, shared), shared, compiled.sources, explain, compiled.why_rows_mix
+        )
+
+    def _announce(self, fallbacks: Sequence[tuple[str, str]]) -> None:
+        new = {node: reason for node, reason in fallbacks if node not in self.fallback_nodes}
+        self.fallback_nodes.update(dict.fromkeys(new))
+        if new and self._warn:
+            named = ", ".join(map(repr, list(new)[:8])) + f" and {len(new) - 8} more" * (len(new) > 8)
+            reasons = "; ".join(dict.fromkeys(new.values()))
+            device = self._link.context.listing.name
+            warnings.warn(
+                f"These nodes run on the host, not on {device}: {named}. Why: {reasons}",
+                ClinferWarning,
+                stacklevel=6,
+            )
+
+
+def _avoiding(compiled: Compiled, refused: Sequence[Source], *, whole_variants: bool) -> Precautions:
+    texts = {source.text for source in refused}
+    failed = [item for item in launches_in(compiled.plan) if compiled.sources[item.source].text in texts]
+    names = {
+        CHAIN if item.name == "chain" else item.choice.split()[0] if whole_variants else item.choice
+        for item in failed
+    }
+    return Precautions(avoided=tuple(sorted(names)))
