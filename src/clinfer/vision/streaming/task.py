@@ -124,8 +124,8 @@ def choose_task(
         if not is_said and isinstance(postprocess, TopK | Segment):
             chosen["preprocessing"] = "none; inputs must come prepared"
             return Task(session, prepare, postprocess, chosen, knows_scaling=False)
-        named = ", ".join(asked.given("preset", *PREPARING))
-        chosen["preprocessing"] = f"{prepare} ({origin}{'; as asked: ' * bool(asked)}{named})"
+        listed = ", ".join(asked.given("preset", *PREPARING))
+        chosen["preprocessing"] = f"{prepare} ({origin}{'; as asked: ' * bool(asked)}{listed})"
     elif prepare is not None:
         chosen["preprocessing"] = f"{prepare} (as given)"
     return Task(session, prepare, postprocess, chosen)
