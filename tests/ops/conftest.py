@@ -4,8 +4,8 @@ import pytest
 
 from tests.ops.models import Engine
 
-# ONNX's node tests have fixed sizes in both families.
-_QUICK = {("cpu", "open", "fp32"), ("portable", "open", "fp32"), ("portable", "open", "fp16")}
+# ONNX's node tests have fixed sizes and fp32 in both families. Only products are judged otherwise in fp16.
+_QUICK = {("cpu", "open", "fp32"), ("portable", "open", "fp16")}
 
 
 def _settings():
