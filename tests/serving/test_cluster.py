@@ -40,7 +40,7 @@ cluster.add_node(num_cpus=1)
 ray.init(cluster.address, log_to_driver=False)
 print(cluster.address, flush=True)
 for _ in sys.stdin:
-    details = serve.context._get_global_client().get_serve_details()
+    details = serve.context._connect().get_serve_details()
     deployments = details["applications"].get("clinfer", {}).get("deployments", {}).values()
     running = [one for each in deployments for one in each["replicas"] if one["state"] == "RUNNING"]
     print(json.dumps([(replica["pid"], replica["node_id"]) for replica in running]), flush=True)
