@@ -193,6 +193,7 @@ def test_a_second_server_of_the_same_models_takes_over(cluster, models):
         assert first.process.wait(120) == 0
         assert second.http == first.http and len(replicas()) == 1
         assert second.infer("affine", X)[0] == 200
+    assert second.process.returncode == 0
     wait_until(lambda: is_free(where["port"]))
 
 
@@ -210,7 +211,7 @@ def test_the_manuals_own_application_answers(cluster, models):
     with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as process:
         try:
             assert "deployed\n" in process.stdout
-            server = Server(process, {"http": f"127.0.0.1:{port}", "grpc": None})
+            server = Server(process, {"http": f"http://127.0.0.1:{port}", "grpc": None})
             assert server.infer("affine", np.ones((1, 4), np.float32))[1]["outputs"][0]["data"] == [3] * 4
         finally:
             process.communicate("\n", timeout=120)
