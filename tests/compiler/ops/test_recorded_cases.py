@@ -1,4 +1,4 @@
-"""A folder of NAME.onnx and NAME.npz, if CLINFER_CASES names one. See docs/models.md for the keys."""
+"""A folder of NAME.onnx and NAME.npz, if CLINFER_CASES names one. See CONTRIBUTING.md for the keys."""
 
 import os
 from pathlib import Path
