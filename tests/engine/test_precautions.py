@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 from clinfer import ClinferError, InferenceSession, compile_bundle
@@ -185,3 +186,13 @@ def test_without_64_bit_integers_a_huge_value_can_still_be_bounded_and_compared(
     nodes = "c = Clip(x, low, high) g = Greater(x, high) y = Where(g, low, c)"
     model = with_constants("int64[3] x", nodes, low=np.int64(-5), high=np.int64(9))
     check(model, cpu_device.restricted(RECORDS["powervr"]), feeds={"x": np.int64([2**62, 3, -(2**40)])})
+
+
+def test_an_overflowed_value_that_would_choose_a_plan_is_an_error(gpu):
+    first = feed_forward()
+    first.graph.node.append(onnx.helper.make_node("Size", ["y"], ["count"]))
+    first.graph.output.add().name = "count"
+    _, count = InferenceSession(first, device=gpu, precision="fp16").run_on_device(None, LARGE)
+    second = InferenceSession(parse_model("float[2, 2] x, int64 axis", "y = CumSum(x, axis)"), device=gpu)
+    with pytest.raises(ClinferError, match="too large for fp16"):
+        second.run(None, {"x": normal(2, 2), "axis": count})

@@ -17,7 +17,7 @@ from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.progress import build_progress
 from clinfer.runtime import signature as signatures
 from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge
-from clinfer.runtime.faults import Faults
+from clinfer.runtime.faults import Faults, PlanReplaced
 from clinfer.runtime.plan import Compiled, KernelSource, Needs, launches_in
 from clinfer.runtime.precautions import CHAIN, Precautions
 from clinfer.runtime.signature import Signature
@@ -55,7 +55,11 @@ class Loader:
         found = self.obtain(signature)
         if isinstance(found, Loaded):
             return found
-        if (narrower := signatures.satisfying(signature, found, inputs)) == signature:
+        try:
+            narrower = signatures.satisfying(signature, found, inputs)
+        except PlanReplaced as error:  # of the run that made an input: to repeat this one would mend nothing
+            raise ClinferError(str(error)) from None
+        if narrower == signature:
             raise ClinferError(
                 f"The model needs a size that depends on its data ({', '.join(found.sizes)}) "
                 "to be known in advance."
