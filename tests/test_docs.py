@@ -26,8 +26,8 @@ from tests.vision.cameras import moving_square, write_video
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # Elsewhere an example may need a server, a GPU or a download. Imports and options are checked everywhere.
-SELF_CONTAINED = ["README", "getting-started", "python", "commands", "file-formats"]
-TAKES_MINUTES = ("selftest", "tune model.onnx")
+SELF_CONTAINED = ["README", "getting-started", "python", "commands"]
+TAKES_MINUTES = "tune model.onnx"
 PROGRAM = typer.main.get_command(build_app())
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
@@ -190,3 +190,26 @@ def test_every_command_and_extra_is_described():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert not [name for name in PROGRAM.commands if f"`{name}`" not in commands]
     assert not [name for name in extras if f"`{name}`" not in start]
+
+
+def test_shared_options_are_listed_with_the_commands_that_take_them():
+    rows = re.findall(r"^\| `(--\w+)[^|]*\| (.*) \|$", page_named("commands").read_text(), re.MULTILINE)
+    assert len(rows) == 4
+    so_far = set()
+    for option, cell in rows:
+        listed = set(re.findall(r"`(\w+)`", cell)) | (so_far if cell.startswith("all of those") else set())
+        assert listed == {name for name, command in PROGRAM.commands.items() if option in options_of(command)}
+        so_far |= listed
+
+
+def test_every_format_is_listed():
+    source = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
+    formats = set(re.findall(r'(?:FORMAT\b.*=|"format":|Format\() *"(clinfer-[\w-]+)"', source))
+    page = page_named("file-formats").read_text()
+    assert formats and not [name for name in formats if f"`{name}`" not in page]
+
+
+def test_the_architecture_names_every_folder():
+    page = page_named("architecture").read_text()
+    packages = [*ROOT.glob("src/clinfer/*/__init__.py"), *ROOT.glob("src/clinfer/compiler/*/__init__.py")]
+    assert not [path.parent.name for path in packages if f"`{path.parent.name}/`" not in page]

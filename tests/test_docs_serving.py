@@ -1,8 +1,6 @@
 """The examples of the pages on serving, benchmarks and production. They run on small models, and briefly."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -77,10 +75,14 @@ def test_a_benchmark_runs_from_python_and_replays_the_trace(monkeypatch):
     assert [sample["x"].shape for sample in replayed.samples] == [(1, 12), (4, 64)]
 
 
-@pytest.mark.parametrize("page", ["serving", "production"])
+@pytest.mark.parametrize("page", ["performance", "performance-cpu", "production"])
 def test_the_measuring_scripts_have_the_options_shown(page):
-    lines = "".join(blocks(page_named(page), "sh")).splitlines()
-    commands = [line.partition("#")[0].split() for line in lines if line.startswith("python -m")]
-    (module,) = {command[2] for command in commands}
-    shown = subprocess.check_output([sys.executable, "-m", module, "--help"], cwd=ROOT, text=True).split()
-    assert {word for command in commands for word in command if word.startswith("--")} <= set(shown)
+    commands = [line.split() for line in "".join(blocks(page_named(page), "sh")).splitlines()]
+    scripts = [words[2:] for words in commands if words[:2] == ["python", "-m"]]
+    assert scripts
+    for module, *arguments in scripts:
+        source = ROOT / (
+            "benchmarks/__main__.py" if module == "benchmarks" else f"{module.replace('.', '/')}.py"
+        )
+        text = source.read_text()  # not its --help, since some of them import PyTorch
+        assert not [word for word in arguments if word.startswith("--") and f'"{word}"' not in text]
