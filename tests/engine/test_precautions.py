@@ -196,3 +196,9 @@ def test_an_overflowed_value_that_would_choose_a_plan_is_an_error(gpu):
     second = InferenceSession(parse_model("float[2, 2] x, int64 axis", "y = CumSum(x, axis)"), device=gpu)
     with pytest.raises(ClinferError, match="too large for fp16"):
         second.run(None, {"x": normal(2, 2), "axis": count})
+
+
+@pytest.mark.parametrize("nodes", ["y = Pow(two, x)", "y = Pow(x, x)", "y = BitwiseAnd(x, mask)"])
+def test_without_64_bit_integers_small_results_are_not_refused(cpu_device, nodes):
+    model = with_constants("int64[3] x", nodes, two=np.int64(2), mask=np.int64(0xFFFFFFFF))
+    check(model, cpu_device.restricted(RECORDS["powervr"]), feeds={"x": np.int64([3, 5, 8])}, tolerance=0)

@@ -16,7 +16,6 @@ from clinfer.device.transfer import Link
 from clinfer.engine.loading import Loaded, Loader
 from clinfer.engine.plans import Plans
 from clinfer.errors import ClinferError
-from clinfer.models.sources import ModelChanged
 from clinfer.runtime import signature as signatures
 from clinfer.runtime.description import Port
 from clinfer.runtime.executor import WrongSizes
@@ -60,6 +59,16 @@ class Engine:
         """Enqueue a run. A plan that is replaced before all of it is queued has given nobody its results."""
         outputs, _ = retrying(self._start, feeds, None)
         return outputs
+
+    def complete(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """Like `run`, but the outputs stay on the device."""
+
+        def attempt() -> list[Any]:
+            outputs, outcome = self._start(feeds, None)
+            self._verify(outcome)
+            return outputs
+
+        return retrying(attempt)
 
     def synchronize(self) -> None:
         self.link.context.check_process()
@@ -117,10 +126,9 @@ class Engine:
             return
         if exact not in self.loader.signatures():
             if loose not in self.loader.signatures():
+                self.plans.model()  # if its file has gone or changed, the sizes are not to blame
                 try:
                     self.plans.check(exact)
-                except ModelChanged:
-                    raise
                 except ClinferError as error:
                     raise _refusal(signature, inputs, str(error)) from None
             yield loose
@@ -145,9 +153,7 @@ class Engine:
             except Exception:  # a host step may have stumbled on values that a report explains
                 if shared.launches or causes:
                     ledger.close(outcome := Outcome(ledger, shared.slot, shared.launches, causes, explain))
-                    ledger.request()
-                    self.link.wait()
-                    outcome.verify()
+                    self._verify(outcome)
                 raise
             finally:
                 self.launches += shared.launches
@@ -156,9 +162,16 @@ class Engine:
                 ledger.request()
                 return outputs, outcome
         for output in outputs:
-            if type(output) is DeviceArray and not any(output is item for item in arrays):
+            if type(output) is not DeviceArray:  # it is on the host already, and can't raise later
+                self._verify(outcome)
+            elif not any(output is item for item in arrays):
                 output._outcome = outcome
         return outputs, outcome
+
+    def _verify(self, outcome: Outcome) -> None:
+        self._ledger.request()
+        self.link.wait()
+        outcome.verify()
 
 
 def _refusal(signature: Signature, inputs: Sequence[Any], cause: str) -> ClinferError:

@@ -1,5 +1,6 @@
 """What a kernel's report means to the caller, and what the session does about it."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -38,7 +39,7 @@ class Faults:
     """Those of one model's runs."""
 
     def __init__(self, learn: Callable[[Precautions], object]) -> None:
-        self._learn = learn
+        self._learn = weakref.WeakMethod(learn)  # a run that nobody waits for must not keep its model alive
         self._failed: deque[Outcome] = deque(maxlen=1024)
 
     def explain(
@@ -56,7 +57,8 @@ class Faults:
             remedy = Precautions(no_half=True)
         if remedy is None or taken.cover(remedy):
             return ClinferError(message)
-        self._learn(remedy)
+        if learn := self._learn():
+            learn(remedy)
         return PlanReplaced(f"{message} The session has changed its plan for this: run it again.")
 
     def raise_untold(self) -> None:

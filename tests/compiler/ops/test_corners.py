@@ -7,7 +7,7 @@ from onnx import numpy_helper
 
 from clinfer import ClinferError, InferenceSession, ort
 from tests.compiler.ops.models import on_onnx_runtime
-from tests.small_models import assert_close, normal, with_constants
+from tests.small_models import assert_close, check, normal, with_constants
 
 
 def parsed(text):
@@ -109,3 +109,39 @@ def test_a_mask_may_list_where_packed_items_start(cpu_device):
     model = parsed("""(float[2, 5, 16] x, int32[8] mask) => (float[2, 5, 16] y) {
         y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, x, x, "", mask) }""")
     agree(model, cpu_device, {"x": normal(2, 5, 16), "mask": np.int32([3, 5, 0, 5, 10, 0, 5, 10])})
+
+
+@pytest.mark.parametrize("count", [3, 64])
+@pytest.mark.parametrize(
+    ("kind", "factor", "last"),
+    [
+        ("int64", 6364136223846793005, "Mod(p, five)"),
+        ("int32", 1_000_000, "Mod(p, five)"),
+        ("int32", 1103515245, "Cast<to = 7>(p)"),
+        ("uint16", 65521, "Cast<to = 7>(p)"),
+    ],
+)
+def test_integers_wrap(device, kind, factor, last, count):
+    constants = {"k": np.array(factor, kind), "five": np.array(5, kind)}
+    model = with_constants(f"{kind}[{count}] x", f"m = Mul(x, k) p = Add(m, m) y = {last}", **constants)
+    check(model, device, feeds={"x": (np.arange(count) * 907 + 3000).astype(kind)}, tolerance=0)
+
+
+@pytest.mark.parametrize("power", [0.5, -0.5])
+def test_a_root_is_the_power_that_it_stands_for(cpu_device, power):
+    x = np.float32([-np.inf, -0.0, 0, 4, -4, np.inf])
+    session = InferenceSession(
+        with_constants("float[6] x", "y = Pow(x, k)", k=np.float32(power)), device=cpu_device
+    )
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(
+            session.run(None, {"x": x})[0], np.power(x, np.full(6, power, np.float32))
+        )
+
+
+def test_a_sequence_from_a_run_that_failed_is_not_handed_over(cpu_device):
+    model = parsed(
+        "(float[3] x, int64[1] i) => (seq(float) y) { [pick] g = Gather(x, i) y = SequenceConstruct(g) }"
+    )
+    with pytest.raises(ClinferError, match="'pick'"):
+        InferenceSession(model, device=cpu_device).run_on_device(None, {"x": normal(3), "i": np.int64([9])})

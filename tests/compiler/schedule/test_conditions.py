@@ -1,6 +1,7 @@
 """Each rewrite, at the numbers for which it doesn't hold."""
 
 import numpy as np
+import onnx
 import pytest
 
 from clinfer import InferenceSession
@@ -124,4 +125,57 @@ def test_scales_that_keep_a_query_and_a_key_in_range_stay_with_them(device):
     )
     assert_same(
         model, device, {"q": normal(2, 5, 16) * 1e25, "k": normal(2, 16, 7) * 1e25, "v": normal(2, 7, 16)}
+    )
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = MatMul(x, faint) a = Abs(p) y = Log(a)",
+        "p = MatMul(x, faint) a = Abs(p) y = MatMul(a, strong)",
+        "a = MatMul(x, w) b = MatMul(x, strong) c = MatMul(x, tiny) "
+        "n = LpNormalization(c) y = Sum(a, n) z = Neg(b)",
+    ],
+)
+@pytest.mark.parametrize(("precision", "size"), [("fp16", 1e-8), ("fp32", 1e-38)])
+def test_a_faint_column_that_would_show_keeps_its_worth(device, nodes, precision, size):
+    if precision == "fp32" and "LpNorm" in nodes:
+        size = 1e-15  # its squares must not underflow
+    weights = np.abs(normal(16, 16)) / 4
+    faint, strong = weights.copy(), weights.copy()
+    faint[:, 0] *= size
+    strong[0] /= size * 100
+    model = with_constants(
+        "float[3, 16] x", nodes, w=weights, faint=faint, strong=strong, tiny=weights * size
+    )
+    model.graph.output.extend(onnx.ValueInfoProto(name="z") for node in model.graph.node if node.name == "z")
+    assert_same(
+        model,
+        device,
+        {"x": np.abs(normal(3, 16)) * 1e-3 ** ("z =" in nodes)},
+        rtol=2e-3,
+        atol=0,
+        precision=precision,
+    )
+
+
+def test_a_scale_is_not_spread_over_a_shift_that_cancels(cpu_device):
+    nodes = "p = MatMul(x, w) s = Sub(p, c) y = Div(s, k)"
+    model = with_constants(
+        "float[2, 2] x", nodes, w=np.eye(2, dtype=np.float32), c=np.float32(1e7), k=np.float32(3)
+    )
+    assert_same(model, cpu_device, {"x": np.float32([[1, 2], [4, 5]]) + np.float32(1e7)})
+
+
+def test_ids_that_travel_beside_features_are_not_rounded(device):
+    nodes = (
+        "p = MatMul(x, w) c = Concat<axis = 1>(p, ids) m = MatMul(c, v) s = Slice(c, first, end, one) "
+        "i = Cast<to = 7>(s) f = Cast<to = 1>(i) z = Mul(m, zero) y = Add(f, z)"
+    )
+    places = {"first": np.int64([7]), "end": np.int64([8]), "one": np.int64([1]), "zero": np.float32(0)}
+    model = with_constants(
+        "float[2, 8] x, float[2, 1] ids", nodes, w=normal(8, 7), v=normal(8, 8) / 99, **places
+    )
+    assert_same(
+        model, device, {"x": normal(2, 8), "ids": np.float32([[30001], [4099]])}, rtol=0, precision="fp16"
     )

@@ -201,9 +201,10 @@ def _without_identity(op: str, args: tuple[Value, ...]) -> Value | None:
             if known.op == "const":
                 return other if known.number == (op == "and") else known
     if op == "pow" and last.op == "const" and last.number in (2, 3, 0.5, -0.5):
-        return {2: first * first, 3: first * first * first, 0.5: first.sqrt(), -0.5: 1 / first.sqrt()}[
-            last.number
-        ]
+        if last.number >= 2:
+            return first * first if last.number == 2 else first * first * first
+        root = abs(first.equals(-np.inf).where(np.inf, first).sqrt())  # as pow has it for -inf and -0
+        return root if last.number > 0 else 1 / root
     neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}.get(op)
     if neutral is not None and last.is_number(neutral):
         return first

@@ -65,6 +65,11 @@ def spell(writer: KernelWriter, value: Value, operands: list[str], width: int) -
         unknown = []
     elif op in ("lt", "le", "eq"):
         unknown = [f"({first} == {last} && {unknown[0]})"] if len(unknown) == 2 else []
+    elif (
+        op == "and" and value.args[1].op == "const" and value.args[1].number >= 2**31 - 1
+    ):  # a mask of low bits
+        unknown = [_beyond(first, dtype), f"{first} < 0"]
+        text = f"{first} & {value.args[1].number & 0x7FFFFFFF}"
     elif op in _SATURATING:
         text = _SATURATING[op].format(*(f"({vector})({name})" for name in operands), type=vector)
     elif op in ("pow", "shl"):

@@ -46,6 +46,8 @@ def literal(writer: KernelWriter, value: Value) -> str:
 def convert(writer: KernelWriter, operand: str, source: np.dtype, target: np.dtype, width: int) -> str:
     name = writer.computed_type(target, width)
     if source == BOOL and width > 1:
+        if target == FLOAT32:  # Oclgrind would convert true to 255
+            return f"as_{name}({operand} & 0x3f800000)"
         operand = f"-{operand}"
     if source.kind == "f" and target.kind != "f":
         # Out of range, a plain conversion is undefined, and so would be an index clamped after it.
@@ -82,6 +84,16 @@ def spell(writer: KernelWriter, value: Value, operands: list[str], width: int, p
         return _extreme(value, first, last)
     if op == "not":
         return f"!{first}" if dtype == BOOL else f"~{first}"
+    if (
+        op in ("add", "sub", "mul", "neg")
+        and dtype.kind in "iu"
+        and (dtype.kind == "i") == (dtype.itemsize >= 4)
+    ):
+        # ONNX's integers wrap. C's signed ones, and the narrow ones that it promotes to those, needn't.
+        unsigned = f"u{vector}" if dtype.kind == "i" else writer.computed_type(np.dtype(np.uint32), width)
+        cast = "as" if dtype.kind == "i" else "convert"
+        terms = [f"{cast}_{unsigned}({operand})" for operand in operands]
+        return f"{cast}_{vector}({'-' + terms[0] if op == 'neg' else f' {_INFIX[op]} '.join(terms)})"
     if op == "neg":
         return f"-{first}"
     if op in ("shl", "shr"):

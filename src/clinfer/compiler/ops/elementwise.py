@@ -134,7 +134,8 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     odd = (exponent & 1).equals(1)
     result, square = const(1, base.dtype), base
     for bit in range(6):
-        result = ((exponent >> bit) & 1).equals(1).where(result * square, result)
-        square = square * square
+        result = result * ((exponent >> bit) & 1).equals(1).where(square, 1)
+        needed = (exponent >> bit + 1 > 0).where(square, 1)  # an idle square may pass a device's 32 bits
+        square = needed * needed
     extreme = abs(base).equals(1).where(odd.where(base, 1), 0)
     return ((exponent < 0) | (exponent > 63)).where(extreme, result)

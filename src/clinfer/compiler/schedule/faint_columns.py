@@ -1,8 +1,8 @@
-"""Keeps the worth of a product's columns whose weights are all subnormal, where it can show.
+"""Keeps the worth of a product's columns whose weights are all tiny, where it can show.
 
-Subnormal weights are zeroed on a CPU, as Intel's take a hundred times as long over one. That is far below
-rounding beside an ordinary weight, or once the column's results are summed with ordinary ones. Where they
-can reach an output, a logarithm, a divisor or a comparison first, the column is scaled up instead.
+Half loses such weights, and a CPU zeroes subnormal ones, as Intel's take a hundred times as long over one.
+That is far below rounding beside an ordinary weight, or once the column's results are summed with ordinary
+ones. It shows where they first reach an output, a logarithm, a divisor, a comparison or huge weights.
 """
 
 from collections.abc import Sequence
@@ -14,25 +14,32 @@ from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.ir.sizes import position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, constant, in_order
 from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.precision import FAINTEST_WEIGHTS
 from clinfer.compiler.schedule.weights import column_peaks, is_constant, tabulated, weight_axes
 
 DWARFING = 2.0**-64  # beside a weight this large, a subnormal one is far below rounding
 _MAGNIFYING = ("log", "pow", "sqrt", "lt", "le", "eq", "cast", "bitcast", "floor", "ceil", "rem")
 
 
-def lift_faint_columns(outputs: Sequence[Tensor]) -> None:
-    exposed = set(outputs)
+def exposed_products(outputs: Sequence[Tensor]) -> dict[Tensor, np.ndarray]:
+    """Those whose faint columns would show, each with its columns' peaks."""
+    exposed, found = set(outputs), {}
     for tensor in reversed(in_order(outputs)):
         definition = tensor.definition
-        if isinstance(definition, Contract) and is_constant(definition.right):
-            if tensor in exposed and not definition.is_exact:
-                _lift(tensor, definition)
-        elif (
-            tensor in exposed
-            or not isinstance(definition, Map)
-            or any(map(_magnifies, walk(definition.body)))
-        ):
+        if isinstance(definition, Contract) and is_constant(definition.right) and not definition.is_exact:
+            peaks = column_peaks(definition)
+            if tensor in exposed:
+                found[tensor] = peaks
+            magnifies = peaks.max() > 1 / FAINTEST_WEIGHTS
+        else:
+            magnifies = (
+                tensor in exposed
+                or not isinstance(definition, Map)
+                or any(map(_magnifies, walk(definition.body)))
+            )
+        if magnifies:
             exposed.update(tensor.sources)
+    return found
 
 
 def _magnifies(value: Value) -> bool:
@@ -41,10 +48,14 @@ def _magnifies(value: Value) -> bool:
     return value.reads_data and (by_small or value.op in _MAGNIFYING)
 
 
-def _lift(tensor: Tensor, product: Contract) -> None:
+def is_faint_for_half(peaks: np.ndarray) -> bool:
+    return bool(((peaks > 0) & (peaks < FAINTEST_WEIGHTS)).any())
+
+
+def lift_subnormal_columns(tensor: Tensor, peaks: np.ndarray) -> None:
     """With a scale of its own, the product's bias is left as it is too."""
-    is_faint = column_peaks(product) < DWARFING
-    if is_faint.any():
+    product, is_faint = tensor.definition, peaks < DWARFING
+    if isinstance(product, Contract) and is_faint.any():
         scale = constant(np.where(is_faint, DWARFING, 1), np.float32).load(
             [*map(position, weight_axes(product))]
         )

@@ -35,7 +35,9 @@ class _Range(IntEnum):
     WIDE = 2
 
 
-def find_wide(tensors: Sequence[Tensor], overflowed: Collection[str]) -> set[Tensor]:
+def find_wide(
+    tensors: Sequence[Tensor], overflowed: Collection[str], faint: Collection[Tensor]
+) -> set[Tensor]:
     """Tensors that may need fp32: masks, positions, squares, tiny values, and what is made of them."""
     ranges: dict[Tensor, _Range] = {}
     known: dict[Tensor, Interval] = {}
@@ -49,7 +51,7 @@ def find_wide(tensors: Sequence[Tensor], overflowed: Collection[str]) -> set[Ten
         elif isinstance(definition, Contract):
             found = max(ranges.get(source, _Range.TAME) for source in tensor.sources)
             factors = [definition.left, definition.right, definition.expressions[3]]
-            is_faint = any(
+            is_faint = tensor in faint or any(
                 _range_of([factor], ranges, {}) < 0 for factor in factors if factor.op in ("load", "const")
             )
             ranges[tensor] = _Range.FAINT if is_faint and found <= _Range.TAME else found
@@ -72,7 +74,26 @@ def find_wide(tensors: Sequence[Tensor], overflowed: Collection[str]) -> set[Ten
             elif definition.body.op in ("div", "mul") and not statistics.isdisjoint(varying):
                 continue
             ranges[tensor] = _range_of(parts, ranges, limits)
-    return {tensor for tensor, found in ranges.items() if found}
+    return {tensor for tensor, found in ranges.items() if found} | _carrying_integers(tensors)
+
+
+def _carrying_integers(tensors: Sequence[Tensor]) -> set[Tensor]:
+    """Those whose elements are only copied on their way to being read as integers, such as ids."""
+
+    def copied(value: Value) -> list[Tensor]:
+        if value.op == "where":
+            return [*copied(value.args[1]), *copied(value.args[2])]
+        return [value.source] if value.op == "load" and value.source.dtype == FLOAT32 else []
+
+    found: set[Tensor] = set()
+    for tensor in reversed(tensors):
+        if isinstance(definition := tensor.definition, Map):
+            body = definition.body
+            if body.op == "cast" and body.dtype.kind in "iu" and body.dtype.itemsize > 1:
+                found.update(copied(body.args[0]))
+            elif tensor in found:
+                found.update(copied(body))
+    return found
 
 
 def _names(tensor: Tensor) -> tuple[str, ...]:

@@ -26,7 +26,11 @@ from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.attention import find_attention
 from clinfer.compiler.schedule.drafts import Draft, form_drafts
 from clinfer.compiler.schedule.epilogues import fuse_epilogues
-from clinfer.compiler.schedule.faint_columns import lift_faint_columns
+from clinfer.compiler.schedule.faint_columns import (
+    exposed_products,
+    is_faint_for_half,
+    lift_subnormal_columns,
+)
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import (
     Buffer,
@@ -74,16 +78,18 @@ def schedule(
     if fuse:
         fold_scales_and_biases(roots)
         merge_sibling_products(roots)
-    if target.traits.zeroes_subnormals:
-        lift_faint_columns(roots)
+    exposed = exposed_products(roots) if precision == "fp16" or target.traits.zeroes_subnormals else {}
+    for tensor, peaks in exposed.items() if target.traits.zeroes_subnormals else ():
+        lift_subnormal_columns(tensor, peaks)
+    faint = {tensor for tensor, peaks in exposed.items() if precision == "fp16" and is_faint_for_half(peaks)}
     split_long_reductions(roots, target)
 
     tensors = in_order(roots)
-    wide, folded = find_wide(tensors, overflowed), _foldable(tensors)
+    wide, folded = find_wide(tensors, overflowed, faint), _foldable(tensors)
     heavy = [
         item for item in tensors if isinstance(item.definition, Contract | Attention) and item not in folded
     ]
-    formats = {tensor: format_of(tensor, wide, precision) for tensor in heavy}
+    formats = {tensor: format_of(tensor, wide, "fp32" if tensor in faint else precision) for tensor in heavy}
     cores = {tensor: _prepare(tensor, target, formats[tensor]) for tensor in heavy}
 
     tensors = _in_run_order(roots, origins.get)

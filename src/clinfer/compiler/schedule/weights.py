@@ -101,6 +101,10 @@ def _folded(product: Contract, scale: Value, shift: Value) -> Contract | None:
     factors = np.abs(_table(scale, product))
     if not (np.isfinite(factors).all() and np.isfinite(_table(bias, product)).all()):
         return None
+    if (
+        np.abs(_table(product.bias, product)).max() > LARGEST_HALF
+    ):  # it may cancel the sum, whose digits then count
+        return None
     before = column_peaks(product)
     with np.errstate(all="ignore"):
         after = before * factors
