@@ -66,3 +66,16 @@ def test_weights_that_the_hub_failed_to_give_are_not_called_missing(monkeypatch,
         files |= {"main/a.onnx": (tmp_path / "a.onnx").read_bytes(), "main/a.data": 429}
         with pytest.raises(ClinferError, match=r"a\.data.*429"):
             InferenceSession("hf://owner/repo/a.onnx", device="cpu")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
+def test_what_a_text_says_about_encodings_does_not_change_its_reading(tmp_path, encoding):
+    for text in "# coding: cp1252\né", "# coding: utf-8\né", "\x1b[1mé":
+        (tmp_path / "a.txt").write_text(text, encoding)
+        assert read_text(tmp_path / "a.txt") == text
+
+
+def test_json_in_a_code_page_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "a.json").write_text('{"a": "é"}', "cp1252")
+    with pytest.raises(ClinferError, match=r"a\.json.*Save it as UTF-8"):
+        read_json_object(tmp_path / "a.json")

@@ -9,6 +9,7 @@ from typing import Any
 from clinfer.errors import ClinferError
 
 _LARGEST_TEXT = 16 << 20
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _TOO_LARGE = "That is too large for a file of its kind."
 
 
@@ -28,11 +29,13 @@ def decode_text(data: bytes) -> str:
     """Text that people typed, with Unix line ends. Raises a UnicodeError if it is none."""
     from charset_normalizer import from_bytes  # a warm start reads no text
 
-    # Its ranking by plausibility misreads short files. The shortest reading is Unicode, if that is valid.
-    readings = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf)
-    if not readings:
+    # Judging more than a byte for plausibility misreads short files. This way the first valid encoding wins.
+    reading = from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if reading is None:
         raise UnicodeError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    return io.StringIO(min(map(str, readings), key=len), newline=None).read()
+    return io.StringIO(str(reading), newline=None).read()
 
 
 def read_text(path: Path, limit: int = _LARGEST_TEXT) -> str:
@@ -42,13 +45,18 @@ def read_text(path: Path, limit: int = _LARGEST_TEXT) -> str:
         raise ClinferError(f"Can't read '{path}': {error}. Save it as UTF-8.") from None
 
 
-def read_json_object(path: Path, limit: int = _LARGEST_TEXT) -> dict[str, Any]:
+def read_json(path: Path, limit: int = _LARGEST_TEXT) -> Any:
     """Whole numbers are ints, even where they are written as 224.0."""
     try:
-        found = json.loads(read_at_most(path, limit, _TOO_LARGE), parse_float=_whole_if_possible)
+        return json.loads(read_at_most(path, limit, _TOO_LARGE), parse_float=_whole_if_possible)
+    except UnicodeError as error:
+        raise ClinferError(f"'{path}' is not valid JSON: {error}. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ClinferError(f"'{path}' is not valid JSON: {error}.") from None
-    if not isinstance(found, dict):
+
+
+def read_json_object(path: Path, limit: int = _LARGEST_TEXT) -> dict[str, Any]:
+    if not isinstance(found := read_json(path, limit), dict):
         raise ClinferError(f"'{path}' should hold one JSON object.")
     return found
 

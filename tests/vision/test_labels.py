@@ -37,6 +37,7 @@ def names_from(classifier, tmp_path):
         ("data.yaml", "path: here\nnames:\n  0: cat  # a pet\n  1: café table\n", "utf-8"),
         ("data.yml", "nc: 2\nnames: [cat, 'café table']\n", "utf-8"),
         ("a.json", '["cat", "café table"]', "utf-8-sig"),
+        ("a.json", '["cat", "café table"]', "utf-16-le"),
         ("a.json", '{"1": ["n02", "café table"], "0": ["n01", "cat"]}', "utf-8"),
         ("a.txt", "{0: 'cat',\n 1: 'café table'}", "utf-8"),
     ],

@@ -10,7 +10,7 @@ from typing import Any
 
 from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError, import_extra
-from clinfer.files import read_text
+from clinfer.files import read_json, read_text
 from clinfer.vision.model_files import model_config
 from clinfer.vision.postprocessing.label_lines import names_in_lines, names_in_table
 
@@ -49,9 +49,10 @@ def read_labels(labels: GivenLabels) -> tuple[str, ...]:
     """A list, or a file: a name a line, CSV, JSON, a hub's config.json, Ultralytics' YAML or a label map."""
     if not isinstance(labels, str | os.PathLike):
         return tuple(map(str, labels))
-    text = read_text(Path(labels))
+    suffix = Path(labels).suffix.lower()
+    content = read_json(Path(labels)) if suffix == ".json" else read_text(Path(labels))
     try:
-        found = labels_in(_parsed(text, Path(labels).suffix.lower()))
+        found = labels_in(content if suffix == ".json" else _parsed(content, suffix))
     except ClinferError as error:
         raise ClinferError(f"Can't read the labels in '{labels}': {str(error).rstrip('.')}.") from None
     if not found:
@@ -87,7 +88,7 @@ def _parsed(text: str, suffix: str) -> Any:
             return yaml.YAML(typ="base").load(text)
         except (yaml.YAMLError, RecursionError) as error:
             raise ClinferError(f"it is not valid YAML: {' '.join(str(error).split())}") from None
-    if text.lstrip().startswith(("{", "[")) or suffix == ".json":
+    if text.lstrip().startswith(("{", "[")):
         try:
             return parse_literal(text) or json.loads(text)  # the latter names the fault
         except (ValueError, RecursionError) as error:
