@@ -29,6 +29,18 @@ def test_every_commented_line_of_the_template_can_be_switched_on(tmp_path):
     assert [target.from_month for target in settings.targets] == [0, 6]
 
 
+def test_the_first_releases_template_is_refused_until_it_is_edited(tmp_path):
+    text = (
+        "version = 1\nhorizon_months = 24\nhourly_rate = 100\nsecond_vendor_chance = 0.1\n"
+        '[[targets]]\nname = "cloud"\nvendor = "nvidia"\n[assumptions]\n'
+    )
+    (path := tmp_path / "fleet.toml").write_text(text)
+    with pytest.raises(ClinferError, match="only the template's example"):
+        read_settings(path)
+    path.write_text(text.replace("cloud", "ours"))
+    assert [(target.name, target.vendor) for target in read_settings(path).targets] == [("ours", "nvidia")]
+
+
 def test_the_template_never_overwrites(tmp_path):
     (tmp_path / "fleet.toml").write_text("mine")
     done = clinfer("advise", "--init", cwd=tmp_path)

@@ -152,6 +152,15 @@ version = 1
 # These are starting guesses, not measurements. Change those you know better.
 [assumptions]
 """
+# What the first release's template sets before anyone edits it.
+_EXAMPLE = {
+    "version": 1,
+    "horizon_months": 24,
+    "hourly_rate": 100,
+    "second_vendor_chance": 0.1,
+    "targets": [{"name": "cloud", "vendor": "nvidia"}],
+    "assumptions": {},
+}
 
 
 def write_template(path: str | os.PathLike[str]) -> None:
@@ -181,6 +190,11 @@ def read_settings(path: str | os.PathLike[str]) -> Settings:
         raise ClinferError(
             f"{path} sets nothing. In the file that `clinfer advise --init` writes, take the # off a "
             "[[targets]], its name and its vendor, and describe your hardware there."
+        )
+    if document == _EXAMPLE:
+        raise ClinferError(
+            f"{path} holds only the template's example, an NVIDIA target named 'cloud'. Describe your "
+            "hardware there. If the example fits, give the target a name of your own."
         )
     names = [target.name for target in settings.targets]
     if len(names) > MOST_TARGETS:
