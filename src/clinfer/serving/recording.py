@@ -7,7 +7,7 @@ from pathlib import Path
 from clinfer.errors import ClinferError
 from clinfer.tools.tensors import Tensors
 
-_OPENING = b'{"version":'
+_OPENING = b'{"version": 1, "time": '  # other JSON starts with a version too
 
 
 class Recorder:
