@@ -109,6 +109,7 @@ def test_a_class_that_a_numbered_file_leaves_out_is_called_by_its_number(names_f
         ("cat\n\nhen", "2 labels"),
         ("1 cat\n2 dog\n3 hen\n4 cow", "4 labels"),
         ("0,cat,pet\n1,dog,pet\n2,hen,bird", "several columns hold words"),
+        ("name,count\ncat,2\ndog,1\nhen,3", "'count' may hold the classes' numbers"),
         ("0 cat\n1 dog\n1 hen", "several lines have the number 1"),
         ("id,name\n0,cat\n,dog\n2,hen", "'dog' has no class number"),
         ("id,name\n0,cat\n1,dog, hot\n2,hen", "wider than its heading"),

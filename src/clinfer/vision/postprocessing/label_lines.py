@@ -103,6 +103,7 @@ def _class_numbers(columns: list[tuple[str, list[str]]], body: Sequence[Sequence
     """From the columns beside the names, each with its title. None if the rows aren't numbered."""
     titled: set[tuple[int, ...]] = set()
     untitled: set[tuple[int, ...]] = set()
+    doubtful = ""
     for title, column in columns:
         found = [*map(_NUMBER.fullmatch, column)]
         numbers = tuple(int(number[1]) for number in found if number)
@@ -110,9 +111,15 @@ def _class_numbers(columns: list[tuple[str, list[str]]], body: Sequence[Sequence
         if not (is_titled or (not title and numbers and min(numbers) <= 1 and 2 * len(numbers) > len(body))):
             if sorted(numbers) not in ([*range(len(body))], [*range(1, len(body) + 1)]):
                 continue
+            if title and [*numbers] != sorted(numbers):  # a count or a rank looks the same
+                doubtful = title
         elif not all(found):
             raise ClinferError(f"the row {_shown(body[found.index(None)])} has no class number")
         (titled if is_titled else untitled).add(numbers)
+    if doubtful and not titled:
+        raise ClinferError(
+            f"the column {doubtful!r} may hold the classes' numbers. Call it 'id' if so, or else delete it"
+        )
     if len(candidates := titled or untitled) > 1:
         raise ClinferError("several columns could hold the classes' numbers. Call only the right one 'id'")
     return list(candidates.pop()) if candidates else None
