@@ -219,6 +219,7 @@ def test_a_missing_path_is_refused(tmp_path):
         ("run.sh", "docker run --gpus all app --api-key abc", "docker run --gpus all app --api-key ***"),
         ("run.sh", "docker login -p abc && nvcc a.cu", "docker login -p *** && nvcc a.cu"),
         ("run.sh", "curl -u me:abc host/a.cu | nvcc", "curl -u *** host/a.cu | nvcc"),
+        ("run.sh", "sshpass -pabc scp a b && nvcc -pg a.cu", "sshpass -p*** scp a b && nvcc -pg a.cu"),
         ("a.yaml", "model: {password: a b, device: cuda}", "model: {password: ***, device: cuda}"),
         ("config.json", '{"apiKey": "abc", "device": "cuda"}', '{"apiKey": ***, "device": "cuda"}'),
         ("a.py", "load('net', token='abc').cuda()", "load('net', token=***).cuda()"),

@@ -22,6 +22,7 @@ _SECRETS = [
         rf"({_NAME}: +)[^,}}\"']+",
         rf"({_NAME}=)[^\s\"',)]+",
         rf"((?<!\S)(?:-[\w-]*{_NAME}|-[pu]|--user)[ =]+)(?:{_STRING}|\S+)",
+        rf"(\b(?:sshpass|mysql\w*|7z\w?|login)\b[^&|;]*? -p)(?:{_STRING}|\S+)",  # unlike gcc's -pthread
     )
 ]
 _ADDRESS = re.compile(r"://[^\s\"']+")
