@@ -45,13 +45,13 @@ def open_model(
     all_or_none: bool = False,
     **options: Any,
 ) -> tuple["InferenceSession", "Feeds"]:
-    from clinfer.engine.session import InferenceSession
+    from clinfer.engine.session import InferenceSession, engine_of
     from clinfer.tools.feeds import complete_inputs, read_inputs
 
     progress.show_without_terminal = True
     given, named_sizes = read_inputs(inputs or ()), parse_sizes(sizes)  # before a long compile
     session = InferenceSession(model, shapes=parse_shapes(shapes), **options)
-    engine = session._engine
+    engine = engine_of(session)
     feeds = complete_inputs(engine.ports, given, named_sizes, engine.plans.model)
     if feeds.made_up and given and all_or_none:
         raise ClinferError(
@@ -79,7 +79,9 @@ def describe_session(session: "InferenceSession", feeds: "Feeds") -> dict[str, A
 
 def precision_of(session: "InferenceSession") -> str:
     """A bundle brings its own."""
-    return session._engine.plans.precision
+    from clinfer.engine.session import engine_of
+
+    return engine_of(session).plans.precision
 
 
 def where(session: "InferenceSession") -> str:

@@ -47,7 +47,7 @@ class Staging:
         self._memory, self._context = memory, memory.context
 
     @functools.cached_property
-    def _side_queue(self) -> cl.CommandQueue:
+    def side_queue(self) -> cl.CommandQueue:
         return cl.CommandQueue(self._context.cl, self._context.handle)
 
     def take(self, nbytes: int) -> Pinned:
@@ -59,13 +59,15 @@ class Staging:
             if nbytes <= pinned.bytes.nbytes:
                 return pinned
             self.idle.append(pinned)
-        size = 1 << (nbytes - 1).bit_length()
+        return Pinned(self.pin(1 << (nbytes - 1).bit_length()))
+
+    def pin(self, nbytes: int) -> np.ndarray:
         try:
-            buffer = cl.Buffer(self._context.cl, cl.mem_flags.ALLOC_HOST_PTR, size)
+            buffer = cl.Buffer(self._context.cl, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
             flags, byte = cast("cl.map_flags", cl.map_flags.READ | cl.map_flags.WRITE), np.dtype(np.uint8)
-            return Pinned(cl.enqueue_map_buffer(self._side_queue, buffer, flags, 0, (size,), byte)[0])
+            return cl.enqueue_map_buffer(self.side_queue, buffer, flags, 0, (nbytes,), byte)[0]
         except cl.Error:
-            return Pinned(np.empty(nbytes, np.uint8))
+            return np.empty(nbytes, np.uint8)
 
     def send(self, source: np.ndarray, pinned: Pinned, target: Allocation, queue: int) -> None:
         flat, start = _bytes_of(source), pinned.bytes.ctypes.data
@@ -89,7 +91,7 @@ class Staging:
         if pinned.landing is None or pinned.landing.nbytes < source.nbytes:
             pinned.landing = None
             pinned.landing = self._memory.allocate(source.nbytes, "An input")
-        queue = self._side_queue.int_ptr
+        queue = self.side_queue.int_ptr
         try:
             self.send(source, pinned, pinned.landing, queue)
         finally:

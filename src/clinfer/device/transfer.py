@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,18 @@ _LONG_WAIT = 0.25  # seconds; past this the wait must leave Python free to take 
 _SHORT_BACKLOG = 8  # runs that nobody has waited for, until a longer backlog has been seen to be quick
 
 
+def _sleep_until(done: cl.Event, started: float) -> None:
+    while done.command_execution_status > 0:
+        time.sleep(min((time.perf_counter() - started) / 16, 0.005))
+
+
 class Link:
     """One model's way to its device."""
 
     def __init__(self, memory: Memory, *, sleeps: bool = False) -> None:
         self.memory, self.context = memory, memory.context
-        self.bytes_to_device = self.bytes_from_device = 0
-        self.expects_long_wait = True
+        self.bytes_to_device = self.bytes_from_device = self.launches = self.kernels_built = 0
+        self.expects_long_wait = self._expects_long_read = True
         self._sleeps = sleeps
         self._queue: int = self.context.queue.int_ptr
         self._finish = api.finish  # at exit, a finaliser may find the module emptied
@@ -118,6 +123,51 @@ class Link:
             self.bytes_from_device += result.nbytes
         return results
 
+    def download_later(self, arrays: Sequence[Any], sources: Sequence[Any] = ()) -> Callable[[], list[Any]]:
+        """Queue the copies, and give a function that waits for them and for nothing queued afterwards.
+
+        It raises if a run failed that made one of `arrays`, or of the `sources` they were computed from.
+        """
+        self.context.ledger.request()
+        results, reads = [*arrays], []
+        for number, array in enumerate(arrays):
+            if isinstance(array, DeviceArray):
+                results[number] = result = np.empty(array.shape, array.dtype)
+                if nbytes := result.nbytes:
+                    # A card's driver makes a copy to unpinned memory wait, whatever it was asked.
+                    pinned = self._staging.take(nbytes) if self._pins else None
+                    flat = result.reshape(-1).view(np.uint8)
+                    host, buffer = pinned.bytes[:nbytes] if pinned else flat, array._allocation.buffer
+                    done = cl.enqueue_copy(self.context.queue, host, buffer, is_blocking=False)
+                    reads.append((done, pinned, flat))
+                    self.bytes_from_device += nbytes
+        self.flush()
+
+        def finish() -> list[Any]:
+            for done, pinned, flat in reads:
+                self._wait_for(done)
+                if pinned:
+                    flat[:] = pinned.bytes[: flat.size]
+                    self._staging.idle.append(pinned)
+            if not reads:
+                self.wait()
+            for item in (*arrays, *sources):
+                if type(item) is DeviceArray and item._outcome:
+                    item._outcome.verify()
+            return results
+
+        return finish
+
+    def _wait_for(self, done: cl.Event) -> None:
+        started = time.perf_counter()
+        if self._expects_long_read or self._sleeps:
+            _sleep_until(done, started)
+        try:
+            done.wait()
+        except cl.Error as error:
+            self._check(error.code)
+        self._expects_long_read = time.perf_counter() - started > _LONG_WAIT
+
     def write_later(self, target: Allocation, contents: np.ndarray, offset: int = 0) -> None:
         """A small copy that nobody waits for."""
         status = api.write_buffer(
@@ -158,8 +208,7 @@ class Link:
         if self._sleeps:
             marker = cl.enqueue_marker(self.context.queue)
             api.flush(self._queue)
-            while marker.command_execution_status > 0:
-                time.sleep(min((time.perf_counter() - started) / 16, 0.005))
+            _sleep_until(marker, started)
         elif self.expects_long_wait:
             # Python takes no signal inside the driver. Polling would idle a core that Intel's runtime uses.
             waiter = threading.Thread(target=lambda: api.finish(self._queue), daemon=True)

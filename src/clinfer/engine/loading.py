@@ -40,7 +40,6 @@ class Loader:
         self, plans: Plans, link: Link, faults: Faults, general: Signature | None, *, warn: bool
     ) -> None:
         """The plan for `general`, which serves most runs, is never dropped to make room."""
-        self.kernels_built = 0
         self.fallback_nodes: dict[str, None] = {}
         self._plans, self._link, self._faults, self._general, self._warn = plans, link, faults, general, warn
         self._taken = plans.precautions  # by the plans that are loaded
@@ -110,7 +109,7 @@ class Loader:
         sources = [Source(item.text, item.exact_architecture) for item in compiled.sources]
         with build_progress() as progress:
             programs, built = build_programs(self._link.context, sources, progress)
-        self.kernels_built += built
+        self._link.kernels_built += built
         constants = []
         for weights in compiled.constants:
             allocation = self._constants.get(weights.digest)

@@ -27,6 +27,13 @@ from clinfer.runtime.signature import Signature
 
 
 class Engine:
+    """What applications may use of a session beyond its public face, which `engine_of` gives them.
+
+    plans, ports: the model, its precision and its inputs. loader: the plans that are on the device.
+    link: its memory, queue and copies; `device.kernel` and `device.planes` build on it.
+    check_inputs: may be wrapped, to refuse more. why_rows_mix: None if requests can share a batch.
+    """
+
     def __init__(
         self,
         plans: Plans,
@@ -44,7 +51,6 @@ class Engine:
             ports, self.link, plans.description.overridable
         )
         keep_in_forks(self)
-        self.launches = 0
         ranks_known = all(port.shape is not None or port.dtype == "object" for port in ports)
         self._general = signatures.general(ports) if ranks_known else None
         self.loader = Loader(plans, self.link, self._faults, self._general, warn=warn)
@@ -150,7 +156,7 @@ class Engine:
                     outcome.verify()
                 raise
             finally:
-                self.launches += shared.launches
+                self.link.launches += shared.launches
             ledger.close(outcome := Outcome(ledger, shared.slot, shared.launches, causes, explain))
             if awaited:
                 ledger.request()

@@ -79,15 +79,9 @@ class InferenceSession:
 
     @property
     def stats(self) -> Stats:
-        engine, link = self._engine, self._link
+        link, on_host = self._link, tuple(self._engine.loader.fallback_nodes)
         moved = link.bytes_to_device, link.bytes_from_device
-        return Stats(
-            engine.loader.kernels_built,
-            engine.launches,
-            *moved,
-            link.memory.used,
-            tuple(engine.loader.fallback_nodes),
-        )
+        return Stats(link.kernels_built, link.launches, *moved, link.memory.used, on_host)
 
     def get_inputs(self) -> list[NodeArg]:
         return [*map(node_arg, self._engine.ports)]
@@ -140,6 +134,13 @@ class InferenceSession:
 
     def __reduce__(self) -> Any:
         raise ClinferError("A session can't be copied or pickled. Open the model again in each process.")
+
+
+def engine_of(session: Any) -> Engine:
+    """The one way into a session for clinfer's own applications."""
+    if not isinstance(session, InferenceSession):
+        raise ClinferError(f"Give a clinfer.InferenceSession, not a {type(session).__name__}.")
+    return session._engine
 
 
 def _check_option(name: str, given: object, allowed: tuple[str, ...]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
 from clinfer.pytorch.export import Exported, export
 from clinfer.runtime.description import Port
@@ -90,14 +90,15 @@ class TorchSession(ExportedSession):
             for part, training in modes:
                 part.training = training
         super().__init__(exported, **options)
-        check_ports, branches = self._engine.check_inputs, exported.branches
+        engine = engine_of(self)
+        check_ports, branches = engine.check_inputs, exported.branches
 
         def check_inputs(feed: Mapping[str, Any]) -> tuple[Sequence[Port], list[Any]]:
             fed, arrays = check_ports(feed)
             branches.check({port.name: array.shape for port, array in zip(fed, arrays, strict=True)})
             return fed, arrays
 
-        self._engine.check_inputs = check_inputs
+        engine.check_inputs = check_inputs
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         leaves, structure = self._flatten(arguments, named)

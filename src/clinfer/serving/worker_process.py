@@ -7,7 +7,7 @@ import numpy as np
 from clinfer.child import connect_to_parent
 from clinfer.device.array import DeviceArray
 from clinfer.device.discovery import select_device
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
 from clinfer.runtime.faults import retrying
 from clinfer.serving.options import ServeOptions
@@ -33,6 +33,7 @@ class LoadedModel:
             fallback=options.fallback,
             shapes=options.shapes,
         )
+        self._engine = engine_of(self._session)
         self._inputs = describe(self._session.get_inputs())
         self._outputs = describe(self._session.get_outputs())
         self._known_good: Tensors | None = None
@@ -40,13 +41,12 @@ class LoadedModel:
         self._last_output_bytes = 0
 
     def warm_up(self) -> Loaded:
-        engine = self._session._engine
-        reason = engine.why_rows_mix
+        reason = self._engine.why_rows_mix
         self._find_good_inputs()
         if self._options.max_batch == 1:
             reason = "batching is turned off"
         elif reason:  # the plan that serves may have been made only now
-            reason = engine.why_rows_mix
+            reason = self._engine.why_rows_mix
         name = f"{self._device.name} ({self._device.platform})"
         return Loaded(name, self._inputs, self._outputs, reason, self._row_seconds)
 
@@ -63,7 +63,7 @@ class LoadedModel:
             outputs = [result.numpy() for result in results]
         self._last_output_bytes = sum([array.nbytes for array in outputs])
         named = {spec.name: array for spec, array in zip(self._outputs, outputs, strict=True)}
-        return Result(named, seconds, session._engine.why_rows_mix is None)
+        return Result(named, seconds, self._engine.why_rows_mix is None)
 
     def _timed(self, inputs: dict[str, DeviceArray]) -> tuple[list[DeviceArray], float]:
         started = time.perf_counter()

@@ -11,7 +11,7 @@ from clinfer.device.discovery import Device
 from clinfer.device.programs import Source, export_binaries
 from clinfer.engine import bundle_plans
 from clinfer.engine.plans import compiler_digest
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferWarning
 from clinfer.models.bundle_file import BUNDLE, BundleReader, Chunks, is_bundle, write_bundle
 from clinfer.models.sources import ModelSource, weights_path
@@ -52,7 +52,7 @@ def compile_bundle(
     session = InferenceSession(model, device=device, precision=precision, fallback=fallback, shapes=shapes)
     for feeds in examples:
         session.run(None, feeds)
-    engine = session._engine
+    engine = engine_of(session)
     plans, chosen = engine.plans, engine.device
     members, weights = _model_members(plans.source, [*plans.description.external_weights])
     members[bundle_plans.DESCRIPTION] = serialisation.encode(replace(plans.description, external_weights={}))

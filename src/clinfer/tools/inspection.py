@@ -8,8 +8,9 @@ from typing import Any
 
 import pyopencl as cl
 
+from clinfer.device.transfer import Link
 from clinfer.engine.loading import Loaded
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.runtime.executor import Bound, Executor
 from clinfer.runtime.plan import HostStep, Read
 
@@ -47,8 +48,8 @@ class Inspection:
 def inspect_session(session: InferenceSession, inputs: Mapping[str, Any], *, repeats: int = 5) -> Inspection:
     """Replays each segment of the run on a queue that times its kernels, and takes the medians."""
     session.run(None, inputs)
-    engine = session._engine
-    recorder = _Recorder(session, repeats)
+    engine = engine_of(session)
+    recorder = _Recorder(engine.link, repeats)
     with engine.link.context.lock:
         for loaded in engine.loader.loaded():
             loaded.shared.watcher = recorder.watcher(loaded)
@@ -61,10 +62,10 @@ def inspect_session(session: InferenceSession, inputs: Mapping[str, Any], *, rep
 
 
 class _Recorder:
-    def __init__(self, session: InferenceSession, repeats: int) -> None:
+    def __init__(self, link: Link, repeats: int) -> None:
         self.kernels: list[KernelReport] = []
         self.crossings: list[Crossing] = []
-        self._link, self._repeats = session._engine.link, repeats
+        self._link, self._repeats = link, repeats
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self._queue = cl.CommandQueue(self._link.context.cl, properties=profiling)
         self._accounted = 0.0

@@ -16,7 +16,7 @@ import onnx_ir
 
 from clinfer.compiler.ops.fallback import reads_of
 from clinfer.engine.plans import Plans, Recipe
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError, import_extra
 from clinfer.models.bundle_file import is_bundle
 from clinfer.models.sources import is_tflite
@@ -62,7 +62,7 @@ def verify(
 ) -> Verification:
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ClinferError(f"The tolerance is {tolerance}. Give a share of the largest value, such as 1e-3.")
-    plans, names = session._engine.plans, [output.name for output in session.get_outputs()]
+    plans, names = engine_of(session).plans, [output.name for output in session.get_outputs()]
     ours = session.run(None, inputs)
     theirs = _on_onnx_runtime(_original(plans), inputs)
     if tolerance is None:
@@ -135,7 +135,7 @@ class _Search:
     """A cut is named by the number of nodes before it."""
 
     def __init__(self, session: InferenceSession, inputs: Mapping[str, Any], tolerance: float) -> None:
-        self._engine, self._inputs, self._tolerance = session._engine, inputs, tolerance
+        self._engine, self._inputs, self._tolerance = engine_of(session), inputs, tolerance
         model = self._engine.plans.model()
         self._nodes, self._proto = list(model.graph), onnx_ir.to_proto(model)
         self._last_read = {value: place for place, node in enumerate(self._nodes) for value in reads_of(node)}

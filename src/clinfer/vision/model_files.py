@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
 from clinfer.files import read_json_object
 from clinfer.models.hub import fetch_if_present, split_address
@@ -12,7 +12,7 @@ from clinfer.models.hub import fetch_if_present, split_address
 
 def file_beside(session: InferenceSession, filename: str) -> Path | None:
     """In the model's folder or repository."""
-    source = session._engine.plans.source
+    source = engine_of(session).plans.source
     if source.label.startswith("hf://"):
         root, path = split_address(source.label)
         folders = dict.fromkeys([*_folders(path), PurePosixPath()])

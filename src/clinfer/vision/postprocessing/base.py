@@ -9,20 +9,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from clinfer.device.array import DeviceArray
+from clinfer.device.kernel import Kernel, floats, ints, upload_table
 from clinfer.device.memory import Allocation
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
-from clinfer.vision.kernels.launcher import (
-    C_TYPES,
-    Kernel,
-    floats,
-    ints,
-    kernel_source,
-    link_of,
-    typed,
-    upload_table,
-)
-from clinfer.vision.postprocessing.download import Downloader
+from clinfer.vision.kernels.source import C_TYPES, kernel_source, typed
 from clinfer.vision.postprocessing.labels import GivenLabels, fitted, own_labels, read_labels
 from clinfer.vision.preprocessing.placement import Placement
 
@@ -45,23 +36,22 @@ class Postprocess(Generic[Decision]):
         labels: GivenLabels | None,
         classes: Sequence[int | str] | None = None,
     ) -> None:
-        self._session, self._link = session, link_of(session)
+        self._session, self.link = session, engine_of(session).link
         self._labels = own_labels(session) if labels is None else read_labels(labels)
         self._names_of = functools.cache(functools.partial(fitted, self._labels))
         self._classes = (
             [classes] if isinstance(classes, str | int) else None if classes is None else [*classes]
         )
         _class_numbers(self._classes or (), self._labels)  # refuses a wrong one before the first frame
-        self._downloader = Downloader(self._link)
         self._kernels: dict[tuple[object, ...], tuple[Kernel, int]] = {}
         self._wanted_tables: dict[int, Allocation] = {}
         self._grids = [_grid_of(session, port.name) for port in session.get_outputs()]
 
     def __call__(self, outputs: Any, placement: Placement | None = None) -> Decision:
         """`outputs` is what `run_on_device` gave, and `placement` is `prepare.placement(frame)`."""
-        return self._start(outputs, placement)()
+        return self.start(outputs, placement)()
 
-    def _start(self, outputs: Any, placement: Placement | None) -> Callable[[], Decision]:
+    def start(self, outputs: Any, placement: Placement | None) -> Callable[[], Decision]:
         """Queue the work, and give a function that waits for the decision."""
         if placement is not None and not isinstance(placement, Placement):
             raise ClinferError("After the outputs, give `prepare.placement(frame)`.")
@@ -69,7 +59,7 @@ class Postprocess(Generic[Decision]):
         arrays = [self._session.to_device(item) for item in listed]
         grids = self._grids if len(self._grids) == len(arrays) else [None] * len(arrays)
         result, decode = self._enqueue([*map(self._as_real, arrays, grids)], placement)
-        finish = self._downloader.start([result], arrays)
+        finish = self.link.download_later([result], arrays)
         return lambda: decode(finish()[0])
 
     def _enqueue(
@@ -80,9 +70,9 @@ class Postprocess(Generic[Decision]):
     def _as_real(self, scores: DeviceArray, grid: tuple[float, float] | None) -> DeviceArray:
         if grid is None or scores.dtype.kind not in "iu" or not scores.nbytes:
             return scores
-        real, count = self._link.empty(scores.shape, FLOAT, "An output"), math.prod(scores.shape)
+        real, count = self.link.empty(scores.shape, FLOAT, "An output"), math.prod(scores.shape)
         kernel, _ = self._kernel("dequantise.cl", "dequantise", scores, {})
-        kernel.launch(count, scores._allocation, real._allocation, ints(count), *map(floats, grid))
+        kernel.launch(count, scores, real, ints(count), *map(floats, grid))
         return real
 
     def _kernel(
@@ -95,12 +85,12 @@ class Postprocess(Generic[Decision]):
                 raise ClinferError(
                     f"The model's output is {scores.dtype}. Scores may be {', '.join(C_TYPES)}."
                 )
-            capabilities = self._link.memory.capabilities
+            capabilities = self.link.memory.capabilities
             limit = 1 if capabilities.family == "cpu" else min(_GROUP, capabilities.max_work_group)
             while key not in self._kernels:
                 group = 1 << limit.bit_length() - 1
                 settings = {**definitions, **typed("SCORE", scores.dtype), "GROUP": group}
-                kernel = Kernel(self._session, kernel_source("scores.cl", file, definitions=settings), name)
+                kernel = Kernel(self.link, kernel_source("scores.cl", file, definitions=settings), name)
                 if (limit := kernel.largest_group) >= group:
                     self._kernels[key] = kernel, group
         return self._kernels[key]
@@ -113,7 +103,7 @@ class Postprocess(Generic[Decision]):
             if numbers and max(numbers) >= count:
                 raise ClinferError(f"The model has {count} classes, from 0, and so no class {max(numbers)}.")
             flags[numbers] = 1
-            self._wanted_tables[count] = upload_table(self._link, flags)
+            self._wanted_tables[count] = upload_table(self.link, flags)
         return self._wanted_tables[count]
 
 
@@ -124,8 +114,8 @@ class Raw(Postprocess[dict[str, Any]]):
         super().__init__(session, ())
         self._names = [port.name for port in session.get_outputs()]
 
-    def _start(self, outputs: Any, placement: Placement | None) -> Callable[[], dict[str, Any]]:
-        finish = self._downloader.start(outputs)
+    def start(self, outputs: Any, placement: Placement | None) -> Callable[[], dict[str, Any]]:
+        finish = self.link.download_later(outputs)
         return lambda: dict(zip(self._names, finish(), strict=True))
 
 

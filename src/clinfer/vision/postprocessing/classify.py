@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.array import DeviceArray
-from clinfer.engine.session import InferenceSession
+from clinfer.device.kernel import ints
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
 from clinfer.vision.checks import check_choice, check_number
-from clinfer.vision.kernels.launcher import ints
 from clinfer.vision.model_files import model_config
 from clinfer.vision.postprocessing.activation import is_within_0_and_1, which_are_probabilities
 from clinfer.vision.postprocessing.base import FLOAT, NotFinite, Postprocess, shapes_of
@@ -58,7 +58,7 @@ class TopK(Postprocess[Classes]):
 
     def _activations_by_graph(self) -> list[str]:
         is_multi_label = model_config(self._session).get("problem_type") == "multi_label_classification"
-        verdicts = which_are_probabilities(self._session._engine.plans.source)
+        verdicts = which_are_probabilities(engine_of(self._session).plans.source)
         return [
             "none" if is_proved or _stores_only_0_to_1(port.type, grid) else _ACTIVATIONS[1 + is_multi_label]
             for is_proved, port, grid in zip(verdicts, self._session.get_outputs(), self._grids, strict=True)
@@ -72,9 +72,9 @@ class TopK(Postprocess[Classes]):
             raise ClinferError(f"A classifier gives one row of scores, and this gave {shapes_of(outputs)}.")
         scores, count = outputs[number], math.prod(shapes[number])
         names, activation = self._names_of(count), _ACTIVATIONS.index(self.activation_for(shapes))
-        result = self._link.empty((min(self._k, count), 2), FLOAT, "A result")
+        result = self.link.empty((min(self._k, count), 2), FLOAT, "A result")
         kernel, group = self._kernel("top_k.cl", "top_k", scores, {})
-        buffers = scores._allocation, self._wanted(count, names), result._allocation
+        buffers = scores, self._wanted(count, names), result
         kernel.launch(group, *buffers, ints(count), ints(result.shape[0]), ints(activation), group=group)
         return result, functools.partial(self._decode, names)
 

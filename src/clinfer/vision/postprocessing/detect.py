@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from clinfer.device.array import DeviceArray
+from clinfer.device.kernel import floats, ints
 from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.vision.checks import check_choice, check_number
-from clinfer.vision.kernels.launcher import floats, ints
 from clinfer.vision.postprocessing.base import FLOAT, NotFinite, Postprocess, shapes_of
 from clinfer.vision.postprocessing.labels import GivenLabels, labels_in, own_count
 from clinfer.vision.postprocessing.layouts import LAYOUTS, declared_layout, guess_layout
@@ -78,16 +78,16 @@ class Detect(Postprocess[Detections]):
         definitions = {"FIRST_CLASS": self._layout.first_class, **self._layout.flags}
         if self._is_decided(scores):
             definitions["DECIDED"] = 1
-        link = self._link
+        link = self.link
         verdicts, corners, alive = (link.empty((candidates, size), FLOAT, "Candidates") for size in (2, 4, 1))
         result = link.empty((1 + 6 * min(self._most, candidates),), FLOAT, "A result")
         self._kernel("boxes.cl", "score_candidates", scores, definitions)[0].launch(
             max(candidates, 1),
-            scores._allocation,
-            boxes._allocation,
+            scores,
+            boxes,
             self._wanted(classes, names),
-            verdicts._allocation,
-            corners._allocation,
+            verdicts,
+            corners,
             ints(*strides),
             ints(candidates),
             ints(classes),
@@ -97,7 +97,7 @@ class Detect(Postprocess[Detections]):
         suppress, group = self._kernel("boxes.cl", "suppress", scores, definitions)
         suppress.launch(
             group,
-            *(array._allocation for array in (verdicts, corners, alive, result)),
+            *(verdicts, corners, alive, result),
             ints(candidates),
             ints(self._most),
             floats(self.iou),

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from clinfer.device.array import DeviceArray
+from clinfer.device.kernel import floats, ints
 from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.vision.checks import check_number
-from clinfer.vision.kernels.launcher import C_TYPES, floats, ints
+from clinfer.vision.kernels.source import C_TYPES
 from clinfer.vision.postprocessing.base import NotFinite, Postprocess, shapes_of
 from clinfer.vision.postprocessing.labels import GivenLabels
 from clinfer.vision.postprocessing.results import Mask
@@ -48,10 +49,10 @@ class Segment(Postprocess[Mask]):
         window, box = _window(
             placement or Placement((height, width), (height, width), (0, 0), (height, width)), height, width
         )
-        result = self._link.empty(window[:1:-1], np.dtype(np.uint8 if count < 256 else np.uint16), "A mask")
+        result = self.link.empty(window[:1:-1], np.dtype(np.uint8 if count < 256 else np.uint16), "A mask")
         kernel, _ = self._kernel("argmax.cl", "argmax", scores, {"LABEL": C_TYPES[result.dtype.name]})
         values = ints(*window), ints(*strides, 0), ints(count), floats(self._threshold)
-        kernel.launch(window[2] * window[3], scores._allocation, result._allocation, *values)
+        kernel.launch(window[2] * window[3], scores, result, *values)
         return result, functools.partial(_decode, box, names)
 
 

@@ -76,14 +76,14 @@ class AdaptiveSession:
         """As `InferenceSession.run`, with inputs on the host."""
         session, started = self.active, time.perf_counter()
         outputs = session.run(output_names, input_feed)
-        self._record(session, time.perf_counter() - started, input_feed)
+        self.record(session, time.perf_counter() - started, input_feed)
         return outputs
 
     def power(self) -> tuple[Power, ...]:
         """The frugal device's and the fast one's, each over the time that it was in use."""
         return tuple(meter.report() for meter in self._meters.values())
 
-    def _record(self, session: InferenceSession, seconds: float, feeds: Mapping[str, Any]) -> None:
+    def record(self, session: InferenceSession, seconds: float, feeds: Mapping[str, Any]) -> None:
         with self._lock:
             now, load = time.monotonic(), self._load()
             self._meters[session].count_frame()

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.device.memory import Allocation
-from clinfer.engine.session import InferenceSession
+from clinfer.device.kernel import Argument, Kernel, ints, upload_table
+from clinfer.device.transfer import Link
 from clinfer.errors import ClinferError
 from clinfer.vision.checks import check_choice, check_number
-from clinfer.vision.kernels.launcher import Kernel, ints, kernel_source, upload_table
+from clinfer.vision.kernels.source import kernel_source
 
 _WIDEST = 255
 _SOBEL = np.array([[-1, 0, 1], [-2, 0, 2], [-1, 0, 1]])
 
-Pass = tuple[Kernel, tuple[Allocation | bytes, ...]]  # a launch, and its arguments after the common four
+Pass = tuple[Kernel, tuple[Argument, ...]]  # a launch, and its arguments after the common four
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Convolution:
 
     weights: Any
 
-    def _passes(self, session: InferenceSession) -> list[Pass]:
+    def passes(self, link: Link) -> list[Pass]:
         try:
             weights = np.asarray(self.weights, np.float32)
         except (TypeError, ValueError):
@@ -37,8 +37,8 @@ class Convolution:
             or not np.isfinite(weights).all()
         ):
             raise ClinferError(f"A Convolution takes a 2-D array of finite numbers, up to {_WIDEST} across.")
-        kernel = Kernel(session, kernel_source("filters.cl"), "correlate")
-        return [(kernel, (upload_table(session._link, weights), ints(*weights.shape[::-1])))]
+        kernel = Kernel(link, kernel_source("filters.cl"), "correlate")
+        return [(kernel, (upload_table(link, weights), ints(*weights.shape[::-1])))]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Gaussian:
     sigma: float
     size: int | None = None
 
-    def _passes(self, session: InferenceSession) -> list[Pass]:
+    def passes(self, link: Link) -> list[Pass]:
         check_number("sigma", self.sigma, 0.01, _WIDEST // 8)
         size = 2 * math.ceil(4 * self.sigma) + 1 if self.size is None else self.size
         check_number("size", size, 1, _WIDEST, whole=True)
@@ -56,7 +56,7 @@ class Gaussian:
             raise ClinferError(f"A Gaussian's size is {size}. Give an odd one.")
         bell = np.exp(-0.5 * ((np.arange(size) - size // 2) / self.sigma) ** 2)
         bell /= bell.sum()
-        return Convolution(bell[None])._passes(session) + Convolution(bell[:, None])._passes(session)
+        return Convolution(bell[None]).passes(link) + Convolution(bell[:, None]).passes(link)
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,11 @@ class Sobel:
 
     direction: str = "magnitude"
 
-    def _passes(self, session: InferenceSession) -> list[Pass]:
+    def passes(self, link: Link) -> list[Pass]:
         check_choice("direction", self.direction, ("magnitude", "x", "y"))
         if self.direction == "magnitude":
-            return [(Kernel(session, kernel_source("filters.cl"), "gradient_magnitude"), ())]
-        return Convolution(_SOBEL if self.direction == "x" else _SOBEL.T)._passes(session)
+            return [(Kernel(link, kernel_source("filters.cl"), "gradient_magnitude"), ())]
+        return Convolution(_SOBEL if self.direction == "x" else _SOBEL.T).passes(link)
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ class OpenCLStep:
     source: str
     name: str
 
-    def _passes(self, session: InferenceSession) -> list[Pass]:
-        kernel = Kernel(session, self.source, self.name)
+    def passes(self, link: Link) -> list[Pass]:
+        kernel = Kernel(link, self.source, self.name)
         if kernel.parameters != 4:
             raise ClinferError(
                 f"The kernel {self.name!r} takes {kernel.parameters} arguments. "
@@ -95,7 +95,7 @@ class OpenCLStep:
 Step = Convolution | Gaussian | Sobel | OpenCLStep
 
 
-def build_passes(session: InferenceSession, steps: Sequence[Step]) -> list[Pass]:
+def build_passes(link: Link, steps: Sequence[Step]) -> list[Pass]:
     if not isinstance(steps, tuple | list) or not all(isinstance(step, Step) for step in steps):
         raise ClinferError("steps is a list of Gaussian, Sobel, Convolution and OpenCLStep objects.")
-    return [launch for step in steps for launch in step._passes(session)]
+    return [launch for step in steps for launch in step.passes(link)]

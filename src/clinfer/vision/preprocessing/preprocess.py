@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.array import DeviceArray
-from clinfer.engine.session import InferenceSession
+from clinfer.device.kernel import Kernel, floats, ints
+from clinfer.device.planes import Uploaded, Uploader
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
 from clinfer.vision.checks import LONGEST_SIDE, check_number, checked_name, checked_size
 from clinfer.vision.frames import formats
 from clinfer.vision.frames.frame import Frame
-from clinfer.vision.kernels.launcher import Kernel, floats, ints, kernel_source, link_of, typed
+from clinfer.vision.kernels.source import kernel_source, typed
 from clinfer.vision.preprocessing.filters import Step, build_passes
 from clinfer.vision.preprocessing.hub_config import options_from_config, read_config
 from clinfer.vision.preprocessing.placement import FITS, Placement, place
 from clinfer.vision.preprocessing.ports import ImagePort, find_image_port
 from clinfer.vision.preprocessing.resampling import Resampling, plan_resampling, tiling_for
-from clinfer.vision.preprocessing.upload import Uploaded, Uploader
 
 FILTERS = ("nearest", "bilinear", "bicubic", "area")
 _SIZES_KEPT = 32
@@ -70,7 +71,7 @@ class Preprocess:
         steps: filters, applied after resizing.
         input: the input's name, where several could take a picture.
         """
-        self._session, self._link = session, link_of(session)
+        self.link = engine_of(session).link
         self._port = port = find_image_port(session, input)
         self._fit = checked_name("fit", fit, FITS, {"centercrop": "crop", "centrecrop": "crop"})
         filter, order = checked_name("filter", filter, FILTERS), checked_name("order", order, ("rgb", "bgr"))
@@ -78,26 +79,26 @@ class Preprocess:
         check_number("crop_fraction", crop_fraction, 0.05, 1)
         scale = (1 / 255 if port.dtype.kind == "f" else 1) if scale is None else scale
         check_number("scale", scale, 1e-12, 1e12)
-        self._size = _checked_target(port, size, self._fit)
+        self.size = _checked_target(port, size, self._fit)
         self._antialias, self._crop_fraction = bool(antialias), crop_fraction
         self._blue_first, self._pad = order == "bgr", pad
         means, deviations = _per_channel("mean", mean, port), _per_channel("std", std, port)
         if np.abs(deviations).min() < 1e-12:
             raise ClinferError(f"std is {std!r}, and values are divided by it. Give numbers other than 0.")
         self._normalising = floats(*(scale / deviations), 0), floats(*(-means / deviations), 0)
-        self._passes = build_passes(session, steps)
-        self._uploader = Uploader(self._link)
-        on_cpu = self._link.memory.capabilities.family == "cpu"
+        self._passes = build_passes(self.link, steps)
+        self.uploader = Uploader(self.link)
+        on_cpu = self.link.memory.capabilities.family == "cpu"
         self._resamplers = ("resample_pixels", "resample_tiles")[: 1 + on_cpu]
         self._kernels: dict[tuple[str, str], Kernel] = {}
         self._resampling = functools.lru_cache(_SIZES_KEPT)(
-            functools.partial(plan_resampling, self._link, filter=filter, antialias=self._antialias)
+            functools.partial(plan_resampling, self.link, filter=filter, antialias=self._antialias)
         )
         fitting = {"crop": f"crop of {crop_fraction:.3g}", "letterbox": f"letterbox on grey {pad:g}"}
         if crop_fraction < 1:
             fitting["stretch"] = f"stretch, then a crop of {crop_fraction:.3g}"
         self._description = (
-            f"{self._size[0]}×{self._size[1]} {order if port.channels == 3 else 'grey'}, "
+            f"{self.size[0]}×{self.size[1]} {order if port.channels == 3 else 'grey'}, "
             f"{fitting.get(self._fit, self._fit)}, {filter} as {'Pillow' if antialias else 'OpenCV'}, "
             f"scale {scale:.4g}, mean {_listed(means)}, std {_listed(deviations)}"
         )
@@ -107,7 +108,7 @@ class Preprocess:
         cls, session: InferenceSession, config: str | os.PathLike[str] | Mapping[str, Any], **overrides: Any
     ) -> "Preprocess":
         """`config` is a hub's `preprocessor_config.json`: a path, its folder, "hf://owner/repo" or a dict."""
-        link_of(session)
+        engine_of(session)
         size = find_image_port(session, overrides.get("input")).size
         return cls(session, **overridden(options_from_config(read_config(config), size), overrides))
 
@@ -117,27 +118,27 @@ class Preprocess:
 
     def __call__(self, frame: Frame) -> DeviceArray:
         """The frame's memory may be reused once this returns."""
-        staged = self._stage(frame, ahead=False)
+        staged = self.stage(frame, ahead=False)
         try:
-            return self._apply(staged)
+            return self.apply(staged)
         finally:
             if staged.uploaded.borrowed:
-                self._link.download([], list(staged.uploaded.borrowed))
+                self.link.download([], list(staged.uploaded.borrowed))
 
     def placement(self, frame: Frame) -> Placement:
         """Where the frame lands in the input. Postprocessing uses it for results in the frame's pixels."""
-        return place((frame.height, frame.width), self._size, self._fit, self._crop_fraction)
+        return place((frame.height, frame.width), self.size, self._fit, self._crop_fraction)
 
     def mapped(self, shape: int | Sequence[int]) -> np.ndarray:
         """A uint8 array for a camera or decoder to fill. A Frame over it is uploaded with no host copy."""
         sides = [shape] if isinstance(shape, int) else list(shape)
         check_number("The array's size", math.prod(sides), 1, 4 * LONGEST_SIDE**2, whole=True)
-        return self._uploader.mapped(math.prod(sides)).reshape(sides)
+        return self.uploader.mapped(math.prod(sides)).reshape(sides)
 
     def __str__(self) -> str:
         return self._description
 
-    def _in_place(self, feeds: Mapping[str, np.ndarray]) -> Placement | None:
+    def in_place(self, feeds: Mapping[str, np.ndarray]) -> Placement | None:
         """For an input that the caller has prepared: results stay in its own pixels."""
         shape = np.shape(feeds.get(self._port.name, ()))
         if len(shape) < 3 or not all(shape):
@@ -145,31 +146,31 @@ class Preprocess:
         height, width = shape[-3:-1] if self._port.interleaved else shape[-2:]
         return place((height, width), (height, width), "stretch")
 
-    def _stage(self, frame: Frame, *, ahead: bool) -> Staged:
+    def stage(self, frame: Frame, *, ahead: bool) -> Staged:
         """The half of the work that a pipeline does on the source's thread."""
         if not isinstance(frame, Frame):
             raise ClinferError(
                 f"Give a Frame, such as Frame(array, format='bgr'), not a {type(frame).__name__}."
             )
-        self._link.context.check_process()
+        self.link.context.check_process()
         placement = self.placement(frame)
         resampling = self._resampling(
             placement.without_padding() if self._passes else placement, len(frame.planes)
         )
         return Staged(
-            frame, placement, resampling, self._uploader.upload(frame.planes, resampling.rows, ahead=ahead)
+            frame, placement, resampling, self.uploader.upload(frame.planes, resampling.rows, ahead=ahead)
         )
 
-    def _apply(self, staged: Staged) -> DeviceArray:
+    def apply(self, staged: Staged) -> DeviceArray:
         try:
-            result = self._link.empty(self._port.shape(staged.placement.target), self._port.dtype, "An input")
+            result = self.link.empty(self._port.shape(staged.placement.target), self._port.dtype, "An input")
             if self._passes:
                 self._filter_into(result, staged)
             else:
                 self._resample(result, staged, staged.placement.target, self._normalising)
             return result
         finally:
-            self._uploader.release(staged.uploaded)
+            self.uploader.release(staged.uploaded)
 
     def _resample(
         self, result: DeviceArray, staged: Staged, size: tuple[int, int], normalising: tuple[bytes, bytes]
@@ -181,7 +182,7 @@ class Preprocess:
             ints(*[uploaded.offsets[plane] for plane in planes], 0),
             ints(*[uploaded.strides[plane] for plane in planes], 0),
             formats.colour_terms(frame.matrix, frame.range),
-            result._allocation,
+            result,
             *resampling.tables,
             resampling.thinned_rows if uploaded.is_thinned else resampling.whole_rows,
             *resampling.sizes,
@@ -199,16 +200,16 @@ class Preprocess:
     def _filter_into(self, result: DeviceArray, staged: Staged) -> None:
         placement, channels = staged.placement, self._port.channels
         height, width = placement.without_padding().target
-        source, target = (self._link.empty((channels, height, width), _FLOAT, "A filter") for _ in range(2))
+        source, target = (self.link.empty((channels, height, width), _FLOAT, "A filter") for _ in range(2))
         self._resample(source, staged, (height, width), (floats(1, 1, 1, 1), floats(0, 0, 0, 0)))
+        grid, sides = (width, height, channels), (ints(height), ints(width))
         for kernel, extras in self._passes:
-            planes = source._allocation, target._allocation
-            kernel.launch_exactly((width, height, channels), *planes, ints(height), ints(width), *extras)
+            kernel.launch_exactly(grid, source, target, *sides, *extras)
             source, target = target, source
         self._kernel("normalise", staged.frame).launch(
             math.prod(placement.target),
-            source._allocation,
-            result._allocation,
+            source,
+            result,
             ints(*placement.target[::-1]),
             ints(*placement.content),
             *self._normalising,
@@ -224,12 +225,12 @@ class Preprocess:
                 "CHANNELS": port.channels,
                 "INTERLEAVED": int(port.interleaved and not feeds_filters),
                 "BLUE_FIRST": int(self._blue_first),
-                **tiling_for(self._link),
+                **tiling_for(self.link),
             }
             # A frame's size chooses between the resamplers, so they are built together.
             files = [f"{each}.cl" for each in (self._resamplers if name in self._resamplers else [name])]
             source = kernel_source("pixels.cl", *files, definitions=definitions)
-            self._kernels[name, frame.format] = Kernel(self._session, source, name)
+            self._kernels[name, frame.format] = Kernel(self.link, source, name)
         return self._kernels[name, frame.format]
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from clinfer.device.copying import Rows
+from clinfer.device.kernel import ints, upload_table
 from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
-from clinfer.vision.kernels.launcher import ints, upload_table
 from clinfer.vision.preprocessing.placement import Placement
 from clinfer.vision.preprocessing.taps import MOST_LANES, Taps, taps_for
 

@@ -29,7 +29,7 @@ class Job:
 
     def discard(self) -> None:
         if isinstance(self.payload, Staged) and self.task.prepare is not None:
-            self.task.prepare._uploader.release(self.payload.uploaded)
+            self.task.prepare.uploader.release(self.payload.uploaded)
 
 
 @dataclass(frozen=True)

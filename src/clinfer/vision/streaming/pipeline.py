@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
 from clinfer.runtime.faults import PlanReplaced, retrying
 from clinfer.vision.checks import check_number
 from clinfer.vision.frames.frame import Frame
 from clinfer.vision.frames.images import is_pillow_image
-from clinfer.vision.kernels.launcher import link_of
 from clinfer.vision.postprocessing.base import NotFinite, Postprocess
 from clinfer.vision.postprocessing.results import Result
 from clinfer.vision.power.adaptive import AdaptiveSession
@@ -80,11 +79,8 @@ class Pipeline:
         self._adaptive = session if isinstance(session, AdaptiveSession) else None
         sessions = [session.frugal, session.fast] if isinstance(session, AdaptiveSession) else [session]
         for each in sessions:
-            link_of(each)
-            if any(
-                part is not None and part._link.context is not each._link.context
-                for part in (prepare, postprocess)
-            ):
+            context = engine_of(each).link.context
+            if any(part is not None and part.link.context is not context for part in (prepare, postprocess)):
                 raise ClinferError(
                     "prepare and postprocess serve one device. Give their options to Pipeline instead."
                 )
@@ -151,7 +147,7 @@ class Pipeline:
             if self._meter:
                 self._meter.pause()
             for task in self._tasks.values():  # the device may still be reading frames in place
-                task.session._link.wait()
+                engine_of(task.session).link.wait()
             intake.close()
 
     def _has_room(self, running: deque[_Running]) -> bool:
@@ -175,9 +171,9 @@ class Pipeline:
                 "The model's input has no batch axis and may not be a picture. If it is, give its size."
             )
         task.check_takes_pictures()
-        if task.prepare._uploader.reads_in_place and not item.is_ours:
+        if task.prepare.uploader.reads_in_place and not item.is_ours:
             data = data.copy()
-        return task, task.prepare._stage(data, ahead=True)
+        return task, task.prepare.stage(data, ahead=True)
 
     def _submit(self, job: Job, *, is_alone: bool) -> _Running:
         task, payload, started = job.task, job.payload, time.perf_counter()
@@ -189,7 +185,7 @@ class Pipeline:
 
         def ended(stage: str) -> None:
             if is_timed:
-                task.session._link.wait()
+                engine_of(task.session).link.wait()
                 marks.append(time.perf_counter())
                 self._tally.time(stage, marks[-1] - marks[-2])
 
@@ -197,17 +193,17 @@ class Pipeline:
         try:
             if isinstance(payload, Staged) and task.prepare:
                 placement = payload.placement
-                feeds = task.feeds(task.prepare._apply(payload), placement.target)
+                feeds = task.feeds(task.prepare.apply(payload), placement.target)
                 ended("preprocess")
             elif task.prepare and isinstance(payload, dict):
-                placement = task.prepare._in_place(payload)
+                placement = task.prepare.in_place(payload)
             assert isinstance(feeds, dict)
             outputs = task.session.run_on_device(None, feeds)
             ended("model")
-            finish = task.postprocess._start(outputs, placement)
+            finish = task.postprocess.start(outputs, placement)
             ended("postprocess")
         except BaseException:
-            task.session._link.wait()  # before the frame's memory goes
+            engine_of(task.session).link.wait()  # before the frame's memory goes
             raise
         return _Running(job, feeds, started, finish, placement)
 
@@ -223,7 +219,7 @@ class Pipeline:
         done = time.perf_counter()
         self._last_seconds, self._last_done = done - max(running.started, self._last_done), done
         if self._adaptive:
-            self._adaptive._record(job.task.session, self._last_seconds, running.feeds)
+            self._adaptive.record(job.task.session, self._last_seconds, running.feeds)
         elif self._meter:
             self._meter.count_frame()
         frame = job.payload.frame if isinstance(job.payload, Staged) else None
@@ -282,7 +278,7 @@ def _as_frame_or_feeds(data: Any, task: Task) -> Frame | dict[str, Any]:
 def _warm_up(task: Task) -> None:
     """Builds the kernels, and finds a wrong layout or wrong labels, before a camera is kept waiting."""
     if task.prepare:
-        frame = Frame(np.zeros((*task.prepare._size, 3), np.uint8))
+        frame = Frame(np.zeros((*task.prepare.size, 3), np.uint8))
         placement = task.prepare.placement(frame)
         with contextlib.suppress(NotFinite):  # a blank picture may well be divided by its own contrast
             _decide(task, task.feeds(task.prepare(frame), placement.target), placement)

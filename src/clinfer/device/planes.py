@@ -61,7 +61,7 @@ class Uploader:
         capabilities = link.memory.capabilities
         self._shares = capabilities.shares_host_memory
         self.reads_in_place = self._shares and capabilities.wraps_host_pointers
-        self._side_queue = cl.CommandQueue(self._context.cl, self._context.handle)
+        self._side_queue, self._pin = link._staging.side_queue, link._staging.pin
         self._idle: deque[_Slot] = deque(maxlen=_IDLE_SLOTS)
         self._lock = threading.Lock()
         self._mapped: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
@@ -181,9 +181,6 @@ class Uploader:
         self._link.memory.require(nbytes, nbytes, "A frame")
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.ALLOC_HOST_PTR
         return _Slot(Allocation(cl.Buffer(self._context.cl, flags, nbytes), nbytes), None)
-
-    def _pin(self, nbytes: int) -> np.ndarray:
-        return self._map(cl.Buffer(self._context.cl, cl.mem_flags.ALLOC_HOST_PTR, nbytes), nbytes)
 
     def _map(self, buffer: cl.Buffer, nbytes: int) -> np.ndarray:
         flags = cl.map_flags.WRITE_INVALIDATE_REGION
