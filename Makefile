@@ -57,7 +57,7 @@ test-torch: $(VENV)/has-torch
 
 # Between them these use every library. Operators are compared with ONNX Runtime, which `verify` trusts.
 LOWEST_TESTS := tests/cli/test_commands.py tests/models tests/compiler/graph/test_load.py tests/generation \
-	tests/serving/test_protocol.py tests/vision/test_images.py tests/vision/test_sources.py \
+	tests/serving/test_protocol.py tests/vision/frames tests/vision/sources/test_sources.py \
 	tests/assess/advice/test_inputs.py \
 	$(foreach name,arithmetic microsoft quantisation resize views windows,tests/compiler/ops/test_$(name).py)
 # The last two need newer libraries to set up: to write a mirrored video, and to go offline within a process.

@@ -115,9 +115,9 @@ def test_the_node_works_over_real_middleware(tmp_path, version, module):
         remapping = ["image:=front"] if version == "1" else ["--ros-args", "-r", "image:=front"]
         command = sys.executable, "-m", "clinfer.vision.ros", model, "--device", "cpu", *remapping
         ours = start(*command, stderr=subprocess.PIPE, text=True)
-        root = Path(__file__).parents[2]
+        root = Path(__file__).parents[3]
         camera = start(
-            sys.executable, "-m", "tests.vision.ros_camera", version, stdout=subprocess.PIPE, cwd=root
+            sys.executable, "-m", "tests.vision.ros.ros_camera", version, stdout=subprocess.PIPE, cwd=root
         )
         assert json.loads(camera.communicate(timeout=240)[0].splitlines()[-1]) == ["lens", 112, 345]
         ours.send_signal(signal.SIGINT)
