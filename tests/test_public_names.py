@@ -5,11 +5,14 @@ import importlib
 import inspect
 
 import onnx.backend.base
+import pyopencl as cl
 import pytest
 import typer
 
 import clinfer
 from clinfer.cli.main import build_app
+from clinfer.device.discovery import Device
+from clinfer.device.records import RECORDS
 from clinfer.engine.session import Stats
 
 NAMES = {
@@ -44,13 +47,14 @@ def test_a_module_exports_these(name):
 def test_a_session_has_these_members_and_options():
     assert members(clinfer.InferenceSession) == {
         *("run", "run_on_device", "to_device", "synchronize"),
-        *("get_inputs", "get_outputs", "get_modelmeta", "device", "stats"),
+        *("get_inputs", "get_outputs", "get_overridable_initializers", "get_modelmeta"),
+        *("device", "stats"),
     }
     model, *options = inspect.signature(clinfer.InferenceSession).parameters.values()
     assert model.name == "model" and all(option.kind is option.KEYWORD_ONLY for option in options)
     assert {option.name: option.default for option in options} == {
         "device": "auto",
-        "precision": "fp32",
+        "precision": None,
         "fallback": "warn",
         "shapes": None,
         "memory_limit": None,
@@ -66,6 +70,20 @@ def test_records_have_these_fields():
     shown = [field.name for field in dataclasses.fields(clinfer.Device) if field.repr]
     assert shown == ["name", "kind", "platform", "driver"]
     assert members(clinfer.DeviceArray) == {"shape", "dtype", "nbytes", "numpy", "to_pyopencl"}
+
+
+def test_a_device_can_be_made_from_a_queue(cpu_device):
+    context = cl.Context([cpu_device.handle])
+    device = Device.from_queue(cl.CommandQueue(context))
+    assert Device is clinfer.Device and device.name == cpu_device.name
+
+
+@pytest.mark.parametrize(
+    "name", ["generic-gpu", "mali-g610", "adreno-6xx", "powervr", "intel-gen9", "amd-rdna"]
+)
+def test_a_device_can_be_restricted_to_these_records(cpu_device, name):
+    restricted = cpu_device.restricted(RECORDS[name]).capabilities
+    assert restricted.family == "gpu" and restricted.max_work_group <= RECORDS[name].max_work_group
 
 
 def test_the_backend_module_has_the_members_of_an_onnx_backend():

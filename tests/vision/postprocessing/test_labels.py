@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clinfer import ClinferError
-from clinfer.vision import Detect, Pipeline, Segment, TopK
+from clinfer.vision import Detect, Frame, Pipeline, Preprocess, Segment, TopK
 from clinfer.vision.postprocessing.labels import read_labels
 from clinfer.vision.preprocessing.placement import place
 from tests.vision.models import scene, taking
@@ -118,6 +118,13 @@ def test_a_class_that_a_numbered_file_leaves_out_is_called_by_its_number(names_f
 def test_a_file_that_may_be_misread_is_refused_with_its_cause(names_from, text, cause):
     with pytest.raises(ClinferError, match=cause):
         names_from(text)
+
+
+def test_with_no_pipeline_the_names_are_still_the_models_own(detector, classifier):
+    prepare, frame = Preprocess(detector, fit="letterbox"), Frame(scene(colour=1))
+    outputs = detector.run_on_device(None, {prepare.input_name: prepare(frame)})
+    assert Detect(detector, "yolov8")(outputs, prepare.placement(frame)).labels == ["green"]
+    assert TopK(classifier)(np.float32([[1, 2, 3]])).labels == ["blue", "green", "red"]
 
 
 @pytest.mark.parametrize("count", [2, 4])
