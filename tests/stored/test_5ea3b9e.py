@@ -2,7 +2,8 @@
 
 Only the names of the machine and its folders were replaced, in the profile and the record. The tuning
 results are that release's second choices, so that a plan shows whether it followed them. The verdicts and the
-doctor's figures are made up, and the record's timings mean nothing.
+doctor's figures are made up, and the record's timings mean nothing. The fleet is that release's template,
+with its target filled in.
 """
 
 import json
@@ -148,12 +149,14 @@ def test_a_benchmark_record_is_read_whole_and_compared():
 def test_a_fleet_file_gives_its_settings():
     settings = read_settings("fleet.toml")
     assert (settings.horizon_months, settings.hourly_rate, settings.second_vendor_chance) == (24, 100, 0.1)
-    assert [(target.name, target.vendor) for target in settings.targets] == [("cloud", "nvidia")]
+    (target,) = settings.targets
+    assert (target.name, target.vendor, target.device) == ("office", "nvidia", "L4")
+    assert target.price_per_hour == 0.8
 
 
 def test_a_profile_and_a_scan_lead_to_the_advice_that_the_release_gave():
     advice = advise_files(["profile.json", "scan.json", "fleet.toml", "record.json"])
-    assert (advice.verdict, advice.targets) == ("cuda", ("cloud",))
+    assert (advice.verdict, advice.targets) == ("cuda", ("office",))
     assert asdict(advice.shares) == document("profile.json")["shares"]
     without_scan = advise_files(["profile.json", "fleet.toml", "record.json"])
     hours, without = (
