@@ -1,118 +1,206 @@
-"""A child process that answers messages, so that a driver's crash or hang stays out of ours.
+"""The one way to start and watch a child process, so that a driver's crash or hang stays out of ours.
 
-The two sides take turns. A large message lies in a file in memory and the socket carries only its
-sizes, so sending never waits for the other side, however large the tensors and however stuck the peer.
+The child imports no more than its work needs: a probe of a driver loads neither numpy nor pyopencl.
 """
 
 import contextlib
+import math
 import os
-import pickle
+import pkgutil
+import resource
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
+import time
+import traceback
 import warnings
+from collections import deque
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+from clinfer.channel import Channel, open_store
+from clinfer.errors import ClinferError
 
-_COPY_APART_FROM_BYTES = 16 << 10
-_STORED = b"@"  # no pickle starts with it
-
-
-class Channel:
-    def __init__(self, connection: Connection, store: int) -> None:
-        self._connection = connection
-        self._store = store
-
-    def fileno(self) -> int:
-        return self._connection.fileno()
-
-    def poll(self, seconds: float) -> bool:
-        return self._connection.poll(seconds)
-
-    def send(self, message: object) -> None:
-        large: list[memoryview] = []
-
-        def stays_inline(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _COPY_APART_FROM_BYTES:
-                return True
-            large.append(buffer.raw())
-            return False
-
-        pickled = pickle.dumps(message, 5, buffer_callback=stays_inline)
-        if not large and len(pickled) < _COPY_APART_FROM_BYTES:
-            self._connection.send_bytes(pickled)
-            return
-        parts = [memoryview(pickled), *large]
-        offset = 0
-        for part in parts:
-            while part:
-                written = os.pwrite(self._store, part, offset)
-                part, offset = part[written:], offset + written
-        self._connection.send_bytes(_STORED + pickle.dumps([len(part) for part in parts]))
-
-    def receive(self) -> Any:
-        """Raises EOFError or OSError once the other side is gone."""
-        received = self._connection.recv_bytes()
-        if not received.startswith(_STORED):
-            return pickle.loads(received)
-        parts = [np.empty(size, np.uint8).data for size in pickle.loads(received[len(_STORED) :])]
-        offset = 0
-        for part in parts:
-            while part:
-                read = os.preadv(self._store, [part], offset)
-                part, offset = part[read:], offset + read
-        return pickle.loads(parts[0], buffers=parts[1:])
-
-    def close(self) -> None:
-        if not self._connection.closed:
-            self._connection.close()
-            os.close(self._store)
+_TICK = 0.1  # seconds
+_BUSY_MACHINE_FACTOR = 10
+_START = """
+import sys
+if sys.argv[1] not in sys.path:
+    sys.path.insert(0, sys.argv[1])
+from clinfer.child import _live
+_live(*sys.argv[2:])
+"""
 
 
-class Child:
-    """Runs `python -m module`, which calls `connect_to_parent`."""
+class Crashed(ClinferError):
+    """The child died, or met an error that isn't the user's. The message completes "it …"."""
 
-    def __init__(self, module: str) -> None:
+
+class TimedOut(Crashed):
+    """The child was killed for taking too long."""
+
+
+class Child(contextlib.AbstractContextManager["Child"]):
+    """A new interpreter with this copy of clinfer. It ends when it is closed, or with its parent."""
+
+    def __init__(self, main: str = f"{__name__}:_answer_calls", *, quiet: bool = False) -> None:
+        """`main` is "module:function", and is given the other end of `channel`.
+
+        A `quiet` child leaves no core file, and the end of what it prints goes to `printed` alone.
+        """
         ours, theirs = Pipe()
-        store = _open_store()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(store)],
-                pass_fds=(theirs.fileno(), store),
-                stdin=subprocess.PIPE,
-                stdout=2,  # what a driver prints must not land in our --json output
-                process_group=0,  # Ctrl-C is for the parent, which decides when we are done
-            )
-        self.channel = Channel(ours, store)
+        self.channel = Channel(ours, store := open_store())
+        arguments = (Path(__file__).parents[1], main, theirs.fileno(), store, int(quiet))
+        environment = dict(os.environ)
+        if quiet:
+            environment.pop("OCLGRIND_LOG", None)  # Oclgrind would start the parent's log afresh
+        try:
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _START, *map(str, arguments)],
+                    pass_fds=(theirs.fileno(), store),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE if quiet else 2,  # a driver's words must not land in our --json
+                    stderr=subprocess.STDOUT if quiet else None,
+                    env=environment,
+                    process_group=0,  # Ctrl-C is for the parent, which decides when we are done
+                )
+        except OSError as error:
+            self.channel.close()
+            raise ClinferError(f"Can't start {sys.executable!r}: {error}") from error
         self.pid = self._process.pid
+        self.printed: deque[int] = deque(maxlen=400)
+        self._in_use = threading.RLock()  # another thread may close it during a call
+        self._listener = threading.Thread(target=self._keep_printed, daemon=True)
+        self._listener.start()
+
+    @property
+    def status(self) -> int | None:
+        """Once it is closed: its exit status, or the signal that ended it, negated."""
+        return self._process.returncode
+
+    def call(
+        self,
+        function: Callable[..., Any] | str,
+        *arguments: object,
+        seconds: float = math.inf,
+        while_waiting: Callable[[], object] = lambda: None,
+        keep: bool = False,
+    ) -> Any:
+        """With `keep` the result stays in the child, and later calls may name a method of it."""
+        with self._in_use:
+            try:
+                self.ask((function, arguments, keep), seconds)
+                result, kind = self.answer(while_waiting)
+            except BaseException:
+                self.close()  # or the next call would get this one's answer
+                raise
+        if kind:
+            raise kind.__new__(kind, result)  # its `__init__` may take other things than the message
+        return result
+
+    def ask(self, message: object, seconds: float) -> None:
+        self._seconds, self._asked = seconds, time.monotonic()
+        self._starved_before = self._starved() if seconds < math.inf else 0
+        with contextlib.suppress(OSError):  # `answer` says how it ended
+            self.channel.send(message)
+
+    def answer(self, while_waiting: Callable[[], object] = lambda: None) -> Any:
+        """The next message, within the time given to `ask`."""
+        try:
+            while not self.channel.poll(_TICK):
+                if self._is_overdue():
+                    self.close()
+                    raise TimedOut(f"gave no answer in {round(self._seconds, 1):g} s")
+                while_waiting()
+            return self.channel.receive()
+        except (EOFError, OSError):
+            raise Crashed(f"crashed ({self.close()})") from None
+
+    def kill(self) -> None:
+        if self.status is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> str:
         """End the process, and say how it ended."""
-        self._process.kill()
-        self.channel.close()
-        assert self._process.stdin is not None
-        self._process.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck in a driver may never die
-            self._process.wait(2)
-        code = self._process.returncode
-        if code is None:
+        self.kill()
+        with self._in_use:
+            self.channel.close()
+            assert self._process.stdin is not None
+            self._process.stdin.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck in a driver may never die
+                self._process.wait(2)
+            self._listener.join(1)
+        if (code := self.status) is None:
             return "stuck"
         return f"exit status {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
 
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-def connect_to_parent() -> Channel:
+    def _is_overdue(self) -> bool:
+        """Time spent waiting for a core doesn't count: a busy machine is not a hung driver."""
+        elapsed = time.monotonic() - self._asked
+        return elapsed > self._seconds and (
+            elapsed - (self._starved() - self._starved_before) > self._seconds
+            or elapsed > self._seconds * _BUSY_MACHINE_FACTOR
+        )
+
+    def _starved(self) -> float:
+        with contextlib.suppress(OSError, IndexError):
+            return int(Path(f"/proc/{self.pid}/schedstat").read_text().split()[1]) / 1e9
+        return 0
+
+    def _keep_printed(self) -> None:
+        if stream := self._process.stdout:
+            with stream:
+                while data := os.read(stream.fileno(), 1 << 16):
+                    self.printed.extend(data)
+
+
+class Isolated(contextlib.AbstractContextManager["Isolated"]):
+    """Calls functions in a child that any failure replaces, since a driver can't be trusted after a fault."""
+
+    def __init__(self, while_waiting: Callable[[], object] = lambda: None) -> None:
+        self._child: Child | None = None
+        self._while_waiting = while_waiting
+
+    def call(self, function: Callable[..., Any] | str, *arguments: object, **options: Any) -> Any:
+        self._child = self._child or Child()
+        try:
+            return self._child.call(function, *arguments, while_waiting=self._while_waiting, **options)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None
+
+
+def _live(main: str, socket: str, store: str, quiet: str) -> None:
+    """The whole life of a child. It skips Python's shutdown: some drivers hang or crash while they unload."""
     # Service managers signal every process of a service; the parent decides when we are done.
     signal.signal(signal.SIGTERM, lambda *_: None)
     warnings.formatwarning = lambda message, *_, **__: f"note: {message}\n"  # type: ignore[assignment]
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    descriptors = [int(argument) for argument in sys.argv[1:3]]
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
-    return Channel(Connection(descriptors[0]), descriptors[1])
+    if int(quiet):
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for descriptor in socket, store:
+        os.set_inheritable(int(descriptor), False)
+    channel = Channel(Connection(int(socket)), int(store))
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone
+            pkgutil.resolve_name(main)(channel)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
 
 
 def _exit_with_parent() -> None:
@@ -120,8 +208,16 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-def _open_store() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("clinfer-messages")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+def _answer_calls(channel: Channel) -> None:
+    kept = None
+    while True:
+        function, arguments, keep = channel.receive()
+        try:
+            result = (getattr(kept, function) if isinstance(function, str) else function)(*arguments)
+            if keep:
+                kept, result = result, None
+            channel.send((result, None))
+        except ClinferError as error:
+            channel.send((str(error), type(error)))
+        except Exception as error:  # a driver's errors have many types
+            channel.send((f"raised {type(error).__name__}: {error}", Crashed))

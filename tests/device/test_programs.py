@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from clinfer import ClinferError
+from clinfer.child import Child
 from clinfer.device import cache, compilers, host, programs
 from clinfer.device.context import open_context
-from clinfer.device.probe.process import start_python as start_python_child
 from clinfer.device.programs import Source, build_programs, export_binaries, import_binaries
 from clinfer.device.quirks import Quirk
 from tests.device.rig import adding, compile_driver, output_of, result_of, start_python
@@ -44,19 +44,19 @@ def test_many_sources_are_shared_among_processes_that_then_end(context, monkeypa
     started = []
 
     def start(*arguments, **options):
-        started.append(start_python_child(*arguments, **options))
+        started.append(Child(*arguments, **options))
         return started[-1]
 
-    monkeypatch.setattr(compilers, "start_python", start)
+    monkeypatch.setattr(compilers, "Child", start)
     assert results(context, *range(8)) == ([*range(1, 9)], 8)
-    assert [process.returncode is not None for process in started] == [True, True]
+    assert [process.status is not None for process in started] == [True, True]
     assert results(context, *range(8)) == ([*range(1, 9)], 0)
 
 
 def test_a_gpu_gets_no_processes_but_those_that_the_caller_keeps(context, monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 2)
     monkeypatch.setattr(programs, "quirks_of", lambda listing: [Quirk("", "", builds_in="processes")])
-    monkeypatch.setattr(compilers, "start_python", lambda *_, **__: pytest.fail("started a process"))
+    monkeypatch.setattr(compilers, "Child", lambda *_, **__: pytest.fail("started a process"))
     gpu = replace(context, listing=replace(context.listing, kind="gpu", memory_bytes=80 << 30))
     assert results(gpu, *range(8)) == ([*range(1, 9)], 8)
 

@@ -3,9 +3,9 @@ import os
 import onnx
 import pytest
 
+from clinfer.child import Isolated
 from clinfer.compiler.tuning import results
 from clinfer.tools import tune as tuner
-from clinfer.tools.isolation import Isolated
 from tests.cli.program import clinfer, clinfer_json
 from tests.small_models import parse_model
 
@@ -39,6 +39,6 @@ def test_a_candidate_that_crashes_is_rejected_and_the_next_may_win(gpu_family_de
 
     monkeypatch.setattr(Isolated, "call", crash_then_win)
     tuning = tuner.tune(MODEL, device=gpu_family_device, budget=600)
-    assert tuning.rejected == (f"{judged[0]}: ended its process (exit status 9)",)
+    assert tuning.rejected == (f"{judged[0]}: crashed (exit status 9)",)
     assert tuning.kernels[0].choice == judged[1]
     assert [*results.load(gpu_family_device).values()] == [{str(64 * 48): judged[1]}]

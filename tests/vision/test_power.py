@@ -28,7 +28,7 @@ class Board:
 @pytest.fixture
 def board(tmp_path, monkeypatch):
     board = Board(tmp_path)
-    monkeypatch.setattr("clinfer.vision.power.meter.time", SimpleNamespace(monotonic=lambda: board.now))
+    monkeypatch.setattr("clinfer.device.energy.time", SimpleNamespace(monotonic=lambda: board.now))
     return board
 
 

@@ -62,7 +62,7 @@ class Worker:
         return self._child.pid if self._child else None
 
     async def start(self) -> Loaded:
-        self._child = Child("clinfer.serving.worker_process")
+        self._child = Child("clinfer.serving.worker_process:main")
         self._watch(self._child)
         try:
             self._pin.check(await self._prepare(self._source))

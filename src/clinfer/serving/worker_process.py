@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from clinfer.child import connect_to_parent
+from clinfer.channel import Channel
 from clinfer.device.array import DeviceArray
 from clinfer.device.discovery import select_device
 from clinfer.engine.session import InferenceSession
@@ -102,8 +102,7 @@ def _failure(error: Exception) -> Failure:
     return Failure(f"{type(error).__name__}: {error}", is_users=False)
 
 
-def main() -> None:
-    channel = connect_to_parent()
+def main(channel: Channel) -> None:
     try:
         files = ModelFiles(source := channel.receive())
         channel.send(files.fingerprint)
@@ -115,17 +114,9 @@ def main() -> None:
         channel.send(_failure(error))
         return
     while True:
-        try:
-            inputs = unpack(channel.receive())
-        except (EOFError, ConnectionError):
-            return
-        reply = model.answer(inputs)
+        reply = model.answer(unpack(channel.receive()))
         channel.send(
             reply
             if isinstance(reply, Failure)
             else (pack(reply.outputs), reply.compute_seconds, reply.rows_apart)
         )
-
-
-if __name__ == "__main__":
-    main()

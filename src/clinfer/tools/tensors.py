@@ -79,7 +79,7 @@ def describe(arguments: Iterable[Any]) -> tuple[TensorSpec, ...]:
         if argument.type not in _FROM_ONNX:
             raise ClinferError(
                 f"'{argument.name}' is a {argument.type}. Only tensors of numbers or booleans can be "
-                "served or benchmarked: export the model without it."
+                "used here: export the model without it."
             )
         shape = tuple(None if isinstance(size, int) and size < 0 else size for size in argument.shape or ())
         specs.append(TensorSpec(argument.name, _FROM_ONNX[argument.type], shape))

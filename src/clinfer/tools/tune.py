@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from clinfer import progress
+from clinfer.child import Crashed, Isolated, TimedOut
 from clinfer.compiler.tuning import results
 from clinfer.compiler.tuning.candidates import Bench, Job, next_candidates, winner_of
 from clinfer.compiler.tuning.journal import Journal, Verdict
@@ -22,7 +23,6 @@ from clinfer.models.sources import ModelSource, resolve_source
 from clinfer.runtime import signature as signatures
 from clinfer.runtime.description import Precision, as_precision
 from clinfer.tools.feeds import Given, complete_inputs, read_inputs
-from clinfer.tools.isolation import Crashed, Isolated, TimedOut
 from clinfer.tools.workbench import groups_of, open_engine
 
 _PATIENCE = 30.0  # seconds for one candidate, on top of a hundred times its default's time

@@ -6,9 +6,10 @@ import pytest
 from clinfer.assess.bench import causes
 from clinfer.assess.bench.agreement import compare_outputs, varying_outputs
 from clinfer.assess.bench.cost import line_item, request_costs
-from clinfer.assess.bench.meters import Meter, background_load
+from clinfer.assess.bench.machine import background_load
 from clinfer.assess.bench.ratios import uncertainty
 from clinfer.device.capabilities import Capabilities
+from clinfer.device.energy import EnergyMeter
 from clinfer.tools.inspection import KernelReport
 
 SCORES = np.array([[1.0, 2.0, 2.05, -3.0]], np.float32)
@@ -109,9 +110,9 @@ def test_a_cpus_energy_counter_is_read_across_its_wrap(tmp_path):
         "max_energy_range_uj": "10000000",
     }.items():
         (zone / name).write_text(content)
-    meter = Meter({"name": "a CPU", "kind": "cpu"}, tmp_path)
-    meter.begin()
+    meter = EnergyMeter("a CPU", "cpu", system=tmp_path)
+    meter.resume()
     (zone / "energy_uj").write_text("2000000")
-    meter.end()
+    meter.pause()
     assert meter.joules() == 3
-    assert Meter({"name": "a CPU", "kind": "cpu"}, tmp_path / "absent").joules() is None
+    assert EnergyMeter("a CPU", "cpu", system=tmp_path / "absent").joules() is None

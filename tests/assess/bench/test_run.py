@@ -21,7 +21,6 @@ from clinfer.assess.bench.backends.server import Runner
 from clinfer.assess.bench.compare import compare
 from clinfer.assess.bench.cost import line_item, request_costs
 from clinfer.assess.bench.criteria import describe_noise, judge
-from clinfer.assess.bench.decoding import decode
 from clinfer.assess.bench.load import RequestFailed, Schedule, run_load
 from clinfer.assess.bench.model import read_model
 from clinfer.assess.bench.pages import record_blocks
@@ -30,6 +29,7 @@ from clinfer.assess.bench.ratios import compare_sides
 from clinfer.assess.bench.record import read_record
 from clinfer.assess.bench.run import BenchOptions, bench
 from clinfer.assess.bench.workload import make_workload
+from clinfer.tools.decoding import DecodingLoop
 from tests.assess.report.browser import shown_by_browser, sideways_overflow
 from tests.assess.report.test_page import Parsed
 from tests.serving.running import GRAPHS, running_server, save_model
@@ -224,7 +224,9 @@ def test_decoding_feeds_back_the_chosen_token_and_the_cache(tmp_path):
         caches.append(cache)
         return {"logits": logits, **dict.fromkeys(carried, cache)}
 
-    decode(step, model, np.array([[2, 3]]), 5)
+    steps = DecodingLoop(model.inputs, model.outputs).run(step, np.array([[2, 3]]), lambda x: x.argmax(-1))
+    assert [next(steps)[1].item() for _ in range(4)] == [1, 1, 2, 2]
+    next(steps)
     assert caches[-1].tolist() == [[2, 3, 1, 1, 2, 2]]
 
 

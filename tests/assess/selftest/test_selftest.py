@@ -8,10 +8,10 @@ from clinfer import ClinferWarning
 from clinfer.assess.selftest import selftest
 from clinfer.assess.selftest.cases import CASES
 from clinfer.assess.selftest.checks import TOLERANCES, list_checks, measure
+from clinfer.child import Isolated
 from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.device.discovery import select_device
 from clinfer.device.records import RECORDS
-from clinfer.tools.isolation import Isolated
 from tests.cli.program import clinfer
 from tests.small_models import launches_of, plan
 

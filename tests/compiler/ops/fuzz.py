@@ -15,9 +15,9 @@ from pathlib import Path
 
 import clinfer
 from benchmarks.conformance import open_device
+from clinfer.child import Isolated
 from clinfer.device.context import open_context
 from clinfer.device.records import RECORDS
-from clinfer.tools.isolation import Isolated
 from tests.compiler.ops.judge import Judge, UnjudgedError
 from tests.compiler.ops.random_graphs import RUNS, STEPS, RandomGraph
 

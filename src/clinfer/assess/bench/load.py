@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.errors import ClinferError
+
 _SPIN_SECONDS = 200e-6  # a sleep ends late by about this much, which would count as latency
 _LEAST_GRACE_SECONDS = 5.0
 
 
-class RequestFailed(Exception):
+class RequestFailed(ClinferError):
     """A server refused or dropped one request. The run goes on."""
 
 

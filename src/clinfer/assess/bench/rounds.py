@@ -6,10 +6,10 @@ from itertools import pairwise, takewhile
 import numpy as np
 
 from clinfer.assess.bench.load import Measurement, Schedule, merge
-from clinfer.assess.bench.meters import Meter
 from clinfer.assess.bench.percentiles import holds_goal
 from clinfer.assess.bench.side import Side
 from clinfer.assess.bench.workload import MAX_REQUESTS, Workload, poisson_arrivals
+from clinfer.device.energy import EnergyMeter
 
 CURVE_LOADS = (0.25, 0.5, 0.75, 0.9)  # of each side's capacity
 
@@ -26,7 +26,7 @@ def in_turn(sides: Sequence[Side], turn: int) -> Iterator[Side]:
 
 
 def run_workload(
-    sides: Sequence[Side], workload: Workload, rounds: int, meters: Mapping[Side, Meter]
+    sides: Sequence[Side], workload: Workload, rounds: int, meters: Mapping[Side, EnergyMeter]
 ) -> dict[Side, Measurement]:
     schedules = []
     for start, end in pairwise(np.linspace(0, workload.seconds, rounds + 1)):
@@ -92,7 +92,7 @@ def _probe(workload: Workload, rate: float, longer: int = 1) -> Schedule:
 
 
 def _interleave(
-    sides: Sequence[Side], schedules: Sequence[Schedule], meters: Mapping[Side, Meter]
+    sides: Sequence[Side], schedules: Sequence[Schedule], meters: Mapping[Side, EnergyMeter]
 ) -> dict[Side, Measurement]:
     parts: dict[Side, list[Measurement]] = {side: [] for side in sides}
     for turn, schedule in enumerate(schedules):

@@ -14,12 +14,14 @@ from clinfer.assess.bench import causes, cost, criteria, ratios, rounds
 from clinfer.assess.bench.agreement import compare_outputs, varying_outputs
 from clinfer.assess.bench.backends.base import Configuration, parse_configuration
 from clinfer.assess.bench.load import Measurement
-from clinfer.assess.bench.meters import Meter, background_load, describe_machine, usable_cores
+from clinfer.assess.bench.machine import background_load, describe_machine
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.assess.bench.percentiles import holds_goal, summarise
 from clinfer.assess.bench.record import FORMAT, VERSION
 from clinfer.assess.bench.side import Side
 from clinfer.assess.bench.workload import Workload
+from clinfer.device.energy import EnergyMeter
+from clinfer.device.host import usable_cores
 from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.tools.tensors import Shape, Tensors
 from clinfer.version import __version__
@@ -108,7 +110,7 @@ def bench(
             progress(f"Opening {configuration.name}")
             side = stack.enter_context(contextlib.closing(Side(configuration)))
             figures[side] = dict.fromkeys((*_FIGURES, "why_no_causes"))
-            side.facts = side.call("open", configuration, *opening) or side.facts
+            side.open(*opening)
             if outputs := side.call("outputs", checked):
                 agreement = compare_outputs(
                     outputs, expected, configuration.precision, tolerance=options.tolerance, skipped=unchecked
@@ -161,7 +163,7 @@ def _reference_outputs(opening: tuple[Any, ...], checked: list[int]) -> tuple[st
     reasons = []
     for configuration in _JUDGES:
         with contextlib.closing(Side(configuration)) as side:
-            side.call("open", configuration, *opening)
+            side.open(*opening)
             expected, again = side.call("outputs", checked), side.call("outputs", checked[:1])
             if side.ok:
                 return configuration.name, expected, varying_outputs(expected, again)
@@ -184,7 +186,9 @@ def _measure(
     figures: dict[Side, dict[str, Any]], workload: Workload, options: BenchOptions, progress: Progress
 ) -> None:
     sides = [side for side in figures if side.ok]
-    meters = {side: Meter(side.facts["device"]) for side in sides}
+    meters = {
+        side: EnergyMeter(side.facts["device"]["name"] or "", side.facts["device"]["kind"]) for side in sides
+    }
     progress("Measuring single requests and capacity")
     alone = rounds.run_closed(sides, workload, options.rounds, saturate=False)
     servers = [side for side in sides if side.facts["api"] == "remote"]
@@ -229,11 +233,11 @@ def _measure(
 def _tokens_a_request(workload: Workload) -> float | None:
     if not workload.tokens:
         return None
-    rows = np.array([len(sample["input_ids"]) for sample in workload.samples])
+    rows = np.array([len(np.atleast_2d(sample["input_ids"])) for sample in workload.samples])
     return workload.tokens * float(rows[workload.order].mean())
 
 
-def _usage(side: Side, measured: Measurement, meter: Meter) -> dict[str, float | None]:
+def _usage(side: Side, measured: Measurement, meter: EnergyMeter) -> dict[str, float | None]:
     if side.facts["api"] == "remote":  # we would be measuring our own client
         return dict.fromkeys(("utilisation", "cpu_ms_per_request", "joules_per_request"))
     on_cpu, joules = side.facts["device"]["kind"] == "cpu", meter.joules()

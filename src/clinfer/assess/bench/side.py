@@ -3,12 +3,13 @@
 import time
 from typing import Any
 
-from clinfer.assess.bench.backends.base import Configuration
+from clinfer.assess.bench.backends.base import Configuration, Missing
 from clinfer.assess.bench.load import Measurement, Schedule
-from clinfer.assess.bench.meters import Meter
-from clinfer.child import Child
+from clinfer.assess.bench.side_process import OpenSide
+from clinfer.child import Child, Crashed
+from clinfer.device.energy import EnergyMeter
+from clinfer.errors import ClinferError
 
-_SAMPLE_SECONDS = 0.1
 _SETUP_SECONDS = 3600  # TensorRT can build for a long time
 _OVERRUN_SECONDS = 120
 _SETTLE_SECONDS = 0.05  # thread pools spin for a while after their last run
@@ -21,7 +22,7 @@ class Side:
         self.configuration = configuration
         self.status, self.reason = "ok", None
         self.facts: dict[str, Any] = dict.fromkeys(("api", "device", "version"))
-        self._child = Child("clinfer.assess.bench.side_process")
+        self._child = Child()
 
     @property
     def ok(self) -> bool:
@@ -34,40 +35,41 @@ class Side:
         self.status, self.reason = status, reason
         self.close()
 
-    def call(
-        self, method: str, *arguments: object, seconds: float = _SETUP_SECONDS, meter: Meter | None = None
-    ) -> Any:
+    def open(self, *opening: object) -> None:
+        self.call(OpenSide, self.configuration, *opening, keep=True)
+        self.facts = self.call("facts") or self.facts
+
+    def meter(self) -> EnergyMeter:
+        return EnergyMeter(self.facts["device"]["name"] or "", self.facts["device"]["kind"])
+
+    def call(self, method: Any, *arguments: object, **options: Any) -> Any:
         if not self.ok:
             return None
-        status, reply = self.ask(method, *arguments, seconds=seconds, meter=meter)
+        status, reply = self.ask(method, *arguments, **options)
         if status == "ok":
             return reply
         self.disqualify(status, reply)
         return None
 
     def ask(
-        self, method: str, *arguments: object, seconds: float = _SETUP_SECONDS, meter: Meter | None = None
+        self, method: Any, *arguments: object, seconds: float = _SETUP_SECONDS, **options: Any
     ) -> tuple[str, Any]:
         """The status, with the answer or the reason. Unlike `call`, a failure doesn't disqualify."""
-        channel, deadline = self._child.channel, time.monotonic() + seconds
         try:
-            channel.send((method, arguments))
-            while not channel.poll(_SAMPLE_SECONDS):
-                if time.monotonic() > deadline:
-                    return "failed", f"It gave no answer in {seconds:.0f} s."
-                if meter:
-                    meter.sample()
-            return channel.receive()
-        except (EOFError, OSError):
-            return "failed", f"Its process crashed ({self._child.close()})."
+            return "ok", self._child.call(method, *arguments, seconds=seconds, **options)
+        except Crashed as error:
+            return "failed", f"Its process {error}"[:2000].rstrip(".") + "."
+        except ClinferError as error:
+            return "missing" if isinstance(error, Missing) else "failed", str(error)[:2000]
 
-    def measure(self, schedule: Schedule, meter: Meter | None = None) -> Measurement | None:
+    def measure(self, schedule: Schedule, meter: EnergyMeter | None = None) -> Measurement | None:
         if not self.ok:
             return None
         time.sleep(_SETTLE_SECONDS)
-        if meter:
-            meter.begin()
-        measured = self.call("load", schedule, seconds=2 * schedule.seconds + _OVERRUN_SECONDS, meter=meter)
-        if meter:
-            meter.end()
+        seconds = 2 * schedule.seconds + _OVERRUN_SECONDS
+        if not meter:
+            return self.call("load", schedule, seconds=seconds)
+        meter.resume()
+        measured = self.call("load", schedule, seconds=seconds, while_waiting=meter.sample_load)
+        meter.pause()
         return measured

@@ -2,39 +2,42 @@
 
 import gc
 import importlib
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from clinfer.assess.bench.backends.base import Backend, Configuration, Missing
-from clinfer.assess.bench.decoding import decode
-from clinfer.assess.bench.load import Measurement, RequestFailed, Schedule, run_load
+import numpy as np
+
+from clinfer.assess.bench.backends.base import Backend, Configuration
+from clinfer.assess.bench.load import Measurement, Schedule, run_load
 from clinfer.assess.bench.model import ModelFacts
-from clinfer.child import connect_to_parent
-from clinfer.errors import ClinferError
+from clinfer.tools.decoding import DecodingLoop, Step
 from clinfer.tools.tensors import Shape, Tensors
 
 _CHECKED_TOKENS = 3
 
 
 class OpenSide:
-    def open(
+    def __init__(
         self,
         configuration: Configuration,
         model: ModelFacts,
         shapes: Mapping[str, Shape],
         samples: Sequence[Tensors],
         tokens: int | None,
-    ) -> dict[str, Any]:
+    ) -> None:
         module = importlib.import_module(f"clinfer.assess.bench.backends.{configuration.backend}")
         self._backend: Backend = module.Runner(configuration, model, shapes)
-        self._model, self._samples, self._tokens = model, samples, tokens
+        self._samples, self._tokens = samples, tokens
+        self._loop = DecodingLoop(model.inputs, model.outputs) if tokens else None
+
+    def facts(self) -> dict[str, Any]:
         return {"api": self._backend.api, "device": self._backend.device, "version": self._backend.version}
 
     def outputs(self, numbers: Sequence[int]) -> list[Tensors]:
         if self._tokens:
-            prompts = [self._samples[number]["input_ids"] for number in numbers]
             steps = min(self._tokens, _CHECKED_TOKENS)
-            return [decode(self._backend.step, self._model, prompt, steps, forced=True) for prompt in prompts]
+            return [self._decode(self._backend.step, number, steps, forced=True) for number in numbers]
         return [self._send(number) for number in numbers]
 
     def warm_up(self, numbers: Sequence[int]) -> None:
@@ -56,29 +59,22 @@ class OpenSide:
             return self._backend.step(inputs, carried)
 
         if self._tokens:
-            decode(remember, self._model, self._samples[number]["input_ids"], self._tokens)
+            self._decode(remember, number, self._tokens)
         return self._backend.profile(*last_step)  # type: ignore[attr-defined]
 
     def _send(self, number: int) -> Tensors:
         if self._tokens:
-            return decode(self._backend.step, self._model, self._samples[number]["input_ids"], self._tokens)
+            return self._decode(self._backend.step, number, self._tokens)
         return self._backend.run(self._samples[number])
 
+    def _decode(self, step: Step, number: int, tokens: int, *, forced: bool = False) -> Tensors:
+        """Greedily, and the same on every side. The scores of each new token when `forced`, else the last's.
 
-def main() -> None:
-    channel, side = connect_to_parent(), OpenSide()
-    while True:
-        try:
-            method, arguments = channel.receive()
-        except (EOFError, ConnectionError):
-            return
-        try:
-            channel.send(("ok", getattr(side, method)(*arguments)))
-        except Exception as error:
-            worded = isinstance(error, ClinferError | RequestFailed | TimeoutError)
-            message = str(error) if worded else f"{type(error).__name__}: {error}"
-            channel.send(("missing" if isinstance(error, Missing) else "failed", message[:2000]))
-
-
-if __name__ == "__main__":
-    main()
+        `forced` feeds the prompt's own tokens back, so sides that break a tie differently stay comparable.
+        """
+        assert self._loop is not None
+        prompt = np.atleast_2d(self._samples[number]["input_ids"])
+        columns = itertools.cycle(prompt.T)
+        steps = self._loop.run(step, prompt, lambda scores: next(columns) if forced else scores.argmax(-1))
+        kept = itertools.islice(steps, 0 if forced else tokens - 1, tokens)
+        return {"logits": np.stack([scores for scores, _ in kept], axis=1)}

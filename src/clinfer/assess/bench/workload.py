@@ -1,5 +1,6 @@
 """A workload: which inputs are sent, and when. It saves to one file."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -13,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from clinfer.assess.bench import samples as sampling
-from clinfer.assess.bench.decoding import prompt_inputs, tokens_to_generate
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.assess.bench.trace import Arrival, read_trace
 from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.outputs import Kind, replacing
+from clinfer.tools.decoding import DecodingLoop
 from clinfer.tools.tensors import Shape, Tensors, TensorSpec, made_up_inputs
 
 MAX_REQUESTS = 5_000_000
@@ -25,6 +26,7 @@ MAX_SECONDS = 6 * 3600
 MAX_CONCURRENCY = 1024
 DEFAULT_SECONDS = 10.0
 
+_DEFAULT_TOKENS, _MAX_TOKENS = 16, 100_000
 _FORMAT, _VERSION = "clinfer-workload", 1
 _MADE_UP_SAMPLES = 4
 _REAL_SAMPLES_IN_A_TRACE = 64
@@ -89,8 +91,8 @@ def make_workload(
         )
     if seed < 0:
         raise ClinferError("--seed can't be negative.")
-    tokens = tokens_to_generate(model, tokens)
-    specs = prompt_inputs(model) if tokens else model.inputs
+    tokens = _tokens_to_generate(model, tokens)
+    specs = _prompt_inputs(model) if tokens else model.inputs
     real = sampling.read_samples(inputs, specs)
     random = np.random.default_rng(seed)
     if trace:
@@ -188,6 +190,24 @@ def _samples_for_trace(
     return samples, np.array(order)
 
 
+def _tokens_to_generate(model: ModelFacts, asked: int | None) -> int | None:
+    """A decoder with a key/value cache generates unless told 0. Another model does only if asked."""
+    if asked is None:
+        with contextlib.suppress(ClinferError):
+            return _DEFAULT_TOKENS if DecodingLoop(model.inputs, model.outputs).presents else None
+    elif not 0 <= asked <= _MAX_TOKENS:
+        raise ClinferError(f"--tokens is {asked}. It must be from 0 to {_MAX_TOKENS:,}.")
+    return asked or None
+
+
+def _prompt_inputs(model: ModelFacts) -> list[TensorSpec]:
+    try:
+        DecodingLoop(model.inputs, model.outputs)
+    except ClinferError as error:
+        raise ClinferError(f"--tokens needs a decoder. {error}") from None
+    return [spec for spec in model.inputs if spec.name == "input_ids"]
+
+
 def _is_workload(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive, archive.open("header.npy") as header:
         return _FORMAT in str(np.load(header))
@@ -237,7 +257,7 @@ def load_workload(path: str | Path, model: ModelFacts) -> Workload:
         raise ClinferError(f"'{path}' is not a workload. Make one with --save-workload.") from None
     if not intact:
         raise ClinferError(f"The workload '{path}' was changed after it was saved. Copy or save it again.")
-    specs = prompt_inputs(model) if workload.tokens else model.inputs
+    specs = _prompt_inputs(model) if workload.tokens else model.inputs
     try:
         for sample in workload.samples:
             sampling.check_sample(sample, specs)

@@ -1,7 +1,6 @@
 """The measurements themselves. They run in a child process, where a driver's crash is only a result."""
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -64,9 +63,9 @@ __kernel void meter(__global const {vector}* source, __global {vector}* target) 
 }}"""
 
 
-def measure(library: str, listing_json: str) -> Iterator[dict[str, object]]:
+def measure(library: str, listing: Listing) -> Iterator[dict[str, object]]:
     """Yields each field of Ceilings. They belong to the hardware, whatever record it was opened under."""
-    candidate = Driver(library, ""), Listing(**json.loads(listing_json))
+    candidate = Driver(library, ""), listing
     device = make_device(*candidate, *Survey().try_devices([candidate]))
     os.environ.update(POCL_KERNEL_CACHE="0", CUDA_CACHE_DISABLE="1", MESA_SHADER_CACHE_DISABLE="true")
     try:

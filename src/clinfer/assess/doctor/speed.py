@@ -47,7 +47,7 @@ def ceilings_of(device: Device | str | int, *, fresh: bool = False, seconds: flo
     history = read_history(device)
     if not fresh and device.driver in history:
         return history[device.driver]
-    subject = (device.library, json.dumps(asdict(device.listing)))
+    subject = (device.library, device.listing)
     (report,) = run_probes("clinfer.assess.doctor.meter:measure", [subject], time_limit(seconds))
     if "failure" in report:
         raise ClinferError(f"{device.name} ({device.platform}) could not be measured: {report['detail']}")

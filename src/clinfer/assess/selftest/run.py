@@ -11,11 +11,11 @@ from typing import Any
 
 from clinfer.assess.selftest.cases import CASES, Case
 from clinfer.assess.selftest.checks import TOLERANCES, Check, build_checks, list_checks, measure
+from clinfer.child import Isolated
 from clinfer.device import verdicts
 from clinfer.device.discovery import Device, select_device
 from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.progress import build_progress
-from clinfer.tools.isolation import Isolated
 from clinfer.version import __version__
 
 FORMAT, VERSION = "clinfer-selftest", 1

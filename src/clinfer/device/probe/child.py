@@ -1,10 +1,6 @@
-"""The probing process. It reports each step as a line of JSON, so a crash loses only the step it was in."""
+"""What a probing process does with a driver. Each step yields a report."""
 
 import ctypes
-import importlib
-import json
-import os
-import signal
 from collections.abc import Iterator
 from dataclasses import asdict
 
@@ -31,11 +27,11 @@ def list_devices(*libraries: str) -> Iterator[Report]:
     yield {"listings": listings}
 
 
-def try_device(library: str, platform_index: str, device_index: str) -> Iterator[Report]:
+def try_device(library: str, platform_index: int, device_index: int) -> Iterator[Report]:
     stage = "context"
     try:
-        platform = Platform(load_platforms(library)[int(platform_index)])
-        device = platform.devices()[int(device_index)]
+        platform = Platform(load_platforms(library)[platform_index])
+        device = platform.devices()[device_index]
         bench = Workbench(platform, device)
         trial = basic_trial()
         stage = "build"
@@ -65,14 +61,3 @@ def try_device(library: str, platform_index: str, device_index: str) -> Iterator
 def _is_right(bench: Workbench, kernel: ctypes.c_void_p, trial: Trial) -> bool:
     buffers = (*trial.inputs, b"\xff" * len(trial.expected))
     return bench.run(kernel, buffers, trial.items, trial.group) == trial.expected
-
-
-def main(last_resort_s: str, task: str, *arguments: str) -> None:
-    signal.alarm(int(last_resort_s))  # ends a hung child whose parent was killed
-    reports = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # drivers print to standard output
-    module, _, function = task.partition(":")
-    for report in getattr(importlib.import_module(module), function)(*arguments):
-        print(json.dumps(report), file=reports, flush=True)
-    print(json.dumps({"finished": True}), file=reports, flush=True)
-    os._exit(0)  # some drivers hang or crash while they unload

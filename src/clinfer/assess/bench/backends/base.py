@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from clinfer.assess.bench.meters import cpu_name
+from clinfer.assess.bench.machine import cpu_name
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.errors import ClinferError
 from clinfer.tools.tensors import Shape, Tensors

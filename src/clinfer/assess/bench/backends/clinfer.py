@@ -12,6 +12,7 @@ from clinfer.assess.bench.backends.base import Backend, Configuration
 from clinfer.assess.bench.causes import Profile
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.device.discovery import select_device
+from clinfer.generation.decoder import step_on_device
 from clinfer.tools.inspection import inspect_session
 from clinfer.tools.tensors import Shape, Tensors
 
@@ -38,8 +39,7 @@ class Runner(Backend):
         return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))
 
     def step(self, inputs: dict[str, Any], carried: Collection[str]) -> dict[str, Any]:
-        outputs = zip(self._outputs, self._session.run_on_device(None, self._upload(inputs)), strict=True)
-        return {name: array if name in carried else array.numpy() for name, array in outputs}
+        return step_on_device(self._session, self._outputs, inputs, carried)
 
     def profile(self, inputs: dict[str, Any], carried: Collection[str]) -> Profile:
         inspection = inspect_session(self._session, inputs)

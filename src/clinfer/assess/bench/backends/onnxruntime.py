@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from clinfer.assess.bench.backends.base import Backend, Configuration, Missing, host_device, require
-from clinfer.assess.bench.meters import nvidia_device, usable_cores
+from clinfer.assess.bench.machine import nvidia_device
 from clinfer.assess.bench.model import ModelFacts
+from clinfer.device.host import usable_cores
 from clinfer.errors import ClinferError
 from clinfer.tools.tensors import Shape, Tensors
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.assess.bench.backends.base import Backend, Configuration, Missing, host_device, require
-from clinfer.assess.bench.meters import nvidia_device
+from clinfer.assess.bench.machine import nvidia_device
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.errors import ClinferError
 from clinfer.tools.tensors import Shape, Tensors

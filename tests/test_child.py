@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from clinfer.tools.isolation import Crashed, Isolated, TimedOut
+from clinfer.child import Crashed, Isolated, TimedOut
 
 PATIENCE = 120
 
