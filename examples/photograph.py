@@ -1,7 +1,7 @@
 """Classify a photograph with ResNet-50 and find its objects with DETR: python examples/photograph.py [PHOTO]
 
 Each answer is shown beside that of the model's own Python pipeline. The exit status is 1 if they differ.
-Needs: pip install 'clinfer[vision,torch]' transformers timm scikit-image
+Needs: pip install '.[vision,torch]' transformers timm scikit-image
 """
 
 import sys

@@ -2,8 +2,9 @@
 
     python examples/porting/run.py [io_bound] [interpreter_bound] [compute_bound]
 
-Needs clinfer[assess,onnxruntime], Cython and a C compiler. Exits with 1 if a verdict is not the one that the
-example applies, if the answers change, or if a speed-up is neither within 25% nor within the stated range.
+Needs the extras assess and onnxruntime, Cython and a C compiler. Exits with 1 if a verdict is not the one
+that the example applies, if the answers change, or if a speed-up is neither within 25% nor within the
+stated range.
 """
 
 import math

@@ -16,6 +16,11 @@ class ClinferWarning(UserWarning):
     """The work goes on, but not in the way the user may expect."""
 
 
+def install_extra(extra: str) -> str:
+    """clinfer is on no index, so its name alone would not do."""
+    return f"pip install '.[{extra}]'  # in clinfer's source folder"
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
@@ -23,5 +28,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         package = module.partition(".")[0]
         raise ClinferError(
-            f"This needs the package '{package}' ({error}). Install it with: pip install 'clinfer[{extra}]'"
+            f"This needs the package '{package}' ({error}). Install it with: {install_extra(extra)}"
         ) from error

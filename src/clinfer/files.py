@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.units import size_text
 
 _LARGEST_TEXT = 16 << 20
 _TOO_LARGE = "That is too large for a file of its kind."
@@ -20,7 +21,7 @@ def read_at_most(path: Path, limit: int, advice: str) -> bytes:
     except OSError as error:
         raise ClinferError(f"Can't read '{path}': {error.strerror}.") from None
     if len(data) > limit:
-        raise ClinferError(f"'{path}' is over {limit >> 20} MB. {advice}")
+        raise ClinferError(f"'{path}' is over {size_text(limit)}. {advice}")
     return data
 
 

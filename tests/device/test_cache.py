@@ -125,7 +125,7 @@ def test_clearing_spares_tuning_unless_asked_and_other_files_always(folder):
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [("4G", 4 << 30), ("1.5 MiB", 3 << 19), ("500mb", 500 << 20), ("0", 0)]
+    ("text", "size"), [("4G", 4 << 30), ("1.5 MiB", 3 << 19), ("500mb", 500_000_000), ("0", 0)]
 )
 def test_the_limit_takes_units(monkeypatch, text, size):
     monkeypatch.setenv("CLINFER_CACHE_LIMIT", text)

@@ -16,7 +16,7 @@ def test_the_back_end_is_registered_and_a_missing_pytorch_gives_the_install_comm
     assert entry.load().__name__ == "compile_graph"
     script = "import sys; sys.modules['torch'] = None; from clinfer import *; from_torch(None, None)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "pip install 'clinfer[torch]'" in done.stderr.splitlines()[-1]
+    assert "pip install '.[torch]'" in done.stderr.splitlines()[-1]
 
 
 @pytest.fixture

@@ -127,7 +127,7 @@ def changed(**fields):
     [
         pytest.param(b"{", 400, "not valid JSON", id="cut short"),
         pytest.param(b"[" * 100_000, 400, "not valid JSON", id="deeply nested"),
-        pytest.param(b" " * (2**20 + 1), 413, "limit of 1 MB", id="too large"),
+        pytest.param(b" " * (10**6 + 1), 413, "limit of 1 MB", id="too large"),
         ({}, 400, "'inputs'"),
         ({"inputs": []}, 400, "takes the inputs ['x']"),
         (changed(name="z"), 400, "got ['z']"),

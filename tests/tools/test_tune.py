@@ -28,13 +28,13 @@ def test_the_command_keeps_to_no_budget_then_finishes_then_has_nothing_left(tmp_
 def test_a_candidate_that_crashes_is_rejected_and_the_next_may_win(gpu_family_device, monkeypatch):
     call, judged = Isolated.call, []
 
-    def crash_then_win(child, function, *arguments, seconds):
-        if function is not tuner._judge:
-            return call(child, function, *arguments, seconds=seconds)
+    def crash_then_win(child, function, *arguments, **options):
+        if function != "judge":
+            return call(child, function, *arguments, **options)
         judged.append(arguments[1])
         if len(judged) == 1:
-            return call(child, os._exit, 9, seconds=seconds)
-        assert call(child, function, *arguments, seconds=seconds) > 0
+            return call(child, os._exit, 9, **options)
+        assert call(child, function, *arguments, **options) > 0
         return 0.5 if len(judged) == 2 else 1.0
 
     monkeypatch.setattr(Isolated, "call", crash_then_win)

@@ -79,10 +79,11 @@ def size_limit() -> int:
     text = os.environ.get("CLINFER_CACHE_LIMIT", "").strip()
     if not text:
         return DEFAULT_LIMIT
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([KMGT]?)(?:I?B)?", text.upper())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([KMGT]?)(I?B)?", text.upper())
     if not match:
-        raise ClinferError(f"CLINFER_CACHE_LIMIT is {text!r}. Give a size such as 500M or 4G.")
-    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+        raise ClinferError(f"CLINFER_CACHE_LIMIT is {text!r}. Give a size such as 500MB or 4GB.")
+    step = 1000 if match[3] == "B" else 1024  # "M" and "MiB" are as `du` reads them
+    return int(float(match[1]) * step ** " KMGT".index(match[2] or " "))
 
 
 def cache_key(*parts: str | bytes) -> str:

@@ -18,7 +18,7 @@ from clinfer.device.drivers import Driver
 from clinfer.device.probe.listing import Listing
 from clinfer.device.probe.survey import COMPILER_VARIABLES, Listed, Survey, Tried, variables
 from clinfer.device.records import within
-from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.errors import ClinferError, ClinferWarning, install_extra
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -172,10 +172,10 @@ def _matches(listing: Listing, wanted: str) -> bool:
 
 def no_device_error() -> ClinferError:
     pocl = "install PoCL (Debian and Ubuntu: pocl-opencl-icd; Fedora, Arch and Alpine: pocl)"
-    advice = f"run pip install 'clinfer[cpu]', or {pocl}" if os.uname().machine == "x86_64" else pocl
+    is_x86 = os.uname().machine == "x86_64"
+    advice = f"{pocl}, or run: {install_extra('cpu')}" if is_x86 else f"{pocl}."
     return ClinferError(
-        f"No working OpenCL device was found. To use the CPU, {advice}. "
-        "`clinfer doctor` says what a GPU needs."
+        f"No working OpenCL device was found. `clinfer doctor` says what a GPU needs. To use the CPU, {advice}"
     )
 
 

@@ -13,6 +13,7 @@ from clinfer.device.cache import MappedEntry
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import Context
 from clinfer.device.loading import keep_in_forks
+from clinfer.units import size_text
 
 _SMALLEST = 256
 _POOL_SLACK = 16
@@ -65,8 +66,8 @@ class Memory:
         """Refuse in good time: some drivers grant more than there is, and fail or swap later."""
         if largest > self.capabilities.max_allocation:
             raise OutOfMemory(
-                f"{purpose} needs one buffer of {_megabytes(largest)}, and the device allows at most "
-                f"{_megabytes(self.capabilities.max_allocation)}. "
+                f"{purpose} needs one buffer of {size_text(largest)}, and the device allows at most "
+                f"{size_text(self.capabilities.max_allocation)}. "
                 "Use smaller inputs, precision='fp16' or another device."
             )
         if self.used + nbytes > self._limit:
@@ -74,8 +75,8 @@ class Memory:
             self.returned.clear()
         if self.used + nbytes > self._limit:
             raise OutOfMemory(
-                f"{purpose} needs {_megabytes(nbytes)} beside the {_megabytes(self.used)} in use, "
-                f"and {self._limit_name} is {_megabytes(self._limit)}. "
+                f"{purpose} needs {size_text(nbytes)} beside the {size_text(self.used)} in use, "
+                f"and {self._limit_name} is {size_text(self._limit)}. "
                 "Use smaller inputs, precision='fp16' or another device."
             )
 
@@ -96,7 +97,7 @@ class Memory:
                 )
             except cl.Error as error:
                 raise OutOfMemory(
-                    f"{purpose} needs {_megabytes(nbytes)}, and the driver refused: {error}"
+                    f"{purpose} needs {size_text(nbytes)}, and the driver refused: {error}"
                 ) from error
             self._allocated += nbytes
             if flags & cl.mem_flags.USE_HOST_PTR:
@@ -164,7 +165,3 @@ class Memory:
         address = view.ctypes.data
         view.base.release(queue)  # type: ignore[union-attr]
         return memoryview((ctypes.c_char * nbytes).from_address(address))
-
-
-def _megabytes(nbytes: int) -> str:
-    return f"{nbytes / 1e6:,.1f} MB"

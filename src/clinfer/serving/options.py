@@ -7,6 +7,7 @@ from pathlib import Path
 
 from clinfer.errors import ClinferError
 from clinfer.runtime.description import as_precision
+from clinfer.units import MB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class ServeOptions:
     queue_seconds: float = 30.0
     hang_seconds: float = 60.0
     drain_seconds: float = 30.0
-    max_request_mb: float = 64.0
+    max_request_mb: float = 68.0
     token: str | None = field(default=None, repr=False)
     record: str | Path | None = None
 
@@ -35,8 +36,8 @@ class ServeOptions:
         as_precision(self.precision)
         if self.max_delay_ms >= self.queue_seconds * 1000:
             raise ClinferError("max_delay_ms must be shorter than queue_seconds.")
-        if self.max_request_mb > 2000:
-            raise ClinferError("max_request_mb can be 2000 at most, which is what gRPC can carry.")
+        if self.max_request_mb > 2100:
+            raise ClinferError("max_request_mb can be 2100 at most, which is what gRPC can carry.")
         if isinstance(self.devices, str) or not self.devices:
             raise ClinferError("devices must be a list with at least one device, such as ['auto'].")
         if self.token is not None and not self.token.strip():
@@ -44,7 +45,7 @@ class ServeOptions:
 
     @property
     def max_request_bytes(self) -> int:
-        return int(self.max_request_mb * 2**20)
+        return int(self.max_request_mb * MB)
 
     @property
     def max_held_bytes(self) -> int:

@@ -16,6 +16,7 @@ import numpy as np
 from clinfer.errors import ClinferError
 from clinfer.runtime.description import Port
 from clinfer.runtime.plan import dtype_named
+from clinfer.units import size_text
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -122,7 +123,7 @@ def _read_array(file: IO[bytes], path: Path) -> np.ndarray:
 
 def _check_size(shape: Sequence[int], dtype: np.dtype, what: str) -> None:
     if math.prod(max(size, 1) for size in shape) * dtype.itemsize > MAX_BYTES:
-        raise ClinferError(f"{what} has the shape {list(shape)}, past the limit of {MAX_BYTES >> 30} GB.")
+        raise ClinferError(f"{what} has the shape {list(shape)}, past the limit of {size_text(MAX_BYTES)}.")
 
 
 def complete_inputs(

@@ -108,7 +108,7 @@ class _Search:
     def run(self) -> Tuning:
         with self._child:
             self._prepare()
-            self._seconds = self._child.call(_time_defaults, seconds=_PATIENCE_WITH_MODEL)
+            self._seconds = self._child.call("time_defaults", seconds=_PATIENCE_WITH_MODEL)
             recalled = self._count_tried()
             with progress.build_progress("Tuning, seconds") as report:
                 self._deadline = time.monotonic() + self._budget
@@ -119,14 +119,14 @@ class _Search:
             for number in range(len(self._jobs)):
                 self._record(number)
             self._prepare()
-            times = self._child.call(_time_model, seconds=_PATIENCE_WITH_MODEL)
+            times = self._child.call("time", seconds=_PATIENCE_WITH_MODEL)
         return self._summary(recalled, *times)
 
     def _prepare(self) -> None:
         if not self._ready:
-            self._jobs = self._child.call(
-                _open_model, self._request, progress.show_without_terminal, seconds=_PATIENCE_WITH_MODEL
-            )
+            opening = self._request, progress.show_without_terminal
+            self._child.call(_Model, *opening, seconds=_PATIENCE_WITH_MODEL, keep=True)
+            self._jobs = self._child.call("jobs", seconds=_PATIENCE)
             self._ready = True
 
     def _left(self) -> float:
@@ -145,14 +145,14 @@ class _Search:
         most = min(max(4 * host.usable_cores(), 12), _LARGEST_BATCH, math.ceil(self._left() / self._pace))
         batch, started = next_candidates(self._jobs, self._seconds, tried, most), time.monotonic()
         with contextlib.suppress(ClinferError):  # the guilty candidate will meet it again, alone
-            self._call(_build, batch, seconds=4 * _PATIENCE)
+            self._call("build", batch, seconds=4 * _PATIENCE)
         for place, (number, choice) in enumerate(batch):
             # A batch's first is tried even when time is up, so that short runs get on too.
             if place and not self._left():
                 break
             verdict: Verdict
             try:
-                verdict = self._call(_judge, number, choice, seconds=_PATIENCE + 100 * self._seconds[number])
+                verdict = self._call("judge", number, choice, seconds=_PATIENCE + 100 * self._seconds[number])
             except TimedOut as error:
                 verdict = f"hung: it {error}"
             except ClinferError as error:
@@ -163,10 +163,10 @@ class _Search:
         self._pace = (time.monotonic() - started) / max(len(batch), 1)
         return bool(batch)
 
-    def _call(self, function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
+    def _call(self, method: str, *arguments: Any, seconds: float) -> Any:
         self._prepare()
         self._ready = False  # a failure ends the child
-        result = self._child.call(function, *arguments, seconds=seconds)
+        result = self._child.call(method, *arguments, seconds=seconds)
         self._ready = True
         return result
 
@@ -194,7 +194,8 @@ class _Search:
 class _Model:
     """The child's side."""
 
-    def __init__(self, request: _Request) -> None:
+    def __init__(self, request: _Request, show_progress: bool) -> None:
+        progress.show_without_terminal = show_progress
         self._request = request
         plans = self._plans({})
         self._ports = signatures.with_shapes(plans.description.inputs, {**plans.shapes, **request.shapes})
@@ -212,7 +213,15 @@ class _Model:
             precision=plans.precision,
             taken=taken,
         )
-        self.bench = Bench(request.device, groups)
+        self._bench = Bench(request.device, groups)
+        self.build, self.judge = self._bench.build, self._bench.judge
+
+    def jobs(self) -> list[Job]:
+        return self._bench.jobs
+
+    def time_defaults(self) -> list[float]:
+        self.build((number, job.default) for number, job in enumerate(self.jobs()))
+        return [*map(self._bench.default_seconds, range(len(self.jobs())))]
 
     def time(self) -> tuple[float, float]:
         """Untuned and tuned, by turns."""
@@ -243,30 +252,3 @@ class _Model:
     def _plans(self, tuned: results.Results | None) -> Plans:
         request = self._request
         return Plans(request.source, request.device, Recipe(request.precision, fallback=True), tuned)
-
-
-_opened: list[_Model] = []  # in the child
-
-
-def _open_model(request: _Request, show_progress: bool) -> list[Job]:
-    progress.show_without_terminal = show_progress
-    _opened[:] = [_Model(request)]
-    return _opened[0].bench.jobs
-
-
-def _time_defaults() -> list[float]:
-    bench = _opened[0].bench
-    bench.build((number, job.default) for number, job in enumerate(bench.jobs))
-    return [*map(bench.default_seconds, range(len(bench.jobs)))]
-
-
-def _build(batch: Sequence[tuple[int, str]]) -> None:
-    _opened[0].bench.build(batch)
-
-
-def _judge(number: int, choice: str) -> Verdict:
-    return _opened[0].bench.judge(number, choice)
-
-
-def _time_model() -> tuple[float, float]:
-    return _opened[0].time()

@@ -64,7 +64,7 @@ def test_a_saved_workload_comes_back_the_same_and_only_for_its_model(affine, tex
         ({"rate": 1e6, "seconds": 100}, "over 5,000,000 requests"),
         ({"rate": 5, "concurrency": 2}, "takes no --rate"),
         ({"shapes": {"z": (1, 4)}}, "no input 'z'"),
-        ({"shapes": {"x": (10**11, 4)}}, "over 2 GB"),
+        ({"shapes": {"x": (10**11, 4)}}, "over 2.15 GB"),
         ({"tokens": 4}, "needs a decoder"),
         ({"inputs": ["absent.npz"]}, "Can't read"),
     ],

@@ -104,5 +104,5 @@ def test_cache_shows_and_clears(tmp_path, monkeypatch, flags, left):
     monkeypatch.setenv("CLINFER_CACHE_DIR", str(tmp_path))
     for kind in ("programs", "tuning"):
         cache.write(kind, "key", [bytes(1 << 20)])
-    assert "2.0 MB of" in clinfer("cache").stdout
+    assert "2.1 MB of" in clinfer("cache").stdout
     assert list(json.loads(clinfer("cache", "clear", "--json", *flags).stdout)["kinds"]) == left

@@ -35,7 +35,7 @@ def test_results_from_another_device_are_not_used(cpu_device, tmp_path):
     [
         (json.dumps(SOUND)[:-5], "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
-        ("[]", "no tuning results"),
+        ("[]", "not a file of tuning results"),
         (json.dumps(SOUND | {"version": 2}), "Upgrade"),
         (json.dumps(SOUND | {"results": {"product": {"many": "x"}}}), "damaged"),
         (json.dumps(SOUND | {"results": {"product": {"9" * 5000: "x"}}}), "damaged"),

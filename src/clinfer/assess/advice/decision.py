@@ -6,7 +6,7 @@ from typing import Any
 
 from clinfer.assess.advice.evidence import Evidence, gather
 from clinfer.assess.advice.flips import find_flips
-from clinfer.assess.advice.result import FORMAT, VERSION, Advice
+from clinfer.assess.advice.result import ADVICE, Advice
 from clinfer.assess.advice.routes import evaluate, fleet
 from clinfer.assess.advice.rules import choose
 from clinfer.assess.advice.settings import Settings, check_settings
@@ -34,8 +34,7 @@ def advise(
     if verdict in routes and routes[verdict].meets_goal is False:
         notes.insert(0, f"On these figures {verdict} alone does not reach the latency goal.")
     return Advice(
-        format=FORMAT,
-        version=VERSION,
+        **ADVICE.header,
         verdict=verdict,
         reason=reason,
         flips=find_flips(evidence, settings, verdict),

@@ -10,9 +10,10 @@ from clinfer.assess.advice.decision import advise
 from clinfer.assess.advice.decode import decode
 from clinfer.assess.advice.result import Advice
 from clinfer.assess.advice.settings import read_settings
-from clinfer.assess.profile import result as profile_result
-from clinfer.assess.scan import result as scan_result
+from clinfer.assess.bench.record import RECORD, read_record
+from clinfer.assess.profile.result import PROFILE, Profile
 from clinfer.assess.scan import scan
+from clinfer.assess.scan.result import SCAN, Scan
 from clinfer.errors import ClinferError
 from clinfer.files import read_at_most
 
@@ -47,26 +48,15 @@ def _read(path: Path) -> tuple[str, Any]:
         return "scan", scan(path)
     if path.suffix.lower() == ".toml":
         return "TOML file", read_settings(path)
+    data = read_at_most(path, _MOST_BYTES, _WHAT_IS_READ)
     try:
-        document = json.loads(read_at_most(path, _MOST_BYTES, _WHAT_IS_READ))
+        document = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ClinferError(f"{path} is not JSON ({error}). {_WHAT_IS_READ}") from error
-    kind = document.get("format") if isinstance(document, dict) else None
-    if kind == "clinfer-bench":
-        from clinfer.assess.bench.record import read_record
-
+    tag = document.get("format") if isinstance(document, dict) else None
+    if tag == RECORD.tag:
         return "record", read_record(path)
-    if kind == profile_result.FORMAT:
-        _check_version(path, document, profile_result.VERSION)
-        return "profile", decode(profile_result.Profile, document, str(path), strict=False)
-    if kind == scan_result.FORMAT:
-        _check_version(path, document, scan_result.VERSION)
-        return "scan", decode(scan_result.Scan, document, str(path), strict=False)
+    for role, format, kind in ("profile", PROFILE, Profile), ("scan", SCAN, Scan):
+        if tag == format.tag:
+            return role, decode(kind, format.parse(data, str(path)), str(path), strict=False)
     raise ClinferError(f"{path} is not a file of clinfer's. {_WHAT_IS_READ}")
-
-
-def _check_version(path: Path, document: dict[str, Any], version: int) -> None:
-    if document.get("version") != version:
-        raise ClinferError(
-            f"{path} is of version {document.get('version')!r}; this clinfer reads version {version}."
-        )

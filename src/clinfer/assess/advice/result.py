@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from clinfer.assess.profile.result import Hotspot, Shares
+from clinfer.formats import Format
 
-FORMAT = "clinfer-advice"
-VERSION = 1
+ADVICE = Format("clinfer-advice", 1, "advice", "clinfer advise --json")
 HOST_ROUTES = ("stay", "fix-io", "restructure", "cython", "native")
 DEVICE_ROUTES = ("cuda", "hip", "opencl", "mixed")
 

@@ -13,6 +13,7 @@ from clinfer.assess.profile.amdahl import Gains
 from clinfer.assess.profile.result import Range
 from clinfer.errors import ClinferError
 from clinfer.files import read_text
+from clinfer.formats import check_version
 from clinfer.outputs import Kind, write_text
 
 VERSION = 1
@@ -171,10 +172,8 @@ def read_settings(path: str | os.PathLike[str]) -> Settings:
         place = re.search(r"at line (\d+)", str(error))
         quoted = " The line is: " + text.split("\n")[int(place[1]) - 1].strip()[:100] if place else ""
         raise ClinferError(f"{path} is not valid TOML: {error}.{quoted}") from error
-    if isinstance(document.get("version"), int) and document["version"] != VERSION:
-        raise ClinferError(
-            f"{path} is of version {document['version']}; this clinfer reads version {VERSION}."
-        )
+    if isinstance(document.get("version"), int):
+        check_version(str(path), document["version"], VERSION)
     _check_misplaced(document, str(path))
     settings = decode(Settings, document, str(path), strict=True)
     if all(key == "version" or value == {} for key, value in document.items()):

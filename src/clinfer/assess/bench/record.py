@@ -1,17 +1,13 @@
 """The stored result of a benchmark."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from clinfer.errors import ClinferError
-from clinfer.files import read_at_most
-from clinfer.outputs import json_kind
+from clinfer.formats import Format
 
-FORMAT, VERSION = "clinfer-bench", 1
-RECORD = json_kind("a benchmark record", format=FORMAT)
+RECORD = Format("clinfer-bench", 1, "a benchmark record", "clinfer bench --output")
 
-_MAX_BYTES = 64 << 20
 _LARGEST = 1e300
 
 
@@ -69,17 +65,7 @@ _RECORD = {
 
 
 def read_record(path: str | Path) -> dict[str, Any]:
-    try:
-        record = json.loads(read_at_most(Path(path), _MAX_BYTES, "It is no benchmark record."))
-    except (ValueError, RecursionError) as error:
-        raise ClinferError(f"'{path}' is not a benchmark record, which is JSON: {error}.") from None
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
-        raise ClinferError(f"'{path}' is not a benchmark record. Make one with `clinfer bench --output`.")
-    if record.get("version") != VERSION:
-        raise ClinferError(
-            f"The record '{path}' is of version {record.get('version')!r:.20}, and this clinfer reads "
-            f"version {VERSION}. Upgrade clinfer."
-        )
+    record = RECORD.read(path)
     if problem := _find_problem(record, _RECORD, ""):
         raise ClinferError(f"The record '{path}' is damaged: {problem.lstrip('.')} is missing or malformed.")
     return record

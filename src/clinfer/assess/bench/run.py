@@ -17,7 +17,7 @@ from clinfer.assess.bench.load import Measurement
 from clinfer.assess.bench.machine import background_load, describe_machine
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.assess.bench.percentiles import holds_goal, summarise
-from clinfer.assess.bench.record import FORMAT, VERSION
+from clinfer.assess.bench.record import RECORD
 from clinfer.assess.bench.side import Side
 from clinfer.assess.bench.workload import Workload
 from clinfer.device.energy import EnergyMeter
@@ -133,8 +133,7 @@ def bench(
         sides = [_describe(side, found) for side, found in figures.items()]
     volume = options.monthly_requests
     record: dict[str, Any] = {
-        "format": FORMAT,
-        "version": VERSION,
+        **RECORD.header,
         "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "clinfer": __version__,
         "model": {"name": model.name, "sha256": model.sha256, "weights_hash": model.weights_hash},
@@ -186,9 +185,7 @@ def _measure(
     figures: dict[Side, dict[str, Any]], workload: Workload, options: BenchOptions, progress: Progress
 ) -> None:
     sides = [side for side in figures if side.ok]
-    meters = {
-        side: EnergyMeter(side.facts["device"]["name"] or "", side.facts["device"]["kind"]) for side in sides
-    }
+    meters = {side: side.meter() for side in sides}
     progress("Measuring single requests and capacity")
     alone = rounds.run_closed(sides, workload, options.rounds, saturate=False)
     servers = [side for side in sides if side.facts["api"] == "remote"]

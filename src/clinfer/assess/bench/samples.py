@@ -10,6 +10,7 @@ from clinfer.assess.bench.trace import LENGTH, ROWS
 from clinfer.errors import ClinferError
 from clinfer.tools.feeds import read_inputs
 from clinfer.tools.tensors import Shape, Tensors, TensorSpec
+from clinfer.units import size_text
 
 MAX_BYTES = 2 << 30  # of all samples together: every side holds a copy
 
@@ -26,7 +27,7 @@ def read_arrays(path: Path) -> Tensors:
 
 def check_total(sizes: Iterable[int]) -> None:
     if sum(sizes) > MAX_BYTES:
-        raise ClinferError(f"The samples would take over {MAX_BYTES >> 30} GB. Use fewer, or smaller ones.")
+        raise ClinferError(f"The samples would take over {size_text(MAX_BYTES)}. Use fewer, or smaller ones.")
 
 
 def read_samples(paths: Sequence[str | Path], specs: Sequence[TensorSpec]) -> list[Tensors]:

@@ -17,6 +17,7 @@ from clinfer.assess.bench import samples as sampling
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.assess.bench.trace import Arrival, read_trace
 from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.formats import Format
 from clinfer.outputs import Kind, replacing
 from clinfer.tools.decoding import DecodingLoop
 from clinfer.tools.tensors import Shape, Tensors, TensorSpec, made_up_inputs
@@ -27,7 +28,7 @@ MAX_CONCURRENCY = 1024
 DEFAULT_SECONDS = 10.0
 
 _DEFAULT_TOKENS, _MAX_TOKENS = 16, 100_000
-_FORMAT, _VERSION = "clinfer-workload", 1
+_FORMAT = Format("clinfer-workload", 1, "a saved workload", "clinfer bench --save-workload")
 _MADE_UP_SAMPLES = 4
 _REAL_SAMPLES_IN_A_TRACE = 64
 
@@ -210,15 +211,15 @@ def _prompt_inputs(model: ModelFacts) -> list[TensorSpec]:
 
 def _is_workload(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive, archive.open("header.npy") as header:
-        return _FORMAT in str(np.load(header))
+        return _FORMAT.tag in str(np.load(header))
 
 
-WORKLOAD = Kind("a saved workload", _is_workload)
+WORKLOAD = Kind(_FORMAT.name, _is_workload)
 
 
 def save_workload(workload: Workload, path: str | Path) -> None:
     names = list(workload.samples[0])
-    header = {"format": _FORMAT, "version": _VERSION, "inputs": names, "samples": len(workload.samples)}
+    header = {**_FORMAT.header, "inputs": names, "samples": len(workload.samples)}
     arrays: dict[str, Any] = {
         f"sample{number}_{place}": sample[name]
         for number, sample in enumerate(workload.samples)
@@ -233,11 +234,7 @@ def save_workload(workload: Workload, path: str | Path) -> None:
 def load_workload(path: str | Path, model: ModelFacts) -> Workload:
     arrays = sampling.read_arrays(Path(path))
     try:
-        header = json.loads(arrays["header"].item())
-        if (header["format"], header["version"]) != (_FORMAT, _VERSION):
-            raise ClinferError(
-                f"The workload '{path}' is not of version {_VERSION}. Upgrade clinfer to read it."
-            )
+        header = _FORMAT.parse(arrays["header"].item(), f"'{path}'")
         workload = Workload(
             kind=str(header["kind"]),
             seconds=float(header["seconds"]),

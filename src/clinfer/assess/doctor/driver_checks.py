@@ -9,6 +9,7 @@ from clinfer.assess.doctor.evidence import Evidence, Finding, Outcome, is_gpu_of
 from clinfer.assess.doctor.packages import as_root, install_command
 from clinfer.assess.doctor.system import System
 from clinfer.device.drivers import NO_ICD, SYSTEM_VENDORS, Driver, icd_library
+from clinfer.errors import install_extra
 
 
 def check_drivers(evidence: Evidence) -> Iterator[Finding]:
@@ -20,7 +21,7 @@ def check_drivers(evidence: Evidence) -> Iterator[Finding]:
 
 def _cpu_runtime_fix(system: System) -> tuple[str, ...]:
     pocl = install_command(system, "pocl")
-    return ("pip install 'clinfer[cpu]'", f"or: {pocl}") if os.uname().machine == "x86_64" else (pocl,)
+    return (install_extra("cpu"), f"or: {pocl}") if os.uname().machine == "x86_64" else (pocl,)
 
 
 def _registration(evidence: Evidence) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.assess.profile import places, pyspy
-from clinfer.assess.profile.result import FORMAT
+from clinfer.assess.profile.result import PROFILE
 from clinfer.assess.profile.source import Sources
 from clinfer.assess.profile.spans import Activity, Cause, Claim, Frame, Kind, Recording, Span
 from clinfer.errors import ClinferError
@@ -49,7 +49,7 @@ def read_recording(path: Path, rate: int) -> Recording:
     if not text or text[0] in "<[":
         raise ClinferError(f"{path} holds no samples that can be read. {_WHAT_IS_READ}")
     if text[0] == "{":
-        if f'"{FORMAT}"' in text[:100]:
+        if f'"{PROFILE.tag}"' in text[:100]:
             raise ClinferError(f"{path} is a finished profile. Give it to `clinfer advise`.")
         stacks = list(pyspy.parse_speedscope(content, str(path)))
         return pyspy.to_recording(stacks, 1.0, len(stacks), "py-spy file")

@@ -14,7 +14,7 @@ from pathlib import Path
 from clinfer.assess.profile import native_frames, places
 from clinfer.assess.profile.source import Sources
 from clinfer.assess.profile.spans import Frame, Kind, Recording, Span
-from clinfer.errors import ClinferError
+from clinfer.errors import ClinferError, install_extra
 
 PYSPY_DEFAULT_RATE = 100
 _FRAME = re.compile(r"(?P<function>.*) \((?P<file>[^()]*?)(?::(?P<line>\d+))?\)")
@@ -33,7 +33,7 @@ class PySpy:
     def __init__(self, pid: int, rate: int, folder: Path) -> None:
         program = find_program()
         if program is None:
-            raise ClinferError("This needs py-spy. Install it with: pip install 'clinfer[assess]'")
+            raise ClinferError(f"This needs py-spy. Install it with: {install_extra('assess')}")
         self._output, self._messages = folder / "py-spy.txt", folder / "py-spy.log"
         options = ["--idle", "--threads", "--subprocesses", "--full-filenames", "--format", "raw"]
         options += ["--native"] if sys.platform != "darwin" else []

@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-from clinfer.outputs import json_kind
+from clinfer.formats import Format
 
-FORMAT = "clinfer-profile"
-VERSION = 1
-PROFILE = json_kind("a profile", format=FORMAT)
+PROFILE = Format("clinfer-profile", 1, "a profile", "clinfer profile --output")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from clinfer.assess.profile import amdahl, places
 from clinfer.assess.profile.launch import Ending
-from clinfer.assess.profile.result import FORMAT, VERSION, Hotspot, Profile, Shares
+from clinfer.assess.profile.result import PROFILE, Hotspot, Profile, Shares
 from clinfer.assess.profile.spans import Activity, Cause, Frame, Kind, Recording
 from clinfer.assess.profile.timeline import WallTime
 
@@ -54,8 +54,7 @@ def summarise(recording: Recording, wall: WallTime, command: tuple[str, ...], en
     }
     compilable = {activity: seconds for activity, seconds in counted.items() if activity.cause in _OWN}
     return Profile(
-        format=FORMAT,
-        version=VERSION,
+        **PROFILE.header,
         verdict=verdict,
         reason=reason,
         shares=Shares(**shares),

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from clinfer.outputs import json_kind
+from clinfer.formats import Format
 
-FORMAT = "clinfer-scan"
-VERSION = 1
-SCAN = json_kind("a scan", format=FORMAT)
+SCAN = Format("clinfer-scan", 1, "a scan", "clinfer scan --output")
 
 
 @dataclass(frozen=True)

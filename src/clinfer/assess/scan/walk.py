@@ -7,10 +7,11 @@ from pathlib import Path
 from clinfer.assess.scan import notebook, text
 from clinfer.assess.scan.kinds import COMPILED, KINDS, Hit
 from clinfer.assess.scan.python import PythonScanner
-from clinfer.assess.scan.result import FORMAT, VERSION, Finding, Problem, Scan
+from clinfer.assess.scan.result import SCAN, Finding, Problem, Scan
 from clinfer.assess.scan.secrets import without_secrets
 from clinfer.errors import ClinferError
 from clinfer.files import decode_text
+from clinfer.units import size_text
 
 MOST_SOURCE_BYTES = 5 << 20
 MOST_NOTEBOOK_BYTES = 200 << 20  # notebooks carry their pictures
@@ -50,8 +51,8 @@ def scan(path: str | os.PathLike[str]) -> Scan:
                 problems.append(result)
     guarded = sum(finding.guarded for finding in findings)
     return Scan(
-        FORMAT,
-        VERSION,
+        SCAN.tag,
+        SCAN.version,
         str(root),
         len(files),
         len(findings) - guarded,
@@ -102,7 +103,7 @@ def _scan_file(file: Path, name: str) -> Iterator[Finding | Problem]:
     try:
         limit = MOST_NOTEBOOK_BYTES if file.suffix.lower() == ".ipynb" else MOST_SOURCE_BYTES
         if file.stat().st_size > limit:
-            raise ValueError(f"it is larger than {limit >> 20} MB")
+            raise ValueError(f"it is larger than {size_text(limit)}")
         if file.suffix.lower() == ".ipynb":
             yield from _scan_notebook(file.read_bytes(), name)
             return

@@ -15,10 +15,11 @@ from clinfer.child import Isolated
 from clinfer.device import verdicts
 from clinfer.device.discovery import Device, select_device
 from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.formats import Format
 from clinfer.progress import build_progress
 from clinfer.version import __version__
 
-FORMAT, VERSION = "clinfer-selftest", 1
+REPORT = Format("clinfer-selftest", 1, "a self-test's report", "clinfer selftest")
 
 _BATCH = 24  # checks whose kernels are built together
 _PATIENCE = 90.0  # seconds for one check, with its build on a slow board
@@ -51,8 +52,7 @@ class SelfTest:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "format": FORMAT,
-            "version": VERSION,
+            **REPORT.header,
             "clinfer": __version__,
             "system": f"{platform.platform()}, Python {platform.python_version()}",
             "device": self.device.to_json(),

@@ -81,7 +81,7 @@ def command(
     page = report.page_kind(pages.TITLE)
     check_outputs(
         {
-            "--output": (output, RECORD),
+            "--output": (output, RECORD.kind),
             "--html": (html, page),
             "--save-workload": (save_workload, workloads.WORKLOAD),
         },
@@ -111,7 +111,7 @@ def command(
     record = bench(facts, load, settings, lambda step: print(printable(step), file=sys.stderr))
     title, subtitle = pages.record_title(record)
     if output:
-        write_json(output, RECORD, record)
+        write_json(output, RECORD.kind, record)
     if html:
         write_text(html, page, report.render_page(title, pages.record_blocks(record), subtitle=subtitle))
     if as_json:

@@ -5,6 +5,7 @@ import typer
 
 from clinfer.cli import options
 from clinfer.cli.printing import print_json, print_table, printable
+from clinfer.units import size_text
 
 
 class Action(StrEnum):
@@ -28,12 +29,8 @@ def command(
         print_json(usage if removed is None else {**usage, "removed_bytes": removed})
         return
     if removed is not None:
-        print(f"Removed {_megabytes(removed)}.")
-    print(f"{printable(usage['path'])}: {_megabytes(usage['bytes'])} of {_megabytes(usage['limit_bytes'])}")
+        print(f"Removed {size_text(removed)}.")
+    print(f"{printable(usage['path'])}: {size_text(usage['bytes'])} of {size_text(usage['limit_bytes'])}")
     if usage["kinds"]:
-        rows = [(kind, held["entries"], _megabytes(held["bytes"])) for kind, held in usage["kinds"].items()]
+        rows = [(kind, held["entries"], size_text(held["bytes"])) for kind, held in usage["kinds"].items()]
         print_table(("kind", ">entries", ">size"), rows)
-
-
-def _megabytes(size: int) -> str:
-    return f"{size / 2**20:,.1f} MB"

@@ -7,6 +7,7 @@ import typer
 from clinfer.cli import options
 from clinfer.cli.printing import print_json, printable
 from clinfer.cli.shapes import parse_shapes
+from clinfer.units import size_text
 
 
 def command(
@@ -29,5 +30,5 @@ def command(
     if as_json:
         print_json(asdict(made))
     else:
-        contents = f"{made.bytes / 1e6:,.1f} MB, {made.kernels} kernels in {made.precision}"
+        contents = f"{size_text(made.bytes)}, {made.kernels} kernels in {made.precision}"
         print(printable(f"Wrote {made.path}: {contents}, for {made.device} with driver {made.driver}."))

@@ -1,5 +1,6 @@
 from clinfer.cli import options
 from clinfer.cli.printing import print_json, print_table
+from clinfer.units import size_text
 
 
 def command(as_json: options.Json = False) -> None:
@@ -16,7 +17,7 @@ def command(as_json: options.Json = False) -> None:
         rows = [
             (
                 *(index, found.name, found.kind, found.platform, found.driver),
-                *(found.capabilities.compute_units, f"{found.capabilities.memory_bytes / 2**30:.1f} GB"),
+                *(found.capabilities.compute_units, size_text(found.capabilities.memory_bytes)),
             )
             for index, found in enumerate(working)
         ]

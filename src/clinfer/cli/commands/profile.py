@@ -62,7 +62,9 @@ def command(
     if load_body and not load:
         raise ClinferError("--load-body needs --load URL.")
     named = [name for argument in program or () for name in (argument, argument.partition("=")[2])]
-    check_outputs({"--output": (output, PROFILE), "--html": (html, page_kind(_TITLE))}, [*named, load_body])
+    check_outputs(
+        {"--output": (output, PROFILE.kind), "--html": (html, page_kind(_TITLE))}, [*named, load_body]
+    )
     if html:
         import_extra("matplotlib", "assess")
     target, body = device if offload else None, load_body.read_bytes() if load_body else None
@@ -117,7 +119,7 @@ def _show(result: "Profile", output: Path | None, html: Path | None, as_json: bo
 
     document = dataclasses.asdict(result)
     if output:
-        write_json(output, PROFILE, document)
+        write_json(output, PROFILE.kind, document)
     if html:
         page = render_page(_TITLE, profile_blocks(result, for_page=True), subtitle=" ".join(result.command))
         write_text(html, page_kind(_TITLE), page)

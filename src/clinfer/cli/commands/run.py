@@ -5,6 +5,7 @@ import typer
 
 from clinfer.cli import models, options
 from clinfer.cli.printing import print_json, print_table, printable
+from clinfer.units import size_text
 
 
 def command(
@@ -62,7 +63,7 @@ def command(
             print(printable(f"{summary['name']} has {summary['not_finite']:,} NaNs or infinities."))
     then = "" if run.seconds is None else f", then {models.duration(run.seconds)}"
     print(f"{models.where(session)}: {models.duration(run.first_seconds)} at first{then}.")
-    print(f"Launches: {run.launches}. Device memory: {stats.device_bytes / 2**20:,.1f} MB.")
+    print(f"Launches: {run.launches}. Device memory: {size_text(stats.device_bytes)}.")
     if output:
         print(printable(f"Saved {output}."))
 

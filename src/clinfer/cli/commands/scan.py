@@ -24,10 +24,10 @@ def command(
     from clinfer.assess.scan import scan
     from clinfer.assess.scan.result import SCAN
 
-    check_outputs({"--output": (output, SCAN)}, [path])
+    check_outputs({"--output": (output, SCAN.kind)}, [path])
     result = scan(path)
     if output:
-        write_json(output, SCAN, dataclasses.asdict(result))
+        write_json(output, SCAN.kind, dataclasses.asdict(result))
     if as_json:
         print_json(dataclasses.asdict(result))
     else:

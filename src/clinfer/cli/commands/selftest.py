@@ -6,7 +6,7 @@ import typer
 from clinfer import progress
 from clinfer.cli import options
 from clinfer.cli.printing import print_json, print_table, printable
-from clinfer.outputs import check_output, json_kind, write_json
+from clinfer.outputs import check_output, write_json
 
 
 def command(
@@ -17,10 +17,10 @@ def command(
 ) -> None:
     """Check every kernel variant on a device against numpy, and avoid those that fail from then on."""
     from clinfer.assess.selftest import selftest
-    from clinfer.assess.selftest.run import FORMAT
+    from clinfer.assess.selftest.run import REPORT
 
     progress.show_without_terminal = True
-    kind = json_kind("a self-test's report", format=FORMAT)
+    kind = REPORT.kind
     check_output(report, kind)
     result = selftest(device, per_variant=choices)
     write_json(report, kind, result.to_json())

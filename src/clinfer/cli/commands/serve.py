@@ -31,7 +31,7 @@ def command(
     queue_seconds: Annotated[float, typer.Option(help="A request that waits this long gets 503.")] = 30.0,
     hang_seconds: Annotated[float, typer.Option(help="A worker silent for this long is replaced.")] = 60.0,
     drain_seconds: Annotated[float, typer.Option(help="How long to go on answering after SIGTERM.")] = 30.0,
-    max_request_mb: Annotated[float, typer.Option(help="A larger request gets 413.")] = 64.0,
+    max_request_mb: Annotated[float, typer.Option(help="A larger request gets 413.")] = 68.0,
     token: Annotated[
         str | None, typer.Option(envvar="CLINFER_TOKEN", help="Require this bearer token.")
     ] = None,

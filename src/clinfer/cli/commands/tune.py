@@ -43,7 +43,7 @@ def command(
         done["device"] = {"name": chosen.name, "platform": chosen.platform, "driver": chosen.driver}
     if export:
         kind = json_kind(
-            "an export of this device's tuning results", format=results.FORMAT, identity=chosen.identity
+            "an export of this device's tuning results", format=results.FORMAT.tag, identity=chosen.identity
         )
         check_output(export, kind, [imported])
     if imported:

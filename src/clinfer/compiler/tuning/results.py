@@ -3,15 +3,15 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from clinfer.compiler.tuning import Results
 from clinfer.device import cache
 from clinfer.device.discovery import Device
 from clinfer.errors import ClinferError
-from clinfer.files import read_at_most
+from clinfer.formats import Format
 
-FORMAT, VERSION = "clinfer-tuning", 1
-_LARGEST_FILE = 64 << 20
+FORMAT = Format("clinfer-tuning", 1, "a file of tuning results", "clinfer tune --export")
 
 
 def load(device: Device) -> Results:
@@ -35,8 +35,7 @@ def export_results(device: Device, path: Path) -> int:
 
 def import_results(path: Path) -> int:
     """They are filed under the device that they came from, which need not be present."""
-    data = read_at_most(path, _LARGEST_FILE, "It can't be a file of tuning results.")
-    identity, found = _parse(data, str(path))
+    identity, found = _contents(FORMAT.read(path), str(path))
     _merge(identity, found)
     return _count(found)
 
@@ -46,23 +45,10 @@ def _count(found: Results) -> int:
 
 
 def _document(identity: str, found: Results) -> dict[str, object]:
-    return {"format": FORMAT, "version": VERSION, "identity": identity, "results": found}
+    return {**FORMAT.header, "identity": identity, "results": found}
 
 
-def _parse(data: bytes, label: str) -> tuple[str, Results]:
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ClinferError(
-            f"{label} is not valid JSON ({error}). Export it again with `clinfer tune --export`."
-        ) from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ClinferError(f"{label} holds no tuning results. `clinfer tune --export` writes them.")
-    if document.get("version") != VERSION:
-        raise ClinferError(
-            f"{label} has format version {document.get('version')!r}, and this clinfer reads {VERSION}. "
-            "Upgrade clinfer."
-        )
+def _contents(document: dict[str, Any], label: str) -> tuple[str, Results]:
     identity, found = document.get("identity"), document.get("results")
     sound = isinstance(found, dict) and all(
         isinstance(entries, dict)
@@ -77,14 +63,15 @@ def _parse(data: bytes, label: str) -> tuple[str, Results]:
 
 
 def _load(identity: str) -> Results:
-    data = cache.read(cache.KEPT_KIND, cache.cache_key(FORMAT, identity))
-    return {} if data is None else _parse(bytes(data), "The tuning entry in the cache")[1]
+    data = cache.read(cache.KEPT_KIND, cache.cache_key(FORMAT.tag, identity))
+    label = "The tuning entry in the cache"
+    return {} if data is None else _contents(FORMAT.parse(bytes(data), label), label)[1]
 
 
 def _merge(identity: str, found: Results) -> None:
     from filelock import FileLock
 
-    key = cache.cache_key(FORMAT, identity)
+    key = cache.cache_key(FORMAT.tag, identity)
     cache.cache_dir().mkdir(parents=True, exist_ok=True)
     with FileLock(cache.cache_dir() / "tuning.lock", timeout=60):
         merged = _load(identity)
