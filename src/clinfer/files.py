@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError
-from clinfer.units import size_text
+from clinfer.readable import size_text
 
 _LARGEST_TEXT = 16 << 20
 _TOO_LARGE = "That is too large for a file of its kind."

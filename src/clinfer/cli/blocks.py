@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from clinfer.assess import report
-from clinfer.cli.printing import print_table, printable
+from clinfer.cli.printing import print_table
+from clinfer.readable import printable
 
 
 def print_blocks(blocks: Iterable[report.Block]) -> None:

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import commands
-from clinfer.cli.printing import printable
 from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.readable import printable
 from clinfer.version import __version__
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clinfer import progress
-from clinfer.cli.printing import printable
 from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
+from clinfer.readable import printable
 
 if TYPE_CHECKING:
     from clinfer.engine.session import InferenceSession
@@ -84,12 +84,6 @@ def precision_of(session: "InferenceSession") -> str:
 
 def where(session: "InferenceSession") -> str:
     return printable(f"{session.device.name} ({session.device.platform}), {precision_of(session)}")
-
-
-def duration(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.1f} µs"
-    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:

@@ -1,6 +1,8 @@
 """Arguments and options that several commands share."""
 
-from typing import Annotated
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -17,4 +19,12 @@ Fallback = Annotated[
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", help="Fix an input's shape, as NAME=1x3x224x224. Repeatable.")
 ]
+Html = Annotated[Path | None, typer.Option("--html", help="Write a self-contained page here.")]
+ForAdvice = Annotated[Path | None, typer.Option("--output", "-o", help="Save the JSON, for `advise`.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def fields_given(context: typer.Context, record: Any) -> dict[str, Any]:
+    """The command's options that are named as fields of this dataclass."""
+    names = {field.name for field in dataclasses.fields(record)}
+    return {name: value for name, value in context.params.items() if name in names}

@@ -3,14 +3,11 @@
 import json
 from collections.abc import Iterable, Sequence
 
+from clinfer.readable import printable
+
 
 def print_json(result: object) -> None:
     print(json.dumps(result, indent=2, allow_nan=False))
-
-
-def printable(text: object) -> str:
-    """Text with control characters spelled out, so that a name from a file can't drive the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str = "") -> None:

@@ -175,7 +175,8 @@ def no_device_error() -> ClinferError:
     is_x86 = os.uname().machine == "x86_64"
     advice = f"{pocl}, or run: {install_extra('cpu')}" if is_x86 else f"{pocl}."
     return ClinferError(
-        f"No working OpenCL device was found. `clinfer doctor` says what a GPU needs. To use the CPU, {advice}"
+        "No working OpenCL device was found. `clinfer doctor` says what a GPU needs. "
+        f"To use the CPU, {advice}"
     )
 
 

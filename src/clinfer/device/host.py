@@ -19,6 +19,16 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def core_seconds(statistics_file: str | Path = "/proc/stat") -> tuple[float, float]:
+    """All time and idle time so far, on the cores that we may use; 0 where the system doesn't tell."""
+    rows = {name: counts[:8] for name, *counts in map(str.split, read_text(statistics_file).splitlines())}
+    cores = os.sched_getaffinity(0) if rows else ()
+    # A container may number the cores in that file afresh.
+    ours = [rows[name] for core in cores if (name := f"cpu{core}") in rows] or [rows.get("cpu", [])]
+    seconds = [sum(map(int, column)) / os.sysconf("SC_CLK_TCK") for column in zip(*ours, strict=True)]
+    return sum(seconds), sum(seconds[3:5])
+
+
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
     """The CPU's features that change generated code. Virtual machines give unlike CPUs one name."""

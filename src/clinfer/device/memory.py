@@ -13,7 +13,7 @@ from clinfer.device.cache import MappedEntry
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import Context
 from clinfer.device.loading import keep_in_forks
-from clinfer.units import size_text
+from clinfer.readable import size_text
 
 _SMALLEST = 256
 _POOL_SLACK = 16

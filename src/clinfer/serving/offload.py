@@ -28,6 +28,7 @@ async def in_process(needed: bool, function: Callable[..., T], *arguments: Any) 
     if not needed:
         return function(*arguments)
     # Unlike Python's own, this pool outlives a crash and doesn't run the user's main module again.
+    # A `Child` would need a queue and a time to live around it, which this has.
     pool = import_extra("loky", "serve").get_reusable_executor(
         min(usable_cores(), _MOST_PROCESSES),
         timeout=_IDLE_SECONDS,

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clinfer.errors import ClinferError
+from clinfer.readable import MB
 from clinfer.runtime.description import as_precision
-from clinfer.units import MB
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,9 +14,9 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 
 from clinfer.errors import ClinferError
+from clinfer.readable import size_text
 from clinfer.runtime.description import Port
 from clinfer.runtime.plan import dtype_named
-from clinfer.units import size_text
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -178,13 +178,17 @@ def _as_declared(array: np.ndarray, port: Port) -> np.ndarray:
     return array.view(dtype) if raw else array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
+def usual_size(axis: int, rank: int) -> int:
+    return _IMAGE[axis] if rank == len(_IMAGE) else _LENGTH if axis else 1
+
+
 def _shape_of(port: Port, known: dict[str, int]) -> tuple[int, ...]:
     if port.shape is None or port.dtype == "object":
         lack = f"is a {port.type}" if port.dtype == "object" else "has no declared shape"
         raise ClinferError(f"Input {port.name!r} {lack}, so it can't be made up. Give it in a file.")
     shape = []
     for axis, size in enumerate(port.shape):
-        usual = _IMAGE[axis] if len(port.shape) == len(_IMAGE) else _LENGTH if axis else 1
+        usual = usual_size(axis, len(port.shape))
         shape.append(
             size
             if isinstance(size, int)

@@ -1,6 +1,5 @@
 """The machine that a benchmark runs on."""
 
-import os
 import platform
 import re
 import socket
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.device.energy import nvidia_cards
-from clinfer.device.host import read_text, usable_cores
+from clinfer.device.host import core_seconds, read_text, usable_cores
 
 _REST_SECONDS = 0.15
 
@@ -30,23 +29,11 @@ def describe_machine() -> dict[str, Any]:
 
 def background_load(statistics_file: Path = Path("/proc/stat")) -> float:
     """The share of our cores that other programs use while we rest; 0 where the system doesn't tell."""
-
-    def ticks() -> list[int]:
-        rows = {name: counts for name, *counts in map(str.split, read_text(statistics_file).splitlines())}
-        ours = (
-            [rows[name][:8] for core in os.sched_getaffinity(0) if (name := f"cpu{core}") in rows]
-            if rows
-            else []
-        )
-        # A container may number the cores in that file afresh.
-        return [sum(map(int, column)) for column in zip(*(ours or [rows.get("cpu", [])[:8]]), strict=True)]
-
     time.sleep(_REST_SECONDS)
-    before = ticks()
+    before = core_seconds(statistics_file)
     time.sleep(_REST_SECONDS)
-    spent = [new - old for old, new in zip(before, ticks(), strict=True)]
-    idle = sum(spent[3:5])
-    return 1 - idle / sum(spent) if sum(spent) else 0.0
+    total, idle = (new - old for old, new in zip(before, core_seconds(statistics_file), strict=True))
+    return 1 - idle / total if total else 0.0
 
 
 def nvidia_device() -> dict[str, str | None] | None:

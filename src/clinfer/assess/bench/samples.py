@@ -8,14 +8,11 @@ import numpy as np
 
 from clinfer.assess.bench.trace import LENGTH, ROWS
 from clinfer.errors import ClinferError
-from clinfer.tools.feeds import read_inputs
+from clinfer.readable import size_text
+from clinfer.tools.feeds import read_inputs, usual_size
 from clinfer.tools.tensors import Shape, Tensors, TensorSpec
-from clinfer.units import size_text
 
 MAX_BYTES = 2 << 30  # of all samples together: every side holds a copy
-
-_GUESSED_LENGTH = 128
-_GUESSED_IMAGE = (1, 3, 224, 224)
 
 
 def read_arrays(path: Path) -> Tensors:
@@ -112,11 +109,9 @@ def resolve_shapes(
 def guess_shapes(specs: Sequence[TensorSpec]) -> dict[str, Shape]:
     return {
         spec.name: tuple(
-            size if isinstance(size, int) else usual
-            for size, usual in zip(spec.shape, _GUESSED_IMAGE, strict=True)
+            size if isinstance(size, int) else usual_size(axis, len(spec.shape))
+            for axis, size in enumerate(spec.shape)
         )
-        if len(spec.shape) == len(_GUESSED_IMAGE)
-        else spec.filled_shape(1, _GUESSED_LENGTH)
         for spec in specs
     }
 

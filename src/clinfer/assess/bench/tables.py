@@ -115,7 +115,7 @@ def month_table(item: Record, established: Collection[str]) -> Table:
     return Table(columns, rows, f"A month of {item['monthly_requests']:,.0f} requests")
 
 
-def kernel_table(name: str, causes: Record, shown: int = _SHOWN_KERNELS) -> Table:
+def kernel_table(name: str, causes: Record) -> Table:
     total = sum(causes["seconds_by_bound"].values())
     kernels = sorted(causes["kernels"], key=lambda kernel: -kernel["seconds"])
     rows = [
@@ -128,7 +128,7 @@ def kernel_table(name: str, causes: Record, shown: int = _SHOWN_KERNELS) -> Tabl
             percent(kernel["share_of_roof"]),
             Badge(kernel["bound"]),
         ]
-        for kernel in kernels[:shown]
+        for kernel in kernels[:_SHOWN_KERNELS]
     ]
     columns = ["Kernel", "Nodes", ">Time", ">Share", ">Occupancy", ">Of its roof", "Limit"]
     return Table(columns, rows, f"{name}: the slowest {len(rows)} of {len(kernels)} kernels")

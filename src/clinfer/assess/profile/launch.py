@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from clinfer.assess.profile import agent
 
@@ -37,16 +36,11 @@ def agent_environment(folder: Path, rate: float, *, traced: bool) -> dict[str, s
 
 
 class Program:
-    def __init__(
-        self,
-        command: Sequence[str],
-        environment: dict[str, str],
-        *,
-        stdout: int | IO[bytes] | None,
-        stderr: IO[bytes] | None = None,
-    ) -> None:
+    """No `Child`: it is the user's, in any Python, and keeps their terminal and their Ctrl-C."""
+
+    def __init__(self, command: Sequence[str], environment: dict[str, str], *, stdout: int | None) -> None:
         sys.stdout.flush()
-        self._process = subprocess.Popen(command, env=os.environ | environment, stdout=stdout, stderr=stderr)
+        self._process = subprocess.Popen(command, env=os.environ | environment, stdout=stdout)
         self.pid = self._process.pid
 
     def ending(self) -> Ending | None:
@@ -82,6 +76,11 @@ def concluding_when_terminated() -> Iterator[None]:
         for number in heard:
             signal.signal(number, signal.SIG_DFL)
         _terminated.clear()
+
+
+def interrupt_if_terminated() -> None:
+    if _terminated.is_set():
+        raise KeyboardInterrupt
 
 
 def watch(

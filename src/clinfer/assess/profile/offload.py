@@ -1,18 +1,16 @@
 """What moving the numeric work to a device would gain, net of transfers and launches."""
 
 import dataclasses
-import json
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from clinfer.assess.profile import amdahl, launch
-from clinfer.assess.profile.agent_logs import read_log
 from clinfer.assess.profile.models import COLD_CALLS, CapturedModel
 from clinfer.assess.profile.result import DeviceCosts, ModelRun, Offload, Profile, Range
 from clinfer.assess.profile.spans import Activity, Kind
 from clinfer.assess.profile.summary import is_offloadable
+from clinfer.child import Crashed
+from clinfer.device.probe.process import reports_from, start_probe
 from clinfer.progress import build_progress
 
 WORTH_MEASURING = 0.05  # of the time, below which the ceiling says enough
@@ -24,11 +22,7 @@ _TIMING_SPREAD = 1.15  # between a timing in a loop and the same call among a pr
 
 
 def add_offload(
-    profile: Profile,
-    seconds: Mapping[Activity, float],
-    models: Sequence[CapturedModel],
-    folder: Path,
-    device: str,
+    profile: Profile, seconds: Mapping[Activity, float], models: Sequence[CapturedModel], device: str
 ) -> Profile:
     whole = profile.seconds + profile.gpu_wait_seconds
     in_models = sum(model.seconds for model in models)
@@ -37,7 +31,7 @@ def add_offload(
         profile.offloadable < WORTH_MEASURING and in_models < WORTH_MEASURING * whole
     ):
         return profile
-    findings, notes = _replay(worthwhile, folder, device)
+    findings, notes = _replay(worthwhile, device)
     # The samples say how much wall time the models took together; the agent's timers divide it among them.
     on_gpu = any(model.on_gpu for model in models)
     sampled = sum(
@@ -57,10 +51,7 @@ def _is_in_model(activity: Activity) -> bool:
     return activity.kind is Kind.NUMERIC and activity.library == "onnxruntime"
 
 
-def _replay(
-    models: Sequence[CapturedModel], folder: Path, device: str
-) -> tuple[list[dict[str, Any]], list[str]]:
-    job, results, messages = folder / "job.json", folder / "findings.txt", folder / "replay.log"
+def _replay(models: Sequence[CapturedModel], device: str) -> tuple[list[dict[str, Any]], list[str]]:
     saved = [
         {
             "name": model.name,
@@ -72,30 +63,24 @@ def _replay(
         for model in models
         if (files := [shape.file for shape in model.shapes.values() if shape.file])
     ]
-    job.write_text(json.dumps({"device": device, "models": saved}))
-    results.touch()
-    command = [sys.executable, "-P", "-m", "clinfer.assess.profile.replay", str(job), str(results)]
     steps = 1 + sum(len(model["files"]) for model in saved)
     doing = "Measuring the device" + " and replaying the program's inputs" * bool(saved)
-    with messages.open("wb") as log, build_progress(doing) as report:
-        replay = launch.Program(command, {}, stdout=log, stderr=log)
+    findings: list[dict[str, Any]] = []
+    notes = []
+    replay = start_probe("clinfer.assess.profile.replay:findings", (device, saved), _PATIENCE_SECONDS)
+    with replay, build_progress(doing) as report:
 
-        def ending() -> launch.Ending | None:
-            report(sum("device" in found or "file" in found for found in read_log(results)), steps)
-            return replay.ending()
+        def show() -> None:
+            launch.interrupt_if_terminated()
+            report(sum("device" in found or "file" in found for found in findings), steps)
 
         try:
-            ended = launch.watch(ending, patience=_PATIENCE_SECONDS)
-        finally:
-            replay.stop()
-    last_words = messages.read_text(errors="replace").strip().rpartition("\n")[2]
-    mishap = {
-        "crashed": f"failed ({last_words or f'exit status {ended.exit_code}'}). `clinfer doctor` may say why",
-        "stopped": f"took over {_PATIENCE_SECONDS} s and was given up",
-        "interrupted": "was interrupted",
-    }.get(ended.how)
-    findings = list(read_log(results))
-    notes = [f"Measuring the device {mishap}."] if mishap else []
+            for found in reports_from(replay, show):
+                findings.append(found)
+        except Crashed as error:
+            notes = [f"The process that measures the device {error}. `clinfer doctor` may say why."]
+        except KeyboardInterrupt:
+            notes = ["Measuring the device was interrupted."]
     return findings, notes + [found["note"] for found in findings if "note" in found]
 
 

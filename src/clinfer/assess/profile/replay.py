@@ -1,19 +1,15 @@
 """Measures the device, and times captured inputs on it and on ONNX Runtime, in a process of its own.
 
 A driver that crashes or hangs then costs only this measurement, and the profiled program never has OpenCL
-loaded into it. The job is a JSON file; each finding is appended to another as soon as it is known.
+loaded into it. Each finding is reported as soon as it is known.
 """
 
 import contextlib
 import dataclasses
-import json
 import statistics
-import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -21,8 +17,10 @@ import numpy
 import clinfer
 from clinfer.assess.doctor import ceilings_of
 from clinfer.assess.profile.models import COLD_CALLS
+from clinfer.assess.profile.offload import LARGEST_ERROR
 from clinfer.assess.profile.result import DeviceCosts
 from clinfer.device.discovery import select_device
+from clinfer.tools.verification import compare
 
 _TURNS = 3
 _SECONDS_A_TURN = 0.2
@@ -52,13 +50,14 @@ def measure_model(model: dict[str, Any], device: str) -> Iterator[dict[str, Any]
         expected = {name: array for (role, name), array in arrays.items() if role == "output"}
         names = list(expected) or None
         outputs = session.run(names, feed)
-        errors = [_relative_error(*pair) for pair in zip(outputs, expected.values(), strict=False)]
+        pairs = zip(outputs, expected.values(), strict=False)
+        errors = [compare("", *pair, LARGEST_ERROR).error for pair in pairs]
         ours, *theirs = warm_seconds([partial(one.run, names, feed) for one in (session, peer) if one])
         yield {
             "file": file,
             "seconds": ours,
             "program_seconds": next(iter(theirs), None),
-            "error": max(errors, default=0.0),
+            "error": max((1.0 if error is None else error for error in errors), default=0.0),
         }
     if nodes := session.stats.fallback_nodes:
         yield {"note": f"{len(nodes)} nodes of {model['name']} ran on the host, not on the device."}
@@ -95,33 +94,14 @@ def warm_seconds(calls: Sequence[Callable[[], object]], clock: Any = time) -> li
     return [*map(statistics.median, times)]
 
 
-def _relative_error(got: numpy.ndarray, expected: numpy.ndarray) -> float:
-    """1 where the shapes, or the places of values that aren't finite, differ."""
-    if got.shape != expected.shape:
-        return 1.0
-    got, expected = got.astype(numpy.float64), expected.astype(numpy.float64)
-    finite = numpy.isfinite(expected)
-    if not numpy.array_equal(finite, numpy.isfinite(got)):
-        return 1.0
-    scale = numpy.abs(expected[finite]).max(initial=0.0) or 1.0
-    return float(numpy.abs(got[finite] - expected[finite]).max(initial=0.0) / scale)
-
-
-def findings(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def findings(device: str, models: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     try:
-        yield {"device": dataclasses.asdict(measure_device(job["device"]))}
+        yield {"device": dataclasses.asdict(measure_device(device))}
     except clinfer.ClinferError as error:
         yield {"note": f"Offloading was not estimated: {error}"}
         return
-    for model in job["models"]:
+    for model in models:
         try:
-            yield from measure_model(model, job["device"])
+            yield from measure_model(model, device)
         except (clinfer.ClinferError, OSError) as error:
             yield {"model": model["path"], "problem": str(error)}
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    with open(sys.argv[2], "w", buffering=1, encoding="utf-8") as results:
-        for finding in findings(json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))):
-            print(json.dumps(finding), file=results)

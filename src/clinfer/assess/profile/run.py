@@ -223,7 +223,7 @@ def _conclude(
     )
     if device is None:
         return profile
-    return offload.add_offload(profile, wall.seconds, read_models(folder), folder, device)
+    return offload.add_offload(profile, wall.seconds, read_models(folder), device)
 
 
 def _describe_crash(exit_code: int | None) -> str:

@@ -1,7 +1,6 @@
 """Self-contained HTML reports: a page is a list of blocks, and every string in a block is plain text."""
 
 from clinfer.assess.report.charts import Bars, Chart, Rule, Series
-from clinfer.assess.report.numbers import duration, money, percent, significant
 from clinfer.assess.report.page import (
     Badge,
     Block,
@@ -16,6 +15,7 @@ from clinfer.assess.report.page import (
     page_kind,
     render_page,
 )
+from clinfer.readable import duration, money, percent, significant
 
 __all__ = [
     "Badge",

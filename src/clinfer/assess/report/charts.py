@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from clinfer.errors import import_extra
+from clinfer.readable import printable
 
 # No green, amber or red: on a page those say good, doubtful and bad.
 _COLOURS = ("#0072b2", "#cc79a7", "#332288", "#56b4e9", "#882255", "#44aa99", "#a68a78", "#111111")
@@ -87,11 +88,6 @@ class Colours(dict[str, str]):
         return self.setdefault(label, f"#{channels.hex()}")
 
 
-def visible(text: object) -> str:
-    """Plain text, with control and direction characters spelled out so that a name can't pose as another."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
-
-
 def draw(chart: Chart | Bars, colours: Colours) -> str:
     matplotlib = import_extra("matplotlib", "assess")
     from matplotlib.figure import Figure
@@ -128,7 +124,7 @@ def _height_inches(chart: Chart | Bars) -> float:
 
 
 def _short(label: str) -> str:
-    text = visible(label)
+    text = printable(label)
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
 
 
@@ -158,7 +154,7 @@ def _draw_series(axes: Any, chart: Chart, colours: Colours) -> list[tuple[str, A
             legend.append((series.label, mark))
     for rule in chart.rules:
         _draw_rule(axes, rule)
-    axes.set(xlabel=visible(chart.x_label), ylabel=visible(chart.y_label))
+    axes.set(xlabel=printable(chart.x_label), ylabel=printable(chart.y_label))
     axes.grid(True)
     for name, axis, logarithmic in (("x", axes.xaxis, chart.log_x), ("y", axes.yaxis, chart.log_y)):
         if logarithmic:
@@ -203,7 +199,7 @@ def _draw_bars(axes: Any, chart: Bars, colours: Colours) -> list[tuple[str, Any]
         if name:
             legend.append((name, bars))
     axes.set_yticks(range(len(chart.labels)), [_short(label) for label in chart.labels])
-    axes.set_xlabel(visible(chart.axis_label))
+    axes.set_xlabel(printable(chart.axis_label))
     axes.xaxis.set_major_formatter(show)
     axes.invert_yaxis()
     axes.margins(x=0 if chart.stacked else 0.15)

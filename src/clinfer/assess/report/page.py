@@ -9,9 +9,10 @@ from typing import Literal
 import jinja2
 from markupsafe import Markup
 
-from clinfer.assess.report.charts import Bars, Chart, Colours, draw, visible
+from clinfer.assess.report.charts import Bars, Chart, Colours, draw
 from clinfer.files import read_at_most
 from clinfer.outputs import Kind
+from clinfer.readable import printable
 from clinfer.version import __version__
 
 _LARGEST_PAGE = 64 << 20
@@ -92,7 +93,7 @@ def render_page(title: str, blocks: Iterable[Block], *, subtitle: str = "") -> s
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: value if isinstance(value, _Drawing) else visible(value),
+        finalize=lambda value: value if isinstance(value, _Drawing) else printable(value),
     )
     environment.filters["kind"] = lambda block: type(block).__name__
     colours = Colours()

@@ -11,7 +11,7 @@ from clinfer.assess.scan.result import SCAN, Finding, Problem, Scan
 from clinfer.assess.scan.secrets import without_secrets
 from clinfer.errors import ClinferError
 from clinfer.files import decode_text
-from clinfer.units import size_text
+from clinfer.readable import size_text
 
 MOST_SOURCE_BYTES = 5 << 20
 MOST_NOTEBOOK_BYTES = 200 << 20  # notebooks carry their pictures

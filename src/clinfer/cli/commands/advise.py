@@ -5,9 +5,10 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, printable
+from clinfer.cli.printing import print_json
 from clinfer.errors import ClinferError
 from clinfer.outputs import check_outputs, write_text
+from clinfer.readable import printable
 
 _TITLE = "Should you port?"
 
@@ -23,7 +24,7 @@ def command(
     init: Annotated[
         bool, typer.Option("--init", help="Write a commented TOML file (fleet.toml) and stop.")
     ] = False,
-    html: Annotated[Path | None, typer.Option(help="Write a self-contained page here.")] = None,
+    html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
     """Decide whether and how to port, from a profile, a scan, benchmark records and your fleet."""

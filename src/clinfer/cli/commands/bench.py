@@ -7,13 +7,15 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, printable
+from clinfer.cli.printing import print_json
 from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError, import_extra
 from clinfer.outputs import check_outputs, write_json, write_text
+from clinfer.readable import printable
 
 
 def command(
+    context: typer.Context,
     model: options.Model,
     against: Annotated[
         list[str] | None,
@@ -54,7 +56,7 @@ def command(
         str | None, typer.Option(envvar="CLINFER_BENCH_TOKEN", help="A bearer token for servers.")
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the JSON record here.")] = None,
-    html: Annotated[Path | None, typer.Option(help="Write a self-contained page here.")] = None,
+    html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare ways to run a model under the same load, and price them."""
@@ -64,20 +66,9 @@ def command(
     from clinfer.assess.bench.record import RECORD
     from clinfer.cli.blocks import print_blocks
 
-    settings = BenchOptions(
-        against=against or (),
-        device=device,
-        precision=precision or "fp32",
-        shapes=parse_shapes(shape),
-        rounds=rounds,
-        slo_ms=slo_ms,
-        tolerance=tolerance,
-        prices=dict(map(_parse_price, price_per_hour or ())),
-        monthly_requests=monthly_requests,
-        monthly_revenue=monthly_revenue,
-        causes=causes,
-        token=token,
-    )
+    given = options.fields_given(context, BenchOptions) | {"precision": precision or "fp32"}
+    prices = dict(map(_parse_price, price_per_hour or ()))
+    settings = BenchOptions(**given, shapes=parse_shapes(shape), prices=prices)
     page = report.page_kind(pages.TITLE)
     check_outputs(
         {

@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, print_table, printable
-from clinfer.units import size_text
+from clinfer.cli.printing import print_json, print_table
+from clinfer.readable import printable, size_text
 
 
 class Action(StrEnum):

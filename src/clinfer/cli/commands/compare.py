@@ -14,7 +14,7 @@ _TITLE = "Benchmarks side by side"
 
 def command(
     records: Annotated[list[Path], typer.Argument(help="Records from `clinfer bench --output`.")],
-    html: Annotated[Path | None, typer.Option(help="Write a self-contained page here.")] = None,
+    html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
     """Lay benchmark records side by side, and point out those that are not comparable."""

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, printable
+from clinfer.cli.printing import print_json
 from clinfer.cli.shapes import parse_shapes
-from clinfer.units import size_text
+from clinfer.readable import printable, size_text
 
 
 def command(

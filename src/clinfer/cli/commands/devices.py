@@ -1,6 +1,6 @@
 from clinfer.cli import options
 from clinfer.cli.printing import print_json, print_table
-from clinfer.units import size_text
+from clinfer.readable import size_text
 
 
 def command(as_json: options.Json = False) -> None:

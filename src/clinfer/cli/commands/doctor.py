@@ -3,7 +3,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, print_table, printable
+from clinfer.cli.printing import print_json, print_table
+from clinfer.readable import printable
 
 if TYPE_CHECKING:
     from clinfer.assess.doctor import Diagnosis

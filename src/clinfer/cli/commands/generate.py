@@ -4,7 +4,8 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, printable
+from clinfer.cli.printing import print_json
+from clinfer.readable import printable
 
 
 def command(

@@ -6,6 +6,7 @@ import typer
 from clinfer.cli import models, options
 from clinfer.cli.printing import print_json, print_table
 from clinfer.errors import ClinferError
+from clinfer.readable import duration
 
 if TYPE_CHECKING:
     from clinfer.tools.inspection import Inspection, KernelReport
@@ -93,7 +94,7 @@ def _print_tables(found: "Inspection", kernels: list[tuple[int, "KernelReport"]]
         (
             number,
             kernel.name,
-            models.duration(kernel.seconds),
+            duration(kernel.seconds),
             f"{kernel.seconds / (total or 1):.1%}",
             f"{_rate(kernel.flops, kernel.seconds) / 1e9:,.1f}",
             f"{_rate(kernel.bytes, kernel.seconds) / 1e9:,.1f}",
@@ -104,10 +105,10 @@ def _print_tables(found: "Inspection", kernels: list[tuple[int, "KernelReport"]]
     print_table((">#", "kernel", ">time", ">share", ">GFLOP/s", ">GB/s", "nodes"), rows)
     if found.crossings:
         crossings = [
-            (item.kind, models.duration(item.seconds), f"{item.bytes:,}", models.some_of(item.nodes))
+            (item.kind, duration(item.seconds), f"{item.bytes:,}", models.some_of(item.nodes))
             for item in found.crossings
         ]
         print_table(("on the host", ">time", ">bytes moved", "nodes"), crossings)
     overall = _rate(sum(kernel.flops for kernel in found.kernels), total) / 1e9
-    print(f"{where}: {models.duration(total)} in kernels, at {overall:,.1f} GFLOP/s.")
+    print(f"{where}: {duration(total)} in kernels, at {overall:,.1f} GFLOP/s.")
     print(f"Launches: {len(found.kernels)}. Crossings to the host: {len(found.crossings)}.")

@@ -41,10 +41,8 @@ def command(
     python: Annotated[str | None, typer.Option(help="Run the program with this Python.")] = None,
     device: options.Device = "auto",
     offload: Annotated[bool, typer.Option(help="Measure the device, and any ONNX model on it.")] = True,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the JSON, for `advise`.")
-    ] = None,
-    html: Annotated[Path | None, typer.Option(help="Write a self-contained page here.")] = None,
+    output: options.ForAdvice = None,
+    html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
     """Split a program's time into numeric work, interpreter and IO, and say whether a device would help.

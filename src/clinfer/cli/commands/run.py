@@ -4,8 +4,8 @@ from typing import Annotated, Any
 import typer
 
 from clinfer.cli import models, options
-from clinfer.cli.printing import print_json, print_table, printable
-from clinfer.units import size_text
+from clinfer.cli.printing import print_json, print_table
+from clinfer.readable import duration, printable, size_text
 
 
 def command(
@@ -61,8 +61,8 @@ def command(
     for summary in summaries:
         if summary["not_finite"]:
             print(printable(f"{summary['name']} has {summary['not_finite']:,} NaNs or infinities."))
-    then = "" if run.seconds is None else f", then {models.duration(run.seconds)}"
-    print(f"{models.where(session)}: {models.duration(run.first_seconds)} at first{then}.")
+    then = "" if run.seconds is None else f", then {duration(run.seconds)}"
+    print(f"{models.where(session)}: {duration(run.first_seconds)} at first{then}.")
     print(f"Launches: {run.launches}. Device memory: {size_text(stats.device_bytes)}.")
     if output:
         print(printable(f"Saved {output}."))

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, print_table, printable
+from clinfer.cli.printing import print_json, print_table
 from clinfer.outputs import check_outputs, write_json
+from clinfer.readable import printable
 
 if TYPE_CHECKING:
     from clinfer.assess.scan import Scan
@@ -15,9 +16,7 @@ if TYPE_CHECKING:
 
 def command(
     path: Annotated[Path, typer.Argument(help="A folder or a file.")],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the JSON, for `advise`.")
-    ] = None,
+    output: options.ForAdvice = None,
     as_json: options.Json = False,
 ) -> None:
     """List what ties a code base to one vendor, with the OpenCL and HIP way out of each tie."""

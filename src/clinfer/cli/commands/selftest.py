@@ -5,8 +5,9 @@ import typer
 
 from clinfer import progress
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, print_table, printable
+from clinfer.cli.printing import print_json, print_table
 from clinfer.outputs import check_output, write_json
+from clinfer.readable import printable
 
 
 def command(

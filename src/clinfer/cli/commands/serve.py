@@ -9,12 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import printable
 from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
+from clinfer.readable import printable
 
 
 def command(
+    context: typer.Context,
     models: Annotated[list[str], typer.Argument(help="Model files. Each is served under its file's stem.")],
     port: Annotated[int, typer.Option(help="The HTTP port; 0 takes a free one.")] = 8000,
     grpc_port: Annotated[int | None, typer.Option(help="The gRPC port. [default: --port + 1]")] = None,
@@ -47,22 +48,8 @@ def command(
     """Serve models over the Open Inference Protocol (KServe v2), by HTTP and gRPC."""
     from clinfer import serving
 
-    settings = serving.ServeOptions(
-        devices=device or ["auto"],
-        precision=precision,
-        fallback=fallback,
-        shapes=parse_shapes(shape),
-        max_batch=max_batch,
-        max_delay_ms=max_delay_ms,
-        max_queue=max_queue,
-        queue_seconds=queue_seconds,
-        hang_seconds=hang_seconds,
-        drain_seconds=drain_seconds,
-        max_request_mb=max_request_mb,
-        token=token,
-        record=record,
-    )
-
+    given = options.fields_given(context, serving.ServeOptions)
+    settings = serving.ServeOptions(**given, devices=device or ["auto"], shapes=parse_shapes(shape))
     output = sys.stdout
 
     def announce(status: dict[str, Any]) -> None:

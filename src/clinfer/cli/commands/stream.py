@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, printable
+from clinfer.cli.printing import print_json
 from clinfer.errors import ClinferError
+from clinfer.readable import printable
 
 if TYPE_CHECKING:
     from clinfer.vision import Pipeline
@@ -29,6 +30,7 @@ _LOG_SECONDS = 30.0  # where standard error is no terminal
 
 
 def command(
+    context: typer.Context,
     model: options.Model,
     sources: Annotated[
         list[str],
@@ -116,6 +118,7 @@ def command(
     from clinfer.outputs import check_outputs
     from clinfer.vision.sources.passwords import without_password
     from clinfer.vision.streaming.annotate import VideoWriter, check_video_name
+    from clinfer.vision.streaming.options import TaskOptions
     from clinfer.vision.streaming.outputs import Log, video_kind, video_paths, writing
     from clinfer.vision.streaming.pipeline import as_sources
 
@@ -127,26 +130,9 @@ def command(
         raise ClinferError(f"'{without_password(model)}' is no model file. Name the model, then the sources.")
     if annotate:
         check_video_name(annotate)
-    choices: dict[str, Any] = {
-        "task": task,
-        "layout": layout,
-        "relative_boxes": relative_boxes,
-        "labels": labels,
-        "threshold": threshold,
-        "iou": iou,
+    choices = options.fields_given(context, TaskOptions) | {
         "classes": None if classes is None else [name.strip() for name in classes.split(",")],
-        "top_k": top_k,
-        "activation": activation,
-        "max_detections": max_detections,
-        "config": config,
-        "preset": preset,
         "size": _size("--size", size),
-        "fit": fit,
-        "crop_fraction": crop_fraction,
-        "filter": filter,
-        "antialias": antialias,
-        "order": order,
-        "scale": scale,
         "mean": _numbers("--mean", mean),
         "std": _numbers("--std", std),
     }

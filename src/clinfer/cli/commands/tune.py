@@ -6,10 +6,11 @@ import typer
 
 from clinfer import progress
 from clinfer.cli import models, options
-from clinfer.cli.printing import print_json, print_table, printable
+from clinfer.cli.printing import print_json, print_table
 from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
 from clinfer.outputs import check_output, json_kind, replacing
+from clinfer.readable import duration, printable
 
 if TYPE_CHECKING:
     from clinfer.tools.tune import Tuning
@@ -70,7 +71,7 @@ def _print_tuning(tuning: "Tuning", where: str) -> None:
         (
             models.some_of(item.nodes, 2),
             item.uses,
-            *map(models.duration, (item.default_seconds, item.seconds)),
+            *map(duration, (item.default_seconds, item.seconds)),
             item.choice,
         )
         for item in tuning.kernels
@@ -82,5 +83,5 @@ def _print_tuning(tuning: "Tuning", where: str) -> None:
         print(printable(f"Rejected {rejected:.300}"))
     print(f"Tried {tuning.tried} candidates, after {tuning.recalled} in earlier runs.", end=" ")
     print(f"{tuning.untried} are left for another run." if tuning.untried else "None is left.")
-    times = f"{models.duration(tuning.default_seconds)} untuned and {models.duration(tuning.seconds)} tuned"
+    times = f"{duration(tuning.default_seconds)} untuned and {duration(tuning.seconds)} tuned"
     print(printable(f"{where}: the model takes {times}, with its inputs on the device."))

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clinfer.cli import models, options
-from clinfer.cli.printing import print_json, print_table, printable
+from clinfer.cli.printing import print_json, print_table
+from clinfer.readable import printable
 
 if TYPE_CHECKING:
     from clinfer.tools.verification import Divergence

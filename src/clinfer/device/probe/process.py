@@ -4,7 +4,7 @@ import contextlib
 import json
 import pkgutil
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from clinfer.channel import Channel
@@ -20,21 +20,34 @@ def run_probes(task: str, calls: Sequence[Sequence[object]], seconds: float) -> 
     "hang") and "detail".
     """
     with contextlib.ExitStack() as running:
-        children = [running.enter_context(Child(f"{__name__}:_probe", quiet=True)) for _ in calls]
-        for child, arguments in zip(children, calls, strict=True):
-            child.ask((task, arguments, seconds), seconds)
+        children = [running.enter_context(start_probe(task, arguments, seconds)) for arguments in calls]
         return list(map(_report_of, children))
+
+
+def start_probe(task: str, arguments: Sequence[object], seconds: float) -> Child:
+    child = Child(f"{__name__}:_probe", quiet=True)
+    child.ask((task, arguments, seconds), seconds)
+    return child
+
+
+def reports_from(child: Child, while_waiting: Callable[[], object] = lambda: None) -> Iterator[Report]:
+    """Each thing that its task yields. Raises Crashed, with its last words, if it doesn't finish."""
+    try:
+        while text := child.answer(while_waiting):
+            yield json.loads(text)
+    except Crashed as error:
+        printed = bytes(child.printed).decode(errors="replace").strip()
+        raise type(error)(f"{error}: {printed}".strip(": ")) from None
 
 
 def _report_of(child: Child) -> Report:
     report: Report = {}
     try:
-        while not report.get("finished"):
-            report |= json.loads(child.answer())
+        for step in reports_from(child):
+            report |= step
     except Crashed as error:
-        printed = bytes(child.printed).decode(errors="replace").strip()
         report["failure"] = "hang" if isinstance(error, TimedOut) else "crash"
-        report["detail"] = f"the process {error}: {printed}".strip(": ")
+        report["detail"] = f"the process {error}"
     return report
 
 
@@ -43,4 +56,4 @@ def _probe(channel: Channel) -> None:
     signal.alarm(int(seconds * 10) + 5)  # ends an orphan whose driver hangs with Python's lock held
     for report in pkgutil.resolve_name(task)(*arguments):
         channel.send_out_of_turn(json.dumps(report))  # as JSON, to equal a report recalled from the cache
-    channel.send_out_of_turn(json.dumps({"finished": True}))
+    channel.send_out_of_turn(None)

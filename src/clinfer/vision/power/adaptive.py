@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.array import DeviceArray
-from clinfer.device.host import read_text
+from clinfer.device.host import core_seconds
 from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.models.sources import resolve_source
@@ -147,12 +146,4 @@ class _OthersLoad:
     @staticmethod
     def _seconds() -> np.ndarray:
         """All time and idle time on the cores that we may use, and our own time."""
-        usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-        cores = {f"cpu{number}" for number in usable}
-        rows = [
-            row[1:9]
-            for row in map(str.split, read_text("/proc/stat").splitlines())
-            if row and row[0] in cores
-        ]
-        seconds = np.array(rows, np.float64).reshape(-1, 8).sum(0) / os.sysconf("SC_CLK_TCK")
-        return np.array([seconds.sum(), seconds[3:5].sum(), time.process_time()])
+        return np.array([*core_seconds(), time.process_time()])

@@ -1,8 +1,9 @@
-"""Numbers as people read them. A missing number is a dash."""
+"""Numbers and names as people read them. A missing number is a dash."""
 
 import math
 
 MISSING = "–"
+MB, GB = 10**6, 10**9
 
 
 def significant(value: float | None, digits: int = 3) -> str:
@@ -28,9 +29,18 @@ def percent(fraction: float | None, decimals: int = 0) -> str:
     return MISSING if fraction is None else f"{fraction:.{decimals}%}"
 
 
-def money(amount: float | None, currency: str = "$") -> str:
+def money(amount: float | None) -> str:
     if amount is None or not math.isfinite(amount):
         return MISSING
     size = abs(amount)
     digits = f"{size:,.2f}" if 1 <= size < 1000 else significant(size)
-    return f"{'−' if amount < 0 else ''}{currency}{digits}"
+    return f"{'−' if amount < 0 else ''}${digits}"
+
+
+def size_text(nbytes: float) -> str:
+    return f"{nbytes / GB:,.2f} GB" if nbytes >= GB else f"{nbytes / MB:,.1f} MB"
+
+
+def printable(text: object) -> str:
+    """With control and direction characters spelled out, which could drive a terminal or disguise a name."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
