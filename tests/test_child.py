@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from clinfer.child import Crashed, Isolated, TimedOut
+from clinfer.child import Child, Crashed, Isolated, TimedOut
+from clinfer.models.bundle_file import DamagedBundle
 
 PATIENCE = 120
 
@@ -22,3 +23,31 @@ def test_one_child_serves_until_it_fails_and_then_another():
         last = child.call(os.getpid, seconds=PATIENCE)
     for ended in (first, last):
         assert not os.path.exists(f"/proc/{ended}")
+
+
+def test_a_kept_object_outlives_an_error():
+    with Child() as child:
+        child.call(list, "ab", keep=True)
+        with pytest.raises(Crashed, match="raised IndexError"):
+            child.call("pop", 5)
+        assert child.call("pop") == "b"
+
+
+def test_an_error_arrives_with_its_type_and_its_words():
+    code = "from clinfer.models.bundle_file import DamagedBundle; raise DamagedBundle('a', 'cut')"
+    with Child() as child, pytest.raises(DamagedBundle) as caught:
+        child.call(exec, code)
+    assert str(caught.value) == str(DamagedBundle("a", "cut"))
+
+
+def test_a_quiet_child_keeps_only_its_last_words(capfd):
+    with Child(quiet=True) as child:
+        child.call(os.write, 1, b"x" * 1_000_000)
+        child.call(os.write, 2, b"the end")
+    assert bytes(child.printed) == b"x" * 393 + b"the end" and capfd.readouterr() == ("", "")
+
+
+def test_a_probes_child_loads_neither_numpy_nor_pyopencl():
+    with Child() as child:
+        child.call(exec, "import clinfer.device.probe.process, clinfer.device.probe.child")
+        assert not {"numpy", "pyopencl"} & child.call(eval, "set(__import__('sys').modules)")

@@ -26,6 +26,7 @@ class EnergyMeter:
         self, name: str, kind: str | None, *, shares_host_memory: bool = False, system: Path = Path("/sys")
     ) -> None:
         self._kind, self._system = kind, system
+        self._nvml: Any
         self._nvml, cards = nvidia_cards() if kind == "gpu" else (None, [])
         self.cards = [card for card in cards if self._nvml.nvmlDeviceGetName(card) == name]
         is_on_chip = kind == "cpu" or shares_host_memory

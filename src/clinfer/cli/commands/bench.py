@@ -66,7 +66,8 @@ def command(
     from clinfer.assess.bench.record import RECORD
     from clinfer.cli.blocks import print_blocks
 
-    given = options.fields_given(context, BenchOptions) | {"precision": precision or "fp32"}
+    given = options.fields_given(context, BenchOptions)
+    given["precision"] = precision or "fp32"
     prices = dict(map(_parse_price, price_per_hour or ()))
     settings = BenchOptions(**given, shapes=parse_shapes(shape), prices=prices)
     page = report.page_kind(pages.TITLE)

@@ -130,7 +130,7 @@ def command(
         raise ClinferError(f"'{without_password(model)}' is no model file. Name the model, then the sources.")
     if annotate:
         check_video_name(annotate)
-    choices = options.fields_given(context, TaskOptions) | {
+    choices: dict[str, Any] = options.fields_given(context, TaskOptions) | {
         "classes": None if classes is None else [name.strip() for name in classes.split(",")],
         "size": _size("--size", size),
         "mean": _numbers("--mean", mean),
