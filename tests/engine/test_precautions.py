@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 from clinfer import ClinferError, InferenceSession, compile_bundle
@@ -185,3 +186,19 @@ def test_without_64_bit_integers_a_huge_value_can_still_be_bounded_and_compared(
     nodes = "c = Clip(x, low, high) g = Greater(x, high) y = Where(g, low, c)"
     model = with_constants("int64[3] x", nodes, low=np.int64(-5), high=np.int64(9))
     check(model, cpu_device.restricted(RECORDS["powervr"]), feeds={"x": np.int64([2**62, 3, -(2**40)])})
+
+
+def test_an_overflowed_value_that_would_choose_a_plan_is_an_error(gpu):
+    first = feed_forward()
+    first.graph.node.append(onnx.helper.make_node("Size", ["y"], ["count"]))
+    first.graph.output.add().name = "count"
+    _, count = InferenceSession(first, device=gpu, precision="fp16").run_on_device(None, LARGE)
+    second = InferenceSession(parse_model("float[2, 2] x, int64 axis", "y = CumSum(x, axis)"), device=gpu)
+    with pytest.raises(ClinferError, match="too large for fp16"):
+        second.run(None, {"x": normal(2, 2), "axis": count})
+
+
+@pytest.mark.parametrize("nodes", ["y = Pow(two, x)", "y = Pow(x, x)", "y = BitwiseAnd(x, mask)"])
+def test_without_64_bit_integers_small_results_are_not_refused(cpu_device, nodes):
+    model = with_constants("int64[3] x", nodes, two=np.int64(2), mask=np.int64(0xFFFFFFFF))
+    check(model, cpu_device.restricted(RECORDS["powervr"]), feeds={"x": np.int64([3, 5, 8])}, tolerance=0)
