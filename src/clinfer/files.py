@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.readable import size_text
 
 _LARGEST_TEXT = 16 << 20
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -21,7 +22,7 @@ def read_at_most(path: Path, limit: int, advice: str) -> bytes:
     except OSError as error:
         raise ClinferError(f"Can't read '{path}': {error.strerror}.") from None
     if len(data) > limit:
-        raise ClinferError(f"'{path}' is over {limit >> 20} MB. {advice}")
+        raise ClinferError(f"'{path}' is over {size_text(limit)}. {advice}")
     return data
 
 

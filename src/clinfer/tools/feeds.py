@@ -14,6 +14,7 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 
 from clinfer.errors import ClinferError
+from clinfer.readable import size_text
 from clinfer.runtime.description import Port
 from clinfer.runtime.plan import dtype_named
 
@@ -122,7 +123,7 @@ def _read_array(file: IO[bytes], path: Path) -> np.ndarray:
 
 def _check_size(shape: Sequence[int], dtype: np.dtype, what: str) -> None:
     if math.prod(max(size, 1) for size in shape) * dtype.itemsize > MAX_BYTES:
-        raise ClinferError(f"{what} has the shape {list(shape)}, past the limit of {MAX_BYTES >> 30} GB.")
+        raise ClinferError(f"{what} has the shape {list(shape)}, past the limit of {size_text(MAX_BYTES)}.")
 
 
 def complete_inputs(
@@ -177,13 +178,17 @@ def _as_declared(array: np.ndarray, port: Port) -> np.ndarray:
     return array.view(dtype) if raw else array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
+def usual_size(axis: int, rank: int) -> int:
+    return _IMAGE[axis] if rank == len(_IMAGE) else _LENGTH if axis else 1
+
+
 def _shape_of(port: Port, known: dict[str, int]) -> tuple[int, ...]:
     if port.shape is None or port.dtype == "object":
         lack = f"is a {port.type}" if port.dtype == "object" else "has no declared shape"
         raise ClinferError(f"Input {port.name!r} {lack}, so it can't be made up. Give it in a file.")
     shape = []
     for axis, size in enumerate(port.shape):
-        usual = _IMAGE[axis] if len(port.shape) == len(_IMAGE) else _LENGTH if axis else 1
+        usual = usual_size(axis, len(port.shape))
         shape.append(
             size
             if isinstance(size, int)

@@ -8,13 +8,11 @@ import numpy as np
 
 from clinfer.assess.bench.trace import LENGTH, ROWS
 from clinfer.errors import ClinferError
-from clinfer.tools.feeds import read_inputs
+from clinfer.readable import size_text
+from clinfer.tools.feeds import read_inputs, usual_size
 from clinfer.tools.tensors import Shape, Tensors, TensorSpec
 
 MAX_BYTES = 2 << 30  # of all samples together: every side holds a copy
-
-_GUESSED_LENGTH = 128
-_GUESSED_IMAGE = (1, 3, 224, 224)
 
 
 def read_arrays(path: Path) -> Tensors:
@@ -26,7 +24,7 @@ def read_arrays(path: Path) -> Tensors:
 
 def check_total(sizes: Iterable[int]) -> None:
     if sum(sizes) > MAX_BYTES:
-        raise ClinferError(f"The samples would take over {MAX_BYTES >> 30} GB. Use fewer, or smaller ones.")
+        raise ClinferError(f"The samples would take over {size_text(MAX_BYTES)}. Use fewer, or smaller ones.")
 
 
 def read_samples(paths: Sequence[str | Path], specs: Sequence[TensorSpec]) -> list[Tensors]:
@@ -111,11 +109,9 @@ def resolve_shapes(
 def guess_shapes(specs: Sequence[TensorSpec]) -> dict[str, Shape]:
     return {
         spec.name: tuple(
-            size if isinstance(size, int) else usual
-            for size, usual in zip(spec.shape, _GUESSED_IMAGE, strict=True)
+            size if isinstance(size, int) else usual_size(axis, len(spec.shape))
+            for axis, size in enumerate(spec.shape)
         )
-        if len(spec.shape) == len(_GUESSED_IMAGE)
-        else spec.filled_shape(1, _GUESSED_LENGTH)
         for spec in specs
     }
 

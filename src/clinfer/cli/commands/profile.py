@@ -41,10 +41,8 @@ def command(
     python: Annotated[str | None, typer.Option(help="Run the program with this Python.")] = None,
     device: options.Device = "auto",
     offload: Annotated[bool, typer.Option(help="Measure the device, and any ONNX model on it.")] = True,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the JSON, for `advise`.")
-    ] = None,
-    html: Annotated[Path | None, typer.Option(help="Write a self-contained page here.")] = None,
+    output: options.ForAdvice = None,
+    html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
     """Split a program's time into numeric work, interpreter and IO, and say whether a device would help.
@@ -62,7 +60,9 @@ def command(
     if load_body and not load:
         raise ClinferError("--load-body needs --load URL.")
     named = [name for argument in program or () for name in (argument, argument.partition("=")[2])]
-    check_outputs({"--output": (output, PROFILE), "--html": (html, page_kind(_TITLE))}, [*named, load_body])
+    check_outputs(
+        {"--output": (output, PROFILE.kind), "--html": (html, page_kind(_TITLE))}, [*named, load_body]
+    )
     if html:
         import_extra("matplotlib", "assess")
     target, body = device if offload else None, load_body.read_bytes() if load_body else None
@@ -117,7 +117,7 @@ def _show(result: "Profile", output: Path | None, html: Path | None, as_json: bo
 
     document = dataclasses.asdict(result)
     if output:
-        write_json(output, PROFILE, document)
+        write_json(output, PROFILE.kind, document)
     if html:
         page = render_page(_TITLE, profile_blocks(result, for_page=True), subtitle=" ".join(result.command))
         write_text(html, page_kind(_TITLE), page)
