@@ -1,5 +1,6 @@
 import logging
 import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -7,8 +8,10 @@ import onnxruntime
 import pytest
 
 from clinfer import ClinferError, ort
+from clinfer.ort.values import DEVICE_TYPE
 from tests.compiler.graph.models import parse
 from tests.ort.conftest import WEIGHTS
+from tests.small_models import lookup
 
 OPENCL, CPU = "OpenCLExecutionProvider", "CPUExecutionProvider"
 X = np.array([[1, 2, 3], [-4, 5, 0]], np.float32)
@@ -208,3 +211,21 @@ def test_a_value_on_the_device_stays_there_between_runs():
         moved.append(stats.bytes_to_device + stats.bytes_from_device)
     assert moved[-1] - moved[0] < 999
     assert state.device_name() == "opencl" and state.numpy().tolist() == [16] * 999
+
+
+def test_with_outputs_on_the_device_each_thread_gets_its_own_errors():
+    session = ort.InferenceSession(lookup().SerializeToString())
+
+    def failures(place):
+        binding, count = session.io_binding(), 0
+        binding.bind_cpu_input("ids", np.int64([place]))
+        binding.bind_output("y", DEVICE_TYPE)
+        for _ in range(1000):
+            try:
+                session.run_with_iobinding(binding)
+            except ClinferError:
+                count += 1
+        return count
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(failures, [3, 9])) == [0, 1000]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.engine.session import engine_of
 from clinfer.errors import ClinferError, UnsupportedError
 from clinfer.models.sources import resolve_source
 from clinfer.ort import real
@@ -17,7 +18,6 @@ from clinfer.ort.options import SessionOptions, fixed_sizes, needs_onnxruntime
 from clinfer.ort.rules import Placement, placement_of
 from clinfer.ort.values import DEVICE_TYPE, OrtValue, device_value, host_value
 from clinfer.runtime.description import ModelMetadata, NodeArg, Port, node_arg
-from clinfer.runtime.faults import retrying
 
 # Azure's provider computes nothing. CPU builds list it, and programs pass the whole list on.
 _TAKEN_OVER = (real.CPU_PROVIDER, "AzureExecutionProvider")
@@ -210,17 +210,16 @@ class InferenceSession:
         session = self._engine.session(lambda: self._host_feeds(inputs))
         given = [value.device_name() for value in inputs.values() if isinstance(value, OrtValue)]
         if DEVICE_TYPE in (*given, *places.values()) and hasattr(session, "run_on_device"):
+            if unknown := places.keys() - {output.name for output in self._outputs}:
+                raise ClinferError(f"The model has no output named {min(unknown)!r}.")
             resident = {name: device_value(value, session) for name, value in inputs.items()}
-
-            def completed() -> list[Any]:
-                results: list[Any] = session.run_on_device(list(places), resident)
-                session.synchronize()
-                return results
-
-            results = retrying(completed)
+            results = engine_of(session).complete(resident)
+            named = dict(zip((output.name for output in self._outputs), results, strict=True))
             return [
-                OrtValue(result, place, session) if place == DEVICE_TYPE else OrtValue(result.numpy())
-                for result, place in zip(results, places.values(), strict=True)
+                OrtValue(named[name], place, session)
+                if place == DEVICE_TYPE
+                else OrtValue(named[name].numpy())
+                for name, place in places.items()
             ]
         results = session.run(list(places), self._host_feeds(inputs))
         return [OrtValue(result, place) for result, place in zip(results, places.values(), strict=True)]
