@@ -2,7 +2,17 @@
 
 from collections.abc import Sequence
 
-from clinfer.compiler.ir.sizes import Atom, Expr, Size, by_variable, from_terms, product, terms_of, total
+from clinfer.compiler.ir.sizes import (
+    Atom,
+    Expr,
+    Size,
+    by_variable,
+    from_terms,
+    maximum,
+    product,
+    terms_of,
+    total,
+)
 
 Index = tuple[Size, ...]
 Shape = tuple[Size, ...]
@@ -93,3 +103,17 @@ def reshaped_index(index: Sequence[Size], shape: Sequence[Size], source: Sequenc
                 start = end
                 break
     return (*result, *unravel(ravel(index[start:], shape[start:]), source[len(result) :]))
+
+
+def magnitude(size: Size) -> Size:
+    """In terms of open sizes alone: what no sum of some of its terms exceeds, in either direction."""
+
+    def of_atom(atom: Atom) -> Size:
+        if atom.kind in ("axis", "lookup", "mod"):
+            return magnitude(atom.extent)
+        return magnitude(atom.args[0]) if atom.kind == "div" else total(map(magnitude, atom.args))
+
+    return total(
+        maximum(factor, -factor) * product(map(of_atom, variable))
+        for variable, factor in by_variable(size).items()
+    )

@@ -315,20 +315,6 @@ def _largest(atom: Atom) -> Size:
     return int(atom.high)
 
 
-def magnitude(size: Size) -> Size:
-    """In terms of open sizes alone: what no sum of some of its terms exceeds, in either direction."""
-
-    def of_atom(atom: Atom) -> Size:
-        if atom.kind in ("axis", "lookup", "mod"):
-            return magnitude(atom.extent)
-        return magnitude(atom.args[0]) if atom.kind == "div" else total(map(magnitude, atom.args))
-
-    return total(
-        maximum(factor, -factor) * product(map(of_atom, variable))
-        for variable, factor in by_variable(size).items()
-    )
-
-
 def is_one(size: Size) -> Size:
     """1 or 0."""
     return 1 - minimum(maximum(size - 1, 1 - size), 1)

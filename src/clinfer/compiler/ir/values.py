@@ -12,7 +12,7 @@ import numpy as np
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import COMPARISONS, MEANINGS, REDUCTIONS, Arithmetic
 from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, computed_in, highest, lowest
-from clinfer.compiler.ir.indexing import Index
+from clinfer.compiler.ir.indexing import Index, magnitude
 from clinfer.compiler.ir.notes import presume
 from clinfer.compiler.ir.sizes import Atom, Expr, Size
 from clinfer.runtime.precautions import SHORT_SIZES
@@ -183,7 +183,7 @@ def _on_indices(op: str, args: tuple[Value, ...]) -> Value | None:
 
 def fits_an_index(size: Size) -> bool:
     """Kernels index in 32 bits: a hash, a counter or a time built from sizes must keep its 64."""
-    if sizes.bounds(reach := sizes.magnitude(size))[1] <= sizes.LARGEST:
+    if sizes.bounds(reach := magnitude(size))[1] <= sizes.LARGEST:
         return True
     return sizes.estimate(reach) <= sizes.LARGEST and presume(SHORT_SIZES, sizes.LARGEST - reach)
 

@@ -55,20 +55,8 @@ def convolve(x: Tensor, weight: Tensor, window: Window, group: int, dtype: Any =
 
 
 @operator("Conv", ignores=("kernel_shape",))
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    group: int = 1,
-    auto_pad: str = "NOTSET",
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-) -> Tensor:
-    window = sliding_window(
-        x.shape[2:], weight.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
-    )
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **geometry: Any) -> Tensor:
+    window = sliding_window(x.shape[2:], weight.shape[2:], **geometry)
     return add_bias(convolve(x, weight, window, group), bias)
 
 
@@ -190,17 +178,9 @@ def _interleaved(x: Tensor, weight: Tensor, window: Window, group: int) -> Tenso
 
 
 @operator("Col2Im")
-def columns_to_image(
-    x: Tensor,
-    image_shape: Tensor,
-    block_shape: Tensor,
-    *,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-) -> Tensor:
+def columns_to_image(x: Tensor, image_shape: Tensor, block_shape: Tensor, **geometry: Any) -> Tensor:
     image, block = open_sizes(image_shape, low=0), numbers(block_shape)
-    window = sliding_window(image, block, pads=pads, strides=strides, dilations=dilations)
+    window = sliding_window(image, block, **geometry)
     channels = x.shape[1] // sizes.product(block)
     columns = build.reshape(x, (x.shape[0], channels, *block, *window.output))
 

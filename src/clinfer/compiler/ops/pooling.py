@@ -1,6 +1,7 @@
 """Pooling."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import INT64, is_float, lowest
@@ -26,25 +27,13 @@ def max_pool(
     x: Tensor,
     *,
     kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
     ceil_mode: int = 0,
     storage_order: int = 0,
     node: Node,
+    **geometry: Any,
 ) -> tuple[Tensor, Tensor | None]:
     image = x.shape[2:]
-    window = sliding_window(
-        image,
-        kernel_shape,
-        auto_pad=auto_pad,
-        pads=pads,
-        strides=strides,
-        dilations=dilations,
-        ceil_mode=ceil_mode,
-        batch=x.shape[0],
-    )
+    window = sliding_window(image, kernel_shape, ceil_mode=ceil_mode, batch=x.shape[0], **geometry)
     result = _pool("greatest", x, window, lambda value: value, lowest(x.dtype))
     if not node.wants(1):
         return result, None
@@ -72,27 +61,10 @@ def max_pool(
 
 @operator("AveragePool", widen=True)
 def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
+    x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
 ) -> Tensor:
     image = x.shape[2:]
-    window = sliding_window(
-        image,
-        kernel_shape,
-        auto_pad=auto_pad,
-        pads=pads,
-        strides=strides,
-        dilations=dilations,
-        ceil_mode=ceil_mode,
-        batch=x.shape[0],
-    )
+    window = sliding_window(image, kernel_shape, ceil_mode=ceil_mode, batch=x.shape[0], **geometry)
 
     def taps_counted(axis: int, place: Size) -> Size:
         """In ceil mode a window may hang over the padding's end. As in PyTorch, that part isn't counted.
@@ -118,28 +90,11 @@ def average_pool(
 
 @operator("LpPool", widen=True)
 def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    ceil_mode: int = 0,
-    p: int = 2,
+    x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, p: int = 2, **geometry: Any
 ) -> Tensor:
     require(p > 0, "its order is not positive")
     image = x.shape[2:]
-    window = sliding_window(
-        image,
-        kernel_shape,
-        auto_pad=auto_pad,
-        pads=pads,
-        strides=strides,
-        dilations=dilations,
-        ceil_mode=ceil_mode,
-        batch=x.shape[0],
-    )
+    window = sliding_window(image, kernel_shape, ceil_mode=ceil_mode, batch=x.shape[0], **geometry)
     return _pool("sum", x, window, lambda value: abs(value) ** p, 0) ** (1 / p)
 
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -175,12 +176,10 @@ def deform_conv(
     *,
     group: int = 1,
     offset_group: int = 1,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
+    **geometry: Any,
 ) -> Tensor:
     """The samples are laid out as channels, tap after tap, and a 1×1 convolution sums them."""
-    window = sliding_window(x.shape[2:], weight.shape[2:], pads=pads, strides=strides, dilations=dilations)
+    window = sliding_window(x.shape[2:], weight.shape[2:], **geometry)
     (batch, channels), rank, area = x.shape[:2], x.rank - 2, sizes.product(window.kernel)
     require(offset_group > 0, "it has no offset groups")
     assume_equal(
