@@ -8,6 +8,7 @@ import numpy as np
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import BOOL, INT64
 from clinfer.compiler.ir.evaluate import evaluate
+from clinfer.compiler.ir.indexing import magnitude
 from clinfer.compiler.ir.notes import current_notes, presume
 from clinfer.compiler.ir.sizes import LARGEST, NeedsSizes, Size
 from clinfer.compiler.ir.tensor import Input, Result, Tensor, in_order
@@ -118,7 +119,7 @@ def _as_quotient(value: Value) -> _Ratio | None:
 
 def _holds_exactly(whole: Size, dtype: np.dtype) -> bool:
     room = 2 ** (np.finfo(dtype).nmant + 1)
-    reach = sizes.magnitude(whole)
+    reach = magnitude(whole)
     return sizes.estimate(reach) * _HEADROOM <= room and presume(EXACT_SIZES, room - reach)
 
 
