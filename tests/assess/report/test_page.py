@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+from clinfer import readable
 from clinfer.assess import report
 from tests.assess.report.browser import sideways_overflow
 
@@ -27,7 +28,6 @@ def every_block(text):
     return [
         report.Heading(text),
         report.Paragraph(text),
-        report.Bullets([text]),
         report.Code(text),
         report.Note(text, "bad", title=text),
         report.Figures([report.Figure(text, text, text)]),
@@ -64,7 +64,7 @@ def test_long_names_and_wide_tables_never_scroll_sideways(tmp_path):
     wide = report.Table(["name", *[">a figure"] * 8], [[name, *["$1,234,567 (e)"] * 8]])
     assert (
         sideways_overflow(
-            report.render_page(name, [*every_block(name)[:6], wide, *every_block("text")]), tmp_path
+            report.render_page(name, [*every_block(name)[:5], wide, *every_block("text")]), tmp_path
         )
         == []
     )
@@ -87,12 +87,12 @@ def test_control_characters_are_spelled_out():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (report.significant(12345.6), "12,346"),
-        (report.significant(0.000012345), "0.0000123"),
-        (report.duration(0.0123), "12.3 ms"),
-        (report.duration(4e-6), "4.00 µs"),
-        (report.money(-12.5), "−$12.50"),
-        (report.percent(None), "–"),
+        (readable.significant(12345.6), "12,346"),
+        (readable.significant(0.000012345), "0.0000123"),
+        (readable.duration(0.0123), "12.3 ms"),
+        (readable.duration(4e-6), "4.00 µs"),
+        (readable.money(-12.5), "−$12.50"),
+        (readable.percent(None), "–"),
     ],
 )
 def test_numbers_read_plainly(text, expected):

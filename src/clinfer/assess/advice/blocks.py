@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from clinfer.assess import report
 from clinfer.assess.advice.result import DEVICE_ROUTES, Advice, Basis, Figure, Route
 from clinfer.assess.advice.settings import Assumptions
-from clinfer.assess.profile.blocks import amdahl_chart, compile_table, headline, time_split
+from clinfer.assess.profile.blocks import amdahl_chart, compile_table, headline, share_figures, time_split
+from clinfer.readable import duration, money, significant
 
 _MARKS = {Basis.MEASURED: "m", Basis.ESTIMATED: "e", Basis.ASSUMED: "a"}
 _LEGEND = "(m) measured, (e) estimated from measurements and assumptions, (a) assumed, – unknown."
@@ -16,15 +17,9 @@ def advice_blocks(advice: Advice, *, for_page: bool) -> Iterator[report.Block]:
     yield report.Note(advice.reason, "plain", f"Verdict: {advice.verdict}")
     yield from (report.Note(note, "warning") for note in advice.notes)
     shares = advice.shares
-    figures = [
-        report.Figure("Numeric", report.percent(shares.numeric), "measured"),
-        report.Figure("Interpreter", report.percent(shares.interpreter), "measured"),
-        report.Figure("IO and waiting", report.percent(shares.io), "measured"),
-        report.Figure(
-            "A request today", _cell(advice.latency_now_ms, _milliseconds), advice.latency_now_ms.note
-        ),
-    ]
-    yield headline(figures, for_page=for_page)
+    now = advice.latency_now_ms
+    today = report.Figure("A request today", _cell(now, _milliseconds), now.note)
+    yield headline([*share_figures(shares, lambda _: "measured"), today], for_page=for_page)
     yield time_split(shares)
     yield amdahl_chart(advice.offloadable, shares)
     if advice.verdict == "cython":
@@ -54,8 +49,8 @@ def _gains_table(advice: Advice) -> report.Table:
             _speedup(route.speedup),
             _GOAL[route.meets_goal],
             _cell(route.devices),
-            _cell(route.hardware_cost, report.money),
-            _cell(route.engineering_cost, report.money),
+            _cell(route.hardware_cost, money),
+            _cell(route.engineering_cost, money),
             _cell(route.break_even_month) if route.break_even_month.value else _never(route.break_even_month),
         )
         for route in advice.routes
@@ -137,7 +132,7 @@ def _amount(value: float) -> str:
 
 
 def _milliseconds(value: float) -> str:
-    return report.duration(value / 1000)
+    return duration(value / 1000)
 
 
 def _cell(figure: Figure, show: Callable[[float], str] = _amount) -> str:
@@ -150,7 +145,7 @@ def _never(figure: Figure) -> str:
 
 def _speedup(figure: Figure) -> str:
     if figure.value is None:
-        return f"unmeasured, at most {report.significant(figure.high, 2)}×" if figure.high else "–"
-    low, high = (report.significant(end, 2) for end in (figure.low, figure.high))
+        return f"unmeasured, at most {significant(figure.high, 2)}×" if figure.high else "–"
+    low, high = (significant(end, 2) for end in (figure.low, figure.high))
     spread = f", {low} to {high}" if low != high else ""
-    return _cell(figure, lambda value: f"{report.significant(value, 2)}×{spread}")
+    return _cell(figure, lambda value: f"{significant(value, 2)}×{spread}")

@@ -6,11 +6,11 @@ import shlex
 
 from clinfer.assess.advice import sizing
 from clinfer.assess.advice.evidence import Evidence
-from clinfer.assess.advice.result import HOST_ROUTES, Basis, Deployment, Figure, unknown
+from clinfer.assess.advice.result import HOST_ROUTES, Basis, Deployment, Figure, assumed, unknown
 from clinfer.assess.advice.settings import Settings, Target
+from clinfer.assess.bench.cost import HOURS_A_MONTH
 from clinfer.assess.profile import amdahl
 
-HOURS_A_MONTH = 730
 _NEEDS_VOLUME = "Set requests_per_second."
 _PEERS = {"cuda": "onnxruntime:CUDA", "hip": "onnxruntime:MIGraphX", "opencl": "onnxruntime"}
 
@@ -76,18 +76,10 @@ def _on_host(route: str, target: Target, evidence: Evidence, settings: Settings)
         utilisation = sizing.safe_utilisation(service_ms, budget, assumptions.highest_utilisation)
         rate = utilisation * assumptions.workers_per_machine * 1000 / service_ms
         devices = _count(load, rate, Basis.ESTIMATED, meets_goal, "machines like the one profiled")
-    compiled = route in ("cython", "native")
-    return Deployment(
-        target.name,
-        "host",
-        speedup,
-        latency,
-        devices,
-        meets_goal,
-        retune_hours=Figure(0, Basis.ASSUMED),
-        revalidate_hours=Figure(assumptions.host_revalidate_hours * (route != "stay"), Basis.ASSUMED),
-        upkeep_hours_per_year=Figure(assumptions.compiled_upkeep_hours * compiled, Basis.ASSUMED),
-    )
+    revalidate = assumptions.host_revalidate_hours * (route != "stay")
+    upkeep = assumptions.compiled_upkeep_hours * (route in ("cython", "native"))
+    hours = assumed(0), assumed(revalidate), assumed(upkeep)
+    return Deployment(target.name, "host", speedup, latency, devices, meets_goal, *hours)
 
 
 def _on_device(api: str, target: Target, evidence: Evidence, settings: Settings) -> Deployment:
@@ -95,24 +87,13 @@ def _on_device(api: str, target: Target, evidence: Evidence, settings: Settings)
     is_opencl = api == "opencl"
     retune = assumptions.opencl_retune_hours if is_opencl else assumptions.vendor_retune_hours
     upkeep = assumptions.opencl_upkeep_hours if is_opencl else assumptions.vendor_upkeep_hours
-    hours = [Figure(each, Basis.ASSUMED) for each in (retune, assumptions.device_revalidate_hours, upkeep)]
+    hours = assumed(retune), assumed(assumptions.device_revalidate_hours), assumed(upkeep)
     measurement = evidence.measured(target, api)
     if measurement is None:
         ceiling = Figure(None, Basis.UNKNOWN, "unmeasured", high=amdahl.ceiling(evidence.offloadable))
         missing = unknown("unmeasured")
         command = _command(api, target, evidence, settings)
-        return Deployment(
-            target.name,
-            api,
-            ceiling,
-            missing,
-            missing,
-            None,
-            hours[0],
-            hours[1],
-            hours[2],
-            measure_with=command,
-        )
+        return Deployment(target.name, api, ceiling, missing, missing, None, *hours, measure_with=command)
 
     now, calls = evidence.latency_now(settings), evidence.calls_a_request(settings)
     source = (
@@ -133,7 +114,7 @@ def _on_device(api: str, target: Target, evidence: Evidence, settings: Settings)
     if not rate:
         rate, basis = sizing.safe_rate(measurement, math.inf, assumptions.highest_utilisation)
     devices = _count(load_on(target, settings), rate / calls, basis, meets_goal, measurement.device)
-    return Deployment(target.name, api, speedup, latency, devices, meets_goal, hours[0], hours[1], hours[2])
+    return Deployment(target.name, api, speedup, latency, devices, meets_goal, *hours)
 
 
 def _count(load: float | None, rate: float, basis: Basis, meets_goal: bool | None, what: str) -> Figure:

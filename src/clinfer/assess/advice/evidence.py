@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clinfer.assess.advice.result import Basis, Figure, unknown
+from clinfer.assess.advice.result import Basis, Figure, assumed, unknown
 from clinfer.assess.advice.settings import Settings, Target
 from clinfer.assess.bench.criteria import describe_noise
 from clinfer.assess.profile.result import Profile
@@ -133,7 +133,7 @@ class Evidence:
     def latency_now(self, settings: Settings) -> Figure:
         profile, calls = self.profile, self.calls_a_request(settings)
         if settings.latency_now_ms:
-            return Figure(settings.latency_now_ms, Basis.ASSUMED, "latency_now_ms")
+            return assumed(settings.latency_now_ms, "latency_now_ms")
         if profile.requests and profile.requests.median_ms > 0:
             return Figure(profile.requests.median_ms, Basis.MEASURED, "the median under --load")
         if profile.models and profile.models[0].program_ms > 0 and self.in_models > 0:

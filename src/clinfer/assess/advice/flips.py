@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from clinfer.assess.advice.evidence import Evidence
-from clinfer.assess.advice.result import DEVICE_ROUTES, Flip
+from clinfer.assess.advice.result import Flip
 from clinfer.assess.advice.routes import evaluate, fleet
 from clinfer.assess.advice.rules import choose
 from clinfer.assess.advice.settings import Settings
-from clinfer.assess.report import money
+from clinfer.readable import money
 
 _FACTORS = (1.5, 4, 30)
 _BISECTIONS = 10
@@ -81,16 +81,12 @@ def _other_flips(
         other = decide(dataclasses.replace(settings, targets=on_nvidia))
         if other != verdict:
             yield Flip("targets", other, f"If only the NVIDIA targets came to be used: {other}.")
-    if verdict in DEVICE_ROUTES:
-        if verdict in ("cuda", "hip") and not all(evidence.measured(target, "opencl") for target in targets):
-            yield Flip(
-                "measurements", "opencl", "If OpenCL were measured to be cheaper on this fleet: opencl."
-            )
-        if verdict == "opencl" and not all(evidence.measured(target, "cuda") for target in on_nvidia):
-            other = "cuda" if on_nvidia == targets else "mixed"
-            yield Flip(
-                "measurements", other, f"If CUDA were measured to save more than it costs to keep: {other}."
-            )
+    if verdict in ("cuda", "hip") and not all(evidence.measured(target, "opencl") for target in targets):
+        yield Flip("measurements", "opencl", "If OpenCL were measured to be cheaper on this fleet: opencl.")
+    if verdict == "opencl" and not all(evidence.measured(target, "cuda") for target in on_nvidia):
+        other = "cuda" if on_nvidia == targets else "mixed"
+        text = f"If CUDA were measured to save more than it costs to keep: {other}."
+        yield Flip("measurements", other, text)
     shares = sorted(dataclasses.asdict(evidence.profile.shares).items(), key=lambda item: -item[1])
     (first, largest), (second, next_largest) = shares[:2]
     other = {"io": "fix-io", "interpreter": "cython or restructure", "numeric": "offload"}[second]

@@ -27,6 +27,10 @@ class Figure:
     high: float | None = None
 
 
+def assumed(value: float, note: str = "") -> Figure:
+    return Figure(value, Basis.ASSUMED, note)
+
+
 def unknown(why: str) -> Figure:
     return Figure(None, Basis.UNKNOWN, why)
 

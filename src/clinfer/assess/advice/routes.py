@@ -61,13 +61,12 @@ def _route(name: str, evidence: Evidence, settings: Settings, stay: Route | None
                 )
         return hours * settings.hourly_rate
 
-    monthly = _monthly_hardware(served, settings) if len(served) == len(targets) else None
+    monthly = _monthly_hardware(deployments, settings)
     horizon = settings.horizon_months
-    today = None if stay is None else _monthly_hardware(_with_targets(stay, settings), settings)
     break_even = unknown("It needs measurements, a volume and prices for this route and for today.")
     if stay is None:
         break_even = unknown("Other routes are set against this one.")
-    elif monthly is not None and today is not None:
+    elif monthly and (today := _monthly_hardware(stay.deployments, settings)):
         paid_back = (
             month
             for month in range(1, max(LAST_MONTH, horizon) + 1)
@@ -77,6 +76,7 @@ def _route(name: str, evidence: Evidence, settings: Settings, stay: Route | None
         break_even = Figure(
             month, Basis.ESTIMATED, "" if month else f"not within {max(LAST_MONTH, horizon)} months"
         )
+    on_arrival = [figure for each in used for figure in (each.retune_hours, each.revalidate_hours)]
     goals = [each.meets_goal for each in used]
     return Route(
         name=name,
@@ -84,10 +84,7 @@ def _route(name: str, evidence: Evidence, settings: Settings, stay: Route | None
         speedup=host_speedup(name, evidence, settings) if name in HOST_ROUTES else _slowest(used),
         port_hours=Figure(port_hours, Basis.ASSUMED),
         replacement_hours=replacement,
-        retune_and_revalidate_hours=Figure(
-            _total(figure for each in used for figure in (each.retune_hours, each.revalidate_hours)),
-            Basis.ASSUMED,
-        ),
+        retune_and_revalidate_hours=Figure(_total(on_arrival), Basis.ASSUMED),
         upkeep_hours_per_year=Figure(upkeep + second_stack, Basis.ASSUMED),
         rewrite_hours_avoided=Figure(
             chance * rewrite * portable, Basis.ASSUMED, "against CUDA now and a port later"
@@ -96,9 +93,9 @@ def _route(name: str, evidence: Evidence, settings: Settings, stay: Route | None
         meets_goal=False if False in goals else True if goals and all(goals) else None,
         engineering_cost=Figure(engineering(horizon) + risk * settings.hourly_rate, Basis.ASSUMED),
         hardware_cost=(
-            unknown("It needs measurements, a volume and a price on every target.")
-            if monthly is None
-            else Figure(_spent(monthly, horizon), Basis.ESTIMATED)
+            Figure(_spent(monthly, horizon), Basis.ESTIMATED)
+            if monthly
+            else unknown("It needs measurements, a volume and a price on every target.")
         ),
         break_even_month=break_even,
         deployments=deployments,
@@ -130,22 +127,14 @@ def _port_hours(name: str, evidence: Evidence, settings: Settings) -> float:
     }[name]
 
 
-def _with_targets(route: Route, settings: Settings) -> list[tuple[Target, Deployment]]:
-    return list(zip(settings.targets or (_TODAY,), route.deployments, strict=True))
-
-
-def _monthly_hardware(
-    served: Sequence[tuple[Target, Deployment]], settings: Settings
-) -> list[tuple[int, float]] | None:
-    """For each target, its first month and what a month costs."""
+def _monthly_hardware(deployments: Sequence[Deployment], settings: Settings) -> list[tuple[int, float]]:
+    """For each target, its first month and what a month costs. Empty if any is unserved or unpriced."""
     costs = []
-    for target, each in served:
-        if each.hardware_cost.value is None:
-            return None
-        costs.append(
-            (target.from_month, each.hardware_cost.value / (settings.horizon_months - target.from_month))
-        )
-    return costs or None
+    for target, each in zip(settings.targets or (_TODAY,), deployments, strict=False):
+        if (cost := each.hardware_cost.value) is None:
+            return []
+        costs.append((target.from_month, cost / (settings.horizon_months - target.from_month)))
+    return costs
 
 
 def _spent(monthly: Sequence[tuple[int, float]], months: int) -> float:

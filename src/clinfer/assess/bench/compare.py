@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from clinfer.assess.bench.criteria import describe_load, describe_noise
-from clinfer.assess.bench.record import read_record
+from clinfer.assess.bench.record import Record, read_record
 from clinfer.errors import ClinferError
 
-Record = dict[str, Any]
 
-
-def compare(paths: Sequence[str | Path]) -> dict[str, Any]:
+def compare(paths: Sequence[str | Path]) -> Record:
     """Each record is judged against the first."""
     if len(paths) < 2:
         raise ClinferError("Give at least two records to compare.")

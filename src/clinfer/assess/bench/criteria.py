@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from clinfer.assess.bench.ratios import established_savings, uncertainty
+from clinfer.assess.bench.record import Record
 
-Record = dict[str, Any]
 Verdict = tuple[bool | None, str]  # None: it was all given, but the measurements can't carry it
 
 _RESULTS = {True: "met", False: "not met", None: "not established"}

@@ -49,17 +49,11 @@ def read_model(model: str | Path) -> ModelFacts:
 
 def _describe_input(value: Any) -> TensorSpec:
     """Token ids are drawn from the whole table that they index: two tokens would check little of a model."""
-    (spec,) = describe([_as_argument(value)])
-    tables = table_rows(value)
-    return replace(spec, choices=max(1, min(tables))) if tables else spec
-
-
-def _as_argument(value: Any) -> SimpleNamespace:
     import onnx_ir
 
     is_tensor = isinstance(value.type, onnx_ir.TensorType)
-    return SimpleNamespace(
-        name=value.name,
-        type=f"tensor({value.dtype.name.lower()})" if is_tensor else "sequence, map or optional value",
-        shape=[size if isinstance(size, int) else size.value for size in value.shape or ()],
-    )
+    kind = f"tensor({value.dtype.name.lower()})" if is_tensor else "sequence, map or optional value"
+    shape = [size if isinstance(size, int) else size.value for size in value.shape or ()]
+    (spec,) = describe([SimpleNamespace(name=value.name, type=kind, shape=shape)])
+    tables = table_rows(value)
+    return replace(spec, choices=max(1, min(tables))) if tables else spec

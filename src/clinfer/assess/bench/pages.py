@@ -1,15 +1,14 @@
 """What is shown of a record, or of several: blocks for the HTML page. The terminal shows those it can."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from clinfer.assess import report
 from clinfer.assess.bench import tables
 from clinfer.assess.bench.criteria import describe_load, describe_noise, is_overloaded
 from clinfer.assess.bench.ratios import established_savings
-from clinfer.assess.report import Block, Heading, Note, Paragraph, Series, duration, money, significant
-
-Record = dict[str, Any]
+from clinfer.assess.bench.record import Record
+from clinfer.assess.report import Block, Heading, Note, Paragraph, Series
+from clinfer.readable import duration, money, significant
 
 TITLE = "Benchmark of"
 
@@ -37,8 +36,8 @@ def record_blocks(record: Record) -> Iterator[Block]:
         yield _headline_figures(*sides[0], record)
     yield tables.criteria_table(record)
     if sides:
-        yield from _latency(sides, record["slo_ms"])
-        yield from _cost(sides)
+        yield from _latency(sides, record["slo_ms"], drawn=sides)
+        yield from _cost(sides, drawn=sides)
         if record["line_item"]:
             yield tables.month_table(record["line_item"], established_savings(record["ratios"]))
         yield from _causes(sides, record)
@@ -131,13 +130,11 @@ def _strained(sides: tables.Named) -> Iterator[Note]:
 
 def _absent(sides: tables.Named) -> Iterator[Note]:
     for name, side in sides:
-        if side["status"] != "ok":
-            state = {"wrong": "is wrong, so it gets no price", "missing": "is missing"}.get(
-                side["status"], "failed"
-            )
-            yield Note(
-                side["reason"] or "", "warning" if side["status"] == "missing" else "bad", f"{name} {state}"
-            )
+        if side["status"] == "missing":
+            yield Note(side["reason"] or "", "warning", f"{name} is missing")
+        elif side["status"] != "ok":
+            state = "is wrong, so it gets no price" if side["status"] == "wrong" else "failed"
+            yield Note(side["reason"] or "", "bad", f"{name} {state}")
 
 
 def _headline_figures(name: str, side: Record, record: Record) -> report.Figures:
@@ -158,13 +155,11 @@ def _headline_figures(name: str, side: Record, record: Record) -> report.Figures
     return report.Figures(figures)
 
 
-def _latency(
-    sides: tables.Named, goal_ms: float | None, drawn: tables.Named | None = None
-) -> Iterator[Block]:
+def _latency(sides: tables.Named, goal_ms: float | None, drawn: tables.Named) -> Iterator[Block]:
     yield Heading("Latency against load")
     yield tables.latency_table(sides)
     series = []
-    for name, side in sides if drawn is None else drawn:
+    for name, side in drawn:
         if points := [point for point in side["curve"] or () if point["rate"] and point["p95"]["ms"]]:
             values = {
                 key: [point["p95"][key] or point["p95"]["ms"] for point in points]
@@ -179,12 +174,12 @@ def _latency(
         yield report.Chart(title, "requests a second", "p95, ms", series, rules, log_x=wide, log_y=True)
 
 
-def _cost(sides: tables.Named, drawn: tables.Named | None = None) -> Iterator[Block]:
+def _cost(sides: tables.Named, drawn: tables.Named) -> Iterator[Block]:
     if not (table := tables.cost_table(sides)):
         return
     yield Heading("Cost")
     yield table
-    if priced := [(name, side["cost"]) for name, side in (sides if drawn is None else drawn) if side["cost"]]:
+    if priced := [(name, side["cost"]) for name, side in drawn if side["cost"]]:
         parts = {
             name: [tables.a_million(cost[f"per_request_at_{state}"]) for state in ("load", "capacity")]
             for name, cost in priced

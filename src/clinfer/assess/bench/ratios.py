@@ -3,9 +3,8 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
-Record = dict[str, Any]
+from clinfer.assess.bench.record import Record
 
 # Student's t at 97.5%, by degrees of freedom. Between two entries the wider is taken.
 _STUDENT_T = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 19: 2.093}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from clinfer.errors import ClinferError
 from clinfer.formats import Format
 
+Record = dict[str, Any]
 RECORD = Format("clinfer-bench", 1, "a benchmark record", "clinfer bench --output")
 
 _LARGEST = 1e300
@@ -64,7 +65,7 @@ _RECORD = {
 }
 
 
-def read_record(path: str | Path) -> dict[str, Any]:
+def read_record(path: str | Path) -> Record:
     record = RECORD.read(path)
     if problem := _find_problem(record, _RECORD, ""):
         raise ClinferError(f"The record '{path}' is damaged: {problem.lstrip('.')} is missing or malformed.")

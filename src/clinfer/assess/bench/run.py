@@ -36,18 +36,6 @@ _JUDGES = (
     Configuration("ONNX Runtime on the CPU", "onnxruntime", "cpu"),
     Configuration("onnx.reference", "reference"),
 )
-_FIGURES = (
-    "agreement",
-    "service_ms",
-    "load",
-    "capacity",
-    "capacity_by_round",
-    "slo_rate",
-    "curve",
-    "usage",
-    "cost",
-    "causes",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,20 +93,20 @@ def bench(
     progress("Computing the reference outputs")
     judge, expected, unchecked = _reference_outputs(opening, checked)
     with contextlib.ExitStack() as stack:
-        figures: dict[Side, dict[str, Any]] = {}
+        sides: list[Side] = []
         for configuration in options.configurations():
             progress(f"Opening {configuration.name}")
             side = stack.enter_context(contextlib.closing(Side(configuration)))
-            figures[side] = dict.fromkeys((*_FIGURES, "why_no_causes"))
+            sides.append(side)
             side.open(*opening)
             if outputs := side.call("outputs", checked):
                 agreement = compare_outputs(
                     outputs, expected, configuration.precision, tolerance=options.tolerance, skipped=unchecked
                 )
-                figures[side]["agreement"] = asdict(agreement)
+                side.figures["agreement"] = asdict(agreement)
                 if agreement.problem:
                     side.disqualify("wrong", agreement.problem)
-            elif len(figures) == 1:
+            elif len(sides) == 1:
                 raise ClinferError(f"clinfer can't run '{model.name}'. {side.reason}")
             side.call("warm_up", _warm_up_order(workload))
         background = []
@@ -127,11 +115,10 @@ def bench(
             background.append(background_load())
             progress(step)
 
-        _measure(figures, workload, options, between_phases)
+        _measure([side for side in sides if side.ok], workload, options, between_phases)
         background.append(background_load())
-        findings = _find_causes(figures, workload, progress) if options.causes else None
-        sides = [_describe(side, found) for side, found in figures.items()]
-    volume = options.monthly_requests
+        findings = _find_causes(sides, workload, progress) if options.causes else None
+    described, volume = [*map(_describe, sides)], options.monthly_requests
     record: dict[str, Any] = {
         **RECORD.header,
         "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
@@ -143,12 +130,12 @@ def bench(
         "slo_ms": options.slo_ms,
         "reference": judge,
         "unchecked_outputs": sorted(unchecked),
-        "sides": sides,
+        "sides": described,
         "findings": findings,
-        "line_item": cost.line_item(sides, volume, options.monthly_revenue) if volume else None,
+        "line_item": cost.line_item(described, volume, options.monthly_revenue) if volume else None,
     }
     noisy = bool(criteria.describe_noise(record))
-    record["ratios"] = ratios.compare_sides(sides, record["line_item"], noisy=noisy)
+    record["ratios"] = ratios.compare_sides(described, record["line_item"], noisy=noisy)
     return {**record, "criteria": criteria.judge(record)}
 
 
@@ -181,11 +168,9 @@ def _warm_up_order(workload: Workload) -> list[int]:
     return [*list(by_shape.values())[:_WARMED_SHAPES], *np.resize(workload.order, _WARM_UP_RUNS).tolist()]
 
 
-def _measure(
-    figures: dict[Side, dict[str, Any]], workload: Workload, options: BenchOptions, progress: Progress
-) -> None:
-    sides = [side for side in figures if side.ok]
-    meters = {side: side.meter() for side in sides}
+def _measure(sides: Sequence[Side], workload: Workload, options: BenchOptions, progress: Progress) -> None:
+    devices = {side: side.facts["device"] for side in sides}
+    meters = {side: EnergyMeter(device["name"] or "", device["kind"]) for side, device in devices.items()}
     progress("Measuring single requests and capacity")
     alone = rounds.run_closed(sides, workload, options.rounds, saturate=False)
     servers = [side for side in sides if side.facts["api"] == "remote"]
@@ -212,7 +197,7 @@ def _measure(
         if not side.ok:
             continue
         load = summarise(loaded[side], open_loop=not workload.concurrency)
-        figures[side].update(
+        side.figures.update(
             service_ms=summarise(alone[side])["p50"]["ms"],
             load=load,
             capacity=capacity,
@@ -222,7 +207,7 @@ def _measure(
             usage=_usage(side, loaded[side], meters[side]),
         )
         if price := options.prices.get(side.configuration.name, options.prices.get(None)):
-            figures[side]["cost"] = cost.request_costs(
+            side.figures["cost"] = cost.request_costs(
                 price, workload.rate, load["throughput"], capacity, _tokens_a_request(workload)
             )
 
@@ -246,16 +231,14 @@ def _usage(side: Side, measured: Measurement, meter: EnergyMeter) -> dict[str, f
     }
 
 
-def _find_causes(
-    figures: dict[Side, dict[str, Any]], workload: Workload, progress: Progress
-) -> list[dict[str, Any]]:
+def _find_causes(sides: Sequence[Side], workload: Workload, progress: Progress) -> list[dict[str, Any]]:
     """Explains each of our own sides, and returns the doctor's findings."""
     from clinfer.assess.doctor import ceilings_of, diagnose
 
     findings: dict[str, dict[str, Any]] = {}
     examined = set()
     commonest = int(np.bincount(workload.order).argmax())
-    for side, found in figures.items():
+    for side in sides:
         if not side.ok or side.configuration.backend != "clinfer":
             continue
         progress(f"Profiling the kernels of {side.configuration.name}, and its device")
@@ -269,16 +252,16 @@ def _find_causes(
                     findings[finding.summary] = {**asdict(finding), "fix": list(finding.fix)}
             ceilings = ceilings_of(profile.device)
             peak = ceilings.peak_gflops(side.configuration.precision)
-            found["causes"] = causes.explain(
+            side.figures["causes"] = causes.explain(
                 profile, causes.Roofs(peak, ceilings.memory_gbps, ceilings.launch_us)
             )
         except ClinferError as error:  # the timings stand without it
-            found["why_no_causes"] = str(error)
+            side.figures["why_no_causes"] = str(error)
             warnings.warn(f"The kernels could not be profiled. {error}", ClinferWarning, stacklevel=3)
     return list(findings.values())
 
 
-def _describe(side: Side, figures: dict[str, Any]) -> dict[str, Any]:
+def _describe(side: Side) -> dict[str, Any]:
     return {
         "name": side.configuration.name,
         "backend": side.configuration.backend,
@@ -286,5 +269,5 @@ def _describe(side: Side, figures: dict[str, Any]) -> dict[str, Any]:
         "status": side.status,
         "reason": side.reason,
         **side.facts,
-        **figures,
+        **side.figures,
     }

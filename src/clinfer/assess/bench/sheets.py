@@ -58,7 +58,7 @@ def column_key(title: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", title.casefold()))
 
 
-def read_table(text: str, is_required_column: Callable[[str], bool]) -> tuple[str, list[Row]] | None:
+def read_table(text: str, is_required_column: Callable[[str], object]) -> tuple[str, list[Row]] | None:
     """The delimiter and the rows under the header: the first row that has the required column."""
     lines = text.split("\n", _MAX_TITLE_ROWS)[:_MAX_TITLE_ROWS]
     headers = [_as_header(line, is_required_column) for line in lines]
@@ -75,7 +75,7 @@ def read_table(text: str, is_required_column: Callable[[str], bool]) -> tuple[st
     return None
 
 
-def _as_header(line: str, is_required_column: Callable[[str], bool]) -> tuple[str, list[str]] | None:
+def _as_header(line: str, is_required_column: Callable[[str], object]) -> tuple[str, list[str]] | None:
     for delimiter in _DELIMITERS:
         cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
         keys = [*map(column_key, cells)]

@@ -13,6 +13,19 @@ from clinfer.errors import ClinferError
 _SETUP_SECONDS = 3600  # TensorRT can build for a long time
 _OVERRUN_SECONDS = 120
 _SETTLE_SECONDS = 0.05  # thread pools spin for a while after their last run
+_FIGURES = (
+    "agreement",
+    "service_ms",
+    "load",
+    "capacity",
+    "capacity_by_round",
+    "slo_rate",
+    "curve",
+    "usage",
+    "cost",
+    "causes",
+    "why_no_causes",
+)
 
 
 class Side:
@@ -22,6 +35,7 @@ class Side:
         self.configuration = configuration
         self.status, self.reason = "ok", None
         self.facts: dict[str, Any] = dict.fromkeys(("api", "device", "version"))
+        self.figures: dict[str, Any] = dict.fromkeys(_FIGURES)
         self._child = Child()
 
     @property
@@ -38,9 +52,6 @@ class Side:
     def open(self, *opening: object) -> None:
         self.call(OpenSide, self.configuration, *opening, keep=True)
         self.facts = self.call("facts") or self.facts
-
-    def meter(self) -> EnergyMeter:
-        return EnergyMeter(self.facts["device"]["name"] or "", self.facts["device"]["kind"])
 
     def call(self, method: Any, *arguments: object, **options: Any) -> Any:
         if not self.ok:
@@ -63,8 +74,6 @@ class Side:
             return "missing" if isinstance(error, Missing) else "failed", str(error)[:2000]
 
     def measure(self, schedule: Schedule, meter: EnergyMeter | None = None) -> Measurement | None:
-        if not self.ok:
-            return None
         time.sleep(_SETTLE_SECONDS)
         seconds = 2 * schedule.seconds + _OVERRUN_SECONDS
         if not meter:

@@ -1,11 +1,11 @@
 """A record's figures as tables, which the terminal and the page both show."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
-from clinfer.assess.report import Badge, Table, duration, money, percent, significant
+from clinfer.assess.bench.record import Record
+from clinfer.assess.report import Badge, Table
+from clinfer.readable import duration, money, percent, significant
 
-Record = dict[str, Any]
 Named = Sequence[tuple[str, Record]]  # sides, each under the name to show
 
 MILLION = 1_000_000

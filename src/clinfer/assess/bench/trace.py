@@ -49,7 +49,7 @@ def read_trace(path: str | Path, model: str, inputs: Sequence[TensorSpec] = ()) 
                 f"The trace '{path}' is one JSON list. Write one object a line, without the list."
             )
         is_json = opening.startswith("{")
-        table = ("", _json_rows(text)) if is_json else sheets.read_table(text, _is_time)
+        table = ("", _json_rows(text)) if is_json else sheets.read_table(text, _TIME.fullmatch)
         if table is None:
             raise ClinferError(
                 f"The trace '{path}' has no header with a column named 'time'. "
@@ -76,10 +76,6 @@ def read_trace(path: str | Path, model: str, inputs: Sequence[TensorSpec] = ()) 
         )
         warnings.warn(message, ClinferWarning, stacklevel=2)
     return sorted(arrivals, key=lambda arrival: arrival.seconds)
-
-
-def _is_time(key: str) -> bool:
-    return _TIME.fullmatch(key) is not None
 
 
 def _json_rows(text: str) -> list[Row]:
@@ -119,7 +115,7 @@ def _model_key(name: object) -> str:
 
 
 def _read_times(rows: list[Row], delimiter: str) -> list[Decimal]:
-    keys = [key for key in rows[0].cells if _is_time(key)]
+    keys = [key for key in rows[0].cells if _TIME.fullmatch(key)]
     if len(keys) > 1:
         raise LineError(rows[0].line, f"any of {keys} could be the time of arrival. Keep one.")
     for row in rows:
@@ -158,7 +154,7 @@ class _Columns:
     def read(self, row: Row) -> tuple[dict[str, Shape], dict[str, int]]:
         shapes, sizes = {}, {}
         for key, value in row.cells.items():
-            if key == "model" or _is_time(key):
+            if key == "model" or _TIME.fullmatch(key):
                 continue
             if key == "shapes" and isinstance(value, dict):
                 shapes.update({name: _shape(row.line, shape) for name, shape in value.items()})

@@ -1,10 +1,11 @@
 """Turns the agent's logs into spans. A thread's state and its current expression give the kind of time."""
 
 import builtins
+import functools
 import json
 import statistics
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -96,7 +97,7 @@ def read_samples(folder: Path, root: int, native: NativeView, *, gpu_models: boo
     samples = slots = 0
     for records in _lives(folder):
         judge = _Judge(sources, native, any(record.get("gpu") for record in records), gpu_models)
-        spans += _process_spans(records, root, sources, judge)
+        spans += _process_spans(records, root, judge)
         samples += _samples(records)
         slots += sum(record.get("slots", 0) for record in records)
     note = f"Only {samples} of {slots} samples could be taken, so the split is rough. Is the machine busy?"
@@ -166,20 +167,15 @@ def _stacks(
     return stacks
 
 
-def _process_spans(records: list[dict[str, Any]], root: int, sources: Sources, judge: "_Judge") -> list[Span]:
-    stacks = _stacks(records, sources)
+def _process_spans(records: list[dict[str, Any]], root: int, judge: "_Judge") -> list[Span]:
+    stacks = _stacks(records, judge.sources)
     ticks = [record for record in records if "threads" in record]
-    activities: dict[int, dict[str, Activity]] = defaultdict(dict)
-    for number, stack in stacks.items():
-        for state in stack.states:
-            activities[number][state] = judge.activity(stack, state)
+    activity = functools.cache(lambda number, state: judge.activity(stacks[number], state))
     boots = [
         Span(Activity((), Kind.STARTUP), each["seconds"], each["boot"]) for each in records if "boot" in each
     ]
     return boots + [
-        Span(
-            activities[number][state], tick["end"] - tick["start"], tick["start"], str(thread), thread == root
-        )
+        Span(activity(number, state), tick["end"] - tick["start"], tick["start"], str(thread), thread == root)
         for tick in ticks
         for thread, number, state in tick["threads"]
         if number in stacks

@@ -1,12 +1,12 @@
 """A profile as the blocks of a report, for the terminal and for the HTML page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from clinfer.assess import report
 from clinfer.assess.profile import amdahl
 from clinfer.assess.profile.result import Hotspot, ModelRun, Offload, Profile, Range, Shares
-from clinfer.assess.report import duration, percent, significant
+from clinfer.readable import duration, percent, significant
 
 _SHOWN_HOTSPOTS = 8
 _SMALLEST_SHOWN = 0.005
@@ -20,13 +20,7 @@ def profile_blocks(profile: Profile, *, for_page: bool) -> Iterator[report.Block
     yield from (report.Note(note, "warning") for note in profile.notes)
     if not profile.seconds:
         return
-    names = {"numeric": "Numeric", "interpreter": "Interpreter", "io": "IO and waiting"}
-    figures = [
-        report.Figure(
-            label, percent(getattr(profile.shares, name)), f"ceiling {significant(profile.ceilings[name])}×"
-        )
-        for name, label in names.items()
-    ]
+    figures = share_figures(profile.shares, lambda name: f"ceiling {significant(profile.ceilings[name])}×")
     yield headline(figures, for_page=for_page)
     yield report.Paragraph(_coverage(profile), quiet=True)
     yield time_split(profile.shares)
@@ -50,6 +44,11 @@ def profile_blocks(profile: Profile, *, for_page: bool) -> Iterator[report.Block
         yield report.Paragraph(_describe_offload(profile.offload))
     if profile.models:
         yield from _models(profile.models)
+
+
+def share_figures(shares: Shares, detail: Callable[[str], str]) -> list[report.Figure]:
+    names = {"numeric": "Numeric", "interpreter": "Interpreter", "io": "IO and waiting"}
+    return [report.Figure(names[name], percent(getattr(shares, name)), detail(name)) for name in names]
 
 
 def headline(figures: Sequence[report.Figure], *, for_page: bool) -> report.Block:

@@ -65,17 +65,13 @@ class Program:
 @contextlib.contextmanager
 def concluding_when_terminated() -> Iterator[None]:
     """For the command: SIGTERM or a closed terminal ends every wait, so that the profile is still made."""
-    heard = [
-        number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL
-    ]
-    for number in heard:
-        signal.signal(number, lambda *_: _terminated.set())
-    try:
+    with contextlib.ExitStack() as restoring:
+        restoring.callback(_terminated.clear)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda *_: _terminated.set())
+                restoring.callback(signal.signal, number, signal.SIG_DFL)
         yield
-    finally:
-        for number in heard:
-            signal.signal(number, signal.SIG_DFL)
-        _terminated.clear()
 
 
 def interrupt_if_terminated() -> None:

@@ -4,6 +4,7 @@ import http.client
 import threading
 import time
 from collections import Counter
+from contextlib import closing
 from urllib.parse import urlsplit
 
 from clinfer.errors import ClinferError
@@ -27,7 +28,6 @@ class Load:
         self._stopping = threading.Event()
         self._statuses: Counter[int] = Counter()
         self._last_failure = "no request was answered"
-        self.first_answer: float | None = None
         self.latencies: list[float] = []
 
     def start(self) -> None:
@@ -37,7 +37,7 @@ class Load:
         self._stopping.set()
 
     def notes(self) -> list[str]:
-        if self.first_answer is None:
+        if not self.latencies:
             return [f"{self._server} never answered ({self._last_failure}). Check the address and the port."]
         refused = {status: count for status, count in self._statuses.items() if status >= 300}
         return [
@@ -56,14 +56,12 @@ class Load:
                 self._stopping.wait(0.1)
                 continue
             if not self._stopping.is_set():
-                self.first_answer = self.first_answer or began
                 self.latencies.append(time.monotonic() - began)
                 self._statuses[status] += 1
 
     def _request(self) -> int:
         connect = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
-        connection = connect(self._host, self._port, timeout=_REQUEST_TIMEOUT_SECONDS)
-        try:
+        with closing(connect(self._host, self._port, timeout=_REQUEST_TIMEOUT_SECONDS)) as connection:
             if self._body is None:
                 connection.request("GET", self._target)
             else:
@@ -73,5 +71,3 @@ class Load:
             response = connection.getresponse()
             response.read()
             return response.status
-        finally:
-            connection.close()

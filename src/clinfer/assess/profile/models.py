@@ -45,6 +45,10 @@ class CapturedModel:
         return sum(shape.seconds for shape in self.shapes.values())
 
     @property
+    def files(self) -> list[str]:
+        return [shape.file for shape in self.shapes.values() if shape.file]
+
+    @property
     def on_gpu(self) -> bool:
         return self.provider.startswith(_GPU_PROVIDERS)
 

@@ -52,18 +52,8 @@ def _is_in_model(activity: Activity) -> bool:
 
 
 def _replay(models: Sequence[CapturedModel], device: str) -> tuple[list[dict[str, Any]], list[str]]:
-    saved = [
-        {
-            "name": model.name,
-            "path": model.path,
-            "provider": model.provider,
-            "engine": model.engine,
-            "files": files,
-        }
-        for model in models
-        if (files := [shape.file for shape in model.shapes.values() if shape.file])
-    ]
-    steps = 1 + sum(len(model["files"]) for model in saved)
+    saved = [model for model in models if model.files]
+    steps = 1 + sum(len(model.files) for model in saved)
     doing = "Measuring the device" + " and replaying the program's inputs" * bool(saved)
     findings: list[dict[str, Any]] = []
     notes = []
@@ -98,9 +88,8 @@ def _model_run(model: CapturedModel, findings: Sequence[dict[str, Any]], share: 
     run = ModelRun(model.name, model.sha256(), model.provider, calls, mean_ms, covered, share=share)
     if not shapes:
         problems = [found["problem"] for found in findings if found.get("model") == model.path]
-        was_saved = any(shape.file for shape in model.shapes.values())
         unknown = (
-            "It was not measured." if was_saved else "Its inputs are too large, or are not plain arrays."
+            "It was not measured." if model.files else "Its inputs are too large, or are not plain arrays."
         )
         return dataclasses.replace(run, problem=next(iter(problems), unknown))
     error = max(measured[shape.file]["error"] for shape in shapes)

@@ -16,7 +16,7 @@ import numpy
 
 import clinfer
 from clinfer.assess.doctor import ceilings_of
-from clinfer.assess.profile.models import COLD_CALLS
+from clinfer.assess.profile.models import COLD_CALLS, CapturedModel
 from clinfer.assess.profile.offload import LARGEST_ERROR
 from clinfer.assess.profile.result import DeviceCosts
 from clinfer.device.discovery import select_device
@@ -41,9 +41,9 @@ def measure_device(choice: str) -> DeviceCosts:
     )
 
 
-def measure_model(model: dict[str, Any], device: str) -> Iterator[dict[str, Any]]:
-    session, peer = clinfer.InferenceSession(model["path"], device=device), _open_as_the_program_did(model)
-    for file in model["files"]:
+def measure_model(model: CapturedModel, device: str) -> Iterator[dict[str, Any]]:
+    session, peer = clinfer.InferenceSession(model.path, device=device), _open_as_the_program_did(model)
+    for file in model.files:
         with numpy.load(file) as saved:
             arrays = {tuple(key.split(":", 1)): saved[key] for key in saved.files}
         feed = {name: array for (role, name), array in arrays.items() if role == "input"}
@@ -60,20 +60,20 @@ def measure_model(model: dict[str, Any], device: str) -> Iterator[dict[str, Any]
             "error": max((1.0 if error is None else error for error in errors), default=0.0),
         }
     if nodes := session.stats.fallback_nodes:
-        yield {"note": f"{len(nodes)} nodes of {model['name']} ran on the host, not on the device."}
+        yield {"note": f"{len(nodes)} nodes of {model.name} ran on the host, not on the device."}
 
 
-def _open_as_the_program_did(model: dict[str, Any]) -> Any:
+def _open_as_the_program_did(model: CapturedModel) -> Any:
     """None where this Python can't: the program had another ONNX Runtime, a GPU, or operators of its own."""
-    engine = model["engine"]
+    engine = model.engine
     with contextlib.suppress(Exception):  # ONNX Runtime's errors have no base class of their own
         import onnxruntime
 
-        if (onnxruntime.__version__, model["provider"]) == (engine["version"], "CPUExecutionProvider"):
+        if (onnxruntime.__version__, model.provider) == (engine["version"], "CPUExecutionProvider"):
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads = engine["threads"]
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel(engine["optimisation"])
-            return onnxruntime.InferenceSession(model["path"], options, providers=[model["provider"]])
+            return onnxruntime.InferenceSession(model.path, options, providers=[model.provider])
     return None
 
 
@@ -94,7 +94,7 @@ def warm_seconds(calls: Sequence[Callable[[], object]], clock: Any = time) -> li
     return [*map(statistics.median, times)]
 
 
-def findings(device: str, models: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def findings(device: str, models: Sequence[CapturedModel]) -> Iterator[dict[str, Any]]:
     try:
         yield {"device": dataclasses.asdict(measure_device(device))}
     except clinfer.ClinferError as error:
@@ -104,4 +104,4 @@ def findings(device: str, models: Sequence[dict[str, Any]]) -> Iterator[dict[str
         try:
             yield from measure_model(model, device)
         except (clinfer.ClinferError, OSError) as error:
-            yield {"model": model["path"], "problem": str(error)}
+            yield {"model": model.path, "problem": str(error)}

@@ -67,7 +67,6 @@ def profile_program(
         stacks = spy.finish() if spy else []
         running.close()
 
-        models = read_models(folder)
         if sampler == "py-spy":
             assert spy
             if not stacks and spy.complaint and ending.how in ("stopped", "interrupted", "finished"):
@@ -81,10 +80,7 @@ def profile_program(
                 "For other Pythons, use --sampler py-spy."
             )
         else:
-            on_gpu = any(model.on_gpu for model in models)
-            recording = agent_logs.read_samples(
-                folder, program.pid, pyspy.native_view(stacks), gpu_models=on_gpu
-            )
+            recording = _from_agent(folder, program.pid, pyspy.native_view(stacks))
             spans = tuple(span for span in recording.spans if (span.start or 0) < stopped_at)
             recording = dataclasses.replace(recording, spans=spans)
         command = arguments[: 2 if arguments[0] == "-m" else 1]  # any of its own arguments may be a secret
@@ -154,8 +150,7 @@ def profiling(*, rate: int = IN_PROCESS_RATE, device: str | None = "auto") -> It
             for name in environment:
                 os.environ.pop(name, None)
             os.environ.update(earlier)
-            on_gpu = any(model.on_gpu for model in read_models(folder))
-            recording = agent_logs.read_samples(folder, os.getpid(), {}, gpu_models=on_gpu)
+            recording = _from_agent(folder, os.getpid(), {})
             outcome.profile = _conclude(recording, (), ending, None, folder, device)
 
 
@@ -183,14 +178,17 @@ def _watch(ending: Callable[[], Ending | None], seconds: float | None, traffic: 
         return launch.watch(ending, patience=seconds)
     traffic.start()
     try:  # the time asked for starts with the first answer, after the server has loaded its model
-        ready = launch.watch(
-            ending, lambda: traffic.first_answer is not None, patience=STARTUP_PATIENCE_SECONDS
-        )
-        if ready.how != "stopped" or traffic.first_answer is None:
+        ready = launch.watch(ending, lambda: bool(traffic.latencies), patience=STARTUP_PATIENCE_SECONDS)
+        if ready.how != "stopped" or not traffic.latencies:
             return ready
         return launch.watch(ending, patience=seconds or LOAD_SECONDS)
     finally:
         traffic.stop()
+
+
+def _from_agent(folder: Path, pid: int, native: agent_logs.NativeView) -> Recording:
+    on_gpu = any(model.on_gpu for model in read_models(folder))
+    return agent_logs.read_samples(folder, pid, native, gpu_models=on_gpu)
 
 
 def _from_pyspy(stacks: Sequence[pyspy.RawStack], rate: int) -> Recording:

@@ -1,6 +1,7 @@
 """Reads the profiled program's source to learn what a sampled instruction was doing."""
 
 import ast
+import functools
 import tokenize
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,12 +38,12 @@ class Sources:
     """Parses each file once. A file that can't be read simply says nothing."""
 
     def __init__(self) -> None:
-        self._files: dict[str, _File | None] = {}
+        self._file = functools.cache(_parse)
 
     def site(self, frame: Frame, position: Sequence[int | None] | None, arrays: Arrays) -> Site:
         file = self._file(frame.file)
-        node = file.node_at(position) if file and position else None
-        if file is None or node is None:
+        node = file.node_at(position) if position else None
+        if node is None:
             return Site()
         on_gpu = any(arrays.get(_dotted(part), (0, 0, False))[2] for part in ast.walk(node))
         if isinstance(node, ast.Call):
@@ -66,8 +67,6 @@ class Sources:
     def sites_on_line(self, frame: Frame) -> list[Site]:
         """For samplers that know only the line: its calls, with `@` as one of them."""
         file = self._file(frame.file)
-        if file is None:
-            return []
         nodes = file.nodes_on(frame.line)
         calls = [Site(_callee(node), file.package(node.func)) for node in nodes if isinstance(node, ast.Call)]
         return calls + [Site("@") for node in nodes if isinstance(getattr(node, "op", None), ast.MatMult)]
@@ -75,8 +74,6 @@ class Sources:
     def cause(self, frame: Frame, arrays: Arrays) -> Cause:
         """Judges the innermost loop or function around a line of the user's by the operations it holds."""
         file = self._file(frame.file)
-        if file is None:
-            return Cause.OBJECTS
         array_operations = arithmetic = other = 0
         for node in _own_nodes(file.block_around(frame)):
             if file.is_array_operation(node, arrays):
@@ -94,25 +91,14 @@ class Sources:
 
     def has_matrix_product(self, frame: Frame) -> bool:
         """Whether the function that starts on this line uses `@`."""
-        file = self._file(frame.file)
-        block = file.block_around(frame) if file else ast.Pass()
+        block = self._file(frame.file).block_around(frame)
         return any(isinstance(node, ast.MatMult) for node in _own_nodes(block, into_loops=True))
 
     def is_straight_array_code(self, frame: Frame) -> bool:
         """Whether the function that starts on this line has no loop, in a file that uses arrays."""
         file = self._file(frame.file)
-        if file is None or not file.uses_arrays:
-            return False
-        return not any(isinstance(node, _LOOPS) for node in ast.walk(file.block_around(frame)))
-
-    def _file(self, path: str) -> "_File | None":
-        if path not in self._files:
-            try:
-                with tokenize.open(path) as text, warnings.catch_warnings(action="ignore"):
-                    self._files[path] = _File(ast.parse(text.read()))
-            except (OSError, SyntaxError, ValueError, RecursionError):
-                self._files[path] = None
-        return self._files[path]
+        nodes = ast.walk(file.block_around(frame))
+        return file.uses_arrays and not any(isinstance(node, _LOOPS) for node in nodes)
 
 
 class _File:
@@ -179,6 +165,14 @@ class _File:
         if isinstance(node, ast.BinOp):
             return self.is_array_operation(node, arrays)
         return _dotted(node) in arrays
+
+
+def _parse(path: str) -> _File:
+    try:
+        with tokenize.open(path) as text, warnings.catch_warnings(action="ignore"):
+            return _File(ast.parse(text.read()))
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return _File(ast.parse(""))
 
 
 def _own_nodes(block: ast.AST, *, into_loops: bool = False) -> Iterator[ast.AST]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from clinfer.assess.profile import amdahl, places
 from clinfer.assess.profile.launch import Ending
@@ -24,8 +24,6 @@ def is_offloadable(activity: Activity) -> bool:
 
 
 def summarise(recording: Recording, wall: WallTime, command: tuple[str, ...], ending: Ending) -> Profile:
-    def seconds_of(wanted: Callable[[Activity], bool]) -> float:
-        return sum((seconds for activity, seconds in wall.seconds.items() if wanted(activity)), 0.0)
 
     by_kind = dict.fromkeys(Kind, 0.0)
     by_cause = dict.fromkeys(Cause, 0.0)
@@ -38,7 +36,7 @@ def summarise(recording: Recording, wall: WallTime, command: tuple[str, ...], en
     divisor = host or 1.0
     shares = {kind.value: by_kind[kind] / divisor for kind in _HOST_KINDS}
     causes = {cause.value: seconds / divisor for cause, seconds in by_cause.items()}
-    offloadable = seconds_of(is_offloadable) / divisor
+    offloadable = sum(spent for activity, spent in wall.seconds.items() if is_offloadable(activity)) / divisor
     host_fraction = host / (judged or 1.0)
 
     samples = recording.samples

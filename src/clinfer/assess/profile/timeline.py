@@ -78,18 +78,19 @@ def _moments(spans: Sequence[Span]) -> Iterator[Moment]:
     edges = []
     for index, span in enumerate(spans):
         assert span.start is not None
-        edges += [(round(span.start, 7), 1, index), (round(span.start + span.seconds, 7), 0, index)]
+        start, end = round(span.start, 7), round(span.start + span.seconds, 7)
+        if start < end:
+            edges += [(start, True, index), (end, False, index)]
     present: dict[int, Span] = {}
-    ended: set[int] = set()
     previous = 0.0
     for time, opens, index in sorted(edges):
         if present and time > previous:
             yield time - previous, list(present.values())
         previous = time
-        if opens and index not in ended:
+        if opens:
             present[index] = spans[index]
-        elif present.pop(index, None) is None:
-            ended.add(index)
+        else:
+            del present[index]
 
 
 def _pooled_moments(spans: Sequence[Span]) -> Iterator[Moment]:
@@ -99,15 +100,11 @@ def _pooled_moments(spans: Sequence[Span]) -> Iterator[Moment]:
         by_thread[span.thread] += span.seconds
     left = max(by_thread.values(), default=0.0)
 
-    def order(span: Span) -> tuple[bool, int]:
-        activity = span.activity
-        return activity.claim is not Claim.WORKING and not places.is_in_request(
-            activity.stack
-        ), activity.claim
-
     groups: dict[tuple[bool, int], list[Span]] = defaultdict(list)
     for span in spans:
-        groups[order(span)].append(span)
+        claim = span.activity.claim
+        waits_outside_request = claim is not Claim.WORKING and not places.is_in_request(span.activity.stack)
+        groups[waits_outside_request, claim].append(span)
     for _, group in sorted(groups.items()):
         total = sum(span.seconds for span in group)
         if total > 0 and left > 0:

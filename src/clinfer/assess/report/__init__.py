@@ -4,7 +4,6 @@ from clinfer.assess.report.charts import Bars, Chart, Rule, Series
 from clinfer.assess.report.page import (
     Badge,
     Block,
-    Bullets,
     Code,
     Figure,
     Figures,
@@ -15,13 +14,11 @@ from clinfer.assess.report.page import (
     page_kind,
     render_page,
 )
-from clinfer.readable import duration, money, percent, significant
 
 __all__ = [
     "Badge",
     "Bars",
     "Block",
-    "Bullets",
     "Chart",
     "Code",
     "Figure",
@@ -32,10 +29,6 @@ __all__ = [
     "Rule",
     "Series",
     "Table",
-    "duration",
-    "money",
     "page_kind",
-    "percent",
     "render_page",
-    "significant",
 ]

@@ -35,10 +35,10 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Series:
-    label: str  # an empty label stays out of the legend
+    label: str
     x: Sequence[float]
     y: Sequence[float]
-    style: Literal["line", "dashed", "points", "line+points"] = "line+points"
+    style: Literal["line", "points", "line+points"] = "line+points"
     low: Sequence[float] | None = None  # with `high`, a shaded interval around `y`
     high: Sequence[float] | None = None
     weights: Sequence[float] | None = None  # for points: each one's area, from 0 to 1
@@ -47,11 +47,10 @@ class Series:
 
 @dataclass(frozen=True)
 class Rule:
-    """A labelled reference line, such as a latency goal."""
+    """A labelled horizontal line, such as a latency goal."""
 
     label: str
     at: float
-    axis: Literal["x", "y"] = "y"
 
 
 @dataclass(frozen=True)
@@ -141,7 +140,7 @@ def _draw_series(axes: Any, chart: Chart, colours: Colours) -> list[tuple[str, A
         (mark,) = axes.plot(
             *(([], []) if series.weights is not None else (series.x, series.y)),
             color=colour,
-            linestyle={"dashed": "--", "points": "none"}.get(series.style, "-"),
+            linestyle="none" if series.style == "points" else "-",
             marker="o" if "points" in series.style else None,
             markersize=5,
         )
@@ -150,10 +149,11 @@ def _draw_series(axes: Any, chart: Chart, colours: Colours) -> list[tuple[str, A
             axes.scatter(series.x, series.y, s=areas, color=colour, alpha=0.6, linewidths=0)
         if series.low is not None and series.high is not None:
             axes.fill_between(series.x, series.low, series.high, color=colour, alpha=0.15, linewidth=0)
-        if series.label:
-            legend.append((series.label, mark))
+        legend.append((series.label, mark))
     for rule in chart.rules:
-        _draw_rule(axes, rule)
+        axes.axhline(rule.at, color=_QUIET, linestyle=":")
+        placing = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points", "va": "bottom"}
+        axes.annotate(_short(rule.label), (0, rule.at), (4, 2), color=_QUIET, **placing)
     axes.set(xlabel=printable(chart.x_label), ylabel=printable(chart.y_label))
     axes.grid(True)
     for name, axis, logarithmic in (("x", axes.xaxis, chart.log_x), ("y", axes.yaxis, chart.log_y)):
@@ -166,18 +166,6 @@ def _draw_series(axes: Any, chart: Chart, colours: Colours) -> list[tuple[str, A
             axes.set(**{f"{name}lim": (0, None)})
         axis.set_major_formatter(_tick)
     return legend
-
-
-def _draw_rule(axes: Any, rule: Rule) -> None:
-    if rule.axis == "y":
-        axes.axhline(rule.at, color=_QUIET, linestyle=":")
-        place, units, align = (0, rule.at), ("axes fraction", "data"), "bottom"
-    else:
-        axes.axvline(rule.at, color=_QUIET, linestyle=":")
-        place, units, align = (rule.at, 0.97), ("data", "axes fraction"), "top"  # type: ignore[assignment]
-    axes.annotate(
-        _short(rule.label), place, (4, 2), xycoords=units, textcoords="offset points", va=align, color=_QUIET
-    )
 
 
 def _draw_bars(axes: Any, chart: Bars, colours: Colours) -> list[tuple[str, Any]]:
@@ -196,8 +184,7 @@ def _draw_bars(axes: Any, chart: Bars, colours: Colours) -> list[tuple[str, Any]
             starts = [start + width for start, width in zip(starts, widths, strict=True)]
         else:
             axes.bar_label(bars, ["" if value is None else show(value) for value in values], padding=4)
-        if name:
-            legend.append((name, bars))
+        legend.append((name, bars))
     axes.set_yticks(range(len(chart.labels)), [_short(label) for label in chart.labels])
     axes.set_xlabel(printable(chart.axis_label))
     axes.xaxis.set_major_formatter(show)

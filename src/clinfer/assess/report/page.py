@@ -32,11 +32,6 @@ class Paragraph:
 
 
 @dataclass(frozen=True)
-class Bullets:
-    items: Sequence[str]
-
-
-@dataclass(frozen=True)
 class Code:
     text: str
 
@@ -84,7 +79,7 @@ class Table:
     caption: str = ""
 
 
-Block = Heading | Paragraph | Bullets | Code | Note | Figures | Table | Chart | Bars
+Block = Heading | Paragraph | Code | Note | Figures | Table | Chart | Bars
 
 
 def render_page(title: str, blocks: Iterable[Block], *, subtitle: str = "") -> str:

@@ -13,14 +13,8 @@ from clinfer.assess.bench.model import ModelFacts
 from clinfer.errors import ClinferError
 from clinfer.tools.tensors import Shape, Tensors
 
-# The flags that each backend takes besides a precision.
-_FLAGS = {
-    "clinfer": (),
-    "onnxruntime": (),
-    "openvino": (),
-    "torch": ("cpu", "graph", "compile"),
-    "server": (),
-}
+_BACKENDS = ("clinfer", "onnxruntime", "openvino", "torch")
+_TORCH_FLAGS = ("cpu", "graph", "compile")
 _FORMS = (
     "clinfer:DEVICE, onnxruntime[:cpu|cuda|tensorrt|migraphx], openvino[:DEVICE], "
     "torch:FILE.py:FUNCTION, or a server's URL"
@@ -53,9 +47,9 @@ def parse_configuration(text: str, token: str | None = None) -> Configuration:
         _check_url(target)
         if token and not (token.isascii() and token.isprintable()):  # the HTTP client's error would quote it
             raise ClinferError("The token holds a line break, or another character that HTTP can't send.")
-    elif backend not in _FLAGS or backend == "server" or (backend == "torch" and not target):
+    elif backend not in _BACKENDS or (backend == "torch" and not target):
         raise ClinferError(f"--against '{text}' is none of: {_FORMS}.")
-    allowed = ("fp32", "fp16", *_FLAGS[backend])
+    allowed = ("fp32", "fp16", *(_TORCH_FLAGS if backend == "torch" else ()))
     if not flags <= set(allowed):
         raise ClinferError(f"--against '{text}' can end only in {', '.join('@' + flag for flag in allowed)}.")
     precision = "fp16" if "fp16" in flags else "fp32"

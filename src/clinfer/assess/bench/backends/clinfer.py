@@ -53,15 +53,10 @@ class Runner(Backend):
             fallback_nodes=list(self._session.stats.fallback_nodes),
         )
 
-    def _upload(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: self._session.to_device(array) if isinstance(array, np.ndarray) else array
-            for name, array in inputs.items()
-        }
-
     def _time_transfers(self, inputs: dict[str, Any], carried: Collection[str]) -> tuple[float, int]:
+        on_host = {name: array for name, array in inputs.items() if isinstance(array, np.ndarray)}
         started = time.perf_counter()
-        on_device = self._upload(inputs)
+        on_device = inputs | {name: self._session.to_device(array) for name, array in on_host.items()}
         self._session.synchronize()
         uploaded = time.perf_counter()
         outputs = self._session.run_on_device(
@@ -69,6 +64,5 @@ class Runner(Backend):
         )
         self._session.synchronize()
         computed = time.perf_counter()
-        arrays = [output.numpy() for output in outputs]
-        arrays += [array for array in inputs.values() if isinstance(array, np.ndarray)]
+        arrays = [*on_host.values(), *(output.numpy() for output in outputs)]
         return uploaded - started + time.perf_counter() - computed, sum(array.nbytes for array in arrays)

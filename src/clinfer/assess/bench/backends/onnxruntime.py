@@ -32,8 +32,9 @@ class Runner(Backend):
             raise Missing(
                 f"This ONNX Runtime has no '{wanted}' provider, only {', '.join(available)}.{advice}"
             )
+        on_cuda = _APIS.get(wanted) == "cuda"
         options: dict[str, dict[str, str]] = {wanted: {}}
-        if self._on_cuda(wanted) and "cuda" in available:
+        if on_cuda and "cuda" in available:
             options["cuda"] = {"use_tf32": "0"}  # it also takes the nodes that TensorRT leaves
         if configuration.precision == "fp16":
             if wanted not in _FP16_OPTIONS:
@@ -47,16 +48,10 @@ class Runner(Backend):
             raise Missing(f"The '{wanted}' provider did not start: its libraries or its device are missing.")
         self._session.disable_fallback()
         self._outputs = list(model.outputs)
-        self._cache_device = "cuda" if self._on_cuda(wanted) else "cpu"
+        self._cache_device = "cuda" if on_cuda else "cpu"
         self.api, self.version = _APIS.get(wanted, "cpu"), runtime.__version__
         other = {"name": available[wanted], "kind": "gpu" if wanted in _APIS else None, "driver": None}
-        self.device = (
-            host_device() if wanted == "cpu" else (self._on_cuda(wanted) and nvidia_device()) or other
-        )
-
-    @staticmethod
-    def _on_cuda(provider: str) -> bool:
-        return _APIS.get(provider) == "cuda"
+        self.device = host_device() if wanted == "cpu" else (on_cuda and nvidia_device()) or other
 
     def _options(self, model: ModelFacts, shapes: Mapping[str, Shape]) -> Any:
         options = self._library.SessionOptions()

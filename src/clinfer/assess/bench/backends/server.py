@@ -20,7 +20,9 @@ class Runner(Backend):
     lanes = 64
 
     def __init__(self, configuration: Configuration, model: ModelFacts, shapes: Mapping[str, Shape]) -> None:
-        self._address = address = urlsplit(configuration.target)
+        address = urlsplit(configuration.target)
+        self._host = address.netloc
+        self._kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
         path = address.path.rstrip("/").removesuffix("/infer")
         if "/v2/models/" not in path:
             path = f"{path.removesuffix('/v2')}/v2/models/{quote(model.name, safe='')}"
@@ -66,12 +68,7 @@ class Runner(Backend):
             try:
                 connection, reused = self._idle.get_nowait(), True
             except queue.Empty:
-                kind = (
-                    http.client.HTTPSConnection
-                    if self._address.scheme == "https"
-                    else http.client.HTTPConnection
-                )
-                connection, reused = kind(self._address.netloc, timeout=_ANSWER_SECONDS), False
+                connection, reused = self._kind(self._host, timeout=_ANSWER_SECONDS), False
             try:
                 connection.request("POST", self._path, body, headers)
                 response = connection.getresponse()
@@ -83,6 +80,6 @@ class Runner(Backend):
                 connection.close()
                 if reused:  # the server may have closed it while other sides had their turn
                     continue
-                raise RequestFailed(f"No answer from {self._address.netloc}: {error}") from None
+                raise RequestFailed(f"No answer from {self._host}: {error}") from None
             self._idle.put(connection)
             return response, answer
