@@ -44,7 +44,7 @@ def check_hardware(evidence: Evidence) -> Iterator[Finding]:
     denied = list(_permissions(system)) if unusable or not has_working_gpu else []
     yield from denied
     for gpu in unusable:
-        causes = [*_VENDOR_CHECKS.get(gpu.vendor, _no_check)(evidence, gpu)]
+        causes = [*_VENDOR_CHECKS[gpu.vendor](evidence, gpu)] if gpu.vendor in _VENDOR_CHECKS else []
         if not causes and not evidence.lists_gpu(gpu.vendor):
             causes = [*_not_passed_in(system, gpu), *_missing_driver(evidence, gpu)]
             if not (causes or denied or rusticl_setting(evidence)):
@@ -278,10 +278,6 @@ def _mali(evidence: Evidence, gpu: Gpu) -> Iterator[Finding]:
 def _kept_out(system: System) -> bool:
     """Whether no driver, of any age, could reach the GPU."""
     return bool(denied_nodes(system)) or (system.in_container and not system.find("/dev/dri/renderD*"))
-
-
-def _no_check(evidence: Evidence, gpu: Gpu) -> Iterator[Finding]:
-    return iter(())
 
 
 _VENDOR_CHECKS = {"NVIDIA": _nvidia, "Intel": _intel, "AMD": _amd, "Mali": _mali}

@@ -82,7 +82,8 @@ class System:
     def gpus(self) -> tuple[Gpu, ...]:
         """The GPUs for which some OpenCL driver exists; like ones count once."""
         # The PCI bus shows a GPU that has no display function, or whose kernel driver isn't loaded.
-        on_bus = [name for name in self.find("/sys/bus/pci/devices/*") if self._is_pci_gpu(name)]
+        devices = self.find("/sys/bus/pci/devices/*")
+        on_bus = [folder for folder in devices if self.read(f"{folder}/class").startswith("0x03")]
         folders = [*self.find("/sys/class/drm/*/device"), *on_bus]
         found = [gpu for folder in folders if (gpu := self._gpu_at(folder))]
         hints = {"NVIDIA": ("/dev/nvidia[0-9]*", "/proc/driver/nvidia/gpus/*"), "Mali": ("/dev/mali[0-9]",)}
@@ -90,12 +91,6 @@ class System:
             if self.find(*patterns) and all(gpu.vendor != vendor for gpu in found):
                 found.append(Gpu(vendor, vendor.lower()))
         return tuple(dict.fromkeys(found))
-
-    def has_gpu(self, vendor: str) -> bool:
-        return any(gpu.vendor == vendor for gpu in self.gpus)
-
-    def _is_pci_gpu(self, folder: str) -> bool:
-        return self.read(f"{folder}/class").startswith("0x03")
 
     def _gpu_at(self, folder: str) -> Gpu | None:
         named = re.search(r"^DRIVER=(.*)$", self.read(f"{folder}/uevent"), re.MULTILINE)

@@ -10,6 +10,7 @@ _NEGATIVE_NAME = re.compile(r"(?i)(^|[_.])(no|disable|disabled|without|skip)_?(c
 _CPU_NAME = re.compile(r"(?i)(^|[_.])(cpu|cpu_only)$")
 _AVAILABILITY = re.compile(r"is_available|device_count|find_spec|which|get_available_providers")
 _FATAL_CALLS = ("exit", "_exit", "quit", "abort")
+_SKIPPING_CALLS = ("skip", "skipTest")
 _ABSENCE_ERRORS = re.compile(
     r"Import|ModuleNotFound|Runtime|Assertion|OSError|^Exception$|^BaseException$|(?i:cuda)"
 )
@@ -66,7 +67,9 @@ def _comparison(test: ast.Compare, flags: Mapping[str, bool]) -> bool | None:
 
 
 def asks_availability(value: ast.expr) -> bool:
-    return isinstance(value, ast.Compare) or bool(_AVAILABILITY.search(ast.unparse(value)))
+    if isinstance(value, ast.Call | ast.BoolOp | ast.UnaryOp):
+        return bool(_AVAILABILITY.search(ast.unparse(value)))
+    return isinstance(value, ast.Compare)
 
 
 def is_fatal(body: Sequence[ast.stmt]) -> bool:
@@ -76,10 +79,7 @@ def is_fatal(body: Sequence[ast.stmt]) -> bool:
 
 def leaves(body: Sequence[ast.stmt]) -> bool:
     """Whether a branch carries on somewhere else than after its `if`."""
-    return isinstance(body[-1], ast.Return | ast.Continue | ast.Break) or _last_call(body) in (
-        "skip",
-        "skipTest",
-    )
+    return isinstance(body[-1], ast.Return | ast.Continue | ast.Break) or _last_call(body) in _SKIPPING_CALLS
 
 
 def _last_call(body: Sequence[ast.stmt]) -> str:

@@ -13,6 +13,7 @@ _LOOKUP_CALLS = ("startswith", "endswith", "hasattr", "find_spec", "replace", "s
 _IMPORTING_CALLS = ("import_module", "__import__")
 _NUMBA_CALLS = ("vectorize", "guvectorize", "jit")
 _PROSE_KEYWORDS = ("help", "description", "long_description", "epilog", "keywords", "reason")
+_OTHER_DEVICES = ("cpu", "xpu", "mps", "CPUExecutionProvider", "gloo")
 _MOST_MENDED_LINES = 20
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -156,12 +157,8 @@ class PythonScanner:
         self._block(node.finalbody, guarded)
 
     def _assign(self, targets: Sequence[ast.expr], value: ast.expr, guarded: bool) -> None:
-        if isinstance(value, ast.Call | ast.Compare | ast.BoolOp | ast.UnaryOp) and guards.asks_availability(
-            value
-        ):
-            present = guards.polarity(value, self._flags)
-            if present is not None:
-                self._flags.update((ast.unparse(target), present) for target in targets)
+        if guards.asks_availability(value) and (present := guards.polarity(value, self._flags)) is not None:
+            self._flags.update((ast.unparse(target), present) for target in targets)
         for target in targets:
             # PyTorch accepts its cuDNN settings on any machine, and ignores them there.
             self._visit(target, guarded or self._resolve(target)[0].startswith("torch.backends."))
@@ -250,13 +247,7 @@ def _is_literal(node: ast.AST) -> bool:
 
 
 def _names_alternative(node: ast.AST) -> bool:
-    return isinstance(node, ast.Constant) and node.value in (
-        "cpu",
-        "xpu",
-        "mps",
-        "CPUExecutionProvider",
-        "gloo",
-    )
+    return isinstance(node, ast.Constant) and node.value in _OTHER_DEVICES
 
 
 def _suppresses_absence(item: ast.withitem) -> bool:

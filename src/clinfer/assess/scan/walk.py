@@ -34,7 +34,6 @@ def scan(path: str | os.PathLike[str]) -> Scan:
     root = Path(path)
     if not root.exists():
         raise ClinferError(f"There is no file or folder {root}.")
-    findings: list[Finding] = []
     problems: list[Problem] = []
     files = [file for file in _files(root, problems) if _is_known(file)]
     if not files and not root.is_dir():
@@ -42,24 +41,13 @@ def scan(path: str | os.PathLike[str]) -> Scan:
             f"{root} is not a kind of file that is scanned: Python, a notebook, C or CUDA, a build file, "
             "a list of requirements or a container file."
         )
-    for file in files:
-        name = file.relative_to(root).as_posix() if root.is_dir() else file.name
-        for result in _scan_file(file, name):
-            if isinstance(result, Finding):
-                findings.append(result)
-            else:
-                problems.append(result)
+    top = root if root.is_dir() else root.parent
+    results = [result for file in files for result in _scan_file(file, file.relative_to(top).as_posix())]
+    findings = tuple(result for result in results if isinstance(result, Finding))
+    problems += [result for result in results if isinstance(result, Problem)]
     guarded = sum(finding.guarded for finding in findings)
-    return Scan(
-        SCAN.tag,
-        SCAN.version,
-        str(root),
-        len(files),
-        len(findings) - guarded,
-        guarded,
-        tuple(findings),
-        tuple(problems),
-    )
+    hard = len(findings) - guarded
+    return Scan(SCAN.tag, SCAN.version, str(root), len(files), hard, guarded, findings, tuple(problems))
 
 
 def _files(root: Path, problems: list[Problem]) -> Iterator[Path]:
