@@ -1,6 +1,5 @@
 """What the commands that open a model and feed it have in common."""
 
-import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clinfer import progress
-from clinfer.cli.shapes import parse_shapes
+from clinfer.cli.options import parse_shapes, parse_sizes
 from clinfer.errors import ClinferError
 from clinfer.readable import printable
 
@@ -24,16 +23,6 @@ Sizes = Annotated[
     list[str] | None,
     typer.Option("--size", help="An open size of made-up inputs, as NAME=8. It stays open. Repeatable."),
 ]
-
-
-def parse_sizes(given: Sequence[str] | None) -> dict[str, int]:
-    sizes = {}
-    for text in given or ():
-        found = re.fullmatch(r"(.+)=([0-9]{1,12})", text)
-        if not found:
-            raise ClinferError(f"--size '{text}' is not of the form NAME=8.")
-        sizes[found[1]] = int(found[2])
-    return sizes
 
 
 def open_model(

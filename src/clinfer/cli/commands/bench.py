@@ -2,13 +2,12 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from clinfer.cli import options
 from clinfer.cli.printing import print_json
-from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError, import_extra
 from clinfer.outputs import check_outputs, write_json, write_text
 from clinfer.readable import printable
@@ -69,7 +68,7 @@ def command(
     given = options.fields_given(context, BenchOptions)
     given["precision"] = precision or "fp32"
     prices = dict(map(_parse_price, price_per_hour or ()))
-    settings = BenchOptions(**given, shapes=parse_shapes(shape), prices=prices)
+    settings = BenchOptions(**given, shapes=options.parse_shapes(shape), prices=prices)
     page = report.page_kind(pages.TITLE)
     check_outputs(
         {
@@ -82,19 +81,12 @@ def command(
     if html:
         import_extra("matplotlib", "assess")
     facts = read_model(model)
+    asked: dict[str, Any] = {"rate": rate, "concurrency": concurrency, "trace": trace, "seconds": seconds}
+    asked |= {"inputs": inputs or None, "tokens": tokens, "seed": seed}
+    asked = {name: value for name, value in asked.items() if value is not None}
     if workload is None:
-        load = workloads.make_workload(
-            facts,
-            rate=rate,
-            concurrency=concurrency,
-            trace=trace,
-            seconds=seconds,
-            inputs=inputs or (),
-            shapes=settings.shapes,
-            tokens=tokens,
-            seed=seed or 0,
-        )
-    elif inputs or any(given is not None for given in (rate, concurrency, trace, seconds, tokens, seed)):
+        load = workloads.make_workload(facts, shapes=settings.shapes, **asked)
+    elif asked:
         raise ClinferError("--workload holds the load and the inputs, so it takes no other option for them.")
     else:
         load = workloads.load_workload(workload, facts)

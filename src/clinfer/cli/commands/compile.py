@@ -6,7 +6,6 @@ import typer
 
 from clinfer.cli import options
 from clinfer.cli.printing import print_json
-from clinfer.cli.shapes import parse_shapes
 from clinfer.readable import printable, size_text
 
 
@@ -25,7 +24,12 @@ def command(
     from clinfer.tools.bundles import compile_bundle
 
     made = compile_bundle(
-        model, output, device=device, precision=precision, fallback=fallback, shapes=parse_shapes(shapes)
+        model,
+        output,
+        device=device,
+        precision=precision,
+        fallback=fallback,
+        shapes=options.parse_shapes(shapes),
     )
     if as_json:
         print_json(asdict(made))

@@ -1,7 +1,7 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,9 +10,6 @@ from clinfer.cli import options
 from clinfer.cli.printing import print_json
 from clinfer.errors import ClinferError, import_extra
 from clinfer.outputs import check_outputs, write_json, write_text
-
-if TYPE_CHECKING:
-    from clinfer.assess.profile import Profile
 
 _TITLE = "Where the time goes"
 # As with `python`, whatever follows the script belongs to the script.
@@ -50,10 +47,12 @@ def command(
     Options come before the script. Exits with 1 if the program failed.
     """
     from clinfer.assess import profile as profiler
+    from clinfer.assess.profile.blocks import profile_blocks
     from clinfer.assess.profile.files import is_recording
     from clinfer.assess.profile.launch import concluding_when_terminated
     from clinfer.assess.profile.result import PROFILE
-    from clinfer.assess.report import page_kind
+    from clinfer.assess.report import page_kind, render_page
+    from clinfer.cli.blocks import print_blocks
 
     if (pid is None) == (not program):
         raise ClinferError("Give one thing to profile: a script, -m MODULE, --pid PID, or a saved profile.")
@@ -100,20 +99,6 @@ def command(
             python=python or sys.executable,
             stdout_to_stderr=as_json,
         )
-    _show(result, output, html, as_json)
-    if result.ending == "crashed":
-        raise ClinferError(result.notes[0])
-
-
-def _takes_json(script: Path) -> bool:
-    return not script.is_file() or b"--json" in script.read_bytes()
-
-
-def _show(result: "Profile", output: Path | None, html: Path | None, as_json: bool) -> None:
-    from clinfer.assess.profile.blocks import profile_blocks
-    from clinfer.assess.profile.result import PROFILE
-    from clinfer.assess.report import page_kind, render_page
-    from clinfer.cli.blocks import print_blocks
 
     document = dataclasses.asdict(result)
     if output:
@@ -127,3 +112,9 @@ def _show(result: "Profile", output: Path | None, html: Path | None, as_json: bo
             print(f"note: {result.reason}", file=sys.stderr)
     else:
         print_blocks(profile_blocks(result, for_page=False))
+    if result.ending == "crashed":
+        raise ClinferError(result.notes[0])
+
+
+def _takes_json(script: Path) -> bool:
+    return not script.is_file() or b"--json" in script.read_bytes()

@@ -1,7 +1,7 @@
 import dataclasses
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -9,9 +9,6 @@ from clinfer.cli import options
 from clinfer.cli.printing import print_json, print_table
 from clinfer.outputs import check_outputs, write_json
 from clinfer.readable import printable
-
-if TYPE_CHECKING:
-    from clinfer.assess.scan import Scan
 
 
 def command(
@@ -21,6 +18,7 @@ def command(
 ) -> None:
     """List what ties a code base to one vendor, with the OpenCL and HIP way out of each tie."""
     from clinfer.assess.scan import scan
+    from clinfer.assess.scan.kinds import KINDS
     from clinfer.assess.scan.result import SCAN
 
     check_outputs({"--output": (output, SCAN.kind)}, [path])
@@ -29,12 +27,7 @@ def command(
         write_json(output, SCAN.kind, dataclasses.asdict(result))
     if as_json:
         print_json(dataclasses.asdict(result))
-    else:
-        _print(result)
-
-
-def _print(result: "Scan") -> None:
-    from clinfer.assess.scan.kinds import KINDS
+        return
 
     for found in sorted(result.findings, key=lambda finding: finding.guarded):
         cell = f" cell {found.cell}" if found.cell else ""

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
 from clinfer.readable import printable
 
@@ -49,7 +48,7 @@ def command(
     from clinfer import serving
 
     given = options.fields_given(context, serving.ServeOptions)
-    settings = serving.ServeOptions(**given, devices=device or ["auto"], shapes=parse_shapes(shape))
+    settings = serving.ServeOptions(**given, devices=device or ["auto"], shapes=options.parse_shapes(shape))
     output = sys.stdout
 
     def announce(status: dict[str, Any]) -> None:

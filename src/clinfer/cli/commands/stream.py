@@ -223,19 +223,14 @@ def _run(pipeline: "Pipeline", lines: _Lines, video: "VideoWriter | None") -> No
 def _stopping_on_signals(pipeline: "Pipeline") -> Iterator[None]:
     """The first Ctrl-C or SIGTERM ends the run in good order, so that the video is playable."""
 
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
     def stop(*_: object) -> None:
-        restore()
+        restoring.close()
         pipeline.stop()
 
-    usual = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    with contextlib.ExitStack() as restoring:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            restoring.callback(signal.signal, number, signal.signal(number, stop))
         yield
-    finally:
-        restore()
 
 
 def _say(text: object, end: str = "\n") -> None:

@@ -7,7 +7,6 @@ import typer
 from clinfer import progress
 from clinfer.cli import models, options
 from clinfer.cli.printing import print_json, print_table
-from clinfer.cli.shapes import parse_shapes
 from clinfer.errors import ClinferError
 from clinfer.outputs import check_output, json_kind, replacing
 from clinfer.readable import duration, printable
@@ -53,8 +52,9 @@ def command(
     if model:
         from clinfer.tools.tune import tune
 
-        given = {"inputs": inputs or (), "shapes": parse_shapes(shape), "sizes": models.parse_sizes(size)}
-        tuning = tune(model, device=chosen, precision=precision, budget=budget, **given)  # type: ignore[arg-type]
+        shapes, sizes = options.parse_shapes(shape), options.parse_sizes(size)
+        given: dict[str, Any] = {"inputs": inputs or (), "shapes": shapes, "sizes": sizes}
+        tuning = tune(model, device=chosen, precision=precision, budget=budget, **given)
         done |= asdict(tuning)
         if not as_json:
             _print_tuning(tuning, ", ".join(filter(None, [f"{chosen.name} ({chosen.platform})", precision])))
