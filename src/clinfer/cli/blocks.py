@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 
 from clinfer.assess import report
-from clinfer.cli.printing import print_table
-from clinfer.readable import printable
+from clinfer.cli.printing import print_table, print_text
 
 
 def print_blocks(blocks: Iterable[report.Block]) -> None:
@@ -12,6 +11,6 @@ def print_blocks(blocks: Iterable[report.Block]) -> None:
         if isinstance(block, report.Table):
             print_table(block.columns, block.rows, title=block.caption)
         elif isinstance(block, report.Note):
-            print(printable(f"{block.title}: {block.text}" if block.title else block.text), end="\n\n")
+            print_text(f"{block.title}: {block.text}" if block.title else block.text, end="\n\n")
         elif isinstance(block, report.Paragraph | report.Code):
-            print(printable(block.text), end="\n\n")
+            print_text(block.text, end="\n\n")

@@ -8,6 +8,7 @@ import typer
 
 from clinfer import progress
 from clinfer.cli.options import parse_shapes, parse_sizes
+from clinfer.cli.printing import print_text
 from clinfer.errors import ClinferError
 from clinfer.readable import printable
 
@@ -49,7 +50,7 @@ def open_model(
         )
     if feeds.made_up:
         listed = ", ".join(f"{name} {list(feeds.arrays[name].shape)}" for name in feeds.made_up)
-        print(printable(f"note: Made up {listed}. --size, --shape or a file gives others."), file=sys.stderr)
+        print_text(f"note: Made up {listed}. --size, --shape or a file gives others.", file=sys.stderr)
     return session, feeds
 
 

@@ -2,8 +2,13 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from clinfer.readable import printable
+
+
+def print_text(text: object, **options: Any) -> None:
+    print(printable(text), **options)
 
 
 def print_json(result: object) -> None:

@@ -5,10 +5,9 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json
+from clinfer.cli.printing import print_json, print_text
 from clinfer.errors import ClinferError
 from clinfer.outputs import check_outputs, write_text
-from clinfer.readable import printable
 
 _TITLE = "Should you port?"
 
@@ -41,7 +40,7 @@ def command(
         if as_json:
             print_json({"written": str(path)})
         else:
-            print(printable(f"Wrote {path}. Edit it, then run: clinfer advise profile.json {path}"))
+            print_text(f"Wrote {path}. Edit it, then run: clinfer advise profile.json {path}")
         return
     check_outputs({"--html": (html, page_kind(_TITLE))}, files or ())
     advice = advise_files(files or ())

@@ -7,10 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json
+from clinfer.cli.printing import print_json, print_text
 from clinfer.errors import ClinferError, import_extra
 from clinfer.outputs import check_outputs, write_json, write_text
-from clinfer.readable import printable
 
 
 def command(
@@ -92,7 +91,7 @@ def command(
         load = workloads.load_workload(workload, facts)
     if save_workload:
         workloads.save_workload(load, save_workload)
-    record = bench(facts, load, settings, lambda step: print(printable(step), file=sys.stderr))
+    record = bench(facts, load, settings, lambda step: print_text(step, file=sys.stderr))
     title, subtitle = pages.record_title(record)
     if output:
         write_json(output, RECORD.kind, record)
@@ -101,7 +100,7 @@ def command(
     if as_json:
         print_json(record)
     else:
-        print(printable(f"\n{title}\n{subtitle}\n"))
+        print_text(f"\n{title}\n{subtitle}\n")
         print_blocks(pages.record_blocks(record))
     if record["sides"][0]["status"] != "ok":
         raise typer.Exit(1)

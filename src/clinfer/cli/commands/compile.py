@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json
-from clinfer.readable import printable, size_text
+from clinfer.cli.printing import print_json, print_text
+from clinfer.readable import size_text
 
 
 def command(
@@ -35,4 +35,4 @@ def command(
         print_json(asdict(made))
     else:
         contents = f"{size_text(made.bytes)}, {made.kernels} kernels in {made.precision}"
-        print(printable(f"Wrote {made.path}: {contents}, for {made.device} with driver {made.driver}."))
+        print_text(f"Wrote {made.path}: {contents}, for {made.device} with driver {made.driver}.")

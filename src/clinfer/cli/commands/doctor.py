@@ -3,8 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, print_table
-from clinfer.readable import printable
+from clinfer.cli.printing import print_json, print_table, print_text
 
 if TYPE_CHECKING:
     from clinfer.assess.doctor import Diagnosis
@@ -36,7 +35,7 @@ def command(
     if as_json:
         print_json(diagnosis.to_json())
     else:
-        print(printable(diagnosis.system), end="\n\n")
+        print_text(diagnosis.system, end="\n\n")
         _print_devices(diagnosis)
         _print_findings(diagnosis)
     raise typer.Exit(0 if diagnosis.devices else 1)
@@ -68,11 +67,11 @@ def _print_devices(diagnosis: "Diagnosis") -> None:
 def _print_findings(diagnosis: "Diagnosis") -> None:
     for finding in diagnosis.findings:
         lines = [f"{finding.severity} [{finding.code}]: {finding.summary}", *finding.fix]
-        print(printable("\n    ".join(lines)), end="\n\n")
+        print_text("\n    ".join(lines), end="\n\n")
     if diagnosis.compose:
-        print(printable(f"This container's Compose service lacks:\n\n{diagnosis.compose}"), end="\n\n")
+        print_text(f"This container's Compose service lacks:\n\n{diagnosis.compose}", end="\n\n")
     if diagnosis.devices:
         best = diagnosis.devices[0].device
-        print(printable(f"OpenCL works. The best device is {best.name} ({best.platform})."))
+        print_text(f"OpenCL works. The best device is {best.name} ({best.platform}).")
     else:
         print("No OpenCL device works.")

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 import typer
 
 from clinfer.cli import models, options
-from clinfer.cli.printing import print_json, print_table
-from clinfer.readable import duration, printable, size_text
+from clinfer.cli.printing import print_json, print_table, print_text
+from clinfer.readable import duration, size_text
 
 
 def command(
@@ -60,12 +60,12 @@ def command(
     print_table(("output", "type", "shape", ">min", ">mean", ">max", "first values"), map(_row, summaries))
     for summary in summaries:
         if summary["not_finite"]:
-            print(printable(f"{summary['name']} has {summary['not_finite']:,} NaNs or infinities."))
+            print_text(f"{summary['name']} has {summary['not_finite']:,} NaNs or infinities.")
     then = "" if run.seconds is None else f", then {duration(run.seconds)}"
     print(f"{models.where(session)}: {duration(run.first_seconds)} at first{then}.")
     print(f"Launches: {run.launches}. Device memory: {size_text(stats.device_bytes)}.")
     if output:
-        print(printable(f"Saved {output}."))
+        print_text(f"Saved {output}.")
 
 
 def _row(summary: dict[str, Any]) -> list[str]:

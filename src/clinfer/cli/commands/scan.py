@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, print_table
+from clinfer.cli.printing import print_json, print_table, print_text
 from clinfer.outputs import check_outputs, write_json
-from clinfer.readable import printable
 
 
 def command(
@@ -32,7 +31,7 @@ def command(
     for found in sorted(result.findings, key=lambda finding: finding.guarded):
         cell = f" cell {found.cell}" if found.cell else ""
         use = "guarded" if found.guarded else "hard"
-        print(printable(f"{found.file}{cell}:{found.line}: {use} {found.kind}: {found.text}"))
+        print_text(f"{found.file}{cell}:{found.line}: {use} {found.kind}: {found.text}")
     counts = Counter((found.kind, found.guarded) for found in result.findings)
     rows = [
         (name, kind.title, counts[name, False], counts[name, True], kind.opencl, kind.hip)
@@ -42,5 +41,5 @@ def command(
     if rows:
         print_table(("kind", "", ">hard", ">guarded", "with OpenCL", "with HIP"), rows)
     for problem in result.problems:
-        print(printable(f"{problem.file}: {problem.message}"))
+        print_text(f"{problem.file}: {problem.message}")
     print(f"Files: {result.files}. Hard ties: {result.hard}. Guarded ties: {result.guarded}.")

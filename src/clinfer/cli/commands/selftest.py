@@ -5,9 +5,8 @@ import typer
 
 from clinfer import progress
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, print_table
+from clinfer.cli.printing import print_json, print_table, print_text
 from clinfer.outputs import check_output, write_json
-from clinfer.readable import printable
 
 
 def command(
@@ -35,13 +34,13 @@ def command(
         print_table(("variant", ">checks", ">failed"), rows)
         for item in result.outcomes:
             if item.failure:
-                print(printable(f"{item.choice}, on {item.case} in {item.precision}: {item.failure:.300}"))
-        print(printable(f"{result.device.name} ({result.device.platform}), {result.seconds:.0f} s."), end=" ")
+                print_text(f"{item.choice}, on {item.case} in {item.precision}: {item.failure:.300}")
+        print_text(f"{result.device.name} ({result.device.platform}), {result.seconds:.0f} s.", end=" ")
         if not result.is_remembered:
             print(f"Failed, and still in use, since that can't be stored: {', '.join(result.avoided)}.")
         elif result.avoided:
             print(f"Avoided from now on, wherever another variant can serve: {', '.join(result.avoided)}.")
         else:
             print("Every check passed.")
-        print(printable(f"The report, to attach to a bug, is {report}."))
+        print_text(f"The report, to attach to a bug, is {report}.")
     raise typer.Exit(1 if result.avoided else 0)

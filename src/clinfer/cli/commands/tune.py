@@ -6,10 +6,10 @@ import typer
 
 from clinfer import progress
 from clinfer.cli import models, options
-from clinfer.cli.printing import print_json, print_table
+from clinfer.cli.printing import print_json, print_table, print_text
 from clinfer.errors import ClinferError
 from clinfer.outputs import check_output, json_kind, replacing
-from clinfer.readable import duration, printable
+from clinfer.readable import duration
 
 if TYPE_CHECKING:
     from clinfer.tools.tune import Tuning
@@ -37,7 +37,7 @@ def command(
         raise ClinferError("Give a model to tune, or --export FILE, or --import FILE.")
     progress.show_without_terminal = True
     done: dict[str, Any] = {}
-    say = (lambda _: None) if as_json else (lambda text: print(printable(text)))
+    say = (lambda _: None) if as_json else print_text
     if model or export:
         chosen = select_device(device)
         done["device"] = {"name": chosen.name, "platform": chosen.platform, "driver": chosen.driver}
@@ -80,8 +80,8 @@ def _print_tuning(tuning: "Tuning", where: str) -> None:
     if rows:
         print_table(("nodes", ">uses", ">default", ">tuned", "choice"), rows)
     for rejected in tuning.rejected:
-        print(printable(f"Rejected {rejected:.300}"))
+        print_text(f"Rejected {rejected:.300}")
     print(f"Tried {tuning.tried} candidates, after {tuning.recalled} in earlier runs.", end=" ")
     print(f"{tuning.untried} are left for another run." if tuning.untried else "None is left.")
     times = f"{duration(tuning.default_seconds)} untuned and {duration(tuning.seconds)} tuned"
-    print(printable(f"{where}: the model takes {times}, with its inputs on the device."))
+    print_text(f"{where}: the model takes {times}, with its inputs on the device.")

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clinfer.cli import models, options
-from clinfer.cli.printing import print_json, print_table
-from clinfer.readable import printable
+from clinfer.cli.printing import print_json, print_table, print_text
 
 if TYPE_CHECKING:
     from clinfer.tools.verification import Divergence
@@ -46,7 +45,7 @@ def command(
         verdict = "agrees with" if result.agrees else "differs from"
         print(f"{models.where(session)}: {verdict} ONNX Runtime, at a tolerance of {result.tolerance:g}.")
         if not result.agrees:
-            print(printable(_explain(result.divergence, models.precision_of(session))))
+            print_text(_explain(result.divergence, models.precision_of(session)))
     raise typer.Exit(0 if result.agrees else 1)
 
 
