@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json
-from clinfer.cli.shapes import parse_shapes
-from clinfer.readable import printable, size_text
+from clinfer.cli.printing import print_json, print_text
+from clinfer.readable import size_text
 
 
 def command(
@@ -25,10 +24,15 @@ def command(
     from clinfer.tools.bundles import compile_bundle
 
     made = compile_bundle(
-        model, output, device=device, precision=precision, fallback=fallback, shapes=parse_shapes(shapes)
+        model,
+        output,
+        device=device,
+        precision=precision,
+        fallback=fallback,
+        shapes=options.parse_shapes(shapes),
     )
     if as_json:
         print_json(asdict(made))
     else:
         contents = f"{size_text(made.bytes)}, {made.kernels} kernels in {made.precision}"
-        print(printable(f"Wrote {made.path}: {contents}, for {made.device} with driver {made.driver}."))
+        print_text(f"Wrote {made.path}: {contents}, for {made.device} with driver {made.driver}.")

@@ -1,17 +1,13 @@
 import dataclasses
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from clinfer.cli import options
-from clinfer.cli.printing import print_json, print_table
+from clinfer.cli.printing import print_json, print_table, print_text
 from clinfer.outputs import check_outputs, write_json
-from clinfer.readable import printable
-
-if TYPE_CHECKING:
-    from clinfer.assess.scan import Scan
 
 
 def command(
@@ -21,6 +17,7 @@ def command(
 ) -> None:
     """List what ties a code base to one vendor, with the OpenCL and HIP way out of each tie."""
     from clinfer.assess.scan import scan
+    from clinfer.assess.scan.kinds import KINDS
     from clinfer.assess.scan.result import SCAN
 
     check_outputs({"--output": (output, SCAN.kind)}, [path])
@@ -29,17 +26,12 @@ def command(
         write_json(output, SCAN.kind, dataclasses.asdict(result))
     if as_json:
         print_json(dataclasses.asdict(result))
-    else:
-        _print(result)
-
-
-def _print(result: "Scan") -> None:
-    from clinfer.assess.scan.kinds import KINDS
+        return
 
     for found in sorted(result.findings, key=lambda finding: finding.guarded):
         cell = f" cell {found.cell}" if found.cell else ""
         use = "guarded" if found.guarded else "hard"
-        print(printable(f"{found.file}{cell}:{found.line}: {use} {found.kind}: {found.text}"))
+        print_text(f"{found.file}{cell}:{found.line}: {use} {found.kind}: {found.text}")
     counts = Counter((found.kind, found.guarded) for found in result.findings)
     rows = [
         (name, kind.title, counts[name, False], counts[name, True], kind.opencl, kind.hip)
@@ -49,5 +41,5 @@ def _print(result: "Scan") -> None:
     if rows:
         print_table(("kind", "", ">hard", ">guarded", "with OpenCL", "with HIP"), rows)
     for problem in result.problems:
-        print(printable(f"{problem.file}: {problem.message}"))
+        print_text(f"{problem.file}: {problem.message}")
     print(f"Files: {result.files}. Hard ties: {result.hard}. Guarded ties: {result.guarded}.")
