@@ -100,11 +100,9 @@ def _model_members(source: ModelSource, locations: Sequence[str]) -> tuple[dict[
         weights = reader.manifest["weights"]
         copied: dict[str, Chunks] = {name: reader.chunks(name) for name in weights.values()}
         return {_MODEL: reader.chunks(reader.manifest["model"]), **copied}, weights
-    files = {location: weights_path(source, location) for location in locations}
-    weights = {location: f"weights/{location}" for location in files}
-    members: dict[str, Chunks] = {_MODEL: _chunks(source)}
-    members |= {weights[location]: _chunks(source, file) for location, file in files.items()}
-    return members, weights
+    weights = {location: f"weights/{location}" for location in locations}
+    files = {name: _chunks(source, weights_path(source, location)) for location, name in weights.items()}
+    return {_MODEL: _chunks(source), **files}, weights
 
 
 def _chunks(source: ModelSource, weights: Path | None = None) -> Iterator[bytes]:

@@ -189,13 +189,9 @@ def _shape_of(port: Port, known: dict[str, int]) -> tuple[int, ...]:
     shape = []
     for axis, size in enumerate(port.shape):
         usual = usual_size(axis, len(port.shape))
-        shape.append(
-            size
-            if isinstance(size, int)
-            else known.setdefault(size, usual)
-            if size and size != "?"
-            else usual
-        )
+        if isinstance(size, str) and size not in ("", "?"):
+            usual = known.setdefault(size, usual)
+        shape.append(size if isinstance(size, int) else usual)
     _check_size(shape, dtype_named(port.dtype), f"Input {port.name!r}")
     return tuple(shape)
 
@@ -203,10 +199,10 @@ def _shape_of(port: Port, known: dict[str, int]) -> tuple[int, ...]:
 def _make_up(port: Port, shape: tuple[int, ...], model: Callable[[], "onnx_ir.Model"]) -> np.ndarray:
     """Fractions suit pixels, roots and logarithms. Ones suit masks, lengths and divisors."""
     dtype, random = dtype_named(port.dtype), np.random.default_rng(zlib.crc32(port.name.encode()))
+    if dtype.kind == "b":
+        return np.ones(shape, bool)
     if "int" not in dtype.name:
-        return (
-            np.ones(shape, bool) if dtype.kind == "b" else np.asarray(random.random(shape, np.float32), dtype)
-        )
+        return np.asarray(random.random(shape, np.float32), dtype)
     declared = next(value for value in model().graph.inputs if value.name == port.name)
     rows = min(table_rows(declared), default=256 if dtype.name.endswith("int8") else 0)
     if not rows or dtype.kind not in "iu":

@@ -1,5 +1,6 @@
 """Where a run's time goes, kernel by kernel."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -52,7 +53,7 @@ def inspect_session(session: InferenceSession, inputs: Mapping[str, Any], *, rep
     recorder = _Recorder(engine.link, repeats)
     with engine.link.context.lock:
         for loaded in engine.loader.loaded():
-            loaded.shared.watcher = recorder.watcher(loaded)
+            loaded.shared.watcher = functools.partial(recorder.watch, loaded)
         try:
             session.run(None, inputs)
         finally:
@@ -70,30 +71,23 @@ class _Recorder:
         self._queue = cl.CommandQueue(self._link.context.cl, properties=profiling)
         self._accounted = 0.0
 
-    def watcher(
-        self, loaded: Loaded
-    ) -> Callable[[Executor, Bound | HostStep | Read, Callable[[], Any]], Any]:
-        def watch(executor: Executor, step: Bound | HostStep | Read, run: Callable[[], Any]) -> Any:
-            link = self._link
-            started, accounted, moved = (
-                time.perf_counter(),
-                self._accounted,
-                link.bytes_to_device + link.bytes_from_device,
-            )
-            result = run()
-            link.context.queue.finish()
-            if isinstance(step, Bound):
-                self._time_kernels(loaded, executor, step)
-            else:
-                kind, nodes = ("size", (step.node,)) if isinstance(step, Read) else (step.kind, step.nodes)
-                seconds = time.perf_counter() - started - (self._accounted - accounted)
-                self.crossings.append(
-                    Crossing(kind, nodes, seconds, link.bytes_to_device + link.bytes_from_device - moved)
-                )
-            self._accounted = accounted + time.perf_counter() - started
-            return result
+    def watch(
+        self, loaded: Loaded, executor: Executor, step: Bound | HostStep | Read, run: Callable[[], Any]
+    ) -> Any:
+        started, accounted, moved = time.perf_counter(), self._accounted, self._bytes_moved()
+        result = run()
+        self._link.context.queue.finish()
+        if isinstance(step, Bound):
+            self._time_kernels(loaded, executor, step)
+        else:
+            kind, nodes = ("size", (step.node,)) if isinstance(step, Read) else (step.kind, step.nodes)
+            seconds = time.perf_counter() - started - (self._accounted - accounted)
+            self.crossings.append(Crossing(kind, nodes, seconds, self._bytes_moved() - moved))
+        self._accounted = accounted + time.perf_counter() - started
+        return result
 
-        return watch
+    def _bytes_moved(self) -> int:
+        return self._link.bytes_to_device + self._link.bytes_from_device
 
     def _time_kernels(self, loaded: Loaded, executor: Executor, bound: Bound) -> None:
         values, active = executor.values, executor.active(bound)

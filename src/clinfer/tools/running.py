@@ -106,11 +106,7 @@ def _write_npz(arrays: Mapping[str, np.ndarray], path: Path) -> None:
 
 
 def _write_npy(array: np.ndarray, path: Path) -> None:
-    header = {
-        "descr": np.lib.format.dtype_to_descr(array.dtype),
-        "fortran_order": False,
-        "shape": array.shape,
-    }
+    header = np.lib.format.header_data_from_array_1_0(array) | {"fortran_order": False}  # as `tobytes` is
     with path.open("wb") as file:
         file.write(_NPY_START + repr(header).encode().ljust(_NPY_HEADER_BYTES - 1) + b"\n")
         file.write(array.tobytes())

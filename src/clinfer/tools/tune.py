@@ -1,6 +1,7 @@
 """Tunes a model within a time budget. Every kernel runs in a child process, which may crash or be killed."""
 
 import contextlib
+import functools
 import math
 import os
 import statistics
@@ -52,16 +53,6 @@ class Tuning:
     seconds: float
 
 
-@dataclass(frozen=True)
-class _Request:
-    source: ModelSource
-    device: Device
-    precision: Precision | None
-    given: Sequence[Given]
-    shapes: Mapping[str, Sequence[int]]
-    sizes: Mapping[str, int]
-
-
 def tune(
     model: Any,
     *,
@@ -77,31 +68,23 @@ def tune(
     if not 0 <= budget < math.inf:
         raise ClinferError(f"The budget is {budget}. Give a number of seconds.")
     given = read_inputs(inputs)
-    request = _Request(
-        resolve_source(model),
-        select_device(device),
-        permitted,
-        given,
-        shapes or {},
-        sizes or {},
-    )
+    source, chosen = resolve_source(model), select_device(device)
+    open_model = functools.partial(_Model, source, chosen, permitted, given, shapes or {}, sizes or {})
     try:
-        return _Search(request, budget).run()
+        return _Search(open_model, chosen, budget).run()
     except Crashed as error:
         raise ClinferError(f"The model, with no candidate in it, {error}. Run `clinfer selftest`.") from None
 
 
 class _Search:
-    def __init__(self, request: _Request, budget: float) -> None:
-        self._request, self._budget = request, budget
-        self._journal = Journal(request.device.fingerprint, compiler_digest())
+    def __init__(self, open_model: Callable[[bool], "_Model"], device: Device, budget: float) -> None:
+        self._open_model, self._device, self._budget = open_model, device, budget
+        self._journal = Journal(device.fingerprint, compiler_digest())
         self._show: Callable[[], None] = lambda: None
         self._child = Isolated(lambda: self._show())
         self._ready = False
         self._deadline = math.inf
-        self._pace = (
-            2 / host.usable_cores()
-        )  # seconds for each candidate, so that the last batch fits the budget
+        self._pace = 2 / host.usable_cores()  # seconds a candidate, so that the last batch fits the budget
         self._jobs: list[Job] = []
         self._seconds: list[float] = []
 
@@ -124,8 +107,8 @@ class _Search:
 
     def _prepare(self) -> None:
         if not self._ready:
-            opening = self._request, progress.show_without_terminal
-            self._child.call(_Model, *opening, seconds=_PATIENCE_WITH_MODEL, keep=True)
+            shown = progress.show_without_terminal
+            self._child.call(self._open_model, shown, seconds=_PATIENCE_WITH_MODEL, keep=True)
             self._jobs = self._child.call("jobs", seconds=_PATIENCE)
             self._ready = True
 
@@ -172,7 +155,7 @@ class _Search:
 
     def _record(self, number: int) -> None:
         """An older or imported winner stays until it has been measured against the new one."""
-        job, verdicts, device = self._jobs[number], self._verdicts(number), self._request.device
+        job, verdicts, device = self._jobs[number], self._verdicts(number), self._device
         winner, _ = winner_of(job, verdicts)
         stored = results.load(device).get(job.description, {}).get(str(job.work), job.default)
         if winner != stored and (stored in (job.default, *verdicts) or len(verdicts) == len(job.candidates)):
@@ -194,26 +177,29 @@ class _Search:
 class _Model:
     """The child's side."""
 
-    def __init__(self, request: _Request, show_progress: bool) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        device: Device,
+        precision: Precision | None,
+        given: Sequence[Given],
+        shapes: Mapping[str, Sequence[int]],
+        sizes: Mapping[str, int],
+        show_progress: bool,
+    ) -> None:
         progress.show_without_terminal = show_progress
-        self._request = request
+        self._plans = functools.partial(Plans, source, device, Recipe(precision, fallback=True))
         plans = self._plans({})
-        self._ports = signatures.with_shapes(plans.description.inputs, {**plans.shapes, **request.shapes})
-        self._feeds = complete_inputs(self._ports, request.given, request.sizes, plans.model).arrays
-        self._untuned = open_engine(plans, request.device, self._ports)
+        self._ports = signatures.with_shapes(plans.description.inputs, {**plans.shapes, **shapes})
+        self._feeds = complete_inputs(self._ports, given, sizes, plans.model).arrays
+        self._untuned = open_engine(plans, device, self._ports)
         self._untuned.run(self._feeds)  # checks the inputs, and finds the plan that serves them
-        shapes = [getattr(self._feeds.get(port.name), "shape", ()) for port in self._ports]
-        signature = self._untuned.loader.signatures()[-1]
-        taken = plans.precautions
+        fed = [getattr(self._feeds.get(port.name), "shape", ()) for port in self._ports]
+        signature, taken = self._untuned.loader.signatures()[-1], plans.precautions
         groups = groups_of(
-            plans.model(),
-            signature,
-            shapes,
-            plans.capabilities(taken),
-            precision=plans.precision,
-            taken=taken,
+            plans.model(), signature, fed, plans.capabilities(taken), precision=plans.precision, taken=taken
         )
-        self._bench = Bench(request.device, groups)
+        self._bench = Bench(device, groups)
         self.build, self.judge = self._bench.build, self._bench.judge
 
     def jobs(self) -> list[Job]:
@@ -225,7 +211,7 @@ class _Model:
 
     def time(self) -> tuple[float, float]:
         """Untuned and tuned, by turns."""
-        engines = self._untuned, open_engine(self._plans(None), self._request.device, self._ports)
+        engines = self._untuned, open_engine(self._plans(None), self._untuned.device, self._ports)
         timers = [self._timer(engine) for engine in engines]
         rounds: list[list[float]] = []
         deadline = time.monotonic() + _SECONDS_OF_MODEL_RUNS
@@ -248,7 +234,3 @@ class _Model:
             return time.perf_counter() - started
 
         return timer
-
-    def _plans(self, tuned: results.Results | None) -> Plans:
-        request = self._request
-        return Plans(request.source, request.device, Recipe(request.precision, fallback=True), tuned)
