@@ -8,14 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from clinfer.errors import ClinferError, import_extra
-from clinfer.serving.fleet import (
-    RUNTIME_ENV,
-    Node,
-    common_fingerprints,
-    fingerprints_here,
-    placement,
-    survey_nodes,
-)
+from clinfer.serving import fleet
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.pinning import Fingerprint
 from clinfer.serving.server import OnReady, require_extra, require_main_thread, resolve, warn_if_open
@@ -66,7 +59,7 @@ def ray_application(
     options = options or ServeOptions()
     sources = _check(models, options, replicas)
     if import_extra("ray", "ray").is_initialized():
-        nodes = survey_nodes(sources, options.devices, cpus)
+        nodes = fleet.survey_nodes(sources, options.devices, cpus)
     elif replicas or "autoscaling_config" in deployment_options:
         nodes = []  # as under `serve build`, which only reads the application
     else:
@@ -101,7 +94,7 @@ def serve_on_ray(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)  # Ray's own would leave the deployment behind
     try:
-        nodes = survey_nodes(sources, options.devices, _CPUS)
+        nodes = fleet.survey_nodes(sources, options.devices, _CPUS)
         application = _bind(sources, options, nodes, replicas, _CPUS, {})
         if (room := ray.cluster_resources().get("CPU", 0) // _CPUS) < (replicas or 0):
             raise ClinferError(f"The cluster's CPUs hold {room:g} replicas, and --replicas is {replicas}.")
@@ -133,23 +126,23 @@ def _check(models: Sequence[str | Path], options: ServeOptions, replicas: int | 
 def _bind(
     sources: list[str],
     options: ServeOptions,
-    nodes: Sequence[Node],
+    nodes: Sequence[fleet.Node],
     replicas: int | None,
     cpus: float,
     overrides: dict[str, Any],
 ) -> Any:
-    spread, actor = placement(nodes, replicas) if nodes else ({"num_replicas": replicas}, {})
+    spread, actor = fleet.placement(nodes, replicas) if nodes else ({"num_replicas": replicas}, {})
     settings = {
         "name": deployment_name(sources),
         "max_ongoing_requests": 2 * options.max_batch * len(options.devices),
         "max_queued_requests": options.max_queue,
         "graceful_shutdown_timeout_s": options.drain_seconds,
-        "ray_actor_options": {"num_cpus": cpus, "runtime_env": RUNTIME_ENV, **actor},
+        "ray_actor_options": {"num_cpus": cpus, "runtime_env": fleet.RUNTIME_ENV, **actor},
         "logging_config": {"enable_access_log": False},
         **({} if "autoscaling_config" in overrides else spread),
         **overrides,
     }
-    fingerprints = common_fingerprints(nodes) if nodes else fingerprints_here(sources)
+    fingerprints = fleet.common_fingerprints(nodes) if nodes else fleet.fingerprints_here(sources)
     return (
         import_extra("ray.serve", "ray").deployment(Replica, **settings).bind(sources, options, fingerprints)
     )

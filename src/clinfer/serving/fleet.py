@@ -12,17 +12,8 @@ from clinfer.serving.pinning import Fingerprint, ModelFiles
 
 # Ray hides a node's GPUs, from OpenCL too, in a process that reserves none. We can't reserve any:
 # a fleet's nodes differ, and Ray doesn't count most OpenCL devices.
-RUNTIME_ENV = {
-    "env_vars": {
-        f"RAY_EXPERIMENTAL_NOSET_{variable}": "1"
-        for variable in (
-            "CUDA_VISIBLE_DEVICES",
-            "HIP_VISIBLE_DEVICES",
-            "ROCR_VISIBLE_DEVICES",
-            "ONEAPI_DEVICE_SELECTOR",
-        )
-    }
-}
+_HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ONEAPI_DEVICE_SELECTOR")
+RUNTIME_ENV = {"env_vars": {f"RAY_EXPERIMENTAL_NOSET_{variable}": "1" for variable in _HIDING}}
 _SURVEY_SECONDS = 1800  # a node may have to download the models
 
 

@@ -14,7 +14,7 @@ from clinfer.serving.offload import LONG_TO_CONVERT, LONG_TO_COPY, in_process, i
 from clinfer.serving.refusal import status_of
 from clinfer.serving.service import MODEL_VERSION, Service
 from clinfer.serving.tls import Tls
-from clinfer.tools.tensors import DATATYPES, Tensors
+from clinfer.tools.tensors import Tensors
 
 _CODES: dict[int, str] = {
     HTTPStatus.BAD_REQUEST: "INVALID_ARGUMENT",
@@ -35,22 +35,22 @@ class GrpcApi:
 
     def build_server(self, address: str, tls: Tls | None) -> tuple[Any, int]:
         """The server and its port."""
+        service = self._service
         handlers = {
-            "ServerLive": self._unary(self._live, "Empty", "Flag", public=True),
-            "ServerReady": self._unary(self._ready, "Empty", "Flag", public=True),
+            "ServerLive": self._unary(lambda _: {"value": True}, "Empty", "Flag", public=True),
+            "ServerReady": self._unary(lambda _: {"value": service.is_ready()}, "Empty", "Flag", public=True),
             "ModelReady": self._unary(self._model_ready, "ModelName", "Flag"),
-            "ServerMetadata": self._unary(self._metadata, "Empty", "ServerMetadata"),
+            "ServerMetadata": self._unary(lambda _: service.metadata(), "Empty", "ServerMetadata"),
             "ModelMetadata": self._unary(self._model_metadata, "ModelName", "ModelMetadata"),
             "ModelConfig": self._unary(self._model_config, "ModelName", "ConfigResponse"),
-            "RepositoryIndex": self._unary(self._index, "Empty", "Index"),
-            "ModelInfer": self._handler(self._model_infer),
+            "RepositoryIndex": self._unary(lambda _: {"models": service.index()}, "Empty", "Index"),
+            "ModelInfer": self._handler(lambda data: self._infer(_parse("InferEnvelope", data))),
             "ModelStreamInfer": self._grpc.stream_stream_rpc_method_handler(self._stream),
         }
-        options = self._service.options
         server = self._grpc.aio.server(
             handlers=[self._grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)],
             options=[
-                ("grpc.max_receive_message_length", options.max_request_bytes),
+                ("grpc.max_receive_message_length", service.options.max_request_bytes),
                 ("grpc.max_send_message_length", -1),
                 ("grpc.so_reuseport", 0),  # or a second server would silently share the port
             ],
@@ -60,11 +60,9 @@ class GrpcApi:
         credentials = self._grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.cert.read_bytes())])
         return server, server.add_secure_port(address, credentials)
 
-    def _unary(
-        self, method: Callable[[Any], Awaitable[Fields]], takes: str, gives: str, *, public: bool = False
-    ) -> Any:
+    def _unary(self, method: Callable[[Any], Fields], takes: str, gives: str, *, public: bool = False) -> Any:
         async def answer(data: bytes) -> bytes:
-            return _write(gives, await method(_parse(takes, data)))
+            return _write(gives, method(_parse(takes, data)))
 
         return self._handler(answer, public=public)
 
@@ -104,33 +102,18 @@ class GrpcApi:
         code = self._grpc.StatusCode[_CODES.get(status_of(error), "INTERNAL")]
         await context.abort(code, str(error)[:_LONGEST_MESSAGE])
 
-    async def _live(self, _request: Any) -> Fields:
-        return {"value": True}
-
-    async def _ready(self, _request: Any) -> Fields:
-        return {"value": self._service.is_ready()}
-
-    async def _model_ready(self, request: Any) -> Fields:
+    def _model_ready(self, request: Any) -> Fields:
         known = request.name in self._service.models and request.version in ("", MODEL_VERSION)
         return {"value": known and self._service.is_ready(self._service.models[request.name])}
 
-    async def _metadata(self, _request: Any) -> Fields:
-        return self._service.metadata()
-
-    async def _index(self, _request: Any) -> Fields:
-        return {"models": self._service.index()}
-
-    async def _model_metadata(self, request: Any) -> Fields:
+    def _model_metadata(self, request: Any) -> Fields:
         return self._service.model_metadata(self._service.find(request.name, request.version))
 
-    async def _model_config(self, request: Any) -> Fields:
+    def _model_config(self, request: Any) -> Fields:
         config = self._service.model_config(self._service.find(request.name, request.version))
         for entry in (*config["input"], *config["output"]):
-            entry["data_type"] = CONFIG_TYPES[entry["data_type"]]
+            entry["data_type"] = CONFIG_TYPES.index(entry["data_type"].removeprefix("TYPE_"))
         return {"config": config}
-
-    async def _model_infer(self, data: bytes) -> bytes:
-        return await self._infer(_parse("InferEnvelope", data))
 
     async def _infer(self, envelope: Any) -> bytes:
         model = self._service.find(envelope.model_name, envelope.model_version)
@@ -166,10 +149,7 @@ def _write(kind: str, fields: Fields) -> bytes:
 
 
 def _write_response(fields: Fields, outputs: Tensors) -> bytes:
-    entries = [
-        {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
-        for name, array in outputs.items()
-    ]
+    entries = [protocol.entry_of(name, array) for name, array in outputs.items()]
     contents = [array.tobytes() for array in outputs.values()]
     return _write("InferResponse", {**fields, "outputs": entries, "raw_output_contents": contents})
 

@@ -39,14 +39,11 @@ _MESSAGES = {
     "Index": "[IndexEntry] models 1",
 }
 
-# The numbers of the DataType enumeration in a model's configuration.
-CONFIG_TYPES = {
-    f"TYPE_{name}": number
-    for number, name in enumerate(
-        "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 STRING BF16".split(),  # noqa: SIM905
-        start=1,
-    )
-}
+# The DataType enumeration in a model's configuration, in the order of its numbers.
+CONFIG_TYPES = (
+    *("INVALID", "BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64"),
+    *("FP16", "FP32", "FP64", "STRING", "BF16"),
+)
 
 # Where a tensor's values lie when they are not sent as raw bytes.
 CONTENTS_FIELDS = {

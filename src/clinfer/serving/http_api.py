@@ -60,7 +60,10 @@ class HttpApi:
         if match := _MODEL_PATH.fullmatch(path):
             name, version, action = match.groups()
             model = service.find(name, version)
-            _require(request.method, "POST" if action == "infer" else "GET")
+            if request.method != (wanted := "POST" if action == "infer" else "GET"):
+                raise Refusal(
+                    HTTPStatus.METHOD_NOT_ALLOWED, f"This path takes {wanted}, not {request.method}."
+                )
             if action == "infer":
                 return await self._infer(model, request)
             if action == "ready":
@@ -194,8 +197,3 @@ def _json(content: object, status: int = HTTPStatus.OK) -> Response:
 def _readiness(content: dict[str, str], ready: bool) -> Response:
     """The protocol says "no" with a 4xx status."""
     return _json({**content, "ready": ready}, HTTPStatus.OK if ready else HTTPStatus.BAD_REQUEST)
-
-
-def _require(method: str, allowed: str) -> None:
-    if method != allowed:
-        raise Refusal(HTTPStatus.METHOD_NOT_ALLOWED, f"This path takes {allowed}, not {method}.")

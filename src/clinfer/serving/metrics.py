@@ -41,7 +41,7 @@ class ModelMetrics:
     def __init__(
         self, metrics: Metrics, model: str, queue_length: Callable[[], int], workers: Callable[[], int]
     ) -> None:
-        self._requests = functools.cache(lambda status: metrics.requests.labels(model, str(int(status))))
+        self.requests = functools.cache(lambda status: metrics.requests.labels(model, str(int(status))))
         self.restarts = metrics.restarts.labels(model)
         self.queue = metrics.queue.labels(model)
         self.transfer = metrics.transfer.labels(model)
@@ -49,6 +49,3 @@ class ModelMetrics:
         self.batch_rows = metrics.batch_rows.labels(model)
         metrics.queue_length.labels(model).set_function(queue_length)
         metrics.workers.labels(model).set_function(workers)
-
-    def count_request(self, status: int) -> None:
-        self._requests(status).inc()

@@ -115,7 +115,7 @@ def json_pieces(
     for index, (name, array) in enumerate(tensors.items()):
         if index:
             yield b","
-        entry = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        entry = entry_of(name, array)
         if name in binary:
             yield msgspec.json.encode({**entry, "parameters": {"binary_data_size": array.nbytes}})
             continue
@@ -127,6 +127,10 @@ def json_pieces(
             yield Values(name, flat[start : start + SLICE])
         yield b"]}"
     yield b"]}"
+
+
+def entry_of(name: str, array: np.ndarray) -> dict[str, Any]:
+    return {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
 
 
 def raw_pieces(tensors: Tensors, binary: Collection[str]) -> list[memoryview]:
@@ -265,21 +269,18 @@ def tensor_from_values(
     if count != needed:
         raise ClinferError(f"Tensor '{name}' has {count} values, and shape {shape} needs {needed}.")
     allowed = {int, float} if is_float(dtype) else {bool} if dtype.kind == "b" else {int}
+    limits = np.iinfo(dtype) if dtype.kind in "iu" else None
+    read_as = np.float64 if is_float(dtype) else dtype
     array, filled = np.empty(count, dtype), 0
     try:
         for values in slices:
             if not set(map(type, values)) <= allowed:
                 wrong = next(value for value in values if type(value) not in allowed)
                 raise ClinferError(f"Tensor '{name}' is {datatype}, and holds {wrong!r:.40}.")
-            if (
-                dtype.kind in "iu"
-                and not np.iinfo(dtype).min <= min(values) <= max(values) <= np.iinfo(dtype).max
-            ):
+            if limits and not limits.min <= min(values) <= max(values) <= limits.max:
                 raise OverflowError
             with np.errstate(over="raise"):
-                array[filled : filled + len(values)] = np.array(
-                    values, np.float64 if is_float(dtype) else dtype
-                )
+                array[filled : filled + len(values)] = np.array(values, read_as)
             filled += len(values)
     except (OverflowError, FloatingPointError, ValueError):  # the last for a number too long to parse
         raise ClinferError(f"Tensor '{name}' holds a value outside the range of {datatype}.") from None
@@ -287,13 +288,9 @@ def tensor_from_values(
 
 
 def _check_description(name: str, datatype: Any, shape: Any) -> tuple[np.dtype, int]:
-    if not isinstance(datatype, str) or datatype not in DTYPES:
+    if datatype not in DTYPES:
         raise ClinferError(f"Tensor '{name}' has datatype {datatype!r:.40}. Use one of {', '.join(DTYPES)}.")
-    if (
-        not isinstance(shape, list)
-        or len(shape) > _MAX_RANK
-        or not all(type(size) is int and size >= 0 for size in shape)
-    ):
+    if shape is None or len(shape) > _MAX_RANK or any(size < 0 for size in shape):
         raise ClinferError(f"Tensor '{name}' needs a 'shape' of up to {_MAX_RANK} sizes, none negative.")
     if math.prod(filter(None, shape)) > _MAX_SIZE:  # an empty tensor too: its other sizes shape the outputs
         raise ClinferError(f"Tensor '{name}' has a shape of more than {_MAX_SIZE} elements.")

@@ -50,12 +50,11 @@ class Service:
         """`fingerprints` holds each source to what another process found in it."""
         self.options = options
         self.metrics = Metrics()
-        self.models = {
-            name: ServedModel(
-                name, _find_file(source), Pin((fingerprints or {}).get(source)), options, self.metrics
-            )
-            for name, source in name_models(sources).items()
-        }
+        self.models: dict[str, ServedModel] = {}
+        for name, source in name_models(sources).items():
+            # Fetched once, so that every worker and its replacements hold the same revision.
+            file, pin = str(resolve_source(source).path), Pin((fingerprints or {}).get(source))
+            self.models[name] = ServedModel(name, file, pin, options, self.metrics)
         self._recorder = Recorder(options.record) if options.record else None
         self._draining = False
         self._unanswered = 0
@@ -132,7 +131,7 @@ class Service:
         finally:
             hold(0)
             self._unanswered -= 1
-            model.metrics.count_request(status)
+            model.metrics.requests(status).inc()
 
     async def infer(self, model: ServedModel, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
         """Cancelling this takes the request out of the queue."""
@@ -153,51 +152,35 @@ class Service:
         return {"name": "clinfer", "version": __version__, "extensions": extensions}
 
     def index(self) -> list[dict[str, str]]:
-        return [
-            {
-                "name": name,
-                "version": MODEL_VERSION,
-                "state": "READY" if self.is_ready(model) else "UNAVAILABLE",
-            }
-            for name, model in self.models.items()
-        ]
+        states = {
+            name: "READY" if self.is_ready(model) else "UNAVAILABLE" for name, model in self.models.items()
+        }
+        return [{"name": name, "version": MODEL_VERSION, "state": state} for name, state in states.items()]
 
     def model_metadata(self, model: ServedModel) -> dict[str, Any]:
-        def entries(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
-            return [
-                {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": _sizes(spec)}
-                for spec in specs
-            ]
-
         return {
             "name": model.name,
             "versions": [MODEL_VERSION],
             "platform": _PLATFORM,
-            "inputs": entries(model.loaded.inputs),
-            "outputs": entries(model.loaded.outputs),
+            "inputs": [*map(_metadata_of, model.loaded.inputs)],
+            "outputs": [*map(_metadata_of, model.loaded.outputs)],
         }
 
     def model_config(self, model: ServedModel) -> dict[str, Any]:
         """In Triton's form, where the sizes of a batched model leave out the first."""
         first = 0 if model.loaded.why_unbatched else 1
 
-        def entries(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
-            return [
-                {
-                    "name": spec.name,
-                    "data_type": f"TYPE_{DATATYPES[spec.dtype]}",
-                    "dims": _sizes(spec)[first:],
-                }
-                for spec in specs
-            ]
+        def entry(spec: TensorSpec) -> dict[str, Any]:
+            datatype = DATATYPES[spec.dtype]
+            return {"name": spec.name, "data_type": f"TYPE_{datatype}", "dims": _sizes(spec)[first:]}
 
         return {
             "name": model.name,
             "platform": _PLATFORM,
             "backend": "clinfer",
             "max_batch_size": self.options.max_batch if first else 0,
-            "input": entries(model.loaded.inputs),
-            "output": entries(model.loaded.outputs),
+            "input": [*map(entry, model.loaded.inputs)],
+            "output": [*map(entry, model.loaded.outputs)],
         }
 
     def status(self) -> list[dict[str, Any]]:
@@ -215,10 +198,9 @@ class Service:
         ]
 
 
+def _metadata_of(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": _sizes(spec)}
+
+
 def _sizes(spec: TensorSpec) -> list[int]:
     return [size if isinstance(size, int) else -1 for size in spec.shape]
-
-
-def _find_file(source: str) -> str:
-    """Fetched once, so that every worker and its replacements hold the same revision."""
-    return str(resolve_source(source).path)

@@ -66,12 +66,11 @@ class Worker:
         self._watch(self._child)
         try:
             self._pin.check(await self._prepare(self._source))
-            loaded: Loaded = await self._prepare((self._device, self._options))
+            self.loaded = await self._prepare((self._device, self._options))
         except ClinferError:
             await self.stop()
             raise
-        self.loaded = loaded
-        return loaded
+        return self.loaded
 
     async def run(self, inputs: Tensors) -> Result | Failure:
         is_large = sum([array.nbytes for array in inputs.values()]) > LONG_TO_COPY

@@ -6,7 +6,6 @@ import numpy as np
 
 from clinfer.channel import Channel
 from clinfer.device.array import DeviceArray
-from clinfer.device.discovery import select_device
 from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
 from clinfer.runtime.faults import retrying
@@ -14,7 +13,7 @@ from clinfer.serving.options import ServeOptions
 from clinfer.serving.pace import Kind, kind_of
 from clinfer.serving.pinning import ModelFiles
 from clinfer.serving.worker import Failure, Loaded, Result
-from clinfer.tools.tensors import Tensors, describe, made_up_inputs, pack, unpack
+from clinfer.tools.tensors import Packed, Tensors, describe, made_up_inputs, pack, unpack
 
 # Tried in turn for the open sizes after the first, until the model takes one.
 _TRIAL_LENGTHS = (32, 224, 3, 1, 4096)
@@ -25,10 +24,9 @@ _SMALL_BYTES = 128 << 10
 class LoadedModel:
     def __init__(self, source: str, device: str, options: ServeOptions) -> None:
         self._options = options
-        self._device = select_device(device)
         self._session = InferenceSession(
             source,
-            device=self._device,
+            device=device,
             precision=options.precision,
             fallback=options.fallback,
             shapes=options.shapes,
@@ -47,7 +45,7 @@ class LoadedModel:
             reason = "batching is turned off"
         elif reason:  # the plan that serves may have been made only now
             reason = self._engine.why_rows_mix
-        name = f"{self._device.name} ({self._device.platform})"
+        name = f"{self._session.device.name} ({self._session.device.platform})"
         return Loaded(name, self._inputs, self._outputs, reason, self._row_seconds)
 
     def run(self, inputs: Tensors) -> Result:
@@ -71,9 +69,11 @@ class LoadedModel:
         self._session.synchronize()
         return results, time.perf_counter() - started
 
-    def answer(self, inputs: Tensors) -> Result | Failure:
+    def answer(self, inputs: Tensors) -> tuple[Packed, float, bool] | Failure:
+        """A Result's fields, which cross faster as built-in types."""
         try:
-            return self.run(inputs)
+            result = self.run(inputs)
+            return pack(result.outputs), result.compute_seconds, result.rows_apart
         except Exception as error:
             failure = _failure(error)
         if self._known_good is not None:
@@ -114,9 +114,4 @@ def main(channel: Channel) -> None:
         channel.send(_failure(error))
         return
     while True:
-        reply = model.answer(unpack(channel.receive()))
-        channel.send(
-            reply
-            if isinstance(reply, Failure)
-            else (pack(reply.outputs), reply.compute_seconds, reply.rows_apart)
-        )
+        channel.send(model.answer(unpack(channel.receive())))
