@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from clinfer.errors import ClinferError
@@ -20,10 +19,10 @@ _HELP = {
 }
 
 
-def environment_for(rules: Iterable[Rule], inherited: Mapping[str, str]) -> dict[str, str]:
+def _environment(rules: list[Rule]) -> dict[str, str]:
     """Python imports `sitecustomize` from its path as it starts, in every process that inherits this."""
-    search = [str(Path(__file__).parent / "startup"), inherited.get("PYTHONPATH", "")]
-    return {**inherited, "PYTHONPATH": os.pathsep.join(filter(None, search)), VARIABLE: encode_rules(rules)}
+    search = [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH", "")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search)), VARIABLE: encode_rules(rules)}
 
 
 def _command_line(words: list[str]) -> list[str]:
@@ -60,7 +59,7 @@ def main() -> None:
         command = _command_line(words)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
         # The program takes this process over, so signals and the exit status are its own.
-        os.execve(command[0], command, environment_for(rules, os.environ))
+        os.execve(command[0], command, _environment(rules))
     except (ClinferError, OSError) as error:
         sys.exit(f"clinfer.ort: {error}")
 

@@ -1,5 +1,6 @@
 """The engine behind a session. The first run in each process opens it, so a session survives a fork."""
 
+import functools
 import logging
 import os
 import statistics
@@ -92,18 +93,20 @@ class Engine:
             return self._session
 
     def _open(self) -> Any:
-        source = self._current_source()
-        placement = self._placement
-        options: dict[str, Any] = {
-            "precision": self.precision,
-            "fallback": placement.fallback,
-            "shapes": self._shapes or None,
-        }
+        source, placement = self._current_source(), self._placement
+        open_session = functools.partial(
+            InferenceSession,
+            source,
+            device=self.device,
+            precision=self.precision,
+            fallback=placement.fallback,
+            shapes=self._shapes or None,
+        )
         try:
             if _can_load_a_driver():
-                return InferenceSession(source, device=self.device, **options)
+                return open_session()
             log.info(f"{source.label}: runs in a helper process, since a device was opened before the fork")
-            return HelperSession(source, {"device": self.device, **options})
+            return HelperSession(source.label, open_session)
         except ClinferError as error:
             if not may_hand_over(placement):
                 raise

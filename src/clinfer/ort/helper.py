@@ -3,21 +3,18 @@
 No OpenCL driver survives a fork, and servers that warm a model up before they fork their workers are common.
 """
 
-import functools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from clinfer.child import Child, Crashed
-from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.models.sources import ModelSource
 
 
 class HelperSession:
-    def __init__(self, source: ModelSource, options: Mapping[str, Any]) -> None:
-        self._label, self._open = source.label, functools.partial(InferenceSession, source, **options)
+    def __init__(self, label: str, open_session: Callable[[], Any]) -> None:
+        self._label, self._open = label, open_session
         self._lock = threading.Lock()
         self._start()
 

@@ -1,5 +1,6 @@
 """The real onnxruntime, where it is installed, and the functions that stand in for its own."""
 
+import contextlib
 import importlib
 from types import ModuleType
 from typing import Any
@@ -11,15 +12,10 @@ CPU_PROVIDER = "CPUExecutionProvider"
 _IMITATED_VERSION = "1.20.0"  # what programs that compare versions see where there is no real one
 
 
-def _find_classes() -> ModuleType | None:
+_classes: ModuleType | None = None
+with contextlib.suppress(ImportError):
     # Under the launcher the package's own names lead back to us. This module's never do.
-    try:
-        return importlib.import_module("onnxruntime.capi.onnxruntime_inference_collection")
-    except ImportError:
-        return None
-
-
-_classes = _find_classes()
+    _classes = importlib.import_module("onnxruntime.capi.onnxruntime_inference_collection")
 IS_INSTALLED = _classes is not None
 
 

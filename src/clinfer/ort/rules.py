@@ -4,7 +4,7 @@ import fnmatch
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from clinfer.errors import ClinferError
 
@@ -45,7 +45,7 @@ def placement_of(label: str, provider_options: Mapping[str, object]) -> Placemen
         if not pattern or fnmatch.fnmatch(label, pattern) or fnmatch.fnmatch(os.path.basename(label), pattern)
     }
     settings |= {setting: _checked(setting, str(value)) for setting, value in provider_options.items()}
-    return replace(Placement(), **settings)
+    return Placement(**settings)
 
 
 def _launcher_rules() -> list[Rule]:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -47,8 +47,7 @@ class InferenceSession:
 
     def _set_up(self, providers: Providers, provider_options: ProviderOptions) -> None:
         asked = _options_by_provider(providers, provider_options)
-        is_path = isinstance(self._model, str | os.PathLike)
-        label = os.fsdecode(self._model) if is_path else "<bytes>"
+        label = os.fsdecode(self._model) if isinstance(self._model, str | os.PathLike) else "<bytes>"
         placement = self._placement = placement_of(label, asked.get(real.PROVIDER, {}))
         others = [(name, options) for name, options in asked.items() if name != real.PROVIDER]
         options, keywords = self._sess_options, self._keywords
@@ -94,11 +93,9 @@ class InferenceSession:
         return self._left_to.get_outputs() if self._left_to else list(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return (
-            self._left_to.get_overridable_initializers()
-            if self._left_to
-            else [*map(node_arg, self._engine.description.overridable)]
-        )
+        if self._left_to:
+            return self._left_to.get_overridable_initializers()
+        return [*map(node_arg, self._engine.description.overridable)]
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._left_to.get_modelmeta() if self._left_to else self._engine.description.metadata
@@ -114,9 +111,10 @@ class InferenceSession:
             return self._left_to.get_provider_options()
         if self._engine.is_onnxruntime:
             return {real.CPU_PROVIDER: {}}
-        ours = asdict(
-            replace(self._placement, device=self._engine.device.name, precision=self._engine.precision)
-        )
+        ours = asdict(self._placement) | {
+            "device": self._engine.device.name,
+            "precision": self._engine.precision,
+        }
         return {real.PROVIDER: ours, real.CPU_PROVIDER: {}}
 
     @property

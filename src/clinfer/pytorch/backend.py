@@ -75,7 +75,9 @@ class CompiledGraph:
                     began = perf_counter()
                     variant = self._variant(arguments)
                     checked = perf_counter()
-                    session = self._session(variant, arguments, tensors)
+                    session = next((known for known in variant.sessions if known.accepts(tensors)), None)
+                    if session is None:
+                        variant.sessions.append(session := self._export(arguments))
                 outputs = session.run_tensors(tensors)
                 if not self._is_frozen:
                     self._check_cost.note(checked - began, perf_counter() - checked)
@@ -109,15 +111,6 @@ class CompiledGraph:
         if len(self._variants) > _MOST_VARIANTS:
             del self._variants[next(iter(self._variants))]
         return variant
-
-    def _session(
-        self, variant: _Variant, arguments: Sequence[Any], tensors: Sequence[torch.Tensor]
-    ) -> ExportedSession:
-        session = next((known for known in variant.sessions if known.accepts(tensors)), None)
-        if session is None:
-            session = self._export(arguments)
-            variant.sessions.append(session)
-        return session
 
     def _export(self, arguments: Sequence[Any]) -> ExportedSession:
         owner = torch.nn.Module()

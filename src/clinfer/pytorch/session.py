@@ -41,9 +41,7 @@ class ExportedSession(InferenceSession):
         return all(
             not isinstance(size, int) or size == given
             for port, tensor in zip(self._ports, tensors, strict=True)
-            for size, given in zip(
-                port.shape, tensor.shape, strict=False
-            )  # a complex one's port has pairs too
+            for size, given in zip(port.shape, tensor.shape, strict=False)  # a complex port adds pairs
         )
 
     def run_tensors(self, tensors: Sequence[torch.Tensor]) -> Any:

@@ -71,9 +71,8 @@ class _Finder:
 def _run_the_sitecustomize_that_this_hides() -> None:
     # One that is ahead of us on the path has started this one, and must not be started again.
     places = [os.path.abspath(entry) for entry in sys.path]
-    behind = (
-        [entry for entry in places[places.index(_FOLDER) :] if entry != _FOLDER] if _FOLDER in places else []
-    )
+    start = places.index(_FOLDER) if _FOLDER in places else len(places)
+    behind = [entry for entry in places[start:] if entry != _FOLDER]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", behind)
     if spec is not None and spec.loader is not None:
         module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
