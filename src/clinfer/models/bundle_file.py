@@ -116,5 +116,4 @@ def write_bundle(path: Path, manifest: Mapping[str, Any], members: Mapping[str, 
     with replacing(path, BUNDLE) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, chunks in contents.items():
             with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
-                for chunk in chunks:
-                    member.write(chunk)
+                member.writelines(chunks)

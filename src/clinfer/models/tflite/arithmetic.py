@@ -8,18 +8,12 @@ from clinfer.models.tflite.builder import Builder, Value, axis_in, converts, int
 from clinfer.models.tflite.reader import Operator, Tensor
 
 CLIPS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
-_UNARY = {
-    name: name.title()
-    for name in ("ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "LOG", "NEG", "RELU", "ROUND")
-} | {
-    "SIGN": "Sign",
-    "SIN": "Sin",
-    "SQRT": "Sqrt",
-    "TANH": "Tanh",
-    "LOGISTIC": "Sigmoid",
-    "HARD_SWISH": "HardSwish",
-    "LOGICAL_NOT": "Not",
-}
+_NAMED_ALIKE = (
+    *("ABS", "NEG", "SIGN", "CEIL", "FLOOR", "ROUND"),
+    *("COS", "SIN", "EXP", "LOG", "SQRT", "ELU", "RELU", "TANH"),
+)
+_RENAMED = {"LOGISTIC": "Sigmoid", "HARD_SWISH": "HardSwish", "LOGICAL_NOT": "Not"}
+_UNARY = {name: name.title() for name in _NAMED_ALIKE} | _RENAMED
 _BINARY = {name: name.title() for name in ("ADD", "SUB", "MUL", "DIV", "POW", "EQUAL", "GREATER", "LESS")} | {
     "MAXIMUM": "Max",
     "MINIMUM": "Min",
@@ -134,13 +128,11 @@ def fully_connected(
 
 @converts("BATCH_MATMUL")
 def batch_matmul(graph: Builder, operator: Operator, left: Tensor, right: Tensor) -> Value:
-    operands = [
-        graph.permuted(side, [*range(side.rank - 2), side.rank - 1, side.rank - 2])
-        if adjoint
-        else graph.read(side)
-        for side, adjoint in ((left, operator.option("AdjX")), (right, operator.option("AdjY")))
-    ]
-    return Value(graph.node("MatMul", *operands))
+    def operand(side: Tensor, adjoint: str) -> str | np.ndarray:
+        swapped = [*range(side.rank - 2), side.rank - 1, side.rank - 2]
+        return graph.permuted(side, swapped) if operator.option(adjoint) else graph.read(side)
+
+    return Value(graph.node("MatMul", operand(left, "AdjX"), operand(right, "AdjY")))
 
 
 @converts("SOFTMAX", "LOG_SOFTMAX")

@@ -106,12 +106,9 @@ class Builder:
         return Value(self.read(tensor, channels_first), channels_first)
 
     def permuted(self, tensor: Tensor, order: Sequence[int]) -> str | np.ndarray:
-        values = self.known(tensor)
-        return (
-            self.node("Transpose", self.read(tensor), perm=order)
-            if values is None
-            else values.transpose(order)
-        )
+        if (values := self.known(tensor)) is None:
+            return self.node("Transpose", self.read(tensor), perm=order)
+        return values.transpose(order)
 
     def indices(self, tensor: Tensor) -> str | np.ndarray:
         """Sizes or axes, as a vector."""
@@ -138,11 +135,8 @@ class Builder:
         return self.joined([self.entry(pairs, 2 * row + side) for side in (0, 1) for row in rows])
 
     def _initializer(self, values: np.ndarray) -> str:
-        self.initializers.append(
-            numpy_helper.from_array(
-                values.astype(_carried_as(values.dtype), copy=False), self._fresh("constant")
-            )
-        )
+        carried = values.astype(_carried_as(values.dtype), copy=False)
+        self.initializers.append(numpy_helper.from_array(carried, self._fresh("constant")))
         return self.initializers[-1].name
 
     def _fresh(self, kind: str) -> str:

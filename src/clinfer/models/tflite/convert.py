@@ -57,12 +57,10 @@ def _convert(model: Model, metadata: dict[str, str]) -> onnx.ModelProto:
             )
         else:
             graph.node("QuantizeLinear", graph.read(tensor), *_grid(tensor), output=name)
-    ports = [
-        [_port(tensor, name, are_inputs) for tensor, name in each]
-        for each, are_inputs in ((inputs, True), (outputs, False))
-    ]
+    taken = [_port(tensor, name, is_input=True) for tensor, name in inputs]
+    given = [_port(tensor, name, is_input=False) for tensor, name in outputs]
     converted = helper.make_model(
-        helper.make_graph(graph.nodes, "tflite", ports[0], ports[1], graph.initializers),
+        helper.make_graph(graph.nodes, "tflite", taken, given, graph.initializers),
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", _OPSET)],
         producer_name="TensorFlow Lite",
@@ -83,9 +81,8 @@ def _add_operator(graph: Builder, operator: Operator) -> None:
         return
     results = RULES[operator.name](graph, operator, *operator.inputs)
     activation = _FUSED_ACTIVATIONS[operator.option("FusedActivationFunction")]
-    for tensor, value in zip(
-        operator.outputs, [results] if isinstance(results, Value) else results, strict=True
-    ):
+    values = [results] if isinstance(results, Value) else results
+    for tensor, value in zip(operator.outputs, values, strict=True):
         if activation:
             value = arithmetic.activate(graph, operator, activation, value)
         if tensor.scale is not None:

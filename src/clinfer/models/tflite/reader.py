@@ -11,21 +11,8 @@ import numpy as np
 from clinfer.errors import UnsupportedError, import_extra
 from clinfer.models.tflite.sparsity import densify
 
-_TYPES = {
-    name.upper(): np.dtype(name)
-    for name in (
-        "float16",
-        "float32",
-        "float64",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint8",
-        "uint32",
-        "bool",
-    )
-} | {"INT4": np.dtype("int8")}
+_NUMPY_NAMES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint32", "bool")
+_TYPES = {name.upper(): np.dtype(name) for name in _NUMPY_NAMES} | {"INT4": np.dtype("int8")}
 _BUILTIN_CODE_SLOT = 10
 READING_ERRORS = (struct.error, LookupError, ValueError, TypeError, OverflowError, AttributeError)
 
@@ -128,12 +115,8 @@ class Reader:
         quantisation, scale, zero_point = stored.Quantization(), None, None
         if quantisation and quantisation.DetailsType():
             raise UnsupportedError(f"the tensor '{name}' is quantised in blocks or in a custom way")
-        if (
-            quantisation
-            and quantisation.ScaleLength()
-            and dtype.kind in "iu"
-            and quantisation.ScaleAsNumpy().any()
-        ):
+        has_scale = quantisation and quantisation.ScaleLength()
+        if has_scale and dtype.kind in "iu" and quantisation.ScaleAsNumpy().any():
             scale = quantisation.ScaleAsNumpy()
             zero_point = np.array(_numbers(quantisation.ZeroPointAsNumpy) or [0])
         constant = self._values(stored, type_name, sizes)
@@ -148,9 +131,7 @@ class Reader:
         buffer = self._root.Buffers(stored.Buffer())
         if buffer.DataLength():
             raw = buffer.DataAsNumpy()
-        elif (
-            hasattr(buffer, "Offset") and buffer.Offset() > 1
-        ):  # kept after the flatbuffer, as large models do
+        elif hasattr(buffer, "Offset") and buffer.Offset() > 1:  # large models keep it after the flatbuffer
             raw = np.frombuffer(self._data, np.uint8, buffer.Size(), buffer.Offset())
         else:
             return None if math.prod(sizes) else np.zeros(sizes, _TYPES[type_name])

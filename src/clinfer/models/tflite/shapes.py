@@ -57,21 +57,15 @@ def concatenation(graph: Builder, operator: Operator, *parts: Tensor) -> Value:
 @converts("PACK")
 def pack(graph: Builder, operator: Operator, *parts: Tensor) -> Value:
     axis = operator.option("Axis")
-    return Value(
-        graph.node(
-            "Concat", *(graph.node("Unsqueeze", graph.read(part), ints(axis)) for part in parts), axis=axis
-        )
-    )
+    slices = [graph.node("Unsqueeze", graph.read(part), ints(axis)) for part in parts]
+    return Value(graph.node("Concat", *slices, axis=axis))
 
 
 @converts("UNPACK")
 def unpack(graph: Builder, operator: Operator, values: Tensor) -> list[Value]:
-    return [
-        Value(
-            graph.node("Gather", graph.read(values), np.array(index, np.int64), axis=operator.option("Axis"))
-        )
-        for index in range(len(operator.outputs))
-    ]
+    whole, axis = graph.read(values), operator.option("Axis")
+    places = (np.array(index, np.int64) for index in range(len(operator.outputs)))
+    return [Value(graph.node("Gather", whole, place, axis=axis)) for place in places]
 
 
 @converts("SPLIT", "SPLIT_V")
@@ -161,16 +155,13 @@ def mirror_pad(graph: Builder, operator: Operator, values: Tensor, widths: Tenso
 
 @converts("GATHER")
 def gather(graph: Builder, operator: Operator, values: Tensor, positions: Tensor) -> Value:
-    if batched := operator.option("BatchDims"):
-        if batched != operator.option("Axis"):
-            raise UnsupportedError(
-                f"{graph.label} has axes between its batch axes and the one that it indexes"
-            )
-        places = graph.node("Unsqueeze", graph.cast(graph.read(positions), np.int64), ints(-1))
-        return Value(graph.node("GatherND", graph.read(values), places, batch_dims=batched))
-    return Value(
-        graph.node("Gather", graph.read(values), graph.read(positions), axis=operator.option("Axis"))
-    )
+    axis, batched = operator.option("Axis"), operator.option("BatchDims")
+    if not batched:
+        return Value(graph.node("Gather", graph.read(values), graph.read(positions), axis=axis))
+    if batched != axis:
+        raise UnsupportedError(f"{graph.label} has axes between its batch axes and the one that it indexes")
+    places = graph.node("Unsqueeze", graph.cast(graph.read(positions), np.int64), ints(-1))
+    return Value(graph.node("GatherND", graph.read(values), places, batch_dims=batched))
 
 
 @converts("TILE")

@@ -124,6 +124,7 @@ def pool(graph: Builder, operator: Operator, image: Tensor) -> Value:
 @converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 def resize(graph: Builder, operator: Operator, image: Tensor, size: Tensor) -> Value:
     corners, centres = operator.option("AlignCorners"), operator.option("HalfPixelCenters")
+    places = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
     pixels = graph.read(image, True)
     sizes = graph.node("Concat", graph.node("Shape", pixels, end=2), graph.indices(size), axis=0)
     result = graph.node(
@@ -133,11 +134,7 @@ def resize(graph: Builder, operator: Operator, image: Tensor, size: Tensor) -> V
         "",
         sizes,
         mode="linear" if operator.name == "RESIZE_BILINEAR" else "nearest",
-        coordinate_transformation_mode="align_corners"
-        if corners
-        else "half_pixel"
-        if centres
-        else "asymmetric",
+        coordinate_transformation_mode=places,
         nearest_mode="round_prefer_ceil" if corners or centres else "floor",
     )
     return Value(result, True)
