@@ -18,6 +18,7 @@ from clinfer.vision.postprocessing.labels import GivenLabels, fitted, own_labels
 from clinfer.vision.preprocessing.placement import Placement
 
 Decision = TypeVar("Decision")
+Queued = tuple[DeviceArray, Callable[[np.ndarray], Decision]]  # a result, and how to read it on the host
 FLOAT = np.dtype(np.float32)
 _GROUP = 256
 
@@ -39,9 +40,8 @@ class Postprocess(Generic[Decision]):
         self._session, self.link = session, engine_of(session).link
         self._labels = own_labels(session) if labels is None else read_labels(labels)
         self._names_of = functools.cache(functools.partial(fitted, self._labels))
-        self._classes = (
-            [classes] if isinstance(classes, str | int) else None if classes is None else [*classes]
-        )
+        listed = [classes] if isinstance(classes, str | int) else classes
+        self._classes = None if listed is None else [*listed]
         _class_numbers(self._classes or (), self._labels)  # refuses a wrong one before the first frame
         self._kernels: dict[tuple[object, ...], tuple[Kernel, int]] = {}
         self._wanted_tables: dict[int, Allocation] = {}
@@ -62,9 +62,7 @@ class Postprocess(Generic[Decision]):
         finish = self.link.download_later([result], arrays)
         return lambda: decode(finish()[0])
 
-    def _enqueue(
-        self, outputs: list[DeviceArray], placement: Placement | None
-    ) -> tuple[DeviceArray, Callable[[np.ndarray], Decision]]:
+    def _enqueue(self, outputs: list[DeviceArray], placement: Placement | None) -> Queued[Decision]:
         raise NotImplementedError
 
     def _as_real(self, scores: DeviceArray, grid: tuple[float, float] | None) -> DeviceArray:

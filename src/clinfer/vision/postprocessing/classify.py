@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from clinfer.errors import ClinferError
 from clinfer.vision.checks import check_choice, check_number
 from clinfer.vision.model_files import model_config
 from clinfer.vision.postprocessing.activation import is_within_0_and_1, which_are_probabilities
-from clinfer.vision.postprocessing.base import FLOAT, NotFinite, Postprocess, shapes_of
+from clinfer.vision.postprocessing.base import FLOAT, NotFinite, Postprocess, Queued, shapes_of
 from clinfer.vision.postprocessing.labels import GivenLabels
 from clinfer.vision.postprocessing.results import Classes
 from clinfer.vision.preprocessing.placement import Placement
@@ -64,9 +64,7 @@ class TopK(Postprocess[Classes]):
             for is_proved, port, grid in zip(verdicts, self._session.get_outputs(), self._grids, strict=True)
         ]
 
-    def _enqueue(
-        self, outputs: list[DeviceArray], placement: Placement | None
-    ) -> tuple[DeviceArray, Callable[[np.ndarray], Classes]]:
+    def _enqueue(self, outputs: list[DeviceArray], placement: Placement | None) -> Queued[Classes]:
         shapes = [item.shape for item in outputs]
         if (number := _first_row(shapes)) is None:
             raise ClinferError(f"A classifier gives one row of scores, and this gave {shapes_of(outputs)}.")

@@ -1,7 +1,7 @@
 """Box decoding and non-maximum suppression for the YOLO and DETR families."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from clinfer.device.kernel import floats, ints
 from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.vision.checks import check_choice, check_number
-from clinfer.vision.postprocessing.base import FLOAT, NotFinite, Postprocess, shapes_of
+from clinfer.vision.postprocessing.base import FLOAT, NotFinite, Postprocess, Queued, shapes_of
 from clinfer.vision.postprocessing.labels import GivenLabels, labels_in, own_count
 from clinfer.vision.postprocessing.layouts import LAYOUTS, declared_layout, guess_layout
 from clinfer.vision.postprocessing.results import Detections
@@ -67,9 +67,7 @@ class Detect(Postprocess[Detections]):
         check_number("max_detections", max_detections, 1, 10_000, whole=True)
         self._most, self._across_classes = max_detections, bool(across_classes)
 
-    def _enqueue(
-        self, outputs: list[DeviceArray], placement: Placement | None
-    ) -> tuple[DeviceArray, Callable[[np.ndarray], Detections]]:
+    def _enqueue(self, outputs: list[DeviceArray], placement: Placement | None) -> Queued[Detections]:
         if placement is None:
             raise ClinferError("Boxes need the frame: call detect(outputs, prepare.placement(frame)).")
         scores, boxes, strides, candidates, count = self._read(outputs)

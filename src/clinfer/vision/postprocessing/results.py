@@ -104,8 +104,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [*map(_plain, value)]
     array = np.asarray(value)
-    return (
-        np.where(np.isfinite(array), array.astype(object), np.array(None))
-        if array.dtype.kind == "f"
-        else array
-    ).tolist()
+    if array.dtype.kind == "f":
+        array = np.where(np.isfinite(array), array.astype(object), np.array(None))
+    return array.tolist()

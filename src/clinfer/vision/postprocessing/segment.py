@@ -1,7 +1,7 @@
 """A class for each pixel."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.vision.checks import check_number
 from clinfer.vision.kernels.source import C_TYPES
-from clinfer.vision.postprocessing.base import NotFinite, Postprocess, shapes_of
+from clinfer.vision.postprocessing.base import NotFinite, Postprocess, Queued, shapes_of
 from clinfer.vision.postprocessing.labels import GivenLabels
 from clinfer.vision.postprocessing.results import Mask
-from clinfer.vision.preprocessing.placement import Placement
+from clinfer.vision.preprocessing.placement import Placement, place
 
 
 class Segment(Postprocess[Mask]):
@@ -32,9 +32,7 @@ class Segment(Postprocess[Mask]):
         check_number("threshold", threshold, -1e30, 1e30)
         self._channels_last, self._threshold = channels_last, threshold
 
-    def _enqueue(
-        self, outputs: list[DeviceArray], placement: Placement | None
-    ) -> tuple[DeviceArray, Callable[[np.ndarray], Mask]]:
+    def _enqueue(self, outputs: list[DeviceArray], placement: Placement | None) -> Queued[Mask]:
         scores = next((item for item in outputs if len(item.shape) == 4 and item.shape[0] == 1), None)
         if scores is None or not scores.nbytes:
             raise ClinferError(f"Segmenting needs (1, classes, height, width), not {shapes_of(outputs)}.")
@@ -46,9 +44,7 @@ class Segment(Postprocess[Mask]):
             strides = 1, width, height * width
         check_number("The number of classes", count, 1, (1 << 16) - 1)
         names = ("0", *self._labels) if count == len(self._labels) == 1 else self._names_of(max(count, 2))
-        window, box = _window(
-            placement or Placement((height, width), (height, width), (0, 0), (height, width)), height, width
-        )
+        window, box = _window(placement or place((height, width), (height, width), "stretch"), height, width)
         result = self.link.empty(window[:1:-1], np.dtype(np.uint8 if count < 256 else np.uint16), "A mask")
         kernel, _ = self._kernel("argmax.cl", "argmax", scores, {"LABEL": C_TYPES[result.dtype.name]})
         values = ints(*window), ints(*strides, 0), ints(count), floats(self._threshold)

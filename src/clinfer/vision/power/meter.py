@@ -22,12 +22,11 @@ class Power:
     governor: str | None
 
     def __str__(self) -> str:
-        energy = (
-            "not measured"
-            if self.joules_per_frame is None
-            else f"{self.joules_per_frame:.3g} J a frame ({self.sensor})"
-        )
-        clock = "not measured" if self.clock_mhz is None else f"{self.clock_mhz:.0f} MHz"
+        energy = clock = "not measured"
+        if self.joules_per_frame is not None:
+            energy = f"{self.joules_per_frame:.3g} J a frame ({self.sensor})"
+        if self.clock_mhz is not None:
+            clock = f"{self.clock_mhz:.0f} MHz"
         return f"{self.device}: energy {energy}, clock {clock}, governor {self.governor or 'not measured'}"
 
 

@@ -30,12 +30,8 @@ class Convolution:
             weights = np.asarray(self.weights, np.float32)
         except (TypeError, ValueError):
             weights = np.empty(0, np.float32)
-        if (
-            weights.ndim != 2
-            or not weights.size
-            or max(weights.shape) > _WIDEST
-            or not np.isfinite(weights).all()
-        ):
+        fits = weights.ndim == 2 and all(0 < side <= _WIDEST for side in weights.shape)
+        if not (fits and np.isfinite(weights).all()):
             raise ClinferError(f"A Convolution takes a 2-D array of finite numbers, up to {_WIDEST} across.")
         kernel = Kernel(link, kernel_source("filters.cl"), "correlate")
         return [(kernel, (upload_table(link, weights), ints(*weights.shape[::-1])))]

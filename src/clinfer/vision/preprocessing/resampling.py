@@ -76,6 +76,5 @@ def _tiles(across: Taps, down: Taps, size: tuple[int, int], tiling: dict[str, in
         return 0, b""
     blocks = math.ceil(size[1] / tiling["LANES"])
     each = math.ceil(blocks / math.ceil(blocks / (tiling["LINES"] // lines)))
-    return math.ceil(size[0] / tiling["BAND"]) * math.ceil(blocks / each), ints(
-        each, pixels - 1, lines - 1, 0
-    )
+    tiles = math.ceil(size[0] / tiling["BAND"]) * math.ceil(blocks / each)
+    return tiles, ints(each, pixels - 1, lines - 1, 0)

@@ -23,14 +23,12 @@ PRESETS_IN_WORDS = (
 _NOMINAL_RANGES = {"nominalrange_0_255": "0-255", "normalized_0_1": "0-1", "normalized_1_1": "inception"}
 
 
-def usual_geometry(port: ImagePort, task: str, layout: str, ultralytics_size: Any) -> dict[str, Any]:
+def geometry(port: ImagePort, task: str, layout: str, ultralytics_size: Any) -> dict[str, Any]:
     """Preprocess's options. `layout` is a detector's, and empty for other tasks."""
     usual: dict[str, Any] = {}
     if layout:
-        usual = {
-            "fit": "stretch" if "detr" in layout else "letterbox",
-            "antialias": layout.startswith("detr"),
-        }
+        usual["fit"] = "stretch" if "detr" in layout else "letterbox"
+        usual["antialias"] = layout.startswith("detr")
     elif ultralytics_size:
         usual = {"fit": "crop"}
     elif port.channels == 3 and task == "classify":

@@ -12,7 +12,6 @@ from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.vision.frames.messages import frame_from_message, stamp_of
 from clinfer.vision.postprocessing.detect import Detect
-from clinfer.vision.postprocessing.results import Result
 from clinfer.vision.power.adaptive import AdaptiveSession
 from clinfer.vision.ros import messages
 from clinfer.vision.ros.middleware import find_middleware
@@ -53,12 +52,10 @@ def run_node(
 
     def publish_all(publish: Callable[[Any], None]) -> None:
         for result in pipeline:
-            publish(as_message(result))
-
-    def as_message(result: Result) -> Any:
-        if vision_msgs:
-            return messages.as_detection_array(result, vision_msgs)
-        return std_msgs.String(data=messages.as_json(result))
+            if vision_msgs:
+                publish(messages.as_detection_array(result, vision_msgs))
+            else:
+                publish(std_msgs.String(data=messages.as_json(result)))
 
     with contextlib.closing(middleware(name, ros_arguments)) as ros, ThreadPoolExecutor(1) as thread:
         for subject, choice in (pipeline.chosen | {"output": kind.__name__}).items():

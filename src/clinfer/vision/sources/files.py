@@ -47,7 +47,6 @@ def raw_frames(
     size = checked_size("The frame size", size)
     format = checked_name("format", format, formats.FORMATS, formats.ALIASES)
     nbytes = sum(rows * row_bytes for rows, row_bytes in formats.plane_shapes(format, *size))
-    Frame(np.empty(nbytes, np.uint8), format, size=size, **colour)  # refuses bad options before any wait
 
     def read(stop: threading.Event) -> Iterator[Item | Problem]:
         while True:

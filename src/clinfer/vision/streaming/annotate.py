@@ -38,7 +38,7 @@ class VideoWriter:
         self._files = {source.name: self._av.open(f"file:{path}", "w") for source, path in paths.items()}
         for source in paths:
             self._files[source.name].metadata["comment"] = video_mark(source)
-        self._last: dict[str, tuple[int, float | None]] = {}  # the latest frame's tick, and its source's time
+        self._last: dict[str, tuple[int, int | None]] = {}  # the latest frame's tick here, and at its source
         self._waiting: queue.Queue[Result | None] = queue.Queue(4)
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._work, name="clinfer-video", daemon=True)
@@ -88,16 +88,12 @@ class VideoWriter:
 
     def _tick(self, result: Result, rate: float) -> int:
         """Frames keep their spacing, so that dropped ones leave gaps. A clock that restarts is bridged."""
-        tick = 0
+        tick, now = 0, None if result.time is None else round(result.time * _TICKS)
         if result.source in self._last:
             tick, then = self._last[result.source]
-            gap = (
-                0
-                if then is None or result.time is None
-                else round(result.time * _TICKS) - round(then * _TICKS)
-            )
+            gap = 0 if then is None or now is None else now - then
             tick += gap if gap > 0 else max(round(_TICKS / rate), 1)
-        self._last[result.source] = tick, result.time
+        self._last[result.source] = tick, now
         return tick
 
     def _codec(self, file: Any) -> str:

@@ -2,24 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from clinfer.vision.preprocessing.filters import Step
 
-PREPARING = (
-    "size",
-    "fit",
-    "filter",
-    "antialias",
-    "order",
-    "scale",
-    "mean",
-    "std",
-    "pad",
-    "crop_fraction",
-    "steps",
-)
 ONLY_FOR = {
     "layout": ("detect",),
     "iou": ("detect",),
@@ -48,7 +35,7 @@ class TaskOptions:
     top_k: int | None = None
     activation: str | None = None
     classes: Sequence[int | str] | None = None
-    size: tuple[int, int] | None = None
+    size: tuple[int, int] | None = None  # this and the rest are Preprocess's
     fit: str | None = None
     filter: str | None = None
     antialias: bool | None = None
@@ -62,3 +49,7 @@ class TaskOptions:
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+OPTIONS = tuple(field.name for field in fields(TaskOptions))
+PREPARING = OPTIONS[OPTIONS.index("size") :]

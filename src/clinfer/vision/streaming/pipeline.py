@@ -29,7 +29,7 @@ from clinfer.vision.preprocessing.preprocess import Preprocess, Staged
 from clinfer.vision.sources.base import Item, Problem, Source, from_iterable, is_picture
 from clinfer.vision.sources.opening import open_source
 from clinfer.vision.streaming.intake import Intake, Job, Trouble
-from clinfer.vision.streaming.options import TaskOptions
+from clinfer.vision.streaming.options import OPTIONS, TaskOptions
 from clinfer.vision.streaming.statistics import Report, Tally
 from clinfer.vision.streaming.task import Task, choose_task
 
@@ -71,9 +71,10 @@ class Pipeline:
         options: task, layout, labels, config, preset, threshold, iou, relative_boxes, max_detections, top_k,
             activation, classes, or Preprocess's options.
         """
-        known = [field.name for field in dataclasses.fields(TaskOptions)]
-        if unknown := options.keys() - set(known):
-            raise ClinferError(f"Pipeline has no option {min(unknown)!r}. It can choose: {', '.join(known)}.")
+        if unknown := options.keys() - OPTIONS:
+            raise ClinferError(
+                f"Pipeline has no option {min(unknown)!r}. It can choose: {', '.join(OPTIONS)}."
+            )
         if fps is not None:
             check_number("fps", fps, 1e-3)
         self._adaptive = session if isinstance(session, AdaptiveSession) else None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.array import DeviceArray
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
 from clinfer.vision.checks import check_choice, checked_size
 from clinfer.vision.model_files import file_beside, model_config
@@ -19,17 +19,9 @@ from clinfer.vision.postprocessing.detect import Detect
 from clinfer.vision.postprocessing.labels import labels_in, own_count, own_labels, parse_literal, read_labels
 from clinfer.vision.postprocessing.layouts import declared_layout, guess_layout, holds_boxes
 from clinfer.vision.postprocessing.segment import Segment
-from clinfer.vision.preprocessing import hub_config
+from clinfer.vision.preprocessing import hub_config, usual
 from clinfer.vision.preprocessing.ports import ImagePort, find_image_port
 from clinfer.vision.preprocessing.preprocess import Preprocess, overridden
-from clinfer.vision.preprocessing.usual import (
-    PRESETS,
-    PRESETS_IN_WORDS,
-    SCALING,
-    guessed_scaling,
-    implied_scaling,
-    usual_geometry,
-)
 from clinfer.vision.streaming.options import ONLY_FOR, PREPARING, TaskOptions
 
 _TASKS = ("classify", "detect", "segment", "raw")
@@ -39,7 +31,7 @@ _TRIAL_SIDE = 224
 _ABOUT_PICTURES = ("config", "preset", *PREPARING)
 _UNSAID = (
     "Neither the model nor its files say how its pixels are scaled, and a guess would give plausible wrong "
-    f"labels. Give --preset (in Python, preset=): {PRESETS_IN_WORDS}. "
+    f"labels. Give --preset (in Python, preset=): {usual.PRESETS_IN_WORDS}. "
     "--mean and --std, or --config, will do too."
 )
 
@@ -62,8 +54,8 @@ class Task:
         assert self.prepare is not None
         if size not in self._masks:
             self._masks.clear()
-            others = [port for port in self.session.get_inputs() if port.name != self.prepare.input_name]
-            self._masks[size] = {port.name: self.session.to_device(_full_mask(port, size)) for port in others}
+            masks = _full_masks(self.session, self.prepare.input_name, size)
+            self._masks[size] = {name: self.session.to_device(mask) for name, mask in masks.items()}
         return {self.prepare.input_name: picture, **self._masks[size]}
 
 
@@ -117,9 +109,9 @@ def choose_task(
     if prepare is None and port is not None:
         options, origin = _preparing(session, port, name, asked, postprocess)
         overrides = asked.given(*PREPARING)
-        is_said = bool((options | overrides).keys() & SCALING)
+        is_said = bool((options | overrides).keys() & usual.SCALING)
         if not is_said:
-            options, origin = options | guessed_scaling(port), "a guess: what is usual for such a model"
+            options, origin = options | usual.guessed_scaling(port), "a guess: what is usual for such a model"
         prepare = Preprocess(session, **overridden(options, overrides))
         if not is_said and isinstance(postprocess, TopK | Segment):
             chosen["preprocessing"] = "none; inputs must come prepared"
@@ -153,9 +145,7 @@ def _output_shapes(
     wanted = checked_size("size", asked.size or _TRIAL_SIDE)
     size = port.size[0] or wanted[0], port.size[1] or wanted[1]
     try:
-        feeds = {
-            other.name: _full_mask(other, size) for other in session.get_inputs() if other.name != port.name
-        }
+        feeds = _full_masks(session, port.name, size)
         outputs = session.run_on_device(None, feeds | {port.name: np.zeros(port.shape(size), port.dtype)})
     except ClinferError:
         return declared
@@ -194,10 +184,8 @@ def _postprocess(
         count = 5 if asked.top_k is None else asked.top_k
         best = TopK(session, count, labels=labels, **asked.given("threshold", "classes", "activation"))
         activation = best.activation_for(shapes())
-        return (
-            best,
-            f"the best {count}, {'as the model scores them' if activation == 'none' else f'by {activation}'}",
-        )
+        scored = "as the model scores them" if activation == "none" else f"by {activation}"
+        return best, f"the best {count}, {scored}"
     if name == "segment":
         shape = session.get_outputs()[0].shape
         sizes = [size if isinstance(size, int) else math.inf for size in shape]
@@ -223,20 +211,20 @@ def _preparing(
     """Preprocess's options, and their origin. They hold no scaling unless something says what it is."""
     metadata = session.get_modelmeta().custom_metadata_map
     layout = postprocess.layout if isinstance(postprocess, Detect) else ""
-    scaling, origin = implied_scaling(port, layout, metadata)
+    scaling, origin = usual.implied_scaling(port, layout, metadata)
     config, config_origin = _config(session, asked)
     if config is None:
-        options = usual_geometry(port, name, layout, parse_literal(metadata.get("imgsz", ""))) | scaling
+        options = usual.geometry(port, name, layout, parse_literal(metadata.get("imgsz", ""))) | scaling
         origin = origin if "imgsz" in metadata else f"the usual fit{origin and ', values '}{origin}"
     else:
         options, origin = hub_config.options_from_config(config, port.size), config_origin
-        if port.dtype.kind != "f" or not options.keys() & SCALING:
+        if port.dtype.kind != "f" or not options.keys() & usual.SCALING:
             options |= scaling
     if asked.preset is not None:
-        check_choice("preset", asked.preset, PRESETS)
+        check_choice("preset", asked.preset, usual.PRESETS)
         if port.dtype.kind != "f":
             raise ClinferError(f"The input {port.name!r} is {port.dtype}, and takes no preset. Leave it out.")
-        options |= PRESETS[asked.preset]
+        options |= usual.PRESETS[asked.preset]
     return options, origin
 
 
@@ -249,14 +237,19 @@ def _config(session: InferenceSession, asked: TaskOptions) -> tuple[Mapping[str,
     return settings if "pretrained_cfg" in settings else None, "from config.json"
 
 
-def _full_mask(port: Any, size: tuple[int, int]) -> np.ndarray:
-    if "mask" not in port.name.lower() or len(port.shape) != 3:
-        raise ClinferError(
-            f"Besides the picture the model needs {port.name!r}, which a frame can't supply. "
-            "Use Preprocess and run_on_device yourself."
+def _full_masks(session: InferenceSession, picture: str, size: tuple[int, int]) -> dict[str, np.ndarray]:
+    """For each input but the picture."""
+    masks = {}
+    for port in engine_of(session).ports:
+        if port.name == picture:
+            continue
+        if "mask" not in port.name.lower() or len(port.shape or ()) != 3:
+            raise ClinferError(
+                f"Besides the picture the model needs {port.name!r}, which a frame can't supply. "
+                "Use Preprocess and run_on_device yourself."
+            )
+        sides = zip(port.shape or (), (1, *size), strict=True)
+        masks[port.name] = np.ones(
+            [fixed if isinstance(fixed, int) else side for fixed, side in sides], port.dtype
         )
-    shape = [
-        fixed if isinstance(fixed, int) else side for fixed, side in zip(port.shape, (1, *size), strict=True)
-    ]
-    element = port.type.removeprefix("tensor(").rstrip(")")
-    return np.ones(shape, "float32" if element == "float" else element)
+    return masks
