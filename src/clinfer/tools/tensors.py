@@ -14,20 +14,25 @@ Tensors = dict[str, np.ndarray]
 Shape = tuple[int, ...]
 Packed = list[tuple[str, str, Shape, Any]]
 
-_INTEGERS = [f"{sign}INT{bits}" for sign in ("U", "") for bits in (8, 16, 32, 64)]
-_FLOATS: dict[str, Any] = {
-    "FP16": np.float16,
-    "FP32": np.float32,
-    "FP64": np.float64,
-    "BF16": ml_dtypes.bfloat16,
-}
-# By the Open Inference Protocol's names.
-DTYPES: dict[str, np.dtype] = {
-    name: np.dtype(_FLOATS.get(name, name.lower())) for name in ("BOOL", *_INTEGERS, *_FLOATS)
-}
+# ONNX's name of each element type, the Open Inference Protocol's, and numpy's type.
+_TYPES = (
+    ("bool", "BOOL", np.bool_),
+    ("uint8", "UINT8", np.uint8),
+    ("uint16", "UINT16", np.uint16),
+    ("uint32", "UINT32", np.uint32),
+    ("uint64", "UINT64", np.uint64),
+    ("int8", "INT8", np.int8),
+    ("int16", "INT16", np.int16),
+    ("int32", "INT32", np.int32),
+    ("int64", "INT64", np.int64),
+    ("float16", "FP16", np.float16),
+    ("float", "FP32", np.float32),
+    ("double", "FP64", np.float64),
+    ("bfloat16", "BF16", ml_dtypes.bfloat16),
+)
+DTYPES: dict[str, np.dtype] = {datatype: np.dtype(dtype) for _, datatype, dtype in _TYPES}
 DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
-_ONNX_NAMES = {"float32": "float", "float64": "double"}  # the others are numpy's
-_FROM_ONNX = {f"tensor({_ONNX_NAMES.get(dtype.name, dtype.name)})": dtype for dtype in DATATYPES}
+_FROM_ONNX = {f"tensor({name})": np.dtype(dtype) for name, _, dtype in _TYPES}
 
 
 def pack(tensors: Tensors) -> Packed:
