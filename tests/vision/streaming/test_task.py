@@ -21,6 +21,7 @@ def test_a_detector_is_known_by_its_metadata(detector):
     assert chosen["postprocessing"].startswith("yolov8 layout")
     assert chosen["labels"] == "3 (from the model's metadata)"
     assert chosen["preprocessing"].startswith("64×64 rgb, letterbox on grey 114, bilinear as OpenCV")
+    assert "as asked" not in chosen["preprocessing"]
 
 
 @pytest.mark.parametrize("is_open", [False, True])

@@ -117,7 +117,7 @@ def choose_task(
             chosen["preprocessing"] = "none; inputs must come prepared"
             return Task(session, prepare, postprocess, chosen, knows_scaling=False)
         listed = ", ".join(asked.given("preset", *PREPARING))
-        chosen["preprocessing"] = f"{prepare} ({origin}{'; as asked: ' * bool(asked)}{listed})"
+        chosen["preprocessing"] = f"{prepare} ({origin}{'; as asked: ' * bool(listed)}{listed})"
     elif prepare is not None:
         chosen["preprocessing"] = f"{prepare} (as given)"
     return Task(session, prepare, postprocess, chosen)
