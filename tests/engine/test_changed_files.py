@@ -139,7 +139,7 @@ def test_a_change_that_no_date_shows_is_noticed(tmp_path, form, cpu_device, monk
     plans.forget_model()
     deploy(tmp_path, form, overwrite)
     with pytest.raises(ModelChanged, match=FILES[form]):
-        plans.get(general(plans.description.inputs), cpu_device.capabilities)
+        plans.get(general(plans.description.inputs), plans.precautions)
 
 
 def test_large_external_weights_that_are_truncated_do_not_end_the_process(tmp_path):

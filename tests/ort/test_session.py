@@ -65,14 +65,14 @@ def test_weights_replaced_through_the_options_are_not_ignored(model):
     np.testing.assert_array_equal(ort.InferenceSession(model, options).run(["y"], {"x": X}), [2 * Y])
 
 
-def test_a_program_that_feeds_an_initializer_goes_on_in_onnx_runtime(caplog):
+def test_a_program_that_feeds_an_initializer_stays_on_the_device():
     text = "g (float[3] x, float[3] w) => (float[3] y) { y = Add(x, w) }"
     session = ort.InferenceSession(parse(text, w=X[0]).SerializeToString())
     assert [each.name for each in session.get_overridable_initializers()] == ["w"]
     np.testing.assert_array_equal(session.run(None, {"x": X[0]}), [2 * X[0]])
     assert session.get_providers()[0] == OPENCL
     np.testing.assert_array_equal(session.run(None, {"x": X[0], "w": X[1]}), [X.sum(0)])
-    assert session.get_providers() == [CPU] and "feeds the initializer 'w'" in caplog.text
+    assert session.get_providers()[0] == OPENCL
 
 
 @pytest.mark.parametrize("feeds", [{}, {"x": X, "z": X}, {"x": X.T}, {"x": X.astype(np.float64)}])

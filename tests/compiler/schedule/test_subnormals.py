@@ -1,4 +1,4 @@
-"""On a CPU a product's subnormal weights become zeros, and no other value does."""
+"""On a CPU a product's subnormal weights become zeros where others dwarf them, and no other value does."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,10 @@ def every_third_subnormal(name, values):
 @pytest.mark.parametrize(
     ("inputs", "nodes"),
     [
-        (LAYER, "a = MatMul(x, Weights) b = Add(a, Bias) y = Tanh(b)"),
+        (
+            f"{LAYER}, float[96, 8] Next",
+            "a = MatMul(x, Weights) b = Add(a, Bias) t = Tanh(b) y = MatMul(t, Next)",
+        ),
         ("float[1, 16, 9, 9] x, float[96, 16, 1, 1] Filters, float[96] Bias", "y = Conv(x, Filters, Bias)"),
     ],
 )
