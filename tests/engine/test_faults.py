@@ -313,7 +313,7 @@ def test_a_run_larger_than_the_device_is_refused_and_a_smaller_one_works(device)
     board = device.restricted(replace(device.capabilities, memory_bytes=1 << 30, max_allocation=1 << 28))
     for chosen, side in [(board, 10_000), (device, 1_000_000)]:
         session = clinfer.InferenceSession(graph.model(), device=chosen)
-        with pytest.raises(ClinferError, match=r"GB|elements"):
+        with pytest.raises(ClinferError, match=r"[MG]B|elements"):
             session.run(None, {"in0": normal(side, 1), "in1": normal(1, side)})
         assert_right(session, graph)
 

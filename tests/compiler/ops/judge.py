@@ -117,6 +117,8 @@ class Judge:
 
     def _run_roughly(self, node, operands):
         op, first = node.op_type, operands[0]
+        if op in ("MatMulInteger", "QLinearMatMul") and not first.shape[-1]:
+            raise UnjudgedError(f"{node.name}: ONNX Runtime leaves a sum of no terms unwritten")
         if op in _ROUND:  # so that whatever could round the other way does so in some trial
             operands = [*map(_exaggerated, operands)]
         if op in _LEFT_OPEN:
