@@ -98,7 +98,8 @@ def main() -> None:
             f"{row['frozen_ms']:.1f} | {row['cost_ms']:.1f} ({low:.1f} to {high:.1f}) |"
         )
     record = {
-        "command": ["python", "-m", "benchmarks.weight_check", *sys.argv[1:]],
+        "pairs": options.pairs,
+        "calls": options.calls,
         "clinfer": clinfer.__version__,
         "torch": torch.__version__,
         "system": platform.platform(),
