@@ -65,7 +65,7 @@ def command(
     from clinfer.cli.blocks import print_blocks
 
     given = options.fields_given(context, BenchOptions)
-    given["precision"] = precision or "fp32"
+    given |= {"precision": precision or "fp32", "against": against or ()}
     prices = dict(map(_parse_price, price_per_hour or ()))
     settings = BenchOptions(**given, shapes=options.parse_shapes(shape), prices=prices)
     page = report.page_kind(pages.TITLE)
