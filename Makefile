@@ -56,7 +56,7 @@ test-torch: $(VENV)/has-torch
 	$(BIN)/python -m pytest tests/pytorch/test_pytorch.py -k "weights or evaluation_mode" $(PYTEST_ARGS)
 
 # Between them these use every library. Operators are compared with ONNX Runtime, which `verify` trusts.
-LOWEST_TESTS := tests/cli/test_commands.py tests/models tests/compiler/graph/test_load.py tests/generation \
+LOWEST_TESTS := tests/cli/test_commands.py tests/test_files.py tests/models/test_sources.py tests/compiler/graph/test_load.py tests/generation \
 	tests/serving/test_protocol.py tests/vision/frames tests/vision/sources/test_sources.py \
 	tests/assess/advice/test_inputs.py \
 	$(foreach name,arithmetic microsoft quantisation resize views windows,tests/compiler/ops/test_$(name).py)
