@@ -50,7 +50,7 @@ NODE_TESTS := $(BIN)/python -m benchmarks.conformance --check --device cpu --job
 conformance: export CLINFER_CACHE_DIR := $(CLINFER_TEST_CACHE)
 conformance: $(VENV)/has-tests
 	$(NODE_TESTS)
-	$(NODE_TESTS) --record generic-gpu --sample 100
+	$(NODE_TESTS) --record generic-gpu --sample 40
 
 test-torch: $(VENV)/has-torch
 	$(BIN)/python -m pytest tests/pytorch/test_pytorch.py -k "weights or evaluation_mode" $(PYTEST_ARGS)

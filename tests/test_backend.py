@@ -38,6 +38,7 @@ def test_a_sample_of_onnx_s_node_tests_passes_on_a_gpu(nvidia_device):
     assert failures(random.Random(0).sample(conformance.node_tests(), 25), nvidia_device) == {}
 
 
+@pytest.mark.slow
 def test_node_tests_whose_sizes_show_only_at_run_time_pass_with_those_open(cpu_device):
     names = "rotary_embedding resize_tf_crop_and_resize quantizelinear_e5m2 affine_grid_2d_expanded"
     wanted = {f"test_{name}" for name in (*names.split(), "linear_attention_gated_per_head_decay")}

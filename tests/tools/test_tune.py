@@ -15,6 +15,7 @@ MODEL = parse_model("float[64, 48] x", "y = Tanh(x)")  # it has few candidates
 pytestmark = pytest.mark.usefixtures("own_cache")
 
 
+@pytest.mark.slow
 def test_the_command_keeps_to_no_budget_then_finishes_then_has_nothing_left(tmp_path):
     onnx.save(MODEL, path := tmp_path / "model.onnx")
     idle = clinfer_json("tune", path, "--budget", 0)
