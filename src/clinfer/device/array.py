@@ -67,9 +67,7 @@ class DeviceArray:
         import pyopencl.array
 
         if (outcome := self._outcome) and (outcome.explain or outcome.error):
-            self._link.context.ledger.request()
-            self._link.wait()
-            outcome.verify()
+            outcome.wait_and_verify(self._link.wait)
         self._pooled = False  # the other array may outlive this one
         return pyopencl.array.Array(
             self._link.context.queue, self.shape, self.dtype, data=self._allocation.buffer

@@ -33,15 +33,15 @@ class Outcome:
         causes: Sequence["Outcome"],
         explain: "Callable[[Outcome, int], ClinferError] | None",
     ) -> None:
-        self.ledger, self.slot, self.launches, self.causes, self.explain = (
-            ledger,
-            slot,
-            launches,
-            causes,
-            explain,
-        )
+        self.ledger, self.slot, self.launches = ledger, slot, launches
+        self.causes, self.explain = causes, explain
         self.error: ClinferError | None = None
         self.settled = self.told = False
+
+    def wait_and_verify(self, wait: Callable[[], None]) -> None:
+        self.ledger.request()
+        wait()
+        self.verify()
 
     def verify(self) -> None:
         """Raise if the run failed. The caller has waited for a command that was queued after the run."""

@@ -71,7 +71,7 @@ class Engine:
 
         def attempt() -> list[Any]:
             outputs, outcome = self._start(feeds, None)
-            self._verify(outcome)
+            outcome.wait_and_verify(self.link.wait)
             return outputs
 
         return retrying(attempt)
@@ -159,7 +159,7 @@ class Engine:
             except Exception:  # a host step may have stumbled on values that a report explains
                 if shared.launches or causes:
                     ledger.close(outcome := Outcome(ledger, shared.slot, shared.launches, causes, explain))
-                    self._verify(outcome)
+                    outcome.wait_and_verify(self.link.wait)
                 raise
             finally:
                 self.link.launches += shared.launches
@@ -169,15 +169,10 @@ class Engine:
                 return outputs, outcome
         for output in outputs:
             if type(output) is not DeviceArray:  # it is on the host already, and can't raise later
-                self._verify(outcome)
+                outcome.wait_and_verify(self.link.wait)
             elif not any(output is item for item in arrays):
                 output._outcome = outcome
         return outputs, outcome
-
-    def _verify(self, outcome: Outcome) -> None:
-        self._ledger.request()
-        self.link.wait()
-        outcome.verify()
 
 
 def _refusal(signature: Signature, inputs: Sequence[Any], cause: str) -> ClinferError:

@@ -35,3 +35,7 @@ def lowest(dtype: np.dtype) -> float:
 
 def highest(dtype: np.dtype) -> float:
     return np.inf if is_float(dtype) else 1 if dtype == BOOL else int(np.iinfo(dtype).max)
+
+
+def is_long(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize == 8

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from clinfer.compiler.ir.dtypes import BFLOAT16, BOOL, FLOAT16
+from clinfer.compiler.ir.dtypes import BFLOAT16, BOOL, FLOAT16, is_long
 from clinfer.compiler.kernels.writer import KernelWriter
 from clinfer.compiler.schedule.groups import Buffer
 
@@ -23,7 +23,7 @@ class Run:
 
 def is_split(writer: KernelWriter, buffer: Buffer) -> bool:
     """Whether its 64-bit integers are pairs of 32-bit ones to this device. They then go one at a time."""
-    return buffer.dtype.itemsize == 8 and buffer.dtype.kind in "iu" and not writer.capabilities.has_int64
+    return is_long(buffer.dtype) and not writer.capabilities.has_int64
 
 
 def _as_words(writer: KernelWriter, run: Run) -> str | None:

@@ -5,6 +5,7 @@ Such a value can still be compared, bounded and chosen. What needs its digits fa
 
 import numpy as np
 
+from clinfer.compiler.ir.dtypes import is_long
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels import operations
 from clinfer.compiler.kernels.writer import KernelWriter
@@ -18,13 +19,9 @@ _SATURATING = {
 }
 
 
-def _is_long(dtype: np.dtype) -> bool:
-    return dtype.kind in "iu" and dtype.itemsize == 8
-
-
 def are_cut(writer: KernelWriter, operation: Value) -> bool:
     return not writer.capabilities.has_int64 and (
-        _is_long(operation.dtype) or _is_long(operation.args[0].dtype)
+        is_long(operation.dtype) or is_long(operation.args[0].dtype)
     )
 
 
@@ -59,15 +56,14 @@ def spell(writer: KernelWriter, value: Value, operands: list[str], width: int) -
     unknown = [
         _beyond(name, dtype)
         for name, arg in zip(operands, value.args, strict=False)
-        if _is_long(dtype) and not (arg.op == "index" or (arg.op == "const" and abs(arg.number) < 2**31 - 1))
+        if is_long(dtype) and not (arg.op == "index" or (arg.op == "const" and abs(arg.number) < 2**31 - 1))
     ]
     if op in ("min", "max"):
         unknown = []
     elif op in ("lt", "le", "eq"):
         unknown = [f"({first} == {last} && {unknown[0]})"] if len(unknown) == 2 else []
-    elif (
-        op == "and" and value.args[1].op == "const" and value.args[1].number >= 2**31 - 1
-    ):  # a mask of low bits
+    elif op == "and" and value.args[1].op == "const" and value.args[1].number >= 2**31 - 1:
+        # A wide mask leaves a small number its low bits.
         unknown = [_beyond(first, dtype), f"{first} < 0"]
         text = f"{first} & {value.args[1].number & 0x7FFFFFFF}"
     elif op in _SATURATING:
@@ -77,7 +73,7 @@ def spell(writer: KernelWriter, value: Value, operands: list[str], width: int) -
         unknown.append(
             f"fabs({grown.format(*(f'convert_{floats}({name})' for name in operands))}) >= 0x1p31f"
         )
-    elif op == "cast" and dtype.kind in "iu" and _is_long(value.dtype):
+    elif op == "cast" and dtype.kind in "iu" and is_long(value.dtype):
         text = f"convert_{vector}_sat({first})"
         unknown += [f"convert_{floats}({first}) < 0.0f"] * (dtype.kind + value.dtype.kind == "iu")
     if dtype.kind == "u" and op in ("sub", "not", "neg"):  # these wrap round into the high word
