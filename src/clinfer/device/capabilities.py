@@ -29,6 +29,17 @@ class Capabilities:
     fast_local_memory: bool = True  # false where local memory is only cached global memory
     flush_every: int = 0  # launches between flushes; 0 leaves it to the driver
     slow_stride: int = 0  # rows a multiple of this many elements apart thrash the cache; 0 if none do
+    registers: int = 0  # of 32 bits, that a work-item may fill and still leave room for others; 0 is plenty
+    language: str = "CL1.2"  # the version of OpenCL C under which the compiler shows all of these
+    launch_flops: int = 0  # the most in one launch, under a watchdog; 0 is any number
+    half_sums: bool = False  # a product may add a few terms as halves, which is twice as fast
+    half_dot: bool = False  # one instruction adds two products of halves to a float
+    byte_dot: str = ""  # the name of one that adds four products of bytes to an integer
+    matrix_unit: str = ""  # a row of the compiler's table of them
+    subgroup_blocks: bool = False  # subgroups of 16 read blocks, and broadcast at no cost
+    image_texels: int = 0  # weights of up to so many times 16 bytes are read faster as an image
+    twins: bool = False  # portable code stands in for these instructions, to test the kernels around them
+    tile_costs: tuple[tuple[str, float], ...] = ()  # a variant's measured time over its predicted one
     ptx: bool = False  # inline PTX builds: warp shuffles and fences
     tensor_cores: bool = False  # mma.sync, ldmatrix and cp.async
     warpgroup_mma: bool = False  # wgmma, through PTX reloaded for the exact architecture

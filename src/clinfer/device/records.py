@@ -1,4 +1,4 @@
-"""Capability records modelled on other hardware, under which any device can be opened."""
+"""Capability records of other hardware, to compile for and under which any device can be opened."""
 
 from dataclasses import fields, replace
 from typing import Any
@@ -7,97 +7,119 @@ from clinfer.device.capabilities import Capabilities
 
 _KB, _MB, _GB = 1 << 10, 1 << 20, 1 << 30
 
+
+def _gpu(
+    units: int, memory: int, largest: int, local_memory: int, work_group: int, **rest: Any
+) -> Capabilities:
+    return Capabilities("gpu", units, memory, largest, local_memory, work_group, **rest)
+
+
+_HALVES: dict[str, Any] = {"has_half": True, "half_sums": True}
+_BOARD = _HALVES | {"shares_host_memory": True, "registers": 64}
+_AMD = _HALVES | {"has_double": True, "has_subgroups": True, "language": "CL2.0", "slow_stride": 1024}
+# Two waves share a SIMD's 256 registers on GCN, and six share 1,024 on RDNA.
+_GCN, _RDNA = _AMD | {"registers": 128}, _AMD | {"registers": 160, "half_dot": True}
+# A thread's 4 KiB of registers serve 16 work-items.
+_INTEL = _HALVES | {
+    "has_subgroups": True,
+    "subgroup_size": 16,
+    "subgroup_blocks": True,
+    "registers": 64,
+    "flush_every": 64,
+}
+_INTEGRATED: dict[str, Any] = {"shares_host_memory": True, "wraps_host_pointers": True}
+
 RECORDS: dict[str, Capabilities] = {
-    "generic-gpu": Capabilities(
-        family="gpu",
-        compute_units=32,
-        memory_bytes=8 * _GB,
-        max_allocation=2 * _GB,
-        local_memory=48 * _KB,
-        max_work_group=1024,
-        has_double=True,
+    "generic-gpu": _gpu(32, 8 * _GB, 2 * _GB, 48 * _KB, 1024, has_double=True, **_HALVES),
+    "amd-vega": _gpu(8, 4 * _GB, 3 * _GB, 64 * _KB, 256, **_GCN, **_INTEGRATED),
+    "amd-rdna": _gpu(20, 8 * _GB, 6 * _GB, 64 * _KB, 256, **_RDNA, byte_dot="amd-sdot4"),
+    "amd-rdna3": _gpu(
+        48, 24 * _GB, 20 * _GB, 64 * _KB, 256, **_RDNA, byte_dot="amd-sudot4", matrix_unit="amd-rdna3"
     ),
-    "mali-g610": Capabilities(
-        family="gpu",
-        compute_units=4,
-        memory_bytes=4 * _GB,
-        max_allocation=1 * _GB,
-        local_memory=32 * _KB,
-        max_work_group=64,  # the device says 1,024, but this is all that a kernel with many registers gets
-        shares_host_memory=True,
-        has_half=True,
+    "amd-rdna4": _gpu(
+        32, 16 * _GB, 13 * _GB, 64 * _KB, 256, **_RDNA, byte_dot="amd-sudot4", matrix_unit="amd-rdna4"
+    ),
+    "amd-cdna3": _gpu(
+        304,
+        192 * _GB,
+        160 * _GB,
+        64 * _KB,
+        256,
+        **_GCN,
+        half_dot=True,
+        byte_dot="amd-sdot4",
+        matrix_unit="amd-cdna3",
+    ),
+    "intel-gen9": _gpu(3, 6 * _GB, 2 * _GB, 64 * _KB, 256, **_INTEL, **_INTEGRATED, has_double=True),
+    "intel-xe": _gpu(6, 12 * _GB, 4 * _GB, 64 * _KB, 512, **_INTEL, **_INTEGRATED, byte_dot="khr"),
+    "intel-arc": _gpu(32, 16 * _GB, 4 * _GB, 64 * _KB, 1024, **_INTEL, byte_dot="khr", matrix_unit="intel-8"),
+    "intel-xe2": _gpu(
+        20,
+        12 * _GB,
+        4 * _GB,
+        128 * _KB,
+        1024,
+        **_INTEL | {"registers": 128},
+        has_double=True,
+        byte_dot="khr",
+        matrix_unit="intel-16",
+    ),
+    # Mali says 1,024 work-items, but 64 are all that a kernel with many registers gets.
+    "mali-g610": _gpu(
+        4,
+        4 * _GB,
+        1 * _GB,
+        32 * _KB,
+        64,
+        **_BOARD,
         has_subgroups=True,
         fast_local_memory=False,
         flush_every=24,
+        byte_dot="arm",
     ),
-    "adreno-6xx": Capabilities(
-        family="gpu",
-        compute_units=2,
-        memory_bytes=3 * _GB,
-        max_allocation=896 * _MB,
-        local_memory=32 * _KB,
-        max_work_group=256,
-        shares_host_memory=True,
-        has_half=True,
+    "adreno-6xx": _gpu(
+        2,
+        3 * _GB,
+        896 * _MB,
+        32 * _KB,
+        256,
+        **_BOARD,
         has_subgroups=True,
         flush_every=16,
+        byte_dot="qcom",
+        image_texels=1 << 27,
     ),
-    "powervr": Capabilities(
-        family="gpu",
-        compute_units=1,
-        memory_bytes=1 * _GB,
-        max_allocation=256 * _MB,
-        local_memory=4 * _KB,
-        max_work_group=128,
-        shares_host_memory=True,
-        has_half=True,
-        has_int64=False,
-        flush_every=8,
-    ),
-    "intel-gen9": Capabilities(
-        family="gpu",
-        compute_units=24,
-        memory_bytes=6 * _GB,
-        max_allocation=2 * _GB,
-        local_memory=64 * _KB,
-        max_work_group=256,
-        shares_host_memory=True,
-        wraps_host_pointers=True,
-        has_half=True,
-        has_double=True,
-        has_subgroups=True,
-        subgroup_size=16,
-        flush_every=64,
-    ),
-    "amd-rdna": Capabilities(
-        family="gpu",
-        compute_units=20,
-        memory_bytes=8 * _GB,
-        max_allocation=6 * _GB,
-        local_memory=64 * _KB,
-        max_work_group=256,
-        has_half=True,
-        has_double=True,
-        has_subgroups=True,
-        slow_stride=1024,
-    ),
+    "powervr": _gpu(1, 1 * _GB, 256 * _MB, 4 * _KB, 128, **_BOARD, has_int64=False, flush_every=8),
 }
+
+_STEERING = (
+    "family",
+    "fast_local_memory",
+    "slow_stride",
+    "subgroup_size",
+    "registers",
+    "tile_costs",
+    "image_texels",
+)
+_INSTRUCTIONS = ("half_dot", "byte_dot", "matrix_unit", "subgroup_blocks")
 
 
 def within(real: Capabilities, wanted: Capabilities) -> Capabilities:
-    """The wanted record, less whatever the real device lacks."""
+    """The wanted record, less whatever the real device lacks. Twins stand in for instructions."""
     # These steer choices and promise nothing, so any device can follow them.
-    steering: dict[str, Any] = {
-        "family": wanted.family,
-        "fast_local_memory": wanted.fast_local_memory,
-        "slow_stride": wanted.slow_stride,
-        "subgroup_size": wanted.subgroup_size,
-        "flush_every": min(filter(None, (real.flush_every, wanted.flush_every)), default=0),
+    taken: dict[str, Any] = {name: getattr(wanted, name) for name in (*_STEERING, *_INSTRUCTIONS)}
+    lacking = any(taken[name] not in (getattr(real, name), False, "") for name in _INSTRUCTIONS)
+    for name in ("flush_every", "launch_flops"):
+        taken[name] = min(filter(None, (getattr(real, name), getattr(wanted, name))), default=0)
+    taken |= {
+        "language": real.language,
+        "half_sums": wanted.half_sums and wanted.has_half and real.has_half,
+        "twins": lacking or real.twins or wanted.twins,
         "avoided_variants": tuple(sorted({*real.avoided_variants, *wanted.avoided_variants})),
     }
     limits = {
         limit.name: min(getattr(real, limit.name), getattr(wanted, limit.name))
         for limit in fields(Capabilities)
-        if limit.name not in steering
+        if limit.name not in taken
     }
-    return replace(real, **steering, **limits)
+    return replace(real, **taken, **limits)
