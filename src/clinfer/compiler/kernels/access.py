@@ -27,8 +27,9 @@ def is_split(writer: KernelWriter, buffer: Buffer) -> bool:
 
 
 def _as_words(writer: KernelWriter, run: Run) -> str | None:
-    """The type of the 32-bit words that hold a run of halves, where PTX converts them in pairs."""
-    if writer.capabilities.ptx and run.aligned and run.width > 1:
+    """The type of the 32-bit words that hold a run of halves, where they can be converted in pairs."""
+    device = writer.capabilities
+    if (device.ptx or device.has_half) and _casts_pointer(writer, run) and run.width > 1:
         return f"uint{run.width // 2 if run.width > 2 else ''}"
     return None
 

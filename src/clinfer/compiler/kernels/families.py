@@ -11,8 +11,9 @@ from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.cpu.family import CpuFamily
 from clinfer.compiler.kernels.family import Family
 from clinfer.compiler.kernels.gpu.family import GpuFamily
+from clinfer.compiler.kernels.matrix.family import MatrixFamily
 from clinfer.compiler.kernels.nvidia.family import NvidiaFamily
-from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.formats import HALVES, Format
 from clinfer.compiler.schedule.groups import Group, Product, count
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
@@ -22,7 +23,12 @@ _WORTHWHILE = 1.1  # a further choice must be expected to be this much faster so
 _LARGEST_HEAD = 256
 
 
-FAMILIES: tuple[Family, ...] = (NvidiaFamily(), GpuFamily(), CpuFamily())  # the more specialised first
+FAMILIES: tuple[Family, ...] = (
+    NvidiaFamily(),
+    MatrixFamily(),
+    GpuFamily(),
+    CpuFamily(),
+)  # the more specialised first
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class DeviceTarget:
 
     @property
     def traits(self) -> Traits:
-        return self.families[0].traits(self.capabilities)
+        return self.multiplier(HALVES).traits(self.capabilities)
 
     def multiplier(self, format: Format) -> Family:
         return next(family for family in self.families if family.multiplies(self.capabilities, format))
@@ -69,7 +75,7 @@ def prefer(costs: Costs, tuned: Mapping[int, str], work: int, is_open: bool) -> 
     """Put the measured winner first, if there is one for this amount of work, or near an open one."""
     near = [amount for amount in tuned if amount == work or (is_open and 3 * work < 4 * amount <= 6 * work)]
     for choice in costs if near else ():
-        if str(choice) == tuned[near[0]]:
+        if set(str(choice).split()) <= set(tuned[near[0]].split()):  # a stored one may have more settings
             costs[choice] = min(costs.values()) / 1.5
 
 
@@ -81,7 +87,8 @@ def costs_of(group: Group, capabilities: Capabilities, work: int) -> Costs:
         found for family in families for found in family.choices(capabilities, group, max(work, 1))
     ):
         if usable := _without(costs, lambda choice: bool(avoided) and not avoided.isdisjoint(choice.names)):
-            return usable
+            measured = dict(capabilities.tile_costs)
+            return {choice: cost * measured.get(choice.variant, 1) for choice, cost in usable.items()}
     # The only way there is, though it failed the self-test or some of its choices don't build.
     return _without(costs, lambda choice: str(choice) in avoided) or costs
 

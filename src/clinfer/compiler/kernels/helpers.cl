@@ -131,14 +131,27 @@ uint {{ name }}(uint peak, float{{ N }} x) {
 }
 {% endmacro %}
 
-{# With PTX, neighbouring halves move as one word or vector of words. #}
+{# Neighbouring halves move as one word. NVIDIA's compiler has no built-in function for halves, even `as_`. #}
+{% macro as_halves(name, T, N, writer) %}
+{{ writer.enable_halves() }}
+half2 {{ name }}(uint word) {
+    const union { uint word; half2 halves; } both = {word};
+    return both.halves;
+}
+{% endmacro %}
+
 {% macro pack_halves(name, T, N, writer) %}
 uint {{ name }}(float low, float high) {
     uint word;
     {% if writer.capabilities.tensor_cores %}
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
-    {% else %}
+    {% elif writer.capabilities.ptx %}
     asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }" : "=r"(word) : "f"(low), "f"(high));
+    {% elif writer.capabilities.has_half %}
+    const union { half2 halves; uint word; } both = {(half2)((half)low, (half)high)};{{ writer.enable_halves() }}
+    word = both.word;
+    {% else %}
+    vstore_half2((float2)(low, high), 0, (half*)&word);
     {% endif %}
     return word;
 }
@@ -146,9 +159,29 @@ uint {{ name }}(float low, float high) {
 
 {% macro unpack_halves(name, T, N, writer) %}
 float2 {{ name }}(uint word) {
+    {% if writer.capabilities.ptx %}
     float low, high;
     asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(low), "=f"(high) : "r"(word));
     return (float2)(low, high);
+    {% elif writer.capabilities.has_half %}
+    const half2 halves = {{ writer.helper("as_halves") }}(word);
+    return (float2)((float)halves.x, (float)halves.y);
+    {% else %}
+    return vload_half2(0, (const half*)&word);
+    {% endif %}
+}
+{% endmacro %}
+
+{% macro add_half_dots(name, T, N, writer) %}
+float4 {{ name }}(float4 sums, uint left, uint4 rights) {
+    {% for column in range(4) %}
+    {% if writer.capabilities.twins %}
+    sums.s{{ column }} += dot({{ writer.helper("unpack_halves") }}(left), {{ writer.helper("unpack_halves") }}(rights.s{{ column }}));
+    {% else %}
+    sums.s{{ column }} = __builtin_amdgcn_fdot2({{ writer.helper("as_halves") }}(left), {{ writer.helper("as_halves") }}(rights.s{{ column }}), sums.s{{ column }}, false);
+    {% endif %}
+    {% endfor %}
+    return sums;
 }
 {% endmacro %}
 

@@ -183,6 +183,12 @@ class AttentionHoles(_Epilogue):
             axis: out.variable(position, axis.extent)
         }
 
+    def alignment(self, name: str) -> int:
+        """How many features of a query, key or value can be read at once."""
+        load, _, along = self._operand(name)
+        start = substitute(load.index[0], {along: 0})
+        return min(widest_dividing(size, 8) for size in (start, along.extent))
+
     def point(self, name: str, position: str, target: str) -> str:
         """Statements that point `target` at one query, key or value, whose features are neighbours."""
         load, axis, along = self._operand(name)

@@ -47,6 +47,7 @@ class Kernel:
     work_group_size: int
     local_memory: int = 0
     exact_architecture: bool = False
+    images: frozenset[Buffer] = frozenset()  # the buffers that it takes as images
 
 
 @cache
@@ -85,13 +86,14 @@ class KernelWriter:
         self._tables = tables
         self._buffers: dict[Buffer, str] = {}
         self._written: set[Buffer] = set()
+        self._images: set[Buffer] = set()
         self._sizes: dict[Size, str] = {}
         self._helpers: dict[str, str] = {}
         self._reads_sizes = False
         self._reports: list[Report] = []
         self._narrowed: dict[str, None] = {}  # the nodes whose values may be too large for their halves
         self._local_bytes = 0
-        self._doubles = False
+        self._extensions: set[str] = set()
         self._names = 0
 
     def fresh(self, prefix: str) -> str:
@@ -103,7 +105,7 @@ class KernelWriter:
             return "uchar"
         if dtype.name not in _C_TYPES or (dtype == FLOAT64 and not self.capabilities.has_double):
             raise UnsupportedError(f"This device can't compute in {dtype}. Export the model in float32.")
-        self._doubles |= dtype == FLOAT64
+        self._extensions |= {"cl_khr_fp64"} if dtype == FLOAT64 else set()
         name = _C_TYPES[dtype.name]
         return name if self.capabilities.has_int64 else name.replace("long", "int")
 
@@ -118,6 +120,20 @@ class KernelWriter:
             kind = "out" if written else "weights" if buffer.role == "constant" else "in"
             self._buffers[buffer] = f"{kind}{len(self._buffers)}"
         return self._buffers[buffer]
+
+    def reads_as_image(self, buffer: Buffer) -> bool:
+        """If so, its parameter is an image whose texels are four words."""
+        is_constant = buffer.role == "constant" and not self.chained
+        if (
+            is_constant
+            and 0 < int(buffer.size) * buffer.dtype.itemsize <= 16 * self.capabilities.image_texels
+        ):
+            self._images.add(buffer)
+        return buffer in self._images
+
+    def enable_halves(self) -> str:
+        self._extensions.add("cl_khr_fp16")
+        return ""
 
     def size(self, size: Size) -> str:
         """A size that no loop variable enters. The host works out those that are open."""
@@ -199,6 +215,7 @@ class KernelWriter:
             work_group_size,
             self._local_bytes + local_memory,
             exact_architecture,
+            frozenset(self._images),
         )
 
     def _with_overflow_check(self, body: str) -> str:
@@ -210,14 +227,17 @@ class KernelWriter:
         return re.sub(r"\breturn;", f"{{\n{check}\nreturn;\n}}", body.rstrip()) + f"\n{check}"
 
     def _definitions(self) -> list[str]:
-        return ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * self._doubles, *self._helpers.values()]
+        enabled = [f"#pragma OPENCL EXTENSION {name} : enable" for name in sorted(self._extensions)]
+        return [*enabled, *self._helpers.values()]
 
     def _is_unaliased(self, buffer: Buffer) -> bool:
         return True
 
     def _parameters(self) -> list[str]:
         buffers = [
-            f"__global {'' if buffer in self._written else 'const '}{self.stored_type(buffer.dtype)}*"
+            f"__read_only image1d_buffer_t {label}"
+            if buffer in self._images
+            else f"__global {'' if buffer in self._written else 'const '}{self.stored_type(buffer.dtype)}*"
             f"{' restrict' * self._is_unaliased(buffer)} {label}"
             for buffer, label in self._buffers.items()
         ]

@@ -53,12 +53,22 @@ def is_faint_for_half(peaks: np.ndarray) -> bool:
 
 
 def lift_subnormal_columns(tensor: Tensor, peaks: np.ndarray) -> None:
+    if (is_faint := peaks < DWARFING).any():
+        _divide_columns(tensor, np.where(is_faint, DWARFING, 1))
+
+
+def level_columns(tensor: Tensor) -> None:
+    """With each peak just under a half, no product of a weight and a half is much fainter than that half."""
+    assert isinstance(tensor.definition, Contract)
+    _, exponents = np.frexp(column_peaks(tensor.definition))
+    _divide_columns(tensor, np.ldexp(2.0, exponents.clip(-40, 40)))
+
+
+def _divide_columns(tensor: Tensor, powers_of_two: np.ndarray) -> None:
     """With a scale of its own, the product's bias is left as it is too."""
-    product, is_faint = tensor.definition, peaks < DWARFING
-    if isinstance(product, Contract) and is_faint.any():
-        scale = constant(np.where(is_faint, DWARFING, 1), np.float32).load(
-            [*map(position, weight_axes(product))]
-        )
-        axes = [*weight_axes(product), *product.inner]
-        weights = tabulated(product.right / scale, axes).load([*map(position, axes)])
-        tensor.define(replace(product, right=weights, scale=scale * product.scale))
+    product = tensor.definition
+    assert isinstance(product, Contract)
+    scale = constant(powers_of_two, np.float32).load([*map(position, weight_axes(product))])
+    axes = [*weight_axes(product), *product.inner]
+    weights = tabulated(product.right / scale, axes).load([*map(position, axes)])
+    tensor.define(replace(product, right=weights, scale=scale * product.scale))

@@ -21,7 +21,8 @@ class Operand:
 class Format:
     left: Operand
     right: Operand
-    sums: np.dtype  # integers are exact: a kernel may hold them as floats, and must round none
+    # Integers are exact, though a kernel may hold them as floats. Halves join a float every few terms.
+    sums: np.dtype
 
     def summed_in(self, sums: np.dtype) -> "Format":
         return replace(self, sums=sums)

@@ -29,9 +29,10 @@ from clinfer.compiler.schedule.epilogues import fuse_epilogues
 from clinfer.compiler.schedule.faint_columns import (
     exposed_products,
     is_faint_for_half,
+    level_columns,
     lift_subnormal_columns,
 )
-from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.formats import HALVES, Format
 from clinfer.compiler.schedule.groups import (
     Buffer,
     Group,
@@ -90,6 +91,10 @@ def schedule(
         item for item in tensors if isinstance(item.definition, Contract | Attention) and item not in folded
     ]
     formats = {tensor: format_of(tensor, wide, "fp32" if tensor in faint else precision) for tensor in heavy}
+    for tensor in heavy if precision == "fp16" and target.traits.half_sums else ():
+        if formats[tensor] == HALVES and _has_weights(tensor):
+            level_columns(tensor)
+            formats[tensor] = HALVES.summed_in(FLOAT16)
     cores = {tensor: _prepare(tensor, target, formats[tensor]) for tensor in heavy}
 
     tensors = _in_run_order(roots, origins.get)
@@ -138,6 +143,14 @@ def _own_outputs(outputs: Sequence[Tensor]) -> list[Tensor]:
         else compute(tensor.shape, tensor.at, tensor.dtype)
         for tensor in outputs
     ]
+
+
+def _has_weights(tensor: Tensor) -> bool:
+    """Quantised ones are widened at each run, and can't be scaled beforehand."""
+    product = tensor.definition
+    return isinstance(product, Contract) and _foldable(in_order([product.right.source])) >= {
+        product.right.source
+    }
 
 
 def _prepare(tensor: Tensor, target: Target, format: Format) -> Product | Attention:

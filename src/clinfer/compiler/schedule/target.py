@@ -34,6 +34,7 @@ class Matrix:
 class Traits:
     lanes: int  # roughly how many independent reductions keep the device busy
     half_activations: bool = False
+    half_sums: bool = False  # a product of halves is faster if it may add a few terms as halves
     has_winograd: bool = False
     zeroes_subnormals: bool = False
 

@@ -75,8 +75,8 @@ class MemberWriter(KernelWriter):
             work_group_size,
             self._local_bytes,
             exact_architecture,
-            (*self._definitions(), preamble),
-            frozenset(self._written),
+            definitions=(*self._definitions(), preamble),
+            written=frozenset(self._written),
         )
 
     def _prefetches(self, work_groups: Size, threads: int) -> list[str]:

@@ -6,7 +6,7 @@ if (item >= {{ size(holes.batches * row_tiles * column_tiles) }}) return;
 const {{ index }} batch = item / {{ size(row_tiles * column_tiles) }};
 const {{ index }} first_row = item / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ item_rows }};
 const int column = item % {{ size(column_tiles) }} * {{ item_columns }};
-__global const {{ stored }}* right = {{ holes.packed }} + batch * {{ size(holes.depth * padded_columns) }} + column;
+{{ right_type }} right = {{ first_right }} + batch * {{ size(words * right_pitch) }} + column / 4;
 {% for i in range(item_rows) %}
 const {{ index }} row{{ i }} = min(first_row + {{ i }}, ({{ index }}){{ size(holes.rows - 1) }});
 {{ index }} offset{{ i }}{% for bound in range(holes.bounds) %}, row{{ i }}_bound{{ bound }}{% endfor %};
@@ -20,30 +20,37 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
     {% for i in range(item_rows) %}
     const int inside{{ i }} = {{ holes.inside("row%d_bound{}" % i, "tap_bound{}") }};
     {% endfor %}
-    for (int channel = 0; channel < {{ size(holes.channels) }}; channel += 4, right += {{ size(4 * padded_columns) }}) {
-        {% for line in range(4) %}
-        const {{ V }} {% for j in J %}right{{ line }}_{{ j }} = {{ load("right + %s" % size(line * padded_columns + 4 * j)) }}{{ ";" if loop.last else ", " }}{% endfor %}
-
-        {% endfor %}
+    {% if stretch %}
+    for (int first = 0; first < {{ size(holes.channels) }}; first += {{ stretch }}) {
+    {{ math.begin(sums | sum(start=[])) }}
+    {% endif %}
+    {% if device.registers %}
+    #pragma unroll 1
+    {% endif %}
+    for (int channel = {{ "first; channel < min(first + %d, %s)" % (stretch, size(holes.channels)) if stretch else "0; channel < " ~ size(holes.channels) }}; channel += {{ chunk }}, right += {{ size(4 * right_pitch) }}) {
         {% for i in range(item_rows) %}
-        const {{ V }} left{{ i }} = inside{{ i }} ? {{ load("%s + (offset%d + shift + channel)" % (holes.left, i)) }} : ({{ V }})(0);
+        const {{ math.word }}4 left{{ i }} = inside{{ i }} ? {{ load_left("offset%d + shift + channel" % i) }} : ({{ math.word }}4)(0);
+        {% endfor %}
+        {% for word in range(4) %}
         {% for j in J %}
-        {% if V == "half4" %}
-        sum{{ i }}_{{ j }} += convert_float4({% for line in range(4) %}left{{ i }}.s{{ line }} * right{{ line }}_{{ j }}{{ ");" if loop.last else " + " }}{% endfor %}
-
-        {% else %}
-        {% for line in range(4) %}sum{{ i }}_{{ j }} += left{{ i }}.s{{ line }} * right{{ line }}_{{ j }}{{ ";" if loop.last else ", " }}{% endfor %}
-
-        {% endif %}
+        const {{ math.word }}4 right{{ word }}_{{ j }} = {{ load_right("right + %s" % size(word * right_pitch + j)) }};
+        {% for rights in math.lines_of_four("right%d_%d" % (word, j)) %}
+        {% set line = loop.index0 %}
+        {% for i in range(item_rows) %}
+        {{ math.add(sums[i][j], math.lines("left%d.s%d" % (i, word))[line], rights) }}
+        {% endfor %}
+        {% endfor %}
         {% endfor %}
         {% endfor %}
     }
+    {% if stretch %}
+    {{ math.end(sums | sum(start=[]), most_lines) }}
+    }
+    {% endif %}
 }
+{{ math.check(sums | sum(start=[])) }}
 {% for i in range(item_rows) %}
 if (first_row + {{ i }} == row{{ i }}) {
-    {% if overflowed %}
-    if (!all(isfinite({{ sums[i] | join(" + ") }}))) {{ overflowed }}
-    {% endif %}
     {{ holes.finish_runs("row%d" % i, "column", sums[i], 4, 4, item_columns) }}
 }
 {% endfor %}

@@ -10,6 +10,7 @@ from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
+from clinfer.runtime.precautions import HALF_SUMS
 
 
 class GpuFamily:
@@ -19,13 +20,14 @@ class GpuFamily:
         return device.family == "gpu"
 
     def traits(self, device: Capabilities) -> Traits:
-        return Traits(2 * device.compute_units, half_activations=True)
+        half_sums = device.half_sums and not device.half_dot and HALF_SUMS not in device.avoided_variants
+        return Traits(2 * device.compute_units, half_activations=True, half_sums=half_sums)
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
         return format.is_plain(FLOAT32, FLOAT16)
 
     def operand_rules(self, format: Format) -> OperandRules:
-        return OperandRules(format.left.dtype, 4)
+        return OperandRules(format.left.dtype, 16 // format.left.dtype.itemsize)
 
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
         return product.pack(matrix, format, device)

@@ -14,6 +14,7 @@ from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.values import Mask, Value
 from clinfer.compiler.kernels.choice import Choice, Costs, power_of_two_at_least, power_of_two_at_most, ranked
 from clinfer.compiler.kernels.emitter import Emitter, is_unrolled
+from clinfer.compiler.kernels.gpu import registers
 from clinfer.compiler.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_dividing
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Group, Store, count
@@ -23,7 +24,6 @@ from clinfer.device.capabilities import Capabilities
 _WARP = 32
 _MOST_IN_REGISTERS = 48  # elements of a row that one work-item keeps from one pass over it to the next
 _SUBGROUPS = "#ifdef cl_khr_subgroups\n#pragma OPENCL EXTENSION cl_khr_subgroups : enable\n#endif"
-_PINNED = "#ifdef cl_intel_required_subgroup_size\n__attribute__((intel_reqd_sub_group_size({})))\n#endif"
 Places = dict[Atom, Size]
 
 
@@ -91,12 +91,6 @@ class SubgroupTeams(Teams):
     variant = "gpu-subgroups"
 
 
-def _for_subgroups(capabilities: Capabilities) -> str:
-    """What stands just above the kernel."""
-    size = capabilities.subgroup_size
-    return f"{_SUBGROUPS}\n{_PINNED.format(size)}" if size else _SUBGROUPS
-
-
 class _TeamKernel:
     def __init__(self, choice: Teams, writer: KernelWriter, nest: Nest) -> None:
         self._choice, self._writer, self._nest = choice, writer, nest
@@ -152,7 +146,9 @@ class _TeamKernel:
             out.store(out.placed_stores(stores, places, self._known), when="row == wanted && member == 0")
         body = "\n".join([*self._shared, out.text()])
         groups = sizes.ceil_div(rows, self._teams)
-        preamble = _for_subgroups(self._writer.capabilities) if isinstance(choice, SubgroupTeams) else ""
+        preamble = f"{_SUBGROUPS}\n{registers.at_full_width(self._writer.capabilities)}" * isinstance(
+            choice, SubgroupTeams
+        )
         return self._writer.finish("reduce", body, groups, choice.group_size, preamble=preamble)
 
     def _preload(self, places: Places, mask: Mask) -> None:

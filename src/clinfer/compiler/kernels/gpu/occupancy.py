@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.rewriting import walk
+from clinfer.compiler.kernels.gpu.words import Arithmetic, arithmetic_of
 from clinfer.compiler.schedule.groups import Group, Product, count
 from clinfer.device.capabilities import Capabilities
 
@@ -26,6 +27,7 @@ class Problem:
     reads_residual: bool
     has_costly_epilogue: bool
     item_size: int
+    arithmetic: type[Arithmetic]
     capabilities: Capabilities
 
     @staticmethod
@@ -47,8 +49,13 @@ class Problem:
             ),
             has_costly_epilogue=any(part.op in ("erf", "exp", "tanh") for part in epilogue),
             item_size=product.packed.source.dtype.itemsize,
+            arithmetic=arithmetic_of(product.format, capabilities),
             capabilities=capabilities,
         )
+
+    @property
+    def lines(self) -> int:
+        return self.depth * self.arithmetic.lines_a_word // self.arithmetic.per_word
 
     def tiles(self, rows: int, columns: int) -> int:
         return self.batches * math.ceil(self.rows / rows) * math.ceil(self.columns / columns)

@@ -2,54 +2,68 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.dtypes import FLOAT16
 from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.tensor import Tensor, compute
 from clinfer.compiler.kernels.choice import Choice, Costs
+from clinfer.compiler.kernels.gpu import registers
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
+from clinfer.compiler.kernels.gpu.words import MOST_HALF_TERMS, HalfSums, arithmetic_of
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
-from clinfer.compiler.schedule.formats import HALVES, Format
-from clinfer.compiler.schedule.groups import Group, Product, count
+from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.groups import Group, count
 from clinfer.compiler.schedule.target import Matrix
 from clinfer.device.capabilities import Capabilities
-from clinfer.runtime.precautions import HALF_SUMS, Precautions, Report
 
-_COLUMN_MULTIPLE = 8
+_LANES = 16  # of a subgroup that reads blocks
 
 
 def _padded(columns: sizes.Size, capabilities: Capabilities) -> sizes.Size:
-    padded, slow = sizes.round_up(columns, _COLUMN_MULTIPLE), capabilities.slow_stride
-    return padded + 4 * _COLUMN_MULTIPLE * bool(slow and is_multiple(padded, slow))
+    padded = sizes.round_up(columns, 2 * _LANES if capabilities.subgroup_blocks else 8)
+    return padded + 32 * bool(capabilities.slow_stride and is_multiple(padded, capabilities.slow_stride))
 
 
 def pack(matrix: Matrix, format: Format, capabilities: Capabilities) -> Tensor:
-    shape = (matrix.batch, matrix.depth, _padded(matrix.columns, capabilities))
-    return compute(shape, matrix.element, format.right.dtype)
+    """[word of the depth][column]."""
+    per_word = arithmetic_of(format, capabilities).per_word
+    return compute(
+        (matrix.batch, matrix.depth // per_word, _padded(matrix.columns, capabilities), per_word),
+        lambda batch, word, column, part: matrix.element(batch, word * per_word + part, column),
+        format.right.dtype,
+    )
 
 
 def _shared_names(
-    writer: KernelWriter, holes: ProductHoles, rows: int, columns: int, choice: Any
+    writer: KernelWriter, holes: ProductHoles, rows: int, columns: int, choice: Any, *, images: bool = True
 ) -> dict[str, Any]:
-    half = holes.product.format.is_plain(FLOAT16)
-    load: Callable[[str], str] = ("vloada_half4(0, {})" if half else "*(__global const float4*)({})").format
+    """`right` counts in fours of words, from `first_right`. It is a pointer, or the index of a texel."""
+    math = arithmetic_of(holes.product.format, writer.capabilities)(writer)
+    four = f"__global const {math.word}4*"
+    in_image = images and writer.reads_as_image(holes.product.packed.source)
     return asdict(choice) | {
         "holes": holes,
-        "stored": "half" if half else "float",
-        "load": load,
+        "math": math,
+        "chunk": 4 * math.per_word,
+        "words": holes.depth // math.per_word,
+        "load_left": f"*({four})({holes.left} + ({{}}))".format,
+        "load_right": (
+            f"as_{math.word}4(read_imageui({holes.packed}, {{}}))" if in_image else "*({})"
+        ).format,
+        "right_type": "int" if in_image else four,
+        "first_right": "0" if in_image else f"({four}){holes.packed}",
         "row_tiles": sizes.ceil_div(holes.rows, rows),
         "column_tiles": sizes.ceil_div(holes.columns, columns),
-        "padded_columns": _padded(holes.columns, writer.capabilities),
-        "sums": [
-            [f"sum{row}_{four}" for four in range(choice.item_columns // 4)]
-            for row in range(choice.item_rows)
-        ],
+        "right_pitch": _padded(holes.columns, writer.capabilities) // 4,
+        "taps": count(holes.product.inner[:-1]),
     }
+
+
+def _sums(rows: int, columns: int) -> list[list[str]]:
+    return [[f"sum{row}_{four}" for four in range(columns // 4)] for row in range(rows)]
 
 
 @dataclass(frozen=True)
@@ -57,7 +71,7 @@ class LocalTiles(Choice):
     variant = "gpu-local-tiles"
     rows: int
     columns: int
-    depth: int
+    depth: int  # in lines
     item_rows: int
     item_columns: int
     slices: int
@@ -68,7 +82,7 @@ class LocalTiles(Choice):
 
     @property
     def chunk_pitch(self) -> int:
-        """Floats from four lines of the transposed left tile to the next, skewed across the banks."""
+        """Words from four lines of the transposed left tile to the next, skewed across the banks."""
         return 4 * self.rows + max(128 // self.depth, 4)
 
     @property
@@ -77,34 +91,52 @@ class LocalTiles(Choice):
         return 4 * max(self.depth // 2 * self.chunk_pitch + 2 * self.depth * self.columns, partial_sums)
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
-        holes = ProductHoles(writer, group)
+        holes, device = ProductHoles(writer, group), writer.capabilities
         names = _shared_names(writer, holes, self.rows, self.columns, self)
+        words = self.depth // names["math"].lines_a_word
         body = writer.render(
             "gpu/product.cl",
             **names,
+            sums=_sums(self.item_rows, self.item_columns),
+            step_words=words,
             threads=self.threads,
             chunk_pitch=self.chunk_pitch,
             local_memory=self.local_memory,
-            steps=sizes.ceil_div(holes.depth, self.depth),
-            whole_steps=is_multiple(holes.depth, self.depth) and not sizes.symbols_of(holes.depth),
+            steps=sizes.ceil_div(names["words"], words),
+            whole_steps=is_multiple(names["words"], words) and not sizes.symbols_of(holes.depth),
             whole_tiles=is_multiple(holes.rows, self.rows),
+            # Given every line at once, most compilers load them all first, and run out of registers.
+            unrolled=self.depth // self.slices if not device.registers else 2 if device.registers > 64 else 1,
         )
         groups = holes.batches * names["row_tiles"] * names["column_tiles"]
-        return writer.finish("product", body, groups, self.threads)
+        return writer.finish("product", body, groups, self.threads, preamble=registers.at_full_width(device))
 
     def as_member(self, threads: int) -> Choice | None:
         return self if self.threads == threads else None
 
+    def registers(self, problem: Problem) -> int:
+        """Its sums, two lines' operands, the next tiles on their way, and their addresses."""
+        words = self.depth // problem.arithmetic.lines_a_word
+        left, right = (math.ceil(side * words / 4 / self.threads) for side in (self.rows, self.columns))
+        sums = self.item_rows * self.item_columns * problem.arithmetic.registers_a_sum
+        lines = (self.item_rows + self.item_columns) * (1 + (problem.capabilities.registers > 64))
+        return sums + lines + (6 + 2 * problem.has_taps) * left + 5 * right + 16
+
     def cost(self, problem: Problem) -> float:
         area, sums = self.rows * self.columns / 1e4, self.item_rows * self.item_columns
-        arithmetic = area * (0.0278 + 0.063 * (self.item_rows + self.item_columns) / sums)
+        arithmetic = area * (
+            0.0278 * problem.arithmetic.effort + 0.063 * (self.item_rows + self.item_columns) / sums
+        )
         copying = (self.rows * (1 + problem.has_taps) + self.columns) * 3.4e-5
-        steps, step_busy = math.ceil(problem.depth / self.depth), self.depth * (arithmetic + copying)
+        steps, step_busy = math.ceil(problem.lines / self.depth), self.depth * (arithmetic + copying)
         step_alone = math.hypot(step_busy * max(1, 128 / self.threads) * 0.52 + 0.044, 0.53)
         joining = 0.19 * self.slices * (self.slices > 1)
         finish = area * (0.19 + 1.52 * problem.reads_residual + 0.5 * problem.has_costly_epilogue + joining)
-        registers = self.threads * (1.3 * sums + 40) + (self.rows + self.columns) * self.depth
-        resident = min(REGISTERS / registers, 200_000 / self.local_memory)
+        held = (0.3 + problem.arithmetic.registers_a_sum) * sums + 40
+        resident = min(
+            REGISTERS / (self.threads * held + (self.rows + self.columns) * self.depth),
+            200_000 / self.local_memory,
+        )
         busy, alone = (
             steps * step_busy + finish + 0.046,
             steps * step_alone + finish * 458 / self.threads + 0.74,
@@ -117,33 +149,67 @@ class RegisterTiles(Choice):
     variant = "gpu-register-tiles"
     item_rows: int
     item_columns: int
-    half_arithmetic: bool = False  # four products are summed in half before they join the fp32 sum
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return (*super().names, *[HALF_SUMS] * self.half_arithmetic)
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
-        holes = ProductHoles(writer, group)
+        holes, device = ProductHoles(writer, group), writer.capabilities
         names = _shared_names(writer, holes, self.item_rows, self.item_columns, self)
-        if self.half_arithmetic:
-            names["load"] = "*(__global const half4*)({})".format
-        names["overflowed"] = self.half_arithmetic and writer.report(
-            Report("overflow", "", Precautions(avoided=(HALF_SUMS,)))
+        body = writer.render(
+            "gpu/direct_product.cl",
+            **names,
+            sums=_sums(self.item_rows, self.item_columns),
+            stretch=2 * MOST_HALF_TERMS * isinstance(names["math"], HalfSums),
+            most_lines=sizes.bounds(holes.channels)[1] // 2,
         )
-        vector = "half4" if self.half_arithmetic else "float4"
-        body = writer.render("gpu/direct_product.cl", **names, V=vector, taps=count(holes.product.inner[:-1]))
-        threads = min(64, writer.capabilities.max_work_group)
+        threads = min(64, device.max_work_group)
         groups = sizes.ceil_div(holes.batches * names["row_tiles"] * names["column_tiles"], threads)
-        preamble = "#pragma OPENCL EXTENSION cl_khr_fp16 : enable" * self.half_arithmetic
-        return writer.finish("product", body, groups, threads, preamble=preamble)
+        return writer.finish("product", body, groups, threads, preamble=registers.at_full_width(device))
+
+    def registers(self, problem: Problem) -> int:
+        sums = self.item_rows * self.item_columns * problem.arithmetic.registers_a_sum
+        return (
+            sums
+            + (5 + problem.has_taps) * self.item_rows
+            + self.item_columns * problem.arithmetic.lines_a_word
+            + 8
+        )
 
     def cost(self, problem: Problem) -> float:
-        step = self.item_rows * self.item_columns + 3 * (self.item_rows + self.item_columns)
+        sums = self.item_rows * self.item_columns * problem.arithmetic.effort
+        step = sums + 3 * (self.item_rows + self.item_columns)
         groups = math.ceil(problem.tiles(self.item_rows, self.item_columns) / 64)
         return problem.time(
-            groups, 12, problem.depth * step * 5e-4 + 0.1, problem.depth * (0.1 + step * 1e-3) + 1
+            groups, 12, problem.lines * step * 5e-4 + 0.1, problem.lines * (0.1 + step * 1e-3) + 1
         )
+
+
+@dataclass(frozen=True)
+class SubgroupTiles(Choice):
+    variant = "gpu-subgroup-tiles"
+    columns: int
+
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        holes, device = ProductHoles(writer, group), writer.capabilities
+        names = _shared_names(writer, holes, _LANES, self.columns, self, images=False)
+        in_half = isinstance(names["math"], HalfSums)
+        body = writer.render(
+            "gpu/subgroup_product.cl",
+            **names,
+            sums=_sums(1, self.columns)[0],
+            in_half=in_half,
+            chunks=2 if in_half and is_multiple(holes.channels, MOST_HALF_TERMS) else 1,
+        )
+        threads = min(128, device.max_work_group)
+        groups = sizes.ceil_div(holes.batches * names["row_tiles"] * names["column_tiles"], threads // _LANES)
+        return writer.finish("product", body, groups, threads, preamble=registers.at_full_width(device))
+
+    def registers(self, problem: Problem) -> int:
+        return self.columns + 32
+
+    def cost(self, problem: Problem) -> float:
+        """As a local tile's arithmetic, with no copies and no barriers."""
+        line = 128 * self.columns / 1e4 * (0.0278 * problem.arithmetic.effort + 0.4 / self.columns)
+        groups = math.ceil(problem.tiles(_LANES, self.columns) / 8)
+        return problem.time(groups, 6, problem.lines * line + 0.15, problem.lines * (0.03 + line) + 1)
 
 
 _LOCAL_TILES = [
@@ -163,15 +229,17 @@ _LOCAL_TILES = [
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     problem = Problem.of(group, capabilities, work)
-    costs: Costs = {
-        tiles: tiles.cost(problem) * (1 if capabilities.fast_local_memory else 4)
+    options: list[LocalTiles | RegisterTiles | SubgroupTiles] = [
+        tiles
         for tiles in _LOCAL_TILES
         if tiles.threads <= capabilities.max_work_group and tiles.local_memory <= capabilities.local_memory
+    ]
+    options += itertools.starmap(RegisterTiles, itertools.product((1, 2, 4), (4, 8)))
+    if capabilities.subgroup_blocks and capabilities.max_work_group >= _LANES:
+        options += [SubgroupTiles(_LANES), SubgroupTiles(2 * _LANES)]
+    slow = LocalTiles.variant * (not capabilities.fast_local_memory)
+    return {
+        tiles: tiles.cost(problem) * (4 if tiles.variant == slow else 1)
+        for tiles in options
+        if tiles.registers(problem) <= registers.for_products(capabilities)
     }
-    assert isinstance(group.core, Product)
-    in_half = {False, group.core.format == HALVES and capabilities.has_half}
-    for rows, columns, half in itertools.product((1, 2, 4), (4, 8), in_half):
-        direct = RegisterTiles(rows, columns, half)
-        # Half sums lose digits, so only tuning takes them.
-        costs[direct] = direct.cost(problem) * (1 + 0.01 * half)
-    return costs

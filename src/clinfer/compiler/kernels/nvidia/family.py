@@ -1,6 +1,7 @@
 """What the tensor cores' kernels can do. The portable ones take the rest."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from clinfer.compiler.ir.dtypes import FLOAT16
 from clinfer.compiler.ir.tensor import Tensor
@@ -9,7 +10,7 @@ from clinfer.compiler.kernels.gpu.family import GpuFamily
 from clinfer.compiler.kernels.nvidia import attention, product
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Group, Product
-from clinfer.compiler.schedule.target import Matrix, OperandRules
+from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
 
 
@@ -18,6 +19,9 @@ class NvidiaFamily(GpuFamily):
 
     def serves(self, device: Capabilities) -> bool:
         return device.tensor_cores
+
+    def traits(self, device: Capabilities) -> Traits:
+        return replace(super().traits(device), half_sums=False)
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
         return format.is_plain(FLOAT16) and product.WarpTiles.variant not in device.avoided_variants

@@ -1,0 +1,25 @@
+"""What fits a work-item's registers. A kernel that needs more keeps them in memory, and crawls."""
+
+from clinfer.device.capabilities import Capabilities
+
+_PLENTY = 255
+
+
+def for_products(device: Capabilities) -> int:
+    return device.registers or _PLENTY
+
+
+def for_others(device: Capabilities) -> int:
+    """A compiler that is left the choice halves its subgroups to double their registers."""
+    return for_products(device) * (2 if device.subgroup_size else 1)
+
+
+def at_full_width(device: Capabilities) -> str:
+    """What stands just above a kernel whose subgroups must have the record's size."""
+    return pinned(device.subgroup_size) if device.subgroup_size else ""
+
+
+def pinned(lanes: int) -> str:
+    return (
+        f"#ifdef cl_intel_required_subgroup_size\n__attribute__((intel_reqd_sub_group_size({lanes})))\n#endif"
+    )

@@ -1,0 +1,102 @@
+"""The portable products move 32-bit words: a float, or two halves that are neighbours along the depth.
+
+So one set of templates serves every format. A *line* is what one multiply-add of a tile takes of the depth.
+"""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from clinfer.compiler.ir.dtypes import FLOAT16
+from clinfer.compiler.kernels.writer import KernelWriter
+from clinfer.compiler.schedule.formats import Format
+from clinfer.device.capabilities import Capabilities
+from clinfer.runtime.precautions import HALF_SUMS, Precautions, Report
+
+MOST_HALF_TERMS = 16
+
+
+class Arithmetic:
+    """Floats. A sum is a variable that holds four neighbouring columns."""
+
+    per_word: ClassVar[int] = 1
+    lines_a_word: ClassVar[int] = 1
+    word: ClassVar[str] = "float"  # as stored
+    line: ClassVar[str] = "float"  # as multiplied
+    registers_a_sum: ClassVar[int] = 1
+    effort: ClassVar[float] = 1.0  # of a line, beside one of floats
+
+    def __init__(self, writer: KernelWriter) -> None:
+        self._writer = writer
+
+    def lines(self, word: str) -> list[str]:
+        return [word]
+
+    def lines_of_four(self, words: str) -> list[str]:
+        """Each for the four columns of a vector of words."""
+        return [words]
+
+    def begin(self, sums: Sequence[str]) -> str:
+        """What stands before a stretch of at most `MOST_HALF_TERMS` lines."""
+        return ""
+
+    def add(self, total: str, left: str, rights: str) -> str:
+        return f"{total} += {left} * {rights};"
+
+    def end(self, sums: Sequence[str], lines: int) -> str:
+        return ""
+
+    def check(self, sums: Sequence[str]) -> str:
+        return ""
+
+
+class Widened(Arithmetic):
+    """Halves become floats before they are multiplied."""
+
+    per_word, lines_a_word, word = 2, 2, "uint"
+
+    def lines(self, word: str) -> list[str]:
+        return [f"{self._writer.helper('unpack_halves')}({word}).{part}" for part in "xy"]
+
+    def lines_of_four(self, words: str) -> list[str]:
+        columns = [self.lines(f"{words}.s{column}") for column in range(4)]
+        return [f"(float4)({', '.join(line)})" for line in zip(*columns, strict=True)]
+
+
+class HalfDots(Arithmetic):
+    per_word, word, line = 2, "uint", "uint"
+
+    def add(self, total: str, left: str, rights: str) -> str:
+        return f"{total} = {self._writer.helper('add_half_dots')}({total}, {left}, {rights});"
+
+
+class HalfSums(Arithmetic):
+    """Even and odd terms are added apart, as a pair of halves, and join the float after a short stretch."""
+
+    per_word, word, line = 2, "uint", "uint"
+    registers_a_sum, effort = 2, 1.25
+
+    def begin(self, sums: Sequence[str]) -> str:
+        self._writer.enable_halves()
+        return "\n".join(
+            f"half2 {', '.join(f'{total}_{column} = (half2)(0)' for column in range(4))};" for total in sums
+        )
+
+    def add(self, total: str, left: str, rights: str) -> str:
+        pair = self._writer.helper("as_halves")
+        terms = (f"{total}_{column} += {pair}({left}) * {pair}({rights}.s{column})" for column in range(4))
+        return f"{', '.join(terms)};"
+
+    def end(self, sums: Sequence[str], lines: int) -> str:
+        parts = ["({0}.x + {0}.y)"] if 2 * lines <= MOST_HALF_TERMS else ["{0}.x", "{0}.y"]
+        fours = [", ".join("(float)" + part.format(f"{{0}}_{column}") for column in range(4)) for part in parts]
+        return "\n".join(f"{total} += (float4)({four.format(total)});" for total in sums for four in fours)
+
+    def check(self, sums: Sequence[str]) -> str:
+        report = self._writer.report(Report("overflow", "", Precautions(avoided=(HALF_SUMS,))))
+        return f"if (!isfinite(dot({' + '.join(sums)}, (float4)(1.0f)))) {report}"
+
+
+def arithmetic_of(format: Format, device: Capabilities) -> type[Arithmetic]:
+    if format.left.dtype != FLOAT16:
+        return Arithmetic
+    return HalfDots if device.half_dot else HalfSums if format.sums == FLOAT16 else Widened

@@ -1,0 +1,36 @@
+"""What the matrix units' kernels can do. The portable ones take the rest."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from clinfer.compiler.ir.dtypes import FLOAT16
+from clinfer.compiler.ir.tensor import Tensor
+from clinfer.compiler.kernels.choice import Costs
+from clinfer.compiler.kernels.gpu.family import GpuFamily
+from clinfer.compiler.kernels.matrix import attention, product
+from clinfer.compiler.kernels.matrix.units import HALF_UNITS
+from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.groups import Group, Product
+from clinfer.compiler.schedule.target import Matrix, Traits
+from clinfer.device.capabilities import Capabilities
+
+
+class MatrixFamily(GpuFamily):
+    def serves(self, device: Capabilities) -> bool:
+        unit = HALF_UNITS.get(device.matrix_unit)
+        return (
+            unit is not None and device.max_work_group >= 4 * unit.lanes and device.local_memory >= 32 << 10
+        )
+
+    def traits(self, device: Capabilities) -> Traits:
+        return replace(super().traits(device), half_sums=False)
+
+    def multiplies(self, device: Capabilities, format: Format) -> bool:
+        return format.is_plain(FLOAT16) and product.UnitTiles.variant not in device.avoided_variants
+
+    def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
+        return product.pack(matrix, HALF_UNITS[device.matrix_unit])
+
+    def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
+        if group.core:
+            yield (product if isinstance(group.core, Product) else attention).choices(group, device, work)
