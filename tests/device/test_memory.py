@@ -4,7 +4,9 @@ import pytest
 
 import clinfer
 from clinfer.device.context import open_context
+from clinfer.device.kernel import Kernel
 from clinfer.device.memory import Memory
+from clinfer.device.transfer import Link
 from clinfer.runtime.serialisation import page_aligned
 from tests.compiler.graph.models import parse
 
@@ -34,3 +36,17 @@ def test_a_warm_plans_weights_are_used_in_place_and_start_on_a_page(cpu_device, 
     assert is_wrapped(weights)
     assert weights.buffer.hostbuf.ctypes.data % 4096 == 0
     np.testing.assert_array_equal(session.run(None, {"x": given}), [3 * given])
+
+
+def test_an_image_shows_a_buffers_own_memory_and_takes_none(cpu_device):
+    link = Link(Memory(open_context(cpu_device), cpu_device.capabilities))
+    words = page_aligned(4096).view(np.uint32)
+    words[:] = np.arange(words.size)
+    weights = link.memory.allocate(words.nbytes, "It", words, wrap=True)
+    result = link.empty(words.shape, words.dtype)
+    used = link.memory.used
+    source = """__kernel void copy(__read_only image1d_buffer_t weights, __global uint4* result) {
+        result[get_global_id(0)] = read_imageui(weights, (int)get_global_id(0)); }"""
+    Kernel(link, source, "copy").launch(words.size // 4, weights.as_image(link.context), result)
+    np.testing.assert_array_equal(result.numpy(), words)
+    assert link.memory.used == used

@@ -4,6 +4,7 @@ import ctypes
 import threading
 import weakref
 from collections import deque
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -13,23 +14,43 @@ from clinfer.device.cache import MappedEntry
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import Context
 from clinfer.device.loading import keep_in_forks
+from clinfer.errors import ClinferError
 from clinfer.readable import size_text
 
 _SMALLEST = 256
 _POOL_SLACK = 16
+_TEXEL_BYTES = 16
+
+
+def image_over(context: Context, buffer: cl.Buffer) -> cl.Image:
+    """The same memory as a read-only `image1d_buffer_t` of `uint4` texels. The caller keeps the buffer."""
+    texel = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT32)
+    shape = (buffer.size // _TEXEL_BYTES,)
+    try:
+        return cl.create_image(context.cl, cl.mem_flags.READ_ONLY, texel, shape, buffer=buffer)
+    except cl.Error as error:
+        raise ClinferError(
+            f"{context.listing.name} refused to show {size_text(buffer.size)} of weights as an image: {error}"
+        ) from error
 
 
 class Allocation:
     """One OpenCL buffer. It stops counting against its owner when the last reference goes."""
 
-    __slots__ = ("__weakref__", "_freed", "argument", "buffer", "handle", "host", "nbytes")
+    __slots__ = ("__weakref__", "_freed", "_image", "argument", "buffer", "handle", "host", "nbytes")
 
     def __init__(self, buffer: cl.Buffer, nbytes: int, freed: deque[int] | None = None) -> None:
         self.buffer, self.nbytes, self._freed = buffer, nbytes, freed
         self.handle: int = buffer.int_ptr
         self.host: memoryview | None = None  # the same memory, where the host can use it
         self.argument = ctypes.pointer(ctypes.c_void_p(self.handle))
+        self._image: Allocation | None = None
         keep_in_forks(self)
+
+    def as_image(self, context: Context) -> "Allocation":
+        if self._image is None:
+            self._image = Allocation(cast(cl.Buffer, image_over(context, self.buffer)), self.nbytes)
+        return self._image
 
     def __del__(self) -> None:
         if self._freed is not None:

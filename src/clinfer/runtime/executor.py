@@ -141,6 +141,8 @@ class Executor:
             for position, place in enumerate(launch.arguments):
                 if place.kind == "constant":
                     _set_buffer(handle, position, self._shared.constants[place.number])
+                elif place.kind == "image":
+                    _set_buffer(handle, position, self._shared.constants[place.number].as_image(link.context))
                 elif place.kind == "shared":
                     bound.shared_arguments.append((handle, position, place.number))
                 else:

@@ -15,9 +15,9 @@ Formula = list[Any]
 
 @dataclass(frozen=True)
 class Place:
-    """Where a kernel's argument lives: the `number`th of its kind."""
+    """Where a kernel's argument lives: the `number`th of its kind. An image is that constant, in texels."""
 
-    kind: Literal["constant", "scratch", "counters", "progress", "shared"]
+    kind: Literal["constant", "image", "scratch", "counters", "progress", "shared"]
     number: int
 
 

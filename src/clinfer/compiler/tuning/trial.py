@@ -19,6 +19,7 @@ from clinfer.compiler.schedule.groups import Buffer, Group
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
 from clinfer.device.launch import LaunchTable
+from clinfer.device.memory import image_over
 from clinfer.device.programs import Source, build_programs
 
 _PATTERN = 1_000_003  # random numbers before the data repeat: a prime, so that no stride meets it
@@ -93,7 +94,12 @@ class Trial:
     @contextmanager
     def _bound(self, kernel: Kernel, program: cl.Program) -> Iterator[_Launch]:
         handle = cl.Kernel(program, kernel.name)
-        arguments: list = [self._buffer(buffer) for buffer in kernel.buffers]
+        arguments: list = [
+            image_over(self._context, self._buffer(buffer))
+            if buffer in getattr(kernel, "images", ())
+            else self._buffer(buffer)
+            for buffer in kernel.buffers
+        ]
         if kernel.reads_sizes:
             numbers = np.clip([*map(self._number, self._tables.sizes)], -LARGEST, LARGEST).astype(np.int32)
             arguments.append(cl.Buffer(self._context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=numbers))
