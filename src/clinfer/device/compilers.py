@@ -30,14 +30,14 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
         self._lock = threading.Lock()
         self._closed = False
 
-    def compile(self, text: str, exact_architecture: bool) -> bytes | None:
+    def compile(self, text: str, language: str, exact_architecture: bool) -> bytes | None:
         """The binary, or None if the caller should build the source itself, to see the log or for want of
         a process. Raises DriverError where that would crash the caller, or is no longer wanted.
         """
         binary = None
         if child := self._take_child():
             with contextlib.suppress(ClinferError):
-                binary = child.call(_build, self._place, text, exact_architecture)
+                binary = child.call(_build, self._place, text, language, exact_architecture)
             if child.status is None:
                 self._idle.append(child)
             elif -child.status in _CRASHES:
@@ -71,13 +71,13 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
 
 
 @functools.cache
-def _workbench(library: str, platform_index: int, device_index: int) -> Workbench:
+def _workbench(library: str, platform_index: int, device_index: int, language: str) -> Workbench:
     platform = Platform(load_platforms(library)[platform_index])
-    return Workbench(platform, platform.devices()[device_index])
+    return Workbench(platform, platform.devices()[device_index], language)
 
 
-def _build(place: tuple[str, int, int], text: str, exact_architecture: bool) -> bytes:
-    bench = _workbench(*place)
+def _build(place: tuple[str, int, int], text: str, language: str, exact_architecture: bool) -> bytes:
+    bench = _workbench(*place, language)
     binary = bench.binary_of(text)
     if exact_architecture:
         binary = for_exact_architecture(binary)

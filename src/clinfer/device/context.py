@@ -26,6 +26,7 @@ class Context:
     identity: str  # equal where a program's binary can be reused
     library: str
     listing: Listing
+    language: str
     ledger: Ledger
     lock: threading.RLock = field(default_factory=threading.RLock)  # covers binding and enqueueing
 
@@ -54,9 +55,8 @@ def open_context(device: Device) -> Context:
 
 def _around(queue: pyopencl.CommandQueue, device: Device) -> Context:
     ledger = Ledger(queue, in_place=device.capabilities.maps_in_place)
-    context = Context(
-        queue.context, queue, queue.device, device.identity, device.library, device.listing, ledger
-    )
+    about = device.identity, device.library, device.listing, device.capabilities.language
+    context = Context(queue.context, queue, queue.device, *about, ledger)
     loading.keep_in_forks(context)
     return context
 

@@ -11,7 +11,7 @@ import pyopencl as cl
 from clinfer.device import cache, host
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context
-from clinfer.device.probe.vendor import BUILD_OPTIONS, DriverError, for_exact_architecture
+from clinfer.device.probe.vendor import DriverError, build_options, for_exact_architecture
 from clinfer.device.quirks import quirks_of
 from clinfer.errors import ClinferError
 
@@ -96,7 +96,8 @@ def import_binaries(context: Context, sources: Sequence[Source], binaries: Seque
 
 
 def _key(context: Context, source: Source) -> str:
-    return cache.cache_key(context.identity, BUILD_OPTIONS, str(source.exact_architecture), source.text)
+    options = build_options(context.language)
+    return cache.cache_key(context.identity, options, str(source.exact_architecture), source.text)
 
 
 def _in_parallel(
@@ -156,7 +157,7 @@ def _compile(context: Context, source: Source) -> cl.Program:
 
 def _compile_apart(context: Context, compilers: Compilers, source: Source) -> cl.Program:
     try:
-        binary = compilers.compile(source.text, source.exact_architecture)
+        binary = compilers.compile(source.text, context.language, source.exact_architecture)
     except DriverError as error:
         raise BuildError(f"{context.listing.name} could not build a kernel: {error}.") from None
     if binary is None:
@@ -176,7 +177,7 @@ def _from_binary(context: Context, binary: bytes) -> cl.Program:
 def _built(context: Context, program: "cl._cl._Program") -> cl.Program:
     # Below Program.build, which adds a cache and options of its own, and warns about every build log.
     try:
-        program._build(options=BUILD_OPTIONS, devices=[context.handle])
+        program._build(options=build_options(context.language).encode(), devices=[context.handle])
     except cl.Error as error:
         log = str(program.get_build_info(context.handle, cl.program_build_info.LOG)).strip()
         raise BuildError(

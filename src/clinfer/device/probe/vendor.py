@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-BUILD_OPTIONS = b"-cl-std=CL1.2 -w"
-
 # Positions in cl_icd_dispatch, which cl_khr_icd fixes for good.
 _SLOTS = {
     "clGetPlatformInfo": 1,
@@ -39,6 +37,12 @@ _ICD2_TAG = int.from_bytes(b"OPENCL31" if ctypes.sizeof(c_void_p) == 8 else b"CL
 
 class DriverError(Exception):
     """The driver refused a call."""
+
+
+def build_options(language: str) -> str:
+    """From OpenCL C 2.0 on, a compiler would allow for a ragged last work-group, which no launch has."""
+    uniform = "" if language == "CL1.2" else " -cl-uniform-work-group-size"
+    return f"-cl-std={language}{uniform} -w"
 
 
 def for_exact_architecture(ptx: bytes) -> bytes:
@@ -116,8 +120,8 @@ class Platform:
 class Workbench:
     """A context that builds and runs small kernels. The end of the process releases it."""
 
-    def __init__(self, platform: Platform, device: c_void_p) -> None:
-        self._platform, self._device = platform, device
+    def __init__(self, platform: Platform, device: c_void_p, language: str = "CL1.2") -> None:
+        self._platform, self._device, self.language = platform, device, language
         self._context = platform.create("clCreateContext", None, 1, byref(device), None, None)
         self._queue = platform.create("clCreateCommandQueue", self._context, device, c_uint64(0))
 
@@ -164,8 +168,9 @@ class Workbench:
         return result.raw
 
     def _compile(self, program: c_void_p) -> None:
+        options = build_options(self.language).encode()
         try:
-            self._platform.call("clBuildProgram", program, 1, byref(self._device), BUILD_OPTIONS, None, None)
+            self._platform.call("clBuildProgram", program, 1, byref(self._device), options, None, None)
         except DriverError as error:
             log = self._platform.query("clGetProgramBuildInfo", program, self._device, _BUILD_LOG)
             raise DriverError(f"{error}: {as_text(log) or 'no build log'}") from None

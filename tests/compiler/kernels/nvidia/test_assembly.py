@@ -11,7 +11,7 @@ import pytest
 
 from clinfer.assess.selftest import checks
 from clinfer.assess.selftest.cases import CASES
-from clinfer.device.probe.vendor import BUILD_OPTIONS, for_exact_architecture
+from clinfer.device.probe.vendor import build_options, for_exact_architecture
 from tests.small_models import NVIDIA, plan
 
 LIBRARY = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")  # libclc's built-in functions
@@ -48,7 +48,7 @@ def assemble(tmp_path):
         (tmp_path / "kernel.cl").write_text(source.text)
         target = ["-target", "nvptx64-nvidia-nvcl", f"-march=sm_{min(architecture, 86)}"]  # clang 15's newest
         linked = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", LIBRARY]
-        options = [*BUILD_OPTIONS.split(), "-Dasm=__asm__", "-O2", "-S"]
+        options = [*build_options("CL1.2").split(), "-Dasm=__asm__", "-O2", "-S"]
         ptx = run(clang, *options, *target, *linked, "-o-", tmp_path / "kernel.cl")
         ptx = re.sub(rb"\.version .*\n\.target .*", b".version 8.0\n.target sm_%d" % architecture, ptx)
         if source.exact_architecture:
