@@ -14,11 +14,11 @@ from clinfer.runtime.serialisation import page_aligned
 
 
 class Constants:
-    def __init__(self, capabilities: Capabilities) -> None:
+    def __init__(self, capabilities: Capabilities, *, packs: bool = True) -> None:
         self.weights: list[Weights] = []
         self.tables: set[Buffer] = set()
         self.without_subnormals: set[Buffer] = set()
-        self._capabilities = capabilities
+        self._capabilities, self._packs = capabilities, packs
         self._numbers: dict[Buffer | str, int] = {}
 
     def number(self, buffer: Buffer) -> int:
@@ -40,6 +40,8 @@ class Constants:
                 f"in buffers of at most {device.max_allocation / 1e6:,.0f} MB. "
                 "Use precision='fp16', a quantised model or another device."
             )
+        if not self._packs:
+            return Weights(str(len(self.weights)), np.broadcast_to(np.uint8(0), nbytes), False)
         data, values = page_aligned(nbytes), evaluate(buffer.contents)
         with np.errstate(over="ignore"):
             np.copyto(data.view(buffer.dtype).reshape(values.shape), values, casting="unsafe")

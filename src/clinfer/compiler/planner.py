@@ -1,6 +1,6 @@
 """From a lowered program to a plan: schedule it, write its kernels, and give each buffer a place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,13 +8,13 @@ from clinfer.compiler.batching import why_rows_mix
 from clinfer.compiler.constants import Constants
 from clinfer.compiler.formulas import Formulas
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.sizes import Atom
-from clinfer.compiler.ir.tensor import Program, Tensor
+from clinfer.compiler.ir.sizes import Atom, Size
+from clinfer.compiler.ir.tensor import Attention, Program, Tensor
 from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.compiler.kernels.workload import buffers_of, bytes_of, flops_of, tables_of
 from clinfer.compiler.kernels.writer import Tables
 from clinfer.compiler.launches import RunWriter, Written
-from clinfer.compiler.schedule.groups import Buffer, Group, ReadSizes, Routine
+from clinfer.compiler.schedule.groups import Buffer, Group, Product, ReadSizes, Routine, count
 from clinfer.compiler.schedule.reuse import assign_slots
 from clinfer.compiler.schedule.scheduler import schedule
 from clinfer.compiler.subnormals import weights_and_biases
@@ -32,6 +32,7 @@ class Options:
     fuse: bool = True
     tuned: Results = field(default_factory=dict)
     precautions: Precautions = NONE
+    packs_weights: bool = True  # without, a plan is quick to make and can be read, but not run
 
 
 @dataclass
@@ -45,10 +46,19 @@ class _Pool:
 
 def make_plan(program: Program, options: Options) -> plan.Compiled:
     verdict = why_rows_mix(program)  # first, since scheduling rewrites the program
-    pool = _Pool(Constants(options.capabilities))
+    pool = _Pool(Constants(options.capabilities, packs=options.packs_weights))
     whole = _Planner(program, options, pool).make()
     weights = tuple(pool.constants.weights)
     return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()), verdict)
+
+
+def _kind_and_rows(groups: Sequence[Group], slot: Callable[[Size], int]) -> tuple[str, int | None]:
+    match [group.core for group in groups]:
+        case [Product() as product]:
+            return "product", slot(count(product.rows))
+        case [Attention() as attention]:
+            return "attention", slot(attention.axes[-2].extent)
+    return "other", None
 
 
 class _Planner:
@@ -182,6 +192,7 @@ class _Planner:
             kernel.local_memory,
             slot(sizes.total(map(flops_of, item.groups))),
             slot(sizes.total(map(bytes_of, item.groups))),
+            *_kind_and_rows(item.groups, slot),
         )
 
     def _break(self, step: Group | ReadSizes) -> plan.Read | plan.HostStep:

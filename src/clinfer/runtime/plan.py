@@ -45,6 +45,8 @@ class Launch:
     local_memory: int
     flops: int
     bytes: int
+    kind: str = "other"  # or "product", which may be a convolution, or "attention"
+    rows: int | None = None  # of those two
 
 
 @dataclass(frozen=True)

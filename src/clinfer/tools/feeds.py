@@ -133,6 +133,18 @@ def complete_inputs(
     model: Callable[[], "onnx_ir.Model"],
 ) -> Feeds:
     """The given arrays, and made-up ones for the other inputs. `sizes` are values for named open sizes."""
+    arrays, known = given_inputs(ports, given, sizes)
+    missing = [port for port in ports if port.name not in arrays and not port.type.startswith("optional")]
+    shapes = [_shape_of(port, known) for port in missing]
+    for port, shape in zip(missing, shapes, strict=True):
+        arrays[port.name] = _make_up(port, shape, model)
+    return Feeds(arrays, tuple(port.name for port in missing))
+
+
+def given_inputs(
+    ports: Sequence[Port], given: Sequence[Given], sizes: Mapping[str, int]
+) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+    """The given arrays by their inputs' names, and all the open sizes that are known."""
     arrays = _match(ports, given)
     open_sizes = [size for port in ports for size in port.shape or () if isinstance(size, str)]
     for name in sizes:
@@ -147,11 +159,7 @@ def complete_inputs(
                 if sizes.get(axis, size) != size:
                     raise ClinferError(f"The file for {port.name!r} makes {axis} {size}, not {sizes[axis]}.")
                 known[axis] = size
-    missing = [port for port in ports if port.name not in arrays and not port.type.startswith("optional")]
-    shapes = [_shape_of(port, known) for port in missing]
-    for port, shape in zip(missing, shapes, strict=True):
-        arrays[port.name] = _make_up(port, shape, model)
-    return Feeds(arrays, tuple(port.name for port in missing))
+    return arrays, known
 
 
 def _match(ports: Sequence[Port], given: Sequence[Given]) -> dict[str, np.ndarray]:
