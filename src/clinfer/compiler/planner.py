@@ -182,7 +182,10 @@ class _Planner:
         return plan.Launch(
             sources.setdefault(plan.KernelSource(kernel.source, kernel.exact_architecture), len(sources)),
             kernel.name,
-            tuple(map(self._place, kernel.buffers)),
+            tuple(
+                replace(self._place(buffer), kind="image") if buffer in kernel.images else self._place(buffer)
+                for buffer in kernel.buffers
+            ),
             kernel.reads_sizes,
             tuple(replace(report, node=report.node or " + ".join(nodes[:8])) for report in kernel.reports),
             slot(kernel.work_groups * kernel.work_group_size * item.chosen),

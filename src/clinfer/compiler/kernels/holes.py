@@ -79,7 +79,8 @@ class _Epilogue:
         """Store vectors of `length` results from `column` on, `spacing` apart, in a tile `tile` wide."""
         width, first = self.widest(length), self._writer.fresh("vector")
         lines = [f"const int {first} = {column} / {width};"]
-        if is_multiple(self.columns, tile) and width == length:
+        is_whole = is_multiple(self.columns, tile) and width == length
+        if is_whole and not self._writer.capabilities.registers:  # all the runs' operands are then loaded at once
             return "\n".join([*lines, self.finish(row, first, width, runs, spacing // width)])
         for number, run in enumerate(runs):
             for start in range(0, length, width):
@@ -89,7 +90,7 @@ class _Epilogue:
                     else f"{run}.s{''.join(f'{start + lane:x}' for lane in range(width))}"
                 )
                 lines += [
-                    f"if ({column} + {number * spacing + start} < {self._writer.size(self.columns)}) {{",
+                    "{" if is_whole else f"if ({column} + {number * spacing + start} < {self._writer.size(self.columns)}) {{",
                     f"const int vector = {first} + {(number * spacing + start) // width};",
                     self.finish(row, "vector", width, [part]),
                     "}",

@@ -96,7 +96,7 @@ class Trial:
         handle = cl.Kernel(program, kernel.name)
         arguments: list = [
             image_over(self._context, self._buffer(buffer))
-            if buffer in getattr(kernel, "images", ())
+            if buffer in kernel.images
             else self._buffer(buffer)
             for buffer in kernel.buffers
         ]

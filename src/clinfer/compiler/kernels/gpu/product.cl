@@ -130,7 +130,7 @@ shares[(slice * {{ rows }} + (y + {{ i // 4 * down }}) * 4 + {{ i % 4 }}) * {{ c
 barrier(CLK_LOCAL_MEM_FENCE);
 for (int four = thread; four < {{ rows * columns // 4 }}; four += {{ threads }}) {
     float4 sum = 0.0f;
-    #pragma unroll
+    #pragma unroll {{ 2 if device.registers else slices }}
     for (int other = 0; other < {{ slices }}; ++other) sum += shares[other * {{ rows * columns // 4 }} + four];
     const {{ index }} row = first_row + four / {{ columns // 4 }};
     const int column = first_column + four % {{ columns // 4 }} * 4;

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from clinfer.compiler.ir import sizes
@@ -11,7 +11,7 @@ from clinfer.compiler.ir.tensor import Tensor, compute
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.gpu import registers
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
-from clinfer.compiler.kernels.gpu.words import MOST_HALF_TERMS, HalfSums, arithmetic_of
+from clinfer.compiler.kernels.gpu.words import MOST_HALF_TERMS, Arithmetic, HalfSums, Widened, arithmetic_of
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.formats import Format
@@ -38,12 +38,12 @@ def pack(matrix: Matrix, format: Format, capabilities: Capabilities) -> Tensor:
 
 
 def _shared_names(
-    writer: KernelWriter, holes: ProductHoles, rows: int, columns: int, choice: Any, *, images: bool = True
+    writer: KernelWriter, holes: ProductHoles, rows: int, columns: int, choice: "_Tiles"
 ) -> dict[str, Any]:
     """`right` counts in fours of words, from `first_right`. It is a pointer, or the index of a texel."""
-    math = arithmetic_of(holes.product.format, writer.capabilities)(writer)
+    math = choice.arithmetic(arithmetic_of(holes.product.format, writer.capabilities), writer.capabilities)(writer)
     four = f"__global const {math.word}4*"
-    in_image = images and writer.reads_as_image(holes.product.packed.source)
+    in_image = not isinstance(choice, SubgroupTiles) and writer.reads_as_image(holes.product.packed.source)
     return asdict(choice) | {
         "holes": holes,
         "math": math,
@@ -66,8 +66,20 @@ def _sums(rows: int, columns: int) -> list[list[str]]:
     return [[f"sum{row}_{four}" for four in range(columns // 4)] for row in range(rows)]
 
 
+class _Tiles(Choice):
+    def arithmetic(self, allowed: type[Arithmetic], device: Capabilities) -> type[Arithmetic]:
+        return allowed
+
+    def registers(self, problem: Problem) -> int:
+        """Of a work-item. The terms were fitted to what AMD's and Intel's compilers report."""
+        raise NotImplementedError
+
+    def cost(self, problem: Problem) -> float:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class LocalTiles(Choice):
+class LocalTiles(_Tiles):
     variant = "gpu-local-tiles"
     rows: int
     columns: int
@@ -106,7 +118,7 @@ class LocalTiles(Choice):
             whole_steps=is_multiple(names["words"], words) and not sizes.symbols_of(holes.depth),
             whole_tiles=is_multiple(holes.rows, self.rows),
             # Given every line at once, most compilers load them all first, and run out of registers.
-            unrolled=self.depth // self.slices if not device.registers else 2 if device.registers > 64 else 1,
+            unrolled=self.depth // self.slices if not device.registers else 2 - registers.are_few(device),
         )
         groups = holes.batches * names["row_tiles"] * names["column_tiles"]
         return writer.finish("product", body, groups, self.threads, preamble=registers.at_full_width(device))
@@ -114,12 +126,15 @@ class LocalTiles(Choice):
     def as_member(self, threads: int) -> Choice | None:
         return self if self.threads == threads else None
 
+    def arithmetic(self, allowed: type[Arithmetic], device: Capabilities) -> type[Arithmetic]:
+        return Widened if allowed is HalfSums and registers.are_few(device) else allowed
+
     def registers(self, problem: Problem) -> int:
         """Its sums, two lines' operands, the next tiles on their way, and their addresses."""
         words = self.depth // problem.arithmetic.lines_a_word
         left, right = (math.ceil(side * words / 4 / self.threads) for side in (self.rows, self.columns))
         sums = self.item_rows * self.item_columns * problem.arithmetic.registers_a_sum
-        lines = (self.item_rows + self.item_columns) * (1 + (problem.capabilities.registers > 64))
+        lines = (self.item_rows + self.item_columns) * (2 - registers.are_few(problem.capabilities))
         return sums + lines + (6 + 2 * problem.has_taps) * left + 5 * right + 16
 
     def cost(self, problem: Problem) -> float:
@@ -145,7 +160,7 @@ class LocalTiles(Choice):
 
 
 @dataclass(frozen=True)
-class RegisterTiles(Choice):
+class RegisterTiles(_Tiles):
     variant = "gpu-register-tiles"
     item_rows: int
     item_columns: int
@@ -183,13 +198,13 @@ class RegisterTiles(Choice):
 
 
 @dataclass(frozen=True)
-class SubgroupTiles(Choice):
+class SubgroupTiles(_Tiles):
     variant = "gpu-subgroup-tiles"
     columns: int
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes, device = ProductHoles(writer, group), writer.capabilities
-        names = _shared_names(writer, holes, _LANES, self.columns, self, images=False)
+        names = _shared_names(writer, holes, _LANES, self.columns, self)
         in_half = isinstance(names["math"], HalfSums)
         body = writer.render(
             "gpu/subgroup_product.cl",
@@ -229,17 +244,22 @@ _LOCAL_TILES = [
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     problem = Problem.of(group, capabilities, work)
-    options: list[LocalTiles | RegisterTiles | SubgroupTiles] = [
+    options: list[_Tiles] = [
         tiles
         for tiles in _LOCAL_TILES
         if tiles.threads <= capabilities.max_work_group and tiles.local_memory <= capabilities.local_memory
     ]
-    options += itertools.starmap(RegisterTiles, itertools.product((1, 2, 4), (4, 8)))
+    # In the small ones, addresses take more instructions than the sums do. They are for want of registers.
+    smallest = 0 if registers.are_few(capabilities) or not capabilities.registers else 32
+    shapes = itertools.product((1, 2, 4), (4, 8))
+    options += [RegisterTiles(rows, columns) for rows, columns in shapes if rows * columns >= smallest]
     if capabilities.subgroup_blocks and capabilities.max_work_group >= _LANES:
         options += [SubgroupTiles(_LANES), SubgroupTiles(2 * _LANES)]
-    slow = LocalTiles.variant * (not capabilities.fast_local_memory)
-    return {
-        tiles: tiles.cost(problem) * (4 if tiles.variant == slow else 1)
-        for tiles in options
-        if tiles.registers(problem) <= registers.for_products(capabilities)
-    }
+    costs: Costs = {}
+    for tiles in options:
+        arithmetic = tiles.arithmetic(problem.arithmetic, capabilities)
+        own = problem if arithmetic is problem.arithmetic else replace(problem, arithmetic=arithmetic)
+        if tiles.registers(own) <= registers.for_products(capabilities):
+            is_slow = isinstance(tiles, LocalTiles) and not capabilities.fast_local_memory
+            costs[tiles] = tiles.cost(own) * (4 if is_slow else 1)
+    return costs

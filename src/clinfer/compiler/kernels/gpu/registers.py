@@ -9,6 +9,10 @@ def for_products(device: Capabilities) -> int:
     return device.registers or _PLENTY
 
 
+def are_few(device: Capabilities) -> bool:
+    return for_products(device) <= 64
+
+
 def for_others(device: Capabilities) -> int:
     """A compiler that is left the choice halves its subgroups to double their registers."""
     return for_products(device) * (2 if device.subgroup_size else 1)

@@ -40,13 +40,15 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
             {% endif %}
             {% for number in range(math.per_word) %}
             {% for four in range(4) %}
-            {{ "part%d" % four if in_half else sums[4 * block + four] }} += {{ part("left%d.s%d" % (word // 4, word % 4), number) }} * ({{ T }}4)(
+            {% set rights -%}
+            ({{ T }}4)(
                 {%- for owner in range(4 * four, 4 * four + 4) %}
                 {%- if device.twins %}{{ part("as_%s((%s)[%d])" % (math.word, place, owner), number) }}
                 {%- else %}sub_group_broadcast({{ part("word%d" % word, number) }}, {{ owner }})
-                {%- endif %}{{ ");" if loop.last else ", " }}
+                {%- endif %}{{ ")" if loop.last else ", " }}
                 {%- endfor %}
-
+            {%- endset %}
+            {{ math.fused("part%d" % four if in_half else sums[4 * block + four], "(%s4)(%s)" % (T, part("left%d.s%d" % (word // 4, word % 4), number)), rights) }}
             {% endfor %}
             {% endfor %}
             {% endfor %}

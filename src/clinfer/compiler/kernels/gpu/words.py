@@ -40,7 +40,12 @@ class Arithmetic:
         return ""
 
     def add(self, total: str, left: str, rights: str) -> str:
-        return f"{total} += {left} * {rights};"
+        return self.fused(total, f"(float4)({left})", rights)
+
+    def fused(self, total: str, left: str, right: str) -> str:
+        """Intel's compiler fuses only when told to. NVIDIA's always does, and has no `mad` for halves."""
+        is_told = self._writer.capabilities.registers
+        return f"{total} = mad({left}, {right}, {total});" if is_told else f"{total} += {left} * {right};"
 
     def end(self, sums: Sequence[str], lines: int) -> str:
         return ""
@@ -83,8 +88,9 @@ class HalfSums(Arithmetic):
 
     def add(self, total: str, left: str, rights: str) -> str:
         pair = self._writer.helper("as_halves")
-        terms = (f"{total}_{column} += {pair}({left}) * {pair}({rights}.s{column})" for column in range(4))
-        return f"{', '.join(terms)};"
+        return " ".join(
+            self.fused(f"{total}_{column}", f"{pair}({left})", f"{pair}({rights}.s{column})") for column in range(4)
+        )
 
     def end(self, sums: Sequence[str], lines: int) -> str:
         parts = ["({0}.x + {0}.y)"] if 2 * lines <= MOST_HALF_TERMS else ["{0}.x", "{0}.y"]

@@ -1,5 +1,5 @@
 // A subgroup multiplies {{ rows }} rows by {{ columns }} columns on the matrix unit, and {{ down }} x {{ across }} of them share the rows through two local
-// buffers in turn. Weights come straight from global memory, where they were packed for the lanes, a step ahead of their use.
+// buffers in turn. Weights come straight from global memory, where they were packed for the lanes, ahead of their use.
 {% if slices > 1 %}
 // The matrix is too small to fill the device that way, so {{ slices }} slices of the work-group share the depth.
 {% endif %}
@@ -29,13 +29,13 @@ if (thread < {{ tall * chunks }})
     for (int i = 0; i < {{ left_loads }}; ++i) tiles[({{ step }}) % 2 * {{ stage }} + thread + thread / {{ chunks }} + i * {{ row_step * (chunks + 1) }}] = next[i];
 }
 {% endmacro %}
-{% macro fetch_weights(step) %}
+{% macro fetch_weights(step, block) %}
 {
-    const int deep = (({{ step }}) * {{ slices }} + slice) * {{ blocks }} + block;
+    const int deep = (({{ step }} + ({{ block }}) / {{ blocks }}) * {{ slices }} + slice) * {{ blocks }} + ({{ block }}) % {{ blocks }};
     #pragma unroll
     for (int j = 0; j < {{ J }}; ++j) {
         const {{ index }} place = ({{ index }})deep * {{ size(column_blocks * unit.owners) }} + min(first_column / {{ unit.m }} + j, {{ size(column_blocks - 1) }}) * {{ unit.owners }};
-        weights[block][j] = deep < {{ size(depth_blocks) }} ? right[place] : ({{ instruction.a }})(0);
+        weights[block % {{ ahead }}][j] = deep < {{ size(depth_blocks) }} ? right[place] : ({{ instruction.a }})(0);
     }
 }
 {% endmacro %}
@@ -55,12 +55,12 @@ for (int i = 0; i < {{ left_loads }}; ++i) {
 }
 __global const {{ instruction.a }}* const right = (__global const {{ instruction.a }}*){{ holes.packed }} + batch * {{ size(depth_blocks * column_blocks * unit.owners) }} + lane % {{ unit.owners }};
 uint4 next[{{ left_loads }}];
-{{ instruction.a }} weights[{{ blocks }}][{{ J }}];
+{{ instruction.a }} weights[{{ ahead }}][{{ J }}];
 {{ instruction.sums }} sums[{{ I }}][{{ J }}];
 #pragma unroll
 for (int n = 0; n < {{ I * J }}; ++n) sums[n / {{ J }}][n % {{ J }}] = 0.0f;
 #pragma unroll
-for (int block = 0; block < {{ blocks }}; ++block) {{ fetch_weights(0) }}
+for (int block = 0; block < {{ ahead }}; ++block) {{ fetch_weights(0, "block") }}
 {{ fetch(0) }}
 {{ stash(0) }}
 barrier(CLK_LOCAL_MEM_FENCE);
@@ -80,9 +80,9 @@ for (int step = 0; step < {{ size(steps) }}; ++step) {
             const {{ instruction.b }} left = *(__local const {{ instruction.b }}*)words;
             {% endif %}
             {{ instruction.unroll }}
-            for (int j = 0; j < {{ J }}; ++j) {{ instruction.multiply("sums[i][j]", "weights[block][j]", "left") }}
+            for (int j = 0; j < {{ J }}; ++j) {{ instruction.multiply("sums[i][j]", "weights[block %% %d][j]" % ahead, "left") }}
         }
-        {{ fetch_weights("step + 1") }}
+        {{ fetch_weights("step", "block + %d" % ahead) }}
     }
     if (more) {
         {{ stash("step + 1") }}

@@ -45,6 +45,7 @@ class UnitTiles(Choice):
     down: int  # subgroups in a work-group
     across: int
     slices: int
+    ahead: int  # blocks of weights that are on their way
 
     def threads(self, unit: Unit) -> int:
         return unit.lanes * self.down * self.across * self.slices
@@ -61,10 +62,10 @@ class UnitTiles(Choice):
         return max(2 * 16 * self.rows * self.down * (self.chunks(unit) + 1), shares)
 
     def registers(self, unit: Unit) -> int:
-        """Its sums, a step's weights, two blocks of rows, and the next chunks with their addresses."""
-        weights = _BLOCKS * self.columns // unit.m * unit.a_length // 2
+        """Its sums, its weights, two blocks of rows, and the next chunks with their addresses."""
+        weights = self.ahead * self.columns // unit.m * unit.a_length // 2
         return (
-            self.rows * self.columns // unit.lanes + weights + unit.b_length + 8 * self.left_loads(unit) + 24
+            self.rows * self.columns // unit.lanes + weights + unit.b_length + 8 * self.left_loads(unit) + 16
         )
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
@@ -105,14 +106,14 @@ class UnitTiles(Choice):
         steps, finish = math.ceil(problem.depth / depth), rows * columns / 1e4 * (0.5 + 0.2 * self.slices)
         crowd = max(1.0, 128 / self.threads(unit))
         resident = min(65536 / self.local_memory(unit), 512 / self.threads(unit))
-        alone = steps * math.hypot(step * crowd, 0.4) + finish * crowd + 0.7
+        alone = steps * math.hypot(step * crowd, 0.6 / self.ahead) + finish * crowd + 0.7
         return problem.time(problem.tiles(rows, columns), resident, steps * step + finish + 0.05, alone)
 
 
 @functools.cache
 def _fitting(name: str, registers: int, max_work_group: int) -> list[UnitTiles]:
     unit = HALF_UNITS[name]
-    shapes = itertools.product((8, 16, 32, 64), (8, 16, 32, 64), (1, 2, 4, 8), (1, 2, 4, 8, 16), (1, 4, 8))
+    shapes = itertools.product((8, 16, 32, 64), (8, 16, 32, 64), (1, 2, 4, 8), (1, 2, 4, 8, 16), (1, 4, 8), (2, 1))
     return [
         tiles
         for tiles in itertools.starmap(UnitTiles, shapes)
