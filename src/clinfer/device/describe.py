@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from clinfer.device import host
+from clinfer.device.architectures import offered_by
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.probe.listing import Listing
 from clinfer.device.quirks import quirks_of
@@ -21,10 +22,12 @@ def rank_of(listing: Listing) -> tuple[int, ...]:
     kind = kind_of(listing)
     preference = sum(quirk.preference for quirk in quirks_of(listing))
     integrated = kind == "cpu" or listing.shares_host_memory
-    return KINDS.index(kind), integrated, -preference, -listing.compute_units * listing.clock_mhz
+    units = listing.compute_units if kind == "cpu" else capabilities_of(listing, {}).compute_units
+    return KINDS.index(kind), integrated, -preference, -units * listing.clock_mhz
 
 
 def capabilities_of(listing: Listing, features: Mapping[str, Any]) -> Capabilities:
+    """What the device offers, given the features that passed their trials."""
     on_cpu = kind_of(listing) == "cpu"
     record = Capabilities(
         family="cpu" if on_cpu else "gpu",
@@ -39,11 +42,18 @@ def capabilities_of(listing: Listing, features: Mapping[str, Any]) -> Capabiliti
         has_int64=listing.profile != "EMBEDDED_PROFILE" or listing.has("cles_khr_int64"),
         fast_local_memory=listing.dedicated_local_memory and not on_cpu,
     )
-    record = replace(_with_host_cpu(record, listing) if on_cpu else record, **features)
+    record = replace(record, **features)
+    record = _with_host_cpu(record, listing) if on_cpu else _with_architecture(record, listing)
     for quirk in quirks_of(listing):
         capped: dict[str, Any] = {name: min(getattr(record, name), cap) for name, cap in quirk.caps.items()}
         record = replace(record, **quirk.sets, **capped)
     return record
+
+
+def _with_architecture(record: Capabilities, listing: Listing) -> Capabilities:
+    # Only subgroups need a later language, and only their trial has shown that it works.
+    language = listing.subgroup_language if record.has_subgroups else ""
+    return replace(record, language=language or "CL1.2", half_sums=record.has_half, **offered_by(listing))
 
 
 def _with_host_cpu(record: Capabilities, listing: Listing) -> Capabilities:

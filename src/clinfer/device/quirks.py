@@ -48,6 +48,12 @@ QUIRKS = (
         reserved_local_memory=1024,
     ),
     Quirk(
+        r"^rusticl",
+        "rusticl calls all local memory global, whatever the hardware has.",
+        only_kind="gpu",
+        sets={"fast_local_memory": True},
+    ),
+    Quirk(
         r"llvmpipe|softpipe|SwiftShader|Microsoft Basic Render",
         "A software renderer is no GPU, though like one it runs neighbouring work-items in vector lanes.",
         kind="cpu",
@@ -69,8 +75,8 @@ QUIRKS = (
         preference=-1,
     ),
     Quirk(
-        r"Mali|Immortalis",
-        "Mali's local memory is cached global memory, so staging tiles there only adds copies.",
+        r"Mali|Immortalis|V3D",
+        "Their local memory is cached global memory, so staging tiles there only adds copies.",
         sets={"fast_local_memory": False},
     ),
     Quirk(r"Mali|Immortalis", "Mali starts no work until the queue is flushed.", sets={"flush_every": 24}),
@@ -79,6 +85,18 @@ QUIRKS = (
         "USE_HOST_PTR is unreliable on Mali: share memory by mapping an ALLOC_HOST_PTR buffer.",
         sets={"wraps_host_pointers": False},
     ),
+    Quirk(
+        r"Mali|Immortalis",
+        "Mali lists the largest work-group of its smallest kernel. One with many registers may get only 64.",
+        caps={"max_work_group": 64},
+    ),
+    Quirk(
+        r"Adreno|\| FD\d{3}|\| (Advanced Micro Devices|AMD)",
+        "The 1,024 work-items that Adreno and rusticl list fit only a kernel with few registers.",
+        only_kind="gpu",
+        caps={"max_work_group": 256},
+    ),
+    Quirk(r"\| FD\d{3}", "freedreno lists 9,999 compute units for any chip.", caps={"compute_units": 4}),
     Quirk(
         r"Adreno|\| FD\d{3}",
         "Adreno stalls on long unflushed queues, and may refuse one allocation above 900 MB.",

@@ -105,7 +105,7 @@ def implied_gflops(device: Device) -> float:
     elif listing.compute_capability:
         lanes = 64 if listing.compute_capability in (60, 70, 72, 75, 80) else 128
     else:
-        lanes = 64 if is_gpu_of(listing, "AMD") else 8
+        lanes = 64 if is_gpu_of(listing, "AMD") or is_gpu_of(listing, "Intel") else 8
     return 2 * lanes * device.capabilities.compute_units * listing.clock_mhz / 1e3
 
 

@@ -47,6 +47,7 @@ def try_device(library: str, platform_index: int, device_index: int) -> Iterator
     for trial in feature_trials(read_listing(platform, device, 0, 0)):
         if trial.feature in found:
             continue
+        bench.language = trial.language
         try:
             kernel = bench.build(trial.source, exact_architecture=trial.exact_architecture)
             if not _is_right(bench, kernel, trial):

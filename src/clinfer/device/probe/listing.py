@@ -1,6 +1,8 @@
 """What a driver says about each of its devices."""
 
+import re
 import sys
+from collections.abc import Callable
 from ctypes import c_void_p
 from dataclasses import dataclass
 
@@ -32,6 +34,11 @@ class Listing:
     native_float_width: int
     shares_host_memory: bool
     compute_capability: int  # NVIDIA's, as 90 for 9.0; 0 on other devices
+    subgroup_language: str = ""  # the version of OpenCL C that shows its subgroups, if it lists any
+    image_texels: int = 0  # in an image that is a view of a buffer
+    wave_width: int = 0  # from AMD's driver
+    smallest_subgroup: int = 0  # from Intel's
+    intel_features: int = 0
 
     def has(self, extension: str) -> bool:
         return extension in self.extensions.split()
@@ -44,9 +51,12 @@ def read_listing(platform: Platform, device: c_void_p, platform_index: int, devi
     def number(question: int) -> int:
         return int.from_bytes(answer(question), sys.byteorder)
 
+    def sizes(question: int) -> list[int]:
+        return memoryview(answer(question)).cast("P").tolist()
+
     extensions = as_text(answer(0x1030))
     device_type = number(0x1000)
-    first_axis_limit = memoryview(answer(0x1005)).cast("P")[:1]
+    kind = "cpu" if device_type & _CPU else "gpu" if device_type & _GPU else "accelerator"
     nvidia = "cl_nv_device_attribute_query" in extensions
     return Listing(
         platform_index=platform_index,
@@ -59,15 +69,33 @@ def read_listing(platform: Platform, device: c_void_p, platform_index: int, devi
         profile=as_text(answer(0x102E)),
         extensions=extensions,
         uuid=answer(0x106A).hex() if "cl_khr_device_uuid" in extensions else "",
-        kind="cpu" if device_type & _CPU else "gpu" if device_type & _GPU else "accelerator",
+        kind=kind,
         compute_units=max(1, number(0x1002)),
         clock_mhz=number(0x100C),
         memory_bytes=number(0x101F),
         max_allocation=number(0x1010),
         local_memory=number(0x1023),
         dedicated_local_memory=number(0x1022) == 1,
-        max_work_group=min([number(0x1004), *first_axis_limit]),
+        max_work_group=min([number(0x1004), *sizes(0x1005)[:1]]),
         native_float_width=number(0x103A),
         shares_host_memory=bool(number(0x1035)),
         compute_capability=10 * number(0x4000) + number(0x4001) if nvidia else 0,
+        subgroup_language=_subgroup_language(extensions, answer, plain=kind == "cpu" or nvidia),
+        image_texels=number(0x1040) if number(0x1016) else 0,
+        wave_width=number(0x4043) if "cl_amd_device_attribute_query" in extensions else 0,
+        smallest_subgroup=min(sizes(0x4108), default=0) if "cl_intel_required_sub" in extensions else 0,
+        intel_features=number(0x4256) if "cl_intel_device_attribute_query" in extensions else 0,
     )
+
+
+def _subgroup_language(extensions: str, answer: Callable[[int], bytes], *, plain: bool) -> str:
+    """Khronos's subgroups are hidden below OpenCL C 2.0, and Intel's are not. `plain` stays at 1.2 anyway."""
+    listed = extensions.split()
+    if "cl_intel_subgroups" in listed or (plain and "cl_khr_subgroups" in listed):
+        return "CL1.2"
+    if plain:
+        return ""
+    if b"__opencl_c_subgroups\0" in answer(0x106F):  # rusticl has the feature, and not the extension
+        return "CL3.0"
+    version = re.match(r"OpenCL C (\d\.\d)", as_text(answer(0x103D)))
+    return f"CL{version[1]}" if version and "cl_khr_subgroups" in listed else ""

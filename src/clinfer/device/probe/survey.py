@@ -15,7 +15,10 @@ from clinfer.device.probe.listing import Listing
 from clinfer.errors import ClinferError
 
 # Variables through which drivers are told what to list and how to compile.
-COMPILER_VARIABLES = ("CL_CONFIG_", "POCL_", "OCLGRIND_BUILD", "AMD_OCL_", "HSA_OVERRIDE", "IGC_")
+COMPILER_VARIABLES = (
+    *("CL_CONFIG_", "POCL_", "OCLGRIND_BUILD", "IGC_"),
+    *("AMD_OCL_", "AMD_DEBUG", "HSA_OVERRIDE", "GPU_ENABLE_W", "RUSTICL_FEATURES"),
+)
 _DRIVER_VARIABLES = (
     *COMPILER_VARIABLES,
     *("OCL", "OPENCL_", "RUSTICL_", "LP_", "MESA_", "GALLIUM_", "LD_LIBRARY_PATH", "LD_PRELOAD"),

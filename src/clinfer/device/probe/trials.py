@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from clinfer.device.probe.listing import Listing
 
@@ -17,6 +17,7 @@ class Trial:
     group: int | None = None
     exact_architecture: bool = False
     value: int = True
+    language: str = "CL1.2"
 
 
 def _packed(code: str, values: Iterable[float]) -> bytes:
@@ -39,7 +40,7 @@ def basic_trial() -> Trial:
 
 def feature_trials(listing: Listing) -> Iterator[Trial]:
     """Riskiest last, since a fault can spoil the context. Of several for one feature, the first wins."""
-    if listing.has("cl_khr_fp16"):
+    if listing.has("cl_khr_fp16") or listing.compute_capability >= 53:  # NVIDIA doesn't announce it
         yield _per_item(
             "has_half",
             "half2 pair = (half2)((half)input[item], (half)input[2]); pair = pair * pair + pair;"
@@ -50,13 +51,14 @@ def feature_trials(listing: Listing) -> Iterator[Trial]:
     if listing.kind == "cpu":
         statement = "__builtin_prefetch(input + item); output[item] = input[item] + 1.0f;"
         yield _per_item("has_prefetch", statement, range(1, 33))
-    if listing.has("cl_khr_subgroups") or listing.has("cl_intel_subgroups"):
-        yield _per_item(
+    if listing.subgroup_language:
+        trial = _per_item(
             "has_subgroups",
             "output[item] = sub_group_reduce_add(input[2]) - 2.0f * get_sub_group_size() + item;",
             range(32),
             "#ifdef cl_khr_subgroups\n#pragma OPENCL EXTENSION cl_khr_subgroups : enable\n#endif",
         )
+        yield replace(trial, language=listing.subgroup_language)
     if listing.compute_capability >= 70:
         yield Trial("ptx", _SHUFFLE, (), _packed("I", (lane ^ 5 for lane in range(32))), 32, 32)
     if listing.compute_capability >= 80:
