@@ -38,6 +38,15 @@ def test_each_source_is_compiled_once_and_then_loaded(device, folder):
     assert results(context) == ([], 0)
 
 
+def test_the_language_reaches_the_compiler_its_children_and_the_cache(context):
+    version = adding("__OPENCL_C_VERSION__")
+    later = replace(context, language="CL3.0")
+    built = [build_programs(each, [version])[0][0] for each in (context, later)]
+    assert [result_of(context, program) for program in built] == [121, 301]
+    with compilers.Compilers(context.library, context.listing) as apart:
+        assert result_of(context, programs._compile_apart(later, apart, version)) == 301
+
+
 def test_many_sources_are_shared_among_processes_that_then_end(context, monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 2)
     monkeypatch.setattr(programs, "_compile", lambda *arguments: pytest.fail("built in this process"))

@@ -48,7 +48,7 @@ def feature_trials(listing: Listing) -> Iterator[Trial]:
             (item * item + item + 6 for item in range(32)),
             "#pragma OPENCL EXTENSION cl_khr_fp16 : enable",
         )
-    if listing.kind == "cpu":
+    if listing.kind == "cpu" and listing.platform != "rusticl":  # whose SPIR-V writer ends the process
         statement = "__builtin_prefetch(input + item); output[item] = input[item] + 1.0f;"
         yield _per_item("has_prefetch", statement, range(1, 33))
     if listing.subgroup_language:
