@@ -172,6 +172,15 @@ float2 {{ name }}(uint word) {
 }
 {% endmacro %}
 
+{# Where a device has no fast `fma`, a library works one out. #}
+{% macro multiply_add(name, T, N, writer) %}
+#ifdef FP_FAST_FMAF
+#define {{ name }} fma
+#else
+#define {{ name }} mad
+#endif
+{% endmacro %}
+
 {% macro add_half_dots(name, T, N, writer) %}
 float4 {{ name }}(float4 sums, uint left, uint4 rights) {
     {% for column in range(4) %}

@@ -79,8 +79,7 @@ class _Epilogue:
         """Store vectors of `length` results from `column` on, `spacing` apart, in a tile `tile` wide."""
         width, first = self.widest(length), self._writer.fresh("vector")
         lines = [f"const int {first} = {column} / {width};"]
-        is_whole = is_multiple(self.columns, tile) and width == length
-        if is_whole and not self._writer.capabilities.registers:  # all the runs' operands are then loaded at once
+        if is_multiple(self.columns, tile) and width == length:
             return "\n".join([*lines, self.finish(row, first, width, runs, spacing // width)])
         for number, run in enumerate(runs):
             for start in range(0, length, width):
@@ -90,7 +89,7 @@ class _Epilogue:
                     else f"{run}.s{''.join(f'{start + lane:x}' for lane in range(width))}"
                 )
                 lines += [
-                    "{" if is_whole else f"if ({column} + {number * spacing + start} < {self._writer.size(self.columns)}) {{",
+                    f"if ({column} + {number * spacing + start} < {self._writer.size(self.columns)}) {{",
                     f"const int vector = {first} + {(number * spacing + start) // width};",
                     self.finish(row, "vector", width, [part]),
                     "}",

@@ -13,6 +13,7 @@ import numpy as np
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import BOOL, FLOAT64, is_raw
 from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.kernels import registers
 from clinfer.compiler.schedule.groups import Buffer
 from clinfer.device.capabilities import Capabilities
 from clinfer.errors import UnsupportedError
@@ -173,6 +174,7 @@ class KernelWriter:
             "await_inputs": self.await_inputs,
             "index": self.index_type,
             "device": self.capabilities,
+            "few_registers": registers.are_few(self.capabilities) or self.capabilities.twins,
         }
         return _templates().get_template(template).render(given | names)
 

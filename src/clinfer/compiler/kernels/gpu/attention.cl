@@ -1,3 +1,4 @@
+{% from "gpu/turns.cl" import in_turn %}
 // A work-group takes {{ rows }} queries of one head, and passes the keys by in tiles of {{ keys }}, keeping a running softmax.
 // A work-item has 4 queries, one in each lane of a float4, and an eighth of each tile's keys and of the features.
 {% set pitch = rows // 4 + 1 %}
@@ -7,7 +8,7 @@
 {% macro stage(name, count, first, limit, length, width) %}
 {# A tile that is stored transposed is read two vectors a row at a time, which spreads its stores over the banks. #}
 {% set together = 2 if name != "value" and length // width % 2 == 0 else length // width %}
-#pragma unroll
+#pragma unroll{{ ' 2' if device.registers }}
 for (int first = 0; first < {{ count * length // width }}; first += {{ threads }}) {
     const int part = first + thread;
     {% if count * length // width % threads %}
@@ -45,15 +46,16 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys
     barrier(CLK_LOCAL_MEM_FENCE);
 
     float4 {% for j in range(own_keys) %}score{{ j }} = 0.0f, {% endfor %}top = greatest;
-    #pragma unroll 8
+    #pragma unroll {{ unrolled }}
     for (int depth = 0; depth < {{ holes.depth }}; ++depth) {
         const float4 query = queries[depth][y];
         {% if own_keys > 1 %}
         const float{{ own_keys }} key = ((__local const float{{ own_keys }}*)key_tile[depth])[x];
-        {% for j in range(own_keys) %}score{{ j }} += query * key.s{{ j }}{{ ";" if loop.last else ", " }}{% endfor %}
-
+        {% for j in range(own_keys) %}
+        {{ math.add("score%d" % j, "key.s%d" % j, "query") }}
+        {% endfor %}
         {% else %}
-        score0 += query * key_tile[depth][x];
+        {{ math.add("score0", "key_tile[depth][x]", "query") }}
         {% endif %}
     }
     {% for j in range(own_keys) %}
@@ -81,13 +83,14 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys
     {% endfor %}
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    #pragma unroll 8
+    #pragma unroll {{ unrolled }}
     for (int place = 0; place < {{ keys }}; ++place) {
         const float4 weight = weights[place][y];
         {% for j in range(fours) %}
         const float4 value{{ j }} = value_tile[place][x + {{ 8 * j }}];
-        {% for i in range(4) %}mixed{{ i }}_{{ j }} += weight.s{{ i }} * value{{ j }}{{ ";" if loop.last else ", " }}{% endfor %}
-
+        {% for i in range(4) %}
+        {{ math.add(mixed[i][j], "weight.s%d" % i, "value%d" % j) }}
+        {% endfor %}
         {% endfor %}
     }
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -101,12 +104,12 @@ for (int other = 0; other < 8; ++other) total += exchange[other][y];
 const float4 scale = {{ holes.scale("float4", "total", "greatest") }};
 const int column = x * 4;
 {% for i in range(4) %}
-{
-    const int row = first_row + y * 4 + {{ i }};
-    {% for j in range(fours) %}mixed{{ i }}_{{ j }} *= scale.s{{ i }}{{ ";" if loop.last else ", " }}{% endfor %}
+{% for name in mixed[i] %}{{ name }} *= scale.s{{ i }}{{ ";" if loop.last else ", " }}{% endfor %}
 
-    if (row < {{ size(holes.rows) }}) {
-        {{ holes.finish_runs("row", "column", mixed[i], 4, 32, padded_features) }}
-    }
-}
 {% endfor %}
+{% call in_turn(mixed, few_registers) %}
+const int row = first_row + y * 4 + turn;
+if (row < {{ size(holes.rows) }}) {
+    {{ holes.finish_runs("row", "column", mixed[0], 4, 32, padded_features) }}
+}
+{% endcall %}

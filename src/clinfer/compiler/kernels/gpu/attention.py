@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.tensor import Attention
 from clinfer.compiler.kernels.choice import Choice, Costs
+from clinfer.compiler.kernels import registers
+from clinfer.compiler.kernels.gpu.words import Arithmetic
 from clinfer.compiler.kernels.holes import AttentionHoles
 from clinfer.compiler.kernels.nests import widest_dividing
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
@@ -27,6 +29,10 @@ class KeyTiles(Choice):
         by_query = (depth + self.keys + 8) * (self.rows + 4)
         return 4 * int(by_query + self.keys * sizes.round_up(features, 32) + depth * (self.keys + 4))
 
+    def registers(self, features: int) -> int:
+        """Four queries' share of the sums and of the scores, and a line's operands."""
+        return (int(sizes.round_up(features, 32)) + self.keys) // 2 + 28
+
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = AttentionHoles(writer, group)
         strips, padded = sizes.ceil_div(holes.rows, self.rows), int(sizes.round_up(holes.columns, 32))
@@ -34,6 +40,8 @@ class KeyTiles(Choice):
             "gpu/attention.cl",
             **asdict(self),
             holes=holes,
+            math=Arithmetic(writer),
+            unrolled=registers.lines_at_once(writer.capabilities, 8),
             threads=self.threads,
             strips=strips,
             padded_features=padded,
@@ -53,7 +61,7 @@ def fitting(depth: int, features: int, capabilities: Capabilities) -> list[KeyTi
     return [
         item
         for item in options
-        if item.local_memory(depth, features) <= room and item.threads <= capabilities.max_work_group
+        if item.local_memory(depth, features) <= room and item.threads <= capabilities.max_work_group and item.registers(features) <= registers.for_others(capabilities)
     ]
 
 

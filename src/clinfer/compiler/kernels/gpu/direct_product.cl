@@ -1,3 +1,4 @@
+{% from "gpu/turns.cl" import in_turn %}
 // A work-item multiplies {{ item_rows }} rows by {{ item_columns }} columns straight from global memory. It suits GPUs whose local
 // memory is no faster than their cache. Neighbouring work-items share rows, and read neighbouring weights.
 {% set J = range(item_columns // 4) %}
@@ -49,8 +50,9 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
     {% endif %}
 }
 {{ math.check(sums | sum(start=[])) }}
-{% for i in range(item_rows) %}
-if (first_row + {{ i }} == row{{ i }}) {
-    {{ holes.finish_runs("row%d" % i, "column", sums[i], 4, 4, item_columns) }}
+{% call in_turn(sums, few_registers) %}
+const {{ index }} row = first_row + turn;
+if (row < {{ size(holes.rows) }}) {
+    {{ holes.finish_runs("row", "column", sums[0], 4, 4, item_columns) }}
 }
-{% endfor %}
+{% endcall %}

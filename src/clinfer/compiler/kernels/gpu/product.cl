@@ -1,3 +1,4 @@
+{% from "gpu/turns.cl" import in_turn %}
 // A work-group multiplies {{ rows }} rows by {{ columns }} columns, {{ depth }} lines at a time, through two local buffers in turn.
 // A work-item keeps {{ item_rows }} x {{ item_columns }} sums, in fours that lie apart so that neighbours read neighbouring local memory.
 {% if slices > 1 %}
@@ -140,12 +141,10 @@ for (int four = thread; four < {{ rows * columns // 4 }}; four += {{ threads }})
 }
 {% else %}
 const int column = first_column + x * 4;
-{% for i in range(item_rows) %}
-{
-    const {{ index }} row = first_row + (y + {{ i // 4 * down }}) * 4 + {{ i % 4 }};
-    if ({{ "1" if whole_tiles else "row < " ~ size(holes.rows) }}) {
-        {{ holes.finish_runs("row", "column", sums[i], 4, across * 4, columns) }}
-    }
+{% call in_turn(sums, few_registers) %}
+const {{ index }} row = first_row + (y + turn / 4 * {{ down }}) * 4 + turn % 4;
+if ({{ "1" if whole_tiles else "row < " ~ size(holes.rows) }}) {
+    {{ holes.finish_runs("row", "column", sums[0], 4, across * 4, columns) }}
 }
-{% endfor %}
+{% endcall %}
 {% endif %}

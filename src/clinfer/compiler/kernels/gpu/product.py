@@ -9,7 +9,7 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.tensor import Tensor, compute
 from clinfer.compiler.kernels.choice import Choice, Costs
-from clinfer.compiler.kernels.gpu import registers
+from clinfer.compiler.kernels import registers
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.compiler.kernels.gpu.words import MOST_HALF_TERMS, Arithmetic, HalfSums, Widened, arithmetic_of
 from clinfer.compiler.kernels.holes import ProductHoles
@@ -117,8 +117,7 @@ class LocalTiles(_Tiles):
             steps=sizes.ceil_div(names["words"], words),
             whole_steps=is_multiple(names["words"], words) and not sizes.symbols_of(holes.depth),
             whole_tiles=is_multiple(holes.rows, self.rows),
-            # Given every line at once, most compilers load them all first, and run out of registers.
-            unrolled=self.depth // self.slices if not device.registers else 2 - registers.are_few(device),
+            unrolled=registers.lines_at_once(device, self.depth // self.slices),
         )
         groups = holes.batches * names["row_tiles"] * names["column_tiles"]
         return writer.finish("product", body, groups, self.threads, preamble=registers.at_full_width(device))
@@ -134,7 +133,7 @@ class LocalTiles(_Tiles):
         words = self.depth // problem.arithmetic.lines_a_word
         left, right = (math.ceil(side * words / 4 / self.threads) for side in (self.rows, self.columns))
         sums = self.item_rows * self.item_columns * problem.arithmetic.registers_a_sum
-        lines = (self.item_rows + self.item_columns) * (2 - registers.are_few(problem.capabilities))
+        lines = (self.item_rows + self.item_columns) * registers.lines_at_once(problem.capabilities, 2)
         return sums + lines + (6 + 2 * problem.has_taps) * left + 5 * right + 16
 
     def cost(self, problem: Problem) -> float:

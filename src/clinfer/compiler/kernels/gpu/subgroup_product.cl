@@ -1,3 +1,4 @@
+{% from "gpu/turns.cl" import in_turn %}
 // A subgroup multiplies 16 rows, one in each lane, by {{ columns }} columns. It reads the weights in blocks, a column in each lane.
 // Any lane's register can be an operand for all of them, so nothing passes through local memory.
 {% set T = "half" if in_half else "float" %}
@@ -61,6 +62,9 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
     }
 }
 {{ math.check(sums) }}
-if (row == wanted) {
-    {{ holes.finish_runs("row", "column", sums, 4, 4, columns) }}
-}
+if (row != wanted) return;
+{% call in_turn(sums | batch(2) | list, true) %}
+const int first = column + 8 * turn;
+const float8 run = (float8)({{ sums[0] }}, {{ sums[1] }});
+{{ holes.finish_runs("row", "first", ["run"], 8, 8, columns) }}
+{% endcall %}

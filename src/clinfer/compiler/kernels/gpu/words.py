@@ -43,9 +43,10 @@ class Arithmetic:
         return self.fused(total, f"(float4)({left})", rights)
 
     def fused(self, total: str, left: str, right: str) -> str:
-        """Intel's compiler fuses only when told to. NVIDIA's always does, and has no `mad` for halves."""
-        is_told = self._writer.capabilities.registers
-        return f"{total} = mad({left}, {right}, {total});" if is_told else f"{total} += {left} * {right};"
+        """Intel's compiler often leaves a product and a sum apart. NVIDIA's has no function for halves."""
+        if self._writer.capabilities.registers:
+            return f"{total} = {self._writer.helper('multiply_add', 'any')}({left}, {right}, {total});"
+        return f"{total} += {left} * {right};"
 
     def end(self, sums: Sequence[str], lines: int) -> str:
         return ""

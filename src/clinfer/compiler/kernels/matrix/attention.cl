@@ -1,3 +1,4 @@
+{% from "gpu/turns.cl" import in_turn %}
 // A work-group takes {{ rows }} queries of one head, and passes the keys by in tiles of {{ keys }}, keeping a running softmax.
 // Keys and values lie in local memory as the matrix unit takes weights. A lane's scores and sums all belong to one query.
 {% set depth_blocks = (holes.depth + unit.k - 1) // unit.k %}
@@ -135,12 +136,9 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys
 {{ across_lanes("total", "%s + %s") }}
 {% endif %}
 const float scale = {{ holes.scale("float", "total", "greatest") }};
-if (row == wanted) {
-    {% for j in range(feature_blocks) %}
-    {
-        const int column = first_feature + first_own + {{ j * unit.m }};
-        const {{ instruction.sums }} run = mixed[{{ j }}] * scale;
-        {{ holes.finish_runs("row", "column", ["run"], own, features, features) }}
-    }
-    {% endfor %}
-}
+if (row != wanted) return;
+{% call in_turn(each_sum, few_registers) %}
+const int column = first_feature + first_own + turn * {{ unit.m }};
+const {{ instruction.sums }} run = mixed[0] * scale;
+{{ holes.finish_runs("row", "column", ["run"], own, features, features) }}
+{% endcall %}

@@ -75,6 +75,7 @@ class UnitAttention(Choice):
             parts=parts,
             runs={name: _runs(places[name], holes.alignment(name)) for name in places},
             vector=vector,
+            each_sum=[[f"mixed[{block}]"] for block in range(self.features // unit.m)],
         )
         groups = holes.batches * strips * parts
         return writer.finish("attention", body, groups, self.threads(unit), preamble=instruction.preamble())

@@ -1,3 +1,4 @@
+{% from "gpu/turns.cl" import in_turn %}
 // A subgroup multiplies {{ rows }} rows by {{ columns }} columns on the matrix unit, and {{ down }} x {{ across }} of them share the rows through two local
 // buffers in turn. Weights come straight from global memory, where they were packed for the lanes, ahead of their use.
 {% if slices > 1 %}
@@ -107,15 +108,12 @@ for (int n = slice; n < {{ I * J }}; n += {{ slices }}) {
     }
 }
 {% else %}
-const int column = first_column + lane / {{ unit.n }} * {{ unit.d_length }};
-{% for i in range(I) %}
-{
-    const {{ index }} row = first_row + tile_row + {{ i * unit.n }};
-    const {{ instruction.sums }} {% for j in range(J) %}run{{ j }} = sums[{{ i }}][{{ j }}]{{ ";" if loop.last else ", " }}{% endfor %}
-
-    if (row < {{ size(holes.rows) }}) {
-        {{ holes.finish_runs("row", "column", runs, unit.d_length, unit.m, columns * across) }}
-    }
+{% call in_turn(each_sum, few_registers) %}
+const {{ index }} row = first_row + tile_row + turn / {{ J }} * {{ unit.n }};
+const int column = first_column + turn % {{ J }} * {{ unit.m }} + lane / {{ unit.n }} * {{ unit.d_length }};
+if (row < {{ size(holes.rows) }}) {
+    const {{ instruction.sums }} run = sums[0][0];
+    {{ holes.finish_runs("row", "column", ["run"], unit.d_length, unit.m, columns * across) }}
 }
-{% endfor %}
+{% endcall %}
 {% endif %}

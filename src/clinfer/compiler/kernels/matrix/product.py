@@ -90,7 +90,7 @@ class UnitTiles(Choice):
             column_blocks=sizes.ceil_div(holes.columns, unit.m),
             steps=sizes.ceil_div(holes.depth, step),
             whole_steps=is_multiple(holes.depth, step) and not sizes.symbols_of(holes.depth),
-            runs=[f"run{number}" for number in range(self.columns // unit.m)],
+            each_sum=[[f"sums[{i}][{j}]"] for i in range(self.rows // unit.n) for j in range(self.columns // unit.m)],
         )
         groups = holes.batches * row_tiles * column_tiles
         return writer.finish("product", body, groups, self.threads(unit), preamble=instruction.preamble())

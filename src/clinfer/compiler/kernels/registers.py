@@ -18,6 +18,11 @@ def for_others(device: Capabilities) -> int:
     return for_products(device) * (2 if device.subgroup_size else 1)
 
 
+def lines_at_once(device: Capabilities, wanted: int) -> int:
+    """Given a long unrolled loop, most compilers load all its operands first, and run out of registers."""
+    return 2 - are_few(device) if device.registers else wanted
+
+
 def at_full_width(device: Capabilities) -> str:
     """What stands just above a kernel whose subgroups must have the record's size."""
     return pinned(device.subgroup_size) if device.subgroup_size else ""
