@@ -17,8 +17,11 @@ export ORT_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 # Kernels that the tests build are kept for the next run, apart from your own cache.
 export CLINFER_TEST_CACHE ?= $(abspath build/test-cache)
+# The tests find AMD's device library and Intel's compiler here, if they aren't installed.
+VENDOR := build/vendor
+export CLINFER_VENDOR_COMPILERS ?= $(abspath $(VENDOR))
 
-.PHONY: help demo test test-ray conformance test-torch test-lowest test-all lint format clean
+.PHONY: help demo vendor-compilers test test-ray conformance test-torch test-lowest test-all lint format clean
 
 help:
 	@echo "make demo         rank sentences against a question with MiniLM, on the best device"
@@ -28,6 +31,7 @@ help:
 	@echo "make test-torch   install PyTorch, and test its back end on small modules"
 	@echo "make test-lowest  run some tests with the oldest libraries that pyproject.toml allows"
 	@echo "make test-all     test and test-ray, with the slow tests, which download PyTorch and real models"
+	@echo "make vendor-compilers  unpack AMD's device library and Intel's ocloc; needs apt and micromamba"
 	@echo "make lint         ruff, mypy and the import rules"
 	@echo "make format       format the code"
 	@echo "make clean        remove the environment and the tests' cache"
@@ -70,6 +74,16 @@ test-lowest: $(LOWEST)/has-tests
 test-all: lint $(VENV)/has-slow-tests
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 	$(RAY_TESTS)
+
+vendor-compilers: $(VENDOR)/has-compilers
+
+# Intel's package is only unpacked, so that no driver is registered. Debian's ROCm is too old for RDNA3.
+$(VENDOR)/has-compilers:
+	@command -v micromamba >/dev/null || { echo "ROCm's device library comes from conda-forge. Install micromamba."; exit 1; }
+	rm -rf $(VENDOR) && mkdir -p $(VENDOR)
+	cd $(VENDOR) && apt-get download -qq intel-opencl-icd && dpkg -x intel-opencl-icd_*.deb intel && rm *.deb
+	micromamba create -qy -p "$(abspath $(VENDOR))/rocm" -c conda-forge --no-deps rocm-device-libs=6.4.3
+	@touch $@
 
 lint: $(VENV)/has-tests
 	$(BIN)/ruff check .

@@ -46,6 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--peers", nargs="+", choices=[*_PEERS, "none"], default=_PEERS, help="default: each suite's own")
     add("--against", type=os.path.abspath, metavar="SRC", help="another checkout's src, for `versions`")
+    add("--portable", action="store_true", help="`versions` compares the portable GPU kernels alone")
     add("--exporter", choices=["dynamo", "script"], default="dynamo", help="which of PyTorch's two")
     add("--folder", type=Path, default=os.environ.get("CLINFER_BENCHMARK_MODELS", cache), help="of models")
     add("--offline", action="store_true", help="give models that aren't in the folder seeded random weights")
@@ -97,6 +98,7 @@ def plan_tables(arguments: argparse.Namespace, machine: dict[str, Any]) -> dict[
         machine.get("platform", ""),
         machine.get("kind", ""),
         arguments.against or "",
+        arguments.portable,
     )
     left_out = set(_PEERS) - set(arguments.peers)
     tables = {name: SUITES[name](choice) for name in arguments.suites}

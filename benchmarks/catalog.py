@@ -90,6 +90,10 @@ def _phonemes(random: np.random.Generator, batch: int, length: int) -> Feeds:
     }
 
 
+def _spectra(random: np.random.Generator, batch: int, frames: int) -> Feeds:
+    return {"input_features": random.standard_normal((batch, 80, frames), np.float32)}
+
+
 def _matrix(random: np.random.Generator, batch: int, size: int) -> Feeds:
     return {"x": random.standard_normal((size, size), np.float32).astype(np.float16)}
 
@@ -134,6 +138,12 @@ MODELS = {
     "yolo": Model(_images, 640, outputs=("detections",)),
     "clip-image": Model(_images, 224, address="openai/clip-vit-base-patch32", outputs=("image_embeds",)),
     "clip-text": Model(_clip_tokens, 77, address="openai/clip-vit-base-patch32", outputs=("text_embeds",)),
+    # Further kinds of architecture, for the vendors' compilers.
+    "swin": _classifier("timm/swin_tiny_patch4_window7_224.ms_in1k"),
+    "densenet": _classifier("timm/densenet121.ra_in1k"),
+    "unet": Model(_images, 256),
+    "whisper-encoder": Model(_spectra, 3000, address="openai/whisper-tiny", outputs=("last_hidden_state",)),
+    "lstm": Model(_spectra, 200),
     # Single kernels.
     "one-node": Model(_rows, 16, "synthetic"),
     "product": Model(_matrix, 4096, "synthetic"),

@@ -27,7 +27,7 @@ class Contender:
     case: Case
     precision: str = "fp32"
     on_device: bool = False  # inputs and outputs stay there; every call still waits for its result
-    portable: bool = False  # clinfer without PTX
+    portable: bool = False  # clinfer under `engines.portable_record`
     wait: str = ""  # clinfer's way of waiting; the calls are then paced as a camera's frames
     burst: int = 1  # runs between waits, where a single kernel's rate is wanted
     cores: int = 0  # 0 is all that the process may use

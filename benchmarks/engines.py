@@ -16,6 +16,16 @@ from benchmarks.contenders import Contender, Runner, Settings
 from benchmarks.files import model_path
 
 FRAMES_A_SECOND = 30
+_LISTED_LOCAL_MEMORY = 47 << 10  # what NVIDIA's driver admits to, less its compiler's share
+
+
+def portable_record(real: Any) -> Any:
+    """Without all that goes beyond documented OpenCL on NVIDIA's GPUs."""
+    changes = dict.fromkeys(("ptx", "tensor_cores", "warpgroup_mma", "chains"), False)
+    if hasattr(real, "half_sums"):  # the checkout at --against may be older
+        changes["half_sums"] = True
+    local_memory = min(real.local_memory, _LISTED_LOCAL_MEMORY) if real.ptx else real.local_memory
+    return dataclasses.replace(real, local_memory=local_memory, **changes)
 
 
 def open_session(contender: Contender, settings: Settings) -> Any:
@@ -24,10 +34,7 @@ def open_session(contender: Contender, settings: Settings) -> Any:
 
     device = select_device(settings.device)
     if contender.portable:
-        plain = dataclasses.replace(
-            device.capabilities, ptx=False, tensor_cores=False, warpgroup_mma=False, chains=False
-        )
-        device = device.restricted(plain)
+        device = device.restricted(portable_record(device.capabilities))
     waiting = {"wait": contender.wait} if contender.wait else {}
     path = model_path(contender.case, settings.folder)
     return clinfer.InferenceSession(

@@ -6,8 +6,10 @@ from torch import nn
 
 from benchmarks.catalog import MODELS, Case
 from benchmarks.detector import Detector
+from benchmarks.small_networks import Recogniser, UNet
 
-_TIMM = {"resnet50", "mobilenetv2", "resnet18", "convnext", "efficientnet"}
+_TIMM = {"resnet50", "mobilenetv2", "resnet18", "convnext", "efficientnet", "swin", "densenet"}
+_OWN = {"yolo": Detector, "unet": UNet, "lstm": Recogniser}
 # The model's class and its configuration's, with the arguments that the first takes.
 _TRANSFORMERS = {
     "bert": ("BertModel", "BertConfig", {"add_pooling_layer": False}),
@@ -17,6 +19,7 @@ _TRANSFORMERS = {
     "detr": ("DetrForObjectDetection", "DetrConfig", {}),
     "clip-image": ("CLIPVisionModelWithProjection", "CLIPVisionConfig", {}),
     "clip-text": ("CLIPTextModelWithProjection", "CLIPTextConfig", {}),
+    "whisper-encoder": ("WhisperModel", "WhisperConfig", {}),
 }
 # Where a model differs from its configuration's defaults.
 _SETTINGS = {
@@ -48,9 +51,11 @@ def build_network(name: str, *, trained: bool) -> nn.Module:
 
         network = timm.create_model(model.address.removeprefix("timm/"), pretrained=trained)
     elif name in _TRANSFORMERS:
-        network = Positional(_transformer(name, trained), list(Case(name).feeds()), model.outputs)
+        whole = _transformer(name, trained)
+        wanted = whole.encoder if name.endswith("-encoder") else whole
+        network = Positional(wanted, list(Case(name).feeds()), model.outputs)
     else:
-        network = Detector()
+        network = _OWN[name]()
     network.eval().requires_grad_(False)
     if not trained:
         _randomise_vectors(network)

@@ -25,6 +25,7 @@ class Choice:
     platform: str = ""
     kind: str = ""
     against: str = ""
+    portable: bool = False
 
     def cases(self, models: Sequence[str], batches: Sequence[int] = ()) -> list[Case]:
         return [
@@ -265,6 +266,17 @@ def portable(choice: Choice) -> Table:
     return fp32(choice, portable=True)
 
 
+def halves(choice: Choice) -> Table:
+    """the portable GPU kernels alone, in fp16 against themselves in fp32"""
+    cases = choice.cases(catalog.HEADLINE, [1, 32])
+    ours = partial(_ours, on_device=True, portable=True)
+    rows = [Row(str(case), {name: ours(case, precision=name) for name in ("fp16", "fp32")}) for case in cases]
+    columns = _times("fp16", "fp32") | {"÷ fp32": ratio("fp16", "fp32")}
+    large = tuple(str(case) for case in cases if case.batch >= 32)
+    targets = [Target("÷ fp32", 1), *([Target("÷ fp32", 0.75, rows=large)] if large else [])]
+    return Table("fp16 beside fp32, inputs on the device, portable kernels only", rows, columns, targets)
+
+
 def product(choice: Choice) -> Table:
     """a 4096³ fp16 product, against cuBLAS"""
     case = Case("product", length=choice.length or MODELS["product"].length)
@@ -312,7 +324,13 @@ def waiting(choice: Choice) -> Table:
 
 def versions(choice: Choice) -> Table:
     """this checkout against the one at --against, in pairs of turns"""
-    if choice.kind == "gpu":
+    if choice.portable:
+        ways = {
+            f"{case}, {precision}, portable": _ours(case, precision=precision, on_device=True, portable=True)
+            for precision in ("fp32", "fp16")
+            for case in choice.cases(catalog.HEADLINE, [1, 32])
+        }
+    elif choice.kind == "gpu":
         resident = choice.cases(catalog.HEADLINE, [1, 32])
         ways = {
             f"{case}, {precision}": _ours(case, precision=precision, on_device=True)
@@ -331,14 +349,15 @@ def versions(choice: Choice) -> Table:
     ]
     quantiles = {"÷ other": 0.5, "95% from": 0.025, "to": 0.975}
     columns = {name: paired_ratio("clinfer", "other", quantile) for name, quantile in quantiles.items()}
-    return Table(
-        "Two versions", rows, _times("clinfer", "other") | columns, [Target("÷ other", 1.03, mean=True)]
-    )
+    targets = [Target("÷ other", 1.03, mean=True)]
+    if choice.portable:  # or a gain in fp16 would hide a loss in fp32
+        targets += [Target("÷ other", 1.03, rows=tuple(label for label in ways if "fp32" in label))]
+    return Table("Two versions", rows, _times("clinfer", "other") | columns, targets)
 
 
 SUITES: dict[str, Callable[[Choice], Table]] = {
     **{suite.__name__: suite for suite in (cpu, real, accuracy, start, shapes, call, scaling, cores, memory)},
-    **{suite.__name__: suite for suite in (host, fp16, fp32, portable, product, bandwidth, waiting)},
+    **{suite.__name__: suite for suite in (host, fp16, fp32, portable, halves, product, bandwidth, waiting)},
     "open": open_sizes,
     "versions": versions,
 }

@@ -50,7 +50,7 @@ def save_sources(folder: Path, sources: Sequence[str], language: str) -> list[Pa
             path.unlink()
         for number, source in enumerate(sources, 1):
             kernel, data = (
-                re.search(r"\bkernel\b[^;{]*?\bvoid\s+(\w{1,60})", source, re.ASCII),
+                re.search(r"kernel\b[^;{]*?\bvoid\s+(\w{1,60})", source, re.ASCII),
                 source.encode(),
             )
             paths.append(folder / f"{number:03}-{kernel[1] if kernel else 'program'}-{_hash(data)}.cl")
