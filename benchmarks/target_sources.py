@@ -79,7 +79,6 @@ def camera_kernels(target: str, precision: str) -> list[Kernel]:
     import clinfer
     from clinfer import vision
     from clinfer.assess.selftest.cases import parse_model
-    from clinfer.device.discovery import select_device
     from clinfer.device.kernel import Kernel as DeviceKernel
     from clinfer.vision.frames import formats
 
@@ -93,7 +92,7 @@ def camera_kernels(target: str, precision: str) -> list[Kernel]:
         model = parse_model(f"{declared} x", "y = Identity(x)", f"{declared} y")
         for key, value in metadata.items():
             model.metadata_props.add(key=key, value=value)
-        return clinfer.InferenceSession(model, device=select_device("auto").restricted(RECORDS[target]))
+        return clinfer.InferenceSession(model, device=clinfer.devices()[0].restricted(RECORDS[target]))
 
     def frame(name: str) -> vision.Frame:
         planes = [np.zeros(shape, np.uint8) for shape in formats.plane_shapes(name, 1080, 1920)]

@@ -1,9 +1,14 @@
 """`inspect --target` and `--save-source`."""
 
+import json
+import re
+
 import numpy as np
 import onnx
 import pytest
+import typer
 
+from clinfer.cli.main import build_app
 from clinfer.device.probe.vendor import build_options
 from clinfer.device.records import RECORDS
 from clinfer.engine.session import InferenceSession, engine_of
@@ -11,12 +16,14 @@ from clinfer.errors import ClinferError
 from clinfer.tools.feeds import Given
 from clinfer.tools.source_folders import save_sources
 from clinfer.tools.targets import AbsentModel, record_of
-from tests.cli.program import clinfer, clinfer_json
+from clinfer.tools.vendor_compilers import compile_for
+from tests.cli.program import clinfer
 from tests.small_models import GPU, dense, parse_model, plan
+from tests.tools.test_vendor_compilers import installed
 
 BRANCHES = (
-    "float[n, 64] x, bool flag, float[64, 64] Weights",
-    """a = MatMul(x, Weights)
+    "float[n, 64] x, float[64, 64] Weights",
+    """a = MatMul(x, Weights) most = ReduceMax<keepdims = 0>(a) flag = Cast<to = 9>(most)
     y = If(flag) <then_branch = t () => (b) { b = Erf(a) }, else_branch = e () => (c) { c = Sin(a) }>""",
 )
 
@@ -30,9 +37,21 @@ def texts_in(folder):
     return [path.read_bytes().decode() for path in sorted(folder.glob("*.cl"))]
 
 
+@pytest.fixture
+def inspect(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("clinfer.progress.show_without_terminal", False)  # the command turns it on
+
+    def printed(*options):
+        arguments = ["inspect", str(saved(dense(), tmp_path)), *options]
+        typer.main.get_command(build_app()).main(arguments, standalone_mode=False)
+        return capsys.readouterr().out
+
+    return printed
+
+
 def test_every_program_is_saved_with_no_driver_in_sight(tmp_path):
     model, hidden = saved(parse_model(*BRANCHES), tmp_path), {"CLINFER_DRIVERS": tmp_path / "absent.so"}
-    clinfer("inspect", model, status=1, **hidden)
+    assert "absent.so" in clinfer("inspect", model, status=1, **hidden).stderr
     options = "--target", "amd-rdna3", "--precision", "fp16", "--save-source", tmp_path / "new" / "folder"
     clinfer("inspect", model, *options, **hidden)
     whole = plan(model, RECORDS["amd-rdna3"], precision="fp16")
@@ -41,23 +60,30 @@ def test_every_program_is_saved_with_no_driver_in_sight(tmp_path):
     assert (options[-1] / "options.txt").read_text().strip() == build_options(RECORDS["amd-rdna3"].language)
 
 
-def test_a_real_devices_programs_are_saved(tmp_path):
-    result = clinfer_json("inspect", saved(dense(), tmp_path), "--save-source", tmp_path)
+def test_a_real_devices_programs_are_saved(inspect, tmp_path):
+    result = json.loads(inspect("--device", "cpu", "--save-source", str(tmp_path), "--json"))
     (loaded,) = engine_of(InferenceSession(dense(), device="cpu")).loader.loaded()
     assert texts_in(tmp_path) == [source.text for source in loaded.sources]
     assert result["programs"] == [*map(str, sorted(tmp_path.glob("*.cl")))]
 
 
-def test_a_plan_is_shown_without_a_compiler_and_says_so(tmp_path):
-    model = saved(dense(), tmp_path)
-    result = clinfer_json("inspect", model, "--target", "powervr", "--size", "n=100", "--top", "1")
+def test_a_plan_is_shown_without_a_compiler_and_says_so(inspect, monkeypatch):
+    result = json.loads(inspect("--target", "powervr", "--size", "n=100", "--top", "1", "--json"))
     (kernel,) = result["kernels"]
     assert (kernel["flops"], kernel["rows"], kernel["compiled"]) == (2 * 100 * 8 * 4, 100, None)
     assert "No compiler for powervr" in result["note"]
-    assert (
-        "not installed"
-        in clinfer("inspect", model, "--target", "intel-xe", PATH="", CLINFER_VENDOR_COMPILERS="").stdout
-    )
+    assert inspect("--target", "powervr", "--source", "1").startswith("// Kernel 1: ")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CLINFER_VENDOR_COMPILERS", "")
+    assert "intel-xe is not installed" in inspect("--target", "intel-xe")
+
+
+def test_a_plan_shows_what_the_vendors_compiler_reports(inspect):
+    options = "--target", installed("amd-rdna"), "--shape", "x=1x8"
+    (kernel,) = json.loads(inspect(*options, "--source", "all", "--json"))["kernels"]
+    report = compile_for("amd-rdna", kernel["source"])
+    assert kernel["compiled"] == vars(report) and report.registers
+    assert re.search(rf" {report.registers} +{report.spilled_bytes} +32 +{report.waves} ", inspect(*options))
 
 
 def test_earlier_programs_go_and_other_files_stay(tmp_path):
@@ -91,10 +117,10 @@ def test_an_unknown_target_lists_the_known_ones():
 
 
 def test_a_plan_that_needs_a_size_says_which():
-    model = parse_model("float[n, 4] x", "a = Squeeze(x) y = Neg(a)")
+    model = parse_model("int64[5, n] x, float[3, 4] Table", "y = GatherND(Table, x)")
     with pytest.raises(ClinferError, match="'n' of input 'x'"):
         AbsentModel(model).plan(GPU, None)
-    for fixing in ({"sizes": {"n": 1}}, {"shapes": {"x": (1, 4)}}):
+    for fixing in ({"sizes": {"n": 2}}, {"shapes": {"x": (5, 2)}}):
         assert len(AbsentModel(model, **fixing).plan(GPU, None).plan.outputs[0].shape) == 1
 
 
