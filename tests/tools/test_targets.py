@@ -51,7 +51,7 @@ def inspect(tmp_path, capsys, monkeypatch):
 
 def test_every_program_is_saved_with_no_driver_in_sight(tmp_path):
     model, hidden = saved(parse_model(*BRANCHES), tmp_path), {"CLINFER_DRIVERS": tmp_path / "absent.so"}
-    assert "absent.so" in clinfer("inspect", model, status=1, **hidden).stderr
+    assert "No working OpenCL device" in clinfer("inspect", model, status=1, **hidden).stderr
     options = "--target", "amd-rdna3", "--precision", "fp16", "--save-source", tmp_path / "new" / "folder"
     clinfer("inspect", model, *options, **hidden)
     whole = plan(model, RECORDS["amd-rdna3"], precision="fp16")

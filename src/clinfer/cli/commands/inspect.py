@@ -162,7 +162,8 @@ def _print_plan(kernels: list[tuple[int, "PlannedKernel"]], reports: dict[str, "
     )
     if any(report.waves for report in reports.values()):
         fields[">waves"] = "waves"
-    rows, errors = [], {}
+    rows = []
+    errors: dict[str, int] = {}
     for number, kernel in kernels:
         report = reports.get(kernel.source)
         figures = ["error" if report and report.error else getattr(report, name) for name in fields.values()]
