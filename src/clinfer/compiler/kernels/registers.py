@@ -13,6 +13,11 @@ def are_few(device: Capabilities) -> bool:
     return for_products(device) <= 64
 
 
+def are_tight(device: Capabilities) -> bool:
+    """Whether a tile's sums leave its epilogue too little room to be unrolled."""
+    return are_few(device) or bool(device.subgroup_size)
+
+
 def for_others(device: Capabilities) -> int:
     """A compiler that is left the choice halves its subgroups to double their registers."""
     return for_products(device) * (2 if device.subgroup_size else 1)
@@ -20,7 +25,7 @@ def for_others(device: Capabilities) -> int:
 
 def lines_at_once(device: Capabilities, wanted: int) -> int:
     """Given a long unrolled loop, most compilers load all its operands first, and run out of registers."""
-    return 2 - are_few(device) if device.registers else wanted
+    return (4 if device.subgroup_size else 2) if device.registers else wanted
 
 
 def at_full_width(device: Capabilities) -> str:

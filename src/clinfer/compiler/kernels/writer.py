@@ -174,7 +174,7 @@ class KernelWriter:
             "await_inputs": self.await_inputs,
             "index": self.index_type,
             "device": self.capabilities,
-            "few_registers": registers.are_few(self.capabilities) or self.capabilities.twins,
+            "few_registers": registers.are_tight(self.capabilities),
         }
         return _templates().get_template(template).render(given | names)
 

@@ -40,6 +40,9 @@ float4 greatest = -MAXFLOAT, total = 0.0f;
 float4 {% for j in range(fours) %}mixed{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
+{% if device.registers %}
+#pragma unroll 1
+{% endif %}
 for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys }}) {
     {% call(depth) stage("key", keys, "first_key", holes.keys, holes.depth, depth_width) %}key_tile[{{ depth }}][place]{% endcall %}
     {% call(feature) stage("value", keys, "first_key", holes.keys, holes.columns, feature_width) %}((__local float*)value_tile[place])[{{ feature }}]{% endcall %}
@@ -107,9 +110,9 @@ const int column = x * 4;
 {% for name in mixed[i] %}{{ name }} *= scale.s{{ i }}{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
-{% call in_turn(mixed, few_registers) %}
+{% call(runs) in_turn("float4", mixed, few_registers) %}
 const int row = first_row + y * 4 + turn;
 if (row < {{ size(holes.rows) }}) {
-    {{ holes.finish_runs("row", "column", mixed[0], 4, 32, padded_features) }}
+    {{ holes.finish_runs("row", "column", runs, 4, 32, padded_features) }}
 }
 {% endcall %}

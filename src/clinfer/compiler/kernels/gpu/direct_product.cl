@@ -15,6 +15,9 @@ const {{ index }} row{{ i }} = min(first_row + {{ i }}, ({{ index }}){{ size(hol
 float4 {% for j in J %}sum{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
+{% if device.registers %}
+#pragma unroll 1
+{% endif %}
 for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
     {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
     {{ holes.locate_depth("tap", holes.channels, "shift", "tap_bound{}") }}
@@ -22,6 +25,7 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
     const int inside{{ i }} = {{ holes.inside("row%d_bound{}" % i, "tap_bound{}") }};
     {% endfor %}
     {% if stretch %}
+    #pragma unroll 1
     for (int first = 0; first < {{ size(holes.channels) }}; first += {{ stretch }}) {
     {{ math.begin(sums | sum(start=[])) }}
     {% endif %}
@@ -50,9 +54,9 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
     {% endif %}
 }
 {{ math.check(sums | sum(start=[])) }}
-{% call in_turn(sums, few_registers) %}
+{% call(runs) in_turn("float4", sums, few_registers) %}
 const {{ index }} row = first_row + turn;
 if (row < {{ size(holes.rows) }}) {
-    {{ holes.finish_runs("row", "column", sums[0], 4, 4, item_columns) }}
+    {{ holes.finish_runs("row", "column", runs, 4, 4, item_columns) }}
 }
 {% endcall %}

@@ -93,19 +93,24 @@ float4 {% for j in range(item_columns // 4) %}sum{{ i }}_{{ j }} = 0.0f{{ ";" if
 {{ fetch(0) }}
 {{ stash("tiles") }}
 barrier(CLK_LOCAL_MEM_FENCE);
+{% if device.registers %}
+#pragma unroll 1
+{% endif %}
 for (int step = 0; step < {{ size(steps) }}; ++step) {
     const int more = step < {{ size(steps - 1) }};
     if (more) {{ fetch("step + 1") }}
     __local const {{ math.line }}4* const left_tile = tiles + step % 2 * {{ stage }} + slice * {{ left_fours // slices }} + y;
     __local const {{ math.line }}4* const right_tile = tiles + step % 2 * {{ stage }} + {{ left_fours }} + slice * {{ depth // slices * columns // 4 }} + x;
     {{ math.begin(sums | sum(start=[])) }}
+    #pragma unroll{{ " 1" if device.registers }}
+    for (int four = 0; four < {{ depth // slices // 4 }}; ++four)
     #pragma unroll {{ unrolled }}
-    for (int line = 0; line < {{ depth // slices }}; ++line) {
+    for (int line = 0; line < 4; ++line) {
         {% for i in range(item_rows // 4) %}
-        const {{ math.line }}4 left{{ i }} = left_tile[line / 4 * {{ chunk_pitch // 4 }} + line % 4 * {{ rows // 4 }} + {{ i * down }}];
+        const {{ math.line }}4 left{{ i }} = left_tile[four * {{ chunk_pitch // 4 }} + line * {{ rows // 4 }} + {{ i * down }}];
         {% endfor %}
         {% for j in range(item_columns // 4) %}
-        const {{ math.line }}4 right{{ j }} = right_tile[line * {{ columns // 4 }} + {{ j * across }}];
+        const {{ math.line }}4 right{{ j }} = right_tile[(four * 4 + line) * {{ columns // 4 }} + {{ j * across }}];
         {% endfor %}
         {% for i in range(item_rows) %}
         {% for j in range(item_columns // 4) %}
@@ -141,10 +146,10 @@ for (int four = thread; four < {{ rows * columns // 4 }}; four += {{ threads }})
 }
 {% else %}
 const int column = first_column + x * 4;
-{% call in_turn(sums, few_registers) %}
+{% call(runs) in_turn("float4", sums, few_registers) %}
 const {{ index }} row = first_row + (y + turn / 4 * {{ down }}) * 4 + turn % 4;
 if ({{ "1" if whole_tiles else "row < " ~ size(holes.rows) }}) {
-    {{ holes.finish_runs("row", "column", sums[0], 4, across * 4, columns) }}
+    {{ holes.finish_runs("row", "column", runs, 4, across * 4, columns) }}
 }
 {% endcall %}
 {% endif %}

@@ -117,7 +117,7 @@ class LocalTiles(_Tiles):
             steps=sizes.ceil_div(names["words"], words),
             whole_steps=is_multiple(names["words"], words) and not sizes.symbols_of(holes.depth),
             whole_tiles=is_multiple(holes.rows, self.rows),
-            unrolled=registers.lines_at_once(device, self.depth // self.slices),
+            unrolled=registers.lines_at_once(device, 4),
         )
         groups = holes.batches * names["row_tiles"] * names["column_tiles"]
         return writer.finish("product", body, groups, self.threads, preamble=registers.at_full_width(device))
@@ -133,7 +133,7 @@ class LocalTiles(_Tiles):
         words = self.depth // problem.arithmetic.lines_a_word
         left, right = (math.ceil(side * words / 4 / self.threads) for side in (self.rows, self.columns))
         sums = self.item_rows * self.item_columns * problem.arithmetic.registers_a_sum
-        lines = (self.item_rows + self.item_columns) * registers.lines_at_once(problem.capabilities, 2)
+        lines = (self.item_rows + self.item_columns) * (2 - registers.are_few(problem.capabilities))
         return sums + lines + (6 + 2 * problem.has_taps) * left + 5 * right + 16
 
     def cost(self, problem: Problem) -> float:
@@ -184,7 +184,7 @@ class RegisterTiles(_Tiles):
             sums
             + (5 + problem.has_taps) * self.item_rows
             + self.item_columns * problem.arithmetic.lines_a_word
-            + 8
+            + 16
         )
 
     def cost(self, problem: Problem) -> float:

@@ -10,7 +10,7 @@ const int lane = get_local_id(0) % 16;
 const {{ index }} tile = get_global_id(0) / 16;
 {% else %}
 const int lane = get_sub_group_local_id();
-const {{ index }} tile = get_group_id(0) * get_num_sub_groups() + get_sub_group_id();
+const {{ index }} tile = get_group_id(0) * get_num_sub_groups() + sub_group_broadcast(get_sub_group_id(), 0);  // known to be uniform
 {% endif %}
 if (tile >= {{ size(holes.batches * row_tiles * column_tiles) }}) return;
 const {{ index }} batch = tile / {{ size(row_tiles * column_tiles) }};
@@ -20,6 +20,7 @@ __global const uint* right = (__global const uint*){{ holes.packed }} + batch * 
 {{ index }} offset{% for bound in range(holes.bounds) %}, row_bound{{ bound }}{% endfor %};
 {{ holes.locate_row("row", "offset", "row_bound{}") }}
 float4 {{ sums | join(" = 0.0f, ") }} = 0.0f;
+#pragma unroll 1
 for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
     {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
     {{ holes.locate_depth("tap", holes.channels, "shift", "tap_bound{}") }}
@@ -63,8 +64,7 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
 }
 {{ math.check(sums) }}
 if (row != wanted) return;
-{% call in_turn(sums | batch(2) | list, true) %}
-const int first = column + 8 * turn;
-const float8 run = (float8)({{ sums[0] }}, {{ sums[1] }});
-{{ holes.finish_runs("row", "first", ["run"], 8, 8, columns) }}
+{% call(runs) in_turn("float4", sums | batch(1) | list, true) %}
+const int first = column + 4 * turn;
+{{ holes.finish_runs("row", "first", runs, 4, 4, columns) }}
 {% endcall %}

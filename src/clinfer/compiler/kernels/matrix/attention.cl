@@ -137,8 +137,8 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys
 {% endif %}
 const float scale = {{ holes.scale("float", "total", "greatest") }};
 if (row != wanted) return;
-{% call in_turn(each_sum, few_registers) %}
+{% call(runs) in_turn(instruction.sums, each_sum, few_registers) %}
 const int column = first_feature + first_own + turn * {{ unit.m }};
-const {{ instruction.sums }} run = mixed[0] * scale;
+const {{ instruction.sums }} run = {{ runs[0] }} * scale;
 {{ holes.finish_runs("row", "column", ["run"], own, features, features) }}
 {% endcall %}

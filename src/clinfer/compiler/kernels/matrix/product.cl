@@ -108,12 +108,11 @@ for (int n = slice; n < {{ I * J }}; n += {{ slices }}) {
     }
 }
 {% else %}
-{% call in_turn(each_sum, few_registers) %}
+{% call(runs) in_turn(instruction.sums, each_sum, few_registers) %}
 const {{ index }} row = first_row + tile_row + turn / {{ J }} * {{ unit.n }};
 const int column = first_column + turn % {{ J }} * {{ unit.m }} + lane / {{ unit.n }} * {{ unit.d_length }};
 if (row < {{ size(holes.rows) }}) {
-    const {{ instruction.sums }} run = sums[0][0];
-    {{ holes.finish_runs("row", "column", ["run"], unit.d_length, unit.m, columns * across) }}
+    {{ holes.finish_runs("row", "column", runs, unit.d_length, unit.m, columns * across) }}
 }
 {% endcall %}
 {% endif %}
