@@ -13,6 +13,7 @@ class Quirk:
     pattern: str  # searched, ignoring case, in "platform | vendor | device name"
     reason: str
     only_kind: str = ""  # applies only to devices that are listed as this kind
+    only_integrated: bool = False  # applies only to devices that share the host's memory
     sets: Mapping[str, Any] = field(default_factory=dict)  # fields of Capabilities
     caps: Mapping[str, int] = field(default_factory=dict)  # upper bounds on fields of Capabilities
     reserved_local_memory: int = 0  # bytes of what the driver lists
@@ -128,6 +129,27 @@ QUIRKS = (
         only_kind="gpu",
         sets={"slow_stride": 1024},
     ),
+    # Each limit is at most half the watchdog's time for the row's weakest GPU, at a quarter of its peak.
+    Quirk(
+        r"Mali|Immortalis|PowerVR|V3D|Adreno|\| FD\d{3}",
+        "Linux's own drivers reset these GPUs after 500 ms in one job, and the weakest peak at 10 GFLOP/s.",
+        only_kind="gpu",
+        sets={"launch_flops": 1 << 29},
+    ),
+    Quirk(
+        r"\| Intel",
+        "A job that can't be preempted within 640 ms is reset, and 12 execution units peak at 110 GFLOP/s.",
+        only_kind="gpu",
+        only_integrated=True,
+        sets={"launch_flops": 1 << 33},
+    ),
+    Quirk(
+        r"\| (Advanced Micro Devices|AMD)",
+        "Recent kernels reset an AMD GPU after 2 s in one job, and the weakest APUs peak at 80 GFLOP/s.",
+        only_kind="gpu",
+        only_integrated=True,
+        sets={"launch_flops": 1 << 34},
+    ),
 )
 
 
@@ -137,4 +159,5 @@ def quirks_of(listing: Listing) -> list[Quirk]:
         quirk
         for quirk in QUIRKS
         if quirk.only_kind in ("", listing.kind) and re.search(quirk.pattern, label, re.IGNORECASE)
+        if listing.shares_host_memory or not quirk.only_integrated
     ]

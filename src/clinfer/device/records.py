@@ -15,7 +15,8 @@ def _gpu(
 
 
 _HALVES: dict[str, Any] = {"has_half": True, "half_sums": True}
-_BOARD = _HALVES | {"shares_host_memory": True, "registers": 64}
+# quirks.py has the reason for each `launch_flops`.
+_BOARD = _HALVES | {"shares_host_memory": True, "registers": 64, "launch_flops": 1 << 29}
 _AMD = _HALVES | {"has_double": True, "has_subgroups": True, "language": "CL2.0", "slow_stride": 1024}
 # Two waves share a SIMD's 256 registers on GCN, and six share 1,024 on RDNA.
 _GCN, _RDNA = _AMD | {"registers": 128}, _AMD | {"registers": 160, "half_dot": True}
@@ -28,10 +29,11 @@ _INTEL = _HALVES | {
     "flush_every": 64,
 }
 _INTEGRATED: dict[str, Any] = {"shares_host_memory": True, "wraps_host_pointers": True}
+_INTEL_INTEGRATED = _INTEL | _INTEGRATED | {"launch_flops": 1 << 33}
 
 RECORDS: dict[str, Capabilities] = {
     "generic-gpu": _gpu(32, 8 * _GB, 2 * _GB, 48 * _KB, 1024, has_double=True, **_HALVES),
-    "amd-vega": _gpu(8, 4 * _GB, 3 * _GB, 64 * _KB, 256, **_GCN, **_INTEGRATED),
+    "amd-vega": _gpu(8, 4 * _GB, 3 * _GB, 64 * _KB, 256, **_GCN, **_INTEGRATED, launch_flops=1 << 34),
     "amd-rdna": _gpu(20, 8 * _GB, 6 * _GB, 64 * _KB, 256, **_RDNA, byte_dot="amd-sdot4"),
     "amd-rdna3": _gpu(
         48, 24 * _GB, 20 * _GB, 64 * _KB, 256, **_RDNA, byte_dot="amd-sudot4", matrix_unit="amd-rdna3"
@@ -50,8 +52,8 @@ RECORDS: dict[str, Capabilities] = {
         byte_dot="amd-sdot4",
         matrix_unit="amd-cdna3",
     ),
-    "intel-gen9": _gpu(3, 6 * _GB, 2 * _GB, 64 * _KB, 256, **_INTEL, **_INTEGRATED, has_double=True),
-    "intel-xe": _gpu(6, 12 * _GB, 4 * _GB, 64 * _KB, 512, **_INTEL, **_INTEGRATED, byte_dot="khr"),
+    "intel-gen9": _gpu(3, 6 * _GB, 2 * _GB, 64 * _KB, 256, **_INTEL_INTEGRATED, has_double=True),
+    "intel-xe": _gpu(6, 12 * _GB, 4 * _GB, 64 * _KB, 512, **_INTEL_INTEGRATED, byte_dot="khr"),
     "intel-arc": _gpu(32, 16 * _GB, 4 * _GB, 64 * _KB, 1024, **_INTEL, byte_dot="khr", matrix_unit="intel-8"),
     "intel-xe2": _gpu(
         20,

@@ -13,7 +13,7 @@ import pyopencl as cl
 
 from clinfer.device import api
 from clinfer.device.array import DeviceArray
-from clinfer.device.launch import LaunchTable
+from clinfer.device.launch import LaunchTable, work_of
 from clinfer.device.memory import Allocation
 from clinfer.device.transfer import Link
 from clinfer.errors import ClinferError
@@ -251,8 +251,11 @@ class Executor:
             if max(read) > _LARGEST or min(read) < -_LARGEST:
                 read = [min(max(size, -_LARGEST), _LARGEST) for size in read]
             self._link.write_later(self._sizes, np.array(read, np.int32), 4 * first)
+        rows = [(kernel, values[slot], group) for kernel, slot, group in bound.template if values[slot] > 0]
+        watched = segment.launches if self._link.memory.capabilities.launch_flops else ()
         bound.table.fill(
-            [(kernel, values[slot], group) for kernel, slot, group in bound.template if values[slot] > 0]
+            rows,
+            [work_of(values[item.flops], values[item.bytes]) for item in watched if values[item.work_items] > 0],
         )
         created = [
             (item.place.number, tuple(values[slot] for slot in item.shape), dtype_named(item.dtype))

@@ -39,7 +39,7 @@ class Launch:
     reports: tuple[Report, ...]
     work_items: int  # a slot; 0 where another choice serves these sizes
     work_group: int
-    # For `inspect` alone:
+    # For `inspect`, and the last two for a watchdog:
     nodes: tuple[str, ...]
     choice: str
     local_memory: int

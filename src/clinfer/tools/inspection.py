@@ -9,11 +9,12 @@ from typing import Any
 
 import pyopencl as cl
 
+from clinfer.device.launch import pieces_of, work_of
 from clinfer.device.transfer import Link
 from clinfer.engine.loading import Loaded
 from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.runtime.executor import Bound, Executor
-from clinfer.runtime.plan import HostStep, Read
+from clinfer.runtime.plan import HostStep, Launch, Read
 
 
 @dataclass(frozen=True)
@@ -89,19 +90,27 @@ class _Recorder:
     def _bytes_moved(self) -> int:
         return self._link.bytes_to_device + self._link.bytes_from_device
 
+    def _enqueue(self, kernel: cl.Kernel, launch: Launch, values: list[int]) -> list[cl.Event]:
+        work, record = work_of(values[launch.flops], values[launch.bytes]), self._link.memory.capabilities
+        events, group = [], launch.work_group
+        for first, items in pieces_of(values[launch.work_items], group, work, record):
+            events.append(cl.enqueue_nd_range_kernel(self._queue, kernel, (items,), (group,), (first,)))
+            if record.launch_flops:
+                self._queue.flush()
+        return events
+
     def _time_kernels(self, loaded: Loaded, executor: Executor, bound: Bound) -> None:
         values, active = executor.values, executor.active(bound)
         launches = [bound.segment.launches[number] for number in active]
-        grids = [
-            (bound.kernels[number], (values[launch.work_items],), (launch.work_group,))
-            for number, launch in zip(active, launches, strict=True)
-        ]
+        pairs = [*zip(active, launches, strict=True)]
         replays = [
-            [cl.enqueue_nd_range_kernel(self._queue, *grid) for grid in grids] for _ in range(self._repeats)
+            [self._enqueue(bound.kernels[number], launch, values) for number, launch in pairs]
+            for _ in range(self._repeats)
         ]
         self._queue.finish()
         for launch, events in zip(launches, zip(*replays, strict=True), strict=True):
-            seconds = statistics.median(event.profile.end - event.profile.start for event in events) / 1e9
+            spans = (sum(piece.profile.end - piece.profile.start for piece in pieces) for pieces in events)
+            seconds = statistics.median(spans) / 1e9
             figures = values[launch.flops], values[launch.bytes], values[launch.work_items]
             source = loaded.sources[launch.source].text
             self.kernels.append(

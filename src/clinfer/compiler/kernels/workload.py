@@ -28,6 +28,8 @@ def flops_of(group: Group) -> Size:
         return 2 * count(group.axes) * count(core.inner)
     if isinstance(core, Attention):
         return 2 * count(core.axes[:-1]) * core.keys.extent * (core.depth.extent + core.axes[-1].extent)
+    if isinstance(core, Routine) and core.call.kind == "recurrence":
+        return 2 * core.results[0].size * core.call.results[3].shape[2]  # each state meets each gate
     parts = list(walk(*(store.value for store in group.stores)))
     arithmetic = [part for part in parts if part.op in MEANINGS]
     terms = [part.args[0].axes | set(part.args[1]) for part in parts if part.op in REDUCTIONS]

@@ -24,7 +24,7 @@ _C_TYPES = {
     "int8": "char", "int16": "short", "int32": "int", "int64": "long",
     "uint8": "uchar", "uint16": "ushort", "uint32": "uint", "uint64": "ulong",
 }  # fmt: skip
-_COUNTING = "if (get_global_id(0) == 0) atomic_inc(status + 2 * get_global_id(1));"
+_COUNTING = "if (get_global_id(0) == {}) atomic_inc(status + 2 * get_global_id(1));"
 _ROUNDS_TO_INFINITY = 2 * int(np.float32(65520).view(np.uint32)) + (1 << 24)  # in the form of `finite_peak`
 
 
@@ -204,8 +204,12 @@ class KernelWriter:
         hint = "__attribute__((vec_type_hint(float16))) " * (self.capabilities.family == "cpu")
         heading = f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))"
         body = self._with_overflow_check(body)
+        first_item = "0"
+        if self.capabilities.launch_flops:  # it may be launched in pieces, each of which counts as a launch
+            first_item = "get_global_offset(0)"
+            body = body.replace("get_group_id(0)", f"(get_group_id(0) + {first_item} / {work_group_size})")
         function = self._function(
-            f"{heading}\nvoid {name}({', '.join(self._parameters())})", body, [_COUNTING]
+            f"{heading}\nvoid {name}({', '.join(self._parameters())})", body, [_COUNTING.format(first_item)]
         )
         return Kernel(
             name,

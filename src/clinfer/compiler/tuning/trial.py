@@ -13,18 +13,18 @@ from clinfer.compiler.ir.evaluate import evaluate
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import LARGEST, Atom, Size
 from clinfer.compiler.kernels.choice import Choice
-from clinfer.compiler.kernels.workload import buffers_of
+from clinfer.compiler.kernels.workload import buffers_of, bytes_of, flops_of
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.compiler.schedule.groups import Buffer, Group
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
-from clinfer.device.launch import LaunchTable
+from clinfer.device.launch import LaunchTable, work_of
 from clinfer.device.memory import image_over
 from clinfer.device.programs import Source, build_programs
 
 _PATTERN = 1_000_003  # random numbers before the data repeat: a prime, so that no stride meets it
 _WORTH_SETTLING = 5e-4  # seconds; a longer kernel outlives what the cache held
-_Launch = tuple[cl.Kernel, int, int]  # with its work-items and its work-group
+_Launch = tuple[cl.Kernel, int, int, int]  # with its work-items, its work-group and its work
 _TOUCH = """__kernel void touch(volatile __global const int* data) { (void)data[get_global_id(0) * 8]; }"""
 
 
@@ -64,8 +64,8 @@ class Trial:
             cl.enqueue_fill_buffer(
                 self._queue, self._buffer(buffer), np.array([255], np.uint8), 0, self._buffer(buffer).size
             )
-        with self._bound(kernel, program) as (handle, items, work_group):
-            cl.enqueue_nd_range_kernel(self._queue, handle, (items,), (work_group,))
+        with self._bound(kernel, program) as launch:
+            self._table([launch]).replay()
         outputs = [np.empty(self._number(buffer.size), buffer.dtype) for buffer in self._results]
         for buffer, output in zip(self._results, outputs, strict=True):
             cl.enqueue_copy(self._queue, output.view(np.uint8), self._buffer(buffer))
@@ -80,10 +80,14 @@ class Trial:
                 return max(self._time([*settling, launch], repeats) - self._time(settling, repeats), 1e-7)
             return self._time([launch], max(repeats // 3, 1))
 
+    def _table(self, launches: list[_Launch]) -> LaunchTable:
+        table = LaunchTable(self._context, self._device.capabilities, len(launches))
+        rows = [(handle.int_ptr, items, group) for handle, items, group, _ in launches]
+        table.fill(rows, [work for *_, work in launches])
+        return table
+
     def _time(self, launches: list[_Launch], repeats: int) -> float:
-        table = LaunchTable(self._context, self._device.capabilities, len(launches) * repeats)
-        table.fill([(handle.int_ptr, items, group) for handle, items, group in launches] * repeats)
-        times = []
+        table, times = self._table(launches * repeats), []
         for _ in range(3):
             started = time.perf_counter()
             table.replay()
@@ -109,7 +113,9 @@ class Trial:
         ]
         for position, argument in enumerate(arguments):
             handle.set_arg(position, argument)
-        yield handle, self._number(kernel.work_groups) * kernel.work_group_size, kernel.work_group_size
+        items = self._number(kernel.work_groups) * kernel.work_group_size
+        work = work_of(self._number(flops_of(self._group)), self._number(bytes_of(self._group)))
+        yield handle, items, kernel.work_group_size, work
         self._queue.finish()
         for buffer in set(kernel.buffers).difference(buffers_of(self._group)):
             del self._buffers[buffer]
@@ -123,7 +129,8 @@ class Trial:
         launches = []
         for buffer in (others, *map(self._buffer, read)):
             if buffer.size >= 64 * 32:
-                launches.append((cl.Kernel(program, "touch"), buffer.size // (64 * 32) * 64, 64))
+                items = buffer.size // (64 * 32) * 64
+                launches.append((cl.Kernel(program, "touch"), items, 64, work_of(0, buffer.size)))
                 launches[-1][0].set_arg(0, buffer)
         return launches
 
