@@ -71,10 +71,10 @@ def parse_arguments() -> argparse.Namespace:
 def describe_machine(device_name: str) -> dict[str, Any]:
     import clinfer
     from clinfer.compiler.tuning import results
-    from clinfer.device.discovery import select_device
+    from clinfer.engine.trial.run import after_trial
 
     try:
-        device = select_device(device_name)
+        device = after_trial(device_name)  # the workers find its verdict in the cache
     except clinfer.ClinferError as error:
         sys.exit(str(error))
     installed = {package.name.replace("_", "-"): package for package in importlib.metadata.distributions()}

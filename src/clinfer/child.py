@@ -165,12 +165,12 @@ class Child(contextlib.AbstractContextManager["Child"]):
 class Isolated(contextlib.AbstractContextManager["Isolated"]):
     """Calls functions in a child that any failure replaces, since a driver can't be trusted after a fault."""
 
-    def __init__(self, while_waiting: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, while_waiting: Callable[[], object] = lambda: None, *, quiet: bool = False) -> None:
         self._child: Child | None = None
-        self._while_waiting = while_waiting
+        self._while_waiting, self._quiet = while_waiting, quiet
 
     def call(self, function: Callable[..., Any] | str, *arguments: object, **options: Any) -> Any:
-        self._child = self._child or Child()
+        self._child = self._child or Child(quiet=self._quiet)
         try:
             return self._child.call(function, *arguments, while_waiting=self._while_waiting, **options)
         except BaseException:

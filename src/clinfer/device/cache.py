@@ -5,6 +5,7 @@ The cache is only ever a short cut: no fault of the disk fails a read or a write
 """
 
 import contextlib
+import functools
 import hashlib
 import io
 import mmap
@@ -30,6 +31,7 @@ _MAGIC = b"clinfer\0"
 _VERSION = 1
 _BLOCK = 1 << 20
 _ABANDONED_AFTER_S = 3600
+_COMPILER = ("compiler", "models/tflite", "runtime")
 _NAME = re.compile(r"[\w-]+", re.ASCII)
 # CLINFER_CACHE_DIR may hold other things too; only files named like this are ever removed.
 _OUR_FILE = re.compile(r"[\w-]+\.clinfer(\.[0-9a-f]{16}\.partial)?", re.ASCII)
@@ -93,6 +95,18 @@ def cache_key(*parts: str | bytes) -> str:
         digest.update(len(data).to_bytes(8, "little"))
         digest.update(data)
     return digest.hexdigest()[:40]
+
+
+@functools.cache
+def compiler_digest() -> str:
+    """Plans depend on the code that made them, which a version number doesn't pin down in a checkout."""
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    files = [
+        path for folder in _COMPILER for path in (root / folder).rglob("*") if path.suffix in (".py", ".cl")
+    ]
+    for path in sorted(files):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def read(kind: str, key: str, root: Path | None = None) -> memoryview | None:

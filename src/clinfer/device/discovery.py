@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from clinfer.device import CALLER_USES_PYOPENCL, cache, host, loading, verdicts
+from clinfer.device import CALLER_USES_PYOPENCL, cache, fast_paths, host, loading, verdicts
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.describe import KINDS, capabilities_of, kind_of, rank_of
 from clinfer.device.drivers import Driver
@@ -40,6 +40,9 @@ class Device:
     identity: str = field(repr=False)  # equal where a program's binary can be reused
     callers_queue: cl.CommandQueue | None = field(default=None, repr=False)
     callers_context: cl.Context | None = field(default=None, repr=False)  # Intel's queues don't keep it alive
+    # With every fast path that the driver offers. None where the record is taken as given.
+    offered: Capabilities | None = field(default=None, repr=False, compare=False)
+    verdict: fast_paths.Verdict = field(default=(), repr=False, compare=False)  # the trial's findings so far
 
     @property
     def handle(self) -> cl.Device:
@@ -55,9 +58,36 @@ class Device:
         """Changes with the device, its driver and its capability record."""
         return cache.cache_key(self.identity, repr(self.capabilities))
 
+    @property
+    def needs_trial(self) -> bool:
+        """Whether a verdict decides its record. The costs were fitted on the devices that need none."""
+        return self.offered is not None and self.kind != "cpu" and not self.offered.tensor_cores
+
+    @property
+    def steps_due(self) -> list[str]:
+        return fast_paths.steps_due(self.offered, self.verdict) if self.offered and self.needs_trial else []
+
+    def judged(self, verdict: fast_paths.Verdict) -> Device:
+        """Only a whole verdict counts, since each change of the record has every model compiled again."""
+        assert self.offered is not None
+        counted = verdict if fast_paths.is_complete(self.offered, verdict) else ()
+        record = replace(self.capabilities, **fast_paths.granted(self.offered, counted))
+        return replace(self, capabilities=record, verdict=verdict)
+
+    def up_to_date(self) -> Device:
+        """Under a verdict that has been stored since the device was found."""
+        stored = self.offered and self.steps_due and fast_paths.load(self.identity, self.offered)
+        return self.judged(stored) if stored else self
+
     def restricted(self, capabilities: Capabilities) -> Device:
-        """The same hardware and context under a smaller record. It gains nothing that the hardware lacks."""
-        return replace(self, capabilities=within(self.capabilities, capabilities))
+        """The same hardware and context under a smaller record. It gains nothing that the hardware lacks.
+
+        The record's fast paths are used with no trial.
+        """
+        real = self.capabilities
+        if self.offered and self.needs_trial:
+            real = replace(real, **{path: getattr(self.offered, path) for path in fast_paths.FAST_PATHS})
+        return replace(self, capabilities=within(real, capabilities), offered=None, verdict=())
 
     def to_json(self) -> dict[str, object]:
         names = {"name": self.name, "kind": self.kind, "platform": self.platform, "driver": self.driver}
@@ -143,10 +173,11 @@ def make_device(driver: Driver, listing: Listing, tried: Tried) -> Device:
         repr(host.instruction_sets()) if kind == "cpu" else "",
         variables(COMPILER_VARIABLES),
     )
-    capabilities = replace(capabilities_of(listing, tried.features), avoided_variants=verdicts.load(identity))
-    return Device(
-        listing.name, kind, listing.platform, listing.driver, capabilities, driver.library, listing, identity
-    )
+    offered = replace(capabilities_of(listing, tried.features), avoided_variants=verdicts.load(identity))
+    record = fast_paths.without(offered, offered.avoided_variants)
+    names = listing.name, kind, listing.platform, listing.driver
+    device = Device(*names, record, driver.library, listing, identity, offered=offered)
+    return device.judged(fast_paths.load(identity, offered)) if device.needs_trial else device
 
 
 def _working(survey: Survey, chosen: Sequence[Candidate]) -> list[Device]:

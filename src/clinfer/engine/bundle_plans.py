@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from clinfer.compiler.tuning.results import Results
-from clinfer.device import cache
+from clinfer.device import cache, fast_paths
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
 from clinfer.device.programs import Source, import_binaries
 from clinfer.errors import ClinferWarning
-from clinfer.models.bundle_file import BundleReader, DamagedBundle
+from clinfer.models.bundle_file import BundleReader, DamagedBundle, is_bundle
 from clinfer.models.sources import ModelSource
 from clinfer.runtime import serialisation
 from clinfer.runtime.description import Description, Precision
@@ -22,6 +22,7 @@ from clinfer.runtime.signature import Signature
 
 VERSION = 1
 DESCRIPTION, PRECAUTIONS = "description", "precautions"
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 
 def likeness(capabilities: Capabilities) -> str:
@@ -40,9 +41,32 @@ def binary_name(source: KernelSource) -> str:
     return f"programs/{cache.cache_key(source.text, str(source.exact_architecture))}"
 
 
+def judged_by_bundle(source: ModelSource, device: Device) -> Device | None:
+    """The device under a bundle's verdict, if the model is a bundle whose plans then serve it."""
+    if not (device.needs_trial and is_bundle(source)):
+        return None
+    manifest = BundleReader(source).manifest
+    try:
+        is_ours = manifest["version"] == VERSION and manifest["compiler"] == cache.compiler_digest()
+        return _judged_as_in(manifest, device) if is_ours else None
+    except _MALFORMED:  # opening the bundle says so
+        return None
+
+
+def _judged_as_in(manifest: dict[str, Any], device: Device) -> Device | None:
+    """Another machine's timings will do, but not against a failure that was seen on this one."""
+    if not (device.needs_trial and manifest["device"]["identity"] == device.identity and manifest["trial"]):
+        return None
+    judged = device.judged(fast_paths.from_json(manifest["trial"]))
+    failed = {finding.step for finding in device.verdict if finding.outcome == "failed"}
+    is_sound = not any(item.outcome == "faster" and item.step in failed for item in judged.verdict)
+    is_alike = manifest["device"]["likeness"] == likeness(judged.capabilities)
+    return replace(judged, offered=None) if is_sound and is_alike else None
+
+
 class BundledPlans:
     def __init__(self, source: ModelSource, device: Device, compiler: str) -> None:
-        self._reader, self._device = BundleReader(source), device
+        self._reader, self.device = BundleReader(source), device
         manifest = self._reader.manifest
         self.identity = source.label + json.dumps(manifest)
         try:
@@ -52,6 +76,8 @@ class BundledPlans:
             same_device = known and manifest["device"]["identity"] == device.identity
             self.tuned: Results = dict(manifest["tuning"]) if same_device else {}
             self._usable = False
+            if known and manifest["compiler"] == compiler:
+                self.device = device = _judged_as_in(manifest, device) or device
             if not known or manifest["compiler"] != compiler:
                 self._notify(f"was made by another build of clinfer ({manifest['clinfer']})")
             elif not same_device or manifest["device"]["likeness"] != likeness(device.capabilities):
@@ -60,7 +86,7 @@ class BundledPlans:
                 )
             else:
                 self._usable = True
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except _MALFORMED as error:
             raise DamagedBundle(source.label, f"its manifest is malformed: {error!r}") from error
 
     def description(self) -> Description | None:
@@ -83,7 +109,7 @@ class BundledPlans:
                 self._notify("has a damaged kernel")
             else:
                 sources = [Source(item.text, item.exact_architecture) for item in found.sources]
-                import_binaries(open_context(self._device), sources, binaries)
+                import_binaries(open_context(self.device), sources, binaries)
         return found
 
     def _decode(self, name: str) -> Any:
@@ -103,7 +129,7 @@ class BundledPlans:
     def _notify(self, fault: str) -> None:
         warnings.warn(
             f"The bundle '{self._reader.source.label}' {fault}, so its model is built again for "
-            f"{self._device.name}. `clinfer compile` on this machine makes one that starts at once.",
+            f"{self.device.name}. `clinfer compile` on this machine makes one that starts at once.",
             ClinferWarning,
             stacklevel=5,
         )

@@ -1,16 +1,15 @@
 """A model's plans, from the disk cache or else from the compiler, which only a miss imports."""
 
 import functools
-import hashlib
 import json
 import threading
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clinfer.compiler import user_kernels
 from clinfer.compiler.tuning import results
 from clinfer.device import cache
+from clinfer.device.cache import compiler_digest
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
 from clinfer.engine.bundle_plans import BundledPlans
@@ -24,20 +23,6 @@ from clinfer.runtime.signature import Signature
 
 if TYPE_CHECKING:
     import onnx_ir
-
-_COMPILER = ("compiler", "models/tflite", "runtime")
-
-
-@functools.cache
-def compiler_digest() -> str:
-    """Plans depend on the code that made them, which a version number doesn't pin down in a checkout."""
-    root, digest = Path(__file__).parents[1], hashlib.sha256()
-    files = [
-        path for folder in _COMPILER for path in (root / folder).rglob("*") if path.suffix in (".py", ".cl")
-    ]
-    for path in sorted(files):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -53,12 +38,13 @@ class Plans:
         self, source: ModelSource, device: Device, recipe: Recipe, tuned: results.Results | None = None
     ) -> None:
         """`tuned` stands in for the device's stored tuning results."""
-        self.source, self._device = source, device
+        self.source = source
         self._learning = threading.Lock()
         self._is_experiment = tuned is not None or not recipe.fuse or recipe.outputs is not None
         self.tuned = results.load(device) if tuned is None else tuned
         self._model: onnx_ir.Model | None = None
         bundle = BundledPlans(source, device, compiler_digest()) if is_bundle(source) else None
+        self.device = bundle.device if bundle else device  # a bundle brings its own trial's verdict
         self.shapes = bundle.shapes if bundle else {}
         self.precision = recipe.precision or (bundle.precision if bundle else "fp32")
         if bundle and tuned is None:
@@ -87,10 +73,10 @@ class Plans:
 
     def _precautions_key(self) -> str:
         model = self._bundle.identity if self._bundle else self._digest  # a bundle is never hashed whole
-        return cache.cache_key(compiler_digest(), model, self._device.identity, self.precision, "precautions")
+        return cache.cache_key(compiler_digest(), model, self.device.identity, self.precision, "precautions")
 
     def capabilities(self, taken: Precautions) -> Capabilities:
-        found = self._device.capabilities
+        found = self.device.capabilities
         return replace(
             found,
             max_work_group=min(found.max_work_group, taken.max_work_group),

@@ -49,6 +49,7 @@ class Engine:
         self.check_inputs: Callable[[Mapping[str, Any]], tuple[Sequence[Port], list[Any]]] = InputChecker(
             ports, self.link, plans.description.overridable
         )
+        self.after_first_run: Callable[[], None] | None = None
         keep_in_forks(self)
         ranks_known = all(port.shape is not None or port.dtype == "object" for port in ports)
         self._general = signatures.general(ports) if ranks_known else None
@@ -59,12 +60,13 @@ class Engine:
 
     def run(self, feeds: Mapping[str, Any], wanted: Sequence[int] | None = None) -> list[Any]:
         """The wanted outputs, or all, on the host."""
-        return retrying(self._run, feeds, wanted)
+        outputs = retrying(self._run, feeds, wanted)
+        return self._first(outputs) if self.after_first_run else outputs
 
     def start(self, feeds: Mapping[str, Any]) -> list[Any]:
         """Enqueue a run. A plan that is replaced before all of it is queued has given nobody its results."""
         outputs, _ = retrying(self._start, feeds, None)
-        return outputs
+        return self._first(outputs) if self.after_first_run else outputs
 
     def complete(self, feeds: Mapping[str, Any]) -> list[Any]:
         """Like `run`, but the outputs stay on the device."""
@@ -74,7 +76,7 @@ class Engine:
             outcome.wait_and_verify(self.link.wait)
             return outputs
 
-        return retrying(attempt)
+        return self._first(retrying(attempt))
 
     def synchronize(self) -> None:
         self.link.context.check_process()
@@ -86,6 +88,12 @@ class Engine:
         if self._ledger.is_lost:
             raise DeviceLost
         self._faults.raise_untold()
+
+    def _first(self, outputs: list[Any]) -> list[Any]:
+        action, self.after_first_run = self.after_first_run, None
+        if action:
+            action()
+        return outputs
 
     def _run(self, feeds: Mapping[str, Any], wanted: Sequence[int] | None) -> list[Any]:
         held: list[np.ndarray] = []

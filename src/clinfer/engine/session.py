@@ -1,5 +1,6 @@
 """The public face of the engine."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -60,7 +61,7 @@ class InferenceSession:
         if shapes is not None and not isinstance(shapes, Mapping):
             raise ClinferError(f"shapes is {shapes!r}. Give a dict, such as {{'x': (1, 3, 224, 224)}}.")
         source = resolve_source(model)
-        chosen = select_device(device)
+        chosen = select_device(device).up_to_date()
         plans = Plans(
             source,
             chosen,
@@ -68,8 +69,10 @@ class InferenceSession:
         )
         ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
         self._engine = Engine(
-            plans, ports, chosen, warn=fallback == "warn", sleeps=wait == "sleep", memory_limit=limit
+            plans, ports, plans.device, warn=fallback == "warn", sleeps=wait == "sleep", memory_limit=limit
         )
+        if plans.device.steps_due:
+            self._engine.after_first_run = functools.partial(_start_trial, plans.device)
         self._link = self._engine.link
         self._output_numbers = {port.name: number for number, port in enumerate(plans.description.outputs)}
 
@@ -141,6 +144,12 @@ def engine_of(session: Any) -> Engine:
     if not isinstance(session, InferenceSession):
         raise ClinferError(f"Give a clinfer.InferenceSession, not a {type(session).__name__}.")
     return session._engine
+
+
+def _start_trial(device: Device) -> None:
+    from clinfer.engine.trial.run import start_in_background  # most starts have no use for it
+
+    start_in_background(device)
 
 
 def _check_option(name: str, given: object, allowed: tuple[str, ...]) -> None:

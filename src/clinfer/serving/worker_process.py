@@ -7,7 +7,9 @@ import numpy as np
 from clinfer.channel import Channel
 from clinfer.device.array import DeviceArray
 from clinfer.engine.session import InferenceSession, engine_of
+from clinfer.engine.trial.run import after_trial
 from clinfer.errors import ClinferError
+from clinfer.models.sources import resolve_source
 from clinfer.runtime.faults import retrying
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.pace import Kind, kind_of
@@ -25,8 +27,8 @@ class LoadedModel:
     def __init__(self, source: str, device: str, options: ServeOptions) -> None:
         self._options = options
         self._session = InferenceSession(
-            source,
-            device=device,
+            model := resolve_source(source),
+            device=after_trial(device, model),
             precision=options.precision,
             fallback=options.fallback,
             shapes=options.shapes,

@@ -3,18 +3,19 @@
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from clinfer.device.cache import compiler_digest
 from clinfer.device.discovery import Device
 from clinfer.device.programs import Source, export_binaries
 from clinfer.engine import bundle_plans
-from clinfer.engine.plans import compiler_digest
 from clinfer.engine.session import InferenceSession, engine_of
+from clinfer.engine.trial.run import after_trial
 from clinfer.errors import ClinferWarning
 from clinfer.models.bundle_file import BUNDLE, BundleReader, Chunks, is_bundle, write_bundle
-from clinfer.models.sources import ModelSource, weights_path
+from clinfer.models.sources import ModelSource, resolve_source, weights_path
 from clinfer.outputs import check_output
 from clinfer.runtime import serialisation
 from clinfer.runtime.plan import Compiled
@@ -49,7 +50,9 @@ def compile_bundle(
     """
     path = Path(output).expanduser()
     check_output(path, BUNDLE, [os.path.expanduser(model)] if isinstance(model, str | os.PathLike) else [])
-    session = InferenceSession(model, device=device, precision=precision, fallback=fallback, shapes=shapes)
+    source = resolve_source(model)
+    device = after_trial(device, source)
+    session = InferenceSession(source, device=device, precision=precision, fallback=fallback, shapes=shapes)
     for feeds in examples:
         session.run(None, feeds)
     engine = engine_of(session)
@@ -88,6 +91,8 @@ def compile_bundle(
             "likeness": bundle_plans.likeness(chosen.capabilities),
         },
         "tuning": plans.tuned,
+        # A detail may be a build's log, with this machine's paths in it.
+        "trial": [asdict(replace(finding, detail="", time=0)) for finding in chosen.verdict],
     }
     write_bundle(path, manifest, members)
     return BundleSummary(str(path), path.stat().st_size, chosen.name, chosen.driver, precision, len(kernels))

@@ -16,9 +16,11 @@ from clinfer.compiler.tuning import results
 from clinfer.compiler.tuning.candidates import Bench, Job, next_candidates, winner_of
 from clinfer.compiler.tuning.journal import Journal, Verdict
 from clinfer.device import host
-from clinfer.device.discovery import Device, select_device
-from clinfer.engine.plans import Plans, Recipe, compiler_digest
+from clinfer.device.cache import compiler_digest
+from clinfer.device.discovery import Device
+from clinfer.engine.plans import Plans, Recipe
 from clinfer.engine.runs import Engine
+from clinfer.engine.trial.run import after_trial
 from clinfer.errors import ClinferError
 from clinfer.models.sources import ModelSource, resolve_source
 from clinfer.runtime import signature as signatures
@@ -68,7 +70,8 @@ def tune(
     if not 0 <= budget < math.inf:
         raise ClinferError(f"The budget is {budget}. Give a number of seconds.")
     given = read_inputs(inputs)
-    source, chosen = resolve_source(model), select_device(device)
+    source = resolve_source(model)
+    chosen = after_trial(device, source)
     open_model = functools.partial(_Model, source, chosen, permitted, given, shapes or {}, sizes or {})
     try:
         return _Search(open_model, chosen, budget).run()

@@ -11,7 +11,7 @@ import clinfer
 from clinfer.assess.bench.backends.base import Backend, Configuration
 from clinfer.assess.bench.causes import Profile
 from clinfer.assess.bench.model import ModelFacts
-from clinfer.device.discovery import select_device
+from clinfer.engine.trial.run import after_trial
 from clinfer.generation.decoder import step_on_device
 from clinfer.tools.inspection import inspect_session
 from clinfer.tools.tensors import Shape, Tensors
@@ -24,7 +24,7 @@ class Runner(Backend):
     version = clinfer.__version__
 
     def __init__(self, configuration: Configuration, model: ModelFacts, shapes: Mapping[str, Shape]) -> None:
-        self._device = device = select_device(configuration.target or "auto")
+        self._device = device = after_trial(configuration.target or "auto")
         self._session = clinfer.InferenceSession(
             model.path, device=device, precision=configuration.precision, shapes=shapes or None
         )
