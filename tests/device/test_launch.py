@@ -19,7 +19,9 @@ def jobs_of(cpu_device, monkeypatch, launches, *, replays=1, **record):
     jobs = [[]]
 
     def enqueue(table, first, end):
-        jobs[-1] += [(kernel, table._offset[0], items) for kernel, items in table._rows[first:end, :2].tolist()]
+        jobs[-1] += [
+            (kernel, table._offset[0], items) for kernel, items in table._rows[first:end, :2].tolist()
+        ]
 
     monkeypatch.setattr(LaunchTable, "_enqueue", enqueue)
     monkeypatch.setattr(api, "flush", lambda _: jobs.append([]))

@@ -83,7 +83,9 @@ class LaunchTable:
         for (kernel, items, group), work in zip(rows, works, strict=True):
             for offset, size in pieces_of(items, group, work, self._capabilities):
                 share, first = work * size // items, len(cut)
-                if jobs and not (offset or jobs[-1][2] or held + share > limit or first - jobs[-1][0] == every):
+                if jobs and not (
+                    offset or jobs[-1][2] or held + share > limit or first - jobs[-1][0] == every
+                ):
                     first = jobs.pop()[0]
                 else:
                     held = 0

@@ -255,7 +255,11 @@ class Executor:
         watched = segment.launches if self._link.memory.capabilities.launch_flops else ()
         bound.table.fill(
             rows,
-            [work_of(values[item.flops], values[item.bytes]) for item in watched if values[item.work_items] > 0],
+            [
+                work_of(values[item.flops], values[item.bytes])
+                for item in watched
+                if values[item.work_items] > 0
+            ],
         )
         created = [
             (item.place.number, tuple(values[slot] for slot in item.shape), dtype_named(item.dtype))

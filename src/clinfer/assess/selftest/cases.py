@@ -222,6 +222,21 @@ CASES = (
         ({"n": 1, "h": 1, "w": 2}, {"n": 2, "h": 9, "w": 13}),
     ),
     Case(
+        "strided convolution, channels last",
+        "product",
+        "float[2, 13, 11, 48] x, float[80, 48, 3, 3] Filters, float[80] Bias",
+        _channels_last("Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(planes, Filters, Bias)"),
+    ),
+    *(
+        Case(
+            f"attention with heads of {head}",
+            "attention",
+            f"float[1, 2, {rows}, {head}] q, float[1, 2, {keys}, {head}] k, float[1, 2, {keys}, {head}] v",
+            _attention(head**-0.5),
+        )
+        for head, rows, keys in [(16, 50, 77), (32, 64, 64), (80, 19, 35)]
+    ),
+    Case(
         "odd attention",
         "attention",
         "float[1, 3, 37, 20] q, float[1, 3, 45, 20] k, float[1, 3, 45, 12] v",
@@ -246,4 +261,13 @@ CASES = (
         "float[37, 64] x, float[64, 64] First, float[64, 64] Second, float[64] Scale",
         "a = MatMul(x, First) b = LayerNormalization(a, Scale) c = MatMul(b, Second) y = Softmax(c)",
     ),
+)
+
+# Those that are most like a network's layers, and go first.
+TYPICAL = (
+    "layer norm",
+    "depthwise convolution, channels last",
+    "whole tiles",
+    "open convolution",
+    "open attention, with one sequence all padding",
 )

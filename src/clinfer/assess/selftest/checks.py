@@ -14,12 +14,16 @@ from clinfer.compiler.graph import load_model
 from clinfer.compiler.ir.tensor import Attention
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.families import costs_of
+from clinfer.compiler.kernels.workload import buffers_of
+from clinfer.compiler.kernels.writer import KernelWriter, Tables
 from clinfer.compiler.schedule.groups import Group, Product
+from clinfer.compiler.tuning.candidates import SizedGroup
 from clinfer.compiler.tuning.keys import describe
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
 from clinfer.device.programs import BuildError, Source, build_programs
 from clinfer.engine.plans import Plans, Recipe
+from clinfer.engine.trial import terms
 from clinfer.errors import ClinferError
 from clinfer.models.sources import ModelSource, resolve_source
 from clinfer.runtime import signature as signatures
@@ -28,7 +32,7 @@ from clinfer.runtime.plan import Compiled
 from clinfer.runtime.precautions import CHAIN, NONE
 from clinfer.tools.workbench import groups_of, launched_choices, open_engine
 
-TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3}  # the largest error, as a share of the largest result
+TOLERANCES = terms.TOLERANCES
 
 _CASES = {case.name: case for case in CASES}
 
@@ -41,20 +45,70 @@ class Check:
     choice: str
     group: str
     work: int
+    is_new: bool = False  # there is no such variant without the path under test
 
 
 @dataclass(frozen=True)
 class Measurement:
     error: float
     launched: bool  # false where the device's limits for this kernel ruled the choice out
+    was_split: bool = False
 
 
 def list_checks(
-    case: Case, precision: str, device: Device, per_variant: int, *, seed: str = ""
+    case: Case,
+    precision: str,
+    device: Device,
+    per_variant: int,
+    *,
+    seed: str = "",
+    beyond: Device | None = None,
 ) -> list[Check]:
-    """Some choices of each variant that can serve the case. Different cases get different ones."""
+    """Some choices of each variant that can serve the case. Different cases get different ones.
+
+    With `beyond`, only kernels that this other record doesn't lead to.
+    """
     if case.kind == "chain":  # nothing is forced: its links choose for themselves
         return [Check(case.name, precision, CHAIN, CHAIN, "", 0)] if device.capabilities.chains else []
+    if (sized := _tested_group(case, precision, device)) is None:
+        return []
+    costs, known = costs_of(sized.group, device.capabilities, sized.work), set()
+    if beyond and (other := _tested_group(case, precision, beyond)):
+        old = costs_of(other.group, beyond.capabilities, other.work)
+        known = {choice.variant for choice in old}
+        samples = {choice.variant: choice for choice in costs if choice in old}
+        alike = {
+            variant
+            for variant, choice in samples.items()
+            if _written(choice, sized.group, device) == _written(choice, other.group, beyond)
+        }
+        costs = {
+            choice: cost for choice, cost in costs.items() if not (choice in old and choice.variant in alike)
+        }
+    group, picks = (
+        describe(sized.group),
+        _varied(costs, per_variant, random.Random(case.name + precision + seed)),
+    )
+    return [
+        Check(
+            case.name,
+            precision,
+            pick.variant,
+            str(pick),
+            group,
+            sized.work,
+            bool(beyond) and pick.variant not in known,
+        )
+        for pick in picks
+    ]
+
+
+def _written(choice: Choice, group: Group, device: Device) -> str:
+    return choice.write(KernelWriter(device.capabilities, Tables(), buffers_of(group)), group).source
+
+
+def _tested_group(case: Case, precision: str, device: Device) -> SizedGroup | None:
+    """None where attention is left unfused, since its tiles don't fit."""
     source, feeds = _source(case.name, precision), _expected(case.name, precision)[-1][0]
     signature = signatures.general(Plans(source, device, Recipe(None, False)).description.inputs)
     shapes = [array.shape for array in feeds.values()]
@@ -66,27 +120,26 @@ def list_checks(
         precision=as_precision(precision) or "fp32",
     )
     tested = [item for item in groups if _kind_of(item.group) == case.kind]
-    if not tested:  # attention is left unfused where its tiles don't fit
-        return []
-    sized = max(tested, key=lambda item: len(item.group.nodes))
-    costs = costs_of(sized.group, device.capabilities, sized.work)
-    return [
-        Check(case.name, precision, choice.variant, str(choice), describe(sized.group), sized.work)
-        for choice in _varied(costs, per_variant, random.Random(case.name + precision + seed))
-    ]
+    return max(tested, key=lambda item: len(item.group.nodes), default=None)
 
 
 def build_checks(checks: Iterable[Check], device: Device) -> None:
+    build_together([(check, device) for check in checks])
+
+
+def build_together(pairs: Sequence[tuple[Check, Device]]) -> None:
     """Fill the cache on all cores. A kernel that doesn't build fails its own check later."""
-    sources: list[Source] = []
-    for check in checks:
-        own = _device_for(check, device)
-        plans = _plans(check, own)
-        compiled = plans.get(signatures.general(plans.description.inputs), NONE)
-        assert isinstance(compiled, Compiled)
-        sources += [Source(item.text, item.exact_architecture) for item in compiled.sources]
+    sources = [source for check, device in pairs for source in _sources(check, _device_for(check, device))]
     with contextlib.suppress(BuildError):
-        build_programs(open_context(device), sources)
+        for _, device in pairs[:1]:
+            build_programs(open_context(device), sources)
+
+
+def _sources(check: Check, device: Device) -> list[Source]:
+    plans = _plans(check, device)
+    compiled = plans.get(signatures.general(plans.description.inputs), NONE)
+    assert isinstance(compiled, Compiled)
+    return [Source(item.text, item.exact_architecture) for item in compiled.sources]
 
 
 def measure(check: Check, device: Device) -> Measurement:
@@ -100,10 +153,12 @@ def measure(check: Check, device: Device) -> Measurement:
         engine.run(scrambled)  # or a reused buffer might hold the right answer already
         (result,) = engine.run(feeds)
         if engine.plans.precautions.avoided:  # the session has stepped round what is being checked
+            build_programs(open_context(device), _sources(check, device))  # raises with the compiler's log
             raise ClinferError(f"{', '.join(engine.plans.precautions.avoided)} failed to build or to run.")
         errors.append(_error(result, expected))
     launched = [CHAIN if ";" in choice else choice for choice in launched_choices(engine)]
-    return Measurement(max(errors), check.choice in launched)
+    pieces = sum(bound.table.count for loaded in engine.loader.loaded() for bound in loaded.executor.segments)
+    return Measurement(max(errors), check.choice in launched, pieces > len(launched))
 
 
 def _device_for(check: Check, device: Device) -> Device:

@@ -46,8 +46,12 @@ def predictions(device: Device, layers: Sequence[Layer], variant: str) -> dict[L
             with deep_recursion():
                 program = lower(plans.model(), general(plans.description.inputs), fallback=False)
                 steps = schedule(program, DeviceTarget(record), precision=layer.precision).steps
-                groups = [step for step in steps if isinstance(step, Group) and isinstance(step.core, Product)]
-                found[layer] = sum(min(costs_of(item, record, int(work_of(item))).values()) for item in groups)
+                groups = [
+                    step for step in steps if isinstance(step, Group) and isinstance(step.core, Product)
+                ]
+                found[layer] = sum(
+                    min(costs_of(item, record, int(work_of(item))).values()) for item in groups
+                )
     return found
 
 

@@ -45,16 +45,22 @@ class Judge:
         except NoBaseline:
             raise
         except ClinferError as error:
-            return Finding(step, "unclear" if isinstance(error, OutOfMemory | _Starved) else "failed", str(error))
+            return Finding(
+                step, "unclear" if isinstance(error, OutOfMemory | _Starved) else "failed", str(error)
+            )
 
     def with_path(self, base: Device, path: str) -> Device:
         """A path that brings a tile family is tried in that family, whatever the cost model thinks of it."""
-        device = replace(base, capabilities=replace(base.capabilities, **{path: getattr(self._offered, path)}))
+        device = replace(
+            base, capabilities=replace(base.capabilities, **{path: getattr(self._offered, path)})
+        )
         own = [family for family, needs in TILE_FAMILIES.items() if needs == path]
         return _forcing(device, own[0]) if own else device
 
     def changed_layers(self, base: Device, device: Device) -> list[Layer]:
-        pairs = zip(LAYERS, self.ask("sources", base, LAYERS), self.ask("sources", device, LAYERS), strict=True)
+        pairs = zip(
+            LAYERS, self.ask("sources", base, LAYERS), self.ask("sources", device, LAYERS), strict=True
+        )
         return [layer for layer, before, after in pairs if before != after]
 
     def prove(self, device: Device, layers: Sequence[Layer]) -> None:
@@ -105,7 +111,9 @@ class Judge:
             raise NoBaseline("; ".join(failures))
         layers = [layer for layer in LAYERS if all(layer in served for served in predicted.values())]
         pairs = [(family, layer) for layer in layers for family in predicted] * (len(predicted) > 1)
-        timings = pairs and self.ask("time_by_turns", [(_forcing(base, name), layer) for name, layer in pairs])
+        timings = pairs and self.ask(
+            "time_by_turns", [(_forcing(base, name), layer) for name, layer in pairs]
+        )
         # A busy device makes all families seem alike, which would undo what the cost model knows.
         if is_steady := _are_steady(timings):
             seconds = {pair: timing.seconds for pair, timing in zip(pairs, timings, strict=True)}

@@ -95,7 +95,9 @@ class HalfSums(Arithmetic):
 
     def end(self, sums: Sequence[str], lines: int) -> str:
         parts = ["({0}.x + {0}.y)"] if 2 * lines <= MOST_HALF_TERMS else ["{0}.x", "{0}.y"]
-        fours = [", ".join("(float)" + part.format(f"{{0}}_{column}") for column in range(4)) for part in parts]
+        fours = [
+            ", ".join("(float)" + part.format(f"{{0}}_{column}") for column in range(4)) for part in parts
+        ]
         return "\n".join(f"{total} += (float4)({four.format(total)});" for total in sums for four in fours)
 
     def check(self, sums: Sequence[str]) -> str:

@@ -1,0 +1,71 @@
+"""The ways in which a device may compute, each as the record that takes it, and how fast each is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from clinfer.assess.doctor.speed import Ceilings
+from clinfer.device import fast_paths
+from clinfer.device.discovery import Device
+from clinfer.engine.trial.judge import Judge
+from clinfer.engine.trial.terms import LAYERS
+from clinfer.errors import ClinferError
+
+PLAIN, SPLIT = "plain", "launch_flops"  # the other paths are named after their fields too
+
+_PIECE_FLOPS = 1 << 26  # a few pieces for each of the trial's layers
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    device: Device
+    base: Device | None  # the same without it
+
+
+@dataclass(frozen=True)
+class Speed:
+    path: str
+    layer: str
+    gflops: float | None = None
+    peak_gflops: float | None = None  # as measured for the layer's precision
+    share: float | None = None
+    failure: str | None = None
+
+
+def paths_of(device: Device) -> list[Path]:
+    """All that are offered, and those that failed before. Each lies on the earlier ones that are in use."""
+    offered = device.offered or device.capabilities
+    record = fast_paths.without(offered, [*fast_paths.FAST_PATHS, fast_paths.TILES, "avoided_variants"])
+    plain = base = replace(device, capabilities=record, offered=None, verdict=())
+    paths = [Path(PLAIN, plain, None)]
+    for name in fast_paths.FAST_PATHS:
+        if value := getattr(offered, name):
+            paths.append(
+                Path(name, replace(base, capabilities=replace(base.capabilities, **{name: value})), base)
+            )
+            base = paths[-1].device if getattr(device.capabilities, name) else base
+    if record.launch_flops:  # as many pieces as there can be
+        paths.append(Path(SPLIT, replace(plain, capabilities=replace(record, launch_flops=1)), plain))
+    return paths
+
+
+def speeds_of(path: Path, judge: Judge, ceilings: Ceilings | None) -> Iterator[Speed]:
+    """On those of the trial's layers that the path changes."""
+    device, layers = path.device, [*LAYERS]
+    try:
+        if path.name == SPLIT:
+            device = replace(device, capabilities=replace(device.capabilities, launch_flops=_PIECE_FLOPS))
+            layers = layers[:1]
+        elif path.base:
+            device = judge.with_path(path.base, path.name)
+            layers = judge.changed_layers(path.base, device)
+        if layers:
+            judge.prove(device, layers)
+        timings = layers and judge.ask("time_by_turns", [(device, layer) for layer in layers])
+    except ClinferError as error:
+        yield Speed(path.name, "", failure=str(error))
+        return
+    for layer, timing in zip(layers, timings, strict=True):
+        gflops = float(f"{timing.flops / timing.seconds / 1e9:.4g}")
+        peak = ceilings.peak_gflops(layer.precision) if ceilings else None
+        yield Speed(path.name, str(layer), gflops, peak, peak and round(gflops / peak, 3))
