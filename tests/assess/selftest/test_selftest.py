@@ -19,7 +19,7 @@ from tests.small_models import launches_of, plan
 
 
 def fresh_gpu():
-    return select_device("cpu").restricted(RECORDS["generic-gpu"])
+    return select_device("cpu").restricted(replace(RECORDS["generic-gpu"], half_sums=False))
 
 
 def variant_in_use():
@@ -52,7 +52,7 @@ def selftest_that_crashes_in(faulty):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Isolated, "call", crash)
-        return selftest(fresh_gpu(), per_variant=1, cases=[PRODUCT])
+        return selftest(fresh_gpu(), per_variant=1, cases=[PRODUCT], speeds=False)
 
 
 def test_a_variant_that_crashes_is_avoided_until_it_passes(own_cache):
@@ -61,9 +61,9 @@ def test_a_variant_that_crashes_is_avoided_until_it_passes(own_cache):
     assert result.avoided == [faulty] != [variant_in_use()]
     assert "exit status 9" in json.dumps(result.to_json())
     clinfer("cache", "clear", "--tuning")
-    selftest(fresh_gpu(), cases=[])
+    selftest(fresh_gpu(), cases=[], speeds=False)
     assert variant_in_use() != faulty
-    assert selftest(fresh_gpu(), per_variant=1, cases=[PRODUCT]).avoided == []
+    assert selftest(fresh_gpu(), per_variant=1, cases=[PRODUCT], speeds=False).avoided == []
     assert variant_in_use() == faulty
 
 
@@ -100,9 +100,10 @@ def test_the_checks_reach_half_arithmetic_and_subgroups(cpu_device):
 
 @pytest.mark.slow
 def test_the_command_passes_and_writes_its_report(own_cache, tmp_path):
-    assert "Every check passed" in clinfer("selftest", "--choices", 1, cwd=tmp_path).stdout
+    assert "Every check passed" in clinfer("selftest", "--choices", 1, "--seconds", 3000, cwd=tmp_path).stdout
     report = json.loads((tmp_path / "clinfer-selftest.json").read_text())
     assert (report["version"], report["avoided"]) == (1, [])
+    assert all(speed["share"] > 0 for speed in report["speeds"]) and len(report["speeds"]) == 5
     assert {check["case"] for check in report["checks"]} == {
         case.name for case in CASES if case.kind != "chain"
     }

@@ -57,8 +57,7 @@ def speeds_of(path: Path, judge: Judge, ceilings: Ceilings | None) -> Iterator[S
             device = replace(device, capabilities=replace(device.capabilities, launch_flops=_PIECE_FLOPS))
             layers = layers[:1]
         elif path.base:
-            device = judge.with_path(path.base, path.name)
-            layers = judge.changed_layers(path.base, device)
+            _, device, layers = judge.contest(path.base, path.name)
         if layers:
             judge.prove(device, layers)
         timings = layers and judge.ask("time_by_turns", [(device, layer) for layer in layers])

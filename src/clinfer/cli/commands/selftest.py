@@ -84,5 +84,5 @@ def _print_conclusion(result: "SelfTest") -> None:
     if result.unreached:
         print(
             f"Time ran out with {len(result.unreached)} parts left, from '{result.unreached[0]}' on. "
-            "The report lists them. Another run gets further, since kernels are cached, and so does --seconds."
+            "The report lists them. Run it again, with its kernels now cached, or raise --seconds."
         )

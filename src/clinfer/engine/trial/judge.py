@@ -49,19 +49,21 @@ class Judge:
                 step, "unclear" if isinstance(error, OutOfMemory | _Starved) else "failed", str(error)
             )
 
-    def with_path(self, base: Device, path: str) -> Device:
-        """A path that brings a tile family is tried in that family, whatever the cost model thinks of it."""
-        device = replace(
-            base, capabilities=replace(base.capabilities, **{path: getattr(self._offered, path)})
-        )
-        own = [family for family, needs in TILE_FAMILIES.items() if needs == path]
-        return _forcing(device, own[0]) if own else device
-
-    def changed_layers(self, base: Device, device: Device) -> list[Layer]:
-        pairs = zip(
-            LAYERS, self.ask("sources", base, LAYERS), self.ask("sources", device, LAYERS), strict=True
-        )
-        return [layer for layer, before, after in pairs if before != after]
+    def contest(self, base: Device, path: str) -> tuple[Device, Device, list[Layer]]:
+        """The device without the path and with it, and the layers whose kernels then differ."""
+        value: dict[str, Any] = {path: getattr(self._offered, path)}
+        device = replace(base, capabilities=replace(base.capabilities, **value))
+        # The cost model has yet to be corrected, and may prefer a tile family that has no use for the path.
+        pairs = [(base, _forcing(device, family)) for family, needs in TILE_FAMILIES.items() if needs == path]
+        pairs += [
+            (base, device),
+            *((_forcing(base, name), _forcing(device, name)) for name in _families(base)),
+        ]
+        for plain, ours in pairs:
+            before, after = _blameless(self.ask, "sources", plain, LAYERS), self.ask("sources", ours, LAYERS)
+            if layers := [layer for layer, old, new in zip(LAYERS, before, after, strict=True) if old != new]:
+                return plain, ours, layers
+        return base, device, []
 
     def prove(self, device: Device, layers: Sequence[Layer]) -> None:
         try:
@@ -76,9 +78,7 @@ class Judge:
         return self._child.call(_in_child, function, self._in_background, *arguments, seconds=seconds)
 
     def _try_path(self, base: Device, path: str) -> Finding:
-        device = self.with_path(base, path)
-        _blameless(self.ask, "sources", base, LAYERS)
-        layers = self.changed_layers(base, device)
+        base, device, layers = self.contest(base, path)
         if not layers:
             return Finding(path, "unused", "no kernel of a typical layer has it")
         _blameless(self.prove, base, layers)
@@ -93,11 +93,9 @@ class Judge:
         return Finding(path, outcome, "the device was busy", round(share, 3))
 
     def _rank_tiles(self, base: Device) -> Finding:
-        record, costs, failures = base.capabilities, {}, []
+        costs, failures = {}, []
         predicted: dict[str, dict[Layer, float]] = {}
-        for family, needs in TILE_FAMILIES.items():
-            if family in record.avoided_variants or (needs and not getattr(record, needs)):
-                continue
+        for family in _families(base):
             if served := _blameless(self.ask, "predictions", _forcing(base, family), LAYERS, family):
                 try:
                     self.prove(_forcing(base, family), [*served])
@@ -140,6 +138,12 @@ def _blameless(function: Callable[..., Any], *arguments: object) -> Any:
         return function(*arguments)
     except ClinferError as error:
         raise NoBaseline(str(error)) from None
+
+
+def _families(device: Device) -> list[str]:
+    record = device.capabilities
+    offered = [family for family, needs in TILE_FAMILIES.items() if not needs or getattr(record, needs)]
+    return [family for family in offered if family not in record.avoided_variants]
 
 
 def _forcing(device: Device, family: str) -> Device:
