@@ -58,9 +58,8 @@ def speeds_of(path: Path, judge: Judge, ceilings: Ceilings | None) -> Iterator[S
             layers = layers[:1]
         elif path.base:
             _, device, layers = judge.contest(path.base, path.name)
-        if layers:
-            judge.prove(device, layers)
-        timings = layers and judge.ask("time_by_turns", [(device, layer) for layer in layers])
+        judge.prove(device, layers)
+        timings = judge.time([(device, layer) for layer in layers])
     except ClinferError as error:
         yield Speed(path.name, "", failure=str(error))
         return

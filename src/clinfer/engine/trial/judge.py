@@ -74,6 +74,9 @@ class Judge:
             raise
         self.ask("check", device, layers)
 
+    def time(self, pairs: Sequence[tuple[Device, Layer]]) -> list[Timing]:
+        return self.ask("time_by_turns", pairs) if pairs else []
+
     def ask(self, function: str, *arguments: object, seconds: float = _PATIENCE) -> Any:
         return self._child.call(_in_child, function, self._in_background, *arguments, seconds=seconds)
 
@@ -83,7 +86,7 @@ class Judge:
             return Finding(path, "unused", "no kernel of a typical layer has it")
         _blameless(self.prove, base, layers)
         self.prove(device, layers)
-        timings = self.ask("time_by_turns", [(each, layer) for layer in layers for each in (base, device)])
+        timings = self.time([(each, layer) for layer in layers for each in (base, device)])
         share = statistics.geometric_mean(
             ours.seconds / plain.seconds for plain, ours in zip(timings[::2], timings[1::2], strict=True)
         )
@@ -109,9 +112,7 @@ class Judge:
             raise NoBaseline("; ".join(failures))
         layers = [layer for layer in LAYERS if all(layer in served for served in predicted.values())]
         pairs = [(family, layer) for layer in layers for family in predicted] * (len(predicted) > 1)
-        timings = pairs and self.ask(
-            "time_by_turns", [(_forcing(base, name), layer) for name, layer in pairs]
-        )
+        timings = self.time([(_forcing(base, family), layer) for family, layer in pairs])
         # A busy device makes all families seem alike, which would undo what the cost model knows.
         if is_steady := _are_steady(timings):
             seconds = {pair: timing.seconds for pair, timing in zip(pairs, timings, strict=True)}

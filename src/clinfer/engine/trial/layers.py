@@ -38,7 +38,7 @@ def _convolution(batch: int) -> _Made:
     nodes = """
         planes = Transpose<perm = [0, 3, 1, 2]>(x) sums = Conv<pads = [1, 1, 1, 1]>(planes, weights)
         kept = Relu(sums) y = Transpose<perm = [0, 2, 3, 1]>(kept)"""
-    return nodes, x, filters, np.tensordot(windows, filters, [(3, 4, 5), (1, 2, 3)]).clip(0), 9 * CHANNELS
+    return nodes, x, filters, np.tensordot(windows, filters, ((3, 4, 5), (1, 2, 3))).clip(0), 9 * CHANNELS
 
 
 def _product(batch: int) -> _Made:
