@@ -69,7 +69,7 @@ def measure(library: str, listing: Listing) -> Iterator[dict[str, object]]:
     device = make_device(*candidate, *Survey().try_devices([candidate]))
     os.environ.update(POCL_KERNEL_CACHE="0", CUDA_CACHE_DISABLE="1", MESA_SHADER_CACHE_DISABLE="true")
     try:
-        meter = _Meter(device)
+        meter = Meter(device)
         yield meter.launches()
         yield {"fp32_gflops": meter.arithmetic("float")}
         yield {"fp16_gflops": meter.half_arithmetic()}
@@ -80,7 +80,7 @@ def measure(library: str, listing: Listing) -> Iterator[dict[str, object]]:
         yield {"failure": "run", "detail": str(error)}
 
 
-class _Meter:
+class Meter:
     def __init__(self, device: Device) -> None:
         self.limits = device.capabilities
         self._on_cpu = self.limits.family == "cpu"
@@ -120,7 +120,7 @@ class _Meter:
             updates=" ".join(f"chain{index} = chain{index} * scale + step;" for index in chains) * 8,
             total=" + ".join(f"chain{index}" for index in chains),
         )
-        return self._rate(source, flops_a_trip=2 * 8 * _SUMS * width, expected=2 * _SUMS)
+        return self.rate(source, flops_a_trip=2 * 8 * _SUMS * width, expected=2 * _SUMS)
 
     def half_arithmetic(self) -> float | None:
         if self.limits.has_half:
@@ -130,7 +130,7 @@ class _Meter:
         return None
 
     def tensor_cores(self) -> float:
-        return self._rate(_TENSOR_CORES, flops_a_trip=8 * 2 * 16 * 8 * 16 // 32, expected=32 * 16)
+        return self.rate(_TENSOR_CORES, flops_a_trip=8 * 2 * 16 * 8 * 16 // 32, expected=32 * 16)
 
     def memory(self) -> float:
         """A copy that is far larger than any cache."""
@@ -168,12 +168,13 @@ class _Meter:
             for name, route in routes.items()
         }
 
-    def _rate(self, source: str, *, flops_a_trip: int, expected: float) -> float:
+    def rate(self, source: str, *, flops_a_trip: int, expected: float, group: int = 0) -> float:
         numbers = self._buffer(np.array([0.5, 1] + [0] * 32, np.float32))
         items = self.limits.compute_units * (32 if self._on_cpu else 4096)
         output = self._buffer(np.zeros(items, np.float32))
         kernel = self._kernel(source, numbers, output)
-        launch = partial(cl.enqueue_nd_range_kernel, self._queue, kernel, (items,), (self._group(kernel),))
+        group = group or self._group(kernel)
+        launch = partial(cl.enqueue_nd_range_kernel, self._queue, kernel, (items,), (group,))
         trips = 4
         while True:
             kernel.set_arg(2, np.int32(trips))

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from clinfer.assess.doctor.speed import Ceilings
+from clinfer.assess.selftest.unit_peak import unit_gflops
+from clinfer.child import Isolated
 from clinfer.device import fast_paths
 from clinfer.device.discovery import Device
 from clinfer.engine.trial.judge import Judge
@@ -12,6 +14,7 @@ from clinfer.errors import ClinferError
 
 PLAIN, SPLIT = "plain", "launch_flops"  # the other paths are named after their fields too
 
+_PATIENCE = 60.0  # seconds
 _PIECE_FLOPS = 1 << 26  # a few pieces for each of the trial's layers
 
 
@@ -27,7 +30,7 @@ class Speed:
     path: str
     layer: str
     gflops: float | None = None
-    peak_gflops: float | None = None  # as measured for the layer's precision
+    peak_gflops: float | None = None  # as measured for the matrix unit, or else for the layer's precision
     share: float | None = None
     failure: str | None = None
 
@@ -49,9 +52,9 @@ def paths_of(device: Device) -> list[Path]:
     return paths
 
 
-def speeds_of(path: Path, judge: Judge, ceilings: Ceilings | None) -> Iterator[Speed]:
+def speeds_of(path: Path, child: Isolated, ceilings: Ceilings | None) -> Iterator[Speed]:
     """On those of the trial's layers that the path changes."""
-    device, layers = path.device, [*LAYERS]
+    device, layers, judge, own_peak = path.device, [*LAYERS], Judge(path.device, child), None
     try:
         if path.name == SPLIT:
             device = replace(device, capabilities=replace(device.capabilities, launch_flops=_PIECE_FLOPS))
@@ -60,10 +63,12 @@ def speeds_of(path: Path, judge: Judge, ceilings: Ceilings | None) -> Iterator[S
             _, device, layers = judge.contest(path.base, path.name)
         judge.prove(device, layers)
         timings = judge.time([(device, layer) for layer in layers])
+        if path.name == "matrix_unit":
+            own_peak = float(f"{child.call(unit_gflops, device, seconds=_PATIENCE):.4g}")
     except ClinferError as error:
         yield Speed(path.name, "", failure=str(error))
         return
     for layer, timing in zip(layers, timings, strict=True):
         gflops = float(f"{timing.flops / timing.seconds / 1e9:.4g}")
-        peak = ceilings.peak_gflops(layer.precision) if ceilings else None
+        peak = own_peak or (ceilings.peak_gflops(layer.precision) if ceilings else None)
         yield Speed(path.name, str(layer), gflops, peak, peak and round(gflops / peak, 3))

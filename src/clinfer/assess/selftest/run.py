@@ -18,7 +18,6 @@ from clinfer.assess.selftest.report import Outcome, SelfTest, to_avoid
 from clinfer.child import Isolated
 from clinfer.device import verdicts
 from clinfer.device.discovery import Device, select_device
-from clinfer.engine.trial.judge import Judge
 from clinfer.engine.trial.run import after_trial
 from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.progress import build_progress
@@ -99,10 +98,9 @@ def _measure(
             ceilings = ceilings_of(device, fresh=True, seconds=min(left(), _MEASURING))
         except ClinferError as error:
             speeds.append(Speed("peak", "", failure=str(error)))
-        judge = Judge(device, child)
         while waiting and left():
             progress(len(paths) - len(waiting), len(paths))
-            speeds += speeds_of(waiting[0], judge, ceilings)
+            speeds += speeds_of(waiting[0], child, ceilings)
             waiting.popleft()
     unreached += [f"{path.name}: its speed" for path in waiting]
     return ceilings, speeds
