@@ -67,7 +67,7 @@ def test_each_path_changes_a_layer_and_passes_its_check(pose, in_process, monkey
     monkeypatch.setattr(judge, "LAYERS", LAYERS)
     (name,) = path
     in_process[name] = 0.5
-    device = after_trial(pose(**path))
+    device = after_trial(pose(**path, registers=160))
     assert [(item.outcome, item.detail) for item in device.verdict] == [("faster", ""), ("measured", "")]
     assert len(device.capabilities.tile_costs) == 2 + (name == "subgroup_blocks")
 

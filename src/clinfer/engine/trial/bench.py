@@ -30,7 +30,7 @@ _LARGEST_BATCH = 32
 _FAINT = 2.0**-12  # inputs times this give products that, as halves, are subnormal
 _SAMPLE_S = 0.002  # long beside a wait, and short enough that some samples escape the GPU's other work
 _FEWEST_ROUNDS, _MOST_ROUNDS, _WATCH_S = 6, 40, 0.5
-_STEADY = 1.1  # a third of the samples are within this of the best
+_STEADY = 1.1  # a fifth of the samples are within this of the best
 
 
 def sources(device: Device, layers: Sequence[Layer]) -> list[tuple[KernelSource, ...]]:
@@ -78,7 +78,7 @@ def time_by_turns(pairs: Sequence[tuple[Device, Layer]]) -> list[Timing]:
     timings = []
     for item, samples in zip(subjects, map(sorted, zip(*rounds, strict=True)), strict=True):
         item.check()  # a device that was lost meanwhile would have seemed fast
-        is_steady = samples[len(samples) // 3] <= _STEADY * samples[0]
+        is_steady = samples[len(samples) // 5] <= _STEADY * samples[0]
         timings.append(Timing(samples[0], is_steady, item.example.flops))
     return timings
 

@@ -18,7 +18,7 @@ from clinfer.errors import ClinferError
 TILE_FAMILIES = {"gpu-local-tiles": "", "gpu-register-tiles": "", "gpu-subgroup-tiles": "subgroup_blocks"}
 
 _WORTHWHILE = 0.97  # a smaller gain may be noise
-_BEYOND_DOUBT = 0.8  # even among unsteady timings
+_SURELY_FASTER, _SURELY_SLOWER = 0.8, 1.5  # even among unsteady timings
 _FAILED_COST = 1000.0  # such a family serves only where no other can
 _PATIENCE, _PATIENCE_TO_BUILD = 60.0, 180.0  # seconds, for a slow board
 _NICENESS = 10
@@ -90,10 +90,9 @@ class Judge:
         share = statistics.geometric_mean(
             ours.seconds / plain.seconds for plain, ours in zip(timings[::2], timings[1::2], strict=True)
         )
-        if _are_steady(timings):
+        if _are_steady(timings) or not _SURELY_FASTER < share < _SURELY_SLOWER:
             return Finding(path, "faster" if share < _WORTHWHILE else "slower", share=round(share, 3))
-        outcome: Any = "faster" if share < _BEYOND_DOUBT else "unclear"
-        return Finding(path, outcome, "the device was busy", round(share, 3))
+        return Finding(path, "unclear", "the device was busy", round(share, 3))
 
     def _rank_tiles(self, base: Device) -> Finding:
         costs, failures = {}, []
@@ -131,7 +130,7 @@ class _Starved(ClinferError):
 
 
 def _are_steady(timings: Sequence[Timing]) -> bool:
-    return all(timing.is_steady for timing in timings)
+    return 4 * sum(timing.is_steady for timing in timings) >= 3 * len(timings)
 
 
 def _blameless(function: Callable[..., Any], *arguments: object) -> Any:
