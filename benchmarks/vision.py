@@ -20,7 +20,7 @@ import onnx
 import clinfer
 from benchmarks.catalog import Case
 from benchmarks.files import model_path
-from clinfer.device.discovery import select_device
+from clinfer.engine.trial.run import after_trial
 from clinfer.vision import AdaptiveSession, Frame, Pipeline, Preprocess, from_iterable
 from clinfer.vision.streaming.statistics import Report
 
@@ -211,7 +211,7 @@ def playing(frames: list[np.ndarray], seconds: float, fps: float = 0, start: flo
 
 def detector(options: argparse.Namespace, frames: list[np.ndarray]) -> None:
     path = detector_file(options.folder)
-    on_gpu = select_device(options.device).kind == "gpu"
+    on_gpu = after_trial(options.device).kind == "gpu"
     precision = options.precision or ("fp16" if on_gpu else "fp32")
     session = clinfer.InferenceSession(path, device=options.device, precision=precision, fallback="error")
     scores = session.run(None, {"pixel_values": with_opencv(frames[0])})[0][0, 4:].max(0)

@@ -21,7 +21,7 @@ import clinfer
 from benchmarks.catalog import MODELS, Case
 from benchmarks.harness import MAX_ERROR, compare
 from benchmarks.networks import build_network
-from clinfer.device.discovery import select_device
+from clinfer.engine.trial.run import after_trial
 
 
 def milliseconds(call: Callable[[], object], calls: int) -> float:
@@ -86,7 +86,7 @@ def main() -> None:
     if options.pairs < 2 or options.calls < 1:
         parser.error("give at least 2 pairs and 1 call")
     warnings.filterwarnings("ignore", ".*frozen_weights", clinfer.ClinferWarning)
-    device, rows = select_device(options.device), []
+    device, rows = after_trial(options.device), []
     print("| model | device | weights, MB | default, ms | frozen, ms | the check, ms (quartiles) |")
     print("|---|---|---|---|---|---|")
     for name in options.models:

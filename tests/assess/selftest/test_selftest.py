@@ -8,6 +8,7 @@ from clinfer import ClinferWarning
 from clinfer.assess.selftest import selftest
 from clinfer.assess.selftest.cases import CASES
 from clinfer.assess.selftest.checks import TOLERANCES, list_checks, measure
+from clinfer.assess.selftest.paths import paths_of
 from clinfer.child import Isolated
 from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.device.discovery import select_device
@@ -91,11 +92,27 @@ def test_chains_are_checked_and_can_be_avoided(chaining_cpu):
     assert len(launches_of(unchained)) == 4
 
 
-def test_the_checks_reach_half_arithmetic_and_subgroups(cpu_device):
+def test_the_checks_reach_subgroups(cpu_device):
     mali = replace(cpu_device, capabilities=RECORDS["mali-g610"])
-    choices = [check.choice for case in CASES[:13] for check in list_checks(case, "fp16", mali, 2)]
-    assert any("half_arithmetic=1" in choice for choice in choices)
-    assert any(choice.startswith("gpu-subgroups") for choice in choices)
+    assert "gpu-subgroups" in {
+        check.variant for case in CASES[3:5] for check in list_checks(case, "fp16", mali, 2)
+    }
+
+
+def test_a_path_is_checked_where_it_changes_a_kernel(cpu_device):
+    record = replace(RECORDS["intel-arc"], image_texels=1 << 20)
+    _, *paths = paths_of(replace(cpu_device, capabilities=record, offered=None))
+
+    def reached(path, precision):
+        checks = list_checks(PRODUCT, precision, path.device, 1, beyond=path.base)
+        return {check.variant for check in checks if check.is_new} or bool(checks)
+
+    assert {path.name: (reached(path, "fp32"), reached(path, "fp16")) for path in paths} == {
+        "subgroup_blocks": ({"gpu-subgroup-tiles"}, {"gpu-subgroup-tiles"}),
+        "image_texels": (True, True),
+        "half_sums": (False, True),
+        "matrix_unit": (False, {"matrix-product"}),
+    }
 
 
 @pytest.mark.slow

@@ -31,7 +31,9 @@ def unit_gflops(device: Device) -> float:
         preamble=instruction.preamble(),
         threads=threads,
         opening=instruction.opening(),
-        declarations=" ".join(f"{instruction.sums} {name} = numbers[{2 + n}];" for n, name in enumerate(sums)),
+        declarations=" ".join(
+            f"{instruction.sums} {name} = numbers[{2 + n}];" for n, name in enumerate(sums)
+        ),
         updates=" ".join(instruction.multiply(name, *operands) for name in sums),
         total=" + ".join(sums),
     )
