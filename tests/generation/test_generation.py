@@ -10,18 +10,21 @@ import tokenizers
 
 import clinfer
 from clinfer.generation import Decoder, Sampling, TextModel
+from clinfer.generation.transcript import Transcript
 from clinfer.generation.vocabulary import load_vocabulary
-from tests.compiler.ops.models import normal, on_onnx_runtime, single
-from tests.generation.models import PASTS, TOKENS, WIDTH, byte_tokenizer, tiny_decoder
+from tests.compiler.ops.models import normal, single
+from tests.generation.models import TOKENS, WIDTH, byte_tokenizer, greedy_without_a_cache, tiny_decoder
 from tests.models.hub import serving_hub
 
 
-def greedy_without_a_cache(prompt, count):
-    tokens, empty = list(prompt), dict.fromkeys(PASTS, normal(1, 1, 0, WIDTH // 2))
-    for _ in range(count):
-        feeds = {"input_ids": np.array([tokens]), "position_ids": np.arange(len(tokens))[None]}
-        tokens.append(int(on_onnx_runtime(tiny_decoder(), feeds | empty)[0][0, -1].argmax()))
-    return tokens[len(prompt) :]
+def pieces(vocabulary, tokens, after=(), stops=()):
+    transcript = Transcript(vocabulary, stops, after)
+    written = [transcript.add(token) for token in tokens if not transcript.stopped]
+    return [piece for piece in (*written, transcript.finish()) if piece]
+
+
+def as_chat(vocabulary, text):
+    return vocabulary.tokenizer.decode(vocabulary.encode_chat([{"role": "user", "content": text}], 99))
 
 
 @pytest.fixture
@@ -85,7 +88,7 @@ def test_a_continuation_keeps_the_space_before_its_first_word(tmp_path):
     tokenizer.decoder = tokenizers.decoders.Metaspace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     vocabulary = load_vocabulary(str(tmp_path))
-    assert ["".join(vocabulary.pieces([1, 1], after)) for after in ([], [0])] == ["two two", " two two"]
+    assert ["".join(pieces(vocabulary, [1, 1], after)) for after in ([], [0])] == ["two two", " two two"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -105,11 +108,11 @@ def test_a_template_has_the_helpers_that_transformers_gives_it(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": listed}), encoding="utf-16")
     (folder / "special_tokens_map.json").write_text('{"bos_token": "^"}')
     vocabulary = load_vocabulary(str(folder))
-    assert vocabulary.tokenizer.decode(vocabulary.encode("<é>", chat=True)) == '^%True"<é>"'
+    assert as_chat(vocabulary, "<é>") == '^%True"<é>"'
 
 
 def test_text_ends_at_a_stop_token_or_at_the_context_s_end(folder, cpu_device):
-    expected = greedy_without_a_cache(load_vocabulary(str(folder)).encode("abc", chat=False), 9)
+    expected = greedy_without_a_cache(load_vocabulary(str(folder)).encode("abc", 99), 9)
     last = max(map(expected.index, expected))
     for config, count in (
         ({"eos_token_id": [expected[last]]}, last),
@@ -148,7 +151,7 @@ def test_text_ends_before_a_stop_of_several_tokens(folder, cpu_device, key):
     (folder / "generation_config.json").write_text(json.dumps({key: ["END"]}))
     model = TextModel(folder / "onnx/model.onnx", device=cpu_device)
     for written, shown in ("an EEL, EEND of it", "an EEL, E"), ("an EN", "an EN"):
-        model._decoder.tokens = lambda *_, text=written: iter(byte_tokenizer().encode(text).ids)
+        model._scheduler.tokens = lambda _, text=written: iter(byte_tokenizer().encode(text).ids)
         completion = model.complete("abc")
         assert ("".join(completion), completion.ended) == (shown, shown != written)
 
@@ -172,7 +175,7 @@ def test_a_model_does_not_run_without_a_file_that_the_hub_failed_to_give(monkeyp
 
 def test_a_character_is_held_back_until_its_last_byte(folder):
     vocabulary = load_vocabulary(str(folder))
-    assert list(vocabulary.pieces(vocabulary.encode("a€b", chat=False))) == ["a", "€", "b"]
+    assert pieces(vocabulary, vocabulary.encode("a€😀b", 99)) == ["a", "€", "😀", "b"]
 
 
 def test_the_chat_template_wraps_the_prompt_as_text(folder):
@@ -180,7 +183,7 @@ def test_the_chat_template_wraps_the_prompt_as_text(folder):
     settings = {"chat_template": template, "bos_token": {"content": "^"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
     vocabulary = load_vocabulary(str(folder))
-    assert vocabulary.tokenizer.decode(vocabulary.encode("{{ 1 }}", chat=True)) == "^[user]{{ 1 }}"
+    assert as_chat(vocabulary, "{{ 1 }}") == "^[user]{{ 1 }}"
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "config.json"])
@@ -211,6 +214,4 @@ def test_the_command_prints_one_json_object(folder):
         "--json",
     ]
     result = json.loads(subprocess.check_output([sys.executable, "-m", "clinfer", *arguments]))
-    assert result["tokens"] == greedy_without_a_cache(
-        load_vocabulary(str(folder)).encode("abc", chat=False), 5
-    )
+    assert result["tokens"] == greedy_without_a_cache(load_vocabulary(str(folder)).encode("abc", 99), 5)

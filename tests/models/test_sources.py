@@ -75,7 +75,7 @@ def test_a_producer_named_like_a_signature_is_still_onnx():
         ("absent.onnx", "does not exist"),
         ("a\0b", "Can't read"),
         ("https://example.invalid/model.onnx", "web address"),
-        ("hf://owner/repo", "names no file"),
+        ("hf://owner", "names no repository"),
         (None, "not a NoneType"),
         (np.zeros(3), "not a ndarray"),
     ],
@@ -83,12 +83,6 @@ def test_a_producer_named_like_a_signature_is_still_onnx():
 def test_what_names_no_model_is_refused(model, cause):
     with pytest.raises(ClinferError, match=cause):
         resolve_source(model)
-
-
-def test_a_directory_points_to_the_model_in_it(tmp_path):
-    save_external(dense_layer()[0], tmp_path / "onnx" / "inner.onnx")
-    with pytest.raises(ClinferError, match=r"directory.*inner\.onnx"):
-        resolve_source(tmp_path)
 
 
 def test_a_pipe_is_refused_without_waiting_for_a_writer(tmp_path):

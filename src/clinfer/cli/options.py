@@ -10,7 +10,7 @@ import typer
 
 from clinfer.errors import ClinferError
 
-Model = Annotated[str, typer.Argument(help="A model file, or hf://owner/repo/path/model.onnx.")]
+Model = Annotated[str, typer.Argument(help="A model's file or folder, or hf://owner/repo[/path].")]
 Device = Annotated[
     str, typer.Option("--device", help="auto, gpu, cpu, an index, or part of a device or platform name.")
 ]

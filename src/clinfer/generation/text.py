@@ -1,85 +1,119 @@
-"""From a prompt to a stream of text."""
+"""From a prompt or a conversation to a stream of text."""
 
 import os
 import time
+import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
-from clinfer.generation.decoder import Decoder, Sampling
+from clinfer.generation.sampling import Sampling
+from clinfer.generation.scheduler import Chat, Request, Scheduler, room_for_answer
+from clinfer.generation.stepping import Stepper
+from clinfer.generation.transcript import Transcript
 from clinfer.generation.vocabulary import load_vocabulary
+from clinfer.models.chat_template import Message
+from clinfer.models.folders import ENCODER_AND_DECODER
+from clinfer.models.sources import resolve_source
+
+_OWNER = "this program"
 
 
-@dataclass
 class Completion:
-    """Iterate over it for the text. The other fields fill in as it goes."""
+    """Iterate over it for the text. Its attributes fill in as it goes."""
 
-    prompt_tokens: int
-    tokens: list[int] = field(default_factory=list)
-    ended: bool = False  # the model stopped by itself
-    first_token_seconds: float = 0.0
-    tokens_per_second: float | None = None  # after the first
-    _pieces: Iterator[str] = field(default_factory=lambda: iter(()), repr=False)
+    def __init__(self, scheduler: Scheduler, request: Request, transcript: Transcript) -> None:
+        self.prompt_tokens = len(request.prompt)
+        self.cached_tokens = 0  # of the prompt, found in an earlier turn's cache
+        self.tokens = transcript.tokens
+        self.ended = False  # at a stop, and not for want of room
+        self.first_token_seconds = 0.0
+        self.tokens_per_second: float | None = None  # after the first
+        self._scheduler, self._request, self._transcript = scheduler, request, transcript
+        self._chat: Chat | None = None
+        self._coming: Iterator[tuple[int, int]] = iter(())
+        self._began, self._closed = 0.0, False
 
     def __iter__(self) -> Iterator[str]:
-        return self._pieces
+        return self
+
+    def __next__(self) -> str:
+        while not self._closed:
+            chat = self._chat or self._start()
+            number, token = next(self._coming, (0, None))
+            if token is None:
+                text = self._transcript.finish()
+            else:
+                self._time(number)
+                text = self._transcript.add(token)
+            self.cached_tokens, self.ended = chat.cached_tokens, self._transcript.stopped
+            if token is None or self.ended:
+                self.close()
+            if text:
+                return text
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop generating. Dropping the completion does so too."""
+        self._closed = True
+        if self._chat:
+            self._chat.cancel()
+
+    def _start(self) -> Chat:
+        self._began = time.perf_counter()
+        self._chat = chat = self._scheduler.submit(self._request)
+        self._coming = enumerate(self._scheduler.tokens(chat))
+        weakref.finalize(self, chat.cancel)
+        return chat
+
+    def _time(self, number: int) -> None:
+        seconds = time.perf_counter() - self._began
+        if number:
+            self.tokens_per_second = number / (seconds - self.first_token_seconds)
+        else:
+            self.first_token_seconds = seconds
 
 
 class TextModel:
+    """Any number of threads may use it at once."""
+
     def __init__(
         self, model: str | os.PathLike[str], *, tokenizer: str | None = None, **options: Any
     ) -> None:
         """`tokenizer` is a folder or a repository, by default the model's. `options` are the session's."""
-        self._vocabulary = load_vocabulary(tokenizer or os.fspath(model))
-        self.session = InferenceSession(model, **options)
-        self._decoder = Decoder(self.session, self._vocabulary.heads)
+        source = resolve_source(model)
+        self._vocabulary = vocabulary = load_vocabulary(source.label, tokenizer)
+        architecture = vocabulary.architecture
+        if architecture.has_encoder:
+            raise ClinferError(f"'{source.label}' is part of a model. {ENCODER_AND_DECODER}")
+        self.session = InferenceSession(source, **options)
+        self._scheduler = Scheduler(
+            Stepper(self.session, architecture.heads), stops=vocabulary.stops, context=architecture.context
+        )
 
     def complete(
-        self, prompt: str, *, max_tokens: int = 256, chat: bool = True, sampling: Sampling | None = None
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        max_tokens: int = 256,
+        chat: bool = True,
+        sampling: Sampling | None = None,
+        stop: str | Sequence[str] = (),
     ) -> Completion:
-        if max_tokens < 1:
-            raise ClinferError(f"At least 1 token must be asked for, not {max_tokens}.")
-        vocabulary = self._vocabulary
-        start = vocabulary.encode(prompt, chat=chat)
-        room = max_tokens if vocabulary.context is None else min(max_tokens, vocabulary.context - len(start))
-        if room < 1:
-            raise ClinferError(
-                f"The prompt has {len(start)} tokens, and the model takes {vocabulary.context}."
-            )
-        completion = Completion(len(start))
+        """Answer messages, each with a `role` and a `content`. The text ends before any `stop`.
 
-        def timed() -> Iterator[int]:
-            began = first = time.perf_counter()
-            for number, token in zip(range(room), self._decoder.tokens(start, sampling), strict=False):
-                if number:
-                    completion.tokens_per_second = number / (time.perf_counter() - first)
-                else:
-                    first = time.perf_counter()
-                    completion.first_token_seconds = first - began
-                if token in vocabulary.stops:
-                    completion.ended = True
-                    return
-                completion.tokens.append(token)
-                yield token
-
-        pieces = vocabulary.pieces(timed(), () if chat and vocabulary.template else start)
-        completion._pieces = _up_to(vocabulary.stop_strings, pieces, completion)
-        return completion
-
-
-def _up_to(stops: Sequence[str], pieces: Iterator[str], completion: Completion) -> Iterator[str]:
-    """Text that may be the start of a stop is held back until that is known."""
-    held = ""
-    for piece in pieces:
-        held += piece
-        if places := [held.index(stop) for stop in stops if stop in held]:
-            held, completion.ended = held[: min(places)], True
-            break
-        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops))
-        if certain := next(starts, len(held)):
-            yield held[:certain]
-            held = held[certain:]
-    if held:
-        yield held
+        A string is a user's message. Without `chat`, or if the model has no chat template, it is continued.
+        """
+        vocabulary, context = self._vocabulary, self._scheduler.context
+        if isinstance(prompt, str) and not (chat and vocabulary.template):
+            tokens = after = vocabulary.encode(prompt, context)
+        elif chat:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            tokens, after = vocabulary.encode_chat(messages, context), []
+        else:
+            raise ClinferError("Messages go through the chat template. With chat=False, give a string.")
+        room = room_for_answer(len(tokens), max_tokens, context)
+        transcript = Transcript(vocabulary, [stop] if isinstance(stop, str) else list(stop or ()), after)
+        request = Request(tuple(tokens), room, sampling or Sampling(), _OWNER)
+        return Completion(self._scheduler, request, transcript)

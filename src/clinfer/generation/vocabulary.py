@@ -1,21 +1,25 @@
 """A model's tokenizer, chat template and stop tokens, from the files that are published beside it."""
 
+import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 from clinfer.errors import ClinferError, import_extra
 from clinfer.files import read_json_object, read_text
-from clinfer.generation.chat import as_chat
-from clinfer.models.hub import fetch_if_present, split_address
+from clinfer.generation.scheduler import PromptTooLong
+from clinfer.generation.settings import Architecture, read_architecture, settings_in
+from clinfer.models.chat_template import ChatTemplate, Message
+from clinfer.models.folders import Finder, files_beside
 
-Finder = Callable[[str], Path | None]
-
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
-_LONGEST_CHARACTER = 4  # bytes, and so tokens
 _LARGEST_TOKENIZER = 256 << 20
+_BREAK = "\ufdd0"  # one of Unicode's noncharacters, which are for a program's own use
+
+
+class NoTokenizer(ClinferError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -23,45 +27,99 @@ class Vocabulary:
     tokenizer: Any
     stops: frozenset[int]
     stop_strings: tuple[str, ...]
-    template: str | None
-    special: dict[str, str]  # bos_token and the like, for the template
-    context: int | None  # the most tokens that the model was made for
-    heads: tuple[int, int] | None  # how many the cache has, and the size of each
+    template: ChatTemplate | None
+    architecture: Architecture
+    find: Finder  # the model's other files
 
-    def encode(self, prompt: str, *, chat: bool) -> list[int]:
-        """As a user's turn in a chat, if that is asked for and the model has a template."""
-        prompt = prompt.encode(errors="replace").decode()
-        if not (chat and self.template):
-            return self.tokenizer.encode(prompt).ids
-        return self.tokenizer.encode(
-            as_chat(prompt, self.template, self.special), add_special_tokens=False
-        ).ids
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, int]:
+        added = self.tokenizer.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items() if token.special}
 
-    def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Text as it becomes certain: one character may take several tokens.
+    def encode(self, text: str, context: int) -> list[int]:
+        """Text that surely overflows `context` is refused unread, since reading takes time and memory."""
+        self._check_length(len(text), context)
+        return _encoded(self.tokenizer, text, framed=True).ids
 
-        `after` is the text that they continue, since some tokenizers drop the space before a first word.
-        """
-        tails = (list(after[-count:]) for count in range(1, _LONGEST_CHARACTER + 1))
-        seen = next((tail for tail in tails if _BROKEN not in self.tokenizer.decode(tail)), [])
-        shown = text = self.tokenizer.decode(seen)
-        for token in tokens:
-            seen.append(token)
-            text = self.tokenizer.decode(seen)
-            if len(text) > len(shown) and not text.endswith(_BROKEN):
-                yield text[len(shown) :]
-                shown = text
-        if len(text) > len(shown):
-            yield text[len(shown) :]
+    def encode_chat(self, messages: Sequence[Message], context: int) -> list[int]:
+        """Only the template writes special tokens. In a message, what spells one stays text."""
+        if self.template is None:
+            raise ClinferError("The model has no chat template, so it takes a prompt and no messages.")
+        _check_messages(messages)
+        self._check_length(sum(len(message["content"]) for message in messages), context)
+        text = self.template.render(
+            [{key: self._broken(item) for key, item in one.items()} for one in messages]
+        )
+        self._check_length(len(text), context)
+        encoding = _encoded(self.tokenizer, text)
+        return self._mended(text, encoding) if _BREAK in text else encoding.ids
+
+    def checked(self, tokens: Sequence[int]) -> list[int]:
+        if unknown := [token for token in set(tokens) if self.tokenizer.id_to_token(token) is None]:
+            raise ClinferError(f"The model's tokenizer has no token {min(unknown)}. Send text instead.")
+        return list(tokens)
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()), default=1)
+
+    @functools.cached_property
+    def _special_openings(self) -> re.Pattern[str]:
+        spelled = (f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in self.special_tokens)
+        return re.compile("|".join(spelled) or "(?!)")
+
+    @functools.cached_property
+    def _without_special_tokens(self) -> Any:
+        tokenizer = type(self.tokenizer).from_str(self.tokenizer.to_str())
+        tokenizer.encode_special_tokens = True  # which means: as any other text
+        return tokenizer
+
+    def _check_length(self, characters: int, context: int) -> None:
+        if characters > context * self._longest_token:
+            raise PromptTooLong(
+                f"The text has {characters:,} characters, and the context holds {context} tokens."
+            )
+
+    def _broken(self, item: Any) -> Any:
+        return self._special_openings.sub(rf"\g<0>{_BREAK}", item) if isinstance(item, str) else item
+
+    def _mended(self, text: str, encoding: Any) -> list[int]:
+        """Each stretch between special tokens that has a break is encoded again, without it."""
+        special, numbers, offsets = set(self.special_tokens.values()), encoding.ids, encoding.offsets
+        marks = [(place, *offsets[place]) for place, number in enumerate(numbers) if number in special]
+        tokens: list[int] = []
+        first = start = 0
+        for place, begin, end in [*marks, (len(numbers), len(text), len(text))]:
+            if _BREAK in (stretch := text[start:begin]):
+                tokens += _encoded(self._without_special_tokens, stretch.replace(_BREAK, "")).ids
+            else:
+                tokens += numbers[first:place]
+            tokens += numbers[place : place + 1]
+            first, start = place + 1, end
+        return tokens
 
 
-def load_vocabulary(place: str) -> Vocabulary:
-    """`place` is a folder or a repository (hf://owner/repo), or a file in one."""
-    find = _on_the_hub(place) if place.startswith("hf://") else _on_disk(Path(place))
-    path = find("tokenizer.json")
-    if path is None:
-        raise ClinferError(
-            f"There is no tokenizer.json at or beside '{place}'. "
+def _encoded(tokenizer: Any, text: str, *, framed: bool = False) -> Any:
+    """As a batch, which lets other threads run meanwhile. A lone surrogate becomes a question mark."""
+    return tokenizer.encode_batch([text.encode(errors="replace").decode()], add_special_tokens=framed)[0]
+
+
+def _check_messages(messages: object) -> None:
+    if not isinstance(messages, Sequence) or not messages:
+        raise ClinferError("Give a string, or a list of at least one message.")
+    for number, one in enumerate(messages):
+        if not (
+            isinstance(one, Mapping) and all(isinstance(one.get(key), str) for key in ("role", "content"))
+        ):
+            raise ClinferError(f"Message {number} must be a dict whose 'role' and 'content' are strings.")
+
+
+def load_vocabulary(model: str, elsewhere: str | None = None) -> Vocabulary:
+    """Each is a folder or a repository (hf://owner/repo), or a file in one. Files `elsewhere` come first."""
+    given = files_beside(elsewhere or model)
+    if (path := given("tokenizer.json")) is None:
+        raise NoTokenizer(
+            f"There is no tokenizer.json at or beside '{elsewhere or model}'. "
             "Name a folder or a repository (hf://owner/repo) that has it with --tokenizer."
         )
     tokenizers = import_extra("tokenizers", "hub")
@@ -72,28 +130,29 @@ def load_vocabulary(place: str) -> Vocabulary:
         raise ClinferError(f"'{path}' is no tokenizer: {error}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    names, settings, model, generation = (
-        read_json_object(file) if (file := find(f"{name}.json")) else {}
-        for name in ("special_tokens_map", "tokenizer_config", "config", "generation_config")
+    own = files_beside(model) if elsewhere else None
+    find: Finder = (lambda name: given(name) or own(name)) if own else given
+    names, settings, generation = (
+        settings_in(find, f"{name}.json")
+        for name in ("special_tokens_map", "tokenizer_config", "generation_config")
     )
-    model = model["text_config"] | model if isinstance(model.get("text_config"), dict) else model
-    special = _special_tokens(names) | _special_tokens(settings)
+    special, architecture = _special_tokens(names) | _special_tokens(settings), read_architecture(find)
+    template = read_text(file) if (file := given("chat_template.jinja")) else _template_in(settings)
     return Vocabulary(
         tokenizer,
-        *_stops(tokenizer, special, model, generation),
-        read_text(file) if (file := find("chat_template.jinja")) else _template_in(settings),
-        special,
-        _whole(model, "max_position_embeddings", "n_positions"),
-        _heads(model),
+        *_stops(tokenizer, special, architecture.ends, generation),
+        ChatTemplate(template, special) if template else None,
+        architecture,
+        find,
     )
 
 
 def _stops(
-    tokenizer: Any, special: dict[str, str], model: dict[str, Any], generation: dict[str, Any]
+    tokenizer: Any, special: dict[str, str], ends: Any, generation: dict[str, Any]
 ) -> tuple[frozenset[int], tuple[str, ...]]:
     """Each may be given by its number or as text."""
     given = [
-        *(_listed(generation.get("eos_token_id")) or _listed(model.get("eos_token_id"))),
+        *(_listed(generation.get("eos_token_id")) or _listed(ends)),
         *_listed(generation.get("eos_token")),
         *_listed(special.get("eos_token")),
     ]
@@ -127,30 +186,3 @@ def _template_in(settings: dict[str, Any]) -> str | None:
         usual = (each for each in found if isinstance(each, dict) and each.get("name") == "default")
         found = next(usual, {}).get("template")
     return found if isinstance(found, str) else None
-
-
-def _heads(model: dict[str, Any]) -> tuple[int, int] | None:
-    queries, width = _whole(model, "num_attention_heads", "n_head"), _whole(model, "hidden_size", "n_embd")
-    if not (queries and width):
-        return None
-    return _whole(model, "num_key_value_heads") or queries, _whole(model, "head_dim") or width // queries
-
-
-def _whole(settings: dict[str, Any], *keys: str) -> int | None:
-    return next((settings[key] for key in keys if isinstance(settings.get(key), int)), None)
-
-
-def _on_disk(place: Path) -> Finder:
-    """Published models lie in a folder `onnx`, under the one that has the tokenizer."""
-    folders = [place] if place.is_dir() else [place.absolute().parent, place.absolute().parent.parent]
-    folder = next((item for item in folders if (item / "tokenizer.json").is_file()), folders[0])
-    return lambda name: folder / name if (folder / name).is_file() else None
-
-
-def _on_the_hub(address: str) -> Finder:
-    """A repository of several exports has a tokenizer beside each."""
-    root, path = split_address(address)
-    folder = path.parent if path.suffix else path
-    if not fetch_if_present(f"{root}/{folder / 'tokenizer.json'}"):
-        folder = PurePosixPath()
-    return lambda name: fetch_if_present(f"{root}/{folder / name}")

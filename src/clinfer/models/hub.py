@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from clinfer.errors import ClinferError, import_extra
 
+HUB_PREFIX = "hf://"
 _ADDRESS = re.compile(
     r"hf://(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?P<path>/.*|)"
 )
@@ -55,6 +56,22 @@ def fetch_if_present(address: str, sibling: str = "") -> Path | None:
         return fetch(address, sibling)
     except _NotOnTheHub:
         return None
+
+
+def list_files(address: str) -> list[str]:
+    """Those under a repository's folder, by their paths in it."""
+    parts, folder = _parsed(address), split_address(address)[1]
+    hub = import_extra("huggingface_hub", "hub")
+    try:
+        names = hub.list_repo_files(
+            parts["repository"], revision=parts["revision"] and unquote(parts["revision"])
+        )
+    except Exception as error:  # as in `fetch`
+        raise ClinferError(
+            f"Can't list the files of '{address}'. Name one. ({' '.join(str(error).split())[:300]})"
+        ) from error
+    paths = map(PurePosixPath, names)
+    return [str(path.relative_to(folder)) for path in paths if folder in path.parents]
 
 
 def _parsed(address: str) -> re.Match[str]:

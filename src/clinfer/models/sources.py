@@ -18,9 +18,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from clinfer.errors import ClinferError
-from clinfer.models.hub import fetch, fetch_if_present
+from clinfer.models.folders import is_folder, model_in
+from clinfer.models.hub import HUB_PREFIX, fetch, fetch_if_present, split_address
 
-HUB_PREFIX = "hf://"
 BUNDLE_MANIFEST = "clinfer-bundle.json"
 HEAD_BYTES = 256  # enough to recognise every format below
 _HASH_CHUNK = 2 << 20
@@ -157,7 +157,7 @@ class ModelSource:
 
 
 def resolve_source(model: Any) -> ModelSource:
-    """Find a model given as a path, bytes, a ModelProto or "hf://owner/repo[@revision]/path/model.onnx"."""
+    """Find a model given as a file, a folder, bytes, a ModelProto or "hf://owner/repo[@revision][/path]"."""
     if isinstance(model, ModelSource):
         return model
     if isinstance(model, bytes | bytearray | memoryview):
@@ -167,6 +167,7 @@ def resolve_source(model: Any) -> ModelSource:
         # pathlib folds the two slashes of "hf://" into one.
         if name.startswith(HUB_PREFIX) or (isinstance(model, Path) and name.startswith("hf:/")):
             return _from_hub(HUB_PREFIX + name.removeprefix("hf:").lstrip("/"))
+        name = model_in(name) if os.path.isdir(os.path.expanduser(name)) else name
         return _from_file(name, name)
     if getattr(getattr(model, "DESCRIPTOR", None), "name", None) == "ModelProto":
         return _from_proto(model)
@@ -260,10 +261,6 @@ def _from_file(name: str, label: str) -> ModelSource:
                 target = path.parent / path.readlink()
                 path = Path(os.path.realpath(target.parent)) / target.name
         status = path.stat()
-        if stat.S_ISDIR(status.st_mode):
-            found = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
-            advice = f"such as '{found[0]}'" if found else "of which it has none"
-            raise ClinferError(f"'{label}' is a directory. Pass the path of an .onnx file, {advice}.")
         if not stat.S_ISREG(status.st_mode):
             raise ClinferError(f"'{label}' is not a regular file. Pass an .onnx file, or the model's bytes.")
         with path.open("rb") as stream:
@@ -280,6 +277,9 @@ def _from_file(name: str, label: str) -> ModelSource:
 
 
 def _from_hub(address: str) -> ModelSource:
+    # A file whose name has no model's suffix looks like a folder.
+    if is_folder(address) and not (split_address(address)[1].name and fetch_if_present(address)):
+        address = model_in(address)
     source = _from_file(str(fetch(address)), address)
     for location in _external_locations(source):
         if ".." not in PurePosixPath(location).parts and not location.startswith("/"):

@@ -1,4 +1,4 @@
-"""A model server that speaks the Open Inference Protocol, on one machine or on Ray Serve."""
+"""A model server that speaks the Open Inference Protocol and OpenAI's API, on one machine or on Ray Serve."""
 
 from clinfer.serving.cluster import ray_application, serve_on_ray
 from clinfer.serving.options import ServeOptions

@@ -1,5 +1,6 @@
 """The same service as replicas on Ray Serve. Each replica chooses among its own node's devices."""
 
+import dataclasses
 import signal
 import threading
 from collections.abc import Sequence
@@ -120,7 +121,11 @@ def _check(models: Sequence[str | Path], options: ServeOptions, replicas: int | 
         raise ClinferError("Replicas on Ray can't share one trace file. Record on a single server.")
     if replicas is not None and replicas < 1:
         raise ClinferError(f"replicas is {replicas}. It must be 1 or more.")
-    return [name if "://" in name else str(Path(name).absolute()) for name in name_models(models).values()]
+    return [*map(_on_any_node, name_models(models).values())]
+
+
+def _on_any_node(place: str) -> str:
+    return place if "://" in place else str(Path(place).absolute())
 
 
 def _bind(
@@ -142,6 +147,8 @@ def _bind(
         **({} if "autoscaling_config" in overrides else spread),
         **overrides,
     }
+    if options.tokenizer:
+        options = dataclasses.replace(options, tokenizer=_on_any_node(options.tokenizer))
     fingerprints = fleet.common_fingerprints(nodes) if nodes else fleet.fingerprints_here(sources)
     return (
         import_extra("ray.serve", "ray").deployment(Replica, **settings).bind(sources, options, fingerprints)

@@ -89,7 +89,7 @@ def _look_around(
     sources: Sequence[str], devices: Sequence[str]
 ) -> tuple[tuple[str, ...], dict[str, Fingerprint]]:
     for source in sources:
-        if "://" not in source and not Path(source).is_file():
+        if "://" not in source and not Path(source).exists():
             raise ClinferError(f"It has no file '{source}'. Use shared storage, or an hf:// address.")
     names = tuple(f"{device.name} ({device.platform})" for device in map(select_device, devices))
     return names, fingerprints_here(sources)

@@ -99,6 +99,7 @@ class GrpcApi:
             self._service.authorise(dict(context.invocation_metadata()).get("authorization", "").encode())
 
     async def _abort(self, context: Any, error: ClinferError) -> Any:
+        await self._service.before_refusing(status_of(error))
         code = self._grpc.StatusCode[_CODES.get(status_of(error), "INTERNAL")]
         await context.abort(code, str(error)[:_LONGEST_MESSAGE])
 
@@ -117,7 +118,7 @@ class GrpcApi:
 
     async def _infer(self, envelope: Any) -> bytes:
         model = self._service.find(envelope.model_name, envelope.model_version)
-        with self._service.taking(model) as hold:
+        with self._service.holding() as hold, self._service.taking(model):
             _check_count(envelope.raw_input_contents)
             raw = list(envelope.raw_input_contents)
             envelope.ClearField("raw_input_contents")

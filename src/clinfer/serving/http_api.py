@@ -1,35 +1,26 @@
 """The Open Inference Protocol over HTTP, as an ASGI application."""
 
 import asyncio
-import gzip
-import io
 import logging
 import re
-import zlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from http import HTTPStatus
-from typing import Any
 
-import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from clinfer.errors import ClinferError
 from clinfer.serving import protocol
+from clinfer.serving.bodies import decompressed, json_response, receive_body, while_connected
 from clinfer.serving.model import ServedModel
-from clinfer.serving.offload import LONG_TO_CONVERT, LONG_TO_COPY, in_process, in_thread
-from clinfer.serving.refusal import CLIENT_GONE, Refusal, status_of
+from clinfer.serving.offload import LONG_TO_CONVERT, LONG_TO_COPY, in_process
+from clinfer.serving.openai_api import Exchange
+from clinfer.serving.refusal import Refusal, status_of
 from clinfer.serving.service import MODEL_VERSION, Service
 from clinfer.tools.tensors import Tensors
 
 _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?/?")
-_BODY_SECONDS = 60
-_HEADERS_OF_STATUS: dict[int, dict[str, str]] = {
-    HTTPStatus.UNAUTHORIZED: {"www-authenticate": "Bearer"},
-    HTTPStatus.TOO_MANY_REQUESTS: {"retry-after": "1"},
-    HTTPStatus.SERVICE_UNAVAILABLE: {"retry-after": "1"},
-}
 
 
 class HttpApi:
@@ -44,18 +35,21 @@ class HttpApi:
         try:
             return await self._route(request)
         except ClinferError as error:
-            return _json({"error": str(error)}, status_of(error))
+            await self._service.before_refusing(status_of(error))
+            return json_response({"error": str(error)}, status_of(error))
         except Exception:
             logging.getLogger("clinfer.serving").exception("A request failed")
-            return _json({"error": "The server's log says why."}, HTTPStatus.INTERNAL_SERVER_ERROR)
+            return json_response({"error": "The server's log says why."}, HTTPStatus.INTERNAL_SERVER_ERROR)
 
     async def _route(self, request: Request) -> Response:
         service = self._service
         path = request.scope["path"].removeprefix(request.scope["root_path"])
         if path == "/v2/health/live":
-            return _json({"live": True})
+            return json_response({"live": True})
         if path == "/v2/health/ready":
             return _readiness({}, service.is_ready())
+        if path.startswith("/v1/"):
+            return Exchange(service, request, path.removeprefix("/v1/"))
         service.authorise(request.headers.get("authorization", "").encode("latin-1"))
         if match := _MODEL_PATH.fullmatch(path):
             name, version, action = match.groups()
@@ -68,50 +62,26 @@ class HttpApi:
                 return await self._infer(model, request)
             if action == "ready":
                 return _readiness({"name": name}, service.is_ready(model))
-            return _json(service.model_config(model) if action else service.model_metadata(model))
+            return json_response(service.model_config(model) if action else service.model_metadata(model))
         if path in ("/v2", "/v2/"):
-            return _json(service.metadata())
+            return json_response(service.metadata())
         if path == "/v2/repository/index":
-            return _json(service.index())
+            return json_response(service.index())
         if path == "/metrics":
             return Response(service.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
         raise Refusal(HTTPStatus.NOT_FOUND, f"Nothing is at {path!r:.100}. Try POST /v2/models/NAME/infer.")
 
     async def _infer(self, model: ServedModel, request: Request) -> Response:
-        with self._service.taking(model) as hold:
-            self._check_size(int(request.headers.get("content-length", 0)))
-            work = self._answer(model, request, await self._receive(request, hold), hold)
-            return await _while_connected(request, work)
-
-    async def _receive(self, request: Request, hold: Callable[[int], None]) -> bytes:
-        chunks, size = [], 0
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                async for chunk in request.stream():
-                    chunks.append(chunk)
-                    size += len(chunk)
-                    self._check_size(size)
-                    hold(size)
-        except TimeoutError:
-            raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"The body took over {_BODY_SECONDS} s.") from None
-        except ClientDisconnect:
-            raise Refusal(CLIENT_GONE, "The connection closed before the body ended.") from None
-        if not size and "upgrade" in request.headers:  # as behind Ray's proxy, whose parser we can't choose
-            raise ClinferError(
-                "No body arrived. A proxy may drop that of a request that offers an upgrade: ask for "
-                "HTTP/1.1, as `curl --http1.1` does."
+        with self._service.holding() as hold, self._service.taking(model):
+            work = self._answer(
+                model, request, await receive_body(request, self._service.options, hold), hold
             )
-        return await in_thread(size > LONG_TO_COPY, b"".join, chunks)
+            return await while_connected(request, work)
 
     async def _answer(
         self, model: ServedModel, request: Request, body: bytes, hold: Callable[[int], None]
     ) -> Response:
-        if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
-            body = await asyncio.to_thread(
-                _decompress, body, encoding, self._service.options.max_request_bytes
-            )
-            self._check_size(len(body))
-            hold(len(body))
+        body = await decompressed(request, body, self._service.options, hold)
         text, following = protocol.split_body(body, request.headers.get(protocol.HEADER_LENGTH))
         head = await in_process(
             len(text) > LONG_TO_CONVERT, protocol.read_head, text, "inputs", len(following)
@@ -124,44 +94,6 @@ class HttpApi:
             message["id"] = head.id
         binary = {name for name in outputs if head.wanted.get(name, head.all_binary)}
         return await _write_outputs(message, outputs, binary)
-
-    def _check_size(self, size: int) -> None:
-        if size > self._service.options.max_request_bytes:
-            raise Refusal(
-                HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-                f"The request is over the limit of {self._service.options.max_request_mb:g} MB. "
-                "Send less at once, or raise the server's --max-request-mb.",
-            )
-
-
-async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    """Once the body is read, all that is left to receive is the news that the client has gone."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise Refusal(CLIENT_GONE, "The connection closed before the answer was ready.")
-        return working.result()
-    finally:
-        working.cancel()
-        leaving.cancel()
-
-
-def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
-    """Stops one byte past the limit."""
-    if encoding not in ("gzip", "deflate"):
-        message = f"Content-Encoding is {encoding!r:.40}. Use gzip or deflate."
-        raise Refusal(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, message)
-    try:
-        if encoding == "gzip":
-            return gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit + 1)
-        stream = zlib.decompressobj()
-        plain = stream.decompress(body, limit + 1)
-        if len(plain) <= limit and (not stream.eof or stream.unused_data):
-            raise EOFError("It doesn't end where its stream does")
-        return plain
-    except (zlib.error, gzip.BadGzipFile, EOFError) as error:
-        raise ClinferError(f"The body is not valid {encoding}: {error}.") from None
 
 
 async def _write_outputs(message: dict[str, str], outputs: Tensors, binary: set[str]) -> Response:
@@ -188,12 +120,6 @@ async def _in_short_writes(pieces: Sequence[bytes | memoryview]) -> AsyncIterato
             await asyncio.sleep(0)  # a write that needn't wait gives nobody else a turn
 
 
-def _json(content: object, status: int = HTTPStatus.OK) -> Response:
-    return Response(
-        msgspec.json.encode(content), int(status), _HEADERS_OF_STATUS.get(status), "application/json"
-    )
-
-
 def _readiness(content: dict[str, str], ready: bool) -> Response:
     """The protocol says "no" with a 4xx status."""
-    return _json({**content, "ready": ready}, HTTPStatus.OK if ready else HTTPStatus.BAD_REQUEST)
+    return json_response({**content, "ready": ready}, HTTPStatus.OK if ready else HTTPStatus.BAD_REQUEST)

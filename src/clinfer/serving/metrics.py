@@ -8,6 +8,7 @@ from clinfer.errors import import_extra
 
 _SECONDS = tuple(float(f"{digit}e{power}") for power in range(-4, 2) for digit in (1, 2.5, 5))
 _ROWS = tuple(2**power for power in range(9))
+_RATES = tuple(digit * 10**power for power in range(4) for digit in (1, 2, 5))
 
 
 class Metrics:
@@ -30,6 +31,21 @@ class Metrics:
         )
         self.compute = declare(histogram, "compute_seconds", "A batch's run on the device.", buckets=_SECONDS)
         self.batch_rows = declare(histogram, "batch_rows", "Rows in a batch.", buckets=_ROWS)
+        self.first_token = declare(
+            histogram, "first_token_seconds", "From a request to its first token.", buckets=_SECONDS
+        )
+        self.tokens_per_second = declare(
+            histogram, "tokens_per_second", "An answer's rate after its first token.", buckets=_RATES
+        )
+        self.prompt_tokens = declare(counter, "prompt_tokens", "Tokens of prompts.")
+        self.cached_tokens = declare(
+            counter, "cached_tokens", "Tokens of prompts that were found in the cache."
+        )
+        self.generated_tokens = declare(counter, "generated_tokens", "Tokens that were generated.")
+        self.chats = declare(gauge, "chats_running", "Chats that have their room in the cache.")
+        self.cache_bytes = declare(
+            gauge, "cache_bytes", "Set aside for running chats, and kept from earlier ones."
+        )
 
     def render(self) -> bytes:
         return self._library.generate_latest(self._registry)
@@ -49,3 +65,18 @@ class ModelMetrics:
         self.batch_rows = metrics.batch_rows.labels(model)
         metrics.queue_length.labels(model).set_function(queue_length)
         metrics.workers.labels(model).set_function(workers)
+
+
+class ChatMetrics:
+    """The further series of a language model."""
+
+    def __init__(
+        self, metrics: Metrics, model: str, running: Callable[[], int], cache_bytes: Callable[[], int]
+    ) -> None:
+        self.first_token = metrics.first_token.labels(model)
+        self.tokens_per_second = metrics.tokens_per_second.labels(model)
+        self.prompt_tokens = metrics.prompt_tokens.labels(model)
+        self.cached_tokens = metrics.cached_tokens.labels(model)
+        self.generated_tokens = metrics.generated_tokens.labels(model)
+        metrics.chats.labels(model).set_function(running)
+        metrics.cache_bytes.labels(model).set_function(cache_bytes)

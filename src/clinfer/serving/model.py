@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from http import HTTPStatus
 
 from clinfer.errors import ClinferError
+from clinfer.models.sources import ModelSource
 from clinfer.serving.batching import RequestQueue, Waiting, join, split
+from clinfer.serving.chats import Chats
 from clinfer.serving.metrics import Metrics, ModelMetrics
 from clinfer.serving.offload import LONG_TO_COPY, in_thread
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.pinning import ModelChanged, Pin
 from clinfer.serving.refusal import Refusal
+from clinfer.serving.text import ServedText
 from clinfer.serving.worker import Failure, Loaded, Worker, WorkerLost
 from clinfer.tools.tensors import DATATYPES, Tensors
 
@@ -23,16 +26,20 @@ _LONGEST_RETRY_SECONDS = 30.0
 
 
 class ServedModel:
-    def __init__(self, name: str, source: str, pin: Pin, options: ServeOptions, metrics: Metrics) -> None:
+    def __init__(
+        self, name: str, source: ModelSource, pin: Pin, options: ServeOptions, metrics: Metrics
+    ) -> None:
         self.name = name
         self.queue = RequestQueue(options)
         anonymous = dataclasses.replace(options, token=None)
         self.workers = [
-            Worker(source, pin, device, anonymous, on_exit=functools.partial(self._wake, rank))
+            Worker(str(source.path), pin, device, anonymous, on_exit=functools.partial(self._wake, rank))
             for rank, device in enumerate(options.devices)
         ]
-        self.metrics = ModelMetrics(metrics, name, self.queue.__len__, self.ready_workers)
-        self._options = options
+        self.metrics = ModelMetrics(metrics, name, self._waiting, self.ready_workers)
+        self._options, self._label, self._all_metrics = options, source.label, metrics
+        self.text = ServedText(name)
+        self.chats: Chats | None = None
         self._loaded: Loaded | None = None
         self._idle: dict[int, asyncio.Future[None]] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -50,12 +57,16 @@ class ServedModel:
 
     async def start(self) -> None:
         try:
-            reports = await asyncio.gather(*(worker.start() for worker in self.workers))
+            await asyncio.to_thread(self.text.read_files, self._label, self._options.tokenizer)
+            reports = await asyncio.gather(*(worker.start(self.text.language) for worker in self.workers))
         except ClinferError as error:
             raise ClinferError(f"Can't serve '{self.name}': {error}") from None
         for worker, report in zip(self.workers, reports, strict=True):
             for kind, seconds in report.row_seconds.items():
                 worker.pace.record(kind, 1, seconds)
+        await asyncio.to_thread(self.text.fit_to, reports)
+        if self.text.context:
+            self.chats = Chats(self.name, self.workers, self._wake, self._options, self._all_metrics)
         self._loaded = next((report for report in reports if report.why_unbatched), reports[0])
         self._tasks = [asyncio.create_task(self._work(rank)) for rank in range(len(self.workers))]
         self._tasks.append(asyncio.create_task(self._expire()))
@@ -95,9 +106,13 @@ class ServedModel:
                     raise ClinferError(f"Model '{self.name}' has no output {name!r:.100}. It has {known}.")
         return {spec.name: inputs[spec.name] for spec in specs}
 
+    def check_open(self) -> None:
+        if self._why_closed or self._loaded is None:
+            message = self._why_closed or f"Model '{self.name}' is still loading."
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, message)
+
     async def infer(self, inputs: Tensors) -> Tensors:
-        if self._why_closed:
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, self._why_closed)
+        self.check_open()
         request = self.queue.add(inputs, may_batch=self.loaded.why_unbatched is None)
         self._wake_best()
         try:
@@ -105,9 +120,14 @@ class ServedModel:
         finally:
             self.queue.discard(request)
 
+    def _waiting(self) -> int:
+        return len(self.queue) + (self.chats.waiting() if self.chats else 0)
+
     def _close(self, reason: str) -> None:
         self._why_closed = reason
         self.queue.refuse_older_than(0, reason)
+        if self.chats:
+            self.chats.refuse_all(reason)
 
     def _wake_best(self) -> None:
         if self._idle:
@@ -122,13 +142,21 @@ class ServedModel:
         worker, loop = self.workers[rank], asyncio.get_running_loop()
         while True:
             if worker.loaded is None:
+                if self.chats:
+                    self.chats.lose(rank)
                 self._wake_best()
                 await self._replace(worker)
+            if self.chats and self.chats.has_work(rank):
+                await self.chats.take_turn(rank)
+                if worker.loaded is None:
+                    continue
             taken = self.queue.take(worker.pace, hurry=self._hurry)
             if isinstance(taken, list):
                 if self.queue:
                     self._wake_best()
                 await self._answer(worker, taken)
+                continue
+            if self.chats and self.chats.has_work(rank):
                 continue
             timer = None if taken is None else loop.call_later(taken, self._wake_best)
             self._idle[rank] = loop.create_future()
@@ -191,7 +219,9 @@ class ServedModel:
         while True:
             await worker.stop()
             try:
-                loaded = await worker.start()
+                loaded = await worker.start(self.text.language)
+                if loaded.context < self.text.context:
+                    raise ClinferError(loaded.why_no_chats or "It has less room for chats than the first.")
                 self._why_closed = None
                 if loaded.why_unbatched:
                     self._loaded = loaded
@@ -207,6 +237,7 @@ class ServedModel:
         seconds = self._options.queue_seconds
         while True:
             await asyncio.sleep(min(seconds / 10, 1.0))
-            self.queue.refuse_older_than(
-                seconds, f"No worker was free within {seconds:g} s. Try again later."
-            )
+            message = f"No worker was free within {seconds:g} s. Try again later."
+            self.queue.refuse_older_than(seconds, message)
+            if self.chats:
+                self.chats.refuse_waiting_longer_than(seconds, message)

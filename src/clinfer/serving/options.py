@@ -16,7 +16,7 @@ class ServeOptions:
     precision: str | None = None
     fallback: str = "warn"
     shapes: Mapping[str, tuple[int, ...]] | None = None
-    max_batch: int = 32  # rows; 1 turns batching off
+    max_batch: int = 32  # rows, or chats at once; 1 turns batching off
     max_delay_ms: float = 0.0  # how long an idle worker may wait for a fuller batch
     max_queue: int = 128  # requests waiting for one model
     queue_seconds: float = 30.0
@@ -25,9 +25,13 @@ class ServeOptions:
     max_request_mb: float = 68.0
     token: str | None = field(default=None, repr=False)
     record: str | Path | None = None
+    tokenizer: str | None = None  # a folder or a repository, by default the model's
+    cache_mb: float | None = None  # for a worker's chats; by default a third of the device's free memory
+    default_max_tokens: int = 2048  # of a chat's answer, where the request sets no limit
 
     def __post_init__(self) -> None:
-        for name in ("max_batch", "max_queue", "queue_seconds", "hang_seconds", "max_request_mb"):
+        positive = ["max_batch", "max_queue", "queue_seconds", "hang_seconds", "max_request_mb"]
+        for name in (*positive, "default_max_tokens", *["cache_mb"] * (self.cache_mb is not None)):
             if not 0 < getattr(self, name) < math.inf:
                 raise ClinferError(f"{name} is {getattr(self, name)}. It must be above 0.")
         for name in ("max_delay_ms", "drain_seconds"):

@@ -6,10 +6,11 @@ import hmac
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from http import HTTPStatus
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.models.folders import name_of
 from clinfer.models.sources import resolve_source
 from clinfer.serving.metrics import Metrics
 from clinfer.serving.model import ServedModel
@@ -26,12 +27,12 @@ _PLATFORM = "onnx_onnxv1"
 
 
 def name_models(sources: Sequence[str | Path]) -> dict[str, str]:
-    """Each model under its file's stem."""
+    """Each model under its file's stem, or its folder's name."""
     if isinstance(sources, str | Path) or not sources:
         raise ClinferError("Give a list of at least one model.")
     named: dict[str, str] = {}
     for source in map(str, sources):
-        name = PurePosixPath(source).stem
+        name = name_of(source)
         if name in named:
             raise ClinferError(
                 f"'{named[name]}' and '{source}' would both be served as '{name}'. Rename one."
@@ -51,10 +52,14 @@ class Service:
         self.options = options
         self.metrics = Metrics()
         self.models: dict[str, ServedModel] = {}
-        for name, source in name_models(sources).items():
+        self.started = int(time.time())
+        named = name_models(sources)
+        if options.tokenizer and len(named) > 1:
+            raise ClinferError("--tokenizer is for one model. With several, put each one's files beside it.")
+        for name, source in named.items():
             # Fetched once, so that every worker and its replacements hold the same revision.
-            file, pin = str(resolve_source(source).path), Pin((fingerprints or {}).get(source))
-            self.models[name] = ServedModel(name, file, pin, options, self.metrics)
+            found, pin = resolve_source(source), Pin((fingerprints or {}).get(source))
+            self.models[name] = ServedModel(name, found, pin, options, self.metrics)
         self._recorder = Recorder(options.record) if options.record else None
         self._draining = False
         self._unanswered = 0
@@ -100,12 +105,9 @@ class Service:
         return self.models[name]
 
     @contextlib.contextmanager
-    def taking(self, model: ServedModel) -> Iterator[Callable[[int], None]]:
-        """Surrounds an inference request, from before it is read until its answer is encoded.
-
-        Gives a function by which the request tells how many unparsed bytes it holds.
-        """
-        held, status = 0, int(HTTPStatus.INTERNAL_SERVER_ERROR)
+    def holding(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function by which a request tells how many unparsed bytes it holds."""
+        held = 0
 
         def hold(size: int) -> None:
             nonlocal held
@@ -114,13 +116,22 @@ class Service:
             if size > LONG_TO_CONVERT and self._unparsed_bytes > self.options.max_held_bytes:
                 raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many uploads at once. Try again later.")
 
+        try:
+            yield hold
+        finally:
+            hold(0)
+
+    @contextlib.contextmanager
+    def taking(self, model: ServedModel) -> Iterator[None]:
+        """Surrounds an inference request, from when its model is known until its answer is encoded."""
+        status = int(HTTPStatus.INTERNAL_SERVER_ERROR)
         self._unanswered += 1
         try:
             if self._draining:
                 raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The server is shutting down.")
             if not self._recorder:  # which needs the shapes of refused requests too
                 model.queue.check_room()
-            yield hold
+            yield
             status = HTTPStatus.OK
         except ClinferError as error:
             status = status_of(error)
@@ -129,9 +140,11 @@ class Service:
             status = CLIENT_GONE
             raise
         finally:
-            hold(0)
             self._unanswered -= 1
             model.metrics.requests(status).inc()
+
+    async def before_refusing(self, status: int) -> None:
+        pass
 
     async def infer(self, model: ServedModel, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
         """Cancelling this takes the request out of the queue."""
@@ -188,6 +201,7 @@ class Service:
             {
                 "name": name,
                 "why_unbatched": model.loaded.why_unbatched,
+                "text": model.text.description,
                 "workers": [
                     {"device": worker.loaded.device, "pid": worker.pid}
                     for worker in model.workers

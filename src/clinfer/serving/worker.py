@@ -9,6 +9,8 @@ from typing import Any
 
 from clinfer.child import Child
 from clinfer.errors import ClinferError
+from clinfer.generation.scheduler import Request
+from clinfer.generation.settings import Architecture
 from clinfer.serving.offload import LONG_TO_COPY, in_thread
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.pace import Kind, Pace
@@ -26,6 +28,34 @@ class Loaded:
     outputs: tuple[TensorSpec, ...]
     why_unbatched: str | None
     row_seconds: dict[Kind, float]  # as timed at warm-up
+    context: int  # the most tokens of a chat
+    why_no_chats: str | None
+
+
+@dataclass(frozen=True)
+class Language:
+    """What a worker needs of the files beside the model. It sees tokens, and never text."""
+
+    architecture: Architecture
+    stops: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Chats are known by their numbers."""
+
+    new: dict[int, Request]
+    cancelled: list[int]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Of an admitted chat, since the last turn."""
+
+    tokens: list[int]
+    cached_tokens: int
+    done: bool
+    failure: str | None
 
 
 @dataclass(frozen=True)
@@ -61,12 +91,12 @@ class Worker:
     def pid(self) -> int | None:
         return self._child.pid if self._child else None
 
-    async def start(self) -> Loaded:
+    async def start(self, language: Language | None) -> Loaded:
         self._child = Child("clinfer.serving.worker_process:main")
         self._watch(self._child)
         try:
             self._pin.check(await self._prepare(self._source))
-            self.loaded = await self._prepare((self._device, self._options))
+            self.loaded = await self._prepare((self._device, self._options, language))
         except ClinferError:
             await self.stop()
             raise
@@ -76,6 +106,10 @@ class Worker:
         is_large = sum([array.nbytes for array in inputs.values()]) > LONG_TO_COPY
         reply = await self._ask(pack(inputs), self._options.hang_seconds, is_large=is_large)
         return reply if isinstance(reply, Failure) else Result(unpack(reply[0]), *reply[1:])
+
+    async def take_turn(self, turn: Turn) -> tuple[dict[int, Progress], int]:
+        """The chats that have changed, and the bytes of cache in use."""
+        return await self._ask(turn, self._options.hang_seconds, has_tensors=False)
 
     async def stop(self) -> str:
         child, self._child, self.loaded = self._child, None, None
@@ -90,7 +124,9 @@ class Worker:
             raise ClinferError(reply.message)
         return reply
 
-    async def _ask(self, message: object, seconds: float, *, is_large: bool = False) -> Any:
+    async def _ask(
+        self, message: object, seconds: float, *, is_large: bool = False, has_tensors: bool = True
+    ) -> Any:
         child, started = self._child, time.perf_counter()
         assert child is not None
         self._reply_came = asyncio.get_running_loop().create_future()
@@ -98,7 +134,7 @@ class Worker:
             await in_thread(is_large, self._alone, child.channel.send, message)
             async with asyncio.timeout(seconds):
                 await self._reply_came
-            may_be_large = time.perf_counter() - started > _TOO_SOON_TO_BE_LARGE
+            may_be_large = has_tensors and time.perf_counter() - started > _TOO_SOON_TO_BE_LARGE
             reply = await in_thread(may_be_large, self._alone, child.channel.receive)
         except TimeoutError:
             await self.stop()

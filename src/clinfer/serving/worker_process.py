@@ -9,12 +9,16 @@ from clinfer.device.array import DeviceArray
 from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.engine.trial.run import after_trial
 from clinfer.errors import ClinferError
+from clinfer.generation.scheduler import Scheduler
+from clinfer.generation.stepping import Stepper
 from clinfer.models.sources import resolve_source
+from clinfer.readable import MB
 from clinfer.runtime.faults import retrying
 from clinfer.serving.options import ServeOptions
 from clinfer.serving.pace import Kind, kind_of
 from clinfer.serving.pinning import ModelFiles
-from clinfer.serving.worker import Failure, Loaded, Result
+from clinfer.serving.worker import Failure, Language, Loaded, Progress, Result, Turn
+from clinfer.serving.worker_chats import WorkerChats
 from clinfer.tools.tensors import Packed, Tensors, describe, made_up_inputs, pack, unpack
 
 # Tried in turn for the open sizes after the first, until the model takes one.
@@ -24,8 +28,8 @@ _SMALL_BYTES = 128 << 10
 
 
 class LoadedModel:
-    def __init__(self, source: str, device: str, options: ServeOptions) -> None:
-        self._options = options
+    def __init__(self, source: str, device: str, options: ServeOptions, language: Language | None) -> None:
+        self._options, self._language = options, language
         self._session = InferenceSession(
             model := resolve_source(source),
             device=after_trial(device, model),
@@ -39,16 +43,19 @@ class LoadedModel:
         self._known_good: Tensors | None = None
         self._row_seconds: dict[Kind, float] = {}
         self._last_output_bytes = 0
+        self._chats: WorkerChats | None = None
 
     def warm_up(self) -> Loaded:
         reason = self._engine.why_rows_mix
-        self._find_good_inputs()
+        if why_no_chats := self._start_chats():
+            self._find_good_inputs()
         if self._options.max_batch == 1:
             reason = "batching is turned off"
         elif reason:  # the plan that serves may have been made only now
             reason = self._engine.why_rows_mix
         name = f"{self._session.device.name} ({self._session.device.platform})"
-        return Loaded(name, self._inputs, self._outputs, reason, self._row_seconds)
+        context = self._chats.scheduler.context if self._chats else 0
+        return Loaded(name, self._inputs, self._outputs, reason, self._row_seconds, context, why_no_chats)
 
     def run(self, inputs: Tensors) -> Result:
         """Timing the copies apart takes a wait for each, which costs more than a small copy does."""
@@ -78,9 +85,40 @@ class LoadedModel:
             return pack(result.outputs), result.compute_seconds, result.rows_apart
         except Exception as error:
             failure = _failure(error)
+        self._check_device()
+        return failure
+
+    def take_turn(self, turn: Turn) -> tuple[dict[int, Progress], int]:
+        assert self._chats is not None
+        news, cache_bytes = self._chats.take_turn(turn)
+        if any(progress.failure for progress in news.values()):
+            self._check_device()
+        return news, cache_bytes
+
+    def _check_device(self) -> None:
         if self._known_good is not None:
             self.run(self._known_good)  # if this fails too the device is lost: die, and be replaced
-        return failure
+
+    def _start_chats(self) -> str | None:
+        """Why the model can't chat, if it can't."""
+        language, options = self._language, self._options
+        try:
+            model = Stepper(self._session, language.architecture.heads if language else None)
+            if language is None:
+                return "It has no tokenizer."
+            model.warm_up()
+        except ClinferError as error:
+            return str(error)
+        self._known_good = model.inputs(model.empty, [0])
+        scheduler = Scheduler(
+            model,
+            stops=language.stops,
+            context=language.architecture.context,
+            cache_bytes=None if options.cache_mb is None else int(options.cache_mb * MB),
+            most_chats=options.max_batch,
+        )
+        self._chats = WorkerChats(scheduler)
+        return None
 
     def _find_good_inputs(self) -> None:
         for length in _TRIAL_LENGTHS:
@@ -116,4 +154,5 @@ def main(channel: Channel) -> None:
         channel.send(_failure(error))
         return
     while True:
-        channel.send(model.answer(unpack(channel.receive())))
+        message = channel.receive()
+        channel.send(model.take_turn(message) if isinstance(message, Turn) else model.answer(unpack(message)))

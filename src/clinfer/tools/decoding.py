@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import ClinferError
+from clinfer.models.folders import ENCODER_AND_DECODER
 from clinfer.tools.tensors import TensorSpec
 
 # Runs the model once. The outputs that are named second may stay on the device, to be fed back.
@@ -15,6 +16,7 @@ Step = Callable[[dict[str, Any], Collection[str]], dict[str, Any]]
 SETTINGS = ("use_cache_branch", "num_logits_to_keep", "logits_to_keep")
 ADVICE = "Export it for text generation with past keys and values, as Optimum does."
 _ROWS = ("input_ids", "attention_mask", "position_ids", "cache_position", "token_type_ids")
+_BETWEEN_TWO_PARTS = re.compile(r"encoder|_cross_|^decoder_input_ids$|^(input|audio)_features$")
 
 
 class DecodingLoop:
@@ -25,6 +27,8 @@ class DecodingLoop:
     ) -> None:
         """`heads` is how many the cache has and the size of each, for an export that leaves them open."""
         self._inputs, self._heads = {spec.name: spec for spec in inputs}, heads
+        if parts := [name for name in self._inputs if _BETWEEN_TWO_PARTS.search(name)]:
+            raise ClinferError(f"The model takes {parts[0]!r}. {ENCODER_AND_DECODER}")
         if "input_ids" not in self._inputs:
             raise ClinferError(f"The model has no input 'input_ids'. {ADVICE}")
         self.presents = {name: _present_of(name, outputs) for name in self._inputs if name.startswith("past")}
@@ -34,18 +38,20 @@ class DecodingLoop:
         self.logits = "logits" if "logits" in others else others[0]
         if unknown := sorted(self._inputs.keys() - {*_ROWS, *SETTINGS, *self.presents}):
             raise ClinferError(f"clinfer can't fill the model's input {unknown[0]!r}. {ADVICE}")
-        if self.presents and all(past.size for past in self._empty_cache(1).values()):
+        if self.presents and all(past.size for past in self.empty_cache(1).values()):
             raise ClinferError(f"The model's cache has a fixed length, and can't grow. {ADVICE}")
+        self.takes_one_token = bool(self.presents) and self._inputs["input_ids"].shape[1:] == (1,)
+        # Such an export's branch for a filled cache was traced with one new token, and may mask no others.
+        self.has_two_branches = "use_cache_branch" in self._inputs
 
     def run(
         self, step: Step, prompt: np.ndarray, choose: Callable[[np.ndarray], np.ndarray]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The scores of each row's next token, and what `choose` makes of them, for as long as is asked."""
-        takes_one_token = bool(self.presents) and self._inputs["input_ids"].shape[1:] == (1,)
-        cache, waiting, seen = self._empty_cache(len(prompt)), prompt, 0
+        cache, waiting, seen = self.empty_cache(len(prompt)), prompt, 0
         while True:
-            fresh = waiting[:, :1] if takes_one_token else waiting
-            outputs = step(self._step_inputs(fresh, seen) | cache, self.presents.values())
+            fresh = waiting[:, :1] if self.takes_one_token else waiting
+            outputs = step(self.step_inputs(fresh, seen) | cache, self.presents.values())
             cache = {past: outputs[present] for past, present in self.presents.items()}
             if cache:  # without one, each step reads the whole text again
                 waiting, seen = waiting[:, fresh.shape[1] :], seen + fresh.shape[1]
@@ -56,7 +62,7 @@ class DecodingLoop:
                 waiting = np.concatenate([waiting, chosen[:, None]], axis=1)
                 yield scores, chosen
 
-    def _step_inputs(self, fresh: np.ndarray, seen: int) -> dict[str, Any]:
+    def step_inputs(self, fresh: np.ndarray, seen: int) -> dict[str, Any]:
         rows, total = len(fresh), seen + fresh.shape[1]
         places = np.tile(np.arange(seen, total), (rows, 1))
         values = (fresh, np.ones((rows, total)), places, places, np.zeros(fresh.shape))
@@ -71,7 +77,7 @@ class DecodingLoop:
             if (spec := self._inputs.get(name))
         }
 
-    def _empty_cache(self, rows: int) -> dict[str, Any]:
+    def empty_cache(self, rows: int) -> dict[str, Any]:
         batch = next(iter(self._inputs["input_ids"].shape), None)
         pasts = [self._inputs[name] for name in self.presents]
         return {

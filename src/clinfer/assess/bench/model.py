@@ -8,7 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.generation.settings import read_architecture
 from clinfer.models.bundle_file import is_bundle
+from clinfer.models.folders import files_beside, is_folder, name_of
 from clinfer.models.sources import fingerprint_weights, is_tflite, resolve_source
 from clinfer.tools.feeds import table_rows
 from clinfer.tools.tensors import TensorSpec, describe
@@ -22,6 +24,7 @@ class ModelFacts:
     weights_hash: str | None  # of the external weight files, which the model's own hash doesn't cover
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[str, ...]
+    heads: tuple[int, int] | None = None  # of a decoder's cache, as its settings give them
 
 
 def read_model(model: str | Path) -> ModelFacts:
@@ -35,8 +38,9 @@ def read_model(model: str | Path) -> ModelFacts:
     weights = fingerprint_weights(source, external_files(loaded))
     with source.open() as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+    has_cache = any(str(value.name).startswith("past") for value in loaded.graph.inputs)
     return ModelFacts(
-        name=source.path.stem,
+        name=name_of(str(model)) if is_folder(str(model)) else source.path.stem,
         path=source.path,
         sha256=digest,
         weights_hash=hashlib.sha256(json.dumps(sorted(weights.items())).encode()).hexdigest()
@@ -44,6 +48,7 @@ def read_model(model: str | Path) -> ModelFacts:
         else None,
         inputs=tuple(map(_describe_input, loaded.graph.inputs)),
         outputs=tuple(str(value.name) for value in loaded.graph.outputs),
+        heads=read_architecture(files_beside(source.label)).heads if has_cache else None,
     )
 
 

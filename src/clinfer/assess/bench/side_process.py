@@ -29,7 +29,7 @@ class OpenSide:
         module = importlib.import_module(f"clinfer.assess.bench.backends.{configuration.backend}")
         self._backend: Backend = module.Runner(configuration, model, shapes)
         self._samples, self._tokens = samples, tokens
-        self._loop = DecodingLoop(model.inputs, model.outputs) if tokens else None
+        self._loop = DecodingLoop(model.inputs, model.outputs, model.heads) if tokens else None
 
     def facts(self) -> dict[str, Any]:
         return {"api": self._backend.api, "device": self._backend.device, "version": self._backend.version}
@@ -38,7 +38,7 @@ class OpenSide:
         if self._tokens:
             steps = min(self._tokens, _CHECKED_TOKENS)
             return [self._decode(self._backend.step, number, steps, forced=True) for number in numbers]
-        return [self._send(number) for number in numbers]
+        return [self._backend.run(self._samples[number]) for number in numbers]
 
     def warm_up(self, numbers: Sequence[int]) -> None:
         for number in numbers:
@@ -62,8 +62,10 @@ class OpenSide:
             self._decode(remember, number, self._tokens)
         return self._backend.profile(*last_step)  # type: ignore[attr-defined]
 
-    def _send(self, number: int) -> Tensors:
+    def _send(self, number: int) -> object:
         if self._tokens:
+            if self._loop and self._loop.presents and hasattr(self._backend, "generate"):
+                return self._backend.generate(np.atleast_2d(self._samples[number]["input_ids"]), self._tokens)
             return self._decode(self._backend.step, number, self._tokens)
         return self._backend.run(self._samples[number])
 

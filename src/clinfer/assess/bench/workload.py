@@ -195,7 +195,9 @@ def _tokens_to_generate(model: ModelFacts, asked: int | None) -> int | None:
     """A decoder with a key/value cache generates unless told 0. Another model does only if asked."""
     if asked is None:
         with contextlib.suppress(ClinferError):
-            return _DEFAULT_TOKENS if DecodingLoop(model.inputs, model.outputs).presents else None
+            return (
+                _DEFAULT_TOKENS if DecodingLoop(model.inputs, model.outputs, model.heads).presents else None
+            )
     elif not 0 <= asked <= _MAX_TOKENS:
         raise ClinferError(f"--tokens is {asked}. It must be from 0 to {_MAX_TOKENS:,}.")
     return asked or None
@@ -203,7 +205,7 @@ def _tokens_to_generate(model: ModelFacts, asked: int | None) -> int | None:
 
 def _prompt_inputs(model: ModelFacts) -> list[TensorSpec]:
     try:
-        DecodingLoop(model.inputs, model.outputs)
+        DecodingLoop(model.inputs, model.outputs, model.heads)
     except ClinferError as error:
         raise ClinferError(f"--tokens needs a decoder. {error}") from None
     return [spec for spec in model.inputs if spec.name == "input_ids"]

@@ -1,5 +1,6 @@
 """Our own engine."""
 
+import functools
 import statistics
 import time
 from collections.abc import Collection, Mapping
@@ -12,7 +13,9 @@ from clinfer.assess.bench.backends.base import Backend, Configuration
 from clinfer.assess.bench.causes import Profile
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.engine.trial.run import after_trial
-from clinfer.generation.decoder import step_on_device
+from clinfer.errors import ClinferError
+from clinfer.generation.scheduler import Request, Scheduler
+from clinfer.generation.stepping import Stepper, step_on_device
 from clinfer.tools.inspection import inspect_session
 from clinfer.tools.tensors import Shape, Tensors
 
@@ -28,7 +31,7 @@ class Runner(Backend):
         self._session = clinfer.InferenceSession(
             model.path, device=device, precision=configuration.precision, shapes=shapes or None
         )
-        self._outputs = model.outputs
+        self._outputs, self._heads = model.outputs, model.heads
         self.device = {
             "name": device.name,
             "kind": device.kind,
@@ -40,6 +43,18 @@ class Runner(Backend):
 
     def step(self, inputs: dict[str, Any], carried: Collection[str]) -> dict[str, Any]:
         return step_on_device(self._session, self._outputs, inputs, carried)
+
+    def generate(self, prompts: np.ndarray, tokens: int) -> list[list[int]]:
+        """As the server does, with a chat for each row. None stops early, or reuses another's cache."""
+        scheduler = self._scheduler
+        if prompts.shape[1] + tokens > scheduler.context:
+            raise ClinferError(f"The device has room for {scheduler.context:,} tokens. Ask for fewer.")
+        chats = [scheduler.submit(Request(tuple(row), tokens)) for row in prompts.tolist()]
+        return [list(scheduler.tokens(chat)) for chat in chats]
+
+    @functools.cached_property
+    def _scheduler(self) -> Scheduler:
+        return Scheduler(Stepper(self._session, self._heads))
 
     def profile(self, inputs: dict[str, Any], carried: Collection[str]) -> Profile:
         inspection = inspect_session(self._session, inputs)
