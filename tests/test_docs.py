@@ -19,7 +19,7 @@ import typer
 import clinfer
 from clinfer.cli.main import build_app
 from clinfer.compiler import user_kernels
-from tests.generation.models import byte_tokenizer, tiny_decoder
+from tests.generation.models import save_chat_model
 from tests.small_models import parse_model
 from tests.vision.cameras import moving_square, write_video
 
@@ -124,18 +124,20 @@ def test_the_launchers_examples_run(readers_folder):
         assert subprocess.check_output([sys.executable, *arguments]) == b"OpenCLExecutionProvider\n"
 
 
-def test_the_examples_of_ones_own_model_run(readers_folder, request, capsys):
-    request.addfinalizer(user_kernels.REGISTERED.clear)
-    Path("smollm2").mkdir()
-    byte_tokenizer().save("smollm2/tokenizer.json")
-    Path("smollm2/config.json").write_text('{"max_position_embeddings": 40}')
-    onnx.save(tiny_decoder(), "smollm2/model.onnx")
-    run_python_of("models")
+def test_the_language_models_examples_run(readers_folder, capsys):
+    """That of OpenAI's client runs in serving/test_openai.py."""
+    save_chat_model(Path("smollm2"), context=99)
+    page = page_named("language-models")
+    exec(blocks(page, "python")[0], names := {})
     from_python = capsys.readouterr().out
-    (arguments,) = command_lines(page_named("models"))
-    PROGRAM.main([*arguments, "--json"], standalone_mode=False)
+    PROGRAM.main([*next(command_lines(page)), "--json"], standalone_mode=False)
     assert from_python and json.loads(capsys.readouterr().out)["text"] == from_python
+    assert names["text"]
 
+
+def test_the_examples_of_ones_own_model_run(readers_folder, request):
+    request.addfinalizer(user_kernels.REGISTERED.clear)
+    run_python_of("models")
     model = parse_model("float[2, 3] x", "y = com.example.Difference<lag = 2>(x)", "float[2, 1] y")
     model.opset_import.add(domain="com.example", version=1)
     squares = np.arange(6, dtype=np.float32).reshape(2, 3) ** 2

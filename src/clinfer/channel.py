@@ -25,6 +25,10 @@ class Channel:
     def poll(self, seconds: float) -> bool:
         return self._connection.poll(seconds)
 
+    def largest_message(self) -> int:
+        """In bytes, of those so far that went through the file."""
+        return os.fstat(self._store).st_size
+
     def send(self, message: object) -> None:
         large: list[memoryview] = []
 

@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes, in a network that has only loopback."""
 
+import functools
 import json
 import os
 import re
@@ -13,9 +14,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 import tritonclient.http
 
+from tests.generation.models import (
+    byte_tokenizer,
+    chat_prompt,
+    greedy_without_a_cache,
+    save_chat_model,
+    save_encoder,
+)
 from tests.serving.running import Server, json_request, running_server, wait_until
 from tests.test_docs import blocks, page_named
 
@@ -169,6 +178,38 @@ class TestOneDeployment:
         failed = [status for status in statuses if status != 200]
         assert len(failed) <= len(clients) and all(status >= 500 for status in failed)  # those it held
         assert set(statuses[replaced_at:]) == {200}
+
+
+@pytest.mark.slow
+def test_chats_stream_and_stop_with_their_clients(cluster, tmp_path):
+    address, environment, _ = cluster
+    context, messages = 50_000, [{"role": "user", "content": "Which river is the longest?"}]
+    save_encoder(tmp_path / "encoder", {"pooling_mode": "mean"})
+    arguments = (
+        save_chat_model(tmp_path / "chat", context),
+        tmp_path / "encoder",
+        "--ray",
+        address,
+        "--replicas",
+        1,
+    )
+    with (
+        running_server(*arguments, port=free_port(), environment=environment) as server,
+        openai.OpenAI(base_url=f"{server.status['http']}/v1", api_key="unused", max_retries=0) as client,
+    ):
+        ask = functools.partial(
+            client.chat.completions.create, model="chat", messages=messages, temperature=0
+        )
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in ask(max_tokens=9, stream=True))
+        assert text == byte_tokenizer().decode(greedy_without_a_cache(chat_prompt(messages), 9, context))
+        assert ask(max_tokens=9).usage.prompt_tokens_details.cached_tokens > 0
+        with pytest.raises(openai.BadRequestError, match="'n'"):
+            ask(n=2)
+        assert len(client.embeddings.create(model="encoder", input="a").data[0].embedding) == 4
+        with ask(max_tokens=context, stream=True):
+            assert server.metric("chats_running", "chat") == 1
+        wait_until(lambda: not server.metric("chats_running", "chat"))
+        assert server.metric("generated_tokens_total", "chat") < context / 2
 
 
 @pytest.mark.slow

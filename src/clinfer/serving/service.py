@@ -62,6 +62,7 @@ class Service:
             self.models[name] = ServedModel(name, found, pin, options, self.metrics)
         self._recorder = Recorder(options.record) if options.record else None
         self._draining = False
+        self._refusing = asyncio.Lock()
         self._unanswered = 0
         self._unparsed_bytes = 0
 
@@ -144,7 +145,14 @@ class Service:
             model.metrics.requests(status).inc()
 
     async def before_refusing(self, status: int) -> None:
-        pass
+        """Overload is refused one request to a turn of the event loop, and so with the time that is left.
+
+        A batch needs several turns. If each answered every refused client, who then asks again, refusals
+        would take nearly all of the loop while the workers stood idle.
+        """
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            async with self._refusing:
+                await asyncio.sleep(0)
 
     async def infer(self, model: ServedModel, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
         """Cancelling this takes the request out of the queue."""

@@ -109,7 +109,7 @@ class Worker:
 
     async def take_turn(self, turn: Turn) -> tuple[dict[int, Progress], int]:
         """The chats that have changed, and the bytes of cache in use."""
-        return await self._ask(turn, self._options.hang_seconds, has_tensors=False)
+        return await self._ask(turn, self._options.hang_seconds)
 
     async def stop(self) -> str:
         child, self._child, self.loaded = self._child, None, None
@@ -124,9 +124,7 @@ class Worker:
             raise ClinferError(reply.message)
         return reply
 
-    async def _ask(
-        self, message: object, seconds: float, *, is_large: bool = False, has_tensors: bool = True
-    ) -> Any:
+    async def _ask(self, message: object, seconds: float, *, is_large: bool = False) -> Any:
         child, started = self._child, time.perf_counter()
         assert child is not None
         self._reply_came = asyncio.get_running_loop().create_future()
@@ -134,7 +132,8 @@ class Worker:
             await in_thread(is_large, self._alone, child.channel.send, message)
             async with asyncio.timeout(seconds):
                 await self._reply_came
-            may_be_large = has_tensors and time.perf_counter() - started > _TOO_SOON_TO_BE_LARGE
+            is_late = time.perf_counter() - started > _TOO_SOON_TO_BE_LARGE  # or only the loop was busy
+            may_be_large = is_late and child.channel.largest_message() > LONG_TO_COPY
             reply = await in_thread(may_be_large, self._alone, child.channel.receive)
         except TimeoutError:
             await self.stop()
