@@ -185,7 +185,8 @@ def test_a_request_that_offers_http2_is_answered(server):
 
 
 def test_wrong_paths_and_methods_are_refused(server):
-    assert server.request("/v1/models")[0] == 404
+    assert server.request("/v3/models")[0] == 404
+    assert server.request("/v1/models")[1]["data"] == []  # none of them takes text
     assert server.request("/v2/models/affine/versions/2")[0] == 404
     assert server.request(INFER)[0] == 405
 

@@ -83,7 +83,9 @@ class TextModel:
     ) -> None:
         """`tokenizer` is a folder or a repository, by default the model's. `options` are the session's."""
         source = resolve_source(model)
-        self._vocabulary = vocabulary = load_vocabulary(source.label, tokenizer)
+        if not (place := source.label if source.path else tokenizer):
+            raise ClinferError("A model that is given in memory needs tokenizer=.")
+        self._vocabulary = vocabulary = load_vocabulary(place, tokenizer)
         architecture = vocabulary.architecture
         if architecture.has_encoder:
             raise ClinferError(f"'{source.label}' is part of a model. {ENCODER_AND_DECODER}")
