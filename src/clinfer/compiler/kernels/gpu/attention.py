@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.tensor import Attention
-from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels import registers
+from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.gpu.words import Arithmetic
 from clinfer.compiler.kernels.holes import AttentionHoles
 from clinfer.compiler.kernels.nests import widest_dividing
@@ -61,7 +61,9 @@ def fitting(depth: int, features: int, capabilities: Capabilities) -> list[KeyTi
     return [
         item
         for item in options
-        if item.local_memory(depth, features) <= room and item.threads <= capabilities.max_work_group and item.registers(features) <= registers.for_others(capabilities)
+        if item.local_memory(depth, features) <= room
+        and item.threads <= capabilities.max_work_group
+        and item.registers(features) <= registers.for_others(capabilities)
     ]
 
 

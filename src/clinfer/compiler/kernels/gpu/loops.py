@@ -12,9 +12,9 @@ from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.rewriting import masked
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.values import Mask, Value
+from clinfer.compiler.kernels import registers
 from clinfer.compiler.kernels.choice import Choice, Costs, power_of_two_at_least, power_of_two_at_most, ranked
 from clinfer.compiler.kernels.emitter import Emitter, is_unrolled
-from clinfer.compiler.kernels import registers
 from clinfer.compiler.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_dividing
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Group, Store, count

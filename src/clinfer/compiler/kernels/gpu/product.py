@@ -8,8 +8,8 @@ from typing import Any
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels import registers
+from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.compiler.kernels.gpu.words import MOST_HALF_TERMS, Arithmetic, HalfSums, Widened, arithmetic_of
 from clinfer.compiler.kernels.holes import ProductHoles
@@ -41,7 +41,9 @@ def _shared_names(
     writer: KernelWriter, holes: ProductHoles, rows: int, columns: int, choice: "_Tiles"
 ) -> dict[str, Any]:
     """`right` counts in fours of words, from `first_right`. It is a pointer, or the index of a texel."""
-    math = choice.arithmetic(arithmetic_of(holes.product.format, writer.capabilities), writer.capabilities)(writer)
+    math = choice.arithmetic(arithmetic_of(holes.product.format, writer.capabilities), writer.capabilities)(
+        writer
+    )
     four = f"__global const {math.word}4*"
     in_image = not isinstance(choice, SubgroupTiles) and writer.reads_as_image(holes.product.packed.source)
     return asdict(choice) | {
@@ -252,7 +254,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     smallest = 0 if registers.are_few(capabilities) or not capabilities.registers else 32
     shapes = itertools.product((1, 2, 4), (4, 8))
     options += [RegisterTiles(rows, columns) for rows, columns in shapes if rows * columns >= smallest]
-    if capabilities.subgroup_blocks and capabilities.max_work_group >= _LANES:
+    if capabilities.subgroup_blocks and not capabilities.half_dot and capabilities.max_work_group >= _LANES:
         options += [SubgroupTiles(_LANES), SubgroupTiles(2 * _LANES)]
     costs: Costs = {}
     for tiles in options:

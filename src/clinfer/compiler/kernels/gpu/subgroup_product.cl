@@ -10,7 +10,7 @@ const int lane = get_local_id(0) % 16;
 const {{ index }} tile = get_global_id(0) / 16;
 {% else %}
 const int lane = get_sub_group_local_id();
-const {{ index }} tile = get_group_id(0) * get_num_sub_groups() + sub_group_broadcast(get_sub_group_id(), 0);  // known to be uniform
+const {{ index }} tile = sub_group_broadcast(({{ index }})get_group_id(0) * get_num_sub_groups() + get_sub_group_id(), 0);  // so known to be uniform
 {% endif %}
 if (tile >= {{ size(holes.batches * row_tiles * column_tiles) }}) return;
 const {{ index }} batch = tile / {{ size(row_tiles * column_tiles) }};
@@ -30,6 +30,10 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
         {% for n in range(chunks) %}
         const {{ math.word }}4 left{{ n }} = inside ? {{ load_left("offset + shift + channel + %d" % (n * chunk)) }} : ({{ math.word }}4)(0);
         {% endfor %}
+        {% set in_pairs = columns == 32 and not in_half %}
+        {% for word in range(4 * (in_pairs and not device.twins)) %}
+        const uint2 pair{{ word }} = intel_sub_group_block_read2(right + {{ size(4 * word * right_pitch) }});
+        {% endfor %}
         {% for block in range(columns // 16) %}
         {
             {% if in_half %}
@@ -38,7 +42,7 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
             {% for word in range(4 * chunks) %}
             {% set place = "right + %s" % size(4 * word * right_pitch + 16 * block) %}
             {% if not device.twins %}
-            const {{ math.word }} word{{ word }} = as_{{ math.word }}(intel_sub_group_block_read({{ place }}));
+            const {{ math.word }} word{{ word }} = as_{{ math.word }}({{ "pair%d.s%d" % (word, block) if in_pairs else "intel_sub_group_block_read(%s)" % place }});
             {% endif %}
             {% for number in range(math.per_word) %}
             {% for four in range(4) %}

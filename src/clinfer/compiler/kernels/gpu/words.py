@@ -90,7 +90,8 @@ class HalfSums(Arithmetic):
     def add(self, total: str, left: str, rights: str) -> str:
         pair = self._writer.helper("as_halves")
         return " ".join(
-            self.fused(f"{total}_{column}", f"{pair}({left})", f"{pair}({rights}.s{column})") for column in range(4)
+            self.fused(f"{total}_{column}", f"{pair}({left})", f"{pair}({rights}.s{column})")
+            for column in range(4)
         )
 
     def end(self, sums: Sequence[str], lines: int) -> str:

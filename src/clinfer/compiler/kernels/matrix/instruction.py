@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.kernels.emitter import Emitter
 from clinfer.compiler.kernels import registers
+from clinfer.compiler.kernels.emitter import Emitter
 from clinfer.compiler.kernels.matrix.units import Unit
 from clinfer.compiler.kernels.writer import KernelWriter
 
@@ -51,7 +51,5 @@ class Instruction:
         if self._is_twin:
             return self._writer.render("matrix/twin.cl", unit=self.unit, instruction=self)
         self._writer.enable_halves()
-        function = (
-            f"static {self.sums} multiply({self.a} a, {self.b} b, {self.sums} sums) {{\nreturn {self.unit.call};\n}}"
-        )
+        function = f"static {self.sums} multiply({self.a} a, {self.b} b, {self.sums} sums) {{\nreturn {self.unit.call};\n}}"
         return f"{function}\n{registers.pinned(self.unit.lanes) * self.unit.has_lane_choice}"

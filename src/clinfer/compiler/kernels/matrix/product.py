@@ -11,6 +11,7 @@ from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
 from clinfer.compiler.ir.values import Value
+from clinfer.compiler.kernels import registers
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.gpu.occupancy import Problem
 from clinfer.compiler.kernels.holes import ProductHoles
@@ -90,7 +91,9 @@ class UnitTiles(Choice):
             column_blocks=sizes.ceil_div(holes.columns, unit.m),
             steps=sizes.ceil_div(holes.depth, step),
             whole_steps=is_multiple(holes.depth, step) and not sizes.symbols_of(holes.depth),
-            each_sum=[[f"sums[{i}][{j}]"] for i in range(self.rows // unit.n) for j in range(self.columns // unit.m)],
+            each_sum=[
+                [f"sums[{i}][{j}]"] for i in range(self.rows // unit.n) for j in range(self.columns // unit.m)
+            ],
         )
         groups = holes.batches * row_tiles * column_tiles
         return writer.finish("product", body, groups, self.threads(unit), preamble=instruction.preamble())
@@ -111,9 +114,11 @@ class UnitTiles(Choice):
 
 
 @functools.cache
-def _fitting(name: str, registers: int, max_work_group: int) -> list[UnitTiles]:
+def _fitting(name: str, room: int, max_work_group: int) -> list[UnitTiles]:
     unit = HALF_UNITS[name]
-    shapes = itertools.product((8, 16, 32, 64), (8, 16, 32, 64), (1, 2, 4, 8), (1, 2, 4, 8, 16), (1, 4, 8), (2, 1))
+    shapes = itertools.product(
+        (8, 16, 32, 64), (8, 16, 32, 64), (1, 2, 4, 8), (1, 2, 4, 8, 16), (1, 4, 8), (2, 1)
+    )
     return [
         tiles
         for tiles in itertools.starmap(UnitTiles, shapes)
@@ -121,14 +126,14 @@ def _fitting(name: str, registers: int, max_work_group: int) -> list[UnitTiles]:
         and tiles.columns >= unit.m
         and (tiles.slices == 1 or tiles.down == 1)
         and 64 <= tiles.threads(unit) <= min(max_work_group, 256)
-        and tiles.registers(unit) <= registers
+        and tiles.registers(unit) <= room
         and tiles.local_memory(unit) <= _MOST_LOCAL_MEMORY
     ]
 
 
 def registers_of(unit: Unit, device: Capabilities) -> int:
     """A record counts them at its own size of subgroup."""
-    return device.registers * (device.subgroup_size or unit.lanes) // unit.lanes
+    return registers.for_products(device) * (device.subgroup_size or unit.lanes) // unit.lanes
 
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
