@@ -57,9 +57,7 @@ def _with_architecture(record: Capabilities, listing: Listing) -> Capabilities:
 
 
 def _with_host_cpu(record: Capabilities, listing: Listing) -> Capabilities:
-    width = host.vector_width()
-    if listing.native_float_width >= 4:  # a runtime may be built, or told, to use narrower registers
-        width = min(width, listing.native_float_width)
+    width = listing.vector_width
     memory = min(record.memory_bytes, host.memory_bytes())
     return replace(
         record,

@@ -61,3 +61,9 @@ def memory_bytes() -> int:
     limits = map(read_text, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def byte_dot() -> str:
+    """The name of the CPU's dot product of bytes, if it has one."""
+    names = {"avx512_vnni": "x86-vnni", "avx_vnni": "x86-vnni", "asimddp": "arm-sdot"}
+    return next((name for flag, name in names.items() if flag in instruction_sets()), "")

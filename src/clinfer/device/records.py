@@ -112,6 +112,8 @@ def within(real: Capabilities, wanted: Capabilities) -> Capabilities:
     """The wanted record, less whatever the real device lacks. Twins stand in for instructions."""
     # These steer choices and promise nothing, so any device can follow them.
     taken: dict[str, Any] = {name: getattr(wanted, name) for name in (*_STEERING, *_INSTRUCTIONS)}
+    if wanted.family != real.family and taken["byte_dot"] == real.byte_dot:  # a CPU's works on vectors
+        taken["byte_dot"] = ""
     lacking = any(taken[name] not in (getattr(real, name), False, "") for name in _INSTRUCTIONS)
     for name in ("flush_every", "launch_flops"):
         taken[name] = min(filter(None, (getattr(real, name), getattr(wanted, name))), default=0)

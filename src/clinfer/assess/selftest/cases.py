@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
@@ -40,7 +41,7 @@ def parse_model(inputs: str, nodes: str, outputs: str = "y") -> onnx.ModelProto:
         values = _random(declared, {})
         # At this scale a product's results are about as large as its inputs.
         terms = values.shape[0] if values.ndim == 2 else math.prod(values.shape[1:])
-        scaled = (values / math.sqrt(terms)).astype(values.dtype)
+        scaled = (values / math.sqrt(terms)).astype(values.dtype) if values.dtype.kind == "f" else values
         graph.initializer.append(onnx.numpy_helper.from_array(scaled, declared.name))
         graph.input.remove(declared)
     for node in graph.node:
@@ -61,6 +62,9 @@ def _random(declared: onnx.ValueInfoProto, sizes: Mapping[str, int]) -> np.ndarr
         mask = np.asarray(random.random(shape) < 0.7)
         mask.reshape(-1)[: mask.shape[-1] if mask.ndim > 1 else 0] = False
         return mask
+    if dtype.itemsize == 1 and "int" in dtype.name:
+        limits = ml_dtypes.iinfo(dtype)
+        return random.integers(int(limits.min), int(limits.max) + 1, shape).astype(dtype)
     return (random.standard_normal(shape) if dtype.kind == "f" else random.integers(0, 7, shape)).astype(
         dtype
     )
@@ -103,6 +107,7 @@ _INFINITE_MASK = """
     zero = Constant<value_float = 0.0>() never = Constant<value_float = -inf>()
     masked = Where(mask, scores, never)"""
 _NAN_TO_ZERO = "Identity(shares) lost = IsNaN(weights) kept = Where(lost, zero, weights)"
+_SCALED_SUMS = "real = Cast<to = 1>(sums) step = Constant<value_float = 1e-5>() y = Mul(real, step)"
 
 CASES = (
     Case(
@@ -235,6 +240,32 @@ CASES = (
             _attention(head**-0.5),
         )
         for head, rows, keys in [(16, 50, 77), (32, 64, 64), (80, 19, 35)]
+    ),
+    Case(
+        "integer convolution",
+        "product",
+        "uint8[n, 48, 9, 7] x, int8[40, 48, 3, 3] Filters",
+        f"sums = ConvInteger<pads = [1, 1, 1, 1]>(x, Filters) {_SCALED_SUMS}",
+        ({"n": 1}, {"n": 3}),
+    ),
+    Case(
+        "deep integer product",
+        "product",
+        "int8[21, 1170] x, uint8[1170, 75] Weights, int8[1] zero, uint8[75] Zeros",
+        f"sums = MatMulInteger(x, Weights, zero, Zeros) {_SCALED_SUMS}",
+    ),
+    Case(
+        "few rows of 4-bit weights",
+        "product",
+        "float[3, 1184] x, uint4[1184, 72] Codes, float[37, 72] Scales, uint4[37, 72] Zeros",
+        "weights = DequantizeLinear<axis = 0, block_size = 32>(Codes, Scales, Zeros) y = MatMul(x, weights)",
+    ),
+    Case(
+        "8-bit weights",
+        "product",
+        "float[n, 200] x, int8[136, 200] Codes, float[136, 13] Scales",
+        "weights = DequantizeLinear<block_size = 16>(Codes, Scales) y = Gemm<transB = 1>(x, weights)",
+        ({"n": 1}, {"n": 75}),
     ),
     Case(
         "odd attention",

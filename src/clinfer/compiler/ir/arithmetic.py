@@ -20,6 +20,11 @@ def _erf(values: Any) -> Any:
     return np.vectorize(math.erf, otypes=[values.dtype])(values)
 
 
+def _steps(number: Any, zero: Any) -> Any:
+    """The nearest whole number that gives a byte when the zero point is added. NaN gives the lowest."""
+    return np.fmin(np.fmax(np.rint(number), -zero), 255 - zero) + 0
+
+
 # Integer division rounds towards zero, and gives 0 for a divisor of 0. A shift past the width gives 0.
 MEANINGS: dict[str, Callable[..., Any]] = {
     "neg": np.negative, "abs": np.abs, "floor": np.floor, "ceil": np.ceil, "rint": np.rint, "trunc": np.trunc,
@@ -31,6 +36,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "max": np.maximum, "min": np.minimum, "lt": np.less, "le": np.less_equal, "eq": np.equal,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
     "shl": np.left_shift, "shr": np.right_shift, "where": np.where,
+    "steps": _steps, "quantise": lambda number, zero: (_steps(number, zero) + zero).astype(np.uint8),
 }  # fmt: skip
 
 
@@ -65,6 +71,7 @@ class Arithmetic:
     __le__, __ge__ = _forward("le"), _reflected("le")
     __neg__, __invert__, __abs__ = _forward("neg"), _forward("not"), _forward("abs")
     equals, rem = _forward("eq"), _forward("rem")
+    quantise = _forward("quantise")
     maximum, minimum = _forward("max"), _forward("min")
     floor, ceil, rint, trunc = _forward("floor"), _forward("ceil"), _forward("rint"), _forward("trunc")
     sqrt, exp, log = _forward("sqrt"), _forward("exp"), _forward("log")

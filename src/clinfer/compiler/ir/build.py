@@ -150,7 +150,7 @@ def contract(
     """The sum of products of the two elements that `operands(index, inner)` reads with `at` or `padded`.
 
     Put the channel axis last in `extents`. It runs as a tiled product where each operand is reused.
-    An integer `dtype` for float operands makes it exact, on the terms of `Contract`.
+    An integer `dtype` makes it exact, for float operands that are bytes less their zero points.
     """
     axes, index = new_axes(shape)
     inner_axes, inner = new_axes(extents)

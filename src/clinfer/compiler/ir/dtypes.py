@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 BOOL = np.dtype(np.bool_)
+INT8 = np.dtype(np.int8)
 UINT8 = np.dtype(np.uint8)
 INT32 = np.dtype(np.int32)
 UINT32 = np.dtype(np.uint32)
@@ -35,6 +36,10 @@ def lowest(dtype: np.dtype) -> float:
 
 def highest(dtype: np.dtype) -> float:
     return np.inf if is_float(dtype) else 1 if dtype == BOOL else int(np.iinfo(dtype).max)
+
+
+def is_byte(dtype: np.dtype) -> bool:
+    return dtype in (INT8, UINT8)
 
 
 def is_long(dtype: np.dtype) -> bool:

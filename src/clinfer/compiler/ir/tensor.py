@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from clinfer.compiler.ir import sizes, values
-from clinfer.compiler.ir.arithmetic import COMPARISONS, REDUCTIONS, Arithmetic
-from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, computed_in, is_raw
+from clinfer.compiler.ir.arithmetic import REDUCTIONS, Arithmetic
+from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, computed_in, is_byte, is_raw
 from clinfer.compiler.ir.indexing import Index, Shape
 from clinfer.compiler.ir.notes import (
     Notes,
@@ -45,12 +45,32 @@ class Constant:
 
 
 @dataclass(frozen=True, eq=False)
+class Quantised:
+    """A tensor that is `(codes - zero) * scale`, with broadcasting, and so can be multiplied as its codes."""
+
+    codes: Tensor
+    scale: Tensor | None
+    zero: Tensor | None
+    axis: int = 0
+    block: int = (
+        0  # so many neighbours along `axis` share a scale and a zero point; 0 if only broadcasting does
+    )
+
+    def places(self, index: Sequence[Size], factor: Tensor) -> Index:
+        """Of the element's scale or zero point."""
+        if self.block:
+            index = [place // self.block if axis == self.axis else place for axis, place in enumerate(index)]
+        return broadcast_index(index, factor.shape)
+
+
+@dataclass(frozen=True, eq=False)
 class Map:
     """Each element as a function of its index. With a reduction in its body, this is the Reduce primitive."""
 
     axes: tuple[Atom, ...]
     body: Value
     at_run_time: bool = False  # never folded into a constant: quantised weights stay small
+    quantised: Quantised | None = None
 
     @property
     def expressions(self) -> tuple[Value, ...]:
@@ -58,11 +78,25 @@ class Map:
 
 
 @dataclass(frozen=True, eq=False)
-class Contract:
-    """The sum over `inner` of `left * right`, times `scale`, plus `bias`: a matrix product, or a convolution.
+class Blocks:
+    """Weights that are unsigned codes of a few bits. The tensors are [column, block of the depth]."""
 
-    With an integer bias it is exact. The operands are then whole numbers that half holds, and no sum
-    of their products passes 2^24, so a kernel may add them in float32.
+    bits: int
+    size: int
+    scales: Tensor
+    zeros: Tensor | int
+
+    def factors(self, column: Size, depth: Size) -> tuple[Value, Value]:
+        index = column, depth // self.size
+        zero = values.const(self.zeros, FLOAT32) if isinstance(self.zeros, int) else self.zeros.at(*index)
+        return self.scales.at(*index), zero.cast(FLOAT32)
+
+
+@dataclass(frozen=True, eq=False)
+class Contract:
+    """The sum over `inner` of `left * right`, plus `offset`, times `scale`, plus `bias`.
+
+    That is a matrix product, or a convolution. With an integer bias it is exact, and so is any sum of bytes.
     """
 
     axes: tuple[Atom, ...]
@@ -71,22 +105,51 @@ class Contract:
     right: Value
     bias: Value
     scale: Value | int = 1
+    offset: Value | int = 0
+    centre: int = 0  # is taken from each byte of `left`, for instructions that know only signed ones
+    blocks: Blocks | None = None  # of the last of the columns, and the one inner axis
 
     @property
     def is_exact(self) -> bool:
         return self.bias.dtype.kind == "i"
 
+    @property
+    def in_bytes(self) -> bool:
+        return is_byte(self.left.dtype)
+
+    @property
+    def in_floats(self) -> bool:
+        return self.right.dtype == FLOAT32
+
+    @property
+    def columns(self) -> tuple[Atom, ...]:
+        return tuple(axis for axis in self.axes if axis in self.right.axes and axis not in self.left.axes)
+
     def finished(self, total: Value) -> Value:
-        return total.cast(self.bias.dtype) * self.scale + self.bias
+        return (total + self.offset).cast(self.bias.dtype) * self.scale + self.bias
 
     @property
     def body(self) -> Value:
-        terms = self.left.cast(self.bias.dtype) * self.right.cast(self.bias.dtype)
-        return self.finished(values.reduced("sum", terms, self.inner))
+        summed = INT32 if self.in_bytes else self.bias.dtype
+        right = self.right.cast(summed)
+        if self.blocks:
+            scale, zero = self._factors
+            right = (right - zero) * scale
+        return self.finished(
+            values.reduced("sum", (self.left.cast(summed) - self.centre) * right, self.inner)
+        )
+
+    @property
+    def _factors(self) -> tuple[Value, ...]:
+        return self.blocks.factors(self.columns[-1].expr, self.inner[0].expr) if self.blocks else ()
+
+    @property
+    def finishing(self) -> tuple[Value, Value, Value]:
+        return self.bias, values.as_value(self.scale, self.bias.dtype), values.as_value(self.offset, INT32)
 
     @property
     def expressions(self) -> tuple[Value, ...]:
-        return self.left, self.right, self.bias, values.as_value(self.scale, self.bias.dtype)
+        return self.left, self.right, *self.finishing, *self._factors
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,7 +307,7 @@ class Tensor(Arithmetic):
     @classmethod
     def combine(cls, op: str, *operands: Any) -> Tensor:
         typed = [item for item in operands[op == "where" :] if isinstance(item, Tensor)]
-        dtype = BOOL if op in COMPARISONS else typed[0].dtype if typed else None
+        dtype = values.result_type(op, typed[0].dtype if typed else None)
         return elementwise(lambda *elements: Value.combine(op, *elements), *operands, dtype=dtype)
 
     def cast(self, dtype: Any) -> Tensor:

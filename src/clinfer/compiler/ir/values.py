@@ -11,7 +11,7 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import COMPARISONS, MEANINGS, REDUCTIONS, Arithmetic
-from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, computed_in, highest, lowest
+from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, computed_in, highest, lowest
 from clinfer.compiler.ir.indexing import Index, magnitude
 from clinfer.compiler.ir.notes import presume
 from clinfer.compiler.ir.sizes import Atom, Expr, Size
@@ -97,7 +97,7 @@ class Value(Arithmetic):
             )
         dtype = dtypes.pop() if dtypes else FLOAT32 if any(isinstance(n, float) for n in typed) else INT64
         args = (*operands[: len(operands) - len(typed)], *(as_value(item, dtype) for item in typed))
-        result = BOOL if op in COMPARISONS else dtype
+        result = result_type(op, dtype)
         if all(arg.op == "const" for arg in args):
             with np.errstate(all="ignore"):
                 return const(MEANINGS[op](*(np.asarray(arg.number, arg.dtype) for arg in args)), result)
@@ -118,6 +118,8 @@ class Value(Arithmetic):
             return Value("round_to", (self.cast(FLOAT32), stored.name), FLOAT32)
         if computed == self.dtype:
             return self
+        if self.op == "quantise" and computed == FLOAT32:
+            return Value.combine("steps", *self.args) + self.args[1]
         if self.op == "cast" and self.args[0].op == "index" and self.dtype == INT32:
             return self.args[0].cast(computed)
         return ~self.equals(0) if computed == BOOL else Value("cast", (self,), computed)
@@ -130,6 +132,10 @@ class Value(Arithmetic):
 
     def __repr__(self) -> str:
         return str(self.args[0]) if self.op in ("const", "index") else f"{self.op}{self.args}"
+
+
+def result_type(op: str, operands: Any) -> Any:
+    return BOOL if op in COMPARISONS else UINT8 if op == "quantise" else operands
 
 
 def const(number: Any, dtype: np.dtype) -> Value:
@@ -205,6 +211,8 @@ def _without_identity(op: str, args: tuple[Value, ...]) -> Value | None:
             return first * first if last.number == 2 else first * first * first
         root = abs(first.equals(-np.inf).where(np.inf, first).sqrt())  # as pow has it for -inf and -0
         return root if last.number > 0 else 1 / root
+    if op == "sub" and first.op == "add" and first.args[0].op == "steps" and first.args[1] is last:
+        return first.args[0]
     neutral = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}.get(op)
     if neutral is not None and last.is_number(neutral):
         return first

@@ -24,7 +24,7 @@ from clinfer.compiler.schedule.precision import may_overflow
 from clinfer.runtime.precautions import Report
 
 LONGEST_UNROLLED = 49  # a 7x7 window
-_ROUNDING = ("floor", "ceil", "rint", "trunc")
+_ROUNDING = ("floor", "ceil", "rint", "trunc", "steps", "quantise")
 
 
 def is_unrolled(reduction: Value) -> bool:

@@ -49,7 +49,7 @@ class DeviceTarget:
         return next(family for family in self.families if family.multiplies(self.capabilities, format))
 
     def operand_rules(self, format: Format) -> OperandRules:
-        return self.multiplier(format).operand_rules(format)
+        return self.multiplier(format).operand_rules(self.capabilities, format)
 
     def pack(self, matrix: Matrix, format: Format) -> Tensor:
         return self.multiplier(format).pack(self.capabilities, matrix, format)

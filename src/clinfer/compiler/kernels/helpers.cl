@@ -66,6 +66,37 @@ float{{ N }} {{ name }}(float{{ N }} a, float{{ N }} b) {
 }
 {% endmacro %}
 
+{# Correctly rounded, from the correctly rounded inverse of a positive number. #}
+{% macro divide_by(name, T, N, writer) %}
+float{{ N }} {{ name }}(float{{ N }} a, float{{ N }} b, float{{ N }} inverse) {
+    const float{{ N }} rough = a * inverse;
+    return fabs(rough) < 1e18f ? fma(-fma(rough, b, -a), inverse, rough) : rough;
+}
+{% endmacro %}
+
+{# Beside 1.5 * 2^23 a float has no fraction, so the sum rounds, ties to even. Conversions are several times slower. #}
+{% macro rounded_steps(N, writer) %}
+{% if writer.capabilities.family == "cpu" %}
+const float{{ N }} above = x > -zero ? x : -zero, raised = (above < 255.0f - zero ? above : 255.0f - zero) + 12582912.0f;
+{% else %}
+const float{{ N }} raised = fmin(fmax(x, -zero), 255.0f - zero) + 12582912.0f;
+{% endif %}
+{% endmacro %}
+
+{% macro steps(name, T, N, writer) %}
+float{{ N }} {{ name }}(float{{ N }} x, float{{ N }} zero) {
+    {{ rounded_steps(N, writer) }}
+    return raised - 12582912.0f;
+}
+{% endmacro %}
+
+{% macro quantise(name, T, N, writer) %}
+uchar{{ N }} {{ name }}(float{{ N }} x, float{{ N }} zero) {
+    {{ rounded_steps(N, writer) }}
+    return convert_uchar{{ N }}(as_uint{{ N }}(raised) + convert_uint{{ N }}(zero));
+}
+{% endmacro %}
+
 {# Dividing by 0, or the least number by -1, would stop the whole process on a CPU. #}
 {% macro div(name, T, N, writer) %}
 {{ T }}{{ N }} {{ name }}({{ T }}{{ N }} a, {{ T }}{{ N }} b) {
@@ -192,6 +223,44 @@ float4 {{ name }}(float4 sums, uint left, uint4 rights) {
     {% endfor %}
     return sums;
 }
+{% endmacro %}
+
+{# The two codes under the mask as halves, less their zero point and times their scale. 0x6400 is 1024, whose last bit is 1. #}
+{% macro widen_pair(name, T, N, writer) %}
+uint {{ name }}(uint codes, uint mask, uint raised_zero, uint scale) {
+    uint pair;
+    asm("lop3.b32 %0, %1, %2, 0x64006400, 0xea;" : "=r"(pair) : "r"(codes), "r"(mask));
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(raised_zero));
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(scale));
+    return pair;
+}
+{% endmacro %}
+
+{# OpenCL C has no vector of 32 shorts, so 512 bits go in halves. #}
+{% macro in_shorts(name, N, parameters, expression) %}
+{% set half = [N | int, 8] | min %}
+int{{ half }} {{ name }}_part(int{{ half }} {{ parameters | join(", int%d " % half) }}) {
+    {{ expression | replace("SHORTS", "short%d" % (2 * half)) | replace("WIDE", "int%d" % (2 * half)) | replace("INTS", "int%d" % half) }}
+}
+int{{ N }} {{ name }}(int{{ N }} {{ parameters | join(", int%s " % N) }}) {
+    {% if half == N | int %}
+    return {{ name }}_part({{ parameters | join(", ") }});
+    {% else %}
+    return (int16)({{ name }}_part({{ parameters | join(".lo, ") }}.lo), {{ name }}_part({{ parameters | join(".hi, ") }}.hi));
+    {% endif %}
+}
+{% endmacro %}
+
+{% macro even_bytes(name, T, N, writer) %}
+{{ in_shorts(name, N, ["a"], "return as_INTS(as_SHORTS(a) << 8 >> 8);") }}
+{% endmacro %}
+
+{% macro odd_bytes(name, T, N, writer) %}
+{{ in_shorts(name, N, ["a"], "return as_INTS(as_SHORTS(a) >> 8);") }}
+{% endmacro %}
+
+{% macro dots_of_pairs(name, T, N, writer) %}
+{{ in_shorts(name, N, ["a", "b"], "const WIDE terms = convert_WIDE(as_SHORTS(a)) * convert_WIDE(as_SHORTS(b));\nreturn terms.even + terms.odd;") }}
 {% endmacro %}
 
 {% macro from_lane(name, T, N, writer) %}

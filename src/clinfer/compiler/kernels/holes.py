@@ -28,6 +28,8 @@ class _Epilogue:
         columns: tuple[Atom, ...],
     ) -> None:
         self._writer, self._stores = writer, group.stores
+        self._result = group.core.result if isinstance(group.core, Product) else RESULT
+        self.sum_type = writer.computed_type(self._result.dtype)
         self._batch, self._rows, self._columns = batch, rows, columns
         self.batches, self.rows, self.columns = count(batch), count(rows), count(columns)
 
@@ -48,10 +50,14 @@ class _Epilogue:
             for number, result in enumerate(results):
                 name = result if result.isidentifier() else self._writer.fresh("result")
                 if name != result:
-                    out.line(f"const {self._writer.computed_type(FLOAT32, width)} {name} = {result};")
+                    out.line(
+                        f"const {self._writer.computed_type(self._result.dtype, width)} {name} = {result};"
+                    )
                 column = places_of((first + number * step) * width + out.lane, self._columns)
                 stores += out.placed_stores(
-                    self._stores, places | column, {RESULT: out.hole(name, FLOAT32, vector=width > 1)}
+                    self._stores,
+                    places | column,
+                    {self._result: out.hole(name, self._result.dtype, vector=width > 1)},
                 )
             out.store(stores)
         return out.text()
@@ -131,6 +137,22 @@ class ProductHoles(_Epilogue):
             channel: (number % per_tap if taps else number) * chunk_size
         }
         return self._assign(out, substitute(self._depth_parts, places), offset, bound)
+
+    def factors(self, block: str, vector: str, width: int, scale: str, zero: str) -> str:
+        """Statements that set the scales and zero points of a block, for the `vector`th `width` columns."""
+        factors, out = self.product.factors, Emitter(self._writer, width)
+        assert factors is not None
+        vectors, blocks = factors.column.extent // width, factors.block.extent
+        with out.block():
+            out.line(f"const int own_block = min((int)({block}), {blocks - 1});")
+            out.line(f"const int own_vector = min((int)({vector}), {vectors - 1});")
+            places = {
+                factors.block: out.variable("own_block", blocks),
+                factors.column: out.variable("own_vector", vectors) * width + out.lane,
+            }
+            for name, value in ((scale, factors.scale), (zero, factors.zero)):
+                out.line(f"{name} = {out.widened(out.placed(value, places), width)};")
+        return out.text()
 
     def inside(self, row_bound: str, depth_bound: str) -> str:
         tests = [

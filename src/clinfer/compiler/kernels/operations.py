@@ -80,6 +80,17 @@ def spell(writer: KernelWriter, value: Value, operands: list[str], width: int, p
         return f"as_{writer.computed_type(value.dtype, width)}({first})"
     if op == "round_to":
         return f"{writer.helper(f'round_to_{value.args[1]}', scalar, width)}({first})"
+    if op in ("steps", "quantise"):
+        return f"{writer.helper(op, scalar, width)}({first}, {last})"
+    if (
+        op == "div"
+        and precise
+        and dtype == FLOAT32
+        and value.args[1].op == "const"
+        and 1e-20 < value.args[1].number < 1e20
+    ):
+        inverse = literal(writer, 1 / value.args[1])
+        return f"{writer.helper('divide_by', scalar, width)}({first}, {last}, ({vector})({inverse}))"
     if op in ("min", "max"):
         return _extreme(value, first, last)
     if op == "not":

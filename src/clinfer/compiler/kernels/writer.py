@@ -166,6 +166,10 @@ class KernelWriter:
             self._helpers[name] = str(macro(name, scalar, vector, self))
         return name
 
+    def define(self, name: str, text: str) -> str:
+        self._helpers[name] = text
+        return name
+
     def render(self, template: str, **names: Any) -> str:
         given = {
             "size": self.size,

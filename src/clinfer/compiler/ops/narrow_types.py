@@ -1,9 +1,13 @@
 """Floats and integers that OpenCL lacks, to and from their bit patterns by integer arithmetic."""
 
+from collections.abc import Sequence
+
 import ml_dtypes
 import numpy as np
 
-from clinfer.compiler.ir.dtypes import FLOAT32, INT32, UINT8, UINT32, is_float
+from clinfer.compiler.ir.dtypes import FLOAT32, INT32, UINT8, UINT32, is_float, is_raw
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.ir.values import Value, const
 
 _MANTISSA, _BIAS = 23, 127  # of float32
@@ -45,6 +49,12 @@ def decode(code: Value, dtype: np.dtype) -> Value:
     if dtype.name.endswith("uz"):
         result = code.equals(sign_bit).where(np.nan, result)
     return (code & sign_bit).equals(0).where(result, -result)
+
+
+def number_in(tensor: Tensor, index: Sequence[Size]) -> Value:
+    """An element of any type, as a float32."""
+    value = tensor.at(*index)
+    return (decode(value, tensor.dtype) if is_raw(tensor.dtype) else value).cast(FLOAT32)
 
 
 def encode(number: Value, dtype: np.dtype, saturate: bool = True, round_mode: str = "up") -> Value:

@@ -1,71 +1,93 @@
-"""Quantised tensors. Weights are widened as they are read, so they stay small in device memory."""
+"""Quantised tensors. The schedule finds the products that can take their codes as they are."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from clinfer.compiler.ir import build, host, sizes
-from clinfer.compiler.ir.dtypes import FLOAT32, INT32, UINT8, is_float, is_raw
+from clinfer.compiler.ir import build, sizes
+from clinfer.compiler.ir.dtypes import FLOAT32, INT8, INT32, UINT8, is_byte, is_float, is_raw
 from clinfer.compiler.ir.notes import assume_equal
+from clinfer.compiler.ir.signs import SIGN, unsigned, with_other_sign
 from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.ir.tensor import Tensor, broadcast_index, broadcast_shape, compute
+from clinfer.compiler.ir.tensor import Map, Quantised, Tensor, broadcast_index, broadcast_shape, compute
 from clinfer.compiler.ir.values import Value
-from clinfer.compiler.ops.arguments import along, axis_of, require_shape, scalar, type_of
+from clinfer.compiler.ops.arguments import along, axis_of, require, require_shape, scalar, type_of
 from clinfer.compiler.ops.casts import convert
 from clinfer.compiler.ops.convolution import add_bias, convolve
-from clinfer.compiler.ops.narrow_types import decode
+from clinfer.compiler.ops.narrow_types import number_in
 from clinfer.compiler.ops.products import matmul
 from clinfer.compiler.ops.registry import MICROSOFT, operator
 from clinfer.compiler.ops.windows import sliding_window
 
-_EXACT_IN_FLOAT32 = 2**24
 _BYTE_RANGE = 255
-_DIGIT = 16
 
 
-def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def _shaped(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point for the whole tensor, for each slice along an axis, or for each block."""
+    require(block_size >= 0, f"its block size {block_size} is negative")
     if parameter.size == 1 and not (block_size and parameter.rank == x.rank):
         return scalar(parameter)
     if not -x.rank <= axis < x.rank:
         assume_equal(parameter.size, 1, f"axis {axis} is outside a tensor of {x.rank} axes")
         return scalar(parameter)
     axis = axis_of(axis, x.rank)
-    if block_size <= 0:
+    if not block_size:
         require_shape(parameter, [x.shape[axis]], "scale or zero point")
         return along(parameter, axis, x.rank)
-    require_shape(
-        parameter, build.replaced(x.shape, axis, sizes.ceil_div(x.shape[axis], block_size)), "scale"
-    )
+    blocks = sizes.ceil_div(x.shape[axis], block_size)
+    require_shape(parameter, build.replaced(x.shape, axis, blocks), "scale or zero point")
+    return parameter
+
+
+def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """The same, so that it broadcasts."""
+    shaped = _shaped(parameter, x, axis, block_size)
+    if not (block_size and shaped.rank):
+        return shaped
+    blocks = Quantised(x, None, None, axis % x.rank, block_size)
+    return compute(x.shape, lambda *at: shaped.at(*blocks.places(at, shaped)), shaped.dtype, at_run_time=True)
+
+
+def dequantised(
+    x: Tensor, scale: Tensor | None, zero: Tensor | None, dtype: Any = FLOAT32, axis: int = 0, block: int = 0
+) -> Tensor:
+    """`(x - zero) * scale`, on the terms of `Quantised`."""
+    if x.dtype == INT8 and not x.is_constant:
+        x, zero = unsigned(x), _raised(zero)
+    parts = Quantised(x, scale, zero, axis, block)
 
     def element(*index: Size) -> Value:
-        return parameter.at(*build.replaced(index, axis, index[axis] // block_size))
+        def read(factor: Tensor) -> Value:
+            return number_in(factor, parts.places(index, factor))
 
-    return compute(x.shape, element, parameter.dtype, at_run_time=True)
-
-
-def dequantised(x: Tensor, scale: Tensor | None, zero: Tensor | None, dtype: Any = FLOAT32) -> Tensor:
-    """`(x - zero) * scale`, with broadcasting."""
-
-    def element(*index: Size) -> Value:
-        def read(tensor: Tensor) -> Value:
-            value = tensor.at(*broadcast_index(index, tensor.shape))
-            return (decode(value, tensor.dtype) if is_raw(tensor.dtype) else value).cast(FLOAT32)
-
-        centred = read(x) if zero is None else read(x) - read(zero)
+        code = number_in(x, broadcast_index(index, x.shape))
+        centred = code if zero is None else code - read(zero)
         return (centred if scale is None else centred * read(scale)).cast(dtype)
 
-    shape = broadcast_shape(*(item.shape for item in (x, scale, zero) if item is not None))
-    return compute(shape, element, dtype, at_run_time=x.is_constant and x.rank > 1 and not x.is_small)
+    shapes = [item.shape for item in (scale, zero) if item is not None and not block]
+    is_weights = x.is_constant and x.rank > 1 and not x.is_small
+    result = compute(broadcast_shape(x.shape, *shapes), element, dtype, at_run_time=is_weights)
+    assert isinstance(result.definition, Map)
+    result.define(replace(result.definition, quantised=parts))
+    return result
+
+
+def _raised(zero: Tensor | None) -> Tensor:
+    """A signed zero point, for the unsigned form of its codes."""
+    return build.full((), SIGN, UINT8) if zero is None else with_other_sign(zero)
 
 
 def quantised(steps: Tensor, zero: Tensor | None, dtype: np.dtype, *, saturate: bool = True) -> Tensor:
     """A number of steps from the zero point, rounded and saturated."""
+    steps = steps.cast(FLOAT32)
+    if is_byte(dtype):  # signed bytes are stored unsigned, which is how products read them
+        zero = _raised(zero) if dtype == INT8 else zero
+        codes = steps.quantise(0 if zero is None else zero.cast(FLOAT32))
+        return with_other_sign(codes) if dtype == INT8 else codes
     whole = "int" in dtype.name
-    steps = steps.cast(FLOAT32).rint() if whole else steps.cast(FLOAT32)
+    steps = steps.rint() if whole else steps
     steps = steps if zero is None else steps + convert(zero, FLOAT32)
     if whole:
         limits = ml_dtypes.iinfo(dtype)
@@ -106,8 +128,8 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = type_of(output_dtype) if output_dtype else FLOAT32 if is_raw(scale.dtype) else scale.dtype
-    zero = None if zero is None else _spread(zero, x, axis, block_size)
-    return dequantised(x, _spread(scale, x, axis, block_size), zero, dtype)
+    zero = None if zero is None else _shaped(zero, x, axis, block_size)
+    return dequantised(x, _shaped(scale, x, axis, block_size), zero, dtype, axis % max(x.rank, 1), block_size)
 
 
 @operator("DynamicQuantizeLinear")
@@ -120,32 +142,6 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scale = (greatest > least).where((greatest - least) / _BYTE_RANGE, 1)
     zero = quantised(-least / scale, None, UINT8)
     return quantised(x / scale, zero, UINT8), scale, zero
-
-
-def _exact_product(
-    multiply: Callable[..., Tensor],
-    left: Tensor,
-    right: Tensor,
-    right_zero: Tensor | None,
-    summed: Sequence[int],
-) -> Tensor:
-    """The int32 product of bytes less their zero points. It runs in floats wherever no sum can round."""
-    terms = sizes.bounds(sizes.product(right.shape[axis] for axis in summed))[1]
-    heaviest = terms * _BYTE_RANGE
-    if right.is_constant and (right_zero is None or right_zero.is_constant):
-        centred = host.as_array(right).astype(np.int16) - (
-            0 if right_zero is None else host.as_array(right_zero)
-        )
-        heaviest = int(np.abs(centred).sum(tuple(summed)).max(initial=0))
-    right = dequantised(right, None, right_zero)
-    if heaviest * _BYTE_RANGE <= _EXACT_IN_FLOAT32:
-        return multiply(left, right, dtype=INT32)
-    if heaviest * _DIGIT <= _EXACT_IN_FLOAT32:
-        high = (left / _DIGIT).floor()
-        return multiply(high, right, dtype=INT32) * _DIGIT + multiply(
-            left - high * _DIGIT, right, dtype=INT32
-        )
-    return multiply(left.cast(INT32), right.cast(INT32))
 
 
 def for_rows(parameter: Tensor) -> Tensor:
@@ -165,8 +161,7 @@ def matmul_integer(
     left: Tensor, right: Tensor, left_zero: Tensor | None = None, right_zero: Tensor | None = None
 ) -> Tensor:
     left = dequantised(left, None, None if left_zero is None else for_rows(left_zero))
-    right_zero = None if right_zero is None else single(right_zero)
-    return _exact_product(matmul, left, right, right_zero, [max(right.rank - 2, 0)])
+    return matmul(left, dequantised(right, None, None if right_zero is None else single(right_zero)), INT32)
 
 
 @operator("QLinearMatMul")
@@ -205,8 +200,7 @@ def conv_integer(
     window = sliding_window(x.shape[2:], weight.shape[2:], **geometry)
     x = dequantised(x, None, None if x_zero is None else scalar(x_zero))
     weight_zero = None if weight_zero is None else _spread(weight_zero, weight, 0)
-    multiply = partial(convolve, window=window, group=group)
-    return _exact_product(multiply, x, weight, weight_zero, range(1, weight.rank))
+    return convolve(x, dequantised(weight, None, weight_zero), window, group, INT32)
 
 
 @operator("QLinearConv", ignores=("kernel_shape",))

@@ -1,11 +1,13 @@
 """Decides which tensors reach memory. Every other one is computed inside the draft that reads it."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
+from clinfer.compiler.ir.dtypes import is_byte
 from clinfer.compiler.ir.indexing import Index
 from clinfer.compiler.ir.rewriting import Rewriter, loads_in, masked, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, position
@@ -16,6 +18,8 @@ from clinfer.compiler.schedule.views import is_view
 
 MOST_TENSORS = 48  # read or computed in one kernel: arguments are limited, and compilers slow down
 _TOLERATED_REPEATS = 1.25
+_WIDENING = ("load", "const", "cast", "bitcast", "xor", "sub", "mul")
+_MOST_WIDENING_STEPS = 8
 
 
 @dataclass(eq=False)
@@ -119,7 +123,9 @@ def _own_draft(tensor: Tensor, core: Product | Attention | None, pinned: bool) -
     else:
         draft.stores[tensor] = (
             index,
-            definition.finished(RESULT) if isinstance(definition, Contract) else RESULT,
+            definition.finished(core.result)
+            if isinstance(definition, Contract) and isinstance(core, Product)
+            else RESULT,
         )
     return draft
 
@@ -146,7 +152,12 @@ def _join(tensor: Tensor, readers: list[Draft], length: Size | None) -> bool:
     uses = {draft: loads for draft, loads in uses.items() if loads}
     body = tensor.definition.body
     negates = body.op == "neg" and body.args[0].op == "load"  # as in each rotary embedding
-    free = is_view(tensor) or negates or not (tensor.sources or length or (tensor.rank and is_costly(body)))
+    free = (
+        is_view(tensor)
+        or negates
+        or _only_widens(body)
+        or not (tensor.sources or length or (tensor.rank and is_costly(body)))
+    )
     if not free and uses:
         (draft, loads), *others = uses.items()
         crowded = draft.inlined > 2 * MOST_TENSORS or len({*draft.reads, *tensor.sources}) > MOST_TENSORS
@@ -163,6 +174,18 @@ def _join(tensor: Tensor, readers: list[Draft], length: Size | None) -> bool:
         draft.nodes[:0] = tensor.nodes
         draft.inlined += not free
     return True
+
+
+def _only_widens(body: Value) -> bool:
+    """Dequantising costs less than reading floats would. So does scaling constants by one number."""
+    parts = list(itertools.islice(walk(body), _MOST_WIDENING_STEPS + 1))
+    if len(parts) > _MOST_WIDENING_STEPS or any(part.op not in _WIDENING for part in parts):
+        return False
+    loads = [part for part in parts if part.op == "load"]
+    varying = [load for load in loads if not load.source.is_constant]
+    large = [load for load in varying if load.axes]
+    is_plain = not any(sizes.reads_data(place) for load in loads for place in load.index)
+    return is_plain and bool(varying) and len(large) <= 1 and all(is_byte(load.dtype) for load in large)
 
 
 def _fits(tensor: Tensor, draft: Draft, loads: list[Value], length: Size | None) -> bool:

@@ -26,7 +26,7 @@ def exposed_products(outputs: Sequence[Tensor]) -> dict[Tensor, np.ndarray]:
     exposed, found = set(outputs), {}
     for tensor in reversed(in_order(outputs)):
         definition = tensor.definition
-        if isinstance(definition, Contract) and is_constant(definition.right) and not definition.is_exact:
+        if isinstance(definition, Contract) and definition.in_floats and is_constant(definition.right):
             peaks = column_peaks(definition)
             if tensor in exposed:
                 found[tensor] = peaks

@@ -4,33 +4,28 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
-
-
-@dataclass(frozen=True)
-class Operand:
-    """Stored as `dtype`, an element stands for `(element - zero point) * scale`."""
-
-    dtype: np.dtype
-    has_scales: bool = False
-    has_zero_points: bool = False
-    block: int = 0  # the elements along the depth that share them; 0 is all
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT32
 
 
 @dataclass(frozen=True)
 class Format:
-    left: Operand
-    right: Operand
-    # Integers are exact, though a kernel may hold them as floats. Halves join a float every few terms.
-    sums: np.dtype
+    left: np.dtype
+    right: np.dtype
+    sums: np.dtype = FLOAT32  # halves join a float every few terms
+    bits: int = 0  # of each weight, if they are codes in blocks. `right` is then the word that holds several.
 
     def summed_in(self, sums: np.dtype) -> "Format":
         return replace(self, sums=sums)
 
-    def is_plain(self, *dtypes: np.dtype) -> bool:
-        """Whether both operands are just numbers, of the same one of these types."""
-        return self.left == self.right and self.left in map(Operand, dtypes)
+    def in_blocks(self, bits: int) -> "Format":
+        return replace(self, right=UINT32, bits=bits)
+
+    @property
+    def codes_a_word(self) -> int:
+        return 32 // self.bits
 
 
-SINGLES = Format(Operand(FLOAT32), Operand(FLOAT32), FLOAT32)
-HALVES = Format(Operand(FLOAT16), Operand(FLOAT16), FLOAT32)
+SINGLES = Format(FLOAT32, FLOAT32)
+HALVES = Format(FLOAT16, FLOAT16)
+BYTES = Format(UINT8, INT8, INT32)
+PIECE = 32  # a product of blocks has a multiple of this depth

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.dtypes import FLOAT32, INT32
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Call, Tensor
 from clinfer.compiler.ir.values import Value
@@ -40,6 +40,17 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Factors:
+    """The scale and the zero point of a block of weights, in terms of axes of their own."""
+
+    column: Atom
+    block: Atom
+    size: int
+    scale: Value
+    zero: Value
+
+
+@dataclass(frozen=True)
 class Product:
     """For each batch, row and column, the sum over `inner` of `left` times packed weights."""
 
@@ -51,10 +62,16 @@ class Product:
     packed: Value  # the first element of the packed right operand
     format: Format
     winograd: bool = False  # the weights are packed for each point of Winograd's transform
+    factors: Factors | None = None
+    note: str = ""  # for `inspect`: why quantised weights are widened first
+
+    @property
+    def result(self) -> Value:
+        return Value("hole", RESULT.args, INT32) if self.format.sums == INT32 else RESULT
 
     @property
     def expressions(self) -> tuple[Value, ...]:
-        return self.left, self.packed
+        return self.left, self.packed, *((self.factors.scale, self.factors.zero) if self.factors else ())
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,7 @@ class _Planner:
         if tensor.dtype != FLOAT32 or not self._half_activations or tensor in self._wide:
             return tensor.dtype
         if draft.core is not None:
-            return self._formats[tensor].left.dtype
+            return FLOAT32 if self._formats[tensor].left == FLOAT32 else FLOAT16
         between_products = any(
             self.layouts[item].dtype == FLOAT16 for item in draft.reads if item in self.layouts
         )

@@ -4,16 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from clinfer.compiler.ir import sizes, values
+from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.indexing import is_multiple, separate, stride_along, unravel
 from clinfer.compiler.ir.rewriting import masked, substitute
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of, position
-from clinfer.compiler.ir.tensor import Attention, Contract, Tensor, compute
+from clinfer.compiler.ir.tensor import Attention, Blocks, Contract, Tensor, compute
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.formats import SINGLES, Format
-from clinfer.compiler.schedule.groups import Product, count
+from clinfer.compiler.schedule.groups import Factors, Product, count
 from clinfer.compiler.schedule.target import Matrix, Target
 from clinfer.compiler.schedule.views import dimension_along, through_views
-from clinfer.compiler.schedule.weights import columns_of, tabulated
+from clinfer.compiler.schedule.weights import tabulated
 from clinfer.compiler.schedule.winograd import transformed_filters
 
 _SHORT_RUN = 16  # with fewer channels than this, stepping from tap to tap costs more than a copy
@@ -26,17 +27,20 @@ def places_of(flat: Size, axes: Sequence[Atom]) -> dict[Atom, Size]:
 def prepare_product(contract: Contract, target: Target, format: Format) -> Product:
     alignment = target.operand_rules(format).alignment
     readable = [
-        load for load in through_views(contract.left) if _is_readable(load, contract.inner, alignment)
+        load
+        for load in through_views(contract.left)
+        if _is_readable(load, contract.inner, alignment) and not (format.bits and load.mask)
     ]
     channels = contract.inner[-1]
     short = len(contract.inner) > 1 and sizes.estimate(channels.extent) < _SHORT_RUN
     if readable and not (short and readable[-1].mask and not alignment):
         contract = replace(contract, left=readable[-1])
-    elif not alignment and (padded := _with_padding_stored(contract.left)) is not None:
+    elif not alignment and (padded := with_padding_stored(contract.left)) is not None:
         contract = replace(contract, left=padded)
     else:
-        contract = _with_runs_stored(contract, max(alignment, 1), short)
-    columns = columns_of(contract)
+        fits_a_word = format.left.itemsize * alignment == 4  # a pixel's few channels are then one step
+        contract = _with_runs_stored(contract, max(alignment, 1), short and not fits_a_word)
+    columns = contract.columns
     batch = tuple(axis for axis in contract.axes if axis in contract.right.axes and axis not in columns)
     rows = tuple(axis for axis in contract.axes if axis not in batch + columns and axis.extent != 1)
     may_transform = target.traits.has_winograd and format == SINGLES and not batch
@@ -53,7 +57,27 @@ def prepare_product(contract: Contract, target: Target, format: Format) -> Produ
 
     packed = target.pack(Matrix(count(batch), count(contract.inner), count(columns), element), format)
     first = packed.load((0,) * packed.rank)
-    return Product(batch, rows, columns, contract.inner, contract.left, first, format)
+    product = Product(batch, rows, columns, contract.inner, contract.left, first, format)
+    return (
+        replace(product, factors=_factors(contract.blocks, target.traits.panel))
+        if contract.blocks
+        else product
+    )
+
+
+def _factors(blocks: Blocks, panel: int) -> Factors:
+    """Stored as [panel of columns][block][column], so that they lie in the order of their use."""
+    columns, length = blocks.scales.shape
+    column, block = sizes.new_axis(sizes.round_up(columns, panel)), sizes.new_axis(length)
+
+    def packed(table: Tensor | int) -> Value:
+        if isinstance(table, int):
+            return values.const(table, FLOAT32)
+        shape = (sizes.ceil_div(columns, panel), length, panel)
+        panels = compute(shape, lambda first, own, part: table.padded(first * panel + part, own), table.dtype)
+        return panels.load((column.expr // panel, position(block), column.expr % panel)).cast(FLOAT32)
+
+    return Factors(column, block, blocks.size, packed(blocks.scales), packed(blocks.zeros))
 
 
 def prepare_attention(attention: Attention) -> Attention:
@@ -91,8 +115,8 @@ def _axes_in(places: Iterable[Size]) -> frozenset[Atom]:
     return frozenset().union(*map(axes_of, places))
 
 
-def _with_padding_stored(load: Value) -> Value | None:
-    """A load without a mask, from a copy of the tensor that has the zeros around it."""
+def with_padding_stored(load: Value, fill: Value | int = 0) -> Value | None:
+    """A load without a mask, from a copy of the tensor that has the padding around it."""
     steps = [stride_along(place, axis) for place in load.index for axis in load.axes]
     if not all(isinstance(step, int) and step >= 0 for step in steps):
         return None
@@ -103,7 +127,7 @@ def _with_padding_stored(load: Value) -> Value | None:
     copy = compute(
         [sizes.maximum(end - start + 1, 0) for start, end in zip(first, last, strict=True)],
         lambda *index: load.source.padded(
-            *(place + start for place, start in zip(index, first, strict=True))
+            *(place + start for place, start in zip(index, first, strict=True)), fill=fill
         ),
     )
     return copy.load([place - start for place, start in zip(load.index, first, strict=True)])

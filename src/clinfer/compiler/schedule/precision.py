@@ -7,12 +7,12 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
-from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, computed_in
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
 from clinfer.compiler.ir.evaluate import evaluate
 from clinfer.compiler.ir.rewriting import loads_in, walk
 from clinfer.compiler.ir.tensor import Attention, Constant, Contract, Input, Map, Tensor
 from clinfer.compiler.ir.values import Value
-from clinfer.compiler.schedule.formats import HALVES, SINGLES, Format
+from clinfer.compiler.schedule.formats import BYTES, HALVES, SINGLES, Format
 from clinfer.compiler.schedule.groups import count
 from clinfer.compiler.schedule.intervals import ANY, Interval, intervals_of
 from clinfer.runtime.description import Precision
@@ -48,6 +48,8 @@ def find_wide(
             continue
         if any(name in overflowed for name in _names(tensor)):
             ranges[tensor] = _Range.WIDE
+        elif isinstance(definition, Contract) and definition.in_bytes:
+            ranges[tensor] = _Range.WIDE if isinstance(definition.scale, int) else _Range.TAME
         elif isinstance(definition, Contract):
             found = max(ranges.get(source, _Range.TAME) for source in tensor.sources)
             factors = [definition.left, definition.right, definition.expressions[3]]
@@ -139,7 +141,9 @@ def _range_of(
         if _is_faint(part, [ranges[operand] for operand in operands], tensors):
             found = _Range.FAINT
         elif (
-            part.op == "round_to" or part.dtype.kind != "f" or max(map(abs, limits.get(part, ANY))) <= _SMALL
+            part.op in ("round_to", "steps")
+            or part.dtype.kind != "f"
+            or max(map(abs, limits.get(part, ANY))) <= _SMALL
         ):
             found = _Range.TAME
         elif part.op == "const":
@@ -192,8 +196,13 @@ def fits_half(constant: Tensor) -> bool:
 
 def format_of(tensor: Tensor, wide: set[Tensor], precision: Precision) -> Format:
     """Of a product, or of both of an attention's."""
+    product = tensor.definition
+    if isinstance(product, Contract) and product.in_bytes:
+        return BYTES
     format = HALVES if _runs_in_half(tensor, wide, precision == "fp16") else SINGLES
-    return format.summed_in(computed_in(tensor.dtype))
+    return (
+        format.in_blocks(product.blocks.bits) if isinstance(product, Contract) and product.blocks else format
+    )
 
 
 def _runs_in_half(tensor: Tensor, wide: set[Tensor], allowed: bool) -> bool:
@@ -204,6 +213,8 @@ def _runs_in_half(tensor: Tensor, wide: set[Tensor], allowed: bool) -> bool:
     ]
     if tensor.dtype == FLOAT16:
         return True
-    if not allowed or tensor.dtype not in (FLOAT32, INT32):  # an exact product's operands are bytes
+    if not allowed or tensor.dtype != FLOAT32:
         return False
+    if isinstance(definition, Contract) and definition.blocks:
+        operands[1] = definition.blocks.scales * 2**definition.blocks.bits
     return all(fits_half(item) if item.is_constant else item not in wide for item in operands)

@@ -13,7 +13,6 @@ from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.groups import count
 from clinfer.compiler.schedule.precision import LONGEST_WINDOW, is_window
 from clinfer.compiler.schedule.target import Target
-from clinfer.compiler.schedule.weights import columns_of
 
 _LONG = 1 << 16
 _MANY_PIXELS = 3000
@@ -47,7 +46,7 @@ def split_long_reductions(outputs: Sequence[Tensor], target: Target) -> None:
 def _channel_axis(definition: Map | Contract, channels: Mapping[Tensor, int]) -> Atom | None:
     """The axis that will probably come last in memory: a product's columns, through the steps after it."""
     if isinstance(definition, Contract):
-        return next(reversed(columns_of(definition)), None)
+        return next(reversed(definition.columns), None)
     places = (
         load.index[channels[load.source]] for load in loads_in(definition.body) if load.source in channels
     )

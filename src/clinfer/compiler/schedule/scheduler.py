@@ -46,11 +46,13 @@ from clinfer.compiler.schedule.groups import (
 from clinfer.compiler.schedule.layout import Layout, choose_layouts
 from clinfer.compiler.schedule.operands import prepare_attention, prepare_product
 from clinfer.compiler.schedule.precision import find_wide, format_of, is_window, named_origins
+from clinfer.compiler.schedule.quantised import use_codes
 from clinfer.compiler.schedule.reductions import split_long_reductions
+from clinfer.compiler.schedule.siblings import merge_sibling_products
 from clinfer.compiler.schedule.splitting import split_divided_axes
 from clinfer.compiler.schedule.target import Target
 from clinfer.compiler.schedule.typical import settle_typical_sizes
-from clinfer.compiler.schedule.weights import fold_scales_and_biases, merge_sibling_products, orient_products
+from clinfer.compiler.schedule.weights import fold_scales_and_biases, orient_products
 from clinfer.runtime.description import Precision
 
 _LARGEST_FOLD = 1 << 25  # operations that numpy may spend on a constant, beyond a few for each source element
@@ -75,6 +77,7 @@ def schedule(
     settle_typical_sizes(in_order(roots))
     if fuse:
         find_attention(roots, target)
+    widened = use_codes(roots, target)
     orient_products(roots)
     if fuse:
         fold_scales_and_biases(roots)
@@ -95,7 +98,7 @@ def schedule(
         if formats[tensor] == HALVES and _has_weights(tensor):
             level_columns(tensor)
             formats[tensor] = HALVES.summed_in(FLOAT16)
-    cores = {tensor: _prepare(tensor, target, formats[tensor]) for tensor in heavy}
+    cores = {tensor: _prepare(tensor, target, formats[tensor], widened.get(tensor, "")) for tensor in heavy}
 
     tensors = _in_run_order(roots, origins.get)
     folded = _foldable(tensors) - set(outputs)
@@ -103,8 +106,9 @@ def schedule(
     shared = {*program.inputs, *outputs, *origins.values()} - folded
     shared |= {item for call in calls if call.on_host for item in (*call.inputs, *call.results)} - folded
     pinned = {*shared, *(item for call in calls for item in (*call.inputs, *call.results))}
-    pinned |= {core.packed.source for core in cores.values() if isinstance(core, Product)}
-    operands = {load.source for core in cores.values() for load in core.expressions[:3]}
+    products = [core for core in cores.values() if isinstance(core, Product)]
+    pinned |= {load.source for core in products for load in loads_in(*core.expressions[1:])}
+    operands = {load.source for core in cores.values() for load in core.expressions[:3] if load.op == "load"}
     stored = pinned | operands if fuse else set(tensors)
 
     drafts = form_drafts([tensor for tensor in tensors if tensor not in folded], cores, stored, pinned)
@@ -153,15 +157,15 @@ def _has_weights(tensor: Tensor) -> bool:
     }
 
 
-def _prepare(tensor: Tensor, target: Target, format: Format) -> Product | Attention:
+def _prepare(tensor: Tensor, target: Target, format: Format, note: str) -> Product | Attention:
     definition = tensor.definition
     assert isinstance(definition, Contract | Attention)
     if isinstance(definition, Attention):
         core: Product | Attention = prepare_attention(definition)
         reads = loads_in(*core.expressions)
     else:
-        core = prepare_product(definition, target, format)
-        reads = loads_in(*core.expressions, *definition.expressions[2:])
+        core = replace(prepare_product(definition, target, format), note=note)
+        reads = loads_in(*core.expressions, *definition.finishing)
     tensor.sources = tuple(dict.fromkeys(load.source for load in reads))
     return core
 
@@ -228,7 +232,10 @@ def _flatten(draft: Draft, layouts: dict[Tensor, Layout], buffer_of: Callable[[T
     if isinstance(core, Call):
         core = Routine(core, tuple(map(buffer_of, core.inputs)), tuple(map(buffer_of, core.results)))
     elif isinstance(core, Product):
-        core = replace(core, left=flat(core.left), packed=flat(core.packed))
+        factors = core.factors and replace(
+            core.factors, scale=flat(core.factors.scale), zero=flat(core.factors.zero)
+        )
+        core = replace(core, left=flat(core.left), packed=flat(core.packed), factors=factors)
     elif isinstance(core, Attention):
         query, key, value, score = map(flat, core.expressions)
         core = replace(core, query=query, key=key, value=value, score=score)

@@ -18,6 +18,7 @@ class OperandRules:
 
     dtype: np.dtype
     alignment: int  # it reads this many neighbours along the last inner axis at once; 0 takes any stride
+    centre: int = 0  # it takes this from each byte
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Traits:
     lanes: int  # roughly how many independent reductions keep the device busy
     half_activations: bool = False
     half_sums: bool = False  # a product of halves is faster if it may add a few terms as halves
+    panel: int = 16  # columns whose blocks' scales lie side by side
     has_winograd: bool = False
     zeroes_subnormals: bool = False
 

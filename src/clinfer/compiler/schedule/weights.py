@@ -1,43 +1,34 @@
-"""Rewrites of products with constant weights: scales and biases fold in, and siblings merge."""
+"""Rewrites of products with constant weights: scales and biases fold in."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from clinfer.compiler.ir import build, sizes
+from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.evaluate import evaluate
 from clinfer.compiler.ir.rewriting import loads_in, substitute
 from clinfer.compiler.ir.sizes import Atom, position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, compute, in_order
 from clinfer.compiler.ir.values import Value, const
 from clinfer.compiler.schedule.precision import FAINTEST_WEIGHTS, LARGEST_HALF
-from clinfer.compiler.schedule.views import through_views
-
-_LEAST_SIBLINGS = 3  # two are often a gated pair, which is better off with one in the other's epilogue
 
 
 def is_constant(value: Value) -> bool:
     return not value.symbols and all(load.source.is_constant for load in loads_in(value))
 
 
-def columns_of(product: Contract) -> tuple[Atom, ...]:
-    return tuple(
-        axis for axis in product.axes if axis in product.right.axes and axis not in product.left.axes
-    )
-
-
 def orient_products(outputs: Sequence[Tensor]) -> None:
     """Put weights on the right, where they are packed. A product with one column is a plain reduction."""
     for tensor in in_order(outputs):
         product = tensor.definition
-        if not isinstance(product, Contract):
+        if not isinstance(product, Contract) or not product.in_floats:
             continue
         swapped = replace(product, left=product.right, right=product.left)
-        if (is_constant(product.left) and not is_constant(product.right)) and columns_of(swapped):
+        if (is_constant(product.left) and not is_constant(product.right)) and swapped.columns:
             tensor.define(swapped)
-        elif not columns_of(product):
+        elif not product.columns:
             tensor.define(Map(product.axes, product.body))
 
 
@@ -74,21 +65,48 @@ def fold_scales_and_biases(outputs: Sequence[Tensor]) -> None:
     readers = Counter([*outputs, *(source for tensor in tensors for source in tensor.sources)])
     for tensor in tensors:
         step = tensor.definition
-        varying = [source for source in tensor.sources if not source.is_constant]
-        if not isinstance(step, Map) or len(varying) != 1:
+        if not isinstance(step, Map):
             continue
-        source = varying[0]
-        product = source.definition
-        if not isinstance(product, Contract) or readers[source] > 1 or source.shape != tensor.shape:
-            continue
-        index = tuple(map(position, product.axes))
-        affine = _as_affine(tensor.inlined(index), source.load(index))
-        if affine is None or product.is_exact or not is_constant(product.right):
-            continue
-        scale, shift = affine
-        if (scale.axes | shift.axes) <= product.right.axes and (folded := _folded(product, scale, shift)):
-            tensor.define(folded)
-            tensor.nodes = (*source.nodes, *tensor.nodes)
+        for source in tensor.sources:
+            product = source.definition
+            if not isinstance(product, Contract) or readers[source] > 1 or source.shape != tensor.shape:
+                continue
+            index = tuple(map(position, product.axes))
+            value, result = tensor.inlined(index), source.load(index)
+            folded = _continued(product, value, result) if product.in_bytes else None
+            if folded := folded or _with_constants(product, value, result):
+                tensor.define(folded)
+                tensor.nodes = (*source.nodes, *tensor.nodes)
+                break
+
+
+def _continued(product: Contract, value: Value, result: Value) -> Contract | None:
+    """An integer sum's next step, if it is the next in `Contract.finished`. It needn't be constant."""
+    if product.is_exact and value is result.cast(FLOAT32):
+        return replace(product, offset=product.bias + product.offset, bias=const(0, FLOAT32))
+    other = next((arg for arg in value.args if isinstance(arg, Value) and arg is not result), None)
+    if (
+        other is None
+        or result not in value.args
+        or len(value.args) != 2
+        or not other.axes <= {*product.columns}
+    ):
+        return None
+    if any(load.source is result.source for load in loads_in(other)) or not product.bias.is_number(0):
+        return None
+    if value.op == "add":
+        return replace(product, bias=other)
+    is_first = value.op == "mul" and not product.is_exact and isinstance(product.scale, int)
+    return replace(product, scale=other) if is_first else None
+
+
+def _with_constants(product: Contract, value: Value, result: Value) -> Contract | None:
+    affine = _as_affine(value, result)
+    fixed = (*product.finishing[:2], *[product.right] * product.in_floats)
+    if affine is None or product.is_exact or not all(map(is_constant, fixed)):
+        return None
+    parts = (*affine, *product.finishing[:2])
+    return _folded(product, *affine) if all(part.axes <= product.right.axes for part in parts) else None
 
 
 def _folded(product: Contract, scale: Value, shift: Value) -> Contract | None:
@@ -105,6 +123,8 @@ def _folded(product: Contract, scale: Value, shift: Value) -> Contract | None:
         np.abs(_table(product.bias, product)).max() > LARGEST_HALF
     ):  # it may cancel the sum, whose digits then count
         return None
+    if not product.in_floats:
+        return replace(product, bias=bias, scale=scale)
     before = column_peaks(product)
     with np.errstate(all="ignore"):
         after = before * factors
@@ -127,46 +147,3 @@ def column_peaks(product: Contract) -> np.ndarray:
     weights = evaluate(tabulated(product.right, [*weight_axes(product), *product.inner]))
     inner = tuple(range(-len(product.inner), 0))
     return np.maximum(weights.max(inner), -weights.min(inner))
-
-
-def merge_sibling_products(outputs: Sequence[Tensor]) -> None:
-    """Products of one matrix with several weights (Q, K and V) become slices of one wider product."""
-    families: dict[tuple, list[Tensor]] = defaultdict(list)
-    shared: dict[tuple, tuple[Atom, ...]] = {}
-    for tensor in in_order(outputs):
-        product = tensor.definition
-        if not isinstance(product, Contract) or len(product.inner) != 1 or not is_constant(product.right):
-            continue
-        is_plain = product.right.axes == {product.axes[-1], product.inner[0]} and isinstance(
-            product.scale, int
-        )
-        if is_plain and columns_of(product):
-            own = (*product.axes[:-1], *product.inner)
-            axes = shared.setdefault(tuple(axis.extent for axis in own), own)
-            *_, left = through_views(
-                substitute(product.left, dict(zip(own, map(position, axes), strict=True)))
-            )
-            families[left, axes, tensor.dtype].append(tensor)
-    for siblings in families.values():
-        if len(siblings) >= _LEAST_SIBLINGS:
-            _merge(siblings)
-
-
-def _merge(siblings: list[Tensor]) -> None:
-    products = [tensor.definition for tensor in siblings if isinstance(tensor.definition, Contract)]
-    weights = build.concat([tabulated(item.right, (item.axes[-1], *item.inner)) for item in products], 0)
-    biases = build.concat([tabulated(item.bias, item.axes[-1:]) for item in products], 0)
-    first, column = products[0], sizes.new_axis(weights.shape[0])
-    wide = replace(
-        first,
-        axes=(*first.axes[:-1], column),
-        right=weights.load((column.expr, first.inner[0].expr)),
-        bias=biases.at(column.expr),
-    )
-    merged = Tensor((*siblings[0].shape[:-1], column.extent), siblings[0].dtype, wide)
-    merged.nodes = tuple(node for tensor in siblings for node in tensor.nodes)
-    start: sizes.Size = 0
-    for tensor in siblings:
-        tensor.define(build.narrow(merged, merged.rank - 1, start, tensor.shape[-1]).definition)
-        tensor.nodes = ()
-        start += tensor.shape[-1]

@@ -103,7 +103,7 @@ class Bench:
         kernel = trial.write(self._choices[number][choice])
         (program,) = trial.build([kernel])
         core = self._groups[number].group.core
-        rough = (isinstance(core, Product) and core.format.right.dtype == FLOAT16) or (
+        rough = (isinstance(core, Product) and core.format.left == FLOAT16) or (
             isinstance(core, Attention) and core.query.source.dtype.itemsize == 2
         )
         if not agree(trial.outputs(kernel, program), reference.outputs, rough=rough):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ctypes import c_void_p
 from dataclasses import dataclass
 
+from clinfer.device import host
 from clinfer.device.probe.vendor import Platform, as_text
 
 _CPU, _GPU = 2, 4
@@ -39,6 +40,11 @@ class Listing:
     wave_width: int = 0  # from AMD's driver
     smallest_subgroup: int = 0  # from Intel's
     intel_features: int = 0
+
+    @property
+    def vector_width(self) -> int:
+        """Of a CPU. A runtime may be built, or told, to use narrower registers than the host's."""
+        return min(host.vector_width(), self.native_float_width if self.native_float_width >= 4 else 16)
 
     def has(self, extension: str) -> bool:
         return extension in self.extensions.split()

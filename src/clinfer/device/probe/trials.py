@@ -4,6 +4,8 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from clinfer.device import host
+from clinfer.device.byte_dots import BYTE_DOTS
 from clinfer.device.probe.listing import Listing
 
 
@@ -16,7 +18,7 @@ class Trial:
     items: int
     group: int | None = None
     exact_architecture: bool = False
-    value: int = True
+    value: int | str = True
     language: str = "CL1.2"
 
 
@@ -59,6 +61,8 @@ def feature_trials(listing: Listing) -> Iterator[Trial]:
             "#ifdef cl_khr_subgroups\n#pragma OPENCL EXTENSION cl_khr_subgroups : enable\n#endif",
         )
         yield replace(trial, language=listing.subgroup_language)
+    if listing.kind == "cpu" and listing.platform != "rusticl" and (name := host.byte_dot()):
+        yield _byte_dot_trial(name, listing.vector_width)
     if listing.compute_capability >= 70:
         yield Trial("ptx", _SHUFFLE, (), _packed("I", (lane ^ 5 for lane in range(32))), 32, 32)
     if listing.compute_capability >= 80:
@@ -156,6 +160,26 @@ def _product_trial(feature: str, source: str, *, rows: int, items: int) -> Trial
     )
     inputs = (_packed("e", left), _packed("e", right))
     return Trial(feature, source, inputs, _packed("f", product), items, items, "//LATE " in source)
+
+
+def _byte_dot_trial(name: str, width: int) -> Trial:
+    """With sums that a saturating instruction would cut short."""
+    dot, left, right = (
+        BYTE_DOTS[name],
+        (255, 254, 3, 200),
+        [(37 * index + 128) % 256 - 128 for index in range(4 * width)],
+    )
+    right[:2] = -128, -128
+    source = f"""{dot.function("add_dots", width)}
+__kernel __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(float16)))
+void probe(__global const uint* left, __global const int* right, __global int* output) {{
+    vstore{width}(add_dots((int{width})(7), *left, vload{width}(0, right)), 0, output);
+}}"""
+    numbers = struct.unpack("4b", bytes(left)) if dot.signed_only else left
+    sums = (
+        7 + sum(a * b for a, b in zip(numbers, right[at:], strict=False)) for at in range(0, 4 * width, 4)
+    )
+    return Trial("byte_dot", source, (bytes(left), _packed("b", right)), _packed("i", sums), 1, 1, value=name)
 
 
 def _local_memory_trial(size: int) -> Trial:

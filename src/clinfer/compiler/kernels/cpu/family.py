@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
+from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.tensor import Attention, Tensor
 from clinfer.compiler.kernels.choice import Costs
-from clinfer.compiler.kernels.cpu import attention, loops, product, windows, winograd
-from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.kernels.cpu import attention, block_rows, loops, product, windows, winograd
+from clinfer.compiler.kernels.dots import centre_of
+from clinfer.compiler.schedule.formats import BYTES, PIECE, Format
 from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
@@ -21,13 +22,20 @@ class CpuFamily:
     def traits(self, device: Capabilities) -> Traits:
         has_winograd = winograd.Patches.variant not in device.avoided_variants
         # Half activations would be converted again for every panel.
-        return Traits(device.compute_units, has_winograd=has_winograd, zeroes_subnormals=True)
+        return Traits(
+            device.compute_units,
+            panel=product.block_panel(device),
+            has_winograd=has_winograd,
+            zeroes_subnormals=True,
+        )
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
-        return format.is_plain(FLOAT32, FLOAT16)
+        return True
 
-    def operand_rules(self, format: Format) -> OperandRules:
-        return OperandRules(FLOAT32, 0)
+    def operand_rules(self, device: Capabilities, format: Format) -> OperandRules:
+        if format == BYTES:
+            return OperandRules(format.left, 4, centre_of(device))
+        return OperandRules(FLOAT32, PIECE if format.bits else 0)
 
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
         return product.pack(matrix, format, device)
@@ -37,6 +45,7 @@ class CpuFamily:
 
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
         if isinstance(group.core, Product):
+            yield block_rows.choices(group, device, work)
             yield (winograd if group.core.winograd else product).choices(group, device, work)
         elif isinstance(group.core, Attention):
             yield attention.choices(group, device, work)

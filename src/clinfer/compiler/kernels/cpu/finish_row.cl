@@ -8,7 +8,7 @@ for (int vector = first_vector; vector < min(first_vector + {{ vectors }}, {{ si
 }
 {% endif %}
 {% if tail_width < width %}
-const float* const singles = (const float*)results;
+const {{ holes.sum_type }}* const singles = (const {{ holes.sum_type }}*)results;
 const int end = min((first_vector + {{ vectors }}) * {{ width }}, {{ size(holes.columns) }}) / {{ tail_width }};
 for (int part = {{ size(holes.columns // width * (width // tail_width)) }}; part < end; ++part) {
     const int place = part - first_vector * {{ width // tail_width }};

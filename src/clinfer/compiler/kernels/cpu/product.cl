@@ -1,7 +1,9 @@
 // A work-item multiplies a strip of rows by a band of {{ band_panels }} panels of packed weights. It keeps {{ tile_rows }} x {{ vectors }} vectors of sums in
 // registers, and takes the depth in blocks whose weights stay in the cache from one tile to the next.
 {% from "cpu/tiles.cl" import declare_sums, each_sum, multiply %}
-{% set V = "float" ~ width %}
+{% set V = holes.sum_type ~ width %}
+{% set format = holes.product.format %}
+{% set word = "uint" if per_word > 1 else "float" %}
 {% set I = range(tile_rows) %}
 const {{ index }} item = get_group_id(0);
 {% if bands_first %}
@@ -15,7 +17,13 @@ const {{ index }} first_tile = strip * least + min(strip, longer);
 const int tiles = least + (strip < longer);
 const {{ index }} first_panel = band * {{ band_panels }};
 const int panels = {{ band_panels if whole_bands else "min((%s)%d, %s - first_panel)" % (index, band_panels, size(panels)) }};
-__global const {{ stored }}* const band_start = {{ holes.packed }} + (batch * {{ size(panels) }} + first_panel) * {{ size(holes.depth * width * vectors) }};
+{% if format.bits %}
+{% set piece = [holes.product.factors.size, 32] | min %}
+__global const uint* codes = {{ holes.packed }} + first_panel * {{ holes.depth // format.codes_a_word * width * vectors }};
+{{ V }} widened[{{ ([block_chunks, chunks] | min) * chunk }}][{{ vectors }}];
+{% else %}
+__global const {{ stored }}* const band_start = (__global const {{ stored }}*){{ holes.packed }} + (batch * {{ size(panels) }} + first_panel) * {{ size(holes.depth // per_word * width * vectors) }};
+{% endif %}
 {{ V }} sums[{{ strip_tiles if blocks != 1 else 1 }}][{{ tile_rows }}][{{ vectors }}];
 {% if fetches_weights %}
 // The tiles fetch the next block's weights between them, slowly enough for memory to keep up.
@@ -26,6 +34,24 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
     const int first_chunk = block * {{ block_chunks }};
     const int end_chunk = min(first_chunk + {{ block_chunks }}, {{ size(chunks) }});
     const bool last = block == {{ size(blocks - 1) }};
+    {% if format.bits %}
+    // The block's weights are widened into the cache, once for all the tiles.
+    for (int line = 0; line < (end_chunk - first_chunk) * {{ chunk }}; line += {{ piece }}, codes += {{ piece // format.codes_a_word * width * vectors }}) {
+        #pragma nounroll
+        for (int j = 0; j < {{ vectors }}; ++j) {
+            {{ V }} scale, zero;
+            {{ holes.factors("(first_chunk * %d + line) / %d" % (chunk, holes.product.factors.size), "first_panel * %d + j" % vectors, width, "scale", "zero") }}
+            zero += {{ 2 ** format.bits }}.0f;
+            #pragma nounroll
+            for (int n = 0; n < {{ piece // format.codes_a_word }}; ++n) {
+                const uint{{ width }} words = vload{{ width }}(n * {{ vectors }} + j, codes);
+                {% for shift in codes.shifts(format) %}
+                widened[line + n * {{ format.codes_a_word }} + {{ loop.index0 }}][j] = ({{ codes.raised("words", shift, format, width) }} - zero) * scale;
+                {% endfor %}
+            }
+        }
+    }
+    {% endif %}
     for (int tile = 0; tile < tiles; ++tile) {
         const {{ index }} first_row = (first_tile + tile) * {{ tile_rows }};
         const int rows = {{ tile_rows if whole_tiles else "min((%s)%d, %s - first_row)" % (index, tile_rows, size(holes.rows)) }};
@@ -37,7 +63,11 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
             {{ holes.locate_row("row", "offset%d" % i, "row%d_bound{}" % i) }}
         }
         {% endfor %}
+        {% if format.bits %}
+        const float* weights = (const float*)widened;
+        {% else %}
         __global const {{ stored }}* weights = band_start + ({{ index }})first_chunk * {{ size(chunk * width * vectors) }};
+        {% endif %}
         {% if fetches_weights %}
         const size_t steps = (end_chunk - first_chunk) * {{ size(chunk) }} * panels;
         __global const char* ahead = (__global const char*)(weights + steps * {{ width * vectors }}) + steps / {{ unroll }} * pace * tile;
@@ -50,22 +80,24 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
                 {{ fetch_row }}
             }
             {% endif %}
-            {{ declare_sums(V, "0.0f", tile_rows, vectors) }}
+            {{ declare_sums(V, "0", tile_rows, vectors) }}
             #pragma nounroll
             for (int chunk = first_chunk; chunk < end_chunk; ++chunk) {
                 {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
-                {{ holes.locate_depth("chunk", chunk, "shift", "tap_bound{}") }}
+                {{ holes.locate_depth("chunk", chunk * per_word, "shift", "tap_bound{}") }}
                 {% if holes.bounds %}
                 {% for i in I %}
                 const bool inside{{ i }} = {{ holes.inside("row%d_bound{}" % i, "tap_bound{}") }};
                 {% endfor %}
+                {% if skips_padding %}
                 if (!(inside{{ I | join(" | inside") }})) {
                     weights += {{ size(chunk * width * vectors) }};
                     continue;
                 }
                 {% endif %}
+                {% endif %}
                 {% for i in I %}
-                __global const float* left{{ i }} = {{ "!inside%d ? %s : " % (i, zeros) if holes.bounds }}{{ holes.left }} + (offset{{ i }} + shift);
+                __global const {{ word }}* left{{ i }} = {{ "!inside%d ? (__global const %s*)%s : " % (i, word, zeros) if holes.bounds }}(__global const {{ word }}*)({{ holes.left }} + (offset{{ i }} + shift));
                 {% endfor %}
                 {% if row_step %}
                 // The weights are few and stay in the cache, so it is the rows of a later tile that are fetched.
@@ -84,9 +116,11 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
                     ahead += pace;
                     {% endif %}
                     {% for turn in range(unroll) %}
+                    {% for part in step %}
                     {
-                        {{ multiply(V, "left{i}[(step + %d) * %s]" % (turn, size(stride)), "vload%s%d(%d + {j}, weights)" % ("_half" * (stored == "half"), width, turn * vectors), tile_rows, vectors) }}
+                        {{ multiply(V, part.scalar.format("left{i}[(step + %d) * %s]" % (turn, size(stride))), part.vector.format("vload%s%d(%d + {j}, weights)" % ("_half" * (stored == "half"), width, turn * vectors)), tile_rows, vectors, part.S, part.add) }}
                     }
+                    {% endfor %}
                     {% endfor %}
                 }
             }

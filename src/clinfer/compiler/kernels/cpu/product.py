@@ -4,15 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clinfer.compiler.ir import build, sizes
-from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.dtypes import FLOAT32, INT32
 from clinfer.compiler.ir.indexing import is_multiple, stride_along
 from clinfer.compiler.ir.rewriting import substitute, walk
 from clinfer.compiler.ir.sizes import Size, axes_of
 from clinfer.compiler.ir.tensor import Tensor, compute
+from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Choice, Costs
+from clinfer.compiler.kernels.dots import add_dots, centre_of, centred
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
-from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.formats import BYTES, PIECE, SINGLES, Format
 from clinfer.compiler.schedule.groups import Buffer, Group, Product, count
 from clinfer.compiler.schedule.operands import places_of
 from clinfer.compiler.schedule.target import Matrix
@@ -22,13 +24,30 @@ _LONGEST_CHUNK = 512
 _MOST_STRIP_TILES, _LEAST_STRIP_TILES = 36, 4
 _ITEMS_A_CORE = 8
 _SHALLOW = 128  # up to this depth it shows whether the sums pass through memory on their way to the epilogue
-_CHEAP = ("hole", "const", "load", "add", "sub", "mul", "min", "max")  # worth compiling once for each row
+_CHEAP = (
+    "hole",
+    "const",
+    "load",
+    "add",
+    "sub",
+    "mul",
+    "min",
+    "max",
+    "cast",
+    "quantise",
+)  # worth compiling once for each row
 
 
-def panel_shape(columns: Size, capabilities: Capabilities) -> tuple[int, int]:
+def block_panel(capabilities: Capabilities) -> int:
+    return capabilities.vector_width * (4 if capabilities.vector_registers >= 32 else 2)
+
+
+def panel_shape(columns: Size, capabilities: Capabilities, format: Format = SINGLES) -> tuple[int, int]:
     """The width and the number of the vectors across one panel of weights."""
     width, needed = capabilities.vector_width, sizes.estimate(columns)
-    while width > 4 and needed <= width // 2:
+    if format.bits:
+        return width, block_panel(capabilities) // width
+    while width > 4 and needed <= width // 2 and format != BYTES:
         width //= 2
     options = (4, 3, 2, 1) if capabilities.vector_registers >= 32 else (2, 3, 1)
 
@@ -40,18 +59,28 @@ def panel_shape(columns: Size, capabilities: Capabilities) -> tuple[int, int]:
 
 
 def pack(matrix: Matrix, format: Format, capabilities: Capabilities) -> Tensor:
-    width, vectors = panel_shape(matrix.columns, capabilities)
-    across = width * vectors
+    """[panel][word of the depth][column]."""
+    width, vectors = panel_shape(matrix.columns, capabilities, format)
+    across, per_word = width * vectors, 4 if format == BYTES else 1
+    panels = sizes.ceil_div(matrix.columns, across)
+    if format.bits:
+        words = codes.as_words(matrix, format)
+        return compute(
+            (panels, words.shape[1], across),
+            lambda panel, word, column: words.padded(panel * across + column, word),
+        )
     return compute(
-        (matrix.batch, sizes.ceil_div(matrix.columns, across), matrix.depth, across),
-        lambda batch, panel, depth, column: matrix.element(batch, depth, panel * across + column),
-        format.right.dtype,
+        (matrix.batch, panels, matrix.depth // per_word, across, per_word),
+        lambda batch, panel, word, column, part: matrix.element(
+            batch, word * per_word + part, panel * across + column
+        ),
+        format.right,
     )
 
 
 def panel_names(holes: ProductHoles, capabilities: Capabilities) -> dict[str, Any]:
     """What a template needs to read panels and to finish their rows."""
-    width, vectors = panel_shape(holes.columns, capabilities)
+    width, vectors = panel_shape(holes.columns, capabilities, holes.product.format)
     return {
         "holes": holes,
         "width": width,
@@ -90,11 +119,11 @@ def _with_longest_run(product: Product) -> Product:
     return _with_longest_run(replace(product, inner=(*product.inner[:-2], run), left=left))
 
 
-def _chunk_of(channels: Size) -> Size:
-    """How many channels the innermost loop takes. It divides them."""
+def _chunk_of(channels: Size, multiple: int) -> Size:
+    """How many words the innermost loop takes. It divides those of the channels."""
     if not isinstance(channels, int):
         return channels
-    chunk = max(size for size in range(1, _LONGEST_CHUNK + 1) if channels % size == 0)
+    chunk = max(size for size in range(multiple, _LONGEST_CHUNK + 1, multiple) if channels % size == 0)
     return chunk if chunk >= 32 else channels
 
 
@@ -110,22 +139,32 @@ class RegisterTiles(Choice):
         holes = ProductHoles(writer, replace(group, core=product))
         device = writer.capabilities
         names = panel_names(holes, device)
-        chunk = _chunk_of(holes.channels)
-        chunks = count(product.inner[:-1]) * (holes.channels // chunk)
+        format = product.format
+        per_word = 4 if format == BYTES else 1
+        chunk = _chunk_of(holes.channels // per_word, PIECE if format.bits else 1)
+        chunks = count(product.inner[:-1]) * (holes.channels // per_word // chunk)
         block_chunks = max(1, _LONGEST_CHUNK // sizes.estimate(chunk))
         blocks = sizes.maximum(sizes.ceil_div(chunks, block_chunks), 1)
         stride = stride_along(product.left.index[0], product.inner[-1])
-        stored, across = product.packed.source.dtype, names["width"] * names["vectors"]
+        stored, across = (
+            INT32 if format == BYTES else FLOAT32 if format.bits else format.right,
+            names["width"] * names["vectors"],
+        )
         tiles, panels = sizes.ceil_div(holes.rows, self.tile_rows), names["panels"]
-        panel_bytes = sizes.estimate(holes.depth) * across * stored.itemsize
+        panel_bytes = sizes.estimate(holes.depth) // per_word * across * stored.itemsize
         weight_bytes = panel_bytes * sizes.estimate(panels)
-        band_panels = _band_panels(panels, panel_bytes, holes.batches * tiles, device) if blocks == 1 else 1
+        band_panels = (
+            _band_panels(panels, panel_bytes, holes.batches * tiles, device)
+            if blocks == 1 and not format.bits
+            else 1
+        )
         bands = sizes.ceil_div(panels, band_panels)
         strips = _strips(tiles, self.strip_tiles, holes.batches * bands, device)
         row_step = stride_along(product.left.index[0], product.rows[-1]) if product.rows else None
         streams = weight_bytes <= device.cache_bytes // 6 and isinstance(chunk, int) and stride == 1
         if not (streams and device.has_prefetch and isinstance(row_step, int)):
             row_step = 0
+        row_step //= per_word
         cheap = all(part.op in _CHEAP for part in walk(*(store.value for store in group.stores)))
         body = writer.render(
             "cpu/product.cl",
@@ -144,16 +183,42 @@ class RegisterTiles(Choice):
             block_chunks=block_chunks,
             blocks=blocks,
             unroll=steps_at_once(self.tile_rows * names["vectors"], chunk),
+            per_word=per_word,
+            step=_step(writer, format, names["width"]),
+            codes=codes,
+            skips_padding=not (format == BYTES and centre_of(device)),
             stride=stride,
             row_step=row_step,
             stored=writer.stored_type(stored),
             step_bytes=across * stored.itemsize,
-            fetches_weights=device.has_prefetch and not row_step,
+            fetches_weights=device.has_prefetch and not row_step and not format.bits,
             fetch_row=holes.prefetch("row", "panel", across) if device.has_prefetch else "",
             from_registers=cheap and names["whole_panels"] and sizes.estimate(holes.depth) <= _SHALLOW,
             zeros=writer.buffer(zeros(int(chunk * stride))) if holes.bounds else "",  # type: ignore[operator]
         )
         return writer.finish("product", body, holes.batches * strips * bands, 1)
+
+
+def _step(writer: KernelWriter, format: Format, width: int) -> list[dict[str, str]]:
+    """For each pass over a word: how a row's word and a vector's become operands, and how they join a sum."""
+    device = writer.capabilities
+    if format != BYTES:
+        return [{"S": f"float{width}", "scalar": "{}", "vector": "{}", "add": "{sum} += {scalar} * {vector}"}]
+    if device.byte_dot:
+        add = f"{{sum}} = {add_dots(writer, width)}({{sum}}, {{scalar}}, {{vector}})"
+        return [{"S": "uint", "scalar": centred("{}", centre_of(device)), "vector": "{}", "add": add}]
+    # Even bytes and then odd ones, as 16-bit numbers. A pair of their products fits 32 bits.
+    add = f"{{sum}} += {writer.helper('dots_of_pairs', 'int', width)}({{scalar}}, {{vector}})"
+    low, high = (writer.helper(f"{part}_bytes", "int", width) for part in ("even", "odd"))
+    return [
+        {
+            "S": f"int{width}",
+            "scalar": f"(int{width})(as_int({{}})){shift} & 0x00ff00ff",
+            "vector": f"{part}({{}})",
+            "add": add,
+        }
+        for shift, part in (("", low), (" >> 8", high))
+    ]
 
 
 def _band_panels(panels: Size, panel_bytes: int, tiles: Size, device: Capabilities) -> int:
@@ -182,7 +247,7 @@ def zeros(length: int) -> Buffer:
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     product = group.core
     assert isinstance(product, Product)
-    width, vectors = panel_shape(count(product.columns), capabilities)
+    width, vectors = panel_shape(count(product.columns), capabilities, product.format)
     batches = sizes.estimate(count(product.batch))
     rows = max(work // batches, 1)
     panels = batches * sizes.ceil_div(sizes.estimate(count(product.columns)), width * vectors)

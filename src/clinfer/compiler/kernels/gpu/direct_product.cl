@@ -12,7 +12,7 @@ const int column = item % {{ size(column_tiles) }} * {{ item_columns }};
 const {{ index }} row{{ i }} = min(first_row + {{ i }}, ({{ index }}){{ size(holes.rows - 1) }});
 {{ index }} offset{{ i }}{% for bound in range(holes.bounds) %}, row{{ i }}_bound{{ bound }}{% endfor %};
 {{ holes.locate_row("row%d" % i, "offset%d" % i, "row%d_bound{}" % i) }}
-float4 {% for j in J %}sum{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
+{{ math.sum }}4 {% for j in J %}sum{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
 {% if device.registers %}
@@ -54,7 +54,7 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
     {% endif %}
 }
 {{ math.check(sums | sum(start=[])) }}
-{% call(runs) in_turn("float4", sums, few_registers) %}
+{% call(runs) in_turn(math.sum ~ "4", sums, few_registers) %}
 const {{ index }} row = first_row + turn;
 if (row < {{ size(holes.rows) }}) {
     {{ holes.finish_runs("row", "column", runs, 4, 4, item_columns) }}

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.compiler.ir.tensor import Attention, Tensor
 from clinfer.compiler.kernels.choice import Costs
+from clinfer.compiler.kernels.dots import centre_of
 from clinfer.compiler.kernels.gpu import attention, loops, product
-from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.formats import BYTES, PIECE, Format
 from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
@@ -24,10 +24,11 @@ class GpuFamily:
         return Traits(2 * device.compute_units, half_activations=True, half_sums=half_sums)
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
-        return format.is_plain(FLOAT32, FLOAT16)
+        return True
 
-    def operand_rules(self, format: Format) -> OperandRules:
-        return OperandRules(format.left.dtype, 16 // format.left.dtype.itemsize)
+    def operand_rules(self, device: Capabilities, format: Format) -> OperandRules:
+        alignment = PIECE if format.bits else 16 // format.left.itemsize
+        return OperandRules(format.left, alignment, centre_of(device) * (format == BYTES))
 
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
         return product.pack(matrix, format, device)

@@ -27,6 +27,7 @@ class Problem:
     reads_residual: bool
     has_costly_epilogue: bool
     item_size: int
+    bits: int
     arithmetic: type[Arithmetic]
     capabilities: Capabilities
 
@@ -48,14 +49,20 @@ class Problem:
                 part.op == "load" and part.axes.intersection(product.rows) for part in epilogue
             ),
             has_costly_epilogue=any(part.op in ("erf", "exp", "tanh") for part in epilogue),
-            item_size=product.packed.source.dtype.itemsize,
+            item_size=product.format.left.itemsize,
+            bits=product.format.bits,
             arithmetic=arithmetic_of(product.format, capabilities),
             capabilities=capabilities,
         )
 
     @property
+    def words(self) -> int:
+        """Of one row."""
+        return self.depth // self.arithmetic.per_word
+
+    @property
     def lines(self) -> int:
-        return self.depth * self.arithmetic.lines_a_word // self.arithmetic.per_word
+        return self.words * self.arithmetic.lines_a_word
 
     def tiles(self, rows: int, columns: int) -> int:
         return self.batches * math.ceil(self.rows / rows) * math.ceil(self.columns / columns)

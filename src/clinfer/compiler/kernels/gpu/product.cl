@@ -8,9 +8,9 @@
 {% set down = rows // item_rows %}
 {% set left_fours = depth // 4 * chunk_pitch // 4 %}
 {% set stage = left_fours + depth * columns // 4 %}
-{% set chunks = step_words // 4 %}
+{% set chunks = depth // math.lines_a_word // 4 %}
 {% set left_loads = (rows * chunks + threads - 1) // threads %}
-{% set right_loads = (columns * chunks + threads - 1) // threads %}
+{% set right_loads = (columns * step_words // 4 + threads - 1) // threads %}
 {% set left_step = threads // chunks %}
 {% set right_step = threads // (columns // 4) %}
 {% macro fetch(step) %}
@@ -20,17 +20,17 @@
     {{ holes.locate_depth("chunk", chunk, "shift", "tap_bound{}") }}
     #pragma unroll
     for (int i = 0; i < {{ left_loads }}; ++i) {
-        const int inside = {{ "" if whole_steps else "chunk < %s && " % size(words // 4) }}{{ holes.inside("row_bound{}[i]", "tap_bound{}") }};
+        const int inside = {{ "" if whole_steps else "chunk < %s && " % size(holes.depth // chunk) }}{{ holes.inside("row_bound{}[i]", "tap_bound{}") }};
         next_left[i] = inside ? {{ load_left("offset[i] + shift") }} : ({{ math.word }}4)(0);
     }
     #pragma unroll
     for (int i = 0; i < {{ right_loads }}; ++i) {
         const int word = ({{ step }}) * {{ step_words }} + right_word + i * {{ right_step }};
-        next_right[i] = {{ "" if whole_steps and right_step <= step_words else "word >= %s ? (%s4)(0) : " % (size(words), math.word) }}{{ load_right("right + (%s)word * %s" % (index, size(right_pitch))) }};
+        next_right[i] = {{ "" if whole_steps and right_step <= step_words else "word >= %s ? (%s4)(0) : " % (size(words), right_word_type) }}{{ load_right("right + (%s)word * %s" % (index, size(right_pitch))) }};
     }
 }
 {% endmacro %}
-{% macro stash(buffer) %}
+{% macro stash(buffer, step) %}
 #pragma unroll
 for (int i = 0; i < {{ left_loads }}; ++i) {
     __local {{ math.line }}* const place = (__local {{ math.line }}*)({{ buffer }}) + left_chunk * {{ chunk_pitch * math.lines_a_word }} + left_row + i * {{ left_step }};
@@ -52,9 +52,18 @@ for (int i = 0; i < {{ right_loads }}; ++i) {
     if (right_word < {{ step_words }})
     {% endif %}
     {
-        {% for value in math.lines_of_four("next_right[i]") %}
-        ({{ buffer }})[{{ left_fours + loop.index0 * columns // 4 }} + right_place + i * {{ threads * math.lines_a_word }}] = {{ value }};
+        __local {{ math.line }}4* const place = {{ buffer }} + {{ left_fours }} + right_place + i * {{ threads * right_lines }};
+        {% if format.bits %}
+        float4 scale, zero;
+        {{ holes.factors("((%s) * %d + right_word + i * %d) / %d" % (step, step_words, right_step, holes.product.factors.size // right_lines), "first_column / 4 + thread %% %d" % (columns // 4), 4, "scale", "zero") }}
+        {% for shift in codes.shifts(format) %}
+        place[{{ loop.index0 * columns // 4 }}] = ({{ codes.raised("next_right[i]", shift, format, 4) }} - (zero + {{ 2 ** format.bits }}.0f)) * scale;
         {% endfor %}
+        {% else %}
+        {% for value in math.lines_of_four("next_right[i]") %}
+        place[{{ loop.index0 * columns // 4 }}] = {{ value }};
+        {% endfor %}
+        {% endif %}
     }
 }
 {% endmacro %}
@@ -67,7 +76,7 @@ const int first_column = group % {{ size(column_tiles) }} * {{ columns }};
 {% set side_by_side = [chunks, 8] | min %}
 const int left_chunk = thread % {{ side_by_side }} + thread / {{ side_by_side * left_step }} * {{ side_by_side }};
 const int left_row = thread / {{ side_by_side }} % {{ left_step }}, right_word = thread / {{ columns // 4 }};
-const int right_place = thread{{ ' + right_word * %d' % (columns // 4) if math.lines_a_word > 1 }};
+const int right_place = thread{{ ' + right_word * %d' % (columns // 4 * (right_lines - 1)) if right_lines > 1 }};
 {{ index }} offset[{{ left_loads }}]{% for bound in range(holes.bounds) %}, row_bound{{ bound }}[{{ left_loads }}]{% endfor %};
 #pragma unroll
 for (int i = 0; i < {{ left_loads }}; ++i) {
@@ -84,14 +93,15 @@ const int x = thread % 8 + thread / 32 % {{ across // 8 }} * 8, y = thread / 8 %
 const int x = thread % {{ across }}, y = thread / {{ across }} % {{ down }};
 {% endif %}
 const int slice = thread / {{ across * down }};
-{{ math.word }}4 next_left[{{ left_loads }}], next_right[{{ right_loads }}];
+{{ math.word }}4 next_left[{{ left_loads }}];
+{{ right_word_type }}4 next_right[{{ right_loads }}];
 {% for i in range(item_rows) %}
-float4 {% for j in range(item_columns // 4) %}sum{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
+{{ math.sum }}4 {% for j in range(item_columns // 4) %}sum{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
 {{ await_inputs() }}
 {{ fetch(0) }}
-{{ stash("tiles") }}
+{{ stash("tiles", 0) }}
 barrier(CLK_LOCAL_MEM_FENCE);
 {% if device.registers %}
 #pragma unroll 1
@@ -120,14 +130,14 @@ for (int step = 0; step < {{ size(steps) }}; ++step) {
     }
     {{ math.end(sums | sum(start=[]), depth // slices) }}
     if (more) {
-        {{ stash("tiles + (step + 1) %% 2 * %d" % stage) }}
+        {{ stash("tiles + (step + 1) %% 2 * %d" % stage, "step + 1") }}
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 {{ math.check(sums | sum(start=[])) }}
 
 {% if slices > 1 %}
-__local float4* const shares = (__local float4*)tiles;
+__local {{ math.sum }}4* const shares = (__local {{ math.sum }}4*)tiles;
 {% for i in range(item_rows) %}
 {% for j in range(item_columns // 4) %}
 shares[(slice * {{ rows }} + (y + {{ i // 4 * down }}) * 4 + {{ i % 4 }}) * {{ columns // 4 }} + x + {{ j * across }}] = sum{{ i }}_{{ j }};
@@ -135,7 +145,7 @@ shares[(slice * {{ rows }} + (y + {{ i // 4 * down }}) * 4 + {{ i % 4 }}) * {{ c
 {% endfor %}
 barrier(CLK_LOCAL_MEM_FENCE);
 for (int four = thread; four < {{ rows * columns // 4 }}; four += {{ threads }}) {
-    float4 sum = 0.0f;
+    {{ math.sum }}4 sum = 0;
     #pragma unroll {{ 2 if device.registers else slices }}
     for (int other = 0; other < {{ slices }}; ++other) sum += shares[other * {{ rows * columns // 4 }} + four];
     const {{ index }} row = first_row + four / {{ columns // 4 }};
@@ -146,7 +156,7 @@ for (int four = thread; four < {{ rows * columns // 4 }}; four += {{ threads }})
 }
 {% else %}
 const int column = first_column + x * 4;
-{% call(runs) in_turn("float4", sums, few_registers) %}
+{% call(runs) in_turn(math.sum ~ "4", sums, few_registers) %}
 const {{ index }} row = first_row + (y + turn / 4 * {{ down }}) * 4 + turn % 4;
 if ({{ "1" if whole_tiles else "row < " ~ size(holes.rows) }}) {
     {{ holes.finish_runs("row", "column", runs, 4, across * 4, columns) }}

@@ -8,13 +8,13 @@ from typing import Any
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.kernels import registers
+from clinfer.compiler.kernels import codes, registers
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.compiler.kernels.gpu.words import MOST_HALF_TERMS, Arithmetic, HalfSums, Widened, arithmetic_of
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
-from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.formats import PIECE, Format
 from clinfer.compiler.schedule.groups import Group, count
 from clinfer.compiler.schedule.target import Matrix
 from clinfer.device.capabilities import Capabilities
@@ -29,11 +29,17 @@ def _padded(columns: sizes.Size, capabilities: Capabilities) -> sizes.Size:
 
 def pack(matrix: Matrix, format: Format, capabilities: Capabilities) -> Tensor:
     """[word of the depth][column]."""
+    if format.bits:
+        words = codes.as_words(matrix, format)
+        return compute(
+            (words.shape[1], _padded(matrix.columns, capabilities)),
+            lambda word, column: words.padded(column, word),
+        )
     per_word = arithmetic_of(format, capabilities).per_word
     return compute(
         (matrix.batch, matrix.depth // per_word, _padded(matrix.columns, capabilities), per_word),
         lambda batch, word, column, part: matrix.element(batch, word * per_word + part, column),
-        format.right.dtype,
+        format.right,
     )
 
 
@@ -44,17 +50,20 @@ def _shared_names(
     math = choice.arithmetic(arithmetic_of(holes.product.format, writer.capabilities), writer.capabilities)(
         writer
     )
-    four = f"__global const {math.word}4*"
+    format = holes.product.format
+    word = "uint" if format.bits else math.word
+    four = f"__global const {word}4*"
     in_image = not isinstance(choice, SubgroupTiles) and writer.reads_as_image(holes.product.packed.source)
     return asdict(choice) | {
         "holes": holes,
         "math": math,
         "chunk": 4 * math.per_word,
-        "words": holes.depth // math.per_word,
-        "load_left": f"*({four})({holes.left} + ({{}}))".format,
-        "load_right": (
-            f"as_{math.word}4(read_imageui({holes.packed}, {{}}))" if in_image else "*({})"
-        ).format,
+        "format": format,
+        "codes": codes,
+        "right_word_type": word,
+        "words": holes.depth // (format.codes_a_word if format.bits else math.per_word),
+        "load_left": f"*(__global const {math.word}4*)({holes.left} + ({{}}))".format,
+        "load_right": (f"as_{word}4(read_imageui({holes.packed}, {{}}))" if in_image else "*({})").format,
         "right_type": "int" if in_image else four,
         "first_right": "0" if in_image else f"({four}){holes.packed}",
         "row_tiles": sizes.ceil_div(holes.rows, rows),
@@ -107,12 +116,14 @@ class LocalTiles(_Tiles):
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes, device = ProductHoles(writer, group), writer.capabilities
         names = _shared_names(writer, holes, self.rows, self.columns, self)
-        words = self.depth // names["math"].lines_a_word
+        right_lines = names["format"].codes_a_word if names["format"].bits else names["math"].lines_a_word
+        words = self.depth // right_lines
         body = writer.render(
             "gpu/product.cl",
             **names,
             sums=_sums(self.item_rows, self.item_columns),
             step_words=words,
+            right_lines=right_lines,
             threads=self.threads,
             chunk_pitch=self.chunk_pitch,
             local_memory=self.local_memory,
@@ -136,7 +147,7 @@ class LocalTiles(_Tiles):
         left, right = (math.ceil(side * words / 4 / self.threads) for side in (self.rows, self.columns))
         sums = self.item_rows * self.item_columns * problem.arithmetic.registers_a_sum
         lines = (self.item_rows + self.item_columns) * (2 - registers.are_few(problem.capabilities))
-        return sums + lines + (6 + 2 * problem.has_taps) * left + 5 * right + 16
+        return sums + lines + 12 * bool(problem.bits) + (6 + 2 * problem.has_taps) * left + 5 * right + 16
 
     def cost(self, problem: Problem) -> float:
         area, sums = self.rows * self.columns / 1e4, self.item_rows * self.item_columns
@@ -199,6 +210,41 @@ class RegisterTiles(_Tiles):
 
 
 @dataclass(frozen=True)
+class BlockRows(_Tiles):
+    variant = "gpu-block-rows"
+    item_rows: int
+    across: int  # work-items, each with four columns
+    slices: int
+
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        holes = ProductHoles(writer, group)
+        assert holes.product.factors is not None
+        names = _shared_names(writer, holes, self.item_rows, 4 * self.across, self)
+        piece = min(holes.product.factors.size, PIECE)
+        body = writer.render("gpu/block_rows.cl", **names, sums=_sums(self.item_rows, 4), piece=piece)
+        groups, preamble = (
+            names["row_tiles"] * names["column_tiles"],
+            registers.at_full_width(writer.capabilities),
+        )
+        return writer.finish("product", body, groups, self.across * self.slices, preamble=preamble)
+
+    def registers(self, problem: Problem) -> int:
+        return 10 * self.item_rows + 24
+
+    def cost(self, problem: Problem) -> float:
+        threads, lines = self.across * self.slices, math.ceil(problem.depth / PIECE / self.slices) * PIECE
+        busy = (
+            threads
+            * (lines * 4 * (3 + 1.3 * self.item_rows) + 60 * self.item_rows)
+            * 5e-6
+            * (1 + 2 / self.across)
+        )
+        return problem.time(
+            problem.tiles(self.item_rows, 4 * self.across), 1024 / threads, busy, lines * 0.025 + 1
+        )
+
+
+@dataclass(frozen=True)
 class SubgroupTiles(_Tiles):
     variant = "gpu-subgroup-tiles"
     columns: int
@@ -254,8 +300,19 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     smallest = 0 if registers.are_few(capabilities) or not capabilities.registers else 32
     shapes = itertools.product((1, 2, 4), (4, 8))
     options += [RegisterTiles(rows, columns) for rows, columns in shapes if rows * columns >= smallest]
-    if capabilities.subgroup_blocks and not capabilities.half_dot and capabilities.max_work_group >= _LANES:
+    if capabilities.subgroup_blocks and capabilities.max_work_group >= _LANES:
         options += [SubgroupTiles(_LANES), SubgroupTiles(2 * _LANES)]
+    if problem.bits:
+        options = [
+            tiles for tiles in options if isinstance(tiles, LocalTiles) and tiles.depth * problem.bits >= 32
+        ]
+        options += [
+            BlockRows(*shape)
+            for shape in itertools.product((1, 4), (8, 32), (1, 2, 8, 32))
+            if 32
+            <= shape[1] * shape[2]
+            <= min(capabilities.max_work_group, 256, capabilities.local_memory // 16 // shape[0])
+        ]
     costs: Costs = {}
     for tiles in options:
         arithmetic = tiles.arithmetic(problem.arithmetic, capabilities)

@@ -1,9 +1,9 @@
 {% from "gpu/turns.cl" import in_turn %}
 // A subgroup multiplies 16 rows, one in each lane, by {{ columns }} columns. It reads the weights in blocks, a column in each lane.
 // Any lane's register can be an operand for all of them, so nothing passes through local memory.
-{% set T = "half" if in_half else "float" %}
-{% macro part(word, number) -%}
-{{ "%s(%s).s%d" % (helper("as_halves"), word, number) if in_half else math.lines(word)[number] }}
+{% set T = "half" if in_half else math.line %}
+{% macro part(word, number, is_left=false) -%}
+{{ "%s(%s).s%d" % (helper("as_halves"), word, number) if in_half else math.lines(word)[number] if is_left or T == "float" else word }}
 {%- endmacro %}
 {% if device.twins %}
 const int lane = get_local_id(0) % 16;
@@ -19,7 +19,7 @@ const int column = tile % {{ size(column_tiles) }} * {{ columns }};
 __global const uint* right = (__global const uint*){{ holes.packed }} + batch * {{ size(4 * words * right_pitch) }} + column;
 {{ index }} offset{% for bound in range(holes.bounds) %}, row_bound{{ bound }}{% endfor %};
 {{ holes.locate_row("row", "offset", "row_bound{}") }}
-float4 {{ sums | join(" = 0.0f, ") }} = 0.0f;
+{{ math.sum }}4 {{ sums | join(" = 0, ") }} = 0;
 #pragma unroll 1
 for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
     {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
@@ -44,7 +44,7 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
             {% if not device.twins %}
             const {{ math.word }} word{{ word }} = as_{{ math.word }}({{ "pair%d.s%d" % (word, block) if in_pairs else "intel_sub_group_block_read(%s)" % place }});
             {% endif %}
-            {% for number in range(math.per_word) %}
+            {% for number in range(2 if in_half else math.lines_a_word) %}
             {% for four in range(4) %}
             {% set rights -%}
             ({{ T }}4)(
@@ -54,7 +54,11 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
                 {%- endif %}{{ ")" if loop.last else ", " }}
                 {%- endfor %}
             {%- endset %}
-            {{ math.fused("part%d" % four if in_half else sums[4 * block + four], "(%s4)(%s)" % (T, part("left%d.s%d" % (word // 4, word % 4), number)), rights) }}
+            {% set left = part("left%d.s%d" % (word // 4, word % 4), number, true) %}
+            {
+                const {{ T }}4 rights = {{ rights }};
+                {{ math.fused("part%d" % four, "(half4)(%s)" % left, "rights") if in_half else math.add(sums[4 * block + four], left, "rights") }}
+            }
             {% endfor %}
             {% endfor %}
             {% endfor %}
@@ -68,7 +72,7 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
 }
 {{ math.check(sums) }}
 if (row != wanted) return;
-{% call(runs) in_turn("float4", sums | batch(1) | list, true) %}
+{% call(runs) in_turn(math.sum ~ "4", sums | batch(1) | list, true) %}
 const int first = column + 4 * turn;
 {{ holes.finish_runs("row", "first", runs, 4, 4, columns) }}
 {% endcall %}

@@ -1,4 +1,4 @@
-"""The portable products move 32-bit words: a float, or two halves that are neighbours along the depth.
+"""The portable products move 32-bit words: a float, or two halves or four bytes along the depth.
 
 So one set of templates serves every format. A *line* is what one multiply-add of a tile takes of the depth.
 """
@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from clinfer.compiler.ir.dtypes import FLOAT16
+from clinfer.compiler.kernels.dots import add_dots, centre_of, centred
 from clinfer.compiler.kernels.writer import KernelWriter
-from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.formats import BYTES, Format
 from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import HALF_SUMS, Precautions, Report
 
@@ -22,6 +23,7 @@ class Arithmetic:
     lines_a_word: ClassVar[int] = 1
     word: ClassVar[str] = "float"  # as stored
     line: ClassVar[str] = "float"  # as multiplied
+    sum: ClassVar[str] = "float"
     registers_a_sum: ClassVar[int] = 1
     effort: ClassVar[float] = 1.0  # of a line, beside one of floats
 
@@ -75,6 +77,19 @@ class HalfDots(Arithmetic):
         return f"{total} = {self._writer.helper('add_half_dots')}({total}, {left}, {rights});"
 
 
+class ByteDots(Arithmetic):
+    per_word, word, line, sum = 4, "uint", "uint", "int"
+
+    def lines(self, word: str) -> list[str]:
+        return [centred(word, centre_of(self._writer.capabilities))]
+
+    def add(self, total: str, left: str, rights: str) -> str:
+        dot = add_dots(self._writer)
+        return " ".join(
+            f"{total}.s{n} = {dot}({total}.s{n}, {left}, as_int({rights}.s{n}));" for n in range(4)
+        )
+
+
 class HalfSums(Arithmetic):
     """Even and odd terms are added apart, as a pair of halves, and join the float after a short stretch."""
 
@@ -107,6 +122,8 @@ class HalfSums(Arithmetic):
 
 
 def arithmetic_of(format: Format, device: Capabilities) -> type[Arithmetic]:
-    if format.left.dtype != FLOAT16:
-        return Arithmetic
+    if format.left != FLOAT16:
+        return ByteDots if format == BYTES else Arithmetic
+    if format.bits:
+        return Widened
     return HalfDots if device.half_dot else HalfSums if format.sums == FLOAT16 else Widened

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from clinfer.compiler.ir.dtypes import FLOAT16
+from clinfer.compiler.ir.signs import SIGN
 from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.gpu.family import GpuFamily
 from clinfer.compiler.kernels.matrix import attention, product
-from clinfer.compiler.kernels.matrix.units import HALF_UNITS
-from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.kernels.matrix.units import HALF_UNITS, unit_of
+from clinfer.compiler.schedule.formats import BYTES, HALVES, Format
 from clinfer.compiler.schedule.groups import Group, Product
-from clinfer.compiler.schedule.target import Matrix, Traits
+from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
 
 
@@ -26,10 +26,14 @@ class MatrixFamily(GpuFamily):
         return replace(super().traits(device), half_sums=False)
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
-        return format.is_plain(FLOAT16) and product.UnitTiles.variant not in device.avoided_variants
+        return format in (HALVES, BYTES) and product.UnitTiles.variant not in device.avoided_variants
+
+    def operand_rules(self, device: Capabilities, format: Format) -> OperandRules:
+        is_signed = unit_of(device.matrix_unit, format == BYTES).signed_only
+        return replace(super().operand_rules(device, format), centre=SIGN * is_signed)
 
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
-        return product.pack(matrix, HALF_UNITS[device.matrix_unit])
+        return product.pack(matrix, unit_of(device.matrix_unit, format == BYTES), format)
 
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
         if group.core:

@@ -17,9 +17,9 @@ class Instruction:
     def __init__(self, writer: KernelWriter, unit: Unit, threads: int) -> None:
         self._writer, self.unit, self._subgroups = writer, unit, threads // unit.lanes
         self._is_twin = writer.capabilities.twins
-        self.a_words, self.b_words = unit.a_length // 2, unit.b_length // 2
+        self.a_words, self.b_words = unit.a_length // unit.per_word, unit.b_length // unit.per_word
         self.a, self.b = vector("uint", self.a_words), vector("uint", self.b_words)
-        self.sums = vector("float", unit.d_length)
+        self.sums = vector("float" if unit.per_word == 2 else "int", unit.d_length)
         # A twin's barriers, many times over, would take a compiler minutes.
         self.unroll = "#pragma unroll 1" if self._is_twin else "#pragma unroll"
 
@@ -51,5 +51,6 @@ class Instruction:
         if self._is_twin:
             return self._writer.render("matrix/twin.cl", unit=self.unit, instruction=self)
         self._writer.enable_halves()
-        function = f"static {self.sums} multiply({self.a} a, {self.b} b, {self.sums} sums) {{\nreturn {self.unit.call};\n}}"
+        heading = f"static {self.sums} multiply({self.a} a, {self.b} b, {self.sums} sums)"
+        function = f"{heading} {{\nreturn {self.unit.call};\n}}"
         return f"{function}\n{registers.pinned(self.unit.lanes) * self.unit.has_lane_choice}"

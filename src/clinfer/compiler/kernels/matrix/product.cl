@@ -13,10 +13,10 @@
 {
     const int chunk = ({{ step }}) * {{ chunks }} + thread % {{ chunks }};
     {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
-    {{ holes.locate_depth("chunk", 8, "shift", "tap_bound{}") }}
+    {{ holes.locate_depth("chunk", 4 * unit.per_word, "shift", "tap_bound{}") }}
     #pragma unroll
     for (int i = 0; i < {{ left_loads }}; ++i) {
-        const int inside = {{ "" if whole_steps else "chunk < %s && " % size(holes.depth // 8) }}{{ holes.inside("row_bound{}[i]", "tap_bound{}") }};
+        const int inside = {{ "" if whole_steps else "chunk < %s && " % size(holes.depth // (4 * unit.per_word)) }}{{ holes.inside("row_bound{}[i]", "tap_bound{}") }};
         next[i] = inside ? *(__global const uint4*)({{ holes.left }} + (offset[i] + shift)) : (uint4)(0);
     }
 }
@@ -27,7 +27,7 @@ if (thread < {{ tall * chunks }})
 {% endif %}
 {
     #pragma unroll
-    for (int i = 0; i < {{ left_loads }}; ++i) tiles[({{ step }}) % 2 * {{ stage }} + thread + thread / {{ chunks }} + i * {{ row_step * (chunks + 1) }}] = next[i];
+    for (int i = 0; i < {{ left_loads }}; ++i) tiles[({{ step }}) % 2 * {{ stage }} + thread + thread / {{ chunks }} + i * {{ row_step * (chunks + 1) }}] = {{ centred("next[i]") }};
 }
 {% endmacro %}
 {% macro fetch_weights(step, block) %}
@@ -59,7 +59,7 @@ uint4 next[{{ left_loads }}];
 {{ instruction.a }} weights[{{ ahead }}][{{ J }}];
 {{ instruction.sums }} sums[{{ I }}][{{ J }}];
 #pragma unroll
-for (int n = 0; n < {{ I * J }}; ++n) sums[n / {{ J }}][n % {{ J }}] = 0.0f;
+for (int n = 0; n < {{ I * J }}; ++n) sums[n / {{ J }}][n % {{ J }}] = 0;
 #pragma unroll
 for (int block = 0; block < {{ ahead }}; ++block) {{ fetch_weights(0, "block") }}
 {{ fetch(0) }}
@@ -69,12 +69,12 @@ barrier(CLK_LOCAL_MEM_FENCE);
 for (int step = 0; step < {{ size(steps) }}; ++step) {
     const int more = step < {{ size(steps - 1) }};
     if (more) {{ fetch("step + 1") }}
-    __local const uint* const tile = (__local const uint*)(tiles + step % 2 * {{ stage }} + tile_row * {{ chunks + 1 }}) + (slice * {{ blocks * unit.k }} + own_depth) / 2;
+    __local const uint* const tile = (__local const uint*)(tiles + step % 2 * {{ stage }} + tile_row * {{ chunks + 1 }}) + (slice * {{ blocks * unit.k }} + own_depth) / {{ unit.per_word }};
     {{ instruction.unroll }}
     for (int block = 0; block < {{ blocks }}; ++block) {
         {{ instruction.unroll }}
         for (int i = 0; i < {{ I }}; ++i) {
-            __local const uint* const words = tile + i * {{ unit.n * (chunks + 1) * 4 }} + block * {{ unit.k // 2 }};
+            __local const uint* const words = tile + i * {{ unit.n * (chunks + 1) * 4 }} + block * {{ unit.k // unit.per_word }};
             {% if instruction.b_words > 4 %}
             const uint8 left = (uint8)(((__local const uint4*)words)[0], ((__local const uint4*)words)[1]);
             {% else %}
@@ -98,7 +98,7 @@ __local {{ instruction.sums }}* const shares = (__local {{ instruction.sums }}*)
 for (int n = 0; n < {{ I * J }}; ++n) shares[(slice * {{ I * J }} + n) * {{ sharers }}] = sums[n / {{ J }}][n % {{ J }}];
 barrier(CLK_LOCAL_MEM_FENCE);
 for (int n = slice; n < {{ I * J }}; n += {{ slices }}) {
-    {{ instruction.sums }} sum = 0.0f;
+    {{ instruction.sums }} sum = 0;
     #pragma unroll 2
     for (int other = 0; other < {{ slices }}; ++other) sum += shares[(other * {{ I * J }} + n) * {{ sharers }}];
     const {{ index }} row = first_row + tile_row + n / {{ J }} * {{ unit.n }};

@@ -5,7 +5,8 @@ A takes weights that were packed to suit, and a lane ends with neighbouring resu
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from clinfer.compiler.ir.sizes import Size
 
@@ -23,6 +24,8 @@ class Unit:
     b: Map  # to k and n
     d: Map  # to m and n
     call: str  # `a` and `b` are vectors of words
+    per_word: int = 2  # halves, or four bytes
+    signed_only: bool = False  # B's bytes are signed, like A's
     copies: int = 1  # of A and B, in one run of lanes after another
     has_lane_choice: bool = False  # the compiler must be told the number of lanes
 
@@ -95,3 +98,46 @@ HALF_UNITS = {
         has_lane_choice=True,
     ),
 }  # fmt: skip
+
+
+def _wmma_of_bytes(name: str, words: int) -> str:
+    return f"__builtin_amdgcn_{name}(true, as_int{words}(a), false, as_int{words}(b), sums, false)"
+
+
+def _for_bytes(name: str, call: str, **changes: Any) -> Unit:
+    return replace(HALF_UNITS[name], call=call, per_word=4, **changes)
+
+
+BYTE_UNITS = {
+    "amd-rdna3": _for_bytes("amd-rdna3", _wmma_of_bytes("wmma_i32_16x16x16_iu8_w32", 4)),
+    "amd-rdna4": _for_bytes("amd-rdna4", _wmma_of_bytes("wmma_i32_16x16x16_iu8_w32_gfx12", 2)),
+    "amd-cdna": _for_bytes(
+        "amd-cdna",
+        "__builtin_amdgcn_mfma_i32_16x16x16i8(as_int(a), as_int(b), sums, 0, 0, 0)",
+        signed_only=True,
+    ),
+    "amd-cdna3": _for_bytes(
+        "amd-cdna3",
+        "__builtin_amdgcn_mfma_i32_16x16x32_i8(as_long(a), as_long(b), sums, 0, 0, 0)",
+        k=32,
+        a=lambda lane, e: (lane % 16, lane // 16 * 8 + e),
+        b=lambda lane, e: (lane // 16 * 8 + e, lane % 16),
+        signed_only=True,
+    ),
+    "intel-8": _for_bytes(
+        "intel-8",
+        "intel_sub_group_i8_u8_matrix_mad_k32(as_int8(a), b, sums)",
+        k=32,
+        a=lambda lane, e: (e // 4, 4 * lane + e % 4),
+    ),
+    "intel-16": _for_bytes(
+        "intel-16",
+        "intel_sub_group_i8_u8_matrix_mad_k32(as_short8(a), b, sums)",
+        k=32,
+        a=lambda lane, e: (e // 2, 2 * lane + e % 2),
+    ),
+}
+
+
+def unit_of(name: str, in_bytes: bool) -> Unit:
+    return (BYTE_UNITS if in_bytes else HALF_UNITS)[name]

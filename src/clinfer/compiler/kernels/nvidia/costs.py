@@ -48,12 +48,15 @@ CHAINED = Rates(
     join=1.1, join_area=0.49, residual_wait=0.41, written=0.8, read=0.28, launch=0.84,
 )  # fmt: skip
 
+_WIDENING = 0.1  # for 100 columns of codes
+
 
 def expected_time(tiles: Tiling, problem: Problem, rates: Rates, most_resident: int = 32) -> float:
     area, edge = tiles.rows * tiles.columns / 1e4, (tiles.rows + tiles.columns) / 100
-    steps = math.ceil(math.ceil(problem.depth / 64) / tiles.splits)
-    filled = min(math.ceil(problem.depth / 16) / 4, 1)
+    steps = math.ceil(math.ceil(problem.words / 32) / tiles.splits)
+    filled = min(math.ceil(problem.words / 8) / 4, 1)
     copying = edge * rates.copy + tiles.rows / 100 * problem.has_taps * rates.taps
+    copying += tiles.columns / 100 * _WIDENING * bool(problem.bits)
     step_busy = filled * (area * (rates.wgmma if tiles.warpgroups else rates.mma) + copying)
     in_flight = tiles.stages if steps <= tiles.stages else tiles.stages - 1 - tiles.lag
     unhidden = rates.step + rates.issue * edge / tiles.threads + step_busy * rates.no_lag * (not tiles.lag)
@@ -71,7 +74,13 @@ def expected_time(tiles: Tiling, problem: Problem, rates: Rates, most_resident: 
     resident = min(tiles.resident(capabilities, problem.reads_residual), most_resident)
     computing = problem.computing_time(groups, resident, busy, alone, relief=0.3)
     read = problem.columns * problem.reads_residual + problem.depth / (9 if problem.has_taps else 1)
-    moving = 2e-6 * problem.batches * problem.rows * (problem.columns * rates.written + read * rates.read)
+    moving = (
+        1e-6
+        * problem.item_size
+        * problem.batches
+        * problem.rows
+        * (problem.columns * rates.written + read * rates.read)
+    )
     time = soft_maximum(computing + tiles.persistent * rates.start, moving * 132 / capabilities.compute_units)
     # The cache is what local memory leaves, and a narrow tile has the most to gain from it.
     gains = tiles.columns <= 64 and problem.rows > 128 * capabilities.compute_units

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from clinfer.compiler.ir.dtypes import FLOAT16
+from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.gpu.family import GpuFamily
-from clinfer.compiler.kernels.nvidia import attention, product
+from clinfer.compiler.kernels.nvidia import attention, block_rows, product
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
@@ -24,14 +24,16 @@ class NvidiaFamily(GpuFamily):
         return replace(super().traits(device), half_sums=False)
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
-        return format.is_plain(FLOAT16) and product.WarpTiles.variant not in device.avoided_variants
+        return format.left != FLOAT32 and product.WarpTiles.variant not in device.avoided_variants
 
-    def operand_rules(self, format: Format) -> OperandRules:
-        return OperandRules(FLOAT16, 8)
+    def operand_rules(self, device: Capabilities, format: Format) -> OperandRules:
+        return replace(super().operand_rules(device, format), centre=0)
 
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
-        return product.pack(matrix)
+        return product.pack(matrix, format)
 
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
+        if isinstance(group.core, Product):
+            yield block_rows.choices(group, device, work)
         if group.core:
             yield (product if isinstance(group.core, Product) else attention).choices(group, device, work)

@@ -1,5 +1,9 @@
 {% import "nvidia/ptx.cl" as ptx %}
-// A work-group multiplies {{ rows }} rows by {{ columns }} columns on the tensor cores, 64 deep at a time, while the next tiles are
+{% import "nvidia/pieces.cl" as pieces %}
+{% set S = holes.sum_type %}
+{% set exact = S == "int" %}
+{% set own_pieces = (2 * columns + threads - 1) // threads %}
+// A work-group multiplies {{ rows }} rows by {{ columns }} columns on the tensor cores, {{ 8 * per_chunk }} deep at a time, while the next tiles are
 // copied into {{ stages }} stages of local memory. Packing has swizzled the weights, and ordered their columns so that each
 // work-item ends with runs of 8 neighbouring results.
 {% set stage_bytes = (rows + columns) * 128 %}
@@ -13,13 +17,13 @@
     {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
     {% if uniform_taps %}
     const int whole_step = first_step + {{ step }};
-    {{ holes.locate_depth("whole_step", 64, "shift", "tap_bound{}") }}
-    shift += thread % 8 * 8;
+    {{ holes.locate_depth("whole_step", 8 * per_chunk, "shift", "tap_bound{}") }}
+    shift += thread % 8 * {{ per_chunk }};
     {% else %}
-    {{ holes.locate_depth("chunk", 8, "shift", "tap_bound{}") }}
+    {{ holes.locate_depth("chunk", per_chunk, "shift", "tap_bound{}") }}
     {% endif %}
     const uint target = tiles + ({{ stage }}) * {{ stage_bytes }};
-    {% set in_depth = "" if whole_steps else "chunk < %s && " % size(holes.depth // 8) %}
+    {% set in_depth = "" if whole_steps else "chunk < %s && " % size(holes.depth // per_chunk) %}
     {% if quarters < 4 %}
     if (chunk < {{ 2 * quarters }})
     {% endif %}
@@ -30,17 +34,46 @@
     }
 }
 {% endmacro %}
+{% macro fetch_codes(step) %}
+#pragma unroll
+for (int i = 0; i < {{ own_pieces }}; ++i) {
+    const int place = thread / 2 + i * {{ threads // 2 }}, piece = (first_step + {{ step }}) * 2 + thread % 2;
+    const int column = min(tile_column + (place & ~30 | place << 2 & 24 | place >> 2 & 6), {{ padded_columns - 1 }});
+    {{ pieces.load(holes, "i", "piece", "column", padded_columns) }}
+}
+{% endmacro %}
 {% macro fetch_weights(step, stage) %}
+{% if format.bits %}
+{
+    // These codes were read a step ago, and are widened on their way to local memory.
+    #pragma unroll
+    for (int i = 0; i < {{ own_pieces }}; ++i) {
+        const int place = thread / 2 + i * {{ threads // 2 }};
+        uint pairs[16];
+        {{ pieces.widen(holes, helper, "i", "pairs") }}
+        __local uint4* const line = (__local uint4*)(memory + ({{ stage }}) * {{ stage_bytes }} + {{ rows * 128 }}) + place * 8;
+        {% if 2 * columns % threads %}
+        if (place < {{ columns }})
+        {% endif %}
+        #pragma unroll
+        for (int n = 0; n < 4; ++n) line[(thread % 2 * 4 + n) ^ place % 8] = (uint4)(pairs[4 * n], pairs[4 * n + 1], pairs[4 * n + 2], pairs[4 * n + 3]);
+    }
+    if ({{ step }} + 1 < steps) {
+        {{ fetch_codes(step ~ " + 1") }}
+    }
+}
+{% else %}
 {
     const uint target = tiles + ({{ stage }}) * {{ stage_bytes }};
-    __global const half* const weights = right + ({{ index }})(first_step + {{ step }}) * {{ size(padded_columns * 64) }};
+    __global const uint4* const weights = right + ({{ index }})(first_step + {{ step }}) * {{ size(padded_columns * 8) }};
     {% for i in range((columns * 8 + threads - 1) // threads) %}
     {% if (i + 1) * threads > columns * 8 %}
     if (thread < {{ columns * 8 - i * threads }})
     {% endif %}
-    {{ ptx.copy("target + %d + thread * 16" % (rows * 128 + i * threads * 16), "weights + %d" % (i * threads * 8), none if whole_panels else "first_column + thread / 8 + %d < %s" % (i * row_step, size(padded_columns))) }}
+    {{ ptx.copy("target + %d + thread * 16" % (rows * 128 + i * threads * 16), "weights + %d" % (i * threads), none if whole_panels else "first_column + thread / 8 + %d < %s" % (i * row_step, size(padded_columns))) }}
     {% endfor %}
 }
+{% endif %}
 {% endmacro %}
 {% macro fetch(step, stage) %}
 {
@@ -56,7 +89,12 @@ const uint left_place = thread / 8 * 128 + (thread % 8 ^ thread / 8 % 8) * 16, s
 const int first_step = split * {{ size(steps) }} / {{ splits }}, steps = (split + 1) * {{ size(steps) }} / {{ splits }} - first_step;
 uint tile = get_group_id(0) / {{ splits }};
 {{ index }} offset[{{ left_loads }}]{% for bound in range(holes.bounds) %}, row_bound{{ bound }}[{{ left_loads }}]{% endfor %};
-__global const half* right;
+{% if format.bits %}
+int tile_column;
+{{ pieces.declare(holes, own_pieces) }}
+{% else %}
+__global const uint4* right;
+{% endif %}
 {% if not whole_tiles %}
 int rows_left;  // rows past the end are not read: copies of one row would all queue at one slice of the cache
 {% endif %}
@@ -77,7 +115,12 @@ const int first_column = tile % {{ size(column_tiles) }} * {{ columns }};
         const {{ index }} row = min(first_row + thread / 8 + i * {{ row_step }}, ({{ index }}){{ size(holes.rows - 1) }});
         {{ holes.locate_row("row", "offset[i]", "row_bound{}[i]") }}
     }
-    right = {{ holes.packed }} + batch * {{ size(steps * padded_columns * 64) }} + first_column * 64 + thread * 8;
+    {% if format.bits %}
+    tile_column = first_column;
+    {{ fetch_codes(0) }}
+    {% else %}
+    right = (__global const uint4*){{ holes.packed }} + batch * {{ size(steps * padded_columns * 8) }} + first_column * 8 + thread;
+    {% endif %}
     {% if early_weights %}
     #pragma unroll
     for (int step = 0; step < {{ early }}; ++step) if (step < steps) {{ fetch_weights("step", "step") }}
@@ -95,9 +138,9 @@ const int first_column = tile % {{ size(column_tiles) }} * {{ columns }};
 while (tile < {{ size(tile_count) }}) {
 {% endif %}
 {{ place_tile() }}
-float sums[{{ bands }}][{{ blocks }}][4];
+{{ S }} sums[{{ bands }}][{{ blocks }}][4];
 #pragma unroll
-for (int n = 0; n < {{ bands * blocks * 4 }}; ++n) sums[n / {{ blocks * 4 }}][n / 4 % {{ blocks }}][n % 4] = 0.0f;
+for (int n = 0; n < {{ bands * blocks * 4 }}; ++n) sums[n / {{ blocks * 4 }}][n / 4 % {{ blocks }}][n % 4] = 0;
 
 {% macro multiply(pending) %}
 {{ ptx.await_copies(pending) }}
@@ -112,7 +155,7 @@ const ulong weights = {{ ptx.tile_descriptor("right_tile") }};
 {{ ptx.late("wgmma.fence.sync.aligned") }}
 {% for quarter in range(quarters) %}
 {% for band in range(bands) %}
-{{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, "left + %d" % (band * warps_down * 128 + quarter * 2), "weights + %d" % (quarter * 2)) }}
+{{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, "left + %d" % (band * warps_down * 128 + quarter * 2), "weights + %d" % (quarter * 2), exact) }}
 {% endfor %}
 {% endfor %}
 {{ ptx.late("wgmma.commit_group.sync.aligned") }}
@@ -131,8 +174,8 @@ for (int quarter = 0; quarter < {{ quarters }}; ++quarter) {
         {{ ptx.load_matrices("weights", "right_tile + (warp_column + block * 8 + lane / 16 * 8 + lane % 8) * 128 + ((quarter * 2 + lane / 8 % 2) ^ lane % 8) * 16") }}
         #pragma unroll
         for (int band = 0; band < {{ bands }}; ++band) {
-            {{ ptx.multiply("sums[band][block]", "left[band]", "weights[0]", "weights[1]") }}
-            {{ ptx.multiply("sums[band][block + 1]", "left[band]", "weights[2]", "weights[3]") }}
+            {{ ptx.multiply("sums[band][block]", "left[band]", "weights[0]", "weights[1]", exact) }}
+            {{ ptx.multiply("sums[band][block + 1]", "left[band]", "weights[2]", "weights[3]", exact) }}
         }
     }
 }
@@ -161,18 +204,18 @@ for (int step = 0, stage = 0, free = {{ ahead }}; step < steps; ++step) {
 {% if warpgroups %}
 {{ ptx.late("wgmma.wait_group.sync.aligned 0") }}
 {% for band in range(bands) %}
-{{ ptx.hold("sums[%d]" % band, blocks) }}
+{{ ptx.hold("sums[%d]" % band, blocks, exact) }}
 {% endfor %}
 {% endif %}
 
 {% if splits > 1 %}
 // {{ splits }} work-groups share the depth. The last to arrive adds up their sums, in a fixed order, and finishes.
 {% set fours = bands * blocks %}
-__global float4* const shares = (__global float4*){{ shares }} + ({{ index }})tile * {{ splits * fours * threads }} + thread;
+__global {{ S }}4* const shares = (__global {{ S }}4*){{ shares }} + ({{ index }})tile * {{ splits * fours * threads }} + thread;
 #pragma unroll
 for (int n = 0; n < {{ fours }}; ++n) {
-    const float* const four = sums[n / {{ blocks }}][n % {{ blocks }}];
-    shares[(split * {{ fours }} + n) * {{ threads }}] = (float4)(four[0], four[1], four[2], four[3]);
+    const {{ S }}* const four = sums[n / {{ blocks }}][n % {{ blocks }}];
+    shares[(split * {{ fours }} + n) * {{ threads }}] = ({{ S }}4)(four[0], four[1], four[2], four[3]);
 }
 barrier(CLK_GLOBAL_MEM_FENCE);
 volatile __local uint* const earlier = (volatile __local uint*)memory;
@@ -187,10 +230,11 @@ if (*earlier != {{ splits - 1 }}) return;
 for (int other = 0; other < {{ splits }}; ++other) {
     #pragma unroll
     for (int n = 0; n < {{ fours }}; ++n) {
-        float share[4], *const four = sums[n / {{ blocks }}][n % {{ blocks }}];
+        float share[4];
+        {{ S }}* const four = sums[n / {{ blocks }}][n % {{ blocks }}];
         asm volatile("ld.global.cg.v4.f32 { %0, %1, %2, %3}, [%4];" : "=f"(share[0]), "=f"(share[1]), "=f"(share[2]), "=f"(share[3]) : "l"(shares + (other * {{ fours }} + n) * {{ threads }}));
         #pragma unroll
-        for (int part = 0; part < 4; ++part) four[part] = other ? four[part] + share[part] : share[part];
+        for (int part = 0; part < 4; ++part) four[part] = other ? four[part] + as_{{ S }}(share[part]) : as_{{ S }}(share[part]);
     }
 }
 {% endif %}
@@ -207,7 +251,7 @@ const int column = first_column + warp_column + lane % 4 * 8;
 {
     const {{ index }} row = first_row + {{ band * warps_down * 16 + lower * 8 }} + warp_row + lane / 4;
     {% for run in range(blocks // 4) %}
-    const float8 run{{ run }} = (float8)({% for n in range(8) %}sums[{{ band }}][{{ run * 4 + n // 2 }}][{{ lower * 2 + n % 2 }}]{{ ");" if loop.last else ", " }}{% endfor %}
+    const {{ S }}8 run{{ run }} = ({{ S }}8)({% for n in range(8) %}sums[{{ band }}][{{ run * 4 + n // 2 }}][{{ lower * 2 + n % 2 }}]{{ ");" if loop.last else ", " }}{% endfor %}
 
     {% endfor %}
     if ({{ "1" if whole_tiles else "row < " ~ size(holes.rows) }}) {

@@ -1,4 +1,4 @@
-"""Half-precision matrix products and convolutions on tensor cores."""
+"""Matrix products and convolutions of halves or bytes on tensor cores."""
 
 import functools
 import itertools
@@ -6,17 +6,19 @@ import math
 from dataclasses import asdict, dataclass, replace
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, INT32
+from clinfer.compiler.ir.dtypes import FLOAT32, INT32
 from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
 from clinfer.compiler.ir.values import Value
+from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.gpu.occupancy import Problem
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.nvidia.costs import ALONE, expected_time
-from clinfer.compiler.kernels.nvidia.tiling import STEP, Tiling
+from clinfer.compiler.kernels.nvidia.tiling import STEP_WORDS, Tiling
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Buffer, Group, Product, count
 from clinfer.compiler.schedule.target import Matrix
 from clinfer.device.capabilities import Capabilities
@@ -24,30 +26,43 @@ from clinfer.device.capabilities import Capabilities
 _WIDTHS = (32, 64, 96, 128, 192, 256)
 
 
-def pack(matrix: Matrix) -> Tensor:
-    """As in local memory: [step][column][depth], 16-byte chunks swizzled, columns in order of lanes."""
-    steps, padded = sizes.ceil_div(matrix.depth, STEP), sizes.round_up(matrix.columns, 32)
+def pack(matrix: Matrix, format: Format) -> Tensor:
+    """As in local memory: [step][column][depth], 16-byte chunks swizzled, columns in order of lanes.
+
+    Codes are [step][column][word], and are put in that order as they are widened.
+    """
+    per_chunk = 16 // format.left.itemsize
+    steps, padded = sizes.ceil_div(matrix.depth, 8 * per_chunk), sizes.round_up(matrix.columns, 32)
+    if format.bits:
+        words, length = codes.as_words(matrix, format), 2 * format.bits
+        return compute(
+            (steps, padded, length), lambda step, column, word: words.padded(column, step * length + word)
+        )
 
     def element(
         batch: Size, step: Size, run: Size, block: Size, lane: Size, odd: Size, chunk: Size, part: Size
     ) -> Value:
         line = lane * 2 + odd
         swizzled = sizes.total((chunk // bit + line // bit) % 2 * bit for bit in (1, 2, 4))  # chunk xor line
-        return plain.at(batch, run * 32 + lane * 8 + block * 2 + odd, step * STEP + swizzled * 8 + part)
+        return plain.at(
+            batch, run * 32 + lane * 8 + block * 2 + odd, (step * 8 + swizzled) * per_chunk + part
+        )
 
     plain = compute(
-        (matrix.batch, padded, steps * STEP),
+        (matrix.batch, padded, steps * 8 * per_chunk),
         lambda batch, column, depth: matrix.element(batch, depth, column),
-        FLOAT16,
+        format.right,
     )
-    return compute((matrix.batch, steps, padded // 32, 4, 4, 2, 8, 8), element, FLOAT16)
+    return compute((matrix.batch, steps, padded // 32, 4, 4, 2, 8, per_chunk), element, format.right)
 
 
 @dataclass(frozen=True)
 class Tiles(Tiling):
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = ProductHoles(writer, group)
-        steps = sizes.ceil_div(holes.depth, STEP)
+        per_chunk = 16 // holes.product.format.left.itemsize
+        step = 8 * per_chunk
+        steps = sizes.ceil_div(holes.depth, step)
         row_tiles, column_tiles = (
             sizes.ceil_div(holes.rows, self.rows),
             sizes.ceil_div(holes.columns, self.columns),
@@ -70,6 +85,8 @@ class Tiles(Tiling):
             "nvidia/product.cl",
             **names,
             holes=holes,
+            format=holes.product.format,
+            per_chunk=per_chunk,
             warpgroups=self.warpgroups,
             lag=self.lag,
             resident_groups=resident_groups,
@@ -82,13 +99,15 @@ class Tiles(Tiling):
             warp_columns=self.columns // across,
             runs=[f"run{run}" for run in range(self.columns // across // 32)],
             steps=steps,
-            quarters=min(4, sizes.ceil_div(holes.depth, 16)) if isinstance(holes.depth, int) else 4,
+            quarters=min(4, sizes.ceil_div(holes.depth, 2 * per_chunk))
+            if isinstance(holes.depth, int)
+            else 4,
             row_tiles=row_tiles,
             column_tiles=column_tiles,
             padded_columns=padded,
-            uniform_taps=is_multiple(holes.channels, STEP),
+            uniform_taps=is_multiple(holes.channels, step),
             reuses_rows=self.cached,
-            whole_steps=is_multiple(holes.depth, STEP),
+            whole_steps=is_multiple(holes.depth, step),
             whole_panels=is_multiple(padded, self.columns),
             whole_tiles=is_multiple(holes.rows, self.rows),
         )
@@ -135,7 +154,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
 
 @functools.lru_cache(1024)  # layers repeat
 def _costs(problem: Problem, known_depth: bool) -> Costs:
-    steps, capabilities = math.ceil(problem.depth / STEP), problem.capabilities
+    steps, capabilities = math.ceil(problem.words / STEP_WORDS), problem.capabilities
     widths = [
         size for size in _WIDTHS if size < (2 * problem.columns if size % 64 == 0 else problem.columns + 32)
     ]

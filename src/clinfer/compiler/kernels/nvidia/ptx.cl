@@ -23,18 +23,18 @@ asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ '.trans' if transposed }}.shared.b
 {%- endmacro %}
 
 {# 16 x 8 sums. Lane l holds columns 2 (l % 4) and the next, of rows l / 4 and 8 below. #}
-{% macro multiply(sums, left, right_low, right_high) -%}
-asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 { %0, %1, %2, %3}, { %4, %5, %6, %7}, { %8, %9}, { %0, %1, %2, %3};" : {% for n in range(4) %}"+f"({{ sums }}[{{ n }}]){{ ", " if not loop.last }}{% endfor %} : {% for n in range(4) %}"r"({{ left }}[{{ n }}]), {% endfor %}"r"({{ right_low }}), "r"({{ right_high }}));
+{% macro multiply(sums, left, right_low, right_high, exact=false) -%}
+asm volatile("mma.sync.aligned.{{ 'm16n8k32.row.col.s32.u8.s8.s32' if exact else 'm16n8k16.row.col.f32.f16.f16.f32' }} { %0, %1, %2, %3}, { %4, %5, %6, %7}, { %8, %9}, { %0, %1, %2, %3};" : {% for n in range(4) %}"+{{ 'r' if exact else 'f' }}"({{ sums }}[{{ n }}]){{ ", " if not loop.last }}{% endfor %} : {% for n in range(4) %}"r"({{ left }}[{{ n }}]), {% endfor %}"r"({{ right_low }}), "r"({{ right_high }}));
 {%- endmacro %}
 
 {# What follows assembles only for sm_90a, so it stays a comment until the program is loaded again. #}
-{% macro sums_of(sums, blocks) -%}
-{% for n in range(4 * blocks) %}"+f"({{ sums }}[{{ n // 4 }}][{{ n % 4 }}]){{ ", " if not loop.last }}{% endfor %}
+{% macro sums_of(sums, blocks, exact=false) -%}
+{% for n in range(4 * blocks) %}"+{{ 'r' if exact else 'f' }}"({{ sums }}[{{ n // 4 }}][{{ n % 4 }}]){{ ", " if not loop.last }}{% endfor %}
 {%- endmacro %}
 
 {# 64 x 8 blocks sums, by four warps, from tiles in local memory with 128-byte swizzled rows. #}
-{% macro warpgroup_multiply(sums, blocks, left, right) -%}
-asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}k16.f32.f16.f16 { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks }}, %{{ 4 * blocks + 1 }}, 1, 1, 1, 0, 0;" : {{ sums_of(sums, blocks) }} : "l"({{ left }}), "l"({{ right }}) : "memory");
+{% macro warpgroup_multiply(sums, blocks, left, right, exact=false) -%}
+asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}{{ 'k32.s32.u8.s8' if exact else 'k16.f32.f16.f16' }} { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks }}, %{{ 4 * blocks + 1 }}, 1{{ "" if exact else ", 1, 1, 0, 0" }};" : {{ sums_of(sums, blocks, exact) }} : "l"({{ left }}), "l"({{ right }}) : "memory");
 {%- endmacro %}
 
 {# The same with the left operand in registers, and a right one whose rows run along the columns of the sums. #}
@@ -61,6 +61,6 @@ asm volatile("//LATE {{ instruction }};" ::: "memory");
 {%- endmacro %}
 
 {# Keeps the compiler from using sums before this point. #}
-{% macro hold(sums, blocks) -%}
-asm volatile("" : {{ sums_of(sums, blocks) }} :: "memory");
+{% macro hold(sums, blocks, exact=false) -%}
+asm volatile("" : {{ sums_of(sums, blocks, exact) }} :: "memory");
 {%- endmacro %}

@@ -8,7 +8,7 @@ from clinfer.compiler.kernels.choice import Choice
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS
 from clinfer.device.capabilities import Capabilities
 
-STEP = 64  # the depth of one tile: a row of it fills the 128 bytes that the swizzle spans
+STEP_WORDS = 32  # the depth of one tile: a row of it fills the 128 bytes that the swizzle spans
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Tiling(Choice):
 
     @property
     def local_memory(self) -> int:
-        return self.stages * (self.rows + self.columns) * 2 * STEP
+        return self.stages * (self.rows + self.columns) * 4 * STEP_WORDS
 
     def as_member(self, threads: int) -> Choice | None:
         return self if self.threads == threads and not self.persistent else None

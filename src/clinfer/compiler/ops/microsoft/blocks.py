@@ -1,10 +1,10 @@
 """Weights of a few bits, packed into bytes, with a scale for each block."""
 
-from collections.abc import Callable
+import ml_dtypes
+import numpy as np
 
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32, UINT8, is_float
-from clinfer.compiler.ir.indexing import Index
 from clinfer.compiler.ir.notes import assume_at_least, assume_equal
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute, constant
@@ -19,12 +19,12 @@ from clinfer.compiler.ops.arguments import (
 )
 from clinfer.compiler.ops.gathers import gather
 from clinfer.compiler.ops.microsoft.fused import plus
-from clinfer.compiler.ops.narrow_types import decode
-from clinfer.compiler.ops.products import matmul
+from clinfer.compiler.ops.narrow_types import number_in
+from clinfer.compiler.ops.products import matmul, transposed
+from clinfer.compiler.ops.quantisation import dequantised
 from clinfer.compiler.ops.registry import MICROSOFT, operator
 
-_PANEL = 64  # columns whose bytes lie side by side: a cache line
-_FEW_ROWS = 4  # with no more, widening the weights into memory costs more than it saves
+_UNSIGNED = {2: np.dtype(ml_dtypes.uint2), 4: np.dtype(ml_dtypes.uint4), 8: UINT8}
 _FLOAT4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
 _NORMAL_FLOAT4 = [
     -1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0,
@@ -55,69 +55,44 @@ def matmul_n_bits(
 ) -> Tensor:
     require_choice("number of bits", bits, 2, 4, 8)
     require(block_size > 0 and block_size * bits % 8 == 0, f"its block size {block_size} is no whole bytes")
-    blocks = sizes.ceil_div(k, block_size)
-    block_bytes, each = block_size * bits // 8, 8 // bits
-    packed = _in_panels(build.reshape(packed, (n, blocks * block_bytes)))
-    scales = _in_panels(build.reshape(scales, (n, blocks)))
-    if zeros is not None:
-        length = blocks if is_float(zeros.dtype) else sizes.ceil_div(blocks, each)
-        zeros = _in_panels(build.reshape(zeros, (n, length)))
+    blocks, unsigned = int(sizes.ceil_div(k, block_size)), _UNSIGNED[bits]
     require(x.rank, "a scalar is no matrix")
     assume_equal(x.shape[-1], k, "its input of {} doesn't fit weights of {} rows", x.shape, k)
-    if groups is not None:
-        assume_at_least(groups.size, k, "its g_idx is too short")
+    codes = _unpacked(_as_matrix(packed, n, blocks * block_size * bits // 8, "B"), k, bits)
+    scales = _as_matrix(scales, n, blocks, "scales")
+    if zeros is None:
+        zeros = constant(2 ** (bits - 1), unsigned)
+    elif is_float(zeros.dtype):
+        zeros = _as_matrix(zeros, n, blocks, "zero_points")
+    else:
+        zeros = _unpacked(_as_matrix(zeros, n, sizes.ceil_div(blocks * bits, 8), "zero_points"), blocks, bits)
+    if groups is None:
+        return plus(matmul(x, transposed(dequantised(codes, scales, zeros, x.dtype, 1, block_size))), bias)
+    assume_at_least(groups.size, k, "its g_idx is too short")
 
-    def weight(row: Size, panel: Size, column: Size) -> Value:
-        def field(tensor: Tensor, place: Size) -> Value:
-            return _bits_of(tensor.at(panel, place // each, column), place, bits).cast(FLOAT32)
+    def weight(row: Size, column: Size) -> Value:
+        block = checked_index(groups.at(row), blocks, wraps=False)
+        zero = number_in(zeros, (column, block)[: zeros.rank])
+        return (number_in(codes, (column, row)) - zero) * scales.at(column, block)
 
-        block = row // block_size if groups is None else checked_index(groups.at(row), blocks, wraps=False)
-        zero: Value | int = 2 ** (bits - 1)
-        if zeros is not None:
-            zero = zeros.at(panel, block, column) if is_float(zeros.dtype) else field(zeros, block)
-        return (field(packed, row) - zero) * scales.at(panel, block, column)
-
-    def widened(used: Size) -> Tensor:
-        def element(row: Size, column: Size) -> Value:
-            return weight(row, column // _PANEL, column % _PANEL)
-
-        return matmul(x, compute((k, n * used), element, x.dtype, at_run_time=True))
-
-    def direct(used: Size) -> Tensor:
-        def term(index: Index, inner: Index) -> Value:
-            first = inner[0] * block_size + inner[1] * each
-            rows = [first + part for part in range(each)]
-            head, *rest = (x.padded(*index[:-2], row) * weight(row, *index[-2:]) for row in rows)
-            return sum(rest, head)
-
-        shape = (*x.shape[:-1], packed.shape[0] * used, _PANEL)
-        total = build.reduce("sum", shape, (blocks, block_bytes), term, x.dtype)
-        return build.narrow(build.reshape(total, (*shape[:-2], shape[-2] * _PANEL)), x.rank - 1, 0, n * used)
-
-    return plus(_by_rows(x, direct, widened) if groups is None else widened(1), bias)
+    return plus(matmul(x, compute((k, n), weight, x.dtype, at_run_time=True)), bias)
 
 
-def _in_panels(matrix: Tensor) -> Tensor:
-    """(column, row) as (panel, row, column), so that a vector of columns is one read."""
-    shape = (sizes.ceil_div(matrix.shape[0], _PANEL), matrix.shape[1], _PANEL)
-    return compute(
-        shape, lambda panel, row, column: matrix.padded(panel * _PANEL + column, row), matrix.dtype
+def _as_matrix(tensor: Tensor, rows: int, length: Size, name: str) -> Tensor:
+    assume_equal(
+        tensor.size, rows * length, f"its {name} of {{}} should have {rows} x {length} elements", tensor.shape
     )
+    return build.reshape(tensor, (rows, length))
 
 
-def _by_rows(x: Tensor, few: Callable[[Size], Tensor], many: Callable[[Size], Tensor]) -> Tensor:
-    """If the rows are open, both ways are planned. The one not used gets 0, and has no columns."""
-    is_many = sizes.clamp(sizes.product(x.shape[:-1]) - _FEW_ROWS, 0, 1)
-    if is_many == 0:
-        return few(1)
-    if is_many == 1 or sizes.estimate(is_many) == 0:
-        return many(1)
-    small, large = few(1 - is_many), many(is_many)
-
-    def element(*index: Size) -> Value:
-        return large.at(*index, mask=(is_many - 1,)) + small.at(*index, mask=(-is_many,))
-
-    return compute((*x.shape[:-1], small.shape[-1] + large.shape[-1]), element, x.dtype)
+def _unpacked(packed: Tensor, length: int, bits: int) -> Tensor:
+    """Each byte holds several codes, from its low bits up."""
+    parts = compute(
+        (*packed.shape, 8 // bits),
+        lambda row, byte, part: (packed.at(row, byte) >> values.as_value(part * bits, UINT8)) & (2**bits - 1),
+        _UNSIGNED[bits],
+    )
+    return build.narrow(build.reshape(parts, (packed.shape[0], packed.shape[1] * 8 // bits)), 1, 0, length)
 
 
 @operator("MatMulBnb4", domain=MICROSOFT, ignores=("training_mode",))
@@ -171,7 +146,7 @@ def gather_block_quantized(
 
     def number(tensor: Tensor, index: tuple[Size, ...]) -> Value:
         if not packed:
-            return decode(tensor.at(*index), tensor.dtype).cast(FLOAT32)
+            return number_in(tensor, index)
         return _bits_of(tensor.at(*index[:-1], index[-1] // (8 // bits)), index[-1], bits).cast(FLOAT32)
 
     def element(*index: Size) -> Value:

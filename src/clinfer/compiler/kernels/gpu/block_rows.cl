@@ -1,0 +1,72 @@
+// A work-item multiplies {{ item_rows }} rows by four columns of codes, which it widens in registers.
+{% if slices > 1 %}
+// {{ slices }} slices of the work-group share the depth, {{ piece }} weights at a time.
+{% endif %}
+{% from "gpu/turns.cl" import in_turn %}
+{% set I = range(item_rows) %}
+{% set per_word = format.codes_a_word %}
+const int thread = get_local_id(0), slice = thread / {{ across }};
+const {{ index }} batch = 0, first_row = get_group_id(0) % {{ size(row_tiles) }} * {{ item_rows }};
+const int four = get_group_id(0) / {{ size(row_tiles) }} * {{ across }} + thread % {{ across }}, column = 4 * four;
+{{ right_type }} const right = {{ first_right }} + min(four, {{ right_pitch - 1 }});
+{{ index }} shift;
+{{ holes.locate_depth("0", holes.channels, "shift", "") }}
+{% for i in I %}
+const {{ index }} row{{ i }} = min(first_row + {{ i }}, ({{ index }}){{ size(holes.rows - 1) }});
+{{ index }} offset{{ i }};
+{{ holes.locate_row("row%d" % i, "offset%d" % i, "") }}
+float4 {{ sums[i][0] }} = 0.0f;
+{% endfor %}
+#pragma unroll 1
+for (int line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slices * piece }}) {
+    float4 scale, zero;
+    {{ holes.factors("line / %d" % holes.product.factors.size, "four", 4, "scale", "zero") }}
+    zero += {{ 2 ** format.bits }}.0f;
+    #pragma unroll{{ " 1" if device.registers }}
+    for (int n = 0; n < {{ piece // per_word }}; ++n) {
+        const uint4 words = {{ load_right("right + (%s)(line / %d + n) * %d" % (index, per_word, right_pitch)) }};
+        {% for shifts in codes.shifts(format) | batch(4) %}
+        {
+            {% set first = "shift + line + n * %d + %d" % (per_word, 4 * loop.index0) %}
+            {% for i in I %}
+            {% if math.per_word == 1 %}
+            const float4 left{{ i }} = {{ load_left("offset%d + %s" % (i, first)) }};
+            {% else %}
+            const uint2 pairs{{ i }} = *(__global const uint2*)({{ holes.left }} + (offset{{ i }} + {{ first }}));
+            const float4 left{{ i }} = (float4)({{ helper("unpack_halves") }}(pairs{{ i }}.x), {{ helper("unpack_halves") }}(pairs{{ i }}.y));
+            {% endif %}
+            {% endfor %}
+            {% for shift in shifts %}
+            {% set part = loop.index0 %}
+            const float4 weights{{ part }} = ({{ codes.raised("words", shift, format, 4) }} - zero) * scale;
+            {% for i in I %}
+            {{ math.add(sums[i][0], "left%d.s%d" % (i, part), "weights%d" % part) }}
+            {% endfor %}
+            {% endfor %}
+        }
+        {% endfor %}
+    }
+}
+{% if slices > 1 %}
+{{ local("float4", "shares", item_rows * across * slices, 16 * item_rows * across * slices) }}
+{% for i in I %}
+shares[{{ i * across * slices }} + thread] = {{ sums[i][0] }};
+{% endfor %}
+barrier(CLK_LOCAL_MEM_FENCE);
+for (int i = slice; i < {{ item_rows }}; i += {{ slices }}) {
+    float4 sum = 0.0f;
+    #pragma unroll 4
+    for (int other = 0; other < {{ slices }}; ++other) sum += shares[(i * {{ slices }} + other) * {{ across }} + thread % {{ across }}];
+    const {{ index }} row = first_row + i;
+    if (row < {{ size(holes.rows) }}) {
+        {{ holes.finish_runs("row", "column", ["sum"], 4, 4, 4 * across) }}
+    }
+}
+{% else %}
+{% call(runs) in_turn("float4", sums, few_registers) %}
+const {{ index }} row = first_row + turn;
+if (row < {{ size(holes.rows) }}) {
+    {{ holes.finish_runs("row", "column", runs, 4, 4, 4 * across) }}
+}
+{% endcall %}
+{% endif %}
