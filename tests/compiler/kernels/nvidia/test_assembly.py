@@ -50,7 +50,7 @@ def assemble(tmp_path):
         linked = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", LIBRARY]
         options = [*build_options("CL1.2").split(), "-Dasm=__asm__", "-O2", "-S"]
         ptx = run(clang, *options, *target, *linked, "-o-", tmp_path / "kernel.cl")
-        ptx = re.sub(rb"\.version .*\n\.target .*", b".version 8.0\n.target sm_%d" % architecture, ptx)
+        ptx = re.sub(rb"\.version .*\n\.target .*", b".version 8.4\n.target sm_%d" % architecture, ptx)
         if source.exact_architecture:
             ptx = for_exact_architecture(ptx)
         (tmp_path / "kernel.ptx").write_bytes(ptx)
