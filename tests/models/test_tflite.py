@@ -3,12 +3,14 @@
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from flatbuffers import flexbuffers
 
 import clinfer
 from clinfer import ClinferError
 from clinfer.models.tflite.builder import RULES
+from clinfer.models.tflite.convert import convert
 from tests.models.flatbuffer import Network, schema
 
 RANDOM = np.random.default_rng(0)
@@ -328,6 +330,109 @@ def test_a_quantised_network_keeps_its_types_and_is_within_a_step_of_litert(cpu_
         assert np.isclose(ours, theirs).mean() > 0.95
     metadata = session.get_modelmeta().custom_metadata_map
     assert (float(metadata["t0.scale"]), int(metadata["t0.zero_point"])) == (np.float32(0.02), middle - 5)
+
+
+def stored_weights(network):
+    """The type of each constant that goes straight through a DequantizeLinear, by the operator that reads it."""
+    graph = convert(network.data(), "network").graph
+    types = {tensor.name: onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in graph.initializer}
+    widened = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    return [
+        (node.op_type, types[widened[name]])
+        for node in graph.node
+        for name in node.input
+        if widened.get(name) in types
+    ]
+
+
+@pytest.mark.parametrize("kind", ["INT8", "INT4"])
+def test_quantised_weights_stay_integers_and_mean_the_same(cpu_device, kind):
+    def build(quantised):
+        random, network = np.random.default_rng(1), Network()
+
+        def weights(axis, *shape, dtype=np.int8):
+            values, scales = random.integers(-8, 8, shape, dtype), random.uniform(0.1, 1, shape[axis])
+            if not quantised:
+                return np.moveaxis(np.moveaxis(values, axis, -1) * scales, -1, axis).astype(np.float32)
+            number = network.constant(values, (scales, axis))
+            if kind == "INT4" and dtype is np.int8:
+                digits = np.append(values, [0] * (values.size % 2)).astype(np.uint8) & 15
+                network.model.buffers[-1].data = digits[::2] | digits[1::2] << 4
+                network.graph.tensors[number].type = schema.TensorType.INT4
+            return number
+
+        def add(name, *inputs, **fields):
+            return network.add(name, *inputs, run=not quantised, **fields)
+
+        image, rows = (network.input(random.random(shape, np.float32)) for shape in [(1, 3, 3, 3), (3, 3)])
+        window, bias = strides(1, 1), weights(0, 3, dtype=np.int32)
+        network.graph.outputs = [
+            add("CONV_2D", image, weights(0, 3, 3, 3, 3), bias, options="Conv2D", **window),
+            add(
+                "DEPTHWISE_CONV_2D", image, weights(3, 1, 3, 3, 3), bias, options="DepthwiseConv2D", **window
+            ),
+            add(
+                "TRANSPOSE_CONV",
+                [1, 3, 3, 3],
+                weights(0, 3, 3, 3, 3),
+                image,
+                options="TransposeConv",
+                **window,
+            ),
+            add("FULLY_CONNECTED", rows, weights(0, 3, 3), bias, options="FullyConnected"),
+            add("BATCH_MATMUL", rows, weights(0, 3, 3), options="BatchMatMul", adjY=True),
+            add("EMBEDDING_LOOKUP", network.input(np.array([2, 0], np.int32)), weights(0, 3, 3)),
+        ]
+        return network
+
+    network = build(quantised=True)
+    assert stored_weights(network) == [
+        *[("Conv", kind), ("Conv", "INT32")] * 2,
+        *[("ConvTranspose", kind), ("MatMul", kind), ("Add", "INT32"), ("MatMul", kind), ("Gather", kind)],
+    ]
+    found = open_model(network, cpu_device).run(None, network.feeds)
+    for ours, theirs in zip(found, build(quantised=False).on_litert(), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=2e-5)
+
+
+def test_a_dequantised_constant_keeps_its_axis_beside_an_image(cpu_device):
+    network, values, scales = Network(), integers(np.int8, 3, 3), np.array([0.25, 0.5, 2])
+    image = network.input(normal(1, 3, 3, 3))
+    pooled = network.add("MAX_POOL_2D", image, **pool(filterHeight=1, filterWidth=1, **strides(1, 1)))
+    network.add(
+        "ADD", pooled, network.add("DEQUANTIZE", network.constant(values, (scales, 1))), options="Add"
+    )
+    assert stored_weights(network) == [("Add", "INT8")]
+    (found,) = open_model(network, cpu_device).run(None, network.feeds)
+    np.testing.assert_allclose(found, network.feeds["t0"] + values * scales, rtol=1e-6)
+
+
+def test_scales_that_do_not_fit_their_tensor_are_refused_by_its_name():
+    network = Network()
+    table = network.constant(integers(np.int8, 4, 2), ([0.1, 0.2, 0.3], 0))
+    network.add("EMBEDDING_LOOKUP", network.input(np.zeros(1, np.int32)), table, run=False)
+    with pytest.raises(ClinferError, match="'t0' has 3 scales"):
+        convert(network.data(), "network")
+
+
+@pytest.mark.parametrize(
+    ("activation", "grid", "kept"),
+    [
+        (1, (0.1, -128), []),
+        (1, (0.1, -127), ["Relu"]),
+        (RELU6, (6 / 255, -128), []),
+        (RELU6, (6 / 254, -128), ["Clip"]),
+        (RELU6, (0.01, -100), ["Clip"]),
+    ],
+)
+def test_an_activation_is_left_out_only_where_the_range_implies_it(activation, grid, kept):
+    network = Network()
+    term = network.input(integers(np.int8, 4), (0.1, 0))
+    network.add(
+        "ADD", term, term, options="Add", dtype=np.int8, grid=grid, fusedActivationFunction=activation
+    )
+    nodes = convert(network.data(), "network").graph.node
+    assert [node.op_type for node in nodes if node.op_type in ("Relu", "Clip")] == kept
 
 
 def test_half_weights_and_an_open_batch_from_a_file(cpu_device, tmp_path):

@@ -19,6 +19,14 @@ from clinfer.models.tflite.reader import Operator, Tensor
 
 TO_CHANNELS_FIRST = (0, 3, 1, 2)
 TO_CHANNELS_LAST = (0, 2, 3, 1)
+# What DequantizeLinear takes. Other constants, such as the int64 biases of 16-bit models, become floats.
+_ZERO_POINTS = {
+    "int4": range(-8, 8),
+    "int8": range(-128, 128),
+    "uint8": range(256),
+    "int16": range(-(1 << 15), 1 << 15),
+    "int32": range(1),
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Builder:
         self.label = "input"  # of the operator being converted, so that messages can name it
         self._reserved, self._numbers = reserved, itertools.count()
         self._forms: dict[Tensor, dict[bool, str]] = {}
-        self._constants: dict[Tensor, np.ndarray] = {}
+        self._constants: dict[Tensor, Tensor] = {}
 
     def node(self, kind: str, *inputs: str | np.ndarray, output: str = "", **attributes: Any) -> str:
         names = [each if isinstance(each, str) else self._initializer(each) for each in inputs]
@@ -65,14 +73,18 @@ class Builder:
     def cast(self, name: str, dtype: DTypeLike) -> str:
         return self.node("Cast", name, to=helper.np_dtype_to_tensor_dtype(_carried_as(dtype)))
 
-    def bind(self, tensor: Tensor, value: Value | np.ndarray) -> None:
+    def bind(self, tensor: Tensor, value: Value | Tensor) -> None:
+        """To what has been computed, or to a constant that it equals."""
         if isinstance(value, Value):
             self._forms[tensor] = {value.channels_first: value.name}
         else:
             self._constants[tensor] = value
 
+    def as_stored(self, tensor: Tensor) -> Tensor:
+        return self._constants.get(tensor, tensor)
+
     def known(self, tensor: Tensor) -> np.ndarray | None:
-        return self._constants.get(tensor, tensor.constant)
+        return self.as_stored(tensor).real_values()
 
     def constant(self, tensor: Tensor) -> np.ndarray:
         values = self.known(tensor)
@@ -88,10 +100,9 @@ class Builder:
         forms = self._forms.setdefault(tensor, {})
         if channels_first not in forms:
             padded = ints(*range(4 - tensor.rank))
-            if (values := self.known(tensor)) is not None:
-                if channels_first and values.ndim:
-                    values = np.expand_dims(values, tuple(padded)).transpose(TO_CHANNELS_FIRST)
-                forms[channels_first] = self._initializer(values)
+            if (values := self.as_stored(tensor).stored) is not None:
+                order = TO_CHANNELS_FIRST if channels_first and values.ndim else range(values.ndim)
+                forms[channels_first] = self.permuted(tensor, order)
             elif not forms:
                 raise ValueError(f"nothing computes the tensor '{tensor.name}'")
             elif channels_first:
@@ -105,10 +116,28 @@ class Builder:
         channels_first = self.prefers_channels_first(tensor)
         return Value(self.read(tensor, channels_first), channels_first)
 
-    def permuted(self, tensor: Tensor, order: Sequence[int]) -> str | np.ndarray:
-        if (values := self.known(tensor)) is None:
+    def permuted(self, tensor: Tensor, order: Sequence[int]) -> str:
+        """A constant is first padded to as many axes as the order has. Quantised, it stays in integers."""
+        constant = self.as_stored(tensor)
+        if constant.stored is None:
             return self.node("Transpose", self.read(tensor), perm=order)
-        return values.transpose(order)
+        padding = tuple(range(len(order) - constant.stored.ndim))
+
+        def arranged(values: np.ndarray) -> np.ndarray:
+            return np.expand_dims(values, padding).transpose(order)
+
+        if not _onnx_can_dequantise(constant):
+            return self._initializer(arranged(self.constant(tensor)))
+        assert constant.scale is not None and constant.zero_point is not None
+        by_channel = constant.scale.size > 1
+        shape = constant.scale.shape if by_channel else ()
+        return self.node(
+            "DequantizeLinear",
+            self._integers(arranged(constant.stored), constant),
+            constant.scale.reshape(shape),
+            self._integers(constant.zero_point.reshape(shape), constant),
+            axis=order.index(len(padding) + constant.axis) if by_channel else 0,
+        )
 
     def indices(self, tensor: Tensor) -> str | np.ndarray:
         """Sizes or axes, as a vector."""
@@ -139,9 +168,29 @@ class Builder:
         self.initializers.append(numpy_helper.from_array(carried, self._fresh("constant")))
         return self.initializers[-1].name
 
+    def _integers(self, values: np.ndarray, typed_as: Tensor) -> str:
+        name, numbers = self._fresh("constant"), values.astype(typed_as.dtype, copy=False)
+        if typed_as.four_bits:
+            digits = np.append(numbers, np.zeros(numbers.size % 2, np.int8)).view(np.uint8) & 15
+            packed = (digits[::2] | digits[1::2] << 4).tobytes()
+            tensor = onnx.TensorProto(
+                name=name, data_type=onnx.TensorProto.INT4, dims=numbers.shape, raw_data=packed
+            )
+        else:
+            tensor = numpy_helper.from_array(numbers, name)
+        self.initializers.append(tensor)
+        return name
+
     def _fresh(self, kind: str) -> str:
         names = (f"{self.label}/{kind}_{number}" for number in self._numbers)
         return next(name for name in names if name not in self._reserved)
+
+
+def _onnx_can_dequantise(constant: Tensor) -> bool:
+    kind = "int4" if constant.four_bits else constant.dtype.name
+    if constant.zero_point is None or kind not in _ZERO_POINTS:
+        return False
+    return all(point in _ZERO_POINTS[kind] for point in set(constant.zero_point.tolist()))
 
 
 def _carried_as(dtype: DTypeLike) -> np.dtype:

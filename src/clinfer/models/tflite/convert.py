@@ -1,7 +1,9 @@
 """Converts a model, operator by operator.
 
-Quantised operators are computed on real numbers, and each result is rounded to its tensor's grid.
+A quantised operator becomes one on real numbers, between DequantizeLinear and QuantizeLinear.
 """
+
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -74,21 +76,32 @@ def _convert(model: Model, metadata: dict[str, str]) -> onnx.ModelProto:
 
 
 def _add_operator(graph: Builder, operator: Operator) -> None:
-    source = operator.inputs[0]
-    if operator.name in ("DEQUANTIZE", "DENSIFY") and source and (weights := graph.known(source)) is not None:
-        wider = operator.name == "DEQUANTIZE"
-        graph.bind(operator.outputs[0], weights.astype(operator.outputs[0].dtype) if wider else weights)
+    source = operator.inputs[0] and graph.as_stored(operator.inputs[0])
+    if operator.name in ("DEQUANTIZE", "DENSIFY") and source and source.stored is not None:
+        if operator.name == "DEQUANTIZE" and source.scale is None:
+            source = replace(source, stored=source.stored.astype(operator.outputs[0].dtype))
+        graph.bind(operator.outputs[0], source)
         return
     results = RULES[operator.name](graph, operator, *operator.inputs)
     activation = _FUSED_ACTIVATIONS[operator.option("FusedActivationFunction")]
     values = [results] if isinstance(results, Value) else results
     for tensor, value in zip(operator.outputs, values, strict=True):
-        if activation:
+        if activation and not _range_implies(activation, tensor):
             value = arithmetic.activate(graph, operator, activation, value)
         if tensor.scale is not None:
             rounded = graph.node("QuantizeLinear", value.name, *_grid(tensor))
             value = Value(graph.node("DequantizeLinear", rounded, *_grid(tensor)), value.channels_first)
         graph.bind(tensor, value)
+
+
+def _range_implies(activation: str, result: Tensor) -> bool:
+    """Whether rounding to the result's grid saturates wherever the activation would clip."""
+    ends = (0, np.inf) if activation == "RELU" else arithmetic.CLIPS.get(activation)
+    if ends is None or result.scale is None:
+        return False
+    (scale, zero_point), limits = _grid(result), np.iinfo(result.dtype)
+    low, high = np.rint(np.array(ends, np.float32) / scale) + zero_point
+    return bool(low <= limits.min and high >= limits.max)
 
 
 def _grid(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:

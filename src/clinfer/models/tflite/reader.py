@@ -1,4 +1,4 @@
-"""A .tflite flatbuffer as plain records: tensors with their real values, and operators with their options."""
+"""A .tflite flatbuffer as plain records: tensors with their stored values, and operators with their options."""
 
 import math
 import struct
@@ -24,11 +24,19 @@ class Tensor:
     dtype: np.dtype
     scale: np.ndarray | None = None  # with `zero_point`, if integers stand for real numbers
     zero_point: np.ndarray | None = None
-    constant: np.ndarray | None = None  # dense, and dequantised
+    stored: np.ndarray | None = None  # a constant's values, dense, with an element for each
+    axis: int = 0  # of a constant's scales
+    four_bits: bool = False
 
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    def real_values(self) -> np.ndarray | None:
+        if self.stored is None or self.scale is None or self.zero_point is None:
+            return self.stored
+        along = [-1 if each == self.axis else 1 for each in range(self.stored.ndim)]
+        return ((self.stored - self.zero_point.reshape(along)) * self.scale.reshape(along)).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -120,12 +128,14 @@ class Reader:
             scale = quantisation.ScaleAsNumpy()
             zero_point = np.array(_numbers(quantisation.ZeroPointAsNumpy) or [0])
         constant = self._values(stored, type_name, sizes)
+        axis = 0
         if constant is not None and scale is not None and zero_point is not None:
+            scale, zero_point = np.broadcast_arrays(scale, zero_point)
             # Some converters leave a depthwise filter's axis, 3, on its bias.
             axis = min(quantisation.QuantizedDimension(), len(sizes) - 1)
-            along = [-1 if each == axis else 1 for each in range(len(sizes))]
-            constant = ((constant - zero_point.reshape(along)) * scale.reshape(along)).astype(np.float32)
-        return Tensor(name, shape, dtype, scale, zero_point, constant)
+            if scale.size > 1 and (axis < 0 or scale.size != sizes[axis]):
+                raise ValueError(f"the tensor '{name}' has {scale.size} scales for the shape {sizes}")
+        return Tensor(name, shape, dtype, scale, zero_point, constant, axis, type_name == "INT4")
 
     def _values(self, stored: Any, type_name: str, sizes: list[int]) -> np.ndarray | None:
         buffer = self._root.Buffers(stored.Buffer())
