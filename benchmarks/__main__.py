@@ -13,26 +13,45 @@ from typing import Any
 
 from benchmarks import catalog
 from benchmarks.contenders import Settings
+from benchmarks.files import default_folder
 from benchmarks.harness import Harness
 from benchmarks.suites import SUITES, Choice
 from benchmarks.tables import Results, Row, Table, is_sound, judge, number, render
 
-_PEERS = ("onnxruntime", "openvino", "webgpu", "tinygrad", "eager", "cuda-graph", "compile", "cublas", "copy")
-_PACKAGES = ("pyopencl", "onnxruntime", "onnxruntime-ep-webgpu", "openvino", "tinygrad", "torch")
+_PEERS = (
+    "onnxruntime",
+    "litert",
+    "openvino",
+    "webgpu",
+    "tinygrad",
+    "eager",
+    "cuda-graph",
+    "compile",
+    "cublas",
+    "copy",
+)
+_PACKAGES = (
+    "pyopencl",
+    "onnxruntime",
+    "onnxruntime-ep-webgpu",
+    "ai-edge-litert",
+    "openvino",
+    "tinygrad",
+    "torch",
+)
 _GROUPS = {"held-out": catalog.HELD_OUT, "headline": catalog.HEADLINE}
 _MANY_CORES = 8  # from here on, everything is prepared at once; below, a row at a time, to spare memory
 
 
 def parse_arguments() -> argparse.Namespace:
     cores = len(os.sched_getaffinity(0))
-    listing = "\n".join(f"  {name:10} {suite.__doc__}" for name, suite in SUITES.items())
+    listing = "\n".join(f"  {name:18} {suite.__doc__}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
         epilog=f"suites:\n{listing}\n\nmodels: {', '.join([*catalog.MODELS, *_GROUPS])}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "clinfer-benchmarks"
     add = parser.add_argument
     add("suites", nargs="+", choices=list(SUITES), metavar="SUITE")
     add("--device", default="auto", help="as InferenceSession's")
@@ -48,7 +67,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--against", type=os.path.abspath, metavar="SRC", help="another checkout's src, for `versions`")
     add("--portable", action="store_true", help="`versions` compares the portable GPU kernels alone")
     add("--exporter", choices=["dynamo", "script"], default="dynamo", help="which of PyTorch's two")
-    add("--folder", type=Path, default=os.environ.get("CLINFER_BENCHMARK_MODELS", cache), help="of models")
+    add("--folder", type=Path, default=default_folder(), help="of models")
     add("--offline", action="store_true", help="give models that aren't in the folder seeded random weights")
     add("--export-only", action="store_true", help="make the suites' model files, and time nothing")
     add(
@@ -104,7 +123,14 @@ def plan_tables(arguments: argparse.Namespace, machine: dict[str, Any]) -> dict[
     tables = {name: SUITES[name](choice) for name in arguments.suites}
     for table in tables.values():
         table.rows[:] = [
-            Row(row.label, {name: one for name, one in row.contenders.items() if one.engine not in left_out})
+            Row(
+                row.label,
+                {
+                    name: one
+                    for name, one in row.contenders.items()
+                    if one.engine.removesuffix("-default") not in left_out
+                },
+            )
             for row in table.rows
         ]
     return tables

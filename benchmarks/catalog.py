@@ -1,11 +1,13 @@
 """The benchmark's models: what each is called, where it comes from and what it is fed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 Feeds = dict[str, np.ndarray]
+
+_SAMPLED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -17,25 +19,43 @@ class Case:
     exporter: str = "dynamo"  # or "script", PyTorch's older one
     open_sizes: bool = False  # the file leaves batch and sequence sizes open
     length: int = 0  # tokens, pixels across or elements, where it is not the model's usual
+    sampled: bool = False  # only a few rows of the batch are checked
 
     def __str__(self) -> str:
         return f"{self.model} ×{self.batch}" + (" open" if self.open_sizes else "")
 
-    def feeds(self) -> Feeds:
+    def feeds(self, seed: int = 0) -> Feeds:
         model = MODELS[self.model]
-        return model.feeds(np.random.default_rng(0), self.batch, self.length or model.length)
+        return model.feeds(np.random.default_rng(seed), self.batch, self.length or model.length)
+
+    def checked_rows(self, array: np.ndarray) -> np.ndarray:
+        if not self.sampled or len(array) <= _SAMPLED_ROWS:
+            return array
+        return array[np.linspace(0, len(array) - 1, _SAMPLED_ROWS).astype(int)]
+
+    @property
+    def scheme(self) -> str:
+        return MODELS[self.model].scheme
+
+    @property
+    def source(self) -> "Case | None":
+        """The same case of the model that this one is quantised or converted from."""
+        name = MODELS[self.model].source
+        return replace(self, model=name) if name else None
 
 
 @dataclass(frozen=True)
 class Model:
     feeds: Callable[[np.random.Generator, int, int], Feeds]
     length: int
-    origin: str = "torch"  # or "hub", "rapidocr", "synthetic"
+    origin: str = "torch"  # or "hub", "rapidocr", "synthetic", "quantiser", "builder"
     address: str = ""  # the trained weights' repository, or the published file
     outputs: tuple[str, ...] = ("logits",)
     open_axes: dict[int, str] = field(default_factory=lambda: {0: "batch"})
     batch: int = 1  # the usual one
     step: int = 1  # between the lengths that it takes
+    scheme: str = ""  # of quantisation: "qdq", "qoperator", "dynamic", "q4", "q4f16" or "tflite"
+    source: str = ""
 
 
 def _pixels(random: np.random.Generator, *sizes: int) -> np.ndarray:
@@ -98,6 +118,19 @@ def _matrix(random: np.random.Generator, batch: int, size: int) -> Feeds:
     return {"x": random.standard_normal((size, size), np.float32).astype(np.float16)}
 
 
+def _half_rows(random: np.random.Generator, batch: int, size: int) -> Feeds:
+    return {"x": random.standard_normal((batch, size), np.float32).astype(np.float16)}
+
+
+def _byte_images(random: np.random.Generator, batch: int, side: int) -> Feeds:
+    pixels = 48 * _pixels(random, batch, 3, side, side).transpose(0, 2, 3, 1)
+    return {"pixel_values": np.ascontiguousarray(pixels.clip(-128, 127), np.int8)}
+
+
+def _kept_with_the_file(random: np.random.Generator, batch: int, length: int) -> Feeds:
+    raise LookupError("A chat model's cache comes from its weights: use `files.feeds_of`.")
+
+
 def _rows(random: np.random.Generator, batch: int, elements: int) -> Feeds:
     return {"x": random.standard_normal((max(1, elements // 1024), min(elements, 1024)), np.float32)}
 
@@ -110,11 +143,13 @@ def _encoder(feeds: Callable[[np.random.Generator, int, int], Feeds], address: s
     return Model(feeds, 128, "torch", address, ("last_hidden_state",), {0: "batch", 1: "sequence"})
 
 
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/"
 _PIPER = "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 MODELS = {
     "resnet50": _classifier("timm/resnet50.a1_in1k"),
+    "resnet50-hf": _classifier("microsoft/resnet-50"),  # the same layers, without timm
     "mobilenetv2": _classifier("timm/mobilenetv2_100.ra_in1k"),
     "bert": _encoder(_typed_tokens, "google-bert/bert-base-uncased"),
     "vit": _classifier("google/vit-base-patch16-224"),
@@ -132,7 +167,9 @@ MODELS = {
     "efficientnet": _classifier("timm/efficientnet_b0.ra_in1k"),
     "distilbert": _encoder(_tokens, "distilbert/distilbert-base-uncased"),
     # Models that users bring.
-    "minilm-int8": Model(_typed_tokens, 48, "hub", _MINILM + "model_quantized.onnx", batch=2),
+    "minilm-int8": Model(
+        _typed_tokens, 48, "hub", _MINILM + "model_quantized.onnx", batch=2, scheme="dynamic", source="minilm"
+    ),
     "piper": Model(_phonemes, 64, "hub", _PIPER),
     "detr": Model(_images, 512, address="facebook/detr-resnet-50", outputs=("logits", "pred_boxes")),
     "yolo": Model(_images, 640, outputs=("detections",)),
@@ -150,10 +187,35 @@ MODELS = {
     "elementwise": Model(_rows, 64 << 20, "synthetic"),
     "layernorm": Model(_rows, 64 << 20, "synthetic"),
     "softmax": Model(_rows, 64 << 20, "synthetic"),
+    # Eight products in a row, so that no cache holds their weights.
+    "products-fp16": Model(_half_rows, 8192, "synthetic"),
+    "products-q4": Model(_half_rows, 8192, "synthetic", scheme="q4f16"),
+    # A length of 1 is one step of a chat.
+    "smollm2-q4": Model(_kept_with_the_file, 512, "builder", scheme="q4"),
+    "smollm2-q4f16": Model(_kept_with_the_file, 512, "builder", scheme="q4f16"),
 }
+
+
+def _quantised(source: str, scheme: str) -> Model:
+    return replace(MODELS[source], origin="quantiser", scheme=scheme, source=source)
+
+
+MODELS |= {
+    f"{source}-{scheme}": _quantised(source, scheme)
+    for scheme, sources in {
+        "qdq": ("resnet50", "resnet50-hf", "mobilenetv2", "yolo"),
+        "qoperator": ("efficientnet",),
+        "dynamic": ("bert", "vit"),
+        "q4": ("bert",),
+    }.items()
+    for source in sources
+}
+MODELS["mobilenetv2-tflite"] = replace(_quantised("mobilenetv2-qdq", "tflite"), feeds=_byte_images)
 
 HEADLINE = ("resnet50", "mobilenetv2", "bert", "vit")
 ENGINE = (*HEADLINE, "minilm")
 CPU = (*ENGINE, "ocr-det", "ocr-rec")
 HELD_OUT = ("resnet18", "convnext", "efficientnet", "distilbert")
+QUANTISED_CPU = ("minilm-int8", "resnet50-qdq", "mobilenetv2-qdq", "smollm2-q4", "smollm2-q4f16")
+QUANTISED_HELD_OUT = ("yolo-qdq", "vit-dynamic", "efficientnet-qoperator")
 REAL = ("ocr-det", "ocr-rec", "piper", "minilm-int8", "detr", "yolo", "clip-image", "clip-text")

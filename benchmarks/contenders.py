@@ -33,11 +33,12 @@ class Contender:
     cores: int = 0  # 0 is all that the process may use
     warm: bool = False  # in a process that finds the cache filled by an earlier one
     source: str = ""  # a folder with another version of clinfer
+    fixed: bool = False  # clinfer is given the open sizes with `shapes=`
 
     @property
     def rounds_values(self) -> bool:
         """Rounding to halves or integers magnifies any difference, so such outputs are judged by cosine."""
-        return self.precision == "fp16" or self.case.model.endswith("int8")
+        return self.precision == "fp16" or bool(self.case.scheme)
 
     @property
     def process(self) -> object:
@@ -45,7 +46,7 @@ class Contender:
         if self.engine in ("eager", "cuda-graph"):
             return "torch", self.case.model
         if self.engine == "clinfer" and not self.warm and not self.cores:
-            file = replace(self.case, batch=0) if self.case.open_sizes else self.case
+            file = replace(self.case, batch=0) if self.case.open_sizes and not self.fixed else self.case
             return file, self.precision, self.portable, self.source
         return self
 

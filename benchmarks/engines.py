@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.catalog import Feeds
 from benchmarks.contenders import Contender, Runner, Settings
-from benchmarks.files import model_path
+from benchmarks.files import feeds_of, model_path
+from benchmarks.references import onnxruntime_session, unrounded_session
 
 FRAMES_A_SECOND = 30
 _LISTED_LOCAL_MEMORY = 47 << 10  # what NVIDIA's driver admits to, less its compiler's share
@@ -35,16 +37,19 @@ def open_session(contender: Contender, settings: Settings) -> Any:
     device = select_device(settings.device)
     if contender.portable:
         device = device.restricted(portable_record(device.capabilities))
-    waiting = {"wait": contender.wait} if contender.wait else {}
+    options: dict[str, Any] = {"wait": contender.wait} if contender.wait else {}
+    if contender.fixed:
+        options["shapes"] = {name: array.shape for name, array in contender.case.feeds().items()}
     path = model_path(contender.case, settings.folder)
     return clinfer.InferenceSession(
-        path, device=device, precision=contender.precision, fallback="error", **waiting
+        path, device=device, precision=contender.precision, fallback="error", **options
     )
 
 
 def _clinfer(contender: Contender, settings: Settings) -> Runner:
     session = open_session(contender, settings)
-    feeds = contender.case.feeds()
+    feeds = feeds_of(contender.case, settings.folder)
+    weight_facts = {"weight_bytes": _weight_bytes(session, feeds)} if contender.case.scheme else {}
     resident = {name: session.to_device(array) for name, array in feeds.items() if contender.on_device}
 
     def on_device() -> Any:
@@ -71,6 +76,7 @@ def _clinfer(contender: Contender, settings: Settings) -> Runner:
             "launches": (session.stats.launches - before) // contender.burst,
             "device_bytes": session.stats.device_bytes,
             "file_bytes": sum(file.stat().st_size for file in path.parent.glob(path.name + "*")),
+            **weight_facts,
         }
 
     if contender.on_device:
@@ -78,23 +84,40 @@ def _clinfer(contender: Contender, settings: Settings) -> Runner:
     return Runner(call, facts=facts)
 
 
-def onnxruntime_session(path: Path, threads: int = 0, *, as_written: bool = False) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.intra_op_num_threads = threads or len(os.sched_getaffinity(0))  # its default ignores affinity
-    if as_written:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+def _weight_bytes(session: Any, feeds: Feeds) -> int:
+    """What goes to the device up to the end of a session's first run, and not again in the second."""
+    session.run(None, feeds)
+    first = session.stats.bytes_to_device
+    session.run(None, feeds)
+    return first - (session.stats.bytes_to_device - first)
 
 
 def _onnxruntime(contender: Contender, settings: Settings) -> Runner:
-    threads = 2 if contender.engine == "reference" else 0  # references are computed many at a time
-    # Its optimiser changes a quantised model's answer: MiniLM's by 7% of the largest output.
-    as_written = contender.engine == "reference" and contender.case.model.endswith("int8")
-    session = onnxruntime_session(model_path(contender.case, settings.folder), threads, as_written=as_written)
-    feeds = contender.case.feeds()
+    path = model_path(contender.case, settings.folder)
+    session = onnxruntime_session(path, exact=contender.engine != "onnxruntime-default")
+    feeds = feeds_of(contender.case, settings.folder)
+    return Runner(lambda: session.run(None, feeds))
+
+
+def _litert(contender: Contender, settings: Settings) -> Runner:
+    from benchmarks.litert import OpResolverType, on_litert
+
+    path = model_path(contender.case, settings.folder)
+    return Runner(on_litert(path, OpResolverType.AUTO, list(contender.case.feeds().values())))
+
+
+def _reference(contender: Contender, settings: Settings) -> Runner:
+    case, path = contender.case, model_path(contender.case, settings.folder)
+    threads = 2  # references are computed many at a time
+    if case.scheme == "tflite":
+        return _litert(contender, settings)
+    if case.scheme.startswith("q4"):
+        session = unrounded_session(path, threads)
+    else:  # Its optimiser changes a quantised model's answer: MiniLM's by 7% of the largest output.
+        session = onnxruntime_session(path, threads, as_written=bool(case.scheme))
+    feeds = feeds_of(case, settings.folder)
+    if case.scheme != "dynamic":  # whose ranges come from the whole batch
+        feeds = {name: case.checked_rows(array) for name, array in feeds.items()}
     return Runner(lambda: session.run(None, feeds))
 
 
@@ -191,8 +214,10 @@ ENGINES: dict[str, Callable[[Contender, Settings], Runner]] = {
     "clinfer": _clinfer,
     "clinfer-start": _late("probes", "process_start"),
     "clinfer-shapes": _late("probes", "new_shapes"),
-    "reference": _onnxruntime,
+    "reference": _reference,
     "onnxruntime": _onnxruntime,
+    "onnxruntime-default": _onnxruntime,
+    "litert": _litert,
     "openvino": _openvino,
     "webgpu": _webgpu,
     "tinygrad": _tinygrad,

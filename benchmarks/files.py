@@ -2,24 +2,41 @@
 
 import importlib.util
 import json
+import os
 import shutil
 import tempfile
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.catalog import MODELS, Case
+from benchmarks import chat_files, samples
+from benchmarks.catalog import MODELS, Case, Feeds
+
+_CALIBRATION_PHOTOGRAPHS = 16
+
+
+def default_folder() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "clinfer-benchmarks"
+    return Path(os.environ.get("CLINFER_BENCHMARK_MODELS", cache))
 
 
 def model_path(case: Case, folder: Path) -> Path:
     model = MODELS[case.model]
     if model.origin == "synthetic":
         return folder / f"{case.model}-{case.length or model.length}.onnx"
-    if model.origin != "torch":
+    if model.origin not in ("torch", "quantiser"):
         return folder / f"{case.model}.onnx"
     sizes = "open" if case.open_sizes else f"b{case.batch}" + (f"x{case.length}" if case.length else "")
-    return folder / f"{case.model}-{case.exporter}-{sizes}.onnx"
+    return folder / f"{case.model}-{case.exporter}-{sizes}.{'tflite' if model.scheme == 'tflite' else 'onnx'}"
+
+
+def feeds_of(case: Case, folder: Path) -> Feeds:
+    model = MODELS[case.model]
+    if model.origin == "builder":
+        return chat_files.feeds(model_path(case, folder), case.length or model.length)
+    return case.feeds()
 
 
 def is_trained(path: Path) -> bool:
@@ -28,6 +45,7 @@ def is_trained(path: Path) -> bool:
 
 
 def make_file(case: Case, folder: Path, offline: bool) -> None:
+    """The file of the case's source must be there already."""
     path = model_path(case, folder)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -37,7 +55,12 @@ def make_file(case: Case, folder: Path, offline: bool) -> None:
             trained = _export(case, draft, offline)
         elif origin == "synthetic":
             trained = False
-            _write_single_kernel(case, draft)
+            (_write_products if case.model.startswith("products") else _write_single_kernel)(case, draft)
+        elif origin == "quantiser":
+            trained = _quantise(case, folder, draft)
+        elif origin == "builder":
+            trained = True
+            chat_files.build(MODELS[case.model].scheme, draft)
         else:
             trained = True
             shutil.copyfile(_published_file(case.model, offline), draft)
@@ -95,6 +118,39 @@ def _export(case: Case, path: Path, offline: bool) -> bool:
             **options,
         )
     return trained
+
+
+def _quantise(case: Case, folder: Path, path: Path) -> bool:
+    from benchmarks import quantisers
+
+    assert case.source is not None
+    model, source = MODELS[case.model], model_path(case.source, folder)
+    trained = is_trained(source)
+    if model.scheme == "tflite":
+        from benchmarks.tflite_file import write_tflite
+
+        write_tflite(source, path)
+    elif model.scheme == "dynamic":
+        quantisers.dynamically(source, path)
+    elif model.scheme == "q4":
+        quantisers.to_four_bits(source, path)
+    else:
+        batch = 2 if case.open_sizes else case.batch
+        if trained:
+            count = -(-_CALIBRATION_PHOTOGRAPHS // batch)
+            pixels = samples.crops(np.random.default_rng(1), count * batch, case.length or model.length)
+            batches = [{"pixel_values": part} for part in np.split(pixels, count)]
+        else:
+            batches = [replace(case, batch=batch).feeds(seed + 1) for seed in range(-(-8 // batch))]
+        quantisers.statically(source, path, batches, as_operators=model.scheme == "qoperator")
+    return trained
+
+
+def _write_products(case: Case, path: Path) -> None:
+    from benchmarks.quantisers import write_products
+
+    model = MODELS[case.model]
+    write_products(path, case.length or model.length, four_bits=bool(model.scheme))
 
 
 def product_weights(size: int) -> np.ndarray:

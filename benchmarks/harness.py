@@ -11,13 +11,19 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.catalog import Case
+from benchmarks.catalog import MODELS, Case
 from benchmarks.contenders import Contender, Measurement, Settings
 from benchmarks.files import is_trained, model_path
 from benchmarks.worker import Worker, WorkerFailure
 
 MAX_ERROR = 1e-4  # fp32, of the largest output
 MIN_COSINE = 0.999
+MIN_CHAT_COSINE = 0.995  # to the answer with unrounded activations
+MIN_LITERT_COSINE = 0.997
+MAX_LENGTH_ERROR = 0.02  # of a quantised model's output, since a cosine is blind to a wrong scale
+DYNAMIC_COSINE_MARGIN = 0.002
+STATIC_LOSS_FACTOR = 1.5
+_JUDGED_BY_SOURCE = ("dynamic", "qdq", "qoperator")
 
 Outputs = list[tuple[tuple[int, ...], np.ndarray]]
 
@@ -60,6 +66,7 @@ class Harness:
         for contender in unique:
             groups[contender.process].append(contender)
         checked = [contender.case for contender in unique if contender.engine not in _NO_OUTPUTS]
+        checked += [case.source for case in checked if case.source and case.scheme in _JUDGED_BY_SOURCE]
         self._deadline = time.monotonic() + self._timeout
         # A job waits only for jobs that were submitted before it, so the pool can't lock up.
         pool = ThreadPoolExecutor(self._jobs)
@@ -119,14 +126,19 @@ class Harness:
         if contender.engine in _NO_OUTPUTS:
             return
         result.facts["trained"] = is_trained(model_path(contender.case, self._settings.folder))
+        case = contender.case
         try:
-            result.error, result.cosine = compare(outputs, self._references[contender.case].result())
+            expected = self._references[case].result()
+            unquantised = self._references[case.source].result() if case.scheme in _JUDGED_BY_SOURCE else []
         except WorkerFailure as failure:
             result.facts["unchecked"] = str(failure)
             return
-        result.correct = result.cosine >= MIN_COSINE if contender.rounds_values else result.error <= MAX_ERROR
+        check(contender, result, outputs, expected, unquantised)
 
     def _submit_files(self, pool: ThreadPoolExecutor, cases: Iterable[Case]) -> None:
+        cases = list(cases)
+        if sources := [case.source for case in cases if case.source]:
+            self._submit_files(pool, sources)
         for case in cases:
             path = model_path(case, self._settings.folder)
             if path not in self._files:
@@ -135,6 +147,8 @@ class Harness:
     def _make_file(self, case: Case, path: Path) -> None:
         if path.exists():
             return
+        if case.source:
+            self._files[model_path(case.source, self._settings.folder)].result()
         worker = self._new_worker(_FEW_THREADS)
         try:
             worker.ask(self._time_left(), "make_file", case, self._settings.folder, self._settings.offline)
@@ -189,6 +203,41 @@ class Harness:
 
     def _say(self, text: str) -> None:
         sys.stderr.write(f"[{time.monotonic() - self._began:4.0f} s] {text}\n")
+
+
+def check(
+    contender: Contender, result: Measurement, outputs: Outputs, expected: Outputs, unquantised: Outputs
+) -> None:
+    """Fills in whether the outputs are right.
+
+    In 8 bits one rounding that falls the other way leads to others, and ONNX Runtime differs from itself by
+    more than the usual bound. There the measure is how much each side loses beside the float model.
+    """
+    case = contender.case
+    result.error, result.cosine = compare(outputs, expected)
+    if not case.scheme:
+        result.correct = result.cosine >= MIN_COSINE if contender.rounds_values else result.error <= MAX_ERROR
+        return
+    if unquantised:
+        ours, theirs = compare(outputs, unquantised)[1], compare(expected, unquantised)[1]
+        result.facts |= {"float_cosine": ours, "reference_float_cosine": theirs}
+        if case.scheme == "dynamic":
+            close = abs(ours - theirs) <= DYNAMIC_COSINE_MARGIN
+        else:
+            close = 1 - ours <= STATIC_LOSS_FACTOR * (1 - theirs)
+    elif MODELS[case.model].origin == "builder":
+        close = result.cosine >= MIN_CHAT_COSINE
+    else:
+        close = result.cosine >= (MIN_LITERT_COSINE if case.scheme == "tflite" else MIN_COSINE)
+    result.correct = result.cosine > 0 and close and _length_error(outputs, expected) <= MAX_LENGTH_ERROR
+
+
+def _length_error(outputs: Outputs, expected: Outputs) -> float:
+    ours, theirs = (
+        np.array([np.linalg.norm(values.astype(np.float64)) for _, values in side])
+        for side in (outputs, expected)
+    )
+    return float(np.abs(ours / theirs - 1).max())
 
 
 def compare(outputs: Outputs, expected: Outputs) -> tuple[float, float]:

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 import transformers
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from benchmarks.catalog import CHAT_MODEL
+
 _BESIDE = ("tokenizer.json", "tokenizer_config.json", "config.json", "generation_config.json")
 _SIZES = {
     "vocab_size": 49152,
@@ -22,7 +23,7 @@ _SIZES = {
 
 def load(*, trained: bool, **sizes):
     if trained:
-        return transformers.AutoModelForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32).eval()
+        return transformers.AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32).eval()
     torch.manual_seed(0)
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SIZES | sizes)).eval()
 
@@ -70,4 +71,4 @@ def export(network, path: Path, *, with_tokenizer: bool) -> None:
             dynamo=False,
         )
     for name in _BESIDE if with_tokenizer else ():
-        shutil.copyfile(transformers.utils.cached_file(REPOSITORY, name), path.parent / name)
+        shutil.copyfile(transformers.utils.cached_file(CHAT_MODEL, name), path.parent / name)

@@ -16,6 +16,7 @@ _TRANSFORMERS = {
     "minilm-torch": ("BertModel", "BertConfig", {"add_pooling_layer": False}),
     "distilbert": ("DistilBertModel", "DistilBertConfig", {}),
     "vit": ("ViTForImageClassification", "ViTConfig", {}),
+    "resnet50-hf": ("ResNetForImageClassification", "ResNetConfig", {}),
     "detr": ("DetrForObjectDetection", "DetrConfig", {}),
     "clip-image": ("CLIPVisionModelWithProjection", "CLIPVisionConfig", {}),
     "clip-text": ("CLIPTextModelWithProjection", "CLIPTextConfig", {}),
@@ -24,6 +25,7 @@ _TRANSFORMERS = {
 # Where a model differs from its configuration's defaults.
 _SETTINGS = {
     "vit": {"num_labels": 1000},
+    "resnet50-hf": {"num_labels": 1000},
     "minilm-torch": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
 }
 
@@ -85,7 +87,11 @@ def _transformer(name: str, trained: bool) -> nn.Module:
     model_class = getattr(transformers, class_name)
     if trained:
         return model_class.from_pretrained(MODELS[name].address, **arguments)
-    return model_class(getattr(transformers, config_name)(**_SETTINGS.get(name, {})), **arguments)
+    network = model_class(getattr(transformers, config_name)(**_SETTINGS.get(name, {})), **arguments)
+    for module in network.modules():
+        if type(module).__name__ == "ResNetBottleNeckLayer":  # marks the end of the branch, as timm does
+            nn.init.zeros_(module.layer[-1].normalization.weight)
+    return network
 
 
 def _randomise_vectors(network: nn.Module) -> None:

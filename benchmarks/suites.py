@@ -9,6 +9,7 @@ from benchmarks import catalog
 from benchmarks.catalog import MODELS, Case
 from benchmarks.contenders import Contender
 from benchmarks.engines import FRAMES_A_SECOND
+from benchmarks.references import sums_saturate
 from benchmarks.tables import Column, Row, Table, Target, derived, fact, ms, paired_ratio, ratio
 
 MEGA = 1e-6
@@ -355,9 +356,92 @@ def versions(choice: Choice) -> Table:
     return Table("Two versions", rows, _times("clinfer", "other") | columns, targets)
 
 
+_WEIGHTS = {
+    "weights ÷ file": derived(
+        lambda held, size: held / size, fact("clinfer", "weight_bytes"), fact("clinfer", "file_bytes")
+    ),
+    "device MB": fact("clinfer", "device_bytes", MEGA),
+}
+
+
+def _quantised_on_cpu(choice: Choice, models: Sequence[str], mean: float | None) -> Table:
+    peers = ["onnxruntime", *(["onnxruntime-default"] if sums_saturate() else [])]
+    rows = []
+    for case in choice.cases(models):
+        if case.scheme == "tflite":
+            rows.append(_versus(case, _ours(case), "litert"))
+        elif MODELS[case.model].origin == "builder":
+            prompt = choice.length or MODELS[case.model].length
+            for label, length in {"one step": 1, f"a prompt of {prompt}": prompt}.items():
+                part = replace(case, length=length)
+                rows.append(replace(_versus(part, _ours(part), *peers), label=f"{case.model}, {label}"))
+        else:
+            rows.append(_versus(case, _ours(case), *peers))
+    ratios = {f"÷ {peer}": ratio("clinfer", peer) for peer in (*peers, "litert")}
+    targets = [Target("weights ÷ file", 1.1)]
+    for peer in ("onnxruntime", "litert"):
+        if labels := tuple(row.label for row in rows if peer in row.contenders):
+            targets.append(Target(f"÷ {peer}", 1.3, rows=labels))
+            if mean and peer == "onnxruntime":
+                targets.append(Target(f"÷ {peer}", mean, mean=True, rows=labels))
+    columns = _times("clinfer", *peers, "litert") | ratios | _WEIGHTS | _COSTS
+    return Table("Quantised models, host to host, beside the CPU engines", rows, columns, targets)
+
+
+def quantised_cpu(choice: Choice) -> Table:
+    """8-bit and 4-bit models against ONNX Runtime and LiteRT on the same cores"""
+    return _quantised_on_cpu(choice, [*catalog.QUANTISED_CPU, "mobilenetv2-tflite"], mean=1)
+
+
+def quantised_held_out(choice: Choice) -> Table:
+    """the same for three models that no default was chosen by"""
+    return _quantised_on_cpu(choice, catalog.QUANTISED_HELD_OUT, mean=None)
+
+
+def quantised_gpu(choice: Choice) -> Table:
+    """8-bit and 4-bit models on the device, against our own time for the float ones"""
+    rows, targets = [], []
+
+    def add(case: Case, twin: str, precisions: Sequence[str], bound: float, portable: bool = False) -> None:
+        case = replace(case, open_sizes=True, sampled=case.model != "products-q4")
+        ours = partial(_ours, on_device=True, fixed=True, portable=portable)
+        label = f"{case.model} ×{case.batch}" + (", portable, beside fp32" if portable else "")
+        contenders = {"clinfer": ours(case, precision=precisions[0])}
+        if bound:
+            contenders["float"] = ours(replace(case, model=twin), precision=precisions[1])
+            targets.append(Target("÷ float", bound, rows=(label,)))
+        rows.append(Row(label, contenders))
+
+    for model in choice.models or ("resnet50-hf-qdq", "bert-dynamic", "bert-q4", "products-q4"):
+        one, twin = replace(choice, models=[model]), MODELS[model].source
+        first, *further = one.cases([], [32])
+        if model == "products-q4":
+            for count in (1, 4, 16):
+                add(replace(first, batch=count), "products-fp16", ["fp16"] * 2, 1 / 3)
+        elif first.scheme == "qdq":
+            add(first, twin, ["fp32", "fp16"], 0.7)
+            add(first, twin, ["fp32", "fp32"], 0.6, portable=True)
+            for case in further:
+                add(case, twin, ["fp32"], 0)
+        else:
+            add(first, twin, ["fp16"] * 2, 1.25 if first.scheme == "q4" else 1)
+    columns = _times("clinfer", "float") | {
+        "÷ float": ratio("clinfer", "float"),
+        "inputs a second": derived(
+            lambda batch, time: 1e3 * batch / time, fact("clinfer", "batch"), ms("clinfer")
+        ),
+        "launches": fact("clinfer", "launches"),
+    }
+    title = "Quantised models beside their fp16 twins, inputs on the device"
+    return Table(title, rows, columns | _WEIGHTS, [*targets, Target("weights ÷ file", 1.1)])
+
+
 SUITES: dict[str, Callable[[Choice], Table]] = {
     **{suite.__name__: suite for suite in (cpu, real, accuracy, start, shapes, call, scaling, cores, memory)},
     **{suite.__name__: suite for suite in (host, fp16, fp32, portable, halves, product, bandwidth, waiting)},
     "open": open_sizes,
     "versions": versions,
+    "quantised-cpu": quantised_cpu,
+    "quantised-held-out": quantised_held_out,
+    "quantised-gpu": quantised_gpu,
 }

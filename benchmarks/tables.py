@@ -95,8 +95,9 @@ def judge(table: Table, measured: dict[str, Results]) -> list[Verdict]:
             # A fast wrong answer meets nothing.
             met = met and all(is_sound(table, label, measured[label]) for label in labels)
         scope = ("geometric mean" if target.mean else "worst") + f" of {len(labels)}"
+        scope = labels[0] if len(target.rows) == 1 else scope
         relation = "at most" if target.at_most else "at least"
-        verdicts.append(Verdict(f"{target.column}, {scope}, {relation} {target.bound:g}", value, met))
+        verdicts.append(Verdict(f"{target.column}, {scope}, {relation} {target.bound:.3g}", value, met))
     return verdicts
 
 
@@ -140,6 +141,10 @@ def _describe_outputs(row: Row, results: Results) -> str:
         result = results[name]
         if contender.engine.startswith("clinfer") and result.correct is not None:
             figure = f"cosine {result.cosine:.5f}" if contender.rounds_values else f"error {result.error:.0e}"
+            if "float_cosine" in result.facts:
+                figure += " (to float {float_cosine:.4f}, theirs {reference_float_cosine:.4f})".format(
+                    **result.facts
+                )
             parts.append(figure if result.correct else f"WRONG: {figure}")
     random = any(result.facts.get("trained") is False for result in results.values())
     return ", ".join(dict.fromkeys(parts)) + (" (random weights)" if random and parts else "")
@@ -151,7 +156,7 @@ def _note(result: Measurement) -> str:
     if "unchecked" in result.facts:
         return "not checked, for ONNX Runtime failed: " + result.facts["unchecked"].splitlines()[-1][:300]
     if result.correct is False:
-        return f"differs from ONNX Runtime (error {result.error:.1e}, cosine {result.cosine:.5f})"
+        return f"differs from the reference (error {result.error:.1e}, cosine {result.cosine:.5f})"
     return ""
 
 

@@ -125,6 +125,7 @@ class _Host:
     def outputs(self, contender: Contender) -> list[tuple[tuple[int, ...], np.ndarray]]:
         """The shape of each output of the last timed call, and its values, thinned if there are millions."""
         arrays = map(np.asarray, self._runners[contender].read(self._results.pop(contender)))
+        arrays = map(contender.case.checked_rows, arrays)
         return [
             (array.shape, array.ravel()[:: array.size // _CHECKED_ELEMENTS | 1].copy()) for array in arrays
         ]
