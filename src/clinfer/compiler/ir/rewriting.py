@@ -87,8 +87,8 @@ def _rebuild(value: Value, args: tuple[Any, ...]) -> Value:
             return args[0].cast(value.dtype)
         case "round_to":
             return args[0].cast(args[1])
-        case "hole":
-            return Value("hole", args, value.dtype)
+        case "hole" | "after":
+            return Value(value.op, args, value.dtype)
         case "bitcast":
             return args[0].bitcast(value.dtype)
     return Value.combine(value.op, *args)

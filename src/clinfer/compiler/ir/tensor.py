@@ -71,6 +71,7 @@ class Map:
     body: Value
     at_run_time: bool = False  # never folded into a constant: quantised weights stay small
     quantised: Quantised | None = None
+    range_of: Tensor | None = None  # it is the least and the greatest of that tensor's elements and 0
 
     @property
     def expressions(self) -> tuple[Value, ...]:

@@ -30,6 +30,7 @@ class Value(Arithmetic):
     holds     (size,)                      whether it is at least 0
     load      (source, index, mask)        0 where the mask fails, and then memory is not touched
     checked   (value, extent, node, mask)  clamps the value into its extent; reports the node if outside
+    after     (value, load)                the value, once all of the load's tensor has been written
     hole      (name,)                      filled in by a kernel template
     cast, bitcast (value,);  round_to (value, type name)
     sum, product, greatest, least  (value, axes)

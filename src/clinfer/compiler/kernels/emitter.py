@@ -236,7 +236,8 @@ class Emitter:
             check, text = long_integers.spell(self.writer, value, operands, width)
             self._lines += [check] * bool(check)
             return text
-        return operations.spell(self.writer, value, operands, width, was_precise)
+        # Kernels that each work out one number must agree on it.
+        return operations.spell(self.writer, value, operands, width, was_precise or not value.axes)
 
     def _in_lane(self, node: Node, lane: int) -> Node:
         return substitute(node, {self._lane: lane})
@@ -354,6 +355,8 @@ class Emitter:
                 self.line(self.writer.narrowing(name, width, item.buffer.blamed))
             elif item.buffer.blamed and access.is_split(self.writer, item.buffer):
                 self.line(long_integers.check_stored(self.writer, item, name, width))
+            if item.buffer.range_at:
+                self.line(self.writer.ranging(name, width, item.buffer.range_at))
             if run is not None:
                 self.line(access.write(self.writer, run, name))
                 continue

@@ -154,6 +154,35 @@ uint {{ name }}(uint peak, float{{ N }} x) {
 }
 {% endmacro %}
 
+{# NaN is passed over. #}
+{% macro widen_range(name, T, N, writer) %}
+void {{ name }}(float{{ N }}* extremes, float{{ N }} x) {
+    {% if writer.capabilities.family == "cpu" %}
+    extremes[0] = x < extremes[0] ? x : extremes[0], extremes[1] = x > extremes[1] ? x : extremes[1];
+    {% else %}
+    {% for lane in range(N | int(1)) %}
+    {% set own = "x.s%x" % lane if N else "x" %}
+    extremes[0] = fmin(extremes[0]{{ ".s0" if N }}, {{ own }}), extremes[1] = fmax(extremes[1]{{ ".s0" if N }}, {{ own }});
+    {% endfor %}
+    {% endif %}
+}
+{% endmacro %}
+
+{# Most work-items have nothing to add, and only look. #}
+{% macro merge_range(name, T, N, writer) %}
+void {{ name }}(volatile __global uint* words, const float{{ N }}* extremes) {
+    #pragma unroll
+    for (int end = 0; end < 2; ++end) {
+        const uint{{ N }} distances = as_uint{{ N }}(extremes[end]) & 0x7fffffffu;
+        uint farthest = distances{{ ".s0" if N }};
+        {% for lane in range(1, N | int(1)) %}
+        farthest = max(farthest, distances.s{{ "%x" % lane }});
+        {% endfor %}
+        if (farthest > words[end]) atomic_max(words + end, farthest);
+    }
+}
+{% endmacro %}
+
 {# For a 64-bit integer that is held in 32 bits, and whose digits are needed. #}
 {% macro within_32_bits(name, T, N, writer) %}
 {{ T }} {{ name }}({{ T }} x, __global int* status, int report) {

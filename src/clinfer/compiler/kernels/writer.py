@@ -93,6 +93,7 @@ class KernelWriter:
         self._reads_sizes = False
         self._reports: list[Report] = []
         self._narrowed: dict[str, None] = {}  # the nodes whose values may be too large for their halves
+        self._extremes: dict[tuple[tuple[Buffer, int], int], str] = {}  # by where they go, and their width
         self._local_bytes = 0
         self._extensions: set[str] = set()
         self._names = 0
@@ -157,6 +158,11 @@ class KernelWriter:
         self._narrowed.update(dict.fromkeys(nodes))
         return f"peak = {self.helper('finite_peak', 'float', width)}(peak, {value});"
 
+    def ranging(self, value: str, width: int, range_at: tuple[Buffer, int]) -> str:
+        """The statement that keeps a stored value's extremes. The kernel hands them over as it ends."""
+        name = self._extremes.setdefault((range_at, width), f"extremes{len(self._extremes)}")
+        return f"{self.helper('widen_range', 'float', width)}({name}, {value});"
+
     def helper(self, function: str, scalar: str = "float", width: int = 1) -> str:
         """Include a function of helpers.cl for one type, and give its name."""
         vector = str(width) if width > 1 else ""
@@ -207,7 +213,7 @@ class KernelWriter:
         # Without the hint, Intel's CPU compiler also vectorises across work-items, slowly and to no gain.
         hint = "__attribute__((vec_type_hint(float16))) " * (self.capabilities.family == "cpu")
         heading = f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))"
-        body = self._with_overflow_check(body)
+        body = self._with_closing(body)
         first_item = "0"
         if self.capabilities.launch_flops:  # it may be launched in pieces, each of which counts as a launch
             first_item = "get_global_offset(0)"
@@ -228,13 +234,21 @@ class KernelWriter:
             frozenset(self._images),
         )
 
-    def _with_overflow_check(self, body: str) -> str:
-        if not self._narrowed:
-            return body
-        nodes = tuple(self._narrowed)
-        report = self.report(Report("overflow", nodes[0], Precautions(wide=tuple(sorted(nodes)))))
-        check = f"if (peak >= {_ROUNDS_TO_INFINITY:#x}u) {report}"
-        return re.sub(r"\breturn;", f"{{\n{check}\nreturn;\n}}", body.rstrip()) + f"\n{check}"
+    def _with_closing(self, body: str) -> str:
+        """With what a work-item does last, wherever it ends."""
+        lines = [
+            f"{self.helper('merge_range', 'float', width)}({self.buffer(words, written=True)} + {first}, {name});"
+            for ((words, first), width), name in self._extremes.items()
+        ]
+        if nodes := tuple(self._narrowed):
+            report = self.report(Report("overflow", nodes[0], Precautions(wide=tuple(sorted(nodes)))))
+            lines.append(f"if (peak >= {_ROUNDS_TO_INFINITY:#x}u) {report}")
+        closing = "\n".join(lines)
+        return (
+            re.sub(r"\breturn;", f"{{\n{closing}\nreturn;\n}}", body.rstrip()) + f"\n{closing}"
+            if lines
+            else body
+        )
 
     def _definitions(self) -> list[str]:
         enabled = [f"#pragma OPENCL EXTENSION {name} : enable" for name in sorted(self._extensions)]
@@ -263,4 +277,8 @@ class KernelWriter:
             for size, label in self._sizes.items()
         ]
         reads += ["uint peak = 0;"] * bool(self._narrowed)
+        reads += [
+            f"float{width if width > 1 else ''} {name}[2] = {{0.0f, 0.0f}};"
+            for (_, width), name in self._extremes.items()
+        ]
         return "\n".join([*lines[:summary], f"{heading} {{", *reads, *opening, *lines[summary:], "}"])

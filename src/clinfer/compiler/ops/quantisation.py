@@ -1,12 +1,13 @@
 """Quantised tensors. The schedule finds the products that can take their codes as they are."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from clinfer.compiler.ir import build, sizes
+from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import FLOAT32, INT8, INT32, UINT8, is_byte, is_float, is_raw
 from clinfer.compiler.ir.notes import assume_equal
 from clinfer.compiler.ir.signs import SIGN, unsigned, with_other_sign
@@ -134,11 +135,17 @@ def dequantize_linear(
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    def extreme(reduction: str) -> Tensor:
+    def extreme(reduction: str) -> Value:
         rows = build.reduce_axes(reduction, x, range(x.rank)[-1:])  # rows first: they run in parallel
-        return build.reduce_axes(reduction, rows, range(x.rank), keep=False)
+        return build.reduce_axes(reduction, rows, range(x.rank), keep=False).at()
 
-    least, greatest = extreme("least").minimum(0), extreme("greatest").maximum(0)
+    def end(which: Size) -> Value:
+        return values.holds(which - 1).where(extreme("greatest").maximum(0), extreme("least").minimum(0))
+
+    ends = compute([2], end)
+    assert isinstance(ends.definition, Map)
+    ends.define(replace(ends.definition, range_of=x))
+    least, greatest = (compute((), partial(ends.load, [which])) for which in (0, 1))
     scale = (greatest > least).where((greatest - least) / _BYTE_RANGE, 1)
     zero = quantised(-least / scale, None, UINT8)
     return quantised(x / scale, zero, UINT8), scale, zero

@@ -60,8 +60,12 @@ def form_drafts(
     cores: Mapping[Tensor, Product | Attention],
     stored: set[Tensor],
     pinned: set[Tensor],
+    free: set[Tensor],
 ) -> list[Draft]:
-    """`tensors` come sources first, without constants. Those in `stored` reach memory whatever reads them."""
+    """`tensors` come sources first, without constants. Those in `stored` reach memory whatever reads them.
+
+    Those in `free` are computed by each of their readers.
+    """
     lengths = _reduced_lengths(tensors)
     readers: dict[Tensor, dict[Draft, None]] = defaultdict(dict)
     drafts: list[Draft] = []
@@ -79,7 +83,11 @@ def form_drafts(
             if last_result[definition.call] is tensor:
                 drafts.append(Draft((), {}, definition.call, list(tensor.nodes)))
             continue
-        if tensor in stored or tensor in cores or not _join(tensor, touched, lengths.get(tensor)):
+        if (
+            tensor in stored
+            or tensor in cores
+            or not _join(tensor, touched, lengths.get(tensor), tensor in free)
+        ):
             touched = [_own_draft(tensor, cores.get(tensor), tensor in pinned)]
             drafts += touched
         for draft in touched:
@@ -143,7 +151,7 @@ def _with_shared_axes(body: Value, draft: Draft) -> Value:
     return Rewriter(known={found[0]: values.reduced(found[0].op, term, shared)})(body)
 
 
-def _join(tensor: Tensor, readers: list[Draft], length: Size | None) -> bool:
+def _join(tensor: Tensor, readers: list[Draft], length: Size | None, free: bool) -> bool:
     """Compute the tensor inside its readers, unless that would repeat work."""
     assert isinstance(tensor.definition, Map)
     uses = {

@@ -61,6 +61,8 @@ def _absorb(producer: Draft, reader: Draft) -> bool:
         or producer.inlined + reader.inlined > 2 * MOST_TENSORS
     ):
         return False
+    if any(part.op == "after" and part.args[1].source in producer.stores for part in walk(value)):
+        return False
     loads = [load for load in loads_in(value) if load.source in producer.stores]
     if (
         any(load.mask for load in loads)

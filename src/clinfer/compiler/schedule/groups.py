@@ -30,6 +30,7 @@ class Buffer:
     blamed: tuple[
         str, ...
     ] = ()  # the nodes or inputs to name for a value that doesn't fit, if that is a fault
+    range_at: "tuple[Buffer, int] | None" = None  # where whoever writes it leaves its extremes
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16
 from clinfer.compiler.ir.indexing import offset_of
-from clinfer.compiler.ir.rewriting import loads_in, replace_loads, walk
+from clinfer.compiler.ir.rewriting import Rewriter, loads_in, replace_loads, walk
 from clinfer.compiler.ir.tensor import (
     Attention,
     Call,
@@ -47,6 +47,7 @@ from clinfer.compiler.schedule.layout import Layout, choose_layouts
 from clinfer.compiler.schedule.operands import prepare_attention, prepare_product
 from clinfer.compiler.schedule.precision import find_wide, format_of, is_window, named_origins
 from clinfer.compiler.schedule.quantised import use_codes
+from clinfer.compiler.schedule.ranges import watch_ranges
 from clinfer.compiler.schedule.reductions import split_long_reductions
 from clinfer.compiler.schedule.siblings import merge_sibling_products
 from clinfer.compiler.schedule.splitting import split_divided_axes
@@ -86,6 +87,7 @@ def schedule(
     for tensor, peaks in exposed.items() if target.traits.zeroes_subnormals else ():
         lift_subnormal_columns(tensor, peaks)
     faint = {tensor for tensor, peaks in exposed.items() if precision == "fp16" and is_faint_for_half(peaks)}
+    ranges = watch_ranges(roots if fuse else ())
     split_long_reductions(roots, target)
 
     tensors = in_order(roots)
@@ -109,13 +111,15 @@ def schedule(
     products = [core for core in cores.values() if isinstance(core, Product)]
     pinned |= {load.source for core in products for load in loads_in(*core.expressions[1:])}
     operands = {load.source for core in cores.values() for load in core.expressions[:3] if load.op == "load"}
-    stored = pinned | operands if fuse else set(tensors)
+    stored = pinned | operands | {*ranges.watched} if fuse else set(tensors)
 
-    drafts = form_drafts([tensor for tensor in tensors if tensor not in folded], cores, stored, pinned)
+    drafts = form_drafts(
+        [tensor for tensor in tensors if tensor not in folded], cores, stored, pinned, ranges.free
+    )
     drafts, layouts = choose_layouts(drafts, target, pinned, wide, formats, precision)
     if fuse:
-        drafts = fuse_epilogues(drafts, shared, origins)
-    computed = {tensor for draft in drafts for tensor in draft.writes}
+        drafts = fuse_epilogues(drafts, shared | {*ranges.watched}, origins)
+    computed = {ranges.words, *(tensor for draft in drafts for tensor in draft.writes)}
 
     @cache
     def buffer_of(tensor: Tensor) -> Buffer:
@@ -124,10 +128,13 @@ def schedule(
         if tensor in shared or tensor in computed:
             leaves = tensor in shared and tensor.dtype.kind in "iu" and tensor not in program.notes.read_sizes
             blamed = named_origins(tensor) if leaves or layout.dtype == FLOAT16 else ()
-            return Buffer("shared" if tensor in shared else "scratch", layout.dtype, size, tensor, blamed)
+            range_at = (buffer_of(ranges.words), ranges.watched[tensor]) if tensor in ranges.watched else None
+            return Buffer(
+                "shared" if tensor in shared else "scratch", layout.dtype, size, tensor, blamed, range_at
+            )
         return Buffer("constant", layout.dtype, size, _in_memory_order(tensor, layout))
 
-    steps: list[Group | ReadSizes] = []
+    steps: list[Group | ReadSizes] = [*ranges.clearing(buffer_of)]
     for made, draft in [(program.inputs, None), *((draft.writes, draft) for draft in drafts)]:
         steps += [_flatten(draft, layouts, buffer_of)] if draft else []
         read = [tensor for tensor in made if tensor in program.notes.read_sizes and tensor in shared]
@@ -222,7 +229,7 @@ def _flatten(draft: Draft, layouts: dict[Tensor, Layout], buffer_of: Callable[[T
 
     def flat(value: Value) -> Value:
         return replace_loads(
-            value,
+            Rewriter(replace=lambda part: part.args[0] if part.op == "after" else part)(value),
             lambda load: values.load(
                 buffer_of(load.source), [address(load.source, load.index)], load.mask, load.dtype
             ),

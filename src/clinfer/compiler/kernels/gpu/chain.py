@@ -49,7 +49,7 @@ class MemberWriter(KernelWriter):
         preamble: str = "", local_memory: int = 0, exact_architecture: bool = False,
     ) -> Member:  # fmt: skip
         body = (
-            self._with_overflow_check(body)
+            self._with_closing(body)
             .replace("get_group_id(0)", "member_group")
             .replace("get_global_id(0)", f"(member_group * {work_group_size} + get_local_id(0))")
         )
