@@ -160,12 +160,8 @@ def _join(tensor: Tensor, readers: list[Draft], length: Size | None, free: bool)
     uses = {draft: loads for draft, loads in uses.items() if loads}
     body = tensor.definition.body
     negates = body.op == "neg" and body.args[0].op == "load"  # as in each rotary embedding
-    free = (
-        is_view(tensor)
-        or negates
-        or _only_widens(body)
-        or not (tensor.sources or length or (tensor.rank and is_costly(body)))
-    )
+    free |= is_view(tensor) or negates or _only_widens(body)
+    free |= not (tensor.sources or length or (tensor.rank and is_costly(body)))
     if not free and uses:
         (draft, loads), *others = uses.items()
         crowded = draft.inlined > 2 * MOST_TENSORS or len({*draft.reads, *tensor.sources}) > MOST_TENSORS
