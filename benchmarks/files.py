@@ -28,7 +28,8 @@ def model_path(case: Case, folder: Path) -> Path:
         return folder / f"{case.model}-{case.length or model.length}.onnx"
     if model.origin not in ("torch", "quantiser"):
         return folder / f"{case.model}.onnx"
-    sizes = "open" if case.open_sizes else f"b{case.batch}" + (f"x{case.length}" if case.length else "")
+    fixes_length = case.length and not (case.open_sizes and 1 in model.open_axes)
+    sizes = ("open" if case.open_sizes else f"b{case.batch}") + (f"x{case.length}" if fixes_length else "")
     return folder / f"{case.model}-{case.exporter}-{sizes}.{'tflite' if model.scheme == 'tflite' else 'onnx'}"
 
 
@@ -97,7 +98,7 @@ def _export(case: Case, path: Path, offline: bool) -> bool:
         trained = False
         network = build_network(case.model, trained=False)
     # torch.export would take a batch of one for a constant.
-    feeds = (Case(case.model, batch=2) if case.open_sizes else case).feeds()
+    feeds = (replace(case, batch=2) if case.open_sizes else case).feeds()
     tensors = tuple(map(torch.from_numpy, feeds.values()))
     options: dict[str, object] = {"dynamo": case.exporter == "dynamo"}
     if case.exporter == "script":

@@ -1,5 +1,6 @@
 """Prepare contenders many at a time, then time them in turns on an otherwise idle machine."""
 
+import itertools
 import os
 import statistics
 import sys
@@ -23,7 +24,6 @@ MIN_LITERT_COSINE = 0.997
 MAX_LENGTH_ERROR = 0.02  # of a quantised model's output, since a cosine is blind to a wrong scale
 DYNAMIC_COSINE_MARGIN = 0.002
 STATIC_LOSS_FACTOR = 1.5
-_JUDGED_BY_SOURCE = ("dynamic", "qdq", "qoperator")
 
 Outputs = list[tuple[tuple[int, ...], np.ndarray]]
 
@@ -49,7 +49,7 @@ class Harness:
         self._workers: dict[Contender, Worker] = {}
         self._failures: dict[Contender, str] = {}
         self._files: dict[Path, Future[None]] = {}
-        self._references: dict[Case, Future[Outputs]] = {}
+        self._references: dict[Contender, Future[Outputs]] = {}
 
     def make_files(self, cases: Iterable[Case]) -> list[Path]:
         self._deadline = float("inf")
@@ -66,7 +66,6 @@ class Harness:
         for contender in unique:
             groups[contender.process].append(contender)
         checked = [contender.case for contender in unique if contender.engine not in _NO_OUTPUTS]
-        checked += [case.source for case in checked if case.source and case.scheme in _JUDGED_BY_SOURCE]
         self._deadline = time.monotonic() + self._timeout
         # A job waits only for jobs that were submitted before it, so the pool can't lock up.
         pool = ThreadPoolExecutor(self._jobs)
@@ -78,9 +77,9 @@ class Harness:
             others = [group for group in groups.values() if group[0].engine != "compile"]
             for group in sorted(others, key=lambda group: group[0].engine not in _TORCH):
                 jobs.append(pool.submit(self._start, group))
-            for case in checked:
-                if case not in self._references:
-                    self._references[case] = pool.submit(self._reference, case)
+            for judge in itertools.chain(*map(_judges, checked)):
+                if judge not in self._references:
+                    self._references[judge] = pool.submit(self._reference, judge)
             for job in jobs:
                 job.result()
             pool.shutdown()
@@ -126,14 +125,12 @@ class Harness:
         if contender.engine in _NO_OUTPUTS:
             return
         result.facts["trained"] = is_trained(model_path(contender.case, self._settings.folder))
-        case = contender.case
         try:
-            expected = self._references[case].result()
-            unquantised = self._references[case.source].result() if case.scheme in _JUDGED_BY_SOURCE else []
+            references = [self._references[judge].result() for judge in _judges(contender.case)]
         except WorkerFailure as failure:
             result.facts["unchecked"] = str(failure)
             return
-        check(contender, result, outputs, expected, unquantised)
+        check(contender, result, outputs, *references)
 
     def _submit_files(self, pool: ThreadPoolExecutor, cases: Iterable[Case]) -> None:
         cases = list(cases)
@@ -156,8 +153,7 @@ class Harness:
             worker.close()
         self._say(f"made {path.name}")
 
-    def _reference(self, case: Case) -> Outputs:
-        contender = Contender("reference", case)
+    def _reference(self, contender: Contender) -> Outputs:
         self._wait_for_file(contender)
         worker = self._new_worker({})
         try:
@@ -205,8 +201,21 @@ class Harness:
         sys.stderr.write(f"[{time.monotonic() - self._began:4.0f} s] {text}\n")
 
 
+def _judges(case: Case) -> list[Contender]:
+    """Those whose outputs `check` takes, in its order."""
+    judges = [Contender("reference", case)]
+    if case.source and case.scheme in ("dynamic", "qdq", "qoperator"):
+        judges.append(Contender("reference", case.source))
+    return judges + [Contender("onnxruntime", case)] * (case.scheme == "dynamic")
+
+
 def check(
-    contender: Contender, result: Measurement, outputs: Outputs, expected: Outputs, unquantised: Outputs
+    contender: Contender,
+    result: Measurement,
+    outputs: Outputs,
+    expected: Outputs,
+    unquantised: Outputs | None = None,
+    optimised: Outputs | None = None,
 ) -> None:
     """Fills in whether the outputs are right.
 
@@ -220,6 +229,8 @@ def check(
         return
     if unquantised:
         ours, theirs = compare(outputs, unquantised)[1], compare(expected, unquantised)[1]
+        if optimised:  # ONNX Runtime has two answers, which for MiniLM are further apart than the margin
+            theirs = min(theirs, compare(optimised, unquantised)[1], key=lambda cosine: abs(cosine - ours))
         result.facts |= {"float_cosine": ours, "reference_float_cosine": theirs}
         if case.scheme == "dynamic":
             close = abs(ours - theirs) <= DYNAMIC_COSINE_MARGIN

@@ -61,6 +61,7 @@ def build_network(name: str, *, trained: bool) -> nn.Module:
     network.eval().requires_grad_(False)
     if not trained:
         _randomise_vectors(network)
+        _sharpen_attention(network)
         _calibrate(network, Case(name, batch=8, length=min(model.length, 224)).feeds())
     return network
 
@@ -110,6 +111,13 @@ def _randomise_vectors(network: nn.Module) -> None:
                 parameter.normal_(0, 0.02)
             elif name == "gamma":
                 parameter.uniform_(0.1, 0.3)
+
+
+def _sharpen_attention(network: nn.Module) -> None:
+    """A fresh BERT attends to all tokens alike, which would hide a wrong query or key."""
+    for name, parameter in network.named_parameters():
+        if name.endswith((".self.query.weight", ".self.key.weight")):
+            parameter.mul_(3)
 
 
 def _calibrate(network: nn.Module, feeds: dict[str, np.ndarray]) -> None:

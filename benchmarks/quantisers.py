@@ -29,7 +29,6 @@ def statically(source: Path, path: Path, batches: Iterable[Feeds], *, as_operato
         path,
         Batches(),
         quantization.QuantFormat.QOperator if as_operators else quantization.QuantFormat.QDQ,
-        op_types_to_quantize=["Conv", "MatMul", "Gemm"] if as_operators else None,
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8 if as_operators else quantization.QuantType.QInt8,
     )

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.catalog import Case
 from benchmarks.contenders import Contender, Measurement, Settings
-from benchmarks.harness import MAX_ERROR, MIN_COSINE, Harness, compare
+from benchmarks.harness import MAX_ERROR, MIN_COSINE, Harness, check, compare
 from benchmarks.suites import SUITES, Choice
 from benchmarks.tables import judge, render
 
@@ -26,6 +26,32 @@ def test_a_wrong_output_fails_both_checks(spoil):
     assert compare(flat(expected), flat(expected)) == (0, 1)
     error, cosine = compare(flat(spoil(expected)), flat(expected))
     assert error > MAX_ERROR and cosine < MIN_COSINE
+
+
+def at_cosine(cosine):
+    return flat(np.array([cosine, np.sqrt(1 - cosine**2)]))
+
+
+@pytest.mark.parametrize(
+    ("model", "ours", "references", "correct"),
+    [
+        ("resnet50-qdq", 0.9988, [0.999, 1], True),
+        ("resnet50-qdq", 0.9984, [0.999, 1], False),
+        ("minilm-int8", 0.979, [0.98, 1, 0.99], True),
+        ("minilm-int8", 0.989, [0.98, 1, 0.99], True),
+        ("minilm-int8", 0.977, [0.98, 1, 0.99], False),
+        ("smollm2-q4", 0.996, [1], True),
+        ("smollm2-q4", 0.994, [1], False),
+        ("bert-q4", 0.996, [1], False),
+    ],
+)
+def test_a_quantised_output_is_judged_by_its_scheme_and_its_length(model, ours, references, correct):
+    ((shape, values),), result = at_cosine(ours), Measurement()
+    for scale, verdict in [(1, correct), (1.05, False)]:
+        check(
+            Contender("clinfer", Case(model)), result, [(shape, scale * values)], *map(at_cosine, references)
+        )
+        assert result.correct is verdict
 
 
 @pytest.mark.parametrize(

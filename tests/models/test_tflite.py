@@ -333,7 +333,7 @@ def test_a_quantised_network_keeps_its_types_and_is_within_a_step_of_litert(cpu_
 
 
 def stored_weights(network):
-    """The type of each constant that goes straight through a DequantizeLinear, by the operator that reads it."""
+    """Each operator that reads a constant through a DequantizeLinear, with the type of the constant."""
     graph = convert(network.data(), "network").graph
     types = {tensor.name: onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in graph.initializer}
     widened = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"}

@@ -1,4 +1,4 @@
-"""A .tflite flatbuffer as plain records: tensors with their stored values, and operators with their options."""
+"""A .tflite flatbuffer as plain records: tensors with their values, and operators with their options."""
 
 import math
 import struct
