@@ -8,15 +8,20 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir
 
+from clinfer.compiler.decoding.caches import Unsuited
+from clinfer.compiler.decoding.steps import lower_step
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.host import NeedsInputs
 from clinfer.compiler.ir.notes import ShapeError
 from clinfer.compiler.ir.sizes import NeedsSizes
 from clinfer.compiler.ir.tensor import Program
+from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.compiler.ops.lowering import InputSpec, lower_model
 from clinfer.compiler.planner import Options, make_plan
 from clinfer.errors import ClinferError
+from clinfer.runtime.decoding import Step
 from clinfer.runtime.plan import Compiled, Needs, dtype_named
+from clinfer.runtime.precautions import IN_PLACE
 from clinfer.runtime.signature import Signature
 
 _RECURSION = 8000  # expressions are walked recursively, and a fused one can be some hundreds deep
@@ -82,6 +87,20 @@ def compile_model(
             return Needs(inputs=tuple(sorted(need.names)))
         except NeedsSizes as need:
             return Needs(sizes=tuple(sorted(symbol.args[0] for symbol in need.symbols)))
+
+
+def compile_step(model: onnx_ir.Model, step: Step, options: Options) -> Compiled | Needs:
+    """An empty `Needs` if the model can't have such a plan."""
+    taken = options.precautions
+    in_half = options.precision == "fp16" and not taken.no_half and IN_PLACE not in taken.wide
+    with deep_recursion():
+        try:
+            target = DeviceTarget(options.capabilities)
+            return make_plan(
+                lower_step(model, step, target, in_half=in_half, unassumed=taken.unassumed), options
+            )
+        except (Unsuited, NeedsInputs, NeedsSizes):
+            return Needs()
 
 
 def check_sizes(model: onnx_ir.Model, signature: Signature, *, fallback: bool) -> None:

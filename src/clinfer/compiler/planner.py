@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from clinfer.compiler.batching import why_rows_mix
-from clinfer.compiler.constants import Constants
+from clinfer.compiler.constants import Constants, Packed
 from clinfer.compiler.formulas import Formulas
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Atom, Size
@@ -32,7 +34,9 @@ class Options:
     fuse: bool = True
     tuned: Results = field(default_factory=dict)
     precautions: Precautions = NONE
-    packs_weights: bool = True  # without, a plan is quick to make and can be read, but not run
+    packed: Packed | None = dict[
+        str, np.ndarray
+    ]().get  # with None, a plan is quick to make and can be read, but not run
 
 
 @dataclass
@@ -46,7 +50,7 @@ class _Pool:
 
 def make_plan(program: Program, options: Options) -> plan.Compiled:
     verdict = why_rows_mix(program)  # first, since scheduling rewrites the program
-    pool = _Pool(Constants(options.capabilities, packs=options.packs_weights))
+    pool = _Pool(Constants(options.capabilities, options.packed))
     whole = _Planner(program, options, pool).make()
     weights = tuple(pool.constants.weights)
     return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()), verdict)

@@ -184,10 +184,20 @@ class Link:
             marker = cl.enqueue_marker(self.context.queue)
             self._in_flight.extend((marker, array) for array in arrays)
 
-    def copy(self, source: DeviceArray, target: DeviceArray, byte_offset: int) -> None:
-        if source.nbytes:
+    def copy(
+        self, source: DeviceArray, target: DeviceArray, to: int, start: int = 0, nbytes: int | None = None
+    ) -> None:
+        """The places are in bytes."""
+        if nbytes := source.nbytes if nbytes is None else nbytes:
             buffers = target._allocation.buffer, source._allocation.buffer
-            cl.enqueue_copy(self.context.queue, *buffers, byte_count=source.nbytes, dst_offset=byte_offset)
+            cl.enqueue_copy(self.context.queue, *buffers, byte_count=nbytes, src_offset=start, dst_offset=to)
+
+    def upload_later(self, array: np.ndarray) -> DeviceArray:
+        """A small array that nobody changes, without waiting for what is queued."""
+        target = self.empty(array.shape, array.dtype, "An input")
+        self.bytes_to_device += array.nbytes
+        self.write_later(target._allocation, array)
+        return target
 
     def flush(self) -> None:
         api.flush(self._queue)

@@ -2,8 +2,11 @@
 
 import json
 import warnings
+import weakref
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from clinfer.compiler.tuning.results import Results
 from clinfer.device import cache, fast_paths
@@ -15,6 +18,7 @@ from clinfer.errors import ClinferWarning
 from clinfer.models.bundle_file import BundleReader, DamagedBundle, is_bundle
 from clinfer.models.sources import ModelSource
 from clinfer.runtime import serialisation
+from clinfer.runtime.decoding import Step
 from clinfer.runtime.description import Description, Precision
 from clinfer.runtime.plan import Compiled, KernelSource, Needs
 from clinfer.runtime.precautions import Precautions
@@ -33,8 +37,12 @@ def likeness(capabilities: Capabilities) -> str:
     return cache.cache_key(repr(essentials))
 
 
-def plan_name(signature: Signature, precision: Precision, taken: Precautions) -> str:
+def plan_name(signature: Signature | Step, precision: Precision, taken: Precautions) -> str:
     return f"plans/{cache.cache_key(repr((signature, precision, taken)))}"
+
+
+def weights_name(digest: str) -> str:
+    return f"packed/{digest}"
 
 
 def binary_name(source: KernelSource) -> str:
@@ -67,6 +75,7 @@ def _judged_as_in(manifest: dict[str, Any], device: Device) -> Device | None:
 class BundledPlans:
     def __init__(self, source: ModelSource, device: Device, compiler: str) -> None:
         self._reader, self.device = BundleReader(source), device
+        self._held: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
         manifest = self._reader.manifest
         self.identity = source.label + json.dumps(manifest)
         try:
@@ -95,14 +104,16 @@ class BundledPlans:
     def precautions(self, precision: Precision) -> Precautions | None:
         return self._decode(PRECAUTIONS) if precision == self.precision else None
 
-    def get(self, signature: Signature, precision: Precision, taken: Precautions) -> Compiled | Needs | None:
+    def get(
+        self, signature: Signature | Step, precision: Precision, taken: Precautions
+    ) -> Compiled | Needs | None:
         """With a plan come its binaries, which `build_programs` then finds."""
         name = plan_name(signature, precision, taken)
         if self._usable and name not in self._reader:
             self._notify("holds no plan for this precision and these sizes")
             return None
         found = self._decode(name)
-        if isinstance(found, Compiled):
+        if isinstance(found, Compiled) and (found := found.with_weights(self._weights)):
             try:
                 binaries = self._reader.read_each([binary_name(item) for item in found.sources])
             except DamagedBundle:
@@ -112,19 +123,30 @@ class BundledPlans:
                 import_binaries(open_context(self.device), sources, binaries)
         return found
 
+    def _weights(self, digest: str) -> np.ndarray | None:
+        if (data := self._held.get(digest)) is None and (
+            data := self._read(weights_name(digest))
+        ) is not None:
+            self._held[digest] = data
+        return data
+
     def _decode(self, name: str) -> Any:
+        data = self._read(name)
+        return None if data is None else serialisation.decode(data.data)
+
+    def _read(self, name: str) -> np.ndarray | None:
         if not self._usable or name not in self._reader:
             return None
         # Read, not mapped: a bundle that is overwritten in place would take a mapping with it.
-        data, end = memoryview(serialisation.page_aligned(self._reader.size(name))), 0  # type: ignore[arg-type]
+        data, end = serialisation.page_aligned(self._reader.size(name)), 0
         try:
             for chunk in self._reader.chunks(name):
-                data[end : end + len(chunk)] = chunk
+                data.data[end : end + len(chunk)] = chunk
                 end += len(chunk)
         except DamagedBundle:
             self._notify("has a damaged plan")
             return None
-        return serialisation.decode(data)
+        return data
 
     def _notify(self, fault: str) -> None:
         warnings.warn(

@@ -16,6 +16,7 @@ from clinfer.engine.plans import Plans
 from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.progress import build_progress
 from clinfer.runtime import signature as signatures
+from clinfer.runtime.decoding import Step
 from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge
 from clinfer.runtime.faults import Faults, PlanReplaced
 from clinfer.runtime.plan import Compiled, KernelSource, Needs, launches_in
@@ -43,7 +44,7 @@ class Loader:
         self.fallback_nodes: dict[str, None] = {}
         self._plans, self._link, self._faults, self._general, self._warn = plans, link, faults, general, warn
         self._taken = plans.precautions  # by the plans that are loaded
-        self._loaded: dict[Signature, Loaded | Needs] = {}
+        self._loaded: dict[Signature | Step, Loaded | Needs] = {}
         self._usual: Loaded | None = None
         self._constants: weakref.WeakValueDictionary[str, Allocation] = weakref.WeakValueDictionary()
         self._compiling = threading.RLock()
@@ -65,13 +66,13 @@ class Loader:
             )
         return self.resolve(narrower, inputs)
 
-    def signatures(self) -> list[Signature]:
+    def signatures(self) -> list[Signature | Step]:
         return [*self._loaded]
 
     def loaded(self) -> list[Loaded]:
         return [item for item in self._loaded.values() if isinstance(item, Loaded)]
 
-    def obtain(self, signature: Signature) -> Loaded | Needs:
+    def obtain(self, signature: Signature | Step) -> Loaded | Needs:
         with self._compiling:
             if self._taken is not (taken := self._plans.precautions):
                 self._usual, self._loaded, self._taken = None, {}, taken
@@ -84,7 +85,7 @@ class Loader:
                 self._plans.forget_model()
             return found
 
-    def _build(self, signature: Signature, taken: Precautions, failures: int = 0) -> Loaded | Needs:
+    def _build(self, signature: Signature | Step, taken: Precautions, failures: int = 0) -> Loaded | Needs:
         """What the driver's refusals teach is kept only if it leads to a plan that loads."""
         compiled = self._plans.get(signature, taken)
         if isinstance(compiled, Needs):
@@ -93,6 +94,10 @@ class Loader:
             loaded = self._load(compiled, taken)
         except WorkGroupTooLarge as error:  # a kernel with many registers has a lower limit
             remedy = Precautions(max_work_group=error.limit)
+            if taken.cover(remedy):
+                remedy = Precautions(avoided=(error.choice,))
+            if taken.cover(remedy):
+                raise ClinferError(f"The device can't run the work-groups of {error.choice!r}.") from None
         except BuildError as error:
             remedy = _avoiding(compiled, error.refused, whole_variants=failures >= _CHOICES_TRIED)
             if taken.cover(remedy):

@@ -4,7 +4,7 @@ import functools
 import json
 import threading
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from clinfer.compiler import user_kernels
 from clinfer.compiler.tuning import results
@@ -13,9 +13,10 @@ from clinfer.device.cache import compiler_digest
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
 from clinfer.engine.bundle_plans import BundledPlans
+from clinfer.engine.packs import Packs, read_entry, write_entry
 from clinfer.models.bundle_file import is_bundle
 from clinfer.models.sources import ModelSource, weights_match
-from clinfer.runtime import serialisation
+from clinfer.runtime.decoding import Step
 from clinfer.runtime.description import Description, Precision
 from clinfer.runtime.plan import Compiled, Needs
 from clinfer.runtime.precautions import NONE, Precautions
@@ -61,14 +62,14 @@ class Plans:
     def precautions(self) -> Precautions:
         """What this model's runs on this device have taught, in this process and in earlier ones."""
         bundled = self._bundle and self._bundle.precautions(self.precision)
-        return (bundled or NONE) | (_read(self._precautions_key()) or NONE)
+        return (bundled or NONE) | (read_entry(self._precautions_key()) or NONE)
 
     def learn(self, remedy: Precautions) -> Precautions:
         with self._learning:
             if not self.precautions.cover(remedy):
                 self.precautions |= remedy
                 if not self._is_experiment:
-                    cache.write("plans", self._precautions_key(), serialisation.encode(self.precautions))
+                    write_entry(self._precautions_key(), self.precautions)
             return self.precautions
 
     def _precautions_key(self) -> str:
@@ -83,28 +84,44 @@ class Plans:
             avoided_variants=tuple(sorted({*found.avoided_variants, *taken.avoided})),
         )
 
-    def get(self, signature: Signature, taken: Precautions) -> Compiled | Needs:
-        capabilities = self.capabilities(taken)
+    def get(self, signature: Signature | Step, taken: Precautions) -> Compiled | Needs:
         bundled = self._bundle and self._bundle.get(signature, self.precision, taken)
         if bundled and (self._recipe.fallback or isinstance(bundled, Needs) or not bundled.fallbacks):
             return bundled
-        key = self.key(signature, taken)
+        key, packs = self.key(signature, taken), self._packs
         cached = not user_kernels.REGISTERED  # their shape functions can't be part of a key
-        found = _read(key) if cached else None
+        found = read_entry(key) if cached else None
+        if isinstance(found, Compiled):
+            found = found.with_weights(packs.find)
         if found is None:
-            from clinfer.compiler.pipeline import compile_model
-            from clinfer.compiler.planner import Options
-
-            recipe = self._recipe
-            options = Options(capabilities, self.precision, recipe.fuse, self.tuned, taken)
-            found = compile_model(
-                self.model(), signature, options, fallback=recipe.fallback, outputs=recipe.outputs
-            )
-            if cached and recipe.outputs is None:  # probes, with all the weights, would crowd out real plans
-                cache.write("plans", key, serialisation.encode(found))
+            found = self._compile(signature, taken)
+            if (
+                cached and self._recipe.outputs is None
+            ):  # probes, with all the weights, would crowd out real plans
+                packs.add(found.constants if isinstance(found, Compiled) else ())
+                write_entry(key, found.without_weights() if isinstance(found, Compiled) else found)
         return found
 
-    def key(self, signature: Signature, taken: Precautions) -> str:
+    def _compile(self, signature: Signature | Step, taken: Precautions) -> Compiled | Needs:
+        from clinfer.compiler.pipeline import compile_model, compile_step
+        from clinfer.compiler.planner import Options
+
+        recipe = self._recipe
+        options = Options(
+            self.capabilities(taken), self.precision, recipe.fuse, self.tuned, taken, self._packs.find
+        )
+        if isinstance(signature, Step):
+            return compile_step(self.model(), signature, options)
+        return compile_model(
+            self.model(), signature, options, fallback=recipe.fallback, outputs=recipe.outputs
+        )
+
+    @functools.cached_property
+    def _packs(self) -> Packs:
+        files = json.dumps(self.description.external_weights, sort_keys=True)
+        return Packs(cache.cache_key(compiler_digest(), self._digest, files, "weights"))
+
+    def key(self, signature: Signature | Step, taken: Precautions) -> str:
         parts = (self.description.external_weights, self.tuned)
         return cache.cache_key(
             compiler_digest(),
@@ -129,18 +146,14 @@ class Plans:
     def forget_model(self) -> None:
         """Its weights are as large as the packed ones, and are read again if another plan is ever needed."""
         self._model = None
+        vars(self).pop("_packs", None)
 
     def _describe(self) -> Description:
         key = cache.cache_key(compiler_digest(), self._digest)
-        description = _read(key)
+        description = read_entry(key)
         if description is None or not weights_match(self.source, description.external_weights):
             from clinfer.compiler.describe import describe
 
             description = describe(self.source, self.model())
-            cache.write("plans", key, serialisation.encode(description))
+            write_entry(key, description)
         return description
-
-
-def _read(key: str) -> Any:
-    data = cache.read("plans", key)
-    return None if data is None else serialisation.decode(data)

@@ -42,7 +42,9 @@ class Engine:
         warn: bool,
         sleeps: bool,
         memory_limit: int | None,
+        builds: bool = True,
     ) -> None:
+        """Unless it `builds`, the general plan waits for a run that needs it."""
         self.plans, self.ports, self.device = plans, ports, device
         self.link = Link(Memory(open_context(device), device.capabilities, memory_limit), sleeps=sleeps)
         self._ledger, self._faults = self.link.context.ledger, Faults(plans.learn)
@@ -54,7 +56,7 @@ class Engine:
         ranks_known = all(port.shape is not None or port.dtype == "object" for port in ports)
         self._general = signatures.general(ports) if ranks_known else None
         self.loader = Loader(plans, self.link, self._faults, self._general, warn=warn)
-        first = None if self._general is None else self.loader.obtain(self._general)
+        first = self.loader.obtain(self._general) if builds and self._general is not None else None
         # The verdict of the plan that ran last.
         self.why_rows_mix = first.why_rows_mix if isinstance(first, Loaded) else "no run has shown its plan"
 
@@ -77,6 +79,16 @@ class Engine:
             return outputs
 
         return self._first(retrying(attempt))
+
+    def start_step(self, loaded: Loaded, arrays: list[Any]) -> list[Any]:
+        """Enqueue a run of one of a decoder's step plans."""
+        self.link.context.check_process()
+        self.link.memory.check_wrapped()
+        try:
+            return self._first(self._launch(loaded, arrays, awaited=False)[0])
+        except WrongSizes as wrong:
+            self._learn_from(wrong, self.plans.precautions)
+            raise
 
     def synchronize(self) -> None:
         self.link.context.check_process()
@@ -126,11 +138,14 @@ class Engine:
             try:
                 return self._launch(self.loader.resolve(attempt, inputs), arrays, held is not None)
             except WrongSizes as wrong:
-                if wrong.assumption and not taken.cover(remedy := Precautions(unassumed=(wrong.assumption,))):
-                    self.plans.learn(remedy)
-                    raise PlanReplaced(str(wrong)) from None
+                self._learn_from(wrong, taken)
                 complaint = str(wrong)
         raise _refusal(signature, inputs, complaint)
+
+    def _learn_from(self, wrong: WrongSizes, taken: Precautions) -> None:
+        if wrong.assumption and not taken.cover(remedy := Precautions(unassumed=(wrong.assumption,))):
+            self.plans.learn(remedy)
+            raise PlanReplaced(str(wrong)) from None
 
     def _attempts(self, signature: Signature, inputs: Sequence[Any]) -> Iterator[Signature]:
         """Sizes that a plan refuses are wrong, or it assumed too much: say, that nothing broadcasts."""

@@ -33,6 +33,8 @@ class Stats:
 class InferenceSession:
     """An ONNX model, ready to run on an OpenCL device. Any number of threads may use it at once."""
 
+    _builds = True
+
     def __init__(
         self,
         model: Any,
@@ -69,7 +71,13 @@ class InferenceSession:
         )
         ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
         self._engine = Engine(
-            plans, ports, plans.device, warn=fallback == "warn", sleeps=wait == "sleep", memory_limit=limit
+            plans,
+            ports,
+            plans.device,
+            warn=fallback == "warn",
+            sleeps=wait == "sleep",
+            memory_limit=limit,
+            builds=self._builds,
         )
         if plans.device.steps_due:
             self._engine.after_first_run = functools.partial(_start_trial, plans.device)
@@ -137,6 +145,12 @@ class InferenceSession:
 
     def __reduce__(self) -> Any:
         raise ClinferError("A session can't be copied or pickled. Open the model again in each process.")
+
+
+class UnbuiltSession(InferenceSession):
+    """For a decoder, whose chats have plans of their own."""
+
+    _builds = False
 
 
 def engine_of(session: Any) -> Engine:

@@ -20,9 +20,10 @@ class Sampling:
             )
 
     def pick(self, logits: np.ndarray, generator: np.random.Generator) -> int:
+        """-1 if the scores are not finite."""
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
-            raise ClinferError("The model's logits are not finite. If it runs in fp16, try fp32.")
+            return -1
         if not self.temperature:
             return best
         order = np.argsort(-logits, kind="stable")

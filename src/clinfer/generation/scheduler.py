@@ -1,23 +1,27 @@
 """Which chats run, and when. Every token that clinfer generates comes from here.
 
-Callers only submit, cancel and step. A step is one run of the model for one chat, and chats take turns.
+Callers only submit, cancel and step. A step is one run of the model: a piece of one chat's prompt, or a token
+for each of several chats. On a GPU the next step is queued before this one's tokens are awaited.
 """
 
 import threading
 from collections import deque
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from clinfer.errors import ClinferError
 from clinfer.generation.sampling import Sampling
-from clinfer.generation.stepping import Cache, Stepper
+from clinfer.generation.stepping import Cache, Flight, Part, Stepper
+from clinfer.runtime.faults import PlanReplaced
 
 _SHORTEST_PIECE = 16  # tokens: a shorter turn is not worth a run of its own
-_LONGEST_PIECE_ON_A_CPU, _LONGEST_PIECE = 128, 512
+_LONGEST_PIECE_ON_A_CPU, _LONGEST_PIECE = 128, 2048
+_PIECE_A_UNIT = 16
+_GOLDEN = 0x9E3779B9
 _MOST_KEPT = 256
-_SHARE_OF_FREE_MEMORY = 3  # a third: a step copies its chat's cache, and needs scratch too
+_SHARE_OF_FREE_MEMORY = 3  # a third: a step may copy its chat's cache, and needs scratch too
 _LOOK_AGAIN_SECONDS = 0.005
 
 
@@ -63,8 +67,18 @@ class _Kept:
 class _Running:
     chat: Chat
     cache: Cache
-    generator: np.random.Generator
+    dice: int
     origin: _Kept | None
+    alone: bool = False  # a step that it shared has failed
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Nothing of it counts until it has landed."""
+
+    chats: list[_Running]
+    parts: list[Part]
+    flight: Flight
 
 
 class Scheduler:
@@ -76,6 +90,7 @@ class Scheduler:
         context: int | None = None,
         cache_bytes: int | None = None,
         most_chats: int = 32,
+        lock: "threading.Lock | None" = None,
     ) -> None:
         """`stops` end an answer, and in a prompt mark the ends of turns. `cache_bytes` is for all chats."""
         device = model.session.device
@@ -84,7 +99,8 @@ class Scheduler:
             cache_bytes = free // _SHARE_OF_FREE_MEMORY
         self._model, self._stops = model, frozenset(stops)
         self._budget, self._most_chats = cache_bytes, most_chats
-        self._longest_piece = _LONGEST_PIECE_ON_A_CPU if device.kind == "cpu" else _LONGEST_PIECE
+        units = 0 if device.kind == "cpu" else device.capabilities.compute_units
+        self._longest_piece = min(max(_PIECE_A_UNIT * units, _LONGEST_PIECE_ON_A_CPU), _LONGEST_PIECE)
         room = model.tokens_within(cache_bytes)
         self.context = min(context or room, room)  # the most tokens of a prompt and its answer
         if room < 2:
@@ -92,7 +108,8 @@ class Scheduler:
         self._waiting: deque[Chat] = deque()
         self._running: deque[_Running] = deque()
         self._kept: list[_Kept] = []  # the last used last
-        self._stepping = threading.Lock()
+        self._stepping = lock or threading.Lock()
+        self._ahead: _Step | None = None
 
     @property
     def cache_bytes(self) -> int:
@@ -130,17 +147,58 @@ class Scheduler:
 
     def _step(self) -> bool:
         self._admit()
-        if not self._running:
-            return False
-        running = self._running[0]
-        self._running.rotate(-1)
+        before, self._ahead = self._ahead, None
+        chats, parts = self._choose(before)
+        step = None
         try:
-            self._advance(running)
+            if chats:
+                step = _Step(chats, parts, self._model.start(parts, before.flight if before else None))
         except Exception as error:
-            running.chat.error, running.chat.done = error, True
-        if running.chat.done:
-            self._running.pop()
-        return True
+            _blame(chats, error)
+        if not self._model.looks_ahead:
+            before, step = step, None
+        try:
+            if before:
+                self._land(before)
+            self._ahead = step
+        except Exception as error:
+            _blame(before.chats if before else [], error)
+        self._running = deque(running for running in self._running if not running.chat.done)
+        return bool(chats or before)
+
+    def _choose(self, before: _Step | None) -> tuple[list[_Running], list[Part]]:
+        """The chat whose turn it is and, if it has one token to read, others that have."""
+        chats: list[_Running] = []
+        parts: list[Part] = []
+        for running in self._running:
+            part = self._next_part(running, before)
+            shares = (
+                bool(part and part.cache.length >= len(running.chat.request.prompt)) and not running.alone
+            )
+            if part and (shares or not chats):
+                chats.append(running)
+                parts.append(part)
+                if not shares or len(chats) == self._model.most_chats:
+                    break
+        self._running = deque(sorted(self._running, key=chats.__contains__))
+        return chats, parts
+
+    def _next_part(self, running: _Running, before: _Step | None) -> Part | None:
+        chat, cache, place = running.chat, running.cache, 0
+        prompt = chat.request.prompt
+        if before and running in before.chats:
+            cache = before.flight.caches[place := before.chats.index(running)]
+        number = max(cache.length + 1 - len(prompt), 0)  # of the token that is next to be drawn
+        if number >= chat.most_tokens:
+            return None
+        tokens = (
+            chat.tokens[number - 1 : number]
+            if number
+            else prompt[cache.length : self._end_of_piece(prompt, cache.length)]
+        )
+        draws = number or cache.length + len(tokens) == len(prompt)
+        dice = (running.dice + number * _GOLDEN) % 2**32
+        return Part(cache, tokens, chat.request.sampling if draws else None, dice, place)
 
     def _admit(self) -> None:
         self._running = deque(running for running in self._running if not running.chat.done)
@@ -153,25 +211,32 @@ class Scheduler:
             origin = self._find_kept(chat.request)
             cache = origin.cache if origin else self._model.empty
             chat.admitted, chat.cached_tokens = True, cache.length
-            generator = np.random.default_rng(chat.request.sampling.seed)
-            self._running.append(_Running(chat, cache, generator, origin))
+            dice = np.random.default_rng(chat.request.sampling.seed).integers(2**32)
+            self._running.append(_Running(chat, cache, int(dice), origin))
             self._forget_what_does_not_fit()
 
-    def _advance(self, running: _Running) -> None:
-        chat, start = running.chat, running.cache.length
-        prompt = chat.request.prompt
-        fresh = chat.tokens[-1:] or prompt[start : self._end_of_piece(prompt, start)]
-        end = start + len(fresh)
-        running.cache, scores = self._model.step(running.cache, fresh, scored=end >= len(prompt))
-        if scores is not None:
-            running.origin = None
-            chat.tokens.append(token := chat.request.sampling.pick(scores, running.generator))
-            if token in self._stops or len(chat.tokens) == chat.most_tokens:
-                chat.done = True
-        elif chat.request.owner is not None and self._end_of_piece(prompt, end) == len(prompt):
-            self._kept = [kept for kept in self._kept if kept is not running.origin]
-            self._kept.append(_Kept(chat.request.owner, prompt[:end], running.cache))
-            self._forget_what_does_not_fit()
+    def _land(self, step: _Step) -> None:
+        for running, part, cache, token in zip(
+            step.chats, step.parts, step.flight.caches, step.flight.land(), strict=False
+        ):
+            chat, prompt = running.chat, running.chat.request.prompt
+            running.cache, running.alone = cache, False
+            if chat.done:
+                continue
+            if part.sampling and token < 0:
+                _blame(
+                    [running],
+                    ClinferError("The model's logits are not finite. If it runs in fp16, try fp32."),
+                )
+            elif part.sampling:
+                running.origin = None
+                chat.tokens.append(token)
+                if token in self._stops or len(chat.tokens) == chat.most_tokens:
+                    chat.done = True
+            elif chat.request.owner is not None and self._end_of_piece(prompt, cache.length) == len(prompt):
+                self._kept = [kept for kept in self._kept if kept is not running.origin]
+                self._kept.append(_Kept(chat.request.owner, prompt[: cache.length], cache))
+                self._forget_what_does_not_fit()
 
     def _end_of_piece(self, prompt: tuple[int, ...], start: int) -> int:
         """The end of a turn, if one is near.
@@ -212,6 +277,14 @@ class Scheduler:
 
     def _bytes_of(self, chat: Chat) -> int:
         return self._model.bytes_for(len(chat.request.prompt) + chat.most_tokens)
+
+
+def _blame(chats: Sequence[_Running], error: Exception) -> None:
+    """Chats that shared the step each try it alone. Under a more careful plan, all simply try again."""
+    for running in () if isinstance(error, PlanReplaced) else chats:
+        running.alone = True
+        if len(chats) == 1 and not running.chat.done:
+            running.chat.error, running.chat.done = error, True
 
 
 def room_for_answer(prompt_tokens: int, max_tokens: int, context: int) -> int:

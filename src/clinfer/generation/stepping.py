@@ -1,41 +1,91 @@
-"""One run of a decoder, from a chat's cache to its next. The cache never leaves the device."""
+"""Runs of a decoder, from chats' caches to their next. A cache never leaves the device."""
 
-from collections.abc import Collection, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from clinfer.engine.session import InferenceSession
-from clinfer.errors import ClinferError
+from clinfer.generation.sampling import Sampling
 from clinfer.runtime.faults import retrying
-from clinfer.tools.decoding import ADVICE, SETTINGS, DecodingLoop
-from clinfer.tools.tensors import describe
+from clinfer.tools.decoding import SETTINGS, DecodingLoop
 
 
 @dataclass(frozen=True)
 class Cache:
     """What the model has made of some tokens. No later run changes it."""
 
-    arrays: Mapping[str, Any]
     length: int
+    held: Any
 
 
-class Stepper:
-    """A model from `input_ids` and `past_key_values.*` to `logits` and `present.*`."""
+@dataclass(frozen=True)
+class Part:
+    """One chat's share of a step."""
 
-    def __init__(self, session: InferenceSession, heads: tuple[int, int] | None = None) -> None:
-        """`heads` is how many the cache has and the size of each, for an export that leaves them open."""
-        self.session = session
-        outputs = [item.name for item in session.get_outputs()]
-        self.loop = DecodingLoop(describe(session.get_inputs()), outputs, heads)
-        if not self.loop.presents:
-            raise ClinferError(f"The model has no input 'past_key_values.*'. {ADVICE}")
-        self.empty = Cache(self.loop.empty_cache(1), 0)
-        shapes = [(array.shape, array.itemsize) for array in self.empty.arrays.values()]
-        self._fixed_bytes = sum(array.nbytes for array in self.empty.arrays.values())  # of recurrent layers
+    cache: Cache
+    tokens: Sequence[int]  # none, if it is the one that the step before is drawing
+    sampling: Sampling | None = None  # if the next is to be drawn
+    dice: int = 0
+    place_before: int = 0  # in the step before
+
+
+@dataclass(frozen=True)
+class Flight:
+    """A step that has been started."""
+
+    caches: Sequence[Cache]
+    land: Callable[[], Sequence[int]]  # waits for each part's token, which is -1 if its scores aren't finite
+    on_device: Sequence[Any] = ()  # the tokens and their scores
+
+
+class Stepper(ABC):
+    """For a model from `input_ids` and `past_key_values.*` to `logits` and `present.*`."""
+
+    most_chats = 1  # in a step, each with one token
+    looks_ahead = False  # a step may start before the one before it has landed
+    empty: Cache
+
+    def __init__(self, session: InferenceSession, loop: DecodingLoop) -> None:
+        self.session, self.loop = session, loop
+
+    @abstractmethod
+    def bytes_for(self, tokens: int) -> int: ...
+
+    @abstractmethod
+    def tokens_within(self, nbytes: int) -> int: ...
+
+    @abstractmethod
+    def start(self, parts: Sequence[Part], before: Flight | None = None) -> Flight: ...
+
+    def warm_up(self) -> None:
+        """A length of 0 or 1 may need a plan of its own, which no chat should wait for."""
+        several = [0] if self.loop.takes_one_token else [0, 0, 0]
+        for first in (several, [0]):
+            cache = retrying(self._read, self.empty, first)
+            for second in ([0], [0] if self.loop.has_two_branches else several):
+                retrying(self._read, cache, second)
+
+    def _read(self, cache: Cache, tokens: Sequence[int]) -> Cache:
+        flight = self.start([Part(cache, tokens)])
+        flight.land()
+        return flight.caches[0]
+
+
+class CopyingStepper(Stepper):
+    """Serves any such model, one chat at a time, with the session's own runs."""
+
+    def __init__(self, session: InferenceSession, loop: DecodingLoop) -> None:
+        super().__init__(session, loop)
+        arrays = loop.empty_cache(1).values()
+        self.empty = Cache(0, loop.empty_cache(1))
+        self._fixed_bytes = sum(array.nbytes for array in arrays)  # of recurrent layers
         self._token_bytes = sum(
-            item * int(np.prod([size or 1 for size in shape])) for shape, item in shapes if 0 in shape
+            array.itemsize * int(np.prod([size or 1 for size in array.shape]))
+            for array in arrays
+            if not array.size
         )
 
     def bytes_for(self, tokens: int) -> int:
@@ -44,25 +94,17 @@ class Stepper:
     def tokens_within(self, nbytes: int) -> int:
         return max(0, nbytes - self._fixed_bytes) // self._token_bytes
 
-    def warm_up(self) -> None:
-        """A length of 0 or 1 may need a plan of its own, which no chat should wait for."""
-        several = [0] if self.loop.takes_one_token else [0, 0, 0]
-        for first in (several, [0]):
-            cache, _ = self.step(self.empty, first, scored=False)
-            for second in ([0], [0] if self.loop.has_two_branches else several):
-                self.step(cache, second, scored=False)
-
-    def inputs(self, cache: Cache, tokens: Sequence[int]) -> dict[str, Any]:
-        return {**self.loop.step_inputs(np.array([tokens]), cache.length), **cache.arrays}
-
-    def step(self, cache: Cache, tokens: Sequence[int], *, scored: bool) -> tuple[Cache, np.ndarray | None]:
-        """The cache after these tokens and, if `scored`, the scores of the next."""
-        presents, logits = self.loop.presents, self.loop.logits
-        wanted = [*presents.values(), logits] if scored else [*presents.values()]
-        outputs = step_on_device(self.session, wanted, self.inputs(cache, tokens), set(presents.values()))
-        arrays = {past: outputs[present] for past, present in presents.items()}
-        scores = outputs[logits].reshape(-1, outputs[logits].shape[-1])[-1] if scored else None
-        return Cache(arrays, cache.length + len(tokens)), scores
+    def start(self, parts: Sequence[Part], before: Flight | None = None) -> Flight:
+        (part,), presents, logits = parts, self.loop.presents, self.loop.logits
+        wanted = [*presents.values(), *[logits] * bool(part.sampling)]
+        inputs = self.loop.step_inputs(np.array([part.tokens]), part.cache.length) | part.cache.held
+        outputs = step_on_device(self.session, wanted, inputs, set(presents.values()))
+        arrays: Mapping[str, Any] = {past: outputs[present] for past, present in presents.items()}
+        token = 0
+        if part.sampling:
+            scores = outputs[logits].reshape(-1, outputs[logits].shape[-1])[-1]
+            token = part.sampling.pick(scores, np.random.default_rng(part.dice))
+        return Flight([Cache(part.cache.length + len(part.tokens), arrays)], lambda: [token])
 
 
 def step_on_device(

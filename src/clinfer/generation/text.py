@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import UnbuiltSession
 from clinfer.errors import ClinferError
+from clinfer.generation.paging import open_stepper
 from clinfer.generation.sampling import Sampling
 from clinfer.generation.scheduler import Chat, Request, Scheduler, room_for_answer
-from clinfer.generation.stepping import Stepper
 from clinfer.generation.transcript import Transcript
 from clinfer.generation.vocabulary import load_vocabulary
 from clinfer.models.chat_template import Message
@@ -89,9 +89,11 @@ class TextModel:
         architecture = vocabulary.architecture
         if architecture.has_encoder:
             raise ClinferError(f"'{source.label}' is part of a model. {ENCODER_AND_DECODER}")
-        self.session = InferenceSession(source, **options)
+        self.session = UnbuiltSession(source, **options)
         self._scheduler = Scheduler(
-            Stepper(self.session, architecture.heads), stops=vocabulary.stops, context=architecture.context
+            open_stepper(self.session, architecture.heads),
+            stops=vocabulary.stops,
+            context=architecture.context,
         )
 
     def complete(

@@ -45,8 +45,8 @@ class WrongSizes(ClinferError):
 
 
 class WorkGroupTooLarge(Exception):
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, choice: str) -> None:
+        self.limit, self.choice = limit, choice
 
 
 @dataclass
@@ -165,7 +165,7 @@ class Executor:
             cl.kernel_work_group_info.WORK_GROUP_SIZE, self._link.context.handle
         )
         if limit < launch.work_group:
-            raise WorkGroupTooLarge(limit)
+            raise WorkGroupTooLarge(limit, launch.choice)
         return kernel
 
     def _open(self, step: HostStep) -> Callable[[list[Any], Any], list[Any]]:

@@ -1,7 +1,7 @@
 """A plan is plain data. Sizes are numbers of slots, whose values follow from formulas at run time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -123,6 +123,13 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Pack:
+    """Weights that are stored together, for any of a model's plans."""
+
+    constants: tuple[Weights, ...]
+
+
+@dataclass(frozen=True)
 class Compiled:
     """A plan, and what it shares with the plans nested in it."""
 
@@ -131,6 +138,18 @@ class Compiled:
     constants: tuple[Weights, ...]
     fallbacks: tuple[tuple[str, str], ...]  # each node that runs on the host, and why
     why_rows_mix: str | None  # None if each row of a batch is proved to get the answer that it gets alone
+
+    def with_weights(self, find: Callable[[str], np.ndarray | None]) -> "Compiled | None":
+        """Each as `find` has it, by its digest. None if it lacks one."""
+        constants = []
+        for weights in self.constants:
+            if (data := find(weights.digest)) is None:
+                return None
+            constants.append(replace(weights, data=data))
+        return replace(self, constants=tuple(constants))
+
+    def without_weights(self) -> "Compiled | None":
+        return self.with_weights(lambda _: np.empty(0, np.uint8))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ EXACT_SIZES = "sizes computed in floats are not rounded"
 
 CHAIN = "gpu-chain"  # avoided like a kernel variant
 HALF_SUMS = "half-sums"  # likewise
+IN_PLACE = "the cache of keys and values"  # widened like a node
 
 
 @dataclass(frozen=True)

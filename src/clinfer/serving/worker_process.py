@@ -9,8 +9,8 @@ from clinfer.device.array import DeviceArray
 from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.engine.trial.run import after_trial
 from clinfer.errors import ClinferError
+from clinfer.generation.paging import open_stepper
 from clinfer.generation.scheduler import Scheduler
-from clinfer.generation.stepping import Stepper
 from clinfer.models.sources import resolve_source
 from clinfer.readable import MB
 from clinfer.runtime.faults import retrying
@@ -19,6 +19,7 @@ from clinfer.serving.pace import Kind, kind_of
 from clinfer.serving.pinning import ModelFiles
 from clinfer.serving.worker import Failure, Language, Loaded, Progress, Result, Turn
 from clinfer.serving.worker_chats import WorkerChats
+from clinfer.tools.decoding import loop_of
 from clinfer.tools.tensors import Packed, Tensors, describe, made_up_inputs, pack, unpack
 
 # Tried in turn for the open sizes after the first, until the model takes one.
@@ -103,13 +104,14 @@ class LoadedModel:
         """Why the model can't chat, if it can't."""
         language, options = self._language, self._options
         try:
-            model = Stepper(self._session, language.architecture.heads if language else None)
             if language is None:
+                loop_of(self._session)
                 return "It has no tokenizer."
+            model = open_stepper(self._session, language.architecture.heads)
             model.warm_up()
         except ClinferError as error:
             return str(error)
-        self._known_good = model.inputs(model.empty, [0])
+        self._known_good = model.loop.step_inputs(np.zeros((1, 1)), 0) | model.loop.empty_cache(1)
         scheduler = Scheduler(
             model,
             stops=language.stops,

@@ -1,5 +1,6 @@
 """Compile a model into a bundle: one file that starts without compiling on a like device."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +14,13 @@ from clinfer.device.programs import Source, export_binaries
 from clinfer.engine import bundle_plans
 from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.engine.trial.run import after_trial
-from clinfer.errors import ClinferWarning
+from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.models.bundle_file import BUNDLE, BundleReader, Chunks, is_bundle, write_bundle
 from clinfer.models.sources import ModelSource, resolve_source, weights_path
 from clinfer.outputs import check_output
 from clinfer.runtime import serialisation
 from clinfer.runtime.plan import Compiled
+from clinfer.tools.decoding import loop_of
 from clinfer.version import __version__
 
 _MODEL = "model.onnx"
@@ -56,16 +58,26 @@ def compile_bundle(
     for feeds in examples:
         session.run(None, feeds)
     engine = engine_of(session)
+    with contextlib.suppress(ClinferError):  # it is no decoder, or needs its config to be one
+        for step in loop_of(session).steps():
+            engine.loader.obtain(step)
     plans, chosen = engine.plans, engine.device
     members, weights = _model_members(plans.source, [*plans.description.external_weights])
     members[bundle_plans.DESCRIPTION] = serialisation.encode(replace(plans.description, external_weights={}))
-    kernels, taken = {}, plans.precautions
+    kernels, taken = dict[str, Source](), plans.precautions
     members[bundle_plans.PRECAUTIONS] = serialisation.encode(taken)
     for signature in engine.loader.signatures():
         found = plans.get(signature, taken)
-        members[bundle_plans.plan_name(signature, plans.precision, taken)] = serialisation.encode(found)
-        for item in found.sources if isinstance(found, Compiled) else ():
-            kernels[bundle_plans.binary_name(item)] = Source(item.text, item.exact_architecture)
+        name = bundle_plans.plan_name(signature, plans.precision, taken)
+        members[name] = serialisation.encode(
+            found.without_weights() if isinstance(found, Compiled) else found
+        )
+        if isinstance(found, Compiled):
+            members |= {bundle_plans.weights_name(item.digest): [item.data.data] for item in found.constants}
+            kernels |= {
+                bundle_plans.binary_name(item): Source(item.text, item.exact_architecture)
+                for item in found.sources
+            }
     binaries = export_binaries(engine.link.context, [*kernels.values()])
     members |= {name: [binary] for name, binary in zip(kernels, binaries, strict=True)}
     if not engine.loader.loaded():

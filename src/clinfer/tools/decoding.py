@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.models.folders import ENCODER_AND_DECODER
-from clinfer.tools.tensors import TensorSpec
+from clinfer.runtime import decoding
+from clinfer.runtime.signature import Slot
+from clinfer.tools.tensors import TensorSpec, describe
 
 # Runs the model once. The outputs that are named second may stay on the device, to be fed back.
 Step = Callable[[dict[str, Any], Collection[str]], dict[str, Any]]
@@ -77,12 +80,40 @@ class DecodingLoop:
             if (spec := self._inputs.get(name))
         }
 
+    def steps(self) -> list[decoding.Step]:
+        """The plans for a prompt and for a batch of tokens, unless the export has no use for them."""
+        pasts = {name: array.shape for name, array in self.empty_cache(1).items()}
+        if (
+            self.takes_one_token
+            or self.has_two_branches
+            or not all(shape.count(0) == 1 for shape in pasts.values())
+        ):
+            return []
+        roles: dict[str, decoding.Role] = dict(
+            zip(_ROWS, ("tokens", "ones", "positions", "positions", "zeros"), strict=True)
+        )
+        inputs: list[tuple[decoding.Role, Slot]] = []
+        for name, spec in self._inputs.items():
+            role = "past" if name in pasts else roles.get(name, "setting")
+            shape: list[int | str] = [size or "seen" for size in pasts.get(name, [1] * len(spec.shape))]
+            if name in roles:
+                shape[-1:] = ["total" if role == "ones" else "fresh"]
+            inputs.append((role, Slot(name, np.dtype(spec.dtype).name, tuple(shape))))
+        outputs = self.logits, *self.presents.values()
+        return (
+            [decoding.Step(is_batch, tuple(inputs), outputs) for is_batch in (False, True)] if pasts else []
+        )
+
     def empty_cache(self, rows: int) -> dict[str, Any]:
         batch = next(iter(self._inputs["input_ids"].shape), None)
         pasts = [self._inputs[name] for name in self.presents]
         return {
             past.name: np.zeros(_empty_shape(past, batch, rows, self._heads), past.dtype) for past in pasts
         }
+
+
+def loop_of(session: InferenceSession, heads: tuple[int, int] | None = None) -> DecodingLoop:
+    return DecodingLoop(describe(session.get_inputs()), [item.name for item in session.get_outputs()], heads)
 
 
 def _present_of(past: str, outputs: Sequence[str]) -> str:

@@ -74,7 +74,7 @@ class AbsentModel:
         return {name: array.shape for name, array in feeds.arrays.items()}
 
     def plan(self, record: Capabilities, precision: str | None, *, fallback: bool = True) -> Compiled:
-        options = Options(record, self.precision(precision), packs_weights=False)
+        options = Options(record, self.precision(precision), packed=None)
         for port in self._ports:
             if port.shape is None and port.dtype != "object" and port.name not in self._arrays:
                 raise ClinferError(f"Input {port.name!r} has no declared shape. Give it one with --shape.")

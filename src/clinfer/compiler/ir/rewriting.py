@@ -87,7 +87,7 @@ def _rebuild(value: Value, args: tuple[Any, ...]) -> Value:
             return args[0].cast(value.dtype)
         case "round_to":
             return args[0].cast(args[1])
-        case "hole" | "after":
+        case "hole" | "after" | "log_total":
             return Value(value.op, args, value.dtype)
         case "bitcast":
             return args[0].bitcast(value.dtype)

@@ -37,11 +37,13 @@ _serials = itertools.count()
 @dataclass(frozen=True, eq=False)
 class Input:
     name: str
+    in_place: bool = False  # runs write into it, so kernels must read it as it lies
 
 
 @dataclass(frozen=True, eq=False)
 class Constant:
     array: np.ndarray
+    name: str = ""  # unique in its model, if it has one
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +111,7 @@ class Contract:
     offset: Value | int = 0
     centre: int = 0  # is taken from each byte of `left`, for instructions that know only signed ones
     blocks: Blocks | None = None  # of the last of the columns, and the one inner axis
+    paired: bool = False  # what follows reads each even column together with the next
 
     @property
     def is_exact(self) -> bool:
@@ -321,12 +324,22 @@ class Tensor(Arithmetic):
 
 
 @dataclass(frozen=True)
+class Placement:
+    """A tensor is written into an input's memory. Each element goes to `index`, in terms of its `axes`."""
+
+    target: Tensor
+    axes: tuple[Atom, ...]
+    index: Index
+
+
+@dataclass(frozen=True)
 class Program:
     """A lowered graph. Each open size of an input is a bare symbol."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     notes: Notes
+    placed: Mapping[Tensor, Placement] = field(default_factory=dict)
 
 
 def _is_cheap(value: Value) -> bool:

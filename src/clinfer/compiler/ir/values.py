@@ -31,6 +31,7 @@ class Value(Arithmetic):
     load      (source, index, mask)        0 where the mask fails, and then memory is not touched
     checked   (value, extent, node, mask)  clamps the value into its extent; reports the node if outside
     after     (value, load)                the value, once all of the load's tensor has been written
+    log_total (value,)                     of an attention's result: the logarithm of its softmax's divisor
     hole      (name,)                      filled in by a kernel template
     cast, bitcast (value,);  round_to (value, type name)
     sum, product, greatest, least  (value, axes)
@@ -278,4 +279,6 @@ def reduced(reduction: str, body: Value, axes: Sequence[Atom]) -> Value:
     axes = tuple(axis for axis in axes if axis.extent != 1)
     if any(axis.extent == 0 for axis in axes):
         return neutral_element(reduction, body.dtype)
+    if reduction == "sum" and body.op == "const" and body.dtype in (INT32, INT64):
+        return as_value(sizes.product(axis.extent for axis in axes), body.dtype) * body
     return Value(reduction, (body, axes), body.dtype) if axes else body

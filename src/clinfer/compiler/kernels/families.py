@@ -106,7 +106,7 @@ def choices_by_size(
     """
     is_open, least = not isinstance(work_of(group), int), least_work(group)
     samples = [least]
-    while is_open and samples[-1] < max(64 * least, _typical_most(group)):
+    while samples[-1] < min(max(64 * least, _typical_most(group)), sizes.bounds(work_of(group))[1]):
         samples.append(2 * samples[-1])
     tables = [costs_of(group, capabilities, sample) for sample in samples]
     for sample, table in zip(samples, tables, strict=True):

@@ -1,18 +1,23 @@
 """What the templates of products and attention leave open: operand addresses, scores and the epilogue."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
+
+import numpy as np
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, is_float
 from clinfer.compiler.ir.indexing import is_multiple, separate, stride_along
-from clinfer.compiler.ir.rewriting import loads_in, substitute
+from clinfer.compiler.ir.rewriting import loads_in, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.tensor import Attention
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Mask, Value, tidy_mask
 from clinfer.compiler.kernels.emitter import Emitter
 from clinfer.compiler.kernels.nests import widest_dividing
+from clinfer.compiler.kernels.operations import literal
 from clinfer.compiler.kernels.writer import KernelWriter
-from clinfer.compiler.schedule.groups import DOT, RESULT, Group, Product, count
+from clinfer.compiler.schedule.groups import DOT, LOG_TOTAL, PAIR, RESULT, Group, Product, Store, count
 from clinfer.compiler.schedule.operands import places_of
 
 
@@ -29,6 +34,7 @@ class _Epilogue:
     ) -> None:
         self._writer, self._stores = writer, group.stores
         self._result = group.core.result if isinstance(group.core, Product) else RESULT
+        self._paired = isinstance(group.core, Product) and group.core.paired
         self.sum_type = writer.computed_type(self._result.dtype)
         self._batch, self._rows, self._columns = batch, rows, columns
         self.batches, self.rows, self.columns = count(batch), count(rows), count(columns)
@@ -42,25 +48,61 @@ class _Epilogue:
 
     def finish(self, row: str, vector: str, width: int, results: Sequence[str], step: int = 1) -> str:
         """Store whole vectors, all inside the matrix: the `vector`th of its row, and each `step` on."""
-        out = Emitter(self._writer, width)
-        with out.block():
-            places = self._at_row(out, row)
+        dtype, lines, names = self._result.dtype, [], []
+        for result in results:
+            names.append(name := result if result.isidentifier() else self._writer.fresh("result"))
+            lines += [f"const {self._writer.computed_type(dtype, width)} {name} = {result};"] * (
+                name != result
+            )
+        parts: dict[tuple[Mask, bool], list[Store]] = defaultdict(list)
+        for store in self._stores:
+            parts[store.mask, self._goes_by_pairs(store)].append(store)
+        for (mask, by_pairs), stores in parts.items():
+            out = Emitter(self._writer, width // (1 + by_pairs))
             first = out.variable(vector, sizes.maximum(self.columns // width - step * (len(results) - 1), 1))
-            stores = []
-            for number, result in enumerate(results):
-                name = result if result.isidentifier() else self._writer.fresh("result")
-                if name != result:
-                    out.line(
-                        f"const {self._writer.computed_type(self._result.dtype, width)} {name} = {result};"
-                    )
-                column = places_of((first + number * step) * width + out.lane, self._columns)
-                stores += out.placed_stores(
-                    self._stores,
-                    places | column,
-                    {self._result: out.hole(name, self._result.dtype, vector=width > 1)},
-                )
-            out.store(stores)
-        return out.text()
+            vectors = [((first + number * step) * width, name) for number, name in enumerate(names)]
+            places = self._at_row(out, row)
+            with out.block():
+                for together in [[item] for item in vectors] if mask else [vectors]:
+                    self._store(out, stores, places, together, by_pairs)
+            lines.append(out.text())
+        return "\n".join(["{", *lines, "}"]) if len(lines) > 1 else lines[0]
+
+    def _goes_by_pairs(self, store: Store) -> bool:
+        """Even columns are then one vector, and odd ones another."""
+        return self._paired and (
+            stride_along(store.address, self._columns[0]) != 1
+            or any(part in PAIR for part in walk(store.value))
+        )
+
+    def _store(
+        self,
+        out: Emitter,
+        stores: Sequence[Store],
+        row: dict[Atom, Size],
+        vectors: Sequence[tuple[Size, str]],
+        by_pairs: bool,
+    ) -> None:
+        """Each vector is its first column, and the variable that holds it."""
+        placed: list[Store] = []
+        mask: Mask = ()
+        for start, name in vectors:
+            whole = out.hole(name, self._result.dtype, vector=out.width > 1)
+            halves = [out.hole(f"{name}.{part}", FLOAT32, vector=out.width > 1) for part in ("even", "odd")]
+            for odd in range(1 + by_pairs):
+                margins = tidy_mask(substitute(stores[0].mask, places_of(start + odd, self._columns)))
+                if margins == (-1,):
+                    continue
+                known = {
+                    self._result: halves[odd] if by_pairs else whole,
+                    **dict(zip(PAIR, halves, strict=True)),
+                }
+                known[LOG_TOTAL] = out.hole("log_total", FLOAT32, vector=False)
+                column = places_of(start + odd + out.lane * (1 + by_pairs), self._columns)
+                placed += out.placed_stores(stores, row | column, known)
+                mask = margins
+        with out.block(f"if ({out.condition(mask)})") if mask else nullcontext():
+            out.store(placed)
 
     def prefetch(self, row: str, run: str, length: int) -> str:
         """Statements that fetch what `finish` will read and write for a row's `run`th `length` columns."""
@@ -154,6 +196,36 @@ class ProductHoles(_Epilogue):
                 out.line(f"{name} = {out.widened(out.placed(value, places), width)};")
         return out.text()
 
+    def fetch_factor(self, name: str, block: str, column: str, target: str) -> str:
+        """Statements that give a word a scale's or a zero point's bits. To convert them would be to wait."""
+        factors, out = self.product.factors, Emitter(self._writer)
+        assert factors is not None
+        with out.block():
+            out.line(f"const int own_block = min((int)({block}), {factors.block.extent - 1});")
+            out.line(f"const int own_column = min((int)({column}), {factors.column.extent - 1});")
+            places = {
+                factors.block: out.variable("own_block", factors.block.extent),
+                factors.column: out.variable("own_column", factors.column.extent),
+            }
+            loads = loads_in(getattr(factors, name))
+            for load in loads:
+                bits = self._writer.stored_type(np.dtype(f"u{load.source.dtype.itemsize}"))
+                address = out.index(substitute(load.index[0], places))
+                out.line(
+                    f"{target} = ((__global const {bits}*){self._writer.buffer(load.source)})[{address}];"
+                )
+        return out.text() * bool(loads)
+
+    def factor(self, name: str, bits: str) -> str:
+        """The float that such a word stands for."""
+        value = getattr(self.product.factors, name)
+        if value.op == "const":
+            return literal(self._writer, value)
+        dtype = loads_in(value)[0].source.dtype
+        if dtype == FLOAT16:
+            return f"{self._writer.helper('unpack_halves')}({bits}).x"
+        return f"as_float({bits} << {32 - 8 * dtype.itemsize})" if is_float(dtype) else f"(float){bits}"
+
     def inside(self, row_bound: str, depth_bound: str) -> str:
         tests = [
             f"(uint)({row_bound.format(number)} + {depth_bound.format(number)}) < {self._writer.size(limit)}"
@@ -191,6 +263,11 @@ class AttentionHoles(_Epilogue):
         empty = f"{keys} ? NAN : 0.0f" if zeroes == "none" else "0.0f"
         spoilt = f" || {greatest} == MAXFLOAT" * (zeroes == "nan")
         return f"{total} == 0.0f{spoilt} ? ({c_type})({empty}) : 1.0f / {total}"
+
+    def log_total(self, total: str, greatest: str) -> str:
+        """Declares it for a row's epilogue, if that has a use for it."""
+        is_used = LOG_TOTAL in walk(*(store.value for store in self._stores))
+        return f"const float log_total = {greatest} + log({total});" * is_used
 
     def _operand(self, name: str) -> tuple[Value, Atom, Atom]:
         attention = self.attention

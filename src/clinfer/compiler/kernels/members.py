@@ -10,6 +10,7 @@ from clinfer.compiler.kernels.families import DeviceTarget, costs_of, least_work
 from clinfer.compiler.kernels.gpu.occupancy import Problem
 from clinfer.compiler.kernels.gpu.product import LocalTiles
 from clinfer.compiler.kernels.nvidia.costs import CHAINED, expected_time
+from clinfer.compiler.kernels.nvidia.few_rows import FewRows
 from clinfer.compiler.kernels.nvidia.product import Tiles
 from clinfer.compiler.kernels.workload import buffers_of, flops_of
 from clinfer.compiler.kernels.writer import Kernel
@@ -22,6 +23,7 @@ _MOST_BUFFERS = 10  # OpenCL promises room for 128 arguments
 _MOST_GROUPS = 6  # for each unit
 _MOST_OPERATIONS = 1024  # of a work-item, in loops
 _LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it
+_LONGEST_READING = 40.0
 _SAVING = 2.0  # microseconds that a member may be slower than the best kernel of its own
 
 
@@ -68,7 +70,7 @@ def member_choice(group: Group, capabilities: Capabilities, threads: int) -> tup
     if not isinstance(group.core, Product):
         return sizes.LARGEST, choice
     limit = 0
-    while (is_open or not limit) and _is_short(group, choice, capabilities, work):
+    while limit < sizes.bounds(work_of(group))[1] and _is_short(group, choice, capabilities, work):
         limit, work = work * 3 // 2, 2 * work
     return (limit, choice) if limit else None
 
@@ -76,18 +78,19 @@ def member_choice(group: Group, capabilities: Capabilities, threads: int) -> tup
 def _usual_work(group: Group) -> int:
     """A batch of one. Where that is next to nothing, the open size is a length, such as a sentence's."""
     least = least_work(group)
-    if group.core:
-        return least if least >= 16 else 128
-    return max(least, 1 << 15)
+    usual = (least if least >= 16 else 128) if group.core else max(least, 1 << 15)
+    return least if sizes.bounds(work_of(group))[1] <= 16 * least else usual
 
 
 def _member_time(choice: Choice, problem: Problem) -> float:
     if isinstance(choice, Tiles):
         return expected_time(choice, problem, CHAINED, most_resident=_RESIDENT)
-    assert isinstance(choice, LocalTiles)
+    assert isinstance(choice, LocalTiles | FewRows)
     return choice.cost(problem)
 
 
 def _is_short(group: Group, choice: Choice, capabilities: Capabilities, work: int) -> bool:
     time = _member_time(choice, Problem.of(group, capabilities, work))
+    if isinstance(choice, FewRows):  # it reads its weights while the members before it run
+        return work <= 2 * choice.rows and time <= _LONGEST_READING
     return time <= _LONGEST and time <= min(costs_of(group, capabilities, work).values()) + _SAVING

@@ -11,7 +11,7 @@ from clinfer.compiler.schedule.groups import Buffer, Group, Product, Routine, co
 
 def _loads(group: Group) -> list[Value]:
     own = group.core.expressions if isinstance(group.core, Product | Attention) else ()
-    return loads_in(*own, *(store.value for store in group.stores))
+    return loads_in(*own, *(part for store in group.stores for part in (store.value, store.address)))
 
 
 def buffers_of(group: Group) -> list[Buffer]:
@@ -39,6 +39,7 @@ def flops_of(group: Group) -> Size:
 def bytes_of(group: Group) -> Size:
     """Each buffer once, but of a table only the rows that are looked up."""
     gathered = {load.source: count(load.axes) for load in _loads(group) if sizes.reads_data(load.index[0])}
+    gathered |= {store.buffer: count(group.axes) for store in group.stores if sizes.reads_data(store.address)}
     return sizes.total(
         gathered.get(buffer, buffer.size) * buffer.dtype.itemsize for buffer in buffers_of(group)
     )

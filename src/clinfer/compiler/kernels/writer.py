@@ -84,6 +84,7 @@ class KernelWriter:
             raise UnsupportedError("A tensor has over 2^31 elements, and this device has no 64-bit integers.")
         self.index_type = "long" if huge else "int"
         self.is_rough = False  # the operands are halves, so erf and exp may be cheaper
+        self.streamed: set[Buffer] = set()  # weights that are read from their start to their end
         self._tables = tables
         self._buffers: dict[Buffer, str] = {}
         self._written: set[Buffer] = set()
@@ -237,7 +238,8 @@ class KernelWriter:
     def _with_closing(self, body: str) -> str:
         """With what a work-item does last, wherever it ends."""
         lines = [
-            f"{self.helper('merge_range', 'float', width)}({self.buffer(words, written=True)} + {first}, {name});"
+            f"{self.helper('merge_range', 'float', width)}"
+            f"({self.buffer(words, written=True)} + {first}, {name});"
             for ((words, first), width), name in self._extremes.items()
         ]
         if nodes := tuple(self._narrowed):

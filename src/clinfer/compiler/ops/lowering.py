@@ -1,6 +1,6 @@
 """From a loaded model to primitives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -46,26 +46,39 @@ def lower_model(
         )
         for spec in inputs
     ]
+    given = {
+        spec.name: tensor if spec.value is None else constant(spec.value)
+        for spec, tensor in zip(inputs, tensors, strict=True)
+    }
+    scope = GraphScope(model.opset_imports, Fixable.among(tensors), fallback=fallback)
+    return Program(tuple(tensors), *lower_from(model, given, scope, outputs, unassumed))
+
+
+def lower_from(
+    model: onnx_ir.Model,
+    given: Mapping[str, Tensor],
+    scope: GraphScope,
+    outputs: Sequence[str] | None,
+    unassumed: tuple[str, ...],
+) -> tuple[tuple[Tensor, ...], Notes]:
     declared = {value.name: value for value in model.graph.inputs}
     stored = model.graph.initializers
-    fed = [stored[spec.name] for spec in inputs if spec.name in stored]
+    fed = [stored[name] for name in given if name in stored]
     declared |= {value.name: value for value in fed}
-    scope = GraphScope(model.opset_imports, Fixable.among(tensors), fallback=fallback)
-    for spec, tensor in zip(inputs, tensors, strict=True):
-        if spec.name not in declared:
+    for name, tensor in given.items():
+        if name not in declared:
             continue  # an initializer that nothing reads
-        scope.values[declared[spec.name]] = tensor if spec.value is None else constant(spec.value)
+        scope.values[declared[name]] = tensor
         if tensor.dtype == HOST:
-            scope.host_types[tensor] = value_info(declared[spec.name]).type
+            scope.host_types[tensor] = value_info(declared[name]).type
     wanted = list(model.graph.outputs) if outputs is None else _named_values(model.graph, outputs)
     with noting(Notes(unassumed, scope.fixable.symbols)) as notes, _as_variables(fed):
         try:
-            results = tuple(scope.packed(item) for item in scope.lower(model.graph, wanted))
+            return tuple(scope.packed(item) for item in scope.lower(model.graph, wanted)), notes
         except ClinferError:
             if scope.guessed:  # the guess may be at fault, and not the model
                 raise sizes.NeedsSizes(frozenset(scope.guessed)) from None
             raise
-    return Program(tuple(tensors), results, notes)
 
 
 @contextmanager

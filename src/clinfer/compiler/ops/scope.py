@@ -14,7 +14,7 @@ import onnx_ir
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.sizes import Atom, Size
-from clinfer.compiler.ir.tensor import SMALL, Input, Tensor, constant
+from clinfer.compiler.ir.tensor import SMALL, Constant, Input, Tensor
 
 HOST = np.dtype(object)  # the type of a value that stays on the host: strings, maps, most sequences
 
@@ -64,7 +64,9 @@ class Scope(ABC):
             assert value.const_value is not None
             array = value.const_value.numpy()
             key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else value
-            self.values[value] = self.shared.setdefault(key, constant(array))
+            is_named = value.is_initializer() and not (self.nested or self.caller)
+            stored = Tensor(array.shape, array.dtype, Constant(array, value.name or "" if is_named else ""))
+            self.values[value] = self.shared.setdefault(key, stored)
         return self.values[value]
 
     def has(self, value: onnx_ir.Value) -> bool:

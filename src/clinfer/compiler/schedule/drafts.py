@@ -12,7 +12,7 @@ from clinfer.compiler.ir.indexing import Index
 from clinfer.compiler.ir.rewriting import Rewriter, loads_in, masked, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, position
 from clinfer.compiler.ir.tensor import Attention, Call, Contract, Input, Map, Result, Tensor, is_costly
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Mask, Value
 from clinfer.compiler.schedule.groups import RESULT, Product, count
 from clinfer.compiler.schedule.views import is_view
 
@@ -33,6 +33,7 @@ class Draft:
     columns: tuple[Atom, ...] | None = None  # known once a reduction joins
     inner: dict[tuple[Size, ...], tuple[Atom, ...]] = field(default_factory=dict)  # reduced axes, by extents
     inlined: int = 0
+    masks: dict[Tensor, Mask] = field(default_factory=dict)  # of those that only some columns go to
 
     @property
     def expressions(self) -> list[Value]:

@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in, walk
-from clinfer.compiler.ir.sizes import Atom
+from clinfer.compiler.ir.indexing import Index, is_multiple
+from clinfer.compiler.ir.rewriting import Rewriter, loads_in, masked, substitute, walk
+from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Call, Tensor
+from clinfer.compiler.ir.values import Mask, Value
 from clinfer.compiler.schedule.drafts import MOST_TENSORS, Draft
-from clinfer.compiler.schedule.groups import Product, count
+from clinfer.compiler.schedule.groups import PAIR, RESULT, WIDEST_VECTOR, Product, count
 from clinfer.compiler.schedule.inverse import invert
 
 _SMALL_STAGE = 1 << 14
+_Moved = tuple[tuple[Index, Value], Mask]
 
 
 def fuse_epilogues(drafts: Sequence[Draft], kept: set[Tensor], origins: Mapping[Atom, Tensor]) -> list[Draft]:
@@ -55,7 +58,7 @@ def _small_ones_early(drafts: Sequence[Draft], read_by_host: set[Tensor]) -> lis
 def _absorb(producer: Draft, reader: Draft) -> bool:
     if reader.core is not None or isinstance(producer.core, Call):
         return False
-    ((tensor, (index, value)),) = reader.stores.items()
+    ((tensor, (_, value)),) = reader.stores.items()
     if (
         any(part.op in REDUCTIONS for part in walk(value))
         or producer.inlined + reader.inlined > 2 * MOST_TENSORS
@@ -64,22 +67,89 @@ def _absorb(producer: Draft, reader: Draft) -> bool:
     if any(part.op == "after" and part.args[1].source in producer.stores for part in walk(value)):
         return False
     loads = [load for load in loads_in(value) if load.source in producer.stores]
-    if (
-        any(load.mask for load in loads)
-        or len({*producer.reads, *reader.reads, *producer.stores}) > MOST_TENSORS
-    ):
+    first = next((load for load in loads if not load.mask), None)
+    if first is None or len({*producer.reads, *reader.reads, *producer.stores}) > MOST_TENSORS:
         return False
-    first = loads[0]
-    written = producer.stores[first.source][0]
-    shape = [1 if place == 0 else extent for place, extent in zip(written, first.source.shape, strict=True)]
-    places = invert(first.index, reader.axes, shape, written)
-    if places is None or any(map(sizes.reads_data, first.index)):
+    if any(map(sizes.reads_data, first.index)):
         return False
-    move = Rewriter(places)
-    if any(load is not first and move(load.index) != producer.stores[load.source][0] for load in loads):
+    moved = _move(producer, reader, first, loads) or _move_to_columns(producer, reader, first, loads)
+    if moved is None:
         return False
-    move = Rewriter(places, known={load: producer.stores[load.source][1] for load in loads})
-    producer.stores[tensor] = move(index), move(value)
+    producer.stores[tensor], producer.masks[tensor] = moved
     producer.nodes += reader.nodes
     producer.inlined += reader.inlined + 1
     return True
+
+
+def _shape_of(tensor: Tensor, written: Index) -> list[Size]:
+    return [1 if place == 0 else extent for place, extent in zip(written, tensor.shape, strict=True)]
+
+
+def _move(producer: Draft, reader: Draft, first: Value, loads: Sequence[Value]) -> _Moved | None:
+    """For a reader that takes each element once, and nothing of its neighbours."""
+    written, mask = producer.stores[first.source][0], producer.masks.get(first.source, ())
+    if any(load.mask or producer.masks.get(load.source, ()) != mask for load in loads):
+        return None
+    places = invert(first.index, reader.axes, _shape_of(first.source, written), written)
+    if places is None:
+        return None
+    move = Rewriter(places)
+    if any(load is not first and move(load.index) != producer.stores[load.source][0] for load in loads):
+        return None
+    (store,) = reader.stores.values()
+    return Rewriter(places, known={load: producer.stores[load.source][1] for load in loads})(store), mask
+
+
+def _move_to_columns(producer: Draft, reader: Draft, first: Value, loads: Sequence[Value]) -> _Moved | None:
+    """For a reader of a slice of a product's columns, or of its pairs."""
+    product, (written, result) = producer.core, producer.stores[first.source]
+    if not isinstance(product, Product) or len(product.columns) != 1 or product.winograd:
+        return None
+    (column,) = product.columns
+    if written[-1:] != (column.expr,) or any(load.source is not first.source for load in loads):
+        return None
+    low, high = sizes.bounds(first.index[-1])
+    start, length = int(low) // 2 * 2, int(high - low) // 2 * 2 + 2
+    is_whole = start % WIDEST_VECTOR == length % WIDEST_VECTOR == 0 and is_multiple(
+        column.extent, WIDEST_VECTOR
+    )
+    if not is_whole or producer.masks.get(first.source):
+        return None
+    place, rows = first.index[-1] - start, _shape_of(first.source, written)[:-1]
+    mask = values.inside([column.expr - start], [length])
+    (store,) = reader.stores.values()
+    if not product.paired:
+        places = invert(
+            (*first.index[:-1], place), reader.axes, [*rows, length], (*written[:-1], column.expr - start)
+        )
+        if places is None or len(loads) > 1:
+            return None
+        return Rewriter(places, known={first: result})(store), mask
+
+    pair = sizes.new_axis(length // 2)
+    is_gate = isinstance(place % 2, int)  # it makes one result of each pair
+
+    def moved_to(at: Size) -> tuple[Index, Value] | None:
+        index, shape = (*first.index[:-1], place // (1 + is_gate)), [*rows, length // (1 + is_gate)]
+        places = invert(index, reader.axes, shape, (*written[:-1], at))
+        if places is None:
+            return None
+        index, value = substitute(store, places)
+        known = {}
+        for load in loads_in(value):
+            if load.source is first.source:
+                odd = load.index[-1] - start - 2 * pair.expr
+                if load.index[:-1] != written[:-1] or odd not in (0, 1):
+                    return None
+                own = Rewriter({column: load.index[-1]}, known={RESULT: PAIR[int(odd)]})(result)
+                known[load] = masked(own, load.mask)
+        return substitute((index, Rewriter(known=known)(value)), {pair: (column.expr - start) // 2})
+
+    if is_gate:
+        gate = moved_to(pair.expr)
+        return gate and (gate, (*mask, -(column.expr % 2)))
+    even, odd = moved_to(2 * pair.expr), moved_to(2 * pair.expr + 1)
+    if even is None or odd is None:
+        return None
+    index = tuple(low + column.expr % 2 * (high - low) for low, high in zip(even[0], odd[0], strict=True))
+    return (index, values.holds(column.expr % 2 - 1).where(odd[1], even[1])), mask

@@ -9,11 +9,14 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Call, Tensor
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Mask, Value
 from clinfer.compiler.schedule.formats import Format
 
 RESULT = Value("hole", ("result",), FLOAT32)  # what a product or attention hands to its epilogue
 DOT = Value("hole", ("dot",), FLOAT32)  # query times key, in an attention's score
+LOG_TOTAL = Value("log_total", (RESULT,), FLOAT32)
+PAIR = tuple(Value("hole", (name,), FLOAT32) for name in ("even", "odd"))  # a paired product's results
+WIDEST_VECTOR = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,7 @@ class Store:
     buffer: Buffer
     address: Size
     value: Value
+    mask: Mask = ()  # of a product's columns: whole vectors of them, or one of each pair
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Product:
     format: Format
     winograd: bool = False  # the weights are packed for each point of Winograd's transform
     factors: Factors | None = None
+    paired: bool = False
     note: str = ""  # for `inspect`: why quantised weights are widened first
 
     @property

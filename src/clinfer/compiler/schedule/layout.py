@@ -12,7 +12,7 @@ from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.compiler.ir.indexing import offset_of
 from clinfer.compiler.ir.rewriting import loads_in, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
-from clinfer.compiler.ir.tensor import Attention, Call, Tensor, compute
+from clinfer.compiler.ir.tensor import Attention, Call, Input, Tensor, compute
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.drafts import Draft
 from clinfer.compiler.schedule.formats import Format
@@ -99,6 +99,8 @@ class _Planner:
         load = getattr(draft.core, need.field)
         source = load.source
         present = self.layouts.setdefault(source, row_major(source))
+        if isinstance(source.definition, Input) and source.definition.in_place:
+            return
         wanted = Layout(present.with_innermost(need.innermost).order, need.dtype or present.dtype)
         if wanted == present or (wanted.dtype == present.dtype and not need.strict):
             return

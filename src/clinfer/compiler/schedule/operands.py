@@ -57,7 +57,9 @@ def prepare_product(contract: Contract, target: Target, format: Format) -> Produ
 
     packed = target.pack(Matrix(count(batch), count(contract.inner), count(columns), element), format)
     first = packed.load((0,) * packed.rank)
-    product = Product(batch, rows, columns, contract.inner, contract.left, first, format)
+    product = Product(
+        batch, rows, columns, contract.inner, contract.left, first, format, paired=contract.paired
+    )
     return (
         replace(product, factors=_factors(contract.blocks, target.traits.panel))
         if contract.blocks

@@ -141,7 +141,7 @@ def _range_of(
         if _is_faint(part, [ranges[operand] for operand in operands], tensors):
             found = _Range.FAINT
         elif (
-            part.op in ("round_to", "steps", "after")
+            part.op in ("round_to", "steps", "after", "log_total")
             or part.dtype.kind != "f"
             or max(map(abs, limits.get(part, ANY))) <= _SMALL
         ):

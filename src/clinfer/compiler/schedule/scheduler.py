@@ -1,6 +1,6 @@
 """From a lowered program to fused groups: the passes, in order."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -8,7 +8,7 @@ from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16
 from clinfer.compiler.ir.indexing import offset_of
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in, replace_loads, walk
+from clinfer.compiler.ir.rewriting import Node, Rewriter, loads_in, replace_loads, substitute, walk
 from clinfer.compiler.ir.tensor import (
     Attention,
     Call,
@@ -16,13 +16,13 @@ from clinfer.compiler.ir.tensor import (
     Contract,
     Input,
     Map,
+    Placement,
     Program,
     Result,
     Tensor,
     compute,
     in_order,
 )
-from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.attention import find_attention
 from clinfer.compiler.schedule.drafts import Draft, form_drafts
 from clinfer.compiler.schedule.epilogues import fuse_epilogues
@@ -45,6 +45,7 @@ from clinfer.compiler.schedule.groups import (
 )
 from clinfer.compiler.schedule.layout import Layout, choose_layouts
 from clinfer.compiler.schedule.operands import prepare_attention, prepare_product
+from clinfer.compiler.schedule.pairs import pair_columns
 from clinfer.compiler.schedule.precision import find_wide, format_of, is_window, named_origins
 from clinfer.compiler.schedule.quantised import use_codes
 from clinfer.compiler.schedule.ranges import watch_ranges
@@ -55,6 +56,7 @@ from clinfer.compiler.schedule.target import Target
 from clinfer.compiler.schedule.typical import settle_typical_sizes
 from clinfer.compiler.schedule.weights import fold_scales_and_biases, orient_products
 from clinfer.runtime.description import Precision
+from clinfer.runtime.precautions import IN_PLACE
 
 _LARGEST_FOLD = 1 << 25  # operations that numpy may spend on a constant, beyond a few for each source element
 _BLAS_GAIN = 128
@@ -83,6 +85,7 @@ def schedule(
     if fuse:
         fold_scales_and_biases(roots)
         merge_sibling_products(roots)
+        pair_columns(roots, [*program.placed])
     exposed = exposed_products(roots) if precision == "fp16" or target.traits.zeroes_subnormals else {}
     for tensor, peaks in exposed.items() if target.traits.zeroes_subnormals else ():
         lift_subnormal_columns(tensor, peaks)
@@ -108,6 +111,7 @@ def schedule(
     shared = {*program.inputs, *outputs, *origins.values()} - folded
     shared |= {item for call in calls if call.on_host for item in (*call.inputs, *call.results)} - folded
     pinned = {*shared, *(item for call in calls for item in (*call.inputs, *call.results))}
+    pinned |= {*program.placed, *filter(_is_log_total, tensors)}
     products = [core for core in cores.values() if isinstance(core, Product)]
     pinned |= {load.source for core in products for load in loads_in(*core.expressions[1:])}
     operands = {load.source for core in cores.values() for load in core.expressions[:3] if load.op == "load"}
@@ -120,14 +124,22 @@ def schedule(
     if fuse:
         drafts = fuse_epilogues(drafts, shared | {*ranges.watched}, origins)
     computed = {ranges.words, *(tensor for draft in drafts for tensor in draft.writes)}
+    narrowed = {
+        place.target: (IN_PLACE,)
+        for tensor, place in program.placed.items()
+        if place.target.dtype.itemsize < tensor.dtype.itemsize
+    }
 
     @cache
     def buffer_of(tensor: Tensor) -> Buffer:
+        if tensor in program.placed:
+            return buffer_of(program.placed[tensor].target)
         layout = layouts[tensor]
         size = sizes.product(tensor.shape[axis] for axis in layout.order)
         if tensor in shared or tensor in computed:
             leaves = tensor in shared and tensor.dtype.kind in "iu" and tensor not in program.notes.read_sizes
             blamed = named_origins(tensor) if leaves or layout.dtype == FLOAT16 else ()
+            blamed = blamed or narrowed.get(tensor, ())
             range_at = (buffer_of(ranges.words), ranges.watched[tensor]) if tensor in ranges.watched else None
             return Buffer(
                 "shared" if tensor in shared else "scratch", layout.dtype, size, tensor, blamed, range_at
@@ -136,7 +148,7 @@ def schedule(
 
     steps: list[Group | ReadSizes] = [*ranges.clearing(buffer_of)]
     for made, draft in [(program.inputs, None), *((draft.writes, draft) for draft in drafts)]:
-        steps += [_flatten(draft, layouts, buffer_of)] if draft else []
+        steps += [_flatten(draft, layouts, buffer_of, program.placed)] if draft else []
         read = [tensor for tensor in made if tensor in program.notes.read_sizes and tensor in shared]
         steps += [
             ReadSizes(buffer_of(tensor), program.notes.read_sizes[tensor], " ".join(tensor.nodes))
@@ -154,6 +166,11 @@ def _own_outputs(outputs: Sequence[Tensor]) -> list[Tensor]:
         else compute(tensor.shape, tensor.at, tensor.dtype)
         for tensor in outputs
     ]
+
+
+def _is_log_total(tensor: Tensor) -> bool:
+    """Only its attention's own kernel can work it out."""
+    return isinstance(tensor.definition, Map) and tensor.definition.body.op == "log_total"
 
 
 def _has_weights(tensor: Tensor) -> bool:
@@ -223,11 +240,21 @@ def _in_memory_order(tensor: Tensor, layout: Layout) -> Tensor:
     return tensor if list(layout.order) == sorted(layout.order) else build.transpose(tensor, order)
 
 
-def _flatten(draft: Draft, layouts: dict[Tensor, Layout], buffer_of: Callable[[Tensor], Buffer]) -> Group:
+def _flatten(
+    draft: Draft,
+    layouts: dict[Tensor, Layout],
+    buffer_of: Callable[[Tensor], Buffer],
+    placed: Mapping[Tensor, Placement],
+) -> Group:
     def address(tensor: Tensor, index: Sequence[sizes.Size]) -> sizes.Size:
+        if place := placed.get(tensor):
+            tensor, index = (
+                place.target,
+                flat(substitute(place.index, dict(zip(place.axes, index, strict=True)))),
+            )
         return offset_of(index, layouts[tensor].strides(tensor))
 
-    def flat(value: Value) -> Value:
+    def flat(value: Node) -> Node:
         return replace_loads(
             Rewriter(replace=lambda part: part.args[0] if part.op == "after" else part)(value),
             lambda load: values.load(
@@ -247,7 +274,7 @@ def _flatten(draft: Draft, layouts: dict[Tensor, Layout], buffer_of: Callable[[T
         query, key, value, score = map(flat, core.expressions)
         core = replace(core, query=query, key=key, value=value, score=score)
     stores = tuple(
-        Store(buffer_of(tensor), address(tensor, index), flat(value))
+        Store(buffer_of(tensor), address(tensor, index), flat(value), draft.masks.get(tensor, ()))
         for tensor, (index, value) in draft.stores.items()
     )
     windows = {is_window(part) for part in walk(*draft.expressions) if part.op in REDUCTIONS}

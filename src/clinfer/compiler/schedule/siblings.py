@@ -13,29 +13,24 @@ from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.views import through_views
 from clinfer.compiler.schedule.weights import is_constant, tabulated
 
-_LEAST_SIBLINGS = 3  # two are often a gated pair, which is better off with one in the other's epilogue
+_LEAST_SIBLINGS = 3  # two are often a gated pair, which `pairs` merges
 
 
 def merge_sibling_products(outputs: Sequence[Tensor]) -> None:
+    for siblings in families_of(in_order(outputs)):
+        if len(siblings) >= _LEAST_SIBLINGS:
+            merge(siblings)
+
+
+def families_of(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """The products with one matrix of weights each, by what they multiply."""
     families: dict[tuple, list[Tensor]] = defaultdict(list)
     shared: dict[tuple, tuple[Atom, ...]] = {}
-    tensors = in_order(outputs)
-    # A slice has no epilogue, so each would be quantised in a pass of its own.
-    rounded = {
-        source
-        for item in tensors
-        if isinstance(item.definition, Map) and item.definition.body.op == "quantise"
-        for source in item.sources
-    }
     for tensor in tensors:
         product = tensor.definition
         if not isinstance(product, Contract) or len(product.inner) != 1 or not is_constant(product.right):
             continue
-        if (
-            product.right.axes == {product.axes[-1], product.inner[0]}
-            and product.columns
-            and tensor not in rounded
-        ):
+        if product.right.axes == {product.axes[-1], product.inner[0]} and product.columns:
             own = (*product.axes[:-1], *product.inner)
             axes = shared.setdefault(tuple(axis.extent for axis in own), own)
             *_, left = through_views(
@@ -49,12 +44,10 @@ def merge_sibling_products(outputs: Sequence[Tensor]) -> None:
                 getattr(blocks.zeros, "dtype", blocks.zeros),
             )
             families[left, axes, tensor.dtype, product.right.dtype, packing].append(tensor)
-    for siblings in families.values():
-        if len(siblings) >= _LEAST_SIBLINGS:
-            _merge(siblings)
+    return [*families.values()]
 
 
-def _merge(siblings: list[Tensor]) -> None:
+def merge(siblings: Sequence[Tensor]) -> Tensor | None:
     products = [tensor.definition for tensor in siblings if isinstance(tensor.definition, Contract)]
     first, own = products[0], [item.axes[-1] for item in products]
     column = sizes.new_axis(sizes.total(axis.extent for axis in own))
@@ -63,7 +56,7 @@ def _merge(siblings: list[Tensor]) -> None:
     ]
     bias, scale, offset = finishing
     if bias is None or scale is None or offset is None:
-        return
+        return None
     weights = build.concat([tabulated(item.right, (item.axes[-1], *item.inner)) for item in products], 0)
     wide = replace(
         first,
@@ -87,6 +80,7 @@ def _merge(siblings: list[Tensor]) -> None:
         tensor.define(build.narrow(merged, merged.rank - 1, start, tensor.shape[-1]).definition)
         tensor.nodes = ()
         start += tensor.shape[-1]
+    return merged
 
 
 def _joined(parts: Sequence[Value], own: Sequence[Atom], column: Atom) -> Value | None:

@@ -14,8 +14,9 @@ from clinfer.assess.bench.causes import Profile
 from clinfer.assess.bench.model import ModelFacts
 from clinfer.engine.trial.run import after_trial
 from clinfer.errors import ClinferError
+from clinfer.generation.paging import open_stepper
 from clinfer.generation.scheduler import Request, Scheduler
-from clinfer.generation.stepping import Stepper, step_on_device
+from clinfer.generation.stepping import step_on_device
 from clinfer.tools.inspection import inspect_session
 from clinfer.tools.tensors import Shape, Tensors
 
@@ -54,7 +55,7 @@ class Runner(Backend):
 
     @functools.cached_property
     def _scheduler(self) -> Scheduler:
-        return Scheduler(Stepper(self._session, self._heads))
+        return Scheduler(open_stepper(self._session, self._heads))
 
     def profile(self, inputs: dict[str, Any], carried: Collection[str]) -> Profile:
         inspection = inspect_session(self._session, inputs)

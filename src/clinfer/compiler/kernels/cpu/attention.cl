@@ -4,6 +4,7 @@
 {% set V = "float" ~ width %}
 {% set I = range(tile) %}
 {% set features = holes.columns %}
+{% set log_total = holes.log_total("((const float*)total)[row - first_row]", "((const float*)greatest)[row - first_row]") %}
 {% macro transpose(source, target) %}
 {% set rounds = width.bit_length() - 1 %}
 {% for i in range(width) %}
@@ -100,6 +101,7 @@ for (int j = 0; j * {{ width }} < rows; ++j) {
         {{ transpose("mixed[square * %d + {i}][j] * scale" % width, "results[{i}]") }}
         #pragma nounroll
         for (int row = top_row; row < top_row + lanes; ++row) {
+            {{ log_total }}
             {{ holes.finish("row", "square", width, ["results[row - top_row]"]) }}
         }
     }
@@ -108,6 +110,7 @@ for (int j = 0; j * {{ width }} < rows; ++j) {
     for (int feature = {{ features // width * width }}; feature < {{ features }}; ++feature) {
         const {{ V }} results = mixed[feature][j] * scale;
         for (int row = top_row; row < top_row + lanes; ++row) {
+            {{ log_total }}
             {{ holes.finish("row", "feature", 1, ["((const float*)&results)[row - top_row]"]) }}
         }
     }

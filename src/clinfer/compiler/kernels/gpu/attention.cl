@@ -113,6 +113,7 @@ const int column = x * 4;
 {% call(runs) in_turn("float4", mixed, few_registers) %}
 const int row = first_row + y * 4 + turn;
 if (row < {{ size(holes.rows) }}) {
+    {{ holes.log_total("shuffle(total, (uint2)(turn)).x", "shuffle(greatest, (uint2)(turn)).x") }}
     {{ holes.finish_runs("row", "column", runs, 4, 32, padded_features) }}
 }
 {% endcall %}

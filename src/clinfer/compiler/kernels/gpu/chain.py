@@ -19,7 +19,7 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import CHAIN, Precautions, Report
 
 _NAME = "MEMBER"
-_MOST_PREFETCHED = 10 << 20  # bytes; what is larger is a table, of which a few rows are read
+_MOST_PREFETCHED = 10 << 20  # bytes; a larger buffer may be a table, of which a few rows are read
 PROGRESS = Buffer("progress", np.dtype(np.uint32), 1)
 
 
@@ -82,12 +82,14 @@ class MemberWriter(KernelWriter):
     def _prefetches(self, work_groups: Size, threads: int) -> list[str]:
         """Together the member's work-groups bring its weights into the cache."""
         return [
-            f"{self.helper('prefetch_lines', 'uchar')}((__global const uchar*){label}, {nbytes}, "
-            f"member_group * {threads} + get_local_id(0), {self.size(work_groups * threads)});"
+            f"{self.helper('prefetch_lines', 'uchar')}((__global const uchar*){label}, "
+            f"{min(nbytes, _MOST_PREFETCHED)}, member_group * {threads} + get_local_id(0), "
+            f"{self.size(work_groups * threads)});"
             for buffer, label in self._buffers.items()
             if buffer.role == "constant"
             and self.capabilities.ptx
-            and (nbytes := int(buffer.size) * buffer.dtype.itemsize) <= _MOST_PREFETCHED
+            and (nbytes := int(buffer.size) * buffer.dtype.itemsize)
+            <= (1 << 31 if buffer in self.streamed else _MOST_PREFETCHED)
         ]
 
     def _is_unaliased(self, buffer: Buffer) -> bool:

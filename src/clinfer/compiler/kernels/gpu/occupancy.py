@@ -24,6 +24,7 @@ class Problem:
     columns: int
     depth: int
     has_taps: bool
+    is_one_matrix: bool  # of weights, and each row is one run of memory
     reads_residual: bool
     has_costly_epilogue: bool
     item_size: int
@@ -45,6 +46,10 @@ class Problem:
             columns,
             depth,
             has_taps=len(product.inner) > 1,
+            is_one_matrix=len(product.inner) == 1
+            and not product.left.mask
+            and count(product.batch) == 1
+            and product.packed.source.role == "constant",
             reads_residual=any(
                 part.op == "load" and part.axes.intersection(product.rows) for part in epilogue
             ),

@@ -20,6 +20,7 @@ from clinfer.compiler.schedule.target import Matrix
 from clinfer.device.capabilities import Capabilities
 
 _LANES = 16  # of a subgroup that reads blocks
+_FEW_ROWS, _LARGE = 8, 1 << 16
 
 
 def _padded(columns: sizes.Size, capabilities: Capabilities) -> sizes.Size:
@@ -210,38 +211,37 @@ class RegisterTiles(_Tiles):
 
 
 @dataclass(frozen=True)
-class BlockRows(_Tiles):
-    variant = "gpu-block-rows"
+class FewRows(_Tiles):
+    variant = "gpu-few-rows"
     item_rows: int
     across: int  # work-items, each with four columns
     slices: int
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = ProductHoles(writer, group)
-        assert holes.product.factors is not None
         names = _shared_names(writer, holes, self.item_rows, 4 * self.across, self)
-        piece = min(holes.product.factors.size, PIECE)
-        body = writer.render("gpu/block_rows.cl", **names, sums=_sums(self.item_rows, 4), piece=piece)
+        factors, chunk = holes.product.factors, names["chunk"]
+        piece = min(factors.size, PIECE) if factors else chunk * (1 + is_multiple(holes.depth, 2 * chunk))
+        body = writer.render("gpu/few_rows.cl", **names, sums=_sums(self.item_rows, 4), piece=piece)
         groups, preamble = (
             names["row_tiles"] * names["column_tiles"],
             registers.at_full_width(writer.capabilities),
         )
         return writer.finish("product", body, groups, self.across * self.slices, preamble=preamble)
 
+    def arithmetic(self, allowed: type[Arithmetic], device: Capabilities) -> type[Arithmetic]:
+        return Widened if allowed.per_word == 2 else allowed
+
     def registers(self, problem: Problem) -> int:
         return 10 * self.item_rows + 24
 
     def cost(self, problem: Problem) -> float:
-        threads, lines = self.across * self.slices, math.ceil(problem.depth / PIECE / self.slices) * PIECE
-        busy = (
-            threads
-            * (lines * 4 * (3 + 1.3 * self.item_rows) + 60 * self.item_rows)
-            * 5e-6
-            * (1 + 2 / self.across)
-        )
-        return problem.time(
-            problem.tiles(self.item_rows, 4 * self.across), 1024 / threads, busy, lines * 0.025 + 1
-        )
+        piece = PIECE if problem.bits else 8 * problem.arithmetic.per_word
+        threads, turns = self.across * self.slices, math.ceil(problem.depth / piece / self.slices)
+        line = (3 if problem.bits else 2 * problem.item_size) + 1.3 * self.item_rows
+        busy = threads * (turns * piece * 4 * line + 60 * self.item_rows) * 5e-6 * (1 + 1 / self.across)
+        tiles = problem.tiles(self.item_rows, 4 * self.across)
+        return problem.time(tiles, 1024 / threads, busy, turns * 0.8 + 1)
 
 
 @dataclass(frozen=True)
@@ -306,12 +306,15 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         options = [
             tiles for tiles in options if isinstance(tiles, LocalTiles) and tiles.depth * problem.bits >= 32
         ]
+    # Its widening takes more instructions than its sums do, which is no loss only where memory sets the pace.
+    is_few = problem.rows <= _FEW_ROWS and problem.item_size > 1 and problem.columns * problem.depth >= _LARGE
+    if problem.bits or (problem.is_one_matrix and is_few):
         options += [
-            BlockRows(*shape)
-            for shape in itertools.product((1, 4), (8, 32), (1, 2, 8, 32))
+            FewRows(rows, across, slices)
+            for rows, across, slices in itertools.product((1, 4), (4, 8, 32), (1, 2, 8, 32, 64))
             if 32
-            <= shape[1] * shape[2]
-            <= min(capabilities.max_work_group, 256, capabilities.local_memory // 16 // shape[0])
+            <= across * slices
+            <= min(capabilities.max_work_group, 256, capabilities.local_memory // 16 // rows)
         ]
     costs: Costs = {}
     for tiles in options:

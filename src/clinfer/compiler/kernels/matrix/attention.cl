@@ -137,6 +137,7 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys
 {% endif %}
 const float scale = {{ holes.scale("float", "total", "greatest") }};
 if (row != wanted) return;
+{{ holes.log_total("total", "greatest") }}
 {% call(runs) in_turn(instruction.sums, each_sum, few_registers) %}
 const int column = first_feature + first_own + turn * {{ unit.m }};
 const {{ instruction.sums }} run = {{ runs[0] }} * scale;

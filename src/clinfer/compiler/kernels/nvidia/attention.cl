@@ -146,6 +146,7 @@ const int column = lane % 4 * 2;
     const int row = own_row + {{ lower * 8 }};
     const float sum = total[{{ lower * 2 }}];
     const float scale = {{ holes.scale("float", "sum", "greatest[%d]" % lower) }};
+    {{ holes.log_total("sum", "greatest[%d]" % lower) }}
     {% for run in runs %}
     const float2 {{ run }} = (float2)(mixed[{{ loop.index0 }}][{{ lower * 2 }}], mixed[{{ loop.index0 }}][{{ lower * 2 + 1 }}]) * scale;
     {% endfor %}

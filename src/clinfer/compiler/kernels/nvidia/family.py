@@ -7,7 +7,7 @@ from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.gpu.family import GpuFamily
-from clinfer.compiler.kernels.nvidia import attention, block_rows, product
+from clinfer.compiler.kernels.nvidia import attention, few_rows, product
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
@@ -34,6 +34,6 @@ class NvidiaFamily(GpuFamily):
 
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
         if isinstance(group.core, Product):
-            yield block_rows.choices(group, device, work)
+            yield few_rows.choices(group, device, work)
         if group.core:
             yield (product if isinstance(group.core, Product) else attention).choices(group, device, work)

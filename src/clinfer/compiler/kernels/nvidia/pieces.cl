@@ -2,7 +2,7 @@
 
 {% macro declare(holes, count) %}
 uint{{ holes.product.format.bits }} codes[{{ count }}];
-float scales[{{ count }}][2], zeros[{{ count }}][2];
+uint scales[{{ count }}][2], zeros[{{ count }}][2];
 {% endmacro %}
 
 {% macro load(holes, slot, piece, column, padded_columns) %}
@@ -10,7 +10,9 @@ float scales[{{ count }}][2], zeros[{{ count }}][2];
 {% set size = holes.product.factors.size %}
 codes[{{ slot }}] = ((__global const uint{{ bits }}*){{ holes.packed }})[((size_t)(({{ piece }}) / 2) * {{ padded_columns }} + {{ column }}) * 2 + ({{ piece }}) % 2];
 {% for part in range(2 if size < 32 else 1) %}
-{{ holes.factors("(%s) * 2 + %d" % (piece, part) if size < 32 else "(%s) / %d" % (piece, size // 32), column, 1, "scales[%s][%d]" % (slot, part), "zeros[%s][%d]" % (slot, part)) }}
+{% for name in ("scale", "zero") %}
+{{ holes.fetch_factor(name, "(%s) * 2 + %d" % (piece, part) if size < 32 else "(%s) / %d" % (piece, size // 32), column, "%ss[%s][%d]" % (name, slot, part)) }}
+{% endfor %}
 {% endfor %}
 {% endmacro %}
 
@@ -20,8 +22,8 @@ codes[{{ slot }}] = ((__global const uint{{ bits }}*){{ holes.packed }})[((size_
 {% set parts = 2 if holes.product.factors.size < 32 else 1 %}
 {% for part in range(parts) %}
 {
-    {% set scale = "scales[%s][%d]" % (slot, part) %}
-    {% set zero = "zeros[%s][%d] + 1024.0f" % (slot, part) %}
+    {% set scale = holes.factor("scale", "scales[%s][%d]" % (slot, part)) %}
+    {% set zero = holes.factor("zero", "zeros[%s][%d]" % (slot, part)) ~ " + 1024.0f" %}
     const uint scale = {{ helper("pack_halves") }}({{ scale }}, {{ scale }}), zero = {{ helper("pack_halves") }}({{ zero }}, {{ zero }});
     {% for pair in range(part * 16 // parts, (part + 1) * 16 // parts) %}
     {{ target }}[{{ pair }}] = {{ helper("widen_pair") }}(codes[{{ slot }}].s{{ pair * bits // 16 }} >> {{ pair * bits % 16 }}, {{ "%#x" % ((2 ** bits - 1) * 65537) }}u, zero, scale);

@@ -12,6 +12,7 @@ _WRITERS: dict[str, Callable[[KernelWriter, Routine], Kernel]] = {
     "place": spreading.write_place,
     "sort": ordering.write_sort,
     "suppress": ordering.write_suppress,
+    "draw": ordering.write_draw,
     "recurrence": recurrence.write,
     "user": user.write,
 }

@@ -1,9 +1,10 @@
-"""Sorting, and non-maximum suppression."""
+"""Sorting, non-maximum suppression, and drawing a token."""
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.kernels.routines.launch import lanes_for, name_buffers
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Routine
+from clinfer.runtime.decoding import ChatColumn
 
 
 def write_sort(writer: KernelWriter, routine: Routine) -> Kernel:
@@ -33,3 +34,11 @@ def write_suppress(writer: KernelWriter, routine: Routine) -> Kernel:
         lanes=lanes,
     )
     return writer.finish("suppress", body, batch * classes, lanes)
+
+
+def write_draw(writer: KernelWriter, routine: Routine) -> Kernel:
+    chats, count = routine.call.inputs[0].shape
+    lanes = lanes_for(writer, count)
+    names = name_buffers(writer, routine, ["scores", "chats"], ["tokens"])
+    body = writer.render("routines/draw.cl", **names, count=count, lanes=lanes, columns=ChatColumn)
+    return writer.finish("draw", body, chats, lanes)

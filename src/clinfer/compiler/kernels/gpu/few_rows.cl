@@ -1,10 +1,11 @@
-// A work-item multiplies {{ item_rows }} rows by four columns of codes, which it widens in registers.
+// A work-item multiplies {{ item_rows }} rows by four columns of weights, which it reads straight into registers.
 {% if slices > 1 %}
 // {{ slices }} slices of the work-group share the depth, {{ piece }} weights at a time.
 {% endif %}
 {% from "gpu/turns.cl" import in_turn %}
 {% set I = range(item_rows) %}
-{% set per_word = format.codes_a_word %}
+{% set per_word = format.codes_a_word if format.bits else math.per_word %}
+{% set step = per_word if format.bits else 4 * per_word %}
 const int thread = get_local_id(0), slice = thread / {{ across }};
 const {{ index }} batch = 0, first_row = get_group_id(0) % {{ size(row_tiles) }} * {{ item_rows }};
 const int four = get_group_id(0) / {{ size(row_tiles) }} * {{ across }} + thread % {{ across }}, column = 4 * four;
@@ -19,26 +20,30 @@ float4 {{ sums[i][0] }} = 0.0f;
 {% endfor %}
 #pragma unroll 1
 for (int line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slices * piece }}) {
+    {% if format.bits %}
     float4 scale, zero;
     {{ holes.factors("line / %d" % holes.product.factors.size, "four", 4, "scale", "zero") }}
     zero += {{ 2 ** format.bits }}.0f;
+    {% endif %}
     #pragma unroll{{ " 1" if device.registers }}
-    for (int n = 0; n < {{ piece // per_word }}; ++n) {
-        const uint4 words = {{ load_right("right + (%s)(line / %d + n) * %d" % (index, per_word, right_pitch)) }};
-        {% for shifts in codes.shifts(format) | batch(4) %}
+    for (int part = 0; part < {{ piece }}; part += {{ step }}) {
+        {% for n in range(step // per_word) %}
+        const {{ right_word_type }}4 words{{ n }} = {{ load_right("right + (%s)((line + part) / %d + %d) * %d" % (index, per_word, n, right_pitch)) }};
+        {% endfor %}
+        {% for first in range(0, step, 4) %}
         {
-            {% set first = "shift + line + n * %d + %d" % (per_word, 4 * loop.index0) %}
+            {% set place = "shift + line + part + %d" % first %}
             {% for i in I %}
             {% if math.per_word == 1 %}
-            const float4 left{{ i }} = {{ load_left("offset%d + %s" % (i, first)) }};
+            const float4 left{{ i }} = {{ load_left("offset%d + %s" % (i, place)) }};
             {% else %}
-            const uint2 pairs{{ i }} = *(__global const uint2*)({{ holes.left }} + (offset{{ i }} + {{ first }}));
+            const uint2 pairs{{ i }} = *(__global const uint2*)({{ holes.left }} + (offset{{ i }} + {{ place }}));
             const float4 left{{ i }} = (float4)({{ helper("unpack_halves") }}(pairs{{ i }}.x), {{ helper("unpack_halves") }}(pairs{{ i }}.y));
             {% endif %}
             {% endfor %}
-            {% for shift in shifts %}
-            {% set part = loop.index0 %}
-            const float4 weights{{ part }} = ({{ codes.raised("words", shift, format, 4) }} - zero) * scale;
+            {% for part in range(4) %}
+            {% set words, within = "words%d" % ((first + part) // per_word), (first + part) % per_word %}
+            const float4 weights{{ part }} = {{ "(%s - zero) * scale" % codes.raised(words, codes.shifts(format)[within], format, 4) if format.bits else math.lines_of_four(words)[within] }};
             {% for i in I %}
             {{ math.add(sums[i][0], "left%d.s%d" % (i, part), "weights%d" % part) }}
             {% endfor %}

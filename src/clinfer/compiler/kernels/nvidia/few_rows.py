@@ -1,0 +1,76 @@
+"""A few rows times halves or codes, on tensor cores, at the speed at which the weights can be read."""
+
+import itertools
+import math
+from dataclasses import asdict, dataclass
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.kernels.choice import Choice, Costs
+from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem, soft_maximum
+from clinfer.compiler.kernels.holes import ProductHoles
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.groups import Group
+from clinfer.device.capabilities import Capabilities
+
+_FEW_ROWS = 32
+_MOST_REGISTERS = 200
+
+
+@dataclass(frozen=True)
+class FewRows(Choice):
+    variant = "nvidia-few-rows"
+    rows: int
+    columns: int
+    warps: int
+    ahead: int
+
+    @property
+    def local_memory(self) -> int:
+        return 4 * self.warps * self.rows * (self.columns + 4)
+
+    def registers(self, bits: int) -> int:
+        weights = self.ahead * self.columns // 8 * (bits + 2 if bits else 16)
+        return weights + 4 * self.rows + self.rows * self.columns // 32 + (48 if bits else 24)
+
+    def as_member(self, threads: int) -> Choice | None:
+        return self if 32 * self.warps == threads else None
+
+    def write(self, writer: KernelWriter, group: Group) -> Kernel:
+        holes = ProductHoles(writer, group)
+        row_tiles, writer.is_rough = sizes.ceil_div(holes.rows, self.rows), True
+        writer.streamed.add(holes.product.packed.source)
+        body = writer.render(
+            "nvidia/few_rows.cl",
+            **asdict(self),
+            holes=holes,
+            row_tiles=row_tiles,
+            local_memory=self.local_memory,
+            padded_columns=sizes.round_up(holes.columns, 32),
+        )
+        groups = row_tiles * sizes.ceil_div(holes.columns, self.columns)
+        return writer.finish("tensor_product", body, groups, 32 * self.warps)
+
+    def cost(self, problem: Problem) -> float:
+        """In microseconds. A turn is 128 weights of each column."""
+        turns, bits = math.ceil(problem.depth / 128 / self.warps), problem.bits or 16
+        reading = self.columns * 3.5e-4 * bits + 2e-3 * min(self.rows, problem.rows)
+        working = self.columns * (1.4e-3 * bool(problem.bits) + 3e-5 * self.rows)
+        busy = self.warps * (turns * soft_maximum(reading, working) + 0.02)
+        alone = math.ceil(turns / self.ahead) * 0.7 + turns * working * 6 + 0.8
+        resident = REGISTERS / (32 * self.warps * self.registers(problem.bits))
+        return problem.time(problem.tiles(self.rows, self.columns), resident, busy, alone)
+
+
+def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
+    problem = Problem.of(group, capabilities, work)
+    if not problem.is_one_matrix or problem.item_size != 2 or work > _FEW_ROWS:
+        return {}
+    shapes = itertools.product((8, 16), (16, 32, 64), (4, 8), (1, 2, 4))
+    return {
+        tiles: tiles.cost(problem)
+        for tiles in itertools.starmap(FewRows, shapes)
+        if tiles.local_memory <= capabilities.local_memory
+        and 32 * tiles.warps <= capabilities.max_work_group
+        and tiles.registers(problem.bits) <= _MOST_REGISTERS
+        and (tiles.ahead == 1 or tiles.ahead * tiles.warps * 128 <= problem.depth)
+    }
