@@ -1,4 +1,4 @@
-"""SmolLM2, exported with past keys and values under the names that Optimum gives them."""
+"""Llamas, exported with past keys and values in plain operators, under the names that Optimum gives them."""
 
 import shutil
 import warnings
@@ -18,6 +18,16 @@ _SIZES = {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
+}
+LARGE = {
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 8192,
 }
 
 
@@ -41,7 +51,7 @@ class _WithPast(torch.nn.Module):
         rows = torch.arange(input_ids.shape[1], device=input_ids.device)[:, None] + past[0].shape[2]
         columns = torch.arange(attention_mask.shape[1], device=input_ids.device)
         seen = (columns <= rows) & (attention_mask[:, None, None] != 0)
-        mask = torch.where(seen, 0.0, torch.finfo(torch.float32).min)
+        mask = torch.where(seen, 0.0, torch.finfo(past[0].dtype).min).to(past[0].dtype)
         result = self.network(
             input_ids, attention_mask=mask, position_ids=position_ids, past_key_values=cache
         )
@@ -52,8 +62,11 @@ def export(network, path: Path, *, with_tokenizer: bool) -> None:
     config = network.config
     parts = [f"{layer}.{part}" for layer in range(config.num_hidden_layers) for part in ("key", "value")]
     pasts, presents = [f"past_key_values.{part}" for part in parts], [f"present.{part}" for part in parts]
-    tokens = torch.ones(2, 3, dtype=torch.int64)
-    cache = [torch.zeros(2, config.num_key_value_heads, 4, config.head_dim) for _ in parts]
+    tokens = torch.ones(2, 3, dtype=torch.int64, device=network.device)
+    cache = [
+        tokens.new_zeros(2, config.num_key_value_heads, 4, config.head_dim, dtype=network.dtype)
+        for _ in parts
+    ]
     axes = {name: {0: "batch", 1: "sequence"} for name in ("input_ids", "position_ids", "logits")}
     axes["attention_mask"] = {0: "batch", 1: "total"}
     axes |= {name: {0: "batch", 2: "past"} for name in pasts}
@@ -62,8 +75,8 @@ def export(network, path: Path, *, with_tokenizer: bool) -> None:
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
             _WithPast(network).eval(),
-            (tokens, torch.ones(2, 7, dtype=torch.int64), tokens.cumsum(1) + 3, *cache),
-            path,
+            (tokens, tokens.new_ones(2, 7), tokens.cumsum(1) + 3, *cache),
+            str(path),
             input_names=["input_ids", "attention_mask", "position_ids", *pasts],
             output_names=["logits", *presents],
             dynamic_axes=axes,

@@ -1,6 +1,7 @@
 """The weights of a plan, packed, each once."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -10,36 +11,55 @@ from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.schedule.groups import Buffer
 from clinfer.compiler.subnormals import zero_subnormals
 from clinfer.device.capabilities import Capabilities
+from clinfer.device.host import usable_cores
 from clinfer.errors import ClinferError
 from clinfer.runtime.plan import Weights
 from clinfer.runtime.serialisation import page_aligned
 
 Packed = Callable[[str], np.ndarray | None]  # what another of the model's plans has packed, by its digest
+_BYTES_A_THREAD = 32 << 20
 
 
 class Constants:
-    def __init__(self, capabilities: Capabilities, packed: Packed | None) -> None:
-        """Without `packed`, nothing is."""
-        self.weights: list[Weights] = []
+    def __init__(self, capabilities: Capabilities) -> None:
         self.tables: set[Buffer] = set()
         self.without_subnormals: set[Buffer] = set()
-        self._capabilities, self._packed = capabilities, packed
-        self._numbers: dict[str, int] = {}
+        self._capabilities, self._total = capabilities, 0
+        self._numbers: dict[Buffer, int] = {}
+        self._distinct: dict[str, tuple[int, Buffer]] = {}
         self._fingerprints: dict[Tensor, str] = {}
 
     def number(self, buffer: Buffer) -> int:
-        assert buffer.contents is not None
-        made = fingerprint(buffer.contents, self._fingerprints)
-        key = digest(made, buffer.dtype.name, buffer in self.without_subnormals)
-        if key not in self._numbers:
-            self._numbers[key] = len(self.weights)
-            self.weights.append(Weights(key, self._pack(buffer, key), buffer in self.tables))
-        return self._numbers[key]
+        if buffer not in self._numbers:
+            assert buffer.contents is not None
+            made = fingerprint(buffer.contents, self._fingerprints)
+            key = digest(made, buffer.dtype.name, buffer in self.without_subnormals)
+            if key not in self._distinct:
+                self._make_room(_bytes_of(buffer))
+                self._distinct[key] = len(self._distinct), buffer
+            self._numbers[buffer] = self._distinct[key][0]
+        return self._numbers[buffer]
 
-    def _pack(self, buffer: Buffer, key: str) -> np.ndarray:
-        assert buffer.contents is not None
-        nbytes, device = int(buffer.size) * buffer.dtype.itemsize, self._capabilities
-        total = nbytes + sum(item.data.nbytes for item in self.weights)
+    def pack(self, packed: Packed | None) -> tuple[Weights, ...]:
+        """Without `packed`, they have only their sizes."""
+        buffers = {key: buffer for key, (_, buffer) in self._distinct.items()}
+        found = {
+            key: packed(key) if packed else np.broadcast_to(np.uint8(0), _bytes_of(buffer))
+            for key, buffer in buffers.items()
+        }
+        missing = sorted(
+            (key for key, data in found.items() if data is None), key=lambda key: -_bytes_of(buffers[key])
+        )
+        threads = min(usable_cores(), 1 + self._total // _BYTES_A_THREAD)
+        with ThreadPoolExecutor(threads, "clinfer-pack") as pool:
+            found |= zip(missing, pool.map(self._packed, map(buffers.__getitem__, missing)), strict=True)
+        return tuple(
+            Weights(key, data, buffers[key] in self.tables) for key, data in found.items() if data is not None
+        )
+
+    def _make_room(self, nbytes: int) -> None:
+        self._total += nbytes
+        total, device = self._total, self._capabilities
         if nbytes > device.max_allocation or total > device.memory_bytes:
             raise ClinferError(
                 f"The model is too large for this device: its weights take over {total / 1e6:,.0f} MB, "
@@ -47,13 +67,16 @@ class Constants:
                 f"in buffers of at most {device.max_allocation / 1e6:,.0f} MB. "
                 "Use precision='fp16', a quantised model or another device."
             )
-        if self._packed is None:
-            return np.broadcast_to(np.uint8(0), nbytes)
-        if (data := self._packed(key)) is not None:
-            return data
-        data, values = page_aligned(nbytes), evaluate(buffer.contents)
+
+    def _packed(self, buffer: Buffer) -> np.ndarray:
+        assert buffer.contents is not None
+        data, values = page_aligned(_bytes_of(buffer)), evaluate(buffer.contents)
         with np.errstate(over="ignore"):
             np.copyto(data.view(buffer.dtype).reshape(values.shape), values, casting="unsafe")
         if buffer in self.without_subnormals:
             zero_subnormals(data.view(buffer.dtype))
         return data
+
+
+def _bytes_of(buffer: Buffer) -> int:
+    return int(buffer.size) * buffer.dtype.itemsize

@@ -1,13 +1,14 @@
 """Writes the kernels for a run of groups: each group's choices by size, and chains of the short ones."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.families import choices_by_size, work_of
 from clinfer.compiler.kernels.gpu.chain import PROGRESS, Member, MemberWriter, write_chain
+from clinfer.compiler.kernels.lookalikes import Lookalike, find_lookalikes
 from clinfer.compiler.kernels.members import margin_of, member_choice, member_threads
 from clinfer.compiler.kernels.workload import buffers_of
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
@@ -24,14 +25,14 @@ _FEWEST_MEMBERS = 3  # a pair between long kernels is launched while those run
 class Use:
     """The buffers of one way to compute a group."""
 
-    group: Group
+    alike: Lookalike
     buffers: tuple[Buffer, ...]
     chosen: Size  # 1 for the sizes that this way serves, else 0
 
 
 @dataclass(frozen=True)
 class Written:
-    groups: tuple[Group, ...]
+    groups: tuple[Lookalike, ...]
     kernel: Kernel
     choice: str
     chosen: Size
@@ -39,7 +40,7 @@ class Written:
 
 @dataclass(frozen=True)
 class _Chained:
-    group: Group
+    alike: Lookalike
     member: Member
     choice: str
     margin: Size  # not negative for the sizes at which the group is short
@@ -50,19 +51,28 @@ class RunWriter:
         self.uses: list[Use] = []
         self.launches: list[Written] = []
         self._capabilities, self._tuned, self._tables = capabilities, tuned, tables
+        self._members: dict[int, _Chained | None] = {}  # these two by the identity of a model
+        self._kernels: dict[int, list[tuple[Kernel, str, Size]]] = {}
         groups = [group for group in groups if isinstance(group.core, Routine) or not _is_empty(group)]
         threads = member_threads(groups, capabilities)
-        chained = [(threads and self._member(group, threads)) or group for group in groups]
+        chained = [(threads and self._member(alike, threads)) or alike for alike in find_lookalikes(groups)]
         for is_short, stretch in itertools.groupby(chained, lambda item: isinstance(item, _Chained)):
             if is_short:
                 for chain in _cut([item for item in stretch if isinstance(item, _Chained)]):
                     self._write_chain(chain)
             else:
-                for group in stretch:
-                    assert isinstance(group, Group)
-                    self._write_alone(group, 1)
+                for alike in stretch:
+                    assert isinstance(alike, Lookalike)
+                    self._write_alone(alike, 1)
 
-    def _member(self, group: Group, threads: int) -> _Chained | None:
+    def _member(self, alike: Lookalike, threads: int) -> _Chained | None:
+        if id(alike.model) not in self._members:
+            self._members[id(alike.model)] = self._write_member(alike, threads)
+        first = self._members[id(alike.model)]
+        return first and replace(first, alike=alike, member=alike.own(first.member))
+
+    def _write_member(self, alike: Lookalike, threads: int) -> _Chained | None:
+        group = alike.model
         found = member_choice(group, self._capabilities, threads)
         if found is None:
             return None
@@ -70,7 +80,7 @@ class RunWriter:
         member = choice.write(MemberWriter(self._capabilities, self._tables, buffers_of(group)), group)
         assert isinstance(member, Member)
         margin = margin_of(group, member, limit, self._capabilities)
-        return _Chained(group, member, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
+        return _Chained(alike, member, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
 
     def _write_chain(self, chain: Sequence[_Chained]) -> None:
         margin: Size = 0 if len(chain) > 1 else -1
@@ -79,23 +89,26 @@ class RunWriter:
         chosen = sizes.maximum(margin + 1, 0)
         for item in chain:
             if chosen != 1:
-                self._write_alone(item.group, 1 - chosen)
+                self._write_alone(item.alike, 1 - chosen)
             if chosen != 0:
-                self.uses.append(Use(item.group, (*item.member.buffers, PROGRESS), chosen))
+                self.uses.append(Use(item.alike, (*item.member.buffers, PROGRESS), chosen))
         if chosen != 0:
             kernel = write_chain([item.member for item in chain], self._capabilities, self._tables)
             choices = "; ".join(item.choice for item in chain)
-            self.launches.append(Written(tuple(item.group for item in chain), kernel, choices, chosen))
+            self.launches.append(Written(tuple(item.alike for item in chain), kernel, choices, chosen))
 
-    def _write_alone(self, group: Group, wanted: Size) -> None:
-        for kernel, choice, serves in self._by_size(group):
+    def _write_alone(self, alike: Lookalike, wanted: Size) -> None:
+        if id(alike.model) not in self._kernels:
+            self._kernels[id(alike.model)] = [*self._by_size(alike.model, alike.starts.keys())]
+        for written, choice, serves in self._kernels[id(alike.model)]:
+            kernel = alike.own(written) if alike.buffers else written
             chosen = sizes.minimum(serves, wanted) if wanted != 1 else serves
-            self.uses.append(Use(group, kernel.buffers, chosen))
-            self.launches.append(Written((group,), kernel, choice, chosen))
+            self.uses.append(Use(alike, kernel.buffers, chosen))
+            self.launches.append(Written((alike,), kernel, choice, chosen))
 
-    def _by_size(self, group: Group) -> Iterator[tuple[Kernel, str, Size]]:
+    def _by_size(self, group: Group, moving: Collection[Buffer]) -> Iterator[tuple[Kernel, str, Size]]:
         def writer() -> KernelWriter:
-            return KernelWriter(self._capabilities, self._tables, buffers_of(group))
+            return KernelWriter(self._capabilities, self._tables, buffers_of(group), moving)
 
         if isinstance(group.core, Routine):
             from clinfer.compiler.kernels.routines import write_routine

@@ -1,5 +1,6 @@
 """The way from a loaded model to a plan, for one signature of its inputs."""
 
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -30,10 +31,16 @@ _RECURSION = 8000  # expressions are walked recursively, and a fused one can be 
 @contextmanager
 def deep_recursion() -> Iterator[None]:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION))
+    # Millions of small objects all live to the end, so passes over them would find nothing.
+    collects = gc.isenabled()
+    gc.disable()
     try:
         yield
     except ShapeError as error:
         raise ClinferError(f"The model's constants can't be computed: {error}.") from None
+    finally:
+        if collects:
+            gc.enable()
 
 
 def lower(

@@ -50,9 +50,9 @@ class _Pool:
 
 def make_plan(program: Program, options: Options) -> plan.Compiled:
     verdict = why_rows_mix(program)  # first, since scheduling rewrites the program
-    pool = _Pool(Constants(options.capabilities, options.packed))
+    pool = _Pool(Constants(options.capabilities))
     whole = _Planner(program, options, pool).make()
-    weights = tuple(pool.constants.weights)
+    weights = pool.constants.pack(options.packed)
     return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()), verdict)
 
 
@@ -79,6 +79,7 @@ class _Planner:
         self._known: set[Atom] = set()
         self._created = set(self._schedule.inputs)
         self._kernel_sizes: list[int] = []
+        self._figures: dict[tuple[int, ...], tuple[Any, ...]] = {}  # by the identities of a launch's models
 
     def make(self) -> plan.Plan:
         stretches: list[list[Group]] = [[]]
@@ -144,7 +145,7 @@ class _Planner:
         )
         needs: dict[plan.Need, None] = {}
         for item in run.uses:
-            own = buffers_of(item.group)
+            own = set(item.alike.buffers.values() or buffers_of(item.alike.group))
             for buffer in item.buffers:
                 if buffer.role != "constant":
                     size = buffer.size if buffer in own else buffer.size * item.chosen
@@ -182,7 +183,11 @@ class _Planner:
 
     def _launch(self, item: Written) -> plan.Launch:
         kernel, sources, slot = item.kernel, self._pool.sources, self._formulas.slot
-        nodes = tuple(node for group in item.groups for node in group.nodes)
+        nodes = tuple(node for alike in item.groups for node in alike.group.nodes)
+        models = [alike.model for alike in item.groups]
+        if (key := tuple(map(id, models))) not in self._figures:
+            totals = (slot(sizes.total(map(figure, models))) for figure in (flops_of, bytes_of))
+            self._figures[key] = (*totals, *_kind_and_rows(models, slot))
         return plan.Launch(
             sources.setdefault(plan.KernelSource(kernel.source, kernel.exact_architecture), len(sources)),
             kernel.name,
@@ -191,15 +196,14 @@ class _Planner:
                 for buffer in kernel.buffers
             ),
             kernel.reads_sizes,
+            tuple(start for _, start in kernel.starts),
             tuple(replace(report, node=report.node or " + ".join(nodes[:8])) for report in kernel.reports),
             slot(kernel.work_groups * kernel.work_group_size * item.chosen),
             kernel.work_group_size,
             nodes,
             item.choice,
             kernel.local_memory,
-            slot(sizes.total(map(flops_of, item.groups))),
-            slot(sizes.total(map(bytes_of, item.groups))),
-            *_kind_and_rows(item.groups, slot),
+            *self._figures[key],
         )
 
     def _break(self, step: Group | ReadSizes) -> plan.Read | plan.HostStep:

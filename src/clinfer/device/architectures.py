@@ -66,8 +66,7 @@ def _intel(gpu: Listing) -> Fields:
     # The driver's own count of execution units in a sub-slice is for half of one on some chips.
     offered["compute_units"] = -(-gpu.compute_units // (16 if has_dp4a and not is_wide else 8))
     offered["subgroup_blocks"] = bool(gpu.smallest_subgroup) and gpu.has("cl_intel_subgroups_short")
-    if not has_dp4a:
-        offered["byte_dot"] = ""
+    offered["byte_dot"] = "intel-dp4a" if has_dp4a else ""
     has_dpas = gpu.intel_features & _INTEL_DPAS and gpu.has("cl_intel_subgroup_matrix_multiply_accumulate")
     if has_dpas and gpu.smallest_subgroup in (8, 16):
         offered["matrix_unit"] = f"intel-{gpu.smallest_subgroup}"

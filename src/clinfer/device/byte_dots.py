@@ -47,6 +47,10 @@ BYTE_DOTS = {
     ),
     "amd-sudot4": ByteDot("return __builtin_amdgcn_sudot4(false, as_int(left), true, right, sums, false);"),
     "khr": ByteDot("return sums + dot(as_uchar4(left), as_char4(right));"),
+    # Intel's compiler shows Khronos's function only to some versions of the language, and this one to all.
+    "intel-dp4a": ByteDot(
+        "return __builtin_IB_dp4a_us(sums, as_int(left), right);", "int __builtin_IB_dp4a_us(int, int, int);"
+    ),
     "arm": ByteDot(
         "return arm_dot_acc(as_char4(left), as_char4(right), sums);",
         "#pragma OPENCL EXTENSION cl_arm_integer_dot_product_accumulate_int8 : enable",

@@ -53,8 +53,10 @@ RECORDS: dict[str, Capabilities] = {
         matrix_unit="amd-cdna3",
     ),
     "intel-gen9": _gpu(3, 6 * _GB, 2 * _GB, 64 * _KB, 256, **_INTEL_INTEGRATED, has_double=True),
-    "intel-xe": _gpu(6, 12 * _GB, 4 * _GB, 64 * _KB, 512, **_INTEL_INTEGRATED, byte_dot="khr"),
-    "intel-arc": _gpu(32, 16 * _GB, 4 * _GB, 64 * _KB, 1024, **_INTEL, byte_dot="khr", matrix_unit="intel-8"),
+    "intel-xe": _gpu(6, 12 * _GB, 4 * _GB, 64 * _KB, 512, **_INTEL_INTEGRATED, byte_dot="intel-dp4a"),
+    "intel-arc": _gpu(
+        32, 16 * _GB, 4 * _GB, 64 * _KB, 1024, **_INTEL, byte_dot="intel-dp4a", matrix_unit="intel-8"
+    ),
     "intel-xe2": _gpu(
         20,
         12 * _GB,
@@ -63,7 +65,7 @@ RECORDS: dict[str, Capabilities] = {
         1024,
         **_INTEL | {"registers": 128},
         has_double=True,
-        byte_dot="khr",
+        byte_dot="intel-dp4a",
         matrix_unit="intel-16",
     ),
     # Mali says 1,024 work-items, but 64 are all that a kernel with many registers gets.

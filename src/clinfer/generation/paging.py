@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.device.array import DeviceArray
 from clinfer.engine.loading import Loaded
 from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError

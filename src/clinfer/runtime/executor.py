@@ -152,10 +152,10 @@ class Executor:
                 _set_buffer(handle, position, self._sizes)
             position += launch.reads_sizes
             status = api.set_argument(handle, position, _POINTER, link.context.ledger.argument)
-            if launch.reports:
-                first = ctypes.c_int(len(self._shared.reports))
-                status = status or api.set_argument(handle, position + 1, 4, ctypes.byref(first))
-                self._shared.reports += launch.reports
+            numbers = *launch.starts, *[len(self._shared.reports)] * bool(launch.reports)
+            for later, number in enumerate(map(ctypes.c_int, numbers), position + 1):
+                status = status or api.set_argument(handle, later, 4, ctypes.byref(number))
+            self._shared.reports += launch.reports
             api.check(status, "binding the status words")
         return bound
 

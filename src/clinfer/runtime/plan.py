@@ -36,6 +36,7 @@ class Launch:
     name: str
     arguments: tuple[Place, ...]
     reads_sizes: bool
+    starts: tuple[int, ...]  # arguments by which layers that read at other places share a kernel
     reports: tuple[Report, ...]
     work_items: int  # a slot; 0 where another choice serves these sizes
     work_group: int

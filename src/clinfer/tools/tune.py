@@ -199,6 +199,7 @@ class _Model:
         self._untuned.run(self._feeds)  # checks the inputs, and finds the plan that serves them
         fed = [getattr(self._feeds.get(port.name), "shape", ()) for port in self._ports]
         signature, taken = self._untuned.loader.signatures()[-1], plans.precautions
+        assert isinstance(signature, tuple)
         groups = groups_of(
             plans.model(), signature, fed, plans.capabilities(taken), precision=plans.precision, taken=taken
         )

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from clinfer.compiler.ir.arithmetic import MEANINGS, REDUCTIONS
 from clinfer.compiler.ir.dtypes import computed_in, is_raw
 from clinfer.compiler.ir.indexing import stride_along
 from clinfer.compiler.ir.notes import ShapeError
-from clinfer.compiler.ir.rewriting import substitute
-from clinfer.compiler.ir.sizes import Atom, Expr
+from clinfer.compiler.ir.rewriting import substitute, walk
+from clinfer.compiler.ir.sizes import Atom, Expr, Size
 from clinfer.compiler.ir.tensor import Constant, Contract, Map, Tensor, in_order
 from clinfer.compiler.ir.values import Value, neutral_element
 
 _LARGEST_GRID = 1 << 24  # elements computed at once inside a reduction
+_SMALL_PIECE, _LARGE_PIECE = 1 << 14, 1 << 19
 
 
 def evaluate(tensor: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -> np.ndarray:
@@ -43,12 +44,108 @@ def _compute(tensor: Tensor, arrays: Mapping[Tensor, np.ndarray]) -> np.ndarray:
     shape = [int(size) for size in tensor.shape]
     if 0 in shape:
         return np.empty(shape, tensor.dtype)
+    body, axes = definition.body, definition.axes
+    varying = [size if axis in body.axes else 1 for axis, size in zip(axes, shape, strict=True)]
     with np.errstate(all="ignore"):
-        result = np.asarray(_Grid(definition.axes, arrays).value(definition.body))
-        stored = (
-            result.view(tensor.dtype) if is_raw(tensor.dtype) else result.astype(tensor.dtype, copy=False)
+        view = _Grid(axes, arrays).strided(body) if body.op == "load" else None
+        if view is None or view.dtype != tensor.dtype:
+            view = np.empty(varying, tensor.dtype)
+            _fill(view.view(computed_in(tensor.dtype)) if is_raw(tensor.dtype) else view, axes, body, arrays)
+    return np.broadcast_to(view, shape)
+
+
+def _fill(out: np.ndarray, axes: tuple[Atom, ...], body: Value, arrays: Mapping[Tensor, np.ndarray]) -> None:
+    """A large tensor is cut into pieces that numpy can read by strides, which is many times faster."""
+    parts = list(walk(body)) if out.size > _SMALL_PIECE else []
+    if any(part.op in REDUCTIONS for part in parts):
+        parts = []
+    places = [size for part in parts if part.op in ("load", "holds", "index") for size in part.parts]
+    margins = [
+        size
+        for part in parts
+        if part.op in ("load", "holds")
+        for size in (part.mask if part.op == "load" else part.args)
+    ]
+    divided = next((found for size in places if (found := _divided_axis(size))), None)
+    if cut := next(filter(None, map(_cut_of, margins)), None):
+        pieces = [range(cut[1]), range(cut[1], int(cut[0].extent))]
+        return _fill_pieces(out, axes, body, arrays, cut[0], pieces)
+    if divided:
+        (axis, divisor), at = divided, axes.index(divided[0])
+        high, low = sizes.new_axis(axis.extent // divisor), sizes.new_axis(divisor)
+        out = out.reshape(*out.shape[:at], -1, divisor, *out.shape[at + 1 :])
+        body = substitute(body, {axis: sizes.position(high) * divisor + low.expr})
+        return _fill(out, (*axes[:at], high, low, *axes[at + 1 :]), body, arrays)
+    grid = _Grid(axes, arrays)
+    if body.op == "load" and (view := grid.strided(body)) is not None:
+        out[...] = view
+        return None
+    uneven = [
+        axis
+        for axis in axes
+        if any(isinstance(size, Expr) and stride_along(size, axis) is None for size in places)
+    ]
+    if (
+        body.op == "load"
+        and uneven
+        and out.size > _SMALL_PIECE * math.prod(int(axis.extent) for axis in uneven)
+    ):
+        return _fill_pieces(
+            out, axes, body, arrays, uneven[0], [range(at, at + 1) for at in range(int(uneven[0].extent))]
         )
-    return np.broadcast_to(stored, shape)
+    if (
+        parts
+        and out.size > _LARGE_PIECE
+        and (axis := next((axis for axis in axes if axis in body.axes), None))
+    ):
+        whole, step = range(int(axis.extent)), max(int(axis.extent) * _LARGE_PIECE // out.size, 1)
+        return _fill_pieces(out, axes, body, arrays, axis, [whole[at : at + step] for at in whole[::step]])
+    out[...] = grid.value(body)
+    return None
+
+
+def _fill_pieces(
+    out: np.ndarray,
+    axes: tuple[Atom, ...],
+    body: Value,
+    arrays: Mapping[Tensor, np.ndarray],
+    axis: Atom,
+    pieces: Sequence[range],
+) -> None:
+    at = axes.index(axis)
+    for piece in pieces:
+        own = sizes.new_axis(len(piece))
+        part = out[(slice(None),) * at + (slice(piece.start, piece.stop),)]
+        _fill(
+            part,
+            (*axes[:at], own, *axes[at + 1 :]),
+            substitute(body, {axis: piece.start + sizes.position(own)}),
+            arrays,
+        )
+
+
+def _cut_of(margin: Size) -> tuple[Atom, int] | None:
+    """A place along one axis, on one side of which the margin is never negative."""
+    steps = {
+        axis: step for axis in sizes.axes_of(margin) if isinstance(step := stride_along(margin, axis), int)
+    }
+    if not steps or sizes.reads_data(margin):
+        return None
+    axis = max(steps, key=lambda axis: (abs(steps[axis]), axis.serial))
+    least, step = int(sizes.bounds(margin - steps[axis] * axis.expr)[0]), steps[axis]
+    cut = least // -step + 1 if step < 0 else -(least // step)
+    return (axis, cut) if 0 < cut < axis.extent else None
+
+
+def _divided_axis(size: Size | Value) -> tuple[Atom, int] | None:
+    for atom in size.atoms if isinstance(size, Expr) else ():
+        if atom.kind in ("div", "mod") and isinstance(atom.extent, int):
+            axis = atom.args[0].atom
+            if axis and axis.kind == "axis" and axis.extent % atom.extent == 0:
+                return axis, atom.extent
+            if found := _divided_axis(atom.args[0]):
+                return found
+    return None
 
 
 class _Grid:
@@ -113,10 +210,8 @@ class _Grid:
         return MEANINGS[value.op](*map(self.value, value.args))
 
     def _load(self, load: Value) -> Any:
-        array = self._arrays[load.source]
-        array = array.view(computed_in(array.dtype)) if is_raw(array.dtype) else array
-        strided = self._strided(array, load)
-        if strided is not None:
+        array = self._stored(load)
+        if (strided := self.strided(load)) is not None:
             return strided
         places = [self.size(place) for place in load.index]
         if not array.size:
@@ -126,8 +221,13 @@ class _Grid:
         ]
         return np.where(self._holds(load.mask), picked, np.zeros((), array.dtype)) if load.mask else picked
 
-    def _strided(self, array: np.ndarray, load: Value) -> np.ndarray | None:
-        """A view in place of a gather, which is many times slower on large weights."""
+    def _stored(self, load: Value) -> np.ndarray:
+        array = self._arrays[load.source]
+        return array.view(computed_in(array.dtype)) if is_raw(array.dtype) else array
+
+    def strided(self, load: Value) -> np.ndarray | None:
+        """A view in place of a gather."""
+        array = self._stored(load)
         places = zip(load.index, array.shape, strict=True)
         if load.mask or not array.ndim or not all(sizes.within(place, size) for place, size in places):
             return None

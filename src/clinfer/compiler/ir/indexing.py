@@ -49,6 +49,8 @@ def rejoin(size: Size) -> Size:
 
 
 def _rejoin_once(size: Expr) -> Size | None:
+    if not any(atom.kind == "mod" for atom in size.atoms):
+        return None
     factors = by_variable(size)
     remainders = {key[0]: factor for key, factor in factors.items() if len(key) == 1 and key[0].kind == "mod"}
     for atom, factor in remainders.items():

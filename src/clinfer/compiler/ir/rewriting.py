@@ -12,6 +12,7 @@ from clinfer.compiler.ir.sizes import Atom, Expr, Size
 from clinfer.compiler.ir.values import Mask, Value
 
 Node = TypeVar("Node")
+_NODES = Value, Expr, Atom
 
 
 class Rewriter:
@@ -34,11 +35,11 @@ class Rewriter:
     def __call__(self, node: Node) -> Node:
         if isinstance(node, tuple):
             return tuple(map(self, node))  # type: ignore[return-value]
-        if not isinstance(node, Value | Expr | Atom):
+        if not isinstance(node, _NODES):
             return node
-        if node not in self._done:
-            self._done[node] = self._rewrite(node)
-        return self._done[node]
+        if (done := self._done.get(node)) is None:
+            done = self._done[node] = self._rewrite(node)
+        return done
 
     def _rewrite(self, node: Value | Expr | Atom) -> Any:
         untouched = node.axes.isdisjoint(self._places) and node.symbols.isdisjoint(self._places)
@@ -47,6 +48,8 @@ class Rewriter:
         ):
             return node.expr if isinstance(node, Atom) else node
         if isinstance(node, Expr):
+            if node.atom:
+                return self(node.atom)
             terms = node.terms.items()
             return rejoin(sizes.total(sizes.product((factor, *self(atoms))) for atoms, factor in terms))  # type: ignore[arg-type]
         if isinstance(node, Atom):

@@ -10,9 +10,9 @@ import math
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
-from typing import Any, TypeAlias, overload
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any, Generic, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -24,6 +24,20 @@ _BEYOND_ANY = 2**128  # keeps the bounds of nested products from growing to mill
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[tuple, Atom] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
+
+
+Found = TypeVar("Found")
+
+
+class _Once(Generic[Found]):
+    """As `functools.cached_property`, which before Python 3.12 takes a lock that costs more than most of these."""
+
+    def __init__(self, find: Callable[[Any], Found]) -> None:
+        self._find, self._name = find, find.__name__
+
+    def __get__(self, owner: Any, kind: type | None = None) -> Found:
+        found = owner.__dict__[self._name] = self._find(owner)
+        return found
 
 
 class NeedsSizes(Exception):
@@ -61,11 +75,11 @@ class Atom:
         self.reads_data: bool = kind == "lookup" or (kind != "axis" and any(arg.reads_data for arg in inner))
         self.varies = bool(self.axes) or self.reads_data
 
-    @property
+    @_Once
     def expr(self) -> Expr:
         return Expr({(self,): 1})
 
-    @cached_property
+    @_Once
     def length(self) -> int:
         return 0 if self.kind == "symbol" else sum(map(length_of, self.args))
 
@@ -76,7 +90,7 @@ class Atom:
     def __repr__(self) -> str:
         return self._text
 
-    @cached_property
+    @_Once
     def _text(self) -> str:
         """Shortened, since each layer's size may name the one before it several times."""
         if self.kind == "symbol":
@@ -112,28 +126,28 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
 
-    @cached_property
+    @_Once
     def atoms(self) -> tuple[Atom, ...]:
-        return tuple(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+        return tuple(dict.fromkeys(itertools.chain(*self.terms)))
 
-    @cached_property
+    @_Once
     def atom(self) -> Atom | None:
         """The atom that this is, if it is no more than that."""
         return self.atoms[0] if self.terms == {self.atoms[:1]: 1} else None
 
-    @cached_property
+    @_Once
     def axes(self) -> frozenset[Atom]:
         return frozenset().union(*(atom.axes for atom in self.atoms))
 
-    @cached_property
+    @_Once
     def symbols(self) -> frozenset[Atom]:
         return frozenset().union(*(atom.symbols for atom in self.atoms))
 
-    @cached_property
+    @_Once
     def reads_data(self) -> bool:
         return any(atom.reads_data for atom in self.atoms)
 
-    @cached_property
+    @_Once
     def bounds(self) -> tuple[float, float]:
         total_low: float = 0
         total_high: float = 0
@@ -146,10 +160,22 @@ class Expr:
             total_low, total_high = total_low + low, total_high + high
         return total_low, total_high
 
+    @_Once
+    def by_variable(self) -> dict[Monomial, Size]:
+        grouped: dict[Monomial, dict[Monomial, int]] = {}
+        for monomial, factor in self.terms.items():
+            variable = tuple(atom for atom in monomial if atom.varies)
+            grouped.setdefault(variable, {})[tuple(atom for atom in monomial if not atom.varies)] = factor
+        return {variable: from_terms(terms) for variable, terms in grouped.items()}
+
     def __add__(self, other: Size) -> Size:
+        if type(other) is int and not other:
+            return self
         return total((self, other)) if _is_size(other) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
+        if type(other) is int:
+            return self if other == 1 else other and Expr({key: n * other for key, n in self.terms.items()})
         if not _is_size(other):
             return NotImplemented
         terms: dict[Monomial, int] = {}
@@ -235,7 +261,10 @@ def from_terms(terms: dict[Monomial, int]) -> Size:
 
 def total(sizes: Iterable[Size]) -> Size:
     terms: dict[Monomial, int] = {}
-    for size in sizes:
+    parts = [size for size in sizes if type(size) is Expr or size]
+    if len(parts) == 1 and type(parts[0]) is Expr:
+        return parts[0]
+    for size in parts:
         for monomial, factor in terms_of(size).items():
             terms[monomial] = terms.get(monomial, 0) + factor
     return from_terms(terms)
@@ -284,11 +313,7 @@ def reads_data(size: Size) -> bool:
 
 def by_variable(size: Size) -> dict[Monomial, Size]:
     """The coefficient of each product of atoms that vary inside a kernel."""
-    grouped: dict[Monomial, dict[Monomial, int]] = {}
-    for monomial, factor in terms_of(size).items():
-        variable = tuple(atom for atom in monomial if atom.varies)
-        grouped.setdefault(variable, {})[tuple(atom for atom in monomial if not atom.varies)] = factor
-    return {variable: from_terms(terms) for variable, terms in grouped.items()}
+    return size.by_variable if isinstance(size, Expr) else {(): size}
 
 
 def _extreme(size: Size, *, upper: bool) -> Size | None:

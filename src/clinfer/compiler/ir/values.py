@@ -20,6 +20,7 @@ from clinfer.runtime.precautions import SHORT_SIZES
 Mask = tuple[Size, ...]  # holds where none of these is negative
 _interned: weakref.WeakValueDictionary[tuple, Value] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
+_NONE: frozenset[Atom] = frozenset()
 
 
 class Value(Arithmetic):
@@ -44,6 +45,7 @@ class Value(Arithmetic):
     axes: frozenset[Atom]  # the loop variables that it depends on
     symbols: frozenset[Atom]
     reads_data: bool
+    parts: list[Value | Expr]
 
     def __new__(cls, op: str, args: tuple[Any, ...], dtype: np.dtype) -> Value:
         key = (op, args, dtype)
@@ -51,9 +53,10 @@ class Value(Arithmetic):
         if value is None:
             value = super().__new__(cls)
             value.op, value.args, value.dtype = op, args, dtype
-            parts = value.parts
-            value.axes = frozenset().union(*(part.axes for part in parts))
-            value.symbols = frozenset().union(*(part.symbols for part in parts))
+            flat = (item for arg in args for item in (arg if isinstance(arg, tuple) else (arg,)))
+            value.parts = parts = [item for item in flat if isinstance(item, (Value, Expr))]
+            value.axes = _NONE.union(*[part.axes for part in parts])
+            value.symbols = _NONE.union(*[part.symbols for part in parts])
             value.reads_data = op in ("load", "hole", "checked") or any(part.reads_data for part in parts)
             if op in REDUCTIONS:
                 value.axes -= frozenset(args[1])
@@ -61,11 +64,6 @@ class Value(Arithmetic):
             with _interning:  # another thread may have made it meanwhile
                 value = _interned.setdefault(key, value)
         return value
-
-    @property
-    def parts(self) -> list[Value | Expr]:
-        flat = (item for arg in self.args for item in (arg if isinstance(arg, tuple) else (arg,)))
-        return [item for item in flat if isinstance(item, Value | Expr)]
 
     @property
     def number(self) -> Any:

@@ -19,8 +19,13 @@ def are_tight(device: Capabilities) -> bool:
 
 
 def for_others(device: Capabilities) -> int:
-    """A compiler that is left the choice halves its subgroups to double their registers."""
-    return for_products(device) * (2 if device.subgroup_size else 1)
+    """A compiler that is left the choice halves its subgroups to double their registers, if it can."""
+    return for_products(device) * (2 if device.subgroup_size and are_few(device) else 1)
+
+
+def at_most_full_width(device: Capabilities) -> str:
+    """One that has no narrower subgroups would rather spill than give up wider ones."""
+    return "" if are_few(device) else at_full_width(device)
 
 
 def lines_at_once(device: Capabilities, wanted: int) -> int:

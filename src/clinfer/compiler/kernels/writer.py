@@ -1,7 +1,7 @@
 """Gathers what a kernel uses while its body is written, then puts the signature and helpers around it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -37,7 +37,7 @@ class Tables:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are its buffers, the sizes, the status words, and the number of its first report."""
+    """Its arguments are its buffers, the sizes, the status words, its starts, and its first report's number."""
 
     name: str
     source: str
@@ -49,6 +49,8 @@ class Kernel:
     local_memory: int = 0
     exact_architecture: bool = False
     images: frozenset[Buffer] = frozenset()  # the buffers that it takes as images
+    written: frozenset[Buffer] = frozenset()
+    starts: tuple[tuple[int, int], ...] = ()  # a buffer's number, and the element at which it begins
 
 
 @cache
@@ -76,8 +78,15 @@ def indented(text: str) -> str:
 class KernelWriter:
     chained = False  # the kernel is a member of a chain
 
-    def __init__(self, capabilities: Capabilities, tables: Tables, buffers: Iterable[Buffer] = ()) -> None:
-        """`buffers` decide the width of indices."""
+    def __init__(
+        self,
+        capabilities: Capabilities,
+        tables: Tables,
+        buffers: Iterable[Buffer] = (),
+        moving: Collection[Buffer] = (),
+    ) -> None:
+        """`buffers` decide the width of indices. Each launch says where the `moving` ones start."""
+        self._moving = moving
         self.capabilities = capabilities
         huge = any(isinstance(item.size, int) and item.size > sizes.LARGEST - (1 << 20) for item in buffers)
         if huge and not capabilities.has_int64:
@@ -220,7 +229,9 @@ class KernelWriter:
             first_item = "get_global_offset(0)"
             body = body.replace("get_group_id(0)", f"(get_group_id(0) + {first_item} / {work_group_size})")
         function = self._function(
-            f"{heading}\nvoid {name}({', '.join(self._parameters())})", body, [_COUNTING.format(first_item)]
+            f"{heading}\nvoid {name}({', '.join(self._parameters())})",
+            body,
+            [_COUNTING.format(first_item), *(f"{label} += {label}_start;" for label in self._moved())],
         )
         return Kernel(
             name,
@@ -233,6 +244,7 @@ class KernelWriter:
             self._local_bytes + local_memory,
             exact_architecture,
             frozenset(self._images),
+            frozenset(self._written),
         )
 
     def _with_closing(self, body: str) -> str:
@@ -268,7 +280,20 @@ class KernelWriter:
             for buffer, label in self._buffers.items()
         ]
         sizes = ["__global const int* restrict sizes"] * self._reads_sizes
-        return [*buffers, *sizes, "__global int* status", *["int first_report"] * bool(self._reports)]
+        starts = self._start_parameters()
+        return [
+            *buffers,
+            *sizes,
+            "__global int* status",
+            *starts,
+            *["int first_report"] * bool(self._reports),
+        ]
+
+    def _start_parameters(self) -> list[str]:
+        return [f"int {label}_start" for label in self._moved()]
+
+    def _moved(self) -> list[str]:
+        return [label for buffer, label in self._buffers.items() if buffer in self._moving]
 
     def _function(self, heading: str, body: str, opening: Sequence[str] = ()) -> str:
         """A comment that opens the body goes above the function."""

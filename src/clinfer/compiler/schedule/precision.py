@@ -8,13 +8,13 @@ import numpy as np
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
-from clinfer.compiler.ir.evaluate import evaluate
 from clinfer.compiler.ir.rewriting import loads_in, walk
 from clinfer.compiler.ir.tensor import Attention, Constant, Contract, Input, Map, Tensor
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.formats import BYTES, HALVES, SINGLES, Format
 from clinfer.compiler.schedule.groups import count
 from clinfer.compiler.schedule.intervals import ANY, Interval, intervals_of
+from clinfer.compiler.schedule.peaks import peak_of, peaks_of
 from clinfer.runtime.description import Precision
 
 LONGEST_WINDOW = 255  # taps along one axis. More are a share of a long sum, which half can't hold.
@@ -188,9 +188,7 @@ def _shrinks(factor: Value) -> bool:
     return factor.op == "const" and abs(factor.number) < 1
 
 
-def fits_half(constant: Tensor) -> bool:
-    array = evaluate(constant)
-    peak = max(-float(array.min(initial=0)), float(array.max(initial=0)))
+def fits_half(peak: float) -> bool:
     return not peak or FAINTEST_WEIGHTS <= peak <= LARGEST_HALF
 
 
@@ -216,5 +214,12 @@ def _runs_in_half(tensor: Tensor, wide: set[Tensor], allowed: bool) -> bool:
     if not allowed or tensor.dtype != FLOAT32:
         return False
     if isinstance(definition, Contract) and definition.blocks:
-        operands[1] = definition.blocks.scales * 2**definition.blocks.bits
-    return all(fits_half(item) if item.is_constant else item not in wide for item in operands)
+        return operands[0] not in wide and fits_half(
+            peak_of(definition.blocks.scales) * 2**definition.blocks.bits
+        )
+    if isinstance(definition, Contract) and operands[1].is_constant and not definition.right.symbols:
+        kept = [axis for axis in definition.axes if axis in definition.right.axes]
+        if not fits_half(float(peaks_of(definition.right, kept, definition.inner).max(initial=0))):
+            return False
+        del operands[1]
+    return all(fits_half(peak_of(item)) if item.is_constant else item not in wide for item in operands)

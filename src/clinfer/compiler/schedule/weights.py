@@ -12,6 +12,7 @@ from clinfer.compiler.ir.rewriting import loads_in, substitute
 from clinfer.compiler.ir.sizes import Atom, position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, compute, in_order
 from clinfer.compiler.ir.values import Value, const
+from clinfer.compiler.schedule.peaks import peaks_of
 from clinfer.compiler.schedule.precision import FAINTEST_WEIGHTS, LARGEST_HALF
 
 
@@ -144,6 +145,4 @@ def _table(value: Value, product: Contract) -> np.ndarray:
 
 def column_peaks(product: Contract) -> np.ndarray:
     """The size of the largest weight in each sum, by `weight_axes`."""
-    weights = evaluate(tabulated(product.right, [*weight_axes(product), *product.inner]))
-    inner = tuple(range(-len(product.inner), 0))
-    return np.maximum(weights.max(inner), -weights.min(inner))
+    return peaks_of(product.right, weight_axes(product), product.inner)

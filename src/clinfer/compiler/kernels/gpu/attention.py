@@ -51,7 +51,12 @@ class KeyTiles(Choice):
         )
         local_memory = self.local_memory(holes.depth, padded)
         return writer.finish(
-            "attention", body, holes.batches * strips, self.threads, local_memory=local_memory
+            "attention",
+            body,
+            holes.batches * strips,
+            self.threads,
+            local_memory=local_memory,
+            preamble=registers.at_most_full_width(writer.capabilities),
         )
 
 

@@ -7,7 +7,7 @@ that, but nobody promises it, so a wait that runs out ends the model's use of ch
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,7 +28,6 @@ class Member(Kernel):
     """Its source is one function."""
 
     definitions: tuple[str, ...] = ()
-    written: frozenset[Buffer] = frozenset()
 
 
 class MemberWriter(KernelWriter):
@@ -110,6 +109,8 @@ def write_chain(members: Sequence[Member], capabilities: Capabilities, tables: T
         groups += sizes.round_up(member.work_groups, capabilities.compute_units)
         nearly, first, end = *bounds[-2:], writer.size(groups)
         arguments = [writer.buffer(buffer, written=buffer in member.written) for buffer in member.buffers]
+        for number, start in member.starts:
+            arguments[number] += f" + {writer.start(start)}"
         arguments += ["sizes"] * member.reads_sizes + ["status", *writer.adopt(member.reports)]
         arguments += ["chain_memory", writer.progress, f"group - {first}", first, nearly, stall]
         branches.append(f"if (group < {real}) {function}({', '.join(arguments)});")
@@ -130,7 +131,7 @@ def write_chain(members: Sequence[Member], capabilities: Capabilities, tables: T
         *dict.fromkeys(text for member in members for text in member.definitions if text not in own),
         *(source.replace(_NAME, name, 1) for source, name in functions.items()),
     ]
-    return writer.finish(
+    kernel = writer.finish(
         "chain",
         "\n".join(body),
         groups,
@@ -138,6 +139,7 @@ def write_chain(members: Sequence[Member], capabilities: Capabilities, tables: T
         preamble="\n".join(definitions),
         exact_architecture=any(member.exact_architecture for member in members),
     )
+    return replace(kernel, starts=tuple(enumerate(writer.starts)))
 
 
 class _ChainWriter(KernelWriter):
@@ -145,6 +147,15 @@ class _ChainWriter(KernelWriter):
         super().__init__(capabilities, tables)
         self.progress = self.buffer(PROGRESS, written=True)
         self._reads_sizes = any(member.reads_sizes for member in members)
+        self.starts: list[int] = []
+
+    def start(self, element: int) -> str:
+        """A parameter that has this value."""
+        self.starts.append(element)
+        return f"start{len(self.starts)}"
+
+    def _start_parameters(self) -> list[str]:
+        return [f"int start{number + 1}" for number in range(len(self.starts))]
 
     def adopt(self, reports: Sequence[Report]) -> list[str]:
         """The argument that numbers a member's reports, if it has any."""

@@ -65,7 +65,10 @@ class Points(Choice):
             with out.block("else"), out.loop("rest", stepped.extent, f"block * {self.unroll}") as rest:
                 store([{stepped: rest}])
         name = "window" if nest.windowed else "reduce" if nest.reductions else "map"
-        return writer.finish(name, out.text(), sizes.ceil_div(items, self.group_size), self.group_size)
+        preamble = registers.at_most_full_width(writer.capabilities) * bool(nest.reductions)
+        return writer.finish(
+            name, out.text(), sizes.ceil_div(items, self.group_size), self.group_size, preamble=preamble
+        )
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,12 @@ class UnitAttention(Choice):
 
     def registers(self, unit: Unit, depth: int) -> int:
         queries = (math.ceil(depth / unit.k) if self.holds_queries else 1) * unit.b_length // 2
-        return (self.features + 2 * self.keys) * unit.n // unit.lanes + queries + unit.a_length + 36
+        return (
+            (self.features + 2 * self.keys) * unit.n // unit.lanes
+            + queries
+            + unit.a_length
+            + (56 if unit.has_lane_choice else 36)
+        )
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes, unit = AttentionHoles(writer, group), HALF_UNITS[writer.capabilities.matrix_unit]

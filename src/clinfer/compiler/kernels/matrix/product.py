@@ -70,7 +70,7 @@ class UnitTiles(Choice):
             + weights
             + 2 * unit.b_length // unit.per_word
             + 8 * self.left_loads(unit)
-            + 16
+            + (36 if unit.has_lane_choice else 16)  # Intel's operands must be whole runs of registers
         )
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:

@@ -1,5 +1,6 @@
 """ONNX Runtime's attention operators."""
 
+import functools
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -16,7 +17,7 @@ from clinfer.compiler.ops.gathers import gather
 from clinfer.compiler.ops.microsoft.fused import plus
 from clinfer.compiler.ops.microsoft.quantised import scaled_matmul
 from clinfer.compiler.ops.products import matmul
-from clinfer.compiler.ops.registry import MICROSOFT, Unsupported, operator
+from clinfer.compiler.ops.registry import MICROSOFT, Node, Unsupported, operator
 from clinfer.compiler.ops.views import split_into
 
 
@@ -197,6 +198,7 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
     qk_output: int = 0,
+    node: Node,
 ) -> tuple[Tensor, ...]:
     _refuse(smooth_softmax=smooth_softmax == 1, qk_output=qk_output, later_inputs=len(extras))
     if key is None or value is None:
@@ -217,15 +219,17 @@ def group_query_attention(
     if do_rotary:
         require(cosine is not None and sine is not None, "it has no tables of angles")
         assert cosine is not None and sine is not None
-        positions = (
-            compute((batch, fresh), lambda item, row: pasts.at(item) + row)
-            if positions is None
-            else positions
-        )
-        query = _turned(query, positions, cosine, sine, rotary_interleaved)
+        shared, asked = node.scope.shared, ("angles", cosine, sine, positions, last_positions, batch, fresh)
+        if asked not in shared:  # every layer reads the same rows
+            if positions is None:
+                positions = compute((batch, fresh), lambda item, row: pasts.at(item) + row)
+            shared[asked] = gather(cosine, positions), gather(sine, positions)
+        turned = functools.partial(rotated, interleaved=rotary_interleaved, width=2 * cosine.shape[1])
+        angles = shared[asked]
+        query = turned(query, *angles)
         if added != fresh:
-            positions = build.narrow(positions, 1, 0, sizes.minimum(added, positions.shape[1]))
-        key = _turned(key, positions, cosine, sine, rotary_interleaved)
+            angles = [build.narrow(table, 1, 0, sizes.minimum(added, table.shape[1])) for table in angles]
+        key = turned(key, *angles)
     total = open_size(total_length, low=0)
     length = sizes.maximum(total, 0 if past_key is None else past_key.shape[2])
     key, value = _appended(past_key, key, kept, length), _appended(past_value, value, kept, length)
@@ -257,11 +261,6 @@ def _appended(past: Tensor | None, fresh: Tensor, pasts: Tensor, length: Size) -
         return (offset < 0).where(old, (offset < fresh.shape[2]).where(new, 0))
 
     return compute(build.replaced(fresh.shape, 2, length), element, fresh.dtype)
-
-
-def _turned(x: Tensor, positions: Tensor, cosine: Tensor, sine: Tensor, interleaved: int) -> Tensor:
-    angles = gather(cosine, positions), gather(sine, positions)
-    return rotated(x, *angles, interleaved=interleaved, width=2 * cosine.shape[1])
 
 
 @operator("RotaryEmbedding", domain=MICROSOFT, ignores=("scale",))
