@@ -97,8 +97,9 @@ def export(network, path: Path) -> None:
             attention, mlp = layer.self_attn, layer.mlp
             packed = graph.linear(y, attention.q_proj, attention.k_proj, attention.v_proj)
             attended, *_ = add(
-                "GroupQueryAttention", packed, "", "", *(f"past_key_values.{part}" for part in own), last, total, *angles,
-                outputs=["", *(f"present.{part}" for part in own)], domain="com.microsoft", do_rotary=1, **heads,
+                "GroupQueryAttention", packed, "", "", *(f"past_key_values.{part}" for part in own),
+                last, total, *angles, outputs=["", *(f"present.{part}" for part in own)],
+                domain="com.microsoft", do_rotary=1, **heads,
             )  # fmt: skip
             y, x = normed(x, graph.linear(attended, attention.o_proj), layer.post_attention_layernorm)
             gate = graph.linear(y, mlp.gate_proj)

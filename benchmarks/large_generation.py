@@ -268,7 +268,8 @@ def render(results: dict[str, Any]) -> str:
     peer = results["PyTorch"]
     lines = [
         f"{peer['name']}, which copies {peer['copy_rate'] / 1e12:.2f} TB/s\n",
-        f"| | tokens a second | of bandwidth | after {LONG:,} | prompt of {PROMPT:,}, ms | of {LONG:,} | GB held | cosine |",
+        f"| | tokens a second | of bandwidth | after {LONG:,} | prompt of {PROMPT:,}, ms | of {LONG:,} "
+        "| GB held | cosine |",
         "|---|" + "--:|" * 7,
     ]
     table = 2 * 32000 * 2048  # the embeddings, of which a token reads one row
@@ -287,7 +288,8 @@ def render(results: dict[str, Any]) -> str:
         lines.append(f"| {name} | {' | '.join(cells)} |")
     for name, rates in results["server"].items():
         lines.append(
-            f"\n{name}, served: {rates['one']:,.0f} tokens a second for one chat, {rates['many']:,.0f} for {CHATS}"
+            f"\n{name}, served: {rates['one']:,.0f} tokens a second for one chat, "
+            f"{rates['many']:,.0f} for {CHATS}"
         )
     return "\n".join(lines)
 

@@ -10,9 +10,8 @@ from clinfer.compiler.kernels.families import choices_by_size, work_of
 from clinfer.compiler.kernels.gpu.chain import PROGRESS, Member, MemberWriter, write_chain
 from clinfer.compiler.kernels.lookalikes import Lookalike, find_lookalikes
 from clinfer.compiler.kernels.members import margin_of, member_choice, member_threads
-from clinfer.compiler.kernels.workload import buffers_of
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
-from clinfer.compiler.schedule.groups import Buffer, Group, Routine
+from clinfer.compiler.schedule.groups import Buffer, Group, Routine, buffers_of
 from clinfer.compiler.tuning import Results
 from clinfer.compiler.tuning.keys import preferences
 from clinfer.device.capabilities import Capabilities
@@ -58,8 +57,9 @@ class RunWriter:
         chained = [(threads and self._member(alike, threads)) or alike for alike in find_lookalikes(groups)]
         for is_short, stretch in itertools.groupby(chained, lambda item: isinstance(item, _Chained)):
             if is_short:
-                for chain in _cut([item for item in stretch if isinstance(item, _Chained)]):
-                    self._write_chain(chain)
+                chains = _cut([item for item in stretch if isinstance(item, _Chained)])
+                for chain, following in zip(chains, [*chains[1:], []], strict=True):
+                    self._write_chain(chain, following)
             else:
                 for alike in stretch:
                     assert isinstance(alike, Lookalike)
@@ -82,7 +82,7 @@ class RunWriter:
         margin = margin_of(group, member, limit, self._capabilities)
         return _Chained(alike, member, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
 
-    def _write_chain(self, chain: Sequence[_Chained]) -> None:
+    def _write_chain(self, chain: Sequence[_Chained], following: Sequence[_Chained]) -> None:
         margin: Size = 0 if len(chain) > 1 else -1
         for item in chain:
             margin = sizes.minimum(margin, item.margin)
@@ -93,7 +93,12 @@ class RunWriter:
             if chosen != 0:
                 self.uses.append(Use(item.alike, (*item.member.buffers, PROGRESS), chosen))
         if chosen != 0:
-            kernel = write_chain([item.member for item in chain], self._capabilities, self._tables)
+            kernel = write_chain(
+                [item.member for item in chain],
+                [item.member for item in following],
+                self._capabilities,
+                self._tables,
+            )
             choices = "; ".join(item.choice for item in chain)
             self.launches.append(Written(tuple(item.alike for item in chain), kernel, choices, chosen))
 

@@ -13,10 +13,10 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Program, Tensor
 from clinfer.compiler.kernels.families import DeviceTarget
-from clinfer.compiler.kernels.workload import buffers_of, bytes_of, flops_of, tables_of
+from clinfer.compiler.kernels.workload import bytes_of, flops_of, tables_of
 from clinfer.compiler.kernels.writer import Tables
 from clinfer.compiler.launches import RunWriter, Written
-from clinfer.compiler.schedule.groups import Buffer, Group, Product, ReadSizes, Routine, count
+from clinfer.compiler.schedule.groups import Buffer, Group, Product, ReadSizes, Routine, buffers_of, count
 from clinfer.compiler.schedule.reuse import assign_slots
 from clinfer.compiler.schedule.scheduler import schedule
 from clinfer.compiler.subnormals import weights_and_biases

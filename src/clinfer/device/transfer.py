@@ -192,9 +192,9 @@ class Link:
             buffers = target._allocation.buffer, source._allocation.buffer
             cl.enqueue_copy(self.context.queue, *buffers, byte_count=nbytes, src_offset=start, dst_offset=to)
 
-    def upload_later(self, array: np.ndarray) -> DeviceArray:
+    def upload_later(self, array: np.ndarray, target: DeviceArray | None = None) -> DeviceArray:
         """A small array that nobody changes, without waiting for what is queued."""
-        target = self.empty(array.shape, array.dtype, "An input")
+        target = target or self.empty(array.shape, array.dtype, "An input")
         self.bytes_to_device += array.nbytes
         self.write_later(target._allocation, array)
         return target

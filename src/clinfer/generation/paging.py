@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.device.array import DeviceArray
 from clinfer.engine.loading import Loaded
 from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
@@ -51,6 +52,7 @@ class PagingStepper(Stepper):
         self._shapes = [tuple(size or PAGE for size in array.shape) for array in loop.empty_cache(1).values()]
         self._last = self._loaded(steps[0])
         self._pools = Pools(link, self._shapes, self._dtypes(self._last))
+        self._tables: dict[int, DeviceArray] = {}
         self._no_tokens = link.upload(np.zeros(MOST_CHATS, np.int32))
 
     def bytes_for(self, tokens: int) -> int:
@@ -76,12 +78,20 @@ class PagingStepper(Stepper):
                 first.cache.length,
             )
         sized = link.empty((0, size), tokens.dtype)
-        tables = map(link.upload_later, _tables(parts, caches))
+        # Arrays that stay the same need no binding, and the queue keeps their uses in order.
+        tables = [*map(self._sent, range(2), _tables(parts, caches))]
         outputs = self._engine.start_step(loaded, [*tables, tokens, sized, *self._pools.arrays])
         if self.looks_ahead:
             later = link.download_later(outputs[:1])
             return Flight(caches, lambda: later()[0].tolist(), outputs)
         return Flight(caches, lambda: outputs[0].numpy().tolist(), outputs)
+
+    def _sent(self, number: int, table: np.ndarray) -> DeviceArray:
+        kept = self._tables.get(number)
+        kept = self._tables[number] = self._link.upload_later(
+            table, kept if kept and kept.shape == table.shape else None
+        )
+        return kept
 
     def _extended(self, part: Part) -> Cache:
         cache, added = part.cache, len(part.tokens) or 1

@@ -4,7 +4,7 @@ Their inputs are a table of chats, a table of their pages, tokens, an empty arra
 size, and a pool of pages for each part of the cache. They give each chat's next token, and its scores.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal
 
@@ -39,5 +39,5 @@ class Step:
     """Stands where a signature does. The slots' open sizes are "fresh", "seen" and their sum, "total"."""
 
     is_batch: bool  # one token for each of several chats, and not several for one
-    inputs: tuple[tuple[Role, Slot], ...]
+    inputs: tuple[tuple[Role, Slot], ...] = field(hash=False)  # it is looked up for every token
     outputs: tuple[str, ...]  # the scores, and what each past becomes

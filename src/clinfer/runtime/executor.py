@@ -73,9 +73,10 @@ class Bound:
     table: LaunchTable
     kernels: list[cl.Kernel]
     template: list[tuple[int, int, int]]  # each launch's kernel, slot of work-items, and work-group
-    shared_arguments: list[tuple[int, int, int]]  # kernel, position, shared buffer
+    shared_arguments: dict[int, list[tuple[int, int]]]  # each shared buffer's kernels and positions
     steps: list[Step]  # of its formulas
     given: list[int] | None = None
+    attached: dict[int, object] = field(default_factory=dict)
     created: list[tuple[int, tuple[int, ...], np.dtype]] = field(default_factory=list)
 
 
@@ -136,7 +137,7 @@ class Executor:
         ]
         table = LaunchTable(link.context, link.memory.capabilities, len(launches))
         steps = steps_of(self.plan.formulas, first_formula, segment.formulas_end)
-        bound = Bound(segment, table, kernels, template, [], steps)
+        bound = Bound(segment, table, kernels, template, defaultdict(list), steps)
         for (handle, _, _), launch in zip(template, launches, strict=True):
             for position, place in enumerate(launch.arguments):
                 if place.kind == "constant":
@@ -144,7 +145,7 @@ class Executor:
                 elif place.kind == "image":
                     _set_buffer(handle, position, self._shared.constants[place.number].as_image(link.context))
                 elif place.kind == "shared":
-                    bound.shared_arguments.append((handle, position, place.number))
+                    bound.shared_arguments[place.number].append((handle, position))
                 else:
                     self._users[place].append((handle, position))
             position = len(launch.arguments)
@@ -319,9 +320,14 @@ class Executor:
     def _attach(self, bound: Bound, arrays: dict[int, Any]) -> None:
         for number, shape, dtype in bound.created:
             arrays[number] = self._link.empty(shape, dtype, "An output")
-        for handle, position, number in bound.shared_arguments:
-            if status := api.set_argument(handle, position, _POINTER, arrays[number]._allocation.argument):
-                api.check(status, "binding an input or output")
+        for number, users in bound.shared_arguments.items():
+            argument = arrays[number]._allocation.argument
+            if bound.attached.get(number) is not argument:  # most come back from run to run
+                bound.attached[number] = None
+                for handle, position in users:
+                    if status := api.set_argument(handle, position, _POINTER, argument):
+                        api.check(status, "binding an input or output")
+                bound.attached[number] = argument
 
 
 def _complaint(guard: Guard, values: Sequence[int]) -> str:

@@ -9,9 +9,8 @@ from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom
 from clinfer.compiler.ir.tensor import Program
 from clinfer.compiler.kernels.families import DeviceTarget, work_of
-from clinfer.compiler.kernels.workload import buffers_of
 from clinfer.compiler.pipeline import deep_recursion, lower
-from clinfer.compiler.schedule.groups import Group, Routine
+from clinfer.compiler.schedule.groups import Group, Routine, buffers_of
 from clinfer.compiler.schedule.scheduler import schedule
 from clinfer.compiler.tuning.candidates import SizedGroup
 from clinfer.device.capabilities import Capabilities

@@ -14,9 +14,8 @@ from clinfer.compiler.graph import load_model
 from clinfer.compiler.ir.tensor import Attention
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.families import costs_of
-from clinfer.compiler.kernels.workload import buffers_of
 from clinfer.compiler.kernels.writer import KernelWriter, Tables
-from clinfer.compiler.schedule.groups import Group, Product
+from clinfer.compiler.schedule.groups import Group, Product, buffers_of
 from clinfer.compiler.tuning.candidates import SizedGroup
 from clinfer.compiler.tuning.keys import describe
 from clinfer.device.context import open_context

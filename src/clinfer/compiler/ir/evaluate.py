@@ -93,11 +93,8 @@ def _fill(out: np.ndarray, axes: tuple[Atom, ...], body: Value, arrays: Mapping[
         return _fill_pieces(
             out, axes, body, arrays, uneven[0], [range(at, at + 1) for at in range(int(uneven[0].extent))]
         )
-    if (
-        parts
-        and out.size > _LARGE_PIECE
-        and (axis := next((axis for axis in axes if axis in body.axes), None))
-    ):
+    if parts and out.size > _LARGE_PIECE and body.axes.intersection(axes):
+        axis = next(axis for axis in axes if axis in body.axes)
         whole, step = range(int(axis.extent)), max(int(axis.extent) * _LARGE_PIECE // out.size, 1)
         return _fill_pieces(out, axes, body, arrays, axis, [whole[at : at + step] for at in whole[::step]])
     out[...] = grid.value(body)

@@ -30,7 +30,7 @@ Found = TypeVar("Found")
 
 
 class _Once(Generic[Found]):
-    """As `functools.cached_property`, which before Python 3.12 takes a lock that costs more than most of these."""
+    """As `functools.cached_property`, whose lock, before Python 3.12, costs more than most of these."""
 
     def __init__(self, find: Callable[[Any], Found]) -> None:
         self._find, self._name = find, find.__name__

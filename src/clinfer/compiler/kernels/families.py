@@ -54,6 +54,9 @@ class DeviceTarget:
     def pack(self, matrix: Matrix, format: Format) -> Tensor:
         return self.multiplier(format).pack(self.capabilities, matrix, format)
 
+    def stages_rows(self, format: Format, depth: int) -> bool:
+        return self.multiplier(format).stages_rows(self.capabilities, format, depth)
+
     def fuses_attention(self, depth: int, features: int) -> bool:
         fuses = any(family.fuses_attention(self.capabilities, depth, features) for family in self.families)
         return fuses and max(depth, features) <= _LARGEST_HEAD

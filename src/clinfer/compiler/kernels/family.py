@@ -24,6 +24,8 @@ class Family(Protocol):
 
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor: ...
 
+    def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool: ...
+
     def fuses_attention(self, device: Capabilities, depth: int, features: int) -> bool:
         """Whether it does so in any format."""
 

@@ -292,11 +292,11 @@ int{{ N }} {{ name }}(int{{ N }} {{ parameters | join(", int%s " % N) }}) {
 {{ in_shorts(name, N, ["a", "b"], "const WIDE terms = convert_WIDE(as_SHORTS(a)) * convert_WIDE(as_SHORTS(b));\nreturn terms.even + terms.odd;") }}
 {% endmacro %}
 
-{# Past the first-level cache, which it leaves to what is read again. #}
+{# The caches drop it first, and keep what is read again. #}
 {% macro read_once(name, T, N, writer) %}
 uint4 {{ name }}(__global const uint4* place) {
     uint x, y, z, w;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 { %0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(place));
+    asm volatile("ld.global.cs.v4.u32 { %0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(place));
     return (uint4)(x, y, z, w);
 }
 {% endmacro %}

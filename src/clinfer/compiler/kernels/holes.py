@@ -153,7 +153,8 @@ class ProductHoles(_Epilogue):
         self.product = product = group.core
         super().__init__(writer, group, product.batch, product.rows, product.columns)
         self.depth, self.channels = count(product.inner), product.inner[-1].extent
-        self.left, self.packed = writer.buffer(product.left.source), writer.buffer(product.packed.source)
+        self.left = "staged" if product.prologue else writer.buffer(product.left.source)
+        self.packed = writer.buffer(product.packed.source)
         bounded, self._limits = _pair_up(product.left.mask)
         self.bounds = len(bounded)
         parts = [separate(size, frozenset(product.inner)) for size in (product.left.index[0], *bounded)]
@@ -308,6 +309,20 @@ class AttentionHoles(_Epilogue):
             )
         return out.text()
 
+    @staticmethod
+    def has_few_queries(attention: Attention) -> bool:
+        """As a page of a decoder's cache has, with few keys too."""
+        rows, keys = attention.axes[-2].extent, attention.keys.extent
+        return isinstance(rows, int) and isinstance(keys, int) and rows <= 16 and keys in (16, 32, 64)
+
+    def score_keys(self, row: str, vector: str, width: int, dot: str) -> str:
+        """As `score`, for one query and the `vector`th `width` keys."""
+        out = Emitter(self._writer, width)
+        with out.block():
+            key = out.variable(vector, self.keys // width) * width + out.lane
+            self._score(out, self._at(out, self._rows[0], row) | {self.attention.keys: key}, dot)
+        return out.text()
+
     def score(self, first_row: str, key: str, width: int, dot: str) -> str:
         """Statements that turn the variable `dot`, for `width` queries from `first_row` on, into scores."""
         out = Emitter(self._writer, width)
@@ -316,8 +331,11 @@ class AttentionHoles(_Epilogue):
             places = self._at(out, self.attention.keys, key) | {
                 self._rows[0]: sizes.minimum(row, self.rows - 1)
             }
-            score = out.placed(self.attention.score, places, {DOT: out.hole(dot, FLOAT32, vector=width > 1)})
-            out.line(f"{dot} = {out.widened(score, width)};")
-            if self.attention.zeroes == "nan":  # NaN and infinity mark their row, and leave its sums finite
-                out.line(f"{dot} = {dot} < MAXFLOAT ? {dot} : MAXFLOAT;")
+            self._score(out, places, dot)
         return out.text()
+
+    def _score(self, out: Emitter, places: dict[Atom, Size], dot: str) -> None:
+        score = out.placed(self.attention.score, places, {DOT: out.hole(dot, FLOAT32, vector=out.width > 1)})
+        out.line(f"{dot} = {out.widened(score, out.width)};")
+        if self.attention.zeroes == "nan":  # NaN and infinity mark their row, and leave its sums finite
+            out.line(f"{dot} = {dot} < MAXFLOAT ? {dot} : MAXFLOAT;")

@@ -26,7 +26,7 @@ class _Outline:
         self._walked: set[Buffer] = set()
         self._numbers: dict[Any, int] = {}
         self._parts: list[Any] = []
-        whole = self._visit((group.axes, group.columns, group.core, group.stores, group.windowed))
+        whole = self._visit(group)
         # Whole vectors stay aligned.
         steps = {buffer: WIDEST_VECTOR if buffer in self._walked else 1 for buffer in self.buffers}
         least = {item: min(max(min(own, default=0), 0), sizes.LARGEST) for item, own in self.buffers.items()}
@@ -48,6 +48,8 @@ class _Outline:
         if isinstance(node, Store):
             words = node.buffer.range_at and self._access(*node.buffer.range_at)
             return self._access(node.buffer, node.address), words, self._visit((node.value, node.mask))
+        if isinstance(node, Group):
+            return self._visit((node.axes, node.columns, node.core, node.stores, node.windowed))
         if is_dataclass(node):
             return type(node), *(self._visit(getattr(node, field.name)) for field in fields(node))
         return node
@@ -161,7 +163,8 @@ def _from_zero(group: Group, starts: Mapping[Buffer, int]) -> tuple[Group, dict[
         factors = core.factors and replace(
             core.factors, scale=moved(core.factors.scale), zero=moved(core.factors.zero)
         )
-        core = replace(core, left=moved(core.left), factors=factors)
+        prologue = core.prologue and _from_zero(core.prologue, starts)[0]
+        core = replace(core, left=moved(core.left), factors=factors, prologue=prologue)
     elif isinstance(core, Attention):
         query, key, value, score = moved(core.expressions)
         core = replace(core, query=query, key=key, value=value, score=score)

@@ -12,14 +12,14 @@ from clinfer.compiler.kernels.gpu.product import LocalTiles
 from clinfer.compiler.kernels.nvidia.costs import CHAINED, expected_time
 from clinfer.compiler.kernels.nvidia.few_rows import FewRows
 from clinfer.compiler.kernels.nvidia.product import Tiles
-from clinfer.compiler.kernels.workload import buffers_of, flops_of
+from clinfer.compiler.kernels.workload import flops_of
 from clinfer.compiler.kernels.writer import Kernel
-from clinfer.compiler.schedule.groups import Group, Product, Routine
+from clinfer.compiler.schedule.groups import Group, Product, Routine, buffers_of
 from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import CHAIN
 
 _RESIDENT = 2  # work-groups on a unit: one that works, and one that fetches its weights and waits
-_MOST_BUFFERS = 10  # OpenCL promises room for 128 arguments
+_MOST_BUFFERS = 12  # OpenCL promises room for 128 arguments
 _MOST_GROUPS = 6  # for each unit
 _MOST_OPERATIONS = 1024  # of a work-item, in loops
 _LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it

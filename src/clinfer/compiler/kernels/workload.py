@@ -5,21 +5,7 @@ from clinfer.compiler.ir.arithmetic import MEANINGS, REDUCTIONS
 from clinfer.compiler.ir.rewriting import loads_in, walk
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention
-from clinfer.compiler.ir.values import Value
-from clinfer.compiler.schedule.groups import Buffer, Group, Product, Routine, count
-
-
-def _loads(group: Group) -> list[Value]:
-    own = group.core.expressions if isinstance(group.core, Product | Attention) else ()
-    return loads_in(*own, *(part for store in group.stores for part in (store.value, store.address)))
-
-
-def buffers_of(group: Group) -> list[Buffer]:
-    if isinstance(group.core, Routine):
-        return [*group.core.inputs, *group.core.results]
-    return list(
-        dict.fromkeys([*(load.source for load in _loads(group)), *(store.buffer for store in group.stores)])
-    )
+from clinfer.compiler.schedule.groups import Buffer, Group, Product, Routine, buffers_of, count, loads_of
 
 
 def flops_of(group: Group) -> Size:
@@ -38,7 +24,7 @@ def flops_of(group: Group) -> Size:
 
 def bytes_of(group: Group) -> Size:
     """Each buffer once, but of a table only the rows that are looked up."""
-    gathered = {load.source: count(load.axes) for load in _loads(group) if sizes.reads_data(load.index[0])}
+    gathered = {load.source: count(load.axes) for load in loads_of(group) if sizes.reads_data(load.index[0])}
     gathered |= {store.buffer: count(group.axes) for store in group.stores if sizes.reads_data(store.address)}
     return sizes.total(
         gathered.get(buffer, buffer.size) * buffer.dtype.itemsize for buffer in buffers_of(group)

@@ -37,7 +37,7 @@ class Tables:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are its buffers, the sizes, the status words, its starts, and its first report's number."""
+    """It takes its buffers, the sizes, the status words, its starts, and its first report's number."""
 
     name: str
     source: str

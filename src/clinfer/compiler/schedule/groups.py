@@ -7,6 +7,7 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32
+from clinfer.compiler.ir.rewriting import loads_in
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Call, Tensor
 from clinfer.compiler.ir.values import Mask, Value
@@ -69,6 +70,7 @@ class Product:
     winograd: bool = False  # the weights are packed for each point of Winograd's transform
     factors: Factors | None = None
     paired: bool = False
+    prologue: "Group | None" = None  # makes the left operand a row at a time, in each work-group's own memory
     note: str = ""  # for `inspect`: why quantised weights are widened first
 
     @property
@@ -76,8 +78,15 @@ class Product:
         return Value("hole", RESULT.args, INT32) if self.format.sums == INT32 else RESULT
 
     @property
+    def is_one_matrix(self) -> bool:
+        """Of weights, times rows that are each one run of memory."""
+        is_plain = len(self.inner) == 1 and not self.left.mask and count(self.batch) == 1
+        return is_plain and self.packed.source.role == "constant"
+
+    @property
     def expressions(self) -> tuple[Value, ...]:
-        return self.left, self.packed, *((self.factors.scale, self.factors.zero) if self.factors else ())
+        left = self.prologue.stores[0].value if self.prologue else self.left
+        return left, self.packed, *((self.factors.scale, self.factors.zero) if self.factors else ())
 
 
 @dataclass(frozen=True)
@@ -115,3 +124,16 @@ class Schedule:
 
 def count(axes: "tuple[Atom, ...] | list[Atom] | frozenset[Atom]") -> Size:
     return sizes.product(axis.extent for axis in axes)
+
+
+def loads_of(group: Group) -> list[Value]:
+    own = group.core.expressions if isinstance(group.core, Product | Attention) else ()
+    return loads_in(*own, *(part for store in group.stores for part in (store.value, store.address)))
+
+
+def buffers_of(group: Group) -> list[Buffer]:
+    if isinstance(group.core, Routine):
+        return [*group.core.inputs, *group.core.results]
+    return list(
+        dict.fromkeys([*(load.source for load in loads_of(group)), *(store.buffer for store in group.stores)])
+    )

@@ -69,7 +69,7 @@ def _reduced(source: Tensor, over: tuple[int, ...]) -> Tensor:
 
 
 def _largest(array: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    """A float's bits order its size, and numpy compares integers far faster than halves. NaN is the largest."""
+    """A float's bits order its size, with NaN on top, and numpy compares integers faster than halves."""
     if array.dtype.kind != "f":
         array = array.astype(np.float32)
     sign, unsigned = 1 << 8 * array.itemsize - 1, np.dtype(f"u{array.itemsize}")

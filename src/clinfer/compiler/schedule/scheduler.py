@@ -47,6 +47,7 @@ from clinfer.compiler.schedule.layout import Layout, choose_layouts
 from clinfer.compiler.schedule.operands import prepare_attention, prepare_product
 from clinfer.compiler.schedule.pairs import pair_columns
 from clinfer.compiler.schedule.precision import find_wide, format_of, is_window, named_origins
+from clinfer.compiler.schedule.prologues import fuse_prologues
 from clinfer.compiler.schedule.quantised import use_codes
 from clinfer.compiler.schedule.ranges import watch_ranges
 from clinfer.compiler.schedule.reductions import split_long_reductions
@@ -155,6 +156,7 @@ def schedule(
             for tensor in read
             if origins.get(program.notes.read_sizes[tensor][0].atom) is tensor  # type: ignore[union-attr, arg-type]
         ]
+    steps = fuse_prologues(steps, target) if fuse else steps
     return Schedule(tuple(steps), tuple(map(buffer_of, program.inputs)), tuple(map(buffer_of, outputs)))
 
 

@@ -50,3 +50,6 @@ class Target(Protocol):
     def pack(self, matrix: Matrix, format: Format) -> Tensor: ...
 
     def fuses_attention(self, depth: int, features: int) -> bool: ...
+
+    def stages_rows(self, format: Format, depth: int) -> bool:
+        """Whether a product can have a prologue."""

@@ -13,9 +13,9 @@ from clinfer.compiler.ir.evaluate import evaluate
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import LARGEST, Atom, Size
 from clinfer.compiler.kernels.choice import Choice
-from clinfer.compiler.kernels.workload import buffers_of, bytes_of, flops_of
+from clinfer.compiler.kernels.workload import bytes_of, flops_of
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
-from clinfer.compiler.schedule.groups import Buffer, Group
+from clinfer.compiler.schedule.groups import Buffer, Group, buffers_of
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
 from clinfer.device.launch import LaunchTable, work_of

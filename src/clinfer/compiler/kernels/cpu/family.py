@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.tensor import Attention, Tensor
 from clinfer.compiler.kernels.choice import Costs
-from clinfer.compiler.kernels.cpu import attention, block_rows, loops, product, windows, winograd
+from clinfer.compiler.kernels.cpu import attention, block_rows, few_queries, loops, product, windows, winograd
 from clinfer.compiler.kernels.dots import centre_of
 from clinfer.compiler.schedule.formats import BYTES, PIECE, Format
 from clinfer.compiler.schedule.groups import Group, Product
@@ -40,6 +40,9 @@ class CpuFamily:
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
         return product.pack(matrix, format, device)
 
+    def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
+        return False
+
     def fuses_attention(self, device: Capabilities, depth: int, features: int) -> bool:
         return attention.QueryLanes.variant not in device.avoided_variants
 
@@ -48,6 +51,7 @@ class CpuFamily:
             yield block_rows.choices(group, device, work)
             yield (winograd if group.core.winograd else product).choices(group, device, work)
         elif isinstance(group.core, Attention):
+            yield few_queries.choices(group, device)
             yield attention.choices(group, device, work)
         else:
             yield windows.choices(group, device, work)

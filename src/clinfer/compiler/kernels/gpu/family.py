@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from clinfer.compiler.ir.tensor import Attention, Tensor
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.dots import centre_of
-from clinfer.compiler.kernels.gpu import attention, loops, product
+from clinfer.compiler.kernels.gpu import attention, few_queries, loops, product
 from clinfer.compiler.schedule.formats import BYTES, PIECE, Format
 from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
@@ -33,12 +33,17 @@ class GpuFamily:
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
         return product.pack(matrix, format, device)
 
+    def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
+        return product.can_stage(device, product.FewRows.variant, format, depth)
+
     def fuses_attention(self, device: Capabilities, depth: int, features: int) -> bool:
         is_avoided = attention.KeyTiles.variant in device.avoided_variants
         return not is_avoided and bool(attention.fitting(depth, features, device))
 
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
         core = group.core
+        if isinstance(core, Attention):
+            yield few_queries.choices(group, device)
         template = (
             product if isinstance(core, Product) else attention if isinstance(core, Attention) else loops
         )

@@ -10,12 +10,15 @@ const int thread = get_local_id(0), slice = thread / {{ across }};
 const {{ index }} batch = 0, first_row = get_group_id(0) % {{ size(row_tiles) }} * {{ item_rows }};
 const int four = get_group_id(0) / {{ size(row_tiles) }} * {{ across }} + thread % {{ across }}, column = 4 * four;
 {{ right_type }} const right = {{ first_right }} + min(four, {{ right_pitch - 1 }});
+{% set space = "__local" if staging else "__global" %}
+{{ staging or "" }}
 {{ index }} shift;
 {{ holes.locate_depth("0", holes.channels, "shift", "") }}
 {% for i in I %}
-const {{ index }} row{{ i }} = min(first_row + {{ i }}, ({{ index }}){{ size(holes.rows - 1) }});
+const {{ index }} row{{ i }} = min(first_row + {{ i }}, ({{ index }}){{ size(holes.rows - 1) }}){{ " - first_row" if staging }};
 {{ index }} offset{{ i }};
 {{ holes.locate_row("row%d" % i, "offset%d" % i, "") }}
+{{ space }} const {{ math.word }}* const start{{ i }} = ({{ space }} const {{ math.word }}*){{ holes.left }} + (offset{{ i }} + shift) / {{ math.per_word }};
 float4 {{ sums[i][0] }} = 0.0f;
 {% endfor %}
 #pragma unroll 1
@@ -28,16 +31,16 @@ for (int line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slices
     #pragma unroll{{ " 1" if device.registers }}
     for (int part = 0; part < {{ piece }}; part += {{ step }}) {
         {% for n in range(step // per_word) %}
-        const {{ right_word_type }}4 words{{ n }} = {{ load_right("right + (%s)((line + part) / %d + %d) * %d" % (index, per_word, n, right_pitch)) }};
+        const {{ right_word_type }}4 words{{ n }} = {{ load_right("right + (%s)((uint)(line + part) / %d + %d) * %d" % (index, per_word, n, right_pitch)) }};
         {% endfor %}
         {% for first in range(0, step, 4) %}
         {
-            {% set place = "shift + line + part + %d" % first %}
+            {% set place = "(uint)(line + part) / %d + %d" % (math.per_word, first // math.per_word) %}
             {% for i in I %}
             {% if math.per_word == 1 %}
-            const float4 left{{ i }} = {{ load_left("offset%d + %s" % (i, place)) }};
+            const float4 left{{ i }} = *({{ space }} const float4*)(start{{ i }} + {{ place }});
             {% else %}
-            const uint2 pairs{{ i }} = *(__global const uint2*)({{ holes.left }} + (offset{{ i }} + {{ place }}));
+            const uint2 pairs{{ i }} = *({{ space }} const uint2*)(start{{ i }} + {{ place }});
             const float4 left{{ i }} = (float4)({{ helper("unpack_halves") }}(pairs{{ i }}.x), {{ helper("unpack_halves") }}(pairs{{ i }}.y));
             {% endif %}
             {% endfor %}
@@ -60,7 +63,7 @@ shares[{{ i * across * slices }} + thread] = {{ sums[i][0] }};
 barrier(CLK_LOCAL_MEM_FENCE);
 for (int i = slice; i < {{ item_rows }}; i += {{ slices }}) {
     float4 sum = 0.0f;
-    #pragma unroll 4
+    #pragma unroll {{ 2 if device.registers else 16 }}
     for (int other = 0; other < {{ slices }}; ++other) sum += shares[(i * {{ slices }} + other) * {{ across }} + thread % {{ across }}];
     const {{ index }} row = first_row + i;
     if (row < {{ size(holes.rows) }}) {

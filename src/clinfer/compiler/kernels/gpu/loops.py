@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
-from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.rewriting import masked
 from clinfer.compiler.ir.sizes import Atom, Size
@@ -19,6 +19,7 @@ from clinfer.compiler.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_divi
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Group, Store, count
 from clinfer.compiler.schedule.operands import places_of
+from clinfer.compiler.schedule.precision import may_overflow
 from clinfer.device.capabilities import Capabilities
 
 _WARP = 32
@@ -154,6 +155,41 @@ class _TeamKernel:
         )
         return self._writer.finish("reduce", body, groups, choice.group_size, preamble=preamble)
 
+    def stage(self, rows: int, pitch: int) -> str:
+        out, nest, writer = self._out, self._nest, self._writer
+        (store,), (column,) = nest.group.stores, nest.group.columns
+        is_half, total = store.buffer.dtype == FLOAT16, count(nest.rows)
+
+        def keep(point: Places, mask: Mask) -> None:
+            value = out.widened(masked(out.placed(store.value, places | point, self._known), mask), out.width)
+            out.line(f"const float{out.width} {(name := writer.fresh('kept'))} = {value};")
+            if is_half and store.buffer.blamed and may_overflow(store.value):
+                out.line(writer.narrowing(name, out.width, store.buffer.blamed))
+            pairs = ", ".join(
+                f"{writer.helper('pack_halves')}({name}.s{n}, {name}.s{n + 1})"
+                for n in range(0, 8 * is_half, 2)
+            )
+            place = f"own * {pitch} + {out.index((point[column] - out.lane) // out.width)}"
+            words = f"(uint4)({pairs})" if is_half else f"as_uint4({name})"
+            out.line(f"if ({out.condition(mask) or 1}) staged[{place}] = {words};")
+
+        out.line("#pragma unroll 1")
+        with out.block(
+            f"for (int own = 0; own < min({rows}, (int)({writer.size(total)} - first_row)); ++own)"
+        ):
+            out.line("const int member = thread, row = first_row + own;")
+            places = places_of(out.variable("row", total), nest.rows)
+            if column.extent <= 2 * self._choice.team * out.width:
+                self._each(nest.group.columns, lambda point, mask: self._preload(places | point, mask))
+            out.line(f"if (own == 0) {{\n{writer.await_inputs()}\n}}" * writer.chained)
+            for reduction in nest.reductions:
+                self._known[reduction] = self._reduce(reduction, places)
+            self._each(nest.group.columns, keep)
+            out.line("barrier(CLK_LOCAL_MEM_FENCE);")
+        return "\n".join(
+            [writer.local("uint4", "staged", rows * pitch, 16 * rows * pitch), *self._shared, out.text()]
+        )
+
     def _preload(self, places: Places, mask: Mask) -> None:
         """A scale and a bias would otherwise start their way from memory only after the last barrier."""
         for load in self._nest.loads:
@@ -242,6 +278,12 @@ class _TeamKernel:
         return name
 
 
+def stage_rows(writer: KernelWriter, prologue: Group, threads: int, rows: int, pitch: int) -> str:
+    """Leaves `rows` from `first_row` on in the local array `staged`, `pitch` times 16 bytes apart."""
+    width = 16 // prologue.stores[0].buffer.dtype.itemsize
+    return _TeamKernel(Teams(width, threads, threads), writer, Nest(prologue)).stage(rows, pitch)
+
+
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     """`work` is the number of elements of the group's index space."""
     nest, busy = Nest(group), capabilities.compute_units * 512  # work-items that keep the device busy
@@ -286,7 +328,8 @@ def _teams(nest: Nest, load: float, widest: int, largest: int, capabilities: Cap
         vectors = math.ceil(nest.terms / width)
         team = power_of_two_at_least(vectors / (4 if load * vectors >= 4 else 1))
     else:
-        width = widest_dividing(nest.span(nest.rows).length, widest)
+        # Few results are spread thin, since each is a long wait.
+        width = widest_dividing(nest.span(nest.rows).length, min(widest, max(2, int(load * nest.terms))))
         team = power_of_two_at_most(min(width / load, nest.terms / 4))
     most = largest if nest.along_columns else max(largest // 4, 1)
     teams = [min(max(int(team * factor), 1), most) for factor in (1, 2, 0.5, 4, 0.25)]

@@ -24,7 +24,8 @@ class Problem:
     columns: int
     depth: int
     has_taps: bool
-    is_one_matrix: bool  # of weights, and each row is one run of memory
+    is_one_matrix: bool
+    is_staged: bool  # its rows are worked out in local memory
     reads_residual: bool
     has_costly_epilogue: bool
     item_size: int
@@ -46,10 +47,8 @@ class Problem:
             columns,
             depth,
             has_taps=len(product.inner) > 1,
-            is_one_matrix=len(product.inner) == 1
-            and not product.left.mask
-            and count(product.batch) == 1
-            and product.packed.source.role == "constant",
+            is_one_matrix=product.is_one_matrix,
+            is_staged=product.prologue is not None,
             reads_residual=any(
                 part.op == "load" and part.axes.intersection(product.rows) for part in epilogue
             ),

@@ -111,11 +111,15 @@ for (int step = 0; step < {{ size(steps) }}; ++step) {
     if (more) {{ fetch("step + 1") }}
     __local const {{ math.line }}4* const left_tile = tiles + step % 2 * {{ stage }} + slice * {{ left_fours // slices }} + y;
     __local const {{ math.line }}4* const right_tile = tiles + step % 2 * {{ stage }} + {{ left_fours }} + slice * {{ depth // slices * columns // 4 }} + x;
+    {% set stretch = [depth // slices, math.most_lines] | min %}
+    #pragma unroll 1
+    for (int first = 0; first < {{ depth // slices // 4 }}; first += {{ stretch // 4 }}) {
     {{ math.begin(sums | sum(start=[])) }}
     #pragma unroll{{ " 1" if device.registers }}
-    for (int four = 0; four < {{ depth // slices // 4 }}; ++four)
+    for (int own = 0; own < {{ stretch // 4 }}; ++own)
     #pragma unroll {{ unrolled }}
     for (int line = 0; line < 4; ++line) {
+        const int four = first + own;
         {% for i in range(item_rows // 4) %}
         const {{ math.line }}4 left{{ i }} = left_tile[four * {{ chunk_pitch // 4 }} + line * {{ rows // 4 }} + {{ i * down }}];
         {% endfor %}
@@ -128,7 +132,8 @@ for (int step = 0; step < {{ size(steps) }}; ++step) {
         {% endfor %}
         {% endfor %}
     }
-    {{ math.end(sums | sum(start=[]), depth // slices) }}
+    {{ math.end(sums | sum(start=[]), stretch) }}
+    }
     if (more) {
         {{ stash("tiles + (step + 1) %% 2 * %d" % stage, "step + 1") }}
     }

@@ -10,6 +10,7 @@ from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.tensor import Tensor, compute
 from clinfer.compiler.kernels import codes, registers
 from clinfer.compiler.kernels.choice import Choice, Costs
+from clinfer.compiler.kernels.gpu.loops import stage_rows
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.compiler.kernels.gpu.words import MOST_HALF_TERMS, Arithmetic, HalfSums, Widened, arithmetic_of
 from clinfer.compiler.kernels.holes import ProductHoles
@@ -156,6 +157,8 @@ class LocalTiles(_Tiles):
             0.0278 * problem.arithmetic.effort + 0.063 * (self.item_rows + self.item_columns) / sums
         )
         copying = (self.rows * (1 + problem.has_taps) + self.columns) * 3.4e-5
+        if problem.arithmetic is HalfSums and sums > 32:  # twice that many registers leave too few warps
+            arithmetic *= 1.15
         steps, step_busy = math.ceil(problem.lines / self.depth), self.depth * (arithmetic + copying)
         step_alone = math.hypot(step_busy * max(1, 128 / self.threads) * 0.52 + 0.044, 0.53)
         joining = 0.19 * self.slices * (self.slices > 1)
@@ -220,9 +223,13 @@ class FewRows(_Tiles):
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = ProductHoles(writer, group)
         names = _shared_names(writer, holes, self.item_rows, 4 * self.across, self)
+        prologue, pitch = holes.product.prologue, int(holes.depth) // names["chunk"]
+        staging = prologue and stage_rows(writer, prologue, self.across * self.slices, self.item_rows, pitch)
         factors, chunk = holes.product.factors, names["chunk"]
         piece = min(factors.size, PIECE) if factors else chunk * (1 + is_multiple(holes.depth, 2 * chunk))
-        body = writer.render("gpu/few_rows.cl", **names, sums=_sums(self.item_rows, 4), piece=piece)
+        body = writer.render(
+            "gpu/few_rows.cl", **names, sums=_sums(self.item_rows, 4), piece=piece, staging=staging
+        )
         groups, preamble = (
             names["row_tiles"] * names["column_tiles"],
             registers.at_full_width(writer.capabilities),
@@ -233,7 +240,7 @@ class FewRows(_Tiles):
         return Widened if allowed.per_word == 2 else allowed
 
     def registers(self, problem: Problem) -> int:
-        return 10 * self.item_rows + 24
+        return 10 * self.item_rows + 36
 
     def cost(self, problem: Problem) -> float:
         piece = PIECE if problem.bits else 8 * problem.arithmetic.per_word
@@ -241,7 +248,10 @@ class FewRows(_Tiles):
         line = (3 if problem.bits else 2 * problem.item_size) + 1.3 * self.item_rows
         busy = threads * (turns * piece * 4 * line + 60 * self.item_rows) * 5e-6 * (1 + 1 / self.across)
         tiles = problem.tiles(self.item_rows, 4 * self.across)
-        return problem.time(tiles, 1024 / threads, busy, turns * 0.8 + 1)
+        staging = (
+            problem.is_staged * min(self.item_rows, problem.rows) * (0.3 + problem.depth / threads / 100)
+        )
+        return problem.time(tiles, 1024 / threads, busy + staging / 4, turns * 0.8 + 1 + staging)
 
 
 @dataclass(frozen=True)
@@ -289,6 +299,12 @@ _LOCAL_TILES = [
 ]  # fmt: skip
 
 
+def can_stage(device: Capabilities, variant: str, format: Format, elements: int) -> bool:
+    is_avoided = any(name.startswith(variant) for name in device.avoided_variants)
+    fits = elements * format.left.itemsize <= device.local_memory // 3 - 1024 and device.max_work_group >= 128
+    return fits and format.left.itemsize > 1 and device.fast_local_memory and not is_avoided
+
+
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     problem = Problem.of(group, capabilities, work)
     options: list[_Tiles] = [
@@ -308,13 +324,15 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         ]
     # Its widening takes more instructions than its sums do, which is no loss only where memory sets the pace.
     is_few = problem.rows <= _FEW_ROWS and problem.item_size > 1 and problem.columns * problem.depth >= _LARGE
-    if problem.bits or (problem.is_one_matrix and is_few):
+    if problem.is_staged:
+        options = []
+    if problem.bits or problem.is_staged or (problem.is_one_matrix and is_few):
+        staged = problem.is_staged * problem.depth * problem.item_size
         options += [
             FewRows(rows, across, slices)
-            for rows, across, slices in itertools.product((1, 4), (4, 8, 32), (1, 2, 8, 32, 64))
-            if 32
-            <= across * slices
-            <= min(capabilities.max_work_group, 256, capabilities.local_memory // 16 // rows)
+            for rows, across, slices in itertools.product((1, 2, 4), (4, 8, 32), (1, 2, 8, 32, 64))
+            if 32 <= across * slices <= min(capabilities.max_work_group, 256)
+            and rows * (16 * across * slices + staged) + 4096 * bool(staged) <= capabilities.local_memory
         ]
     costs: Costs = {}
     for tiles in options:

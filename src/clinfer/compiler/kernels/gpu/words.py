@@ -26,6 +26,7 @@ class Arithmetic:
     sum: ClassVar[str] = "float"
     registers_a_sum: ClassVar[int] = 1
     effort: ClassVar[float] = 1.0  # of a line, beside one of floats
+    most_lines: ClassVar[int] = 1 << 30  # in one stretch
 
     def __init__(self, writer: KernelWriter) -> None:
         self._writer = writer
@@ -38,7 +39,7 @@ class Arithmetic:
         return [words]
 
     def begin(self, sums: Sequence[str]) -> str:
-        """What stands before a stretch of at most `MOST_HALF_TERMS` lines."""
+        """What stands before a stretch of lines."""
         return ""
 
     def add(self, total: str, left: str, rights: str) -> str:
@@ -94,7 +95,7 @@ class HalfSums(Arithmetic):
     """Even and odd terms are added apart, as a pair of halves, and join the float after a short stretch."""
 
     per_word, word, line = 2, "uint", "uint"
-    registers_a_sum, effort = 2, 1.25
+    registers_a_sum, effort, most_lines = 2, 1.25, MOST_HALF_TERMS
 
     def begin(self, sums: Sequence[str]) -> str:
         self._writer.enable_halves()

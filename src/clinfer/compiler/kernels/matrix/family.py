@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from clinfer.compiler.ir.signs import SIGN
-from clinfer.compiler.ir.tensor import Tensor
+from clinfer.compiler.ir.tensor import Attention, Tensor
 from clinfer.compiler.kernels.choice import Costs
+from clinfer.compiler.kernels.gpu import few_queries
 from clinfer.compiler.kernels.gpu.family import GpuFamily
 from clinfer.compiler.kernels.matrix import attention, product
 from clinfer.compiler.kernels.matrix.units import HALF_UNITS, unit_of
@@ -35,6 +36,11 @@ class MatrixFamily(GpuFamily):
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
         return product.pack(matrix, unit_of(device.matrix_unit, format == BYTES), format)
 
+    def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
+        return False
+
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
+        if isinstance(group.core, Attention):
+            yield few_queries.choices(group, device)
         if group.core:
             yield (product if isinstance(group.core, Product) else attention).choices(group, device, work)

@@ -6,7 +6,9 @@ from dataclasses import replace
 from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.kernels.choice import Costs
+from clinfer.compiler.kernels.gpu import few_queries
 from clinfer.compiler.kernels.gpu.family import GpuFamily
+from clinfer.compiler.kernels.gpu.product import can_stage
 from clinfer.compiler.kernels.nvidia import attention, few_rows, product
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Group, Product
@@ -32,8 +34,13 @@ class NvidiaFamily(GpuFamily):
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
         return product.pack(matrix, format)
 
+    def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
+        return can_stage(device, few_rows.FewRows.variant, format, 8 * depth)
+
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
         if isinstance(group.core, Product):
             yield few_rows.choices(group, device, work)
+        elif group.core:
+            yield few_queries.choices(group, device)
         if group.core:
             yield (product if isinstance(group.core, Product) else attention).choices(group, device, work)

@@ -13,7 +13,7 @@
     const int column = min(first_column + ({{ eight }}) * 8 + lane / 4, {{ padded_columns - 1 }});
     {% if bits %}
     const int piece = min(({{ turn }}) * 4 + lane % 4, {{ chunks // 4 - 1 }});
-    {{ pieces.load(holes, "(%s) * %d + %s" % (slot, 2 * J, eight), "piece", "column", padded_columns) }}
+    {{ pieces.load(holes, "(%s) * %d + %s" % (slot, 2 * J, eight), "piece", "column", padded_columns, helper("read_once", "uint", 4)) }}
     {% else %}
     const int place = column & ~30 | column << 2 & 24 | column >> 2 & 6;
     #pragma unroll
@@ -43,7 +43,11 @@ for (int n = 0; n < {{ 2 * J * ahead }}; ++n) {
 #pragma unroll
 for (int i = 0; i < {{ I }}; ++i) {
     const {{ index }} row = min(first_row + i * 8 + lane / 4, ({{ index }}){{ size(holes.rows - 1) }});
+    {% if staged_pitch %}
+    offset[i] = (row - first_row) * {{ staged_pitch }};
+    {% else %}
     {{ holes.locate_row("row", "offset[i]", "") }}
+    {% endif %}
 }
 float sums[{{ I }}][{{ J }}][4];
 #pragma unroll
@@ -52,10 +56,10 @@ for (int n = 0; n < {{ I * J * 4 }}; ++n) sums[n / {{ J * 4 }}][n / 4 % {{ J }}]
 #pragma unroll
 for (int n = 0; n < {{ I * 4 }}; ++n) {
     const int chunk = ({{ turn }}) * 16 + {{ "lane % 4 * 4 + n % 4" if bits else "n % 4 * 4 + lane % 4" }};
-    {{ target }}[n / 4][n % 4] = chunk >= {{ chunks }} ? (uint4)(0) : ((__global const uint4*)({{ holes.left }} + (offset[n / 4] + shift)))[chunk];
+    {{ target }}[n / 4][n % 4] = chunk >= {{ chunks }} ? (uint4)(0) : {{ "staged[offset[n / 4] + chunk]" if staged_pitch else "((__global const uint4*)(%s + (offset[n / 4] + shift)))[chunk]" % holes.left }};
 }
 {% endmacro %}
-{{ await_inputs() }}
+{{ staging() if staged_pitch else await_inputs() }}
 uint4 left[{{ I }}][4], next[{{ I }}][4];
 {{ read_left("warp", "next") }}
 

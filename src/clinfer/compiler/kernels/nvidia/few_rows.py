@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.kernels.choice import Choice, Costs
+from clinfer.compiler.kernels.gpu.loops import stage_rows
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem, soft_maximum
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
@@ -38,12 +39,16 @@ class FewRows(Choice):
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = ProductHoles(writer, group)
         row_tiles, writer.is_rough = sizes.ceil_div(holes.rows, self.rows), True
+        prologue = holes.product.prologue
+        pitch = (int(holes.depth) // 8 | 1) if prologue else 0  # odd, which spreads the rows over the banks
         writer.streamed.add(holes.product.packed.source)
         body = writer.render(
             "nvidia/few_rows.cl",
             **asdict(self),
             holes=holes,
             row_tiles=row_tiles,
+            staged_pitch=pitch,
+            staging=lambda: prologue and stage_rows(writer, prologue, 32 * self.warps, self.rows, pitch),
             local_memory=self.local_memory,
             padded_columns=sizes.round_up(holes.columns, 32),
         )
@@ -57,6 +62,8 @@ class FewRows(Choice):
         working = self.columns * (1.4e-3 * bool(problem.bits) + 3e-5 * self.rows)
         busy = self.warps * (turns * soft_maximum(reading, working) + 0.02)
         alone = math.ceil(turns / self.ahead) * 0.7 + turns * working * 6 + 0.8
+        staging = problem.is_staged * min(self.rows, problem.rows) * 0.5
+        busy, alone = busy + staging / 4, alone + staging
         resident = REGISTERS / (32 * self.warps * self.registers(problem.bits))
         return problem.time(problem.tiles(self.rows, self.columns), resident, busy, alone)
 
@@ -65,11 +72,12 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     problem = Problem.of(group, capabilities, work)
     if not problem.is_one_matrix or problem.item_size != 2 or work > _FEW_ROWS:
         return {}
-    shapes = itertools.product((8, 16), (16, 32, 64), (4, 8), (1, 2, 4))
+    shapes = itertools.product((8, 16) if work > 8 else (8,), (16, 32, 64), (4, 8), (1, 2, 4))
     return {
         tiles: tiles.cost(problem)
         for tiles in itertools.starmap(FewRows, shapes)
-        if tiles.local_memory <= capabilities.local_memory
+        if tiles.local_memory + problem.is_staged * (tiles.rows * (2 * problem.depth + 16) + 2048)
+        <= capabilities.local_memory
         and 32 * tiles.warps <= capabilities.max_work_group
         and tiles.registers(problem.bits) <= _MOST_REGISTERS
         and (tiles.ahead == 1 or tiles.ahead * tiles.warps * 128 <= problem.depth)

@@ -5,10 +5,11 @@ uint{{ holes.product.format.bits }} codes[{{ count }}];
 uint scales[{{ count }}][2], zeros[{{ count }}][2];
 {% endmacro %}
 
-{% macro load(holes, slot, piece, column, padded_columns) %}
+{% macro load(holes, slot, piece, column, padded_columns, read="*") %}
 {% set bits = holes.product.format.bits %}
 {% set size = holes.product.factors.size %}
-codes[{{ slot }}] = ((__global const uint{{ bits }}*){{ holes.packed }})[((size_t)(({{ piece }}) / 2) * {{ padded_columns }} + {{ column }}) * 2 + ({{ piece }}) % 2];
+{% set place = "(__global const uint%d*)%s + ((size_t)((%s) / 2) * %s + %s) * 2 + (%s) %% 2" % (bits, holes.packed, piece, padded_columns, column, piece) %}
+codes[{{ slot }}] = {{ read if bits == 4 else "*" }}({{ place }});
 {% for part in range(2 if size < 32 else 1) %}
 {% for name in ("scale", "zero") %}
 {{ holes.fetch_factor(name, "(%s) * 2 + %d" % (piece, part) if size < 32 else "(%s) / %d" % (piece, size // 32), column, "%ss[%s][%d]" % (name, slot, part)) }}
