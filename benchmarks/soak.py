@@ -55,7 +55,8 @@ def make_model() -> bytes:
 
 def growth_over(step: Callable[[int], object], repeats: int, device_bytes: Callable[[], int]) -> Growth:
     def state() -> np.ndarray:
-        gc.collect()
+        while gc.collect():  # what one pass finalises may free more
+            pass
         with open("/proc/self/statm") as pages:
             resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         counts = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]

@@ -61,6 +61,7 @@ def some_slow(first, second, fast):
 
 
 SAMPLES = ("mobilenet", "encoder", "assorted")
+ONE_OF_EACH_KIND = ("generic-gpu", "amd-rdna3", "intel-xe", "mali-g610", "adreno-6xx", "powervr")
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 
 
@@ -131,9 +132,13 @@ def test_the_queue_is_flushed_as_often_as_a_record_asks(cpu_device, monkeypatch)
     assert len(flushes) == (session.stats.launches - 1) // 2 > 1
 
 
-@pytest.mark.parametrize("name", RECORDS)
-def test_kernels_keep_to_a_records_limits_and_to_opencl_c_1_2(cpu_device, tmp_path, name):
-    record, texts = RECORDS[name], set()
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ONE_OF_EACH_KIND else pytest.param(name, marks=pytest.mark.slow) for name in RECORDS],
+)
+def test_kernels_keep_to_a_records_limits_and_to_its_language(cpu_device, tmp_path, name):
+    """Vendors' instructions are left to their own compilers."""
+    record, texts = replace(RECORDS[name], twins=True), set()
     for compiled in (
         plan_of(sample, cpu_device, record, precision) for sample in SAMPLES for precision in ("fp32", "fp16")
     ):
@@ -156,10 +161,19 @@ def test_kernels_keep_to_a_records_limits_and_to_opencl_c_1_2(cpu_device, tmp_pa
     offered = {
         "cl_khr_fp16": record.has_half,
         "cl_khr_fp64": record.has_double,
-        "cl_intel_subgroups": record.has_subgroups,
+        "cl_intel_subgroups": record.has_subgroups and record.language == "CL1.2",
+        "cl_khr_subgroups": record.has_subgroups and record.language != "CL1.2",
     }
     extensions = ",".join(f"{'+' if present else '-'}{extension}" for extension, present in offered.items())
-    command = [clang, "-fsyntax-only", "-cl-std=CL1.2", "-target", "spir", "-Xclang", f"-cl-ext={extensions}"]
+    command = [
+        clang,
+        "-fsyntax-only",
+        f"-cl-std={record.language}",
+        "-target",
+        "spir",
+        "-Xclang",
+        f"-cl-ext={extensions}",
+    ]
     done = subprocess.run([*command, "-pedantic-errors", *tmp_path.iterdir()], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:3000]
 

@@ -124,7 +124,7 @@ DEVICES = [
     # The name is from https://github.com/NixOS/nixpkgs/pull/204125. Mesa's source counts sub-slices.
     (
         gpu(RUSTICL, "Mesa Intel(R) Xe Graphics (TGL GT2)", {"units": 6, "group": 512}, vendor="Intel"),
-        *("intel-xe", 6, NO_HALVES | {"language": "CL3.0", "subgroup_blocks": False}),
+        *("intel-xe", 6, NO_HALVES | {"language": "CL3.0", "subgroup_blocks": False, "byte_dot": "khr"}),
     ),
     # No listing was found for Panfrost. These answers follow Mesa's source.
     (
@@ -194,7 +194,7 @@ def test_a_real_device_gets_the_record_of_its_kind(listing, name, units, unlike)
         (gpu(ROCM, "gfx90c:xnack-", wave=64), (128, False, "", "")),
         (gpu(ROCM, "gfx1100", wave=64), (80, True, "amd-sudot4", "")),
         (gpu(ROCM, "gfx906", wave=64, driver="3075.0 (PAL,HSAIL)"), (128, False, "", "")),
-        (gpu(INTEL | UNIT, "Intel(R) Arc(TM) Graphics", intel=DP4A), (64, False, "khr", "")),
+        (gpu(INTEL | UNIT, "Intel(R) Arc(TM) Graphics", intel=DP4A), (64, False, "intel-dp4a", "")),
         (gpu(RUSTICL, "Mesa Intel(R) Graphics (BMG G21)", vendor="Intel"), (128, False, "khr", "")),
         (gpu({"extensions": "cl_qcom_dot_product8"}, "QUALCOMM Adreno(TM)"), (64, False, "qcom", "")),
         (gpu({}, "Unheard of"), (64, False, "", "")),

@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 from clinfer import ClinferError, InferenceSession, compile_bundle
-from clinfer.compiler.kernels.gpu.product import RegisterTiles
 from clinfer.device.programs import build_programs
 from clinfer.device.records import RECORDS
+from clinfer.runtime.precautions import HALF_SUMS
 from clinfer.tools.workbench import launched_choices
 from tests.small_models import assert_close, check, dense, normal, parse_model, reference, with_constants
 
@@ -99,19 +99,16 @@ def test_a_bundle_has_its_own_precision_unless_another_is_asked_for(gpu, tmp_pat
 
 
 @pytest.mark.usefixtures("uncached_plans")
-def test_half_sums_that_overflow_are_given_up(gpu_family_device, monkeypatch):
+def test_half_sums_that_overflow_are_given_up(gpu_family_device):
     if not gpu_family_device.listing.has("cl_khr_fp16"):
         pytest.skip("needs half arithmetic")
-    device = replace(gpu_family_device, capabilities=replace(gpu_family_device.capabilities, has_half=True))
-    tuned = {RegisterTiles(1, 4, True): 1.0, RegisterTiles(1, 4, False): 2.0}
-    monkeypatch.setattr("clinfer.compiler.kernels.gpu.product.choices", lambda *_: tuned)
-    model = with_constants(
-        "float[2, 64] x", "p = MatMul(x, w) y = Tanh(p)", w=np.tile(np.float32([[4], [-4]]), (32, 8))
-    )
-    session = check(model, device, feeds=ORDINARY, tolerance=3e-2, precision="fp16")
-    assert "half_arithmetic=1" in "".join(launched_choices(session._engine))
-    assert_close(session.run(None, LARGE), reference(model, LARGE))
-    assert "half_arithmetic=1" not in "".join(launched_choices(session._engine))
+    model = with_constants("float[40, 64] x", "y = MatMul(x, w)", w=np.full((64, 16), 0.99, np.float32))
+    model.doc_string = os.urandom(8).hex()
+    small, large = {"x": normal(40, 64)}, {"x": np.full((40, 64), 3e4, np.float32)}
+    session = check(model, gpu_family_device, feeds=small, tolerance=4e-3, precision="fp16")
+    assert not session._engine.plans.precautions.avoided
+    assert_close(session.run(None, large), reference(model, large), 1e-3)
+    assert session._engine.plans.precautions.avoided == (HALF_SUMS,)
 
 
 @pytest.mark.usefixtures("uncached_plans")

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 import clinfer
+from clinfer.generation.paging import open_stepper
 from clinfer.generation.sampling import Sampling
 from clinfer.generation.scheduler import PromptTooLong, Request, Scheduler
-from clinfer.generation.stepping import Stepper
+from clinfer.runtime.decoding import PAGE
 from tests.generation.models import TOKEN_BYTES, TOKENS, greedy_without_a_cache, tiny_decoder
 
-END = TOKENS
+END, PAGE_BYTES = TOKENS, PAGE * TOKEN_BYTES
 FIRST_TURN = (*range(30), END, 7, 7)
 SECOND_TURN = (*FIRST_TURN, *range(40, 60), END, *range(20), END, 7, 7)
 
@@ -20,27 +21,24 @@ def session(cpu_device):
     return clinfer.InferenceSession(tiny_decoder(context=999), device=cpu_device)
 
 
-class Watched(Stepper):
-    """Notes each step's place and length, and its scores."""
-
-    def __init__(self, session):
-        super().__init__(session)
-        self.steps, self.scores = [], []
-
-    def step(self, cache, tokens, *, scored):
-        self.steps.append((cache.length, len(tokens)))
-        cache, scores = super().step(cache, tokens, scored=scored)
-        self.scores.append(scores)
-        return cache, scores
-
-
 @pytest.fixture
 def model(session):
-    return Watched(session)
+    """It notes each step's place and length, and its scores."""
+    model = open_stepper(session)
+    model.steps, model.scores, start = [], [], model.start
+
+    def watched(parts, before=None):
+        model.steps += [(part.cache.length, len(part.tokens)) for part in parts]
+        flight = start(parts, before)
+        model.scores.append(flight.on_device[1])
+        return flight
+
+    model.start = watched
+    return model
 
 
-def scheduler_of(model, tokens=999, **options):
-    return Scheduler(model, stops={END}, cache_bytes=tokens * TOKEN_BYTES, **options)
+def scheduler_of(model, pages=16, **options):
+    return Scheduler(model, stops={END}, cache_bytes=pages * PAGE_BYTES, **options)
 
 
 def finished(scheduler, *requests):
@@ -61,7 +59,7 @@ def test_a_long_prompt_goes_in_pieces_between_the_steps_of_others(model):
 def test_a_seed_gives_the_same_tokens_whatever_else_runs(model):
     requests = [Request(FIRST_TURN[: 5 + seed], 20, Sampling(2.0, 0.9, seed)) for seed in range(6)]
     alone = [finished(scheduler_of(model), request)[0].tokens for request in requests]
-    scheduler = scheduler_of(model, 100)
+    scheduler = scheduler_of(model, 3)
     with ThreadPoolExecutor(6) as pool:
         together = list(pool.map(lambda request: list(scheduler.tokens(scheduler.submit(request))), requests))
     assert together == alone and len(set(map(tuple, alone))) == 6
@@ -74,8 +72,8 @@ def test_the_next_turn_reads_only_what_is_new_and_gets_the_same_bits(model):
     model.steps.clear()
     (chat,) = finished(scheduler, Request(SECOND_TURN, 1, owner="a"))
     assert chat.cached_tokens == 31 and model.steps == [(31, 23), (54, 21), (75, 2)]
-    assert model.scores[-1].tobytes() == cold.tobytes()
-    assert scheduler.cache_bytes == 75 * TOKEN_BYTES  # the first turn's has gone
+    assert model.scores[-1].numpy().tobytes() == cold.numpy().tobytes()
+    assert scheduler.cache_bytes == 2 * PAGE_BYTES  # the first turn's has gone
 
 
 @pytest.mark.parametrize(
@@ -103,15 +101,15 @@ def test_two_branches_of_one_conversation_do_not_change_each_other(model):
 
 
 def test_chats_wait_in_order_for_room_and_kept_caches_give_way(model):
-    scheduler = scheduler_of(model, 100)
+    scheduler = scheduler_of(model, 3)
     finished(scheduler, Request(FIRST_TURN, 1, owner="a"))
-    chats = [scheduler.submit(Request((1,), count)) for count in (79, 59, 2)]
+    chats = [scheduler.submit(Request((1,), count)) for count in (179, 59, 2)]
     scheduler.step()
     assert [chat.admitted for chat in chats] == [True, False, False]
-    assert scheduler.cache_bytes == 80 * TOKEN_BYTES
+    assert scheduler.cache_bytes == 3 * PAGE_BYTES
     chats[0].cancel()
     while scheduler.step():
-        assert scheduler.cache_bytes <= 100 * TOKEN_BYTES
+        assert scheduler.cache_bytes <= 3 * PAGE_BYTES
     assert [len(chat.tokens) for chat in chats] == [1, 59, 2] and scheduler.cache_bytes == 0
 
 
@@ -125,10 +123,10 @@ def test_no_more_chats_run_than_are_allowed_and_a_cancelled_one_never_starts(mod
 
 
 def test_the_budget_bounds_the_context(model):
-    scheduler = scheduler_of(model, 10, context=50)
-    assert len(finished(scheduler, Request((1, 2, 3), 99))[0].tokens) == 7
-    with pytest.raises(PromptTooLong, match=r"10 tokens.*holds 10"):
-        scheduler.submit(Request(FIRST_TURN[:10], 1))
+    scheduler = scheduler_of(model, 1, context=500)
+    assert len(finished(scheduler, Request((1, 2, 3), 99))[0].tokens) == PAGE - 3
+    with pytest.raises(PromptTooLong, match=r"64 tokens.*holds 64"):
+        scheduler.submit(Request(SECOND_TURN[:PAGE], 1))
 
 
 @pytest.mark.parametrize("length", [1, 200])

@@ -187,7 +187,8 @@ class _Planner:
         models = [alike.model for alike in item.groups]
         if (key := tuple(map(id, models))) not in self._figures:
             totals = (slot(sizes.total(map(figure, models))) for figure in (flops_of, bytes_of))
-            self._figures[key] = (*totals, *_kind_and_rows(models, slot))
+            notes = (model.core.quantisation for model in models if isinstance(model.core, Product))
+            self._figures[key] = (*totals, *_kind_and_rows(models, slot), tuple(filter(None, notes)))
         return plan.Launch(
             sources.setdefault(plan.KernelSource(kernel.source, kernel.exact_architecture), len(sources)),
             kernel.name,

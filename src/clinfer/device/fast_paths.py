@@ -10,7 +10,7 @@ from clinfer.device import cache
 from clinfer.device.capabilities import Capabilities
 
 # Fields of the record, in the order of their trial. Each is timed on top of the earlier ones that won.
-FAST_PATHS = ("subgroup_blocks", "image_texels", "half_sums", "half_dot", "matrix_unit")
+FAST_PATHS = ("subgroup_blocks", "image_texels", "half_sums", "half_dot", "byte_dot", "matrix_unit")
 TILES = "tile_costs"  # the trial's last step
 
 _KIND = "trials"

@@ -48,6 +48,7 @@ class Launch:
     bytes: int
     kind: str = "other"  # or "product", which may be a convolution, or "attention"
     rows: int | None = None  # of those two
+    quantisation: tuple[str, ...] = ()  # what becomes of it in each quantised product
 
 
 @dataclass(frozen=True)

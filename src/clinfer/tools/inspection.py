@@ -29,6 +29,7 @@ class KernelReport:
     work_group: int
     local_memory: int
     source: str
+    quantisation: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -123,5 +124,6 @@ class _Recorder:
                     launch.work_group,
                     launch.local_memory,
                     source,
+                    launch.quantisation,
                 )
             )

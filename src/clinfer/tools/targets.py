@@ -33,6 +33,7 @@ class PlannedKernel:
     work_group: int
     local_memory: int
     source: str
+    quantisation: tuple[str, ...]
     work_items: int | None  # 0 where it serves other sizes
     flops: int | None
     bytes: int | None
@@ -98,7 +99,7 @@ class AbsentModel:
                 figures[1:3] = 0, 0
             facts = launch.name, launch.choice, launch.kind, launch.nodes, launch.work_group
             source = compiled.sources[launch.source].text
-            kernels.append(PlannedKernel(*facts, launch.local_memory, source, *figures))
+            kernels.append(PlannedKernel(*facts, launch.local_memory, source, launch.quantisation, *figures))
         return kernels
 
     def _narrowed(self, signature: signatures.Signature, needs: Needs) -> signatures.Signature:

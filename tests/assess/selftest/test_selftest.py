@@ -111,6 +111,7 @@ def test_a_path_is_checked_where_it_changes_a_kernel(cpu_device):
         "subgroup_blocks": ({"gpu-subgroup-tiles"}, {"gpu-subgroup-tiles"}),
         "image_texels": (True, True),
         "half_sums": (False, True),
+        "byte_dot": (False, False),
         "matrix_unit": (False, {"matrix-product"}),
     }
 
@@ -120,7 +121,7 @@ def test_the_command_passes_and_writes_its_report(own_cache, tmp_path):
     assert "Every check passed" in clinfer("selftest", "--choices", 1, "--seconds", 3000, cwd=tmp_path).stdout
     report = json.loads((tmp_path / "clinfer-selftest.json").read_text())
     assert (report["version"], report["avoided"]) == (1, [])
-    assert all(speed["share"] > 0 for speed in report["speeds"]) and len(report["speeds"]) == 5
+    assert all(speed["gflops"] > 0 for speed in report["speeds"]) and len(report["speeds"]) == 6
     assert {check["case"] for check in report["checks"]} == {
         case.name for case in CASES if case.kind != "chain"
     }

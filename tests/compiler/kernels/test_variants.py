@@ -49,8 +49,12 @@ def test_cases_reach_every_variant_of_the_family(device):
     }
     capabilities = device.capabilities
     expected = {"cpu-loops", "cpu-product", "cpu-attention", "cpu-windows", "cpu-winograd"}
+    expected |= {"cpu-few-queries", "cpu-block-rows"}
     if capabilities.family == "gpu":
         expected = {"gpu-points", "gpu-teams", "gpu-local-tiles", "gpu-register-tiles", "gpu-attention"}
-        expected |= {"nvidia-mma", "nvidia-attention"} if capabilities.tensor_cores else set()
+        expected |= {"gpu-few-rows", "gpu-few-queries"}
+        expected |= (
+            {"nvidia-mma", "nvidia-attention", "nvidia-few-rows"} if capabilities.tensor_cores else set()
+        )
         expected |= {"nvidia-wgmma", "nvidia-wgmma-attention"} if capabilities.warpgroup_mma else set()
     assert reached >= expected

@@ -138,7 +138,7 @@ def test_a_value_inside_an_epilogue_can_be_an_output_too(device):
 def test_a_scale_that_is_computed_after_a_product_still_rides_in_its_epilogue(cpu_device):
     inputs = "float[5, 32] x, float[1] gain, float[32, 8] Weights, float[8] Scale"
     model = parse_model(inputs, "a = MatMul(x, Weights) scale = Mul(gain, Scale) y = Mul(a, scale)")
-    assert kernels_of(check(model, cpu_device)) == ["map", "product"]
+    assert kernels_of(check(model, cpu_device)) == ["product"]
 
 
 def test_a_scale_is_not_folded_into_a_product_that_others_read(device):

@@ -1,5 +1,7 @@
 """fp16 is a permission: what needs fp32's range or digits keeps them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -18,7 +20,10 @@ def test_weights_take_half_the_room(record):
     single, half = (
         plan(parse_model(*TWO_LAYERS), record, precision=given).constants for given in ("fp32", "fp16")
     )
-    assert sum(item.data.nbytes for item in single) == 2 * sum(item.data.nbytes for item in half)
+    column_scales = 4 * (128 + 64) * (record is GPU)
+    assert sum(item.data.nbytes for item in single) == 2 * (
+        sum(item.data.nbytes for item in half) - column_scales
+    )
 
 
 def test_activations_between_products_are_half_on_a_gpu():
@@ -72,8 +77,10 @@ def test_fp32_never_runs_on_tensor_cores():
 
 
 def test_a_device_without_half_arithmetic_is_asked_for_none():
+    record = replace(GPU, has_half=False, half_sums=False)
     assert not any(
-        "cl_khr_fp16" in item.text for item in plan(parse_model(*TWO_LAYERS), GPU, precision="fp16").sources
+        "cl_khr_fp16" in item.text
+        for item in plan(parse_model(*TWO_LAYERS), record, precision="fp16").sources
     )
 
 

@@ -178,7 +178,7 @@ CASES = (
     Case(
         "deep product",
         "product",
-        "float[3, 1160] x, float[1160, 136] Weights, float[3, 136] rest",
+        "float[35, 1160] x, float[1160, 136] Weights, float[35, 136] rest",
         "a = MatMul(x, Weights) y = Add(a, rest)",
     ),
     Case(
@@ -268,6 +268,19 @@ CASES = (
         ({"n": 1}, {"n": 75}),
     ),
     Case(
+        "a norm and a product of few rows",
+        "product",
+        "float[3, 264] x, float[264] Scale, float[264, 280] Weights",
+        "a = LayerNormalization(x, Scale) y = MatMul(a, Weights)",
+    ),
+    Case(
+        "few queries",
+        "attention",
+        "float[n, 2, 7, 48] q, float[n, 2, 64, 48] k, float[n, 2, 64, 32] v, bool[n, 1, 1, 64] mask",
+        _attention(0.14, _LOWEST_MASK),
+        ({"n": 1}, {"n": 3}),
+    ),
+    Case(
         "odd attention",
         "attention",
         "float[1, 3, 37, 20] q, float[1, 3, 45, 20] k, float[1, 3, 45, 12] v",
@@ -301,4 +314,5 @@ TYPICAL = (
     "whole tiles",
     "open convolution",
     "open attention, with one sequence all padding",
+    "integer convolution",
 )

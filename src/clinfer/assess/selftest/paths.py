@@ -9,7 +9,7 @@ from clinfer.child import Isolated
 from clinfer.device import fast_paths
 from clinfer.device.discovery import Device
 from clinfer.engine.trial.judge import Judge
-from clinfer.engine.trial.terms import LAYERS
+from clinfer.engine.trial.terms import IN_BYTES, LAYERS
 from clinfer.errors import ClinferError
 
 PLAIN, SPLIT = "plain", "launch_flops"  # the other paths are named after their fields too
@@ -71,4 +71,5 @@ def speeds_of(path: Path, child: Isolated, ceilings: Ceilings | None) -> Iterato
     for layer, timing in zip(layers, timings, strict=True):
         gflops = float(f"{timing.flops / timing.seconds / 1e9:.4g}")
         peak = own_peak or (ceilings.peak_gflops(layer.precision) if ceilings else None)
+        peak = None if layer.name == IN_BYTES else peak  # the peaks are those of floats
         yield Speed(path.name, str(layer), gflops, peak, peak and round(gflops / peak, 3))

@@ -173,9 +173,19 @@ def _print_plan(kernels: list[tuple[int, "PlannedKernel"]], reports: dict[str, "
         work = "other sizes" if kernel.work_items == 0 else work
         rows.append((number, kernel.choice, work, *figures, models.some_of(kernel.nodes)))
     print_table((">#", "choice", ">MFLOP", *fields, "nodes"), rows)
+    _print_quantisation(kernels)
     for error, number in errors.items():
         lines = error.splitlines()
         print_text(f"Kernel {number}: {next((line for line in lines if 'error' in line.lower()), lines[0])}")
+
+
+def _print_quantisation(kernels: Sequence[tuple[int, _Kernel]]) -> None:
+    numbers: dict[str, dict[str, None]] = {}
+    for number, kernel in kernels:
+        for note in kernel.quantisation:
+            numbers.setdefault(note, {})[str(number)] = None
+    for note, own in numbers.items():
+        print_text(f"{note[0].upper()}{note[1:]}: kernel{'s' * (len(own) > 1)} {', '.join(own)}.")
 
 
 def _matching(every: Sequence[_Kernel], wanted: str | None) -> list[tuple[int, _Kernel]]:
@@ -228,6 +238,7 @@ def _print_tables(found: "Inspection", kernels: list[tuple[int, "KernelReport"]]
         for number, kernel in kernels
     ]
     print_table((">#", "kernel", ">time", ">share", ">GFLOP/s", ">GB/s", "nodes"), rows)
+    _print_quantisation(kernels)
     if found.crossings:
         crossings = [
             (item.kind, duration(item.seconds), f"{item.bytes:,}", models.some_of(item.nodes))

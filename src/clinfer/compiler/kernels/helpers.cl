@@ -168,9 +168,13 @@ void {{ name }}(float{{ N }}* extremes, float{{ N }} x) {
 }
 {% endmacro %}
 
-{# Most work-items have nothing to add, and only look. #}
+{# Most work-items have nothing to add. Where they may, they only look, at a cached value that is at worst too low. #}
 {% macro merge_range(name, T, N, writer) %}
-void {{ name }}(volatile __global uint* words, const float{{ N }}* extremes) {
+void {{ name }}(__global uint* words, const float{{ N }}* extremes) {
+    uint known[2] = {0, 0};
+    {% if writer.capabilities.ptx %}
+    asm volatile("ld.global.ca.v2.u32 { %0, %1}, [%2];" : "=r"(known[0]), "=r"(known[1]) : "l"(words));
+    {% endif %}
     #pragma unroll
     for (int end = 0; end < 2; ++end) {
         const uint{{ N }} distances = as_uint{{ N }}(extremes[end]) & 0x7fffffffu;
@@ -178,7 +182,7 @@ void {{ name }}(volatile __global uint* words, const float{{ N }}* extremes) {
         {% for lane in range(1, N | int(1)) %}
         farthest = max(farthest, distances.s{{ "%x" % lane }});
         {% endfor %}
-        if (farthest > words[end]) atomic_max(words + end, farthest);
+        if (farthest > known[end]) atomic_max(words + end, farthest);
     }
 }
 {% endmacro %}

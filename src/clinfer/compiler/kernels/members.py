@@ -20,6 +20,7 @@ from clinfer.runtime.precautions import CHAIN
 
 _RESIDENT = 2  # work-groups on a unit: one that works, and one that fetches its weights and waits
 _MOST_BUFFERS = 12  # OpenCL promises room for 128 arguments
+_MOST_REGISTERS = 140  # a chain has those of its greediest member
 _MOST_GROUPS = 6  # for each unit
 _MOST_OPERATIONS = 1024  # of a work-item, in loops
 _LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it
@@ -86,7 +87,9 @@ def _member_time(choice: Choice, problem: Problem) -> float:
     if isinstance(choice, Tiles):
         return expected_time(choice, problem, CHAINED, most_resident=_RESIDENT)
     assert isinstance(choice, LocalTiles | FewRows)
-    return choice.cost(problem)
+    return choice.cost(problem) + _LONGEST_READING * (
+        isinstance(choice, FewRows) and choice.registers(problem.bits) > _MOST_REGISTERS
+    )
 
 
 def _is_short(group: Group, choice: Choice, capabilities: Capabilities, work: int) -> bool:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
+from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32, UINT8, UINT32, is_float, is_raw
+from clinfer.compiler.ir.indexing import ravel
 from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.ir.tensor import Tensor
+from clinfer.compiler.ir.tensor import Tensor, compute
 from clinfer.compiler.ir.values import Value, const
 
 _MANTISSA, _BIAS = 23, 127  # of float32
@@ -55,6 +57,22 @@ def number_in(tensor: Tensor, index: Sequence[Size]) -> Value:
     """An element of any type, as a float32."""
     value = tensor.at(*index)
     return (decode(value, tensor.dtype) if is_raw(tensor.dtype) else value).cast(FLOAT32)
+
+
+def weight_in(tensor: Tensor, index: Sequence[Size]) -> Value:
+    """As `number_in`, for a tensor that kernels read. Its codes share bytes, as they do in a file."""
+    bits = ml_dtypes.iinfo(tensor.dtype).bits if is_narrow_integer(tensor.dtype) else 8
+    if bits == 8 or not tensor.is_constant or tensor.is_small:
+        return number_in(tensor, index)
+    each, flat = 8 // bits, build.reshape(tensor, [tensor.size])
+
+    def byte(number: Size) -> Value:
+        codes = [flat.padded(number * each + part).cast(INT32) & (2**bits - 1) for part in range(each)]
+        return sum((code << part * bits for part, code in enumerate(codes[1:], 1)), codes[0]).cast(UINT8)
+
+    packed, place = compute([sizes.ceil_div(tensor.size, each)], byte), ravel(index, tensor.shape)
+    code = packed.at(place // each).cast(INT32) >> values.as_value(place % each * bits, INT32)
+    return decode((code & (2**bits - 1)).cast(UINT8), tensor.dtype).cast(FLOAT32)
 
 
 def encode(number: Value, dtype: np.dtype, saturate: bool = True, round_mode: str = "up") -> Value:

@@ -17,7 +17,7 @@ from clinfer.compiler.ir.values import Value
 from clinfer.compiler.ops.arguments import along, axis_of, require, require_shape, scalar, type_of
 from clinfer.compiler.ops.casts import convert
 from clinfer.compiler.ops.convolution import add_bias, convolve
-from clinfer.compiler.ops.narrow_types import number_in
+from clinfer.compiler.ops.narrow_types import number_in, weight_in
 from clinfer.compiler.ops.products import matmul
 from clinfer.compiler.ops.registry import MICROSOFT, operator
 from clinfer.compiler.ops.windows import sliding_window
@@ -63,7 +63,7 @@ def dequantised(
         def read(factor: Tensor) -> Value:
             return number_in(factor, parts.places(index, factor))
 
-        code = number_in(x, broadcast_index(index, x.shape))
+        code = weight_in(x, broadcast_index(index, x.shape))
         centred = code if zero is None else code - read(zero)
         return (centred if scale is None else centred * read(scale)).cast(dtype)
 

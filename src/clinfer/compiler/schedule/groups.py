@@ -71,11 +71,19 @@ class Product:
     factors: Factors | None = None
     paired: bool = False
     prologue: "Group | None" = None  # makes the left operand a row at a time, in each work-group's own memory
-    note: str = ""  # for `inspect`: why quantised weights are widened first
+    note: str = ""  # why quantised weights are widened first
 
     @property
     def result(self) -> Value:
         return Value("hole", RESULT.args, INT32) if self.format.sums == INT32 else RESULT
+
+    @property
+    def quantisation(self) -> str:
+        if self.format.sums == INT32:
+            return "8-bit integers"
+        if self.format.bits:
+            return f"{self.format.bits}-bit weights"
+        return self.note and f"weights widened at each run, since {self.note}"
 
     @property
     def is_one_matrix(self) -> bool:

@@ -23,6 +23,7 @@ from clinfer.compiler.schedule.views import dimension_along
 from clinfer.runtime.description import Precision
 
 Formats = Mapping[Tensor, Format]
+_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ class _Planner:
         address = offset_of(
             [*map(_without_lookups, main.index)], self.layouts[main.source].strides(main.source)
         )
-        steps = {axis: average_step(address, axis) for axis in draft.axes}
+        steps = {axis: _least_step(address, axis) for axis in draft.axes}
         if (
             0 in steps.values()
             and steps[draft.axes[-1]] == 0
@@ -187,6 +188,15 @@ def _without_lookups(place: Size) -> Size:
 
 def _holds_statistics(draft: Draft, value: Value) -> bool:
     return not draft.columns and any(part.op in REDUCTIONS and not is_window(part) for part in walk(value))
+
+
+def _least_step(address: Size, axis: Atom) -> float:
+    """An axis that joins heads has long runs of short steps, however far apart the heads lie."""
+    whole = average_step(address, axis)
+    if sizes.estimate(axis.extent) <= _RUN:
+        return whole
+    first = sizes.new_axis(_RUN)
+    return min(whole, average_step(substitute(address, {axis: first.expr}), first) or whole)
 
 
 def average_step(address: Size, axis: Atom) -> float:

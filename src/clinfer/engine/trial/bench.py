@@ -94,11 +94,11 @@ class Subject:
         self._bound: list[object] = []
 
     def check(self) -> None:
-        layer, record = self.layer, self.device.capabilities
+        layer, record, given = self.layer, self.device.capabilities, self.example.given
         faint = record.half_sums and layer.precision == "fp16" and layer.name == "product"
         # Another scale first, or a reused buffer might hold the right answer already.
         for scale in (_FAINT if faint else 0.5, 1):
-            (result,) = self._engine.run({"x": self.example.given * scale})
+            (result,) = self._engine.run({"x": (given * scale).astype(given.dtype)})
             if scale == 1 or faint:
                 self._compare(result, scale)
         taken = self._engine.plans.precautions
@@ -122,7 +122,7 @@ class Subject:
         self._bound = []  # that run has bound other arrays
         expected = self.example.expected * scale
         error = np.abs(result - expected).max() / np.abs(expected).max()
-        if not error <= TOLERANCES[self.layer.precision]:
+        if not error <= (TOLERANCES[self.layer.precision] if result.dtype.kind == "f" else 0):
             data = " on faint data, as where subnormal halves are flushed" * (scale != 1)
             raise ClinferError(f"the {self.layer} is off by {error:.2g}{data}")
 

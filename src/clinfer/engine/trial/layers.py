@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
+from clinfer.engine.trial.terms import IN_BYTES
 from clinfer.models.sources import ModelSource, resolve_source
 
 SIDE, CHANNELS = 20, 128  # of the convolution
@@ -55,16 +56,30 @@ def _attention(batch: int) -> _Made:
     return nodes, x, None, shares / shares.sum(3, keepdims=True) @ x, 4 * TOKENS
 
 
-_MAKERS = {"convolution": _convolution, "product": _product, "attention": _attention}
+def _product_of_bytes(batch: int) -> _Made:
+    random = np.random.default_rng(batch)
+    x = random.integers(0, 256, (batch * TOKENS, WIDTH), np.uint8)
+    weights = random.integers(-128, 128, (WIDTH, 2 * WIDTH), np.int8)
+    return "y = MatMulInteger(x, weights)", x, weights, x.astype(np.float64) @ weights, WIDTH
+
+
+_MAKERS = {
+    "convolution": _convolution,
+    "product": _product,
+    "attention": _attention,
+    IN_BYTES: _product_of_bytes,
+}
 
 
 @functools.cache
 def example(name: str, precision: str, batch: int) -> Example:
     nodes, x, weights, y, terms = _MAKERS[name](batch)
-    dtype, element = (np.float16, "float16") if precision == "fp16" else (np.float32, "float")
+    if precision == "fp16":
+        x, weights = x.astype(np.float16), None if weights is None else weights.astype(np.float16)
+    element = x.dtype.name.removesuffix("32")
     model = onnx.parser.parse_model(
         f'<ir_version: 10, opset_import: ["" : 21]> layer ({element}{[*x.shape]} x) => (y) {{ {nodes} }}'
     )
     if weights is not None:
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weights.astype(dtype), "weights"))
-    return Example(resolve_source(model), x.astype(dtype), y, 2 * y.size * terms)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights"))
+    return Example(resolve_source(model), x, y, 2 * y.size * terms)

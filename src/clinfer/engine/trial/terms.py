@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from clinfer.runtime.description import Precision
 
+IN_BYTES = "8-bit product"
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3}  # the largest error, as a share of the largest result
 
 
@@ -13,7 +14,7 @@ class Layer:
     precision: Precision
 
     def __str__(self) -> str:
-        return f"{self.precision} {self.name}"
+        return self.name if self.name == IN_BYTES else f"{self.precision} {self.name}"
 
 
 @dataclass(frozen=True)
@@ -29,4 +30,5 @@ LAYERS = (
     Layer("convolution", "fp16"),
     Layer("product", "fp16"),
     Layer("attention", "fp16"),
+    Layer(IN_BYTES, "fp32"),
 )

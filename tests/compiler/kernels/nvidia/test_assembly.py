@@ -27,6 +27,8 @@ INSTRUCTIONS = {
     "open convolution": ["mma.sync", "wgmma.mma_async"],
     "open attention, with one sequence all padding": ["mma.sync", "wgmma.mma_async", "ex2.approx"],
     "layer norm": ["shfl.sync"],
+    "deep integer product": ["mma.sync.aligned.m16n8k32", "dp4a"],
+    "few rows of 4-bit weights": ["mma.sync", "ld.global.cs"],
 }
 
 
@@ -49,6 +51,7 @@ def assemble(tmp_path):
         target = ["-target", "nvptx64-nvidia-nvcl", f"-march=sm_{min(architecture, 86)}"]  # clang 15's newest
         linked = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", LIBRARY]
         options = [*build_options("CL1.2").split(), "-Dasm=__asm__", "-O2", "-S"]
+        options += ["-Xclang", "-cl-ext=+cl_khr_fp16"]
         ptx = run(clang, *options, *target, *linked, "-o-", tmp_path / "kernel.cl")
         ptx = re.sub(rb"\.version .*\n\.target .*", b".version 8.4\n.target sm_%d" % architecture, ptx)
         if source.exact_architecture:

@@ -31,23 +31,28 @@ for (int eight = 0; eight < {{ held }}; ++eight) {{ holes.read("key", "key", "ei
 {{ stage("value", keys, holes.columns, "features") }}
 barrier(CLK_LOCAL_MEM_FENCE);
 
+{% set query = "queries + min(first_row + own, %d) * %d + 2 * eight" % (rows - 1, holes.depth // 4) %}
+{% if not held %}
 float dots[{{ own_rows }}];
 #pragma unroll
 for (int own = 0; own < {{ own_rows }}; ++own) dots[own] = 0.0f;
-#pragma unroll{{ " 1" if device.registers }}
+#pragma unroll {{ 1 if device.registers else 2 }}
 for (int eight = 0; eight < {{ holes.depth // 8 }}; ++eight) {
-    float8 part{{ " = own_key[eight]" if held }};
-    {{ holes.read("key", "key", "eight", 8, "part") if not held }}
+    float8 part;
+    {{ holes.read("key", "key", "eight", 8, "part") }}
     #pragma unroll
-    for (int own = 0; own < {{ own_rows }}; ++own) {
-        __local const float4* const query = queries + min(first_row + own, {{ rows - 1 }}) * {{ holes.depth // 4 }} + 2 * eight;
-        dots[own] += dot(query[0], part.lo) + dot(query[1], part.hi);
-    }
+    for (int own = 0; own < {{ own_rows }}; ++own) dots[own] += dot(({{ query }})[0], part.lo) + dot(({{ query }})[1], part.hi);
 }
-#pragma unroll
+{% endif %}
+#pragma unroll{{ " 1" if held }}
 for (int own = 0; own < {{ own_rows }}; ++own) {
     const int row = min(first_row + own, {{ rows - 1 }});
-    float score = dots[own];
+    {% if held %}
+    float4 low = 0.0f, high = 0.0f;
+    #pragma unroll
+    for (int eight = 0; eight < {{ held }}; ++eight) low += ({{ query }})[0] * own_key[eight].lo, high += ({{ query }})[1] * own_key[eight].hi;
+    {% endif %}
+    float score = {{ "dot(low + high, (float4)(1.0f))" if held else "dots[own]" }};
     {{ holes.score_keys("row", "key", 1, "score") }}
     if (row == first_row + own) ((__local float*)scores)[row * {{ keys + 4 }} + key] = score;
 }

@@ -149,7 +149,8 @@ class LocalTiles(_Tiles):
         left, right = (math.ceil(side * words / 4 / self.threads) for side in (self.rows, self.columns))
         sums = self.item_rows * self.item_columns * problem.arithmetic.registers_a_sum
         lines = (self.item_rows + self.item_columns) * (2 - registers.are_few(problem.capabilities))
-        return sums + lines + 12 * bool(problem.bits) + (6 + 2 * problem.has_taps) * left + 5 * right + 16
+        extras = 12 * bool(problem.bits) + 10 * (self.slices > 4 and right > 1)
+        return sums + lines + extras + (6 + 2 * problem.has_taps) * left + 5 * right + 16
 
     def cost(self, problem: Problem) -> float:
         area, sums = self.rows * self.columns / 1e4, self.item_rows * self.item_columns

@@ -30,10 +30,6 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
         {% for n in range(chunks) %}
         const {{ math.word }}4 left{{ n }} = inside ? {{ load_left("offset + shift + channel + %d" % (n * chunk)) }} : ({{ math.word }}4)(0);
         {% endfor %}
-        {% set in_pairs = columns == 32 and not in_half %}
-        {% for word in range(4 * (in_pairs and not device.twins)) %}
-        const uint2 pair{{ word }} = intel_sub_group_block_read2(right + {{ size(4 * word * right_pitch) }});
-        {% endfor %}
         {% for block in range(columns // 16) %}
         {
             {% if in_half %}
@@ -42,7 +38,7 @@ for (int tap = 0; tap < {{ size(taps) }}; ++tap) {
             {% for word in range(4 * chunks) %}
             {% set place = "right + %s" % size(4 * word * right_pitch + 16 * block) %}
             {% if not device.twins %}
-            const {{ math.word }} word{{ word }} = as_{{ math.word }}({{ "pair%d.s%d" % (word, block) if in_pairs else "intel_sub_group_block_read(%s)" % place }});
+            const {{ math.word }} word{{ word }} = as_{{ math.word }}(intel_sub_group_block_read({{ place }}));
             {% endif %}
             {% for number in range(2 if in_half else math.lines_a_word) %}
             {% for four in range(4) %}

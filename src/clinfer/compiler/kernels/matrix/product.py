@@ -70,7 +70,9 @@ class UnitTiles(Choice):
             + weights
             + 2 * unit.b_length // unit.per_word
             + 8 * self.left_loads(unit)
-            + (36 if unit.has_lane_choice else 16)  # Intel's operands must be whole runs of registers
+            + 16
+            # Intel's operands must be whole runs of registers.
+            + (20 + 5 * self.left_loads(unit)) * unit.has_lane_choice
         )
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:

@@ -25,7 +25,7 @@
 }
 {% endmacro %}
 {{ local("float", "shares", local_memory // 4, local_memory, 16) }}
-const int thread = get_local_id(0), warp = thread / 32, lane = thread % 32;
+const int thread = get_local_id(0), warp = (uint)thread / 32 % {{ warps }}, lane = (uint)thread % 32;
 const {{ index }} batch = 0, first_row = get_group_id(0) % {{ size(row_tiles) }} * {{ rows }};
 const int first_column = get_group_id(0) / {{ size(row_tiles) }} * {{ columns }};
 {% if bits %}
@@ -94,7 +94,7 @@ for (int slot = 0; slot < {{ ahead }}; ++slot) {
             {% endfor %}
         }
         {% endfor %}
-        if (turn + {{ warps * ahead }} < {{ turns }}) {
+        if ({{ "turn + %d < %d" % (warps * ahead, turns) if warps * ahead < turns else 0 }}) {
             {{ fetch("slot", "turn + %d" % (warps * ahead), "2 * j") }}
             {{ fetch("slot", "turn + %d" % (warps * ahead), "2 * j + 1") }}
         }

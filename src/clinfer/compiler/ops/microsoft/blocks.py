@@ -19,7 +19,7 @@ from clinfer.compiler.ops.arguments import (
 )
 from clinfer.compiler.ops.gathers import gather
 from clinfer.compiler.ops.microsoft.fused import plus
-from clinfer.compiler.ops.narrow_types import number_in
+from clinfer.compiler.ops.narrow_types import number_in, weight_in
 from clinfer.compiler.ops.products import matmul, transposed
 from clinfer.compiler.ops.quantisation import dequantised
 from clinfer.compiler.ops.registry import MICROSOFT, operator
@@ -146,7 +146,7 @@ def gather_block_quantized(
 
     def number(tensor: Tensor, index: tuple[Size, ...]) -> Value:
         if not packed:
-            return number_in(tensor, index)
+            return weight_in(tensor, index)
         return _bits_of(tensor.at(*index[:-1], index[-1] // (8 // bits)), index[-1], bits).cast(FLOAT32)
 
     def element(*index: Size) -> Value:
