@@ -57,9 +57,8 @@ class RunWriter:
         chained = [(threads and self._member(alike, threads)) or alike for alike in find_lookalikes(groups)]
         for is_short, stretch in itertools.groupby(chained, lambda item: isinstance(item, _Chained)):
             if is_short:
-                chains = _cut([item for item in stretch if isinstance(item, _Chained)])
-                for chain, following in zip(chains, [*chains[1:], []], strict=True):
-                    self._write_chain(chain, following)
+                for chain in _cut([item for item in stretch if isinstance(item, _Chained)]):
+                    self._write_chain(chain)
             else:
                 for alike in stretch:
                     assert isinstance(alike, Lookalike)
@@ -82,7 +81,7 @@ class RunWriter:
         margin = margin_of(group, member, limit, self._capabilities)
         return _Chained(alike, member, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
 
-    def _write_chain(self, chain: Sequence[_Chained], following: Sequence[_Chained]) -> None:
+    def _write_chain(self, chain: Sequence[_Chained]) -> None:
         margin: Size = 0 if len(chain) > 1 else -1
         for item in chain:
             margin = sizes.minimum(margin, item.margin)
@@ -93,12 +92,7 @@ class RunWriter:
             if chosen != 0:
                 self.uses.append(Use(item.alike, (*item.member.buffers, PROGRESS), chosen))
         if chosen != 0:
-            kernel = write_chain(
-                [item.member for item in chain],
-                [item.member for item in following],
-                self._capabilities,
-                self._tables,
-            )
+            kernel = write_chain([item.member for item in chain], self._capabilities, self._tables)
             choices = "; ".join(item.choice for item in chain)
             self.launches.append(Written(tuple(item.alike for item in chain), kernel, choices, chosen))
 

@@ -17,7 +17,7 @@ from clinfer.device import verdicts
 from clinfer.device.fast_paths import Finding
 from clinfer.device.records import RECORDS
 
-PATHS = {"plain", "subgroup_blocks", "half_sums", "matrix_unit", "launch_flops"}
+PATHS = {"plain", "subgroup_blocks", "half_sums", "byte_dot", "matrix_unit", "launch_flops"}
 
 
 @pytest.fixture

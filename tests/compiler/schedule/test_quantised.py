@@ -120,6 +120,27 @@ def test_activations_stay_in_bytes_and_requantising_rides_in_the_epilogues():
     assert [launch.name for launch in launches_of(compiled)].count("map") <= 2  # the input's, and its padding
 
 
+def test_two_products_that_are_added_meet_in_bytes():
+    graph, parameters = Graph(), (0.5, fixed(128, UINT8))
+    x = graph.input(codes(40, 64))
+    sides = [
+        graph.add(
+            "QLinearMatMul",
+            x,
+            *parameters,
+            Fixed(codes(64, 32, dtype=INT8) // n),
+            0.01,
+            fixed(0, INT8),
+            *parameters,
+        )
+        for n in (1, 2)
+    ]
+    graph.nodes[0].input[0] = graph.input(codes(40, 64))
+    graph.add("QLinearAdd", sides[0], *parameters, sides[1], *parameters, *parameters, domain=MICROSOFT)
+    (segment,) = plan(graph.model(), GPU).plan.segments
+    assert [need.item_size for need in segment.needs if need.place.kind == "scratch"] == [1]
+
+
 def test_a_dynamic_range_takes_no_pass_of_its_own():
     assert "reduce" not in [launch.name for launch in launches_of(plan(dynamic_product().model(), GPU))]
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from clinfer.compiler.ir import sizes, values
@@ -67,7 +67,7 @@ def form_drafts(
 
     Those in `free` are computed by each of their readers.
     """
-    lengths = _reduced_lengths(tensors)
+    lengths, requantised = _reduced_lengths(tensors), _requantised(tensors, cores)
     readers: dict[Tensor, dict[Draft, None]] = defaultdict(dict)
     drafts: list[Draft] = []
     last_result = {
@@ -87,6 +87,7 @@ def form_drafts(
         if (
             tensor in stored
             or tensor in cores
+            or tensor in requantised
             or not _join(tensor, touched, lengths.get(tensor), tensor in free)
         ):
             touched = [_own_draft(tensor, cores.get(tensor), tensor in pinned)]
@@ -98,6 +99,19 @@ def form_drafts(
         if draft.columns and not any(map(_reductions, draft.expressions)):  # it stayed in a draft of its own
             draft.columns = None
     return drafts[::-1]
+
+
+def _requantised(tensors: Sequence[Tensor], cores: Collection[Tensor]) -> set[Tensor]:
+    """If one joined its reader, the product's floats might reach memory in its place."""
+    later = set(cores)
+    for tensor in tensors:
+        if not later.isdisjoint(tensor.sources):
+            later.add(tensor)
+    return {
+        tensor
+        for tensor in later
+        if isinstance(tensor.definition, Map) and tensor.definition.body.op == "quantise" and tensor.rank
+    }
 
 
 def _reductions(value: Value) -> list[Value]:

@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from clinfer.compiler.ir.rewriting import walk
-from clinfer.compiler.ir.sizes import position
+from clinfer.compiler.ir.sizes import new_axis, position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, constant, in_order
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Value, holds
 from clinfer.compiler.schedule.precision import FAINTEST_WEIGHTS
 from clinfer.compiler.schedule.weights import column_peaks, is_constant, tabulated, weight_axes
 
@@ -71,4 +71,10 @@ def _divide_columns(tensor: Tensor, powers_of_two: np.ndarray) -> None:
     scale = constant(powers_of_two, np.float32).load([*map(position, weight_axes(product))])
     axes = [*weight_axes(product), *product.inner]
     weights = tabulated(product.right / scale, axes).load([*map(position, axes)])
-    tensor.define(replace(product, right=weights, scale=scale * product.scale))
+    scale, bias, columns = scale * product.scale, product.bias, weight_axes(product)
+    if bias.axes and is_constant(scale + bias) and (scale + bias).axes <= {*columns}:
+        # One table for both, since each argument slows a launch.
+        which = new_axis(2)
+        both = tabulated(holds(which.expr - 1).where(bias, scale), [which, *columns])
+        scale, bias = (both.load([number, *map(position, columns)]) for number in (0, 1))
+    tensor.define(replace(product, right=weights, scale=scale, bias=bias))

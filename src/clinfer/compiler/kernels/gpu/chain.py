@@ -6,8 +6,7 @@ need be resident at once: it is enough that the device starts work-groups in ord
 that, but nobody promises it, so a wait that runs out ends the model's use of chains.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,7 +20,6 @@ from clinfer.runtime.precautions import CHAIN, Precautions, Report
 
 _NAME = "MEMBER"
 _MOST_PREFETCHED = 10 << 20  # bytes; a larger buffer may be a table, of which a few rows are read
-_MEMBERS_AHEAD = 4
 PROGRESS = Buffer("progress", np.dtype(np.uint32), 1)
 
 
@@ -30,7 +28,6 @@ class Member(Kernel):
     """Its source is one function."""
 
     definitions: tuple[str, ...] = ()
-    streamed: int | None = None  # the number of the buffer that it reads from its start to its end
 
 
 class MemberWriter(KernelWriter):
@@ -79,9 +76,6 @@ class MemberWriter(KernelWriter):
             exact_architecture,
             definitions=(*self._definitions(), preamble),
             written=frozenset(self._written),
-            streamed=next(
-                (number for number, item in enumerate(self._buffers) if item in self.streamed), None
-            ),
         )
 
     def _prefetches(self, work_groups: Size, threads: int) -> list[str]:
@@ -101,18 +95,14 @@ class MemberWriter(KernelWriter):
         return buffer.role == "constant"  # other work-groups write the rest while this one waits
 
 
-def write_chain(
-    members: Sequence[Member], following: Sequence[Member], capabilities: Capabilities, tables: Tables
-) -> Kernel:
+def write_chain(members: Sequence[Member], capabilities: Capabilities, tables: Tables) -> Kernel:
     writer = _ChainWriter(capabilities, tables, members)
     functions: dict[str, str] = {}
     branches, bounds = [], ["0", "0"]
     groups: Size = 0
     wait = writer.helper("await_groups", "uint")
     stall = writer.word_of(Report("stall", "", Precautions(avoided=(CHAIN,))))
-    fetched: Counter[Buffer] = Counter()
-    fetches = []
-    for place, member in enumerate(members):
+    for member in members:
         function = functions.setdefault(member.source, f"{member.name}{len(functions)}")
         real = writer.size(groups + member.work_groups)
         # With a work-group of each member on every unit, no unit comes to have two that work at once.
@@ -128,23 +118,12 @@ def write_chain(
             end != real
         )
         bounds.append(end)
-        if member.streamed is None and capabilities.ptx:
-            item, items = (
-                f"(group - {first}) * {member.work_group_size} + get_local_id(0)",
-                f"({end} - {first}) * {member.work_group_size}",
-            )
-            fetches += [
-                f"if (group >= {first} && group < {end}) {writer.helper('prefetch_lines', 'uchar')}("
-                f"(__global const uchar*){writer.buffer(buffer)} + {start}, {length}, {item}, {items});"
-                for buffer, start, length in _fetched_ahead([*members[place + 1 :], *following], fetched)
-            ]
     nbytes = max(*(member.local_memory for member in members), 16)
     body = [
         "// Each range of work-groups runs one member, once all the earlier work-groups have finished.",
         writer.local("uchar", "chain_memory", nbytes, nbytes, 1024),
         "const int group = get_group_id(0);",
         "\nelse ".join(branches),
-        *fetches,
         f"{writer.helper('finish_group', 'uint')}({writer.progress}, {bounds[-1]});",
     ]
     own = writer._definitions()
@@ -161,19 +140,6 @@ def write_chain(
         exact_architecture=any(member.exact_architecture for member in members),
     )
     return replace(kernel, starts=tuple(enumerate(writer.starts)))
-
-
-def _fetched_ahead(later: Sequence[Member], fetched: Counter[Buffer]) -> Iterator[tuple[Buffer, int, int]]:
-    """While a member has no use for the memory's bandwidth, the cache fills with the next ones' weights."""
-    streams = [
-        member.buffers[member.streamed] for member in later[:_MEMBERS_AHEAD] if member.streamed is not None
-    ]
-    room = min(_MOST_PREFETCHED, 2 * _MOST_PREFETCHED - sum(fetched[buffer] for buffer in streams))
-    for buffer in streams:
-        if (length := min(int(buffer.size) * buffer.dtype.itemsize - fetched[buffer], room)) > 0:
-            yield buffer, fetched[buffer], length
-            fetched[buffer] += length
-            room -= length
 
 
 class _ChainWriter(KernelWriter):

@@ -21,7 +21,7 @@ const {{ index }} row{{ i }} = min(first_row + {{ i }}, ({{ index }}){{ size(hol
 {{ space }} const {{ math.word }}* const start{{ i }} = ({{ space }} const {{ math.word }}*){{ holes.left }} + (offset{{ i }} + shift) / {{ math.per_word }};
 float4 {{ sums[i][0] }} = 0.0f;
 {% endfor %}
-#pragma unroll 1
+#pragma unroll {{ 1 if device.registers or format.bits or item_rows > 1 else 2 }}
 for (int line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slices * piece }}) {
     {% if format.bits %}
     float4 scale, zero;
@@ -61,10 +61,21 @@ for (int line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slices
 shares[{{ i * across * slices }} + thread] = {{ sums[i][0] }};
 {% endfor %}
 barrier(CLK_LOCAL_MEM_FENCE);
+{% set left_over = slices if slices <= 16 else 8 %}
+{% if left_over < slices %}
+for (int own = slice; own < {{ item_rows * left_over }}; own += {{ slices }}) {
+    __local float4* const share = shares + (own / {{ left_over }} * {{ slices }} + own % {{ left_over }}) * {{ across }} + thread % {{ across }};
+    float4 sum = 0.0f;
+    #pragma unroll {{ 2 if device.registers else 16 }}
+    for (int other = 0; other < {{ slices }}; other += {{ left_over }}) sum += share[other * {{ across }}];
+    *share = sum;
+}
+barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
 for (int i = slice; i < {{ item_rows }}; i += {{ slices }}) {
     float4 sum = 0.0f;
     #pragma unroll {{ 2 if device.registers else 16 }}
-    for (int other = 0; other < {{ slices }}; ++other) sum += shares[(i * {{ slices }} + other) * {{ across }} + thread % {{ across }}];
+    for (int other = 0; other < {{ left_over }}; ++other) sum += shares[(i * {{ slices }} + other) * {{ across }} + thread % {{ across }}];
     const {{ index }} row = first_row + i;
     if (row < {{ size(holes.rows) }}) {
         {{ holes.finish_runs("row", "column", ["sum"], 4, 4, 4 * across) }}

@@ -252,7 +252,9 @@ class FewRows(_Tiles):
         staging = (
             problem.is_staged * min(self.item_rows, problem.rows) * (0.3 + problem.depth / threads / 100)
         )
-        return problem.time(tiles, 1024 / threads, busy + staging / 4, turns * 0.8 + 1 + staging)
+        return problem.time(
+            tiles, 1024 / threads, busy + staging / 4, turns * (0.3 + 0.9 * self.item_rows) + 1 + staging
+        )
 
 
 @dataclass(frozen=True)
@@ -331,7 +333,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         staged = problem.is_staged * problem.depth * problem.item_size
         options += [
             FewRows(rows, across, slices)
-            for rows, across, slices in itertools.product((1, 2, 4), (4, 8, 32), (1, 2, 8, 32, 64))
+            for rows, across, slices in itertools.product((1, 2, 4), (2, 4, 8, 32), (1, 2, 8, 32, 64, 128))
             if 32 <= across * slices <= min(capabilities.max_work_group, 256)
             and rows * (16 * across * slices + staged) + 4096 * bool(staged) <= capabilities.local_memory
         ]
