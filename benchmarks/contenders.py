@@ -28,6 +28,7 @@ class Contender:
     precision: str = "fp32"
     on_device: bool = False  # inputs and outputs stay there; every call still waits for its result
     portable: bool = False  # clinfer under `engines.portable_record`
+    record: str = ""  # clinfer under another GPU's record
     wait: str = ""  # clinfer's way of waiting; the calls are then paced as a camera's frames
     burst: int = 1  # runs between waits, where a single kernel's rate is wanted
     cores: int = 0  # 0 is all that the process may use
@@ -47,7 +48,7 @@ class Contender:
             return "torch", self.case.model
         if self.engine == "clinfer" and not self.warm and not self.cores:
             file = replace(self.case, batch=0) if self.case.open_sizes and not self.fixed else self.case
-            return file, self.precision, self.portable, self.source
+            return file, self.precision, self.portable, self.record, self.source
         return self
 
 

@@ -37,6 +37,10 @@ def open_session(contender: Contender, settings: Settings) -> Any:
     device = select_device(settings.device)
     if contender.portable:
         device = device.restricted(portable_record(device.capabilities))
+    if contender.record:
+        from clinfer.device.records import RECORDS
+
+        device = device.restricted(RECORDS[contender.record])
     options: dict[str, Any] = {"wait": contender.wait} if contender.wait else {}
     if contender.fixed:
         options["shapes"] = {name: array.shape for name, array in contender.case.feeds().items()}

@@ -278,6 +278,20 @@ def halves(choice: Choice) -> Table:
     return Table("fp16 beside fp32, inputs on the device, portable kernels only", rows, columns, targets)
 
 
+def twins(choice: Choice) -> Table:
+    """whole models in fp16 on the twin of each AMD and Intel matrix unit; their times mean nothing"""
+    units = ("amd-rdna3", "amd-rdna4", "amd-cdna3", "intel-arc", "intel-xe2")
+    rows = [
+        Row(str(case), {unit: _ours(case, precision="fp16", record=unit) for unit in units})
+        for case in choice.cases(catalog.HEADLINE, [1])
+    ]
+    columns = {
+        unit: derived(lambda cosine: (1 - cosine) * 1e6, lambda results, unit=unit: results[unit].cosine)
+        for unit in units
+    }
+    return Table("1 − the cosine to ONNX Runtime's outputs, in millionths", rows, columns)
+
+
 def product(choice: Choice) -> Table:
     """a 4096³ fp16 product, against cuBLAS"""
     case = Case("product", length=choice.length or MODELS["product"].length)
@@ -440,6 +454,7 @@ SUITES: dict[str, Callable[[Choice], Table]] = {
     **{suite.__name__: suite for suite in (cpu, real, accuracy, start, shapes, call, scaling, cores, memory)},
     **{suite.__name__: suite for suite in (host, fp16, fp32, portable, halves, product, bandwidth, waiting)},
     "open": open_sizes,
+    "twins": twins,
     "versions": versions,
     "quantised-cpu": quantised_cpu,
     "quantised-held-out": quantised_held_out,

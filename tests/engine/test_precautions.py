@@ -112,6 +112,20 @@ def test_half_sums_that_overflow_are_given_up(gpu_family_device):
 
 
 @pytest.mark.usefixtures("uncached_plans")
+def test_weighted_values_that_overflow_as_halves_are_added_again_as_floats(gpu_family_device):
+    model = parse_model(
+        "float16[1, 40, 16] q, float16[1, 16, 40] k, float16[1, 40, 16] v",
+        "s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v)",
+    )
+    model.doc_string = os.urandom(8).hex()
+    shapes = {"q": (1, 40, 16), "k": (1, 16, 40), "v": (1, 40, 16)}
+    feeds = {name: np.full(shape, 3e4 * (name == "v"), np.float16) for name, shape in shapes.items()}
+    session = InferenceSession(model, device=gpu_family_device, precision="fp16")
+    assert_close(session.run(None, feeds), [feeds["v"]], 1e-3)
+    assert session._engine.plans.precautions.avoided == (HALF_SUMS,)
+
+
+@pytest.mark.usefixtures("uncached_plans")
 @pytest.mark.parametrize("refused", ["__local", "__kernel"])
 def test_a_kernel_that_does_not_build_gives_way_to_the_next_choice(portable_device, monkeypatch, refused):
     def spoilt(context, sources, progress):

@@ -169,6 +169,7 @@ class Attention:
     score: Value
     # The rows whose weights are 0 and not NaN: those of scores that are all -inf, or any that would be NaN.
     zeroes: Literal["none", "empty", "nan"]
+    half_sums: bool = False  # a few weighted values may be added as halves
 
     @property
     def expressions(self) -> tuple[Value, ...]:

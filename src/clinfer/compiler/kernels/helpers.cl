@@ -182,12 +182,6 @@ void {{ name }}(__global uint* words, const float{{ N }}* extremes) {
         {% for lane in range(1, N | int(1)) %}
         farthest = max(farthest, distances.s{{ "%x" % lane }});
         {% endfor %}
-        {% if writer.capabilities.tensor_cores %}
-        uint present;
-        asm volatile("activemask.b32 %0;" : "=r"(present));
-        asm volatile("redux.sync.max.u32 %0, %0, %1;" : "+r"(farthest) : "r"(present));
-        if (31 - clz(present) != get_local_id(0) % 32) farthest = 0;
-        {% endif %}
         if (farthest > known[end]) atomic_max(words + end, farthest);
     }
 }

@@ -94,6 +94,7 @@ def _member_time(choice: Choice, problem: Problem) -> float:
 
 def _is_short(group: Group, choice: Choice, capabilities: Capabilities, work: int) -> bool:
     time = _member_time(choice, Problem.of(group, capabilities, work))
+    alone = min(costs_of(group, capabilities, work).values())
     if isinstance(choice, FewRows):  # it reads its weights while the members before it run
-        return work <= 2 * choice.rows and time <= _LONGEST_READING
-    return time <= _LONGEST and time <= min(costs_of(group, capabilities, work).values()) + _SAVING
+        return work <= 2 * choice.rows and time <= min(_LONGEST_READING, alone + 3 * _SAVING)
+    return time <= min(_LONGEST, alone + _SAVING)

@@ -104,6 +104,8 @@ def schedule(
         if formats[tensor] == HALVES and _has_weights(tensor):
             level_columns(tensor)
             formats[tensor] = HALVES.summed_in(FLOAT16)
+        elif formats[tensor] == HALVES and isinstance(tensor.definition, Attention):
+            tensor.definition = replace(tensor.definition, half_sums=True)
     cores = {tensor: _prepare(tensor, target, formats[tensor], widened.get(tensor, "")) for tensor in heavy}
 
     tensors = _in_run_order(roots, origins.get)

@@ -34,6 +34,7 @@ def test_each_row_of_the_table_computes(portable_device, cpu_device, record, cas
         ("intel-gen9", "strided convolution, channels last", "gpu-subgroup-tiles"),
         ("intel-xe", "integer convolution", "gpu-subgroup-tiles"),
         ("amd-rdna", "odd product", "gpu-local-tiles"),
+        ("amd-rdna", "odd attention", "gpu-attention"),
         ("adreno-6xx", "odd product", "gpu-register-tiles"),
     ],
 )

@@ -4,6 +4,7 @@
 {% set pitch = rows // 4 + 1 %}
 {% set own_keys = keys // 8 %}
 {% set fours = padded_features // 32 %}
+{% set lines, in_pairs = keys // mixing.per_word, mixing.per_word == 2 %}
 {% set lanes = ["x", "y", "z", "w"] %}
 {% macro stage(name, count, first, limit, length, width) %}
 {# A tile that is stored transposed is read two vectors a row at a time, which spreads its stores over the banks. #}
@@ -26,8 +27,11 @@ for (int first = 0; first < {{ count * length // width }}; first += {{ threads }
     {% endfor %}
 }
 {% endmacro %}
-__local float4 queries[{{ holes.depth }}][{{ pitch }}], weights[{{ keys }}][{{ pitch }}], exchange[8][{{ pitch }}];
-__local float4 value_tile[{{ keys }}][{{ padded_features // 4 }}];
+{% macro pairs(even, odd) -%}
+(uint4)({% for lane in lanes %}{{ helper("pack_halves") }}({{ even }}.{{ lane }}, {{ odd }}.{{ lane }}){{ ")" if loop.last else ", " }}{% endfor %}
+{%- endmacro %}
+__local float4 queries[{{ holes.depth }}][{{ pitch }}], exchange[8][{{ pitch }}];
+__local {{ mixing.line }}4 weights[{{ lines }}][{{ pitch }}], value_tile[{{ lines }}][{{ padded_features // 4 }}];
 __local float key_tile[{{ holes.depth }}][{{ keys + 4 }}] __attribute__((aligned(16)));
 const int thread = get_local_id(0), x = thread % 8, y = thread / 8;
 const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
@@ -45,7 +49,22 @@ float4 {% for j in range(fours) %}mixed{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last
 {% endif %}
 for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys }}) {
     {% call(depth) stage("key", keys, "first_key", holes.keys, holes.depth, depth_width) %}key_tile[{{ depth }}][place]{% endcall %}
+    {% if in_pairs %}
+    #pragma unroll{{ ' 1' if device.registers }}
+    for (int first = 0; first < {{ lines * holes.columns // 4 }}; first += {{ threads }}) {
+        const int line = (first + thread) / {{ holes.columns // 4 }}, vector = (first + thread) % {{ holes.columns // 4 }};
+        float4 even = 0.0f, odd = 0.0f;
+        {% for name in ("even", "odd") %}
+        if (first_key + 2 * line + {{ loop.index0 }} < {{ size(holes.keys) }}) {
+            const int position = first_key + 2 * line + {{ loop.index0 }};
+            {{ holes.read("value", "position", "vector", 4, name) }}
+        }
+        {% endfor %}
+        if (line < {{ lines }}) value_tile[line][vector] = {{ pairs("even", "odd") }};
+    }
+    {% else %}
     {% call(feature) stage("value", keys, "first_key", holes.keys, holes.columns, feature_width) %}((__local float*)value_tile[place])[{{ feature }}]{% endcall %}
+    {% endif %}
     barrier(CLK_LOCAL_MEM_FENCE);
 
     float4 {% for j in range(own_keys) %}score{{ j }} = 0.0f, {% endfor %}top = greatest;
@@ -78,7 +97,10 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys
     greatest = top;
     total *= fade;
     {% for j in range(own_keys) %}
-    total += weights[x * {{ own_keys }} + {{ j }}][y] = exp(score{{ j }} - top);
+    total += score{{ j }} = exp(score{{ j }} - top);
+    {% endfor %}
+    {% for j in range(lines // 8) %}
+    weights[x * {{ lines // 8 }} + {{ j }}][y] = {{ pairs("score%d" % (2 * j), "score%d" % (2 * j + 1)) if in_pairs else "score%d" % j }};
     {% endfor %}
     {% for i in range(4) %}
     {% for j in range(fours) %}mixed{{ i }}_{{ j }} *= fade.s{{ i }}{{ ";" if loop.last else ", " }}{% endfor %}
@@ -86,19 +108,27 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys
     {% endfor %}
     barrier(CLK_LOCAL_MEM_FENCE);
 
+    {{ mixing.begin(mixed | sum(start=[])) }}
     #pragma unroll {{ unrolled }}
-    for (int place = 0; place < {{ keys }}; ++place) {
-        const float4 weight = weights[place][y];
+    for (int place = 0; place < {{ lines }}; ++place) {
+        const {{ mixing.line }}4 weight = weights[place][y];
         {% for j in range(fours) %}
-        const float4 value{{ j }} = value_tile[place][x + {{ 8 * j }}];
+        const {{ mixing.line }}4 value{{ j }} = value_tile[place][x + {{ 8 * j }}];
         {% for i in range(4) %}
-        {{ math.add(mixed[i][j], "weight.s%d" % i, "value%d" % j) }}
+        {{ mixing.add(mixed[i][j], "weight.s%d" % i, "value%d" % j) }}
         {% endfor %}
         {% endfor %}
     }
+    {{ mixing.end(mixed | sum(start=[]), lines) }}
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 
+{# Features past the last hold whatever local memory did. #}
+{% for j in range(fours) if mixing.registers_a_sum > 1 %}
+if (x * 4 + {{ 32 * j }} < {{ holes.columns }}) {
+    {{ mixing.check(mixed | map(attribute=j) | list) }}
+}
+{% endfor %}
 exchange[x][y] = total;
 barrier(CLK_LOCAL_MEM_FENCE);
 total = 0.0f;

@@ -4,10 +4,11 @@ import math
 from dataclasses import asdict, dataclass
 
 from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.dtypes import FLOAT16
 from clinfer.compiler.ir.tensor import Attention
 from clinfer.compiler.kernels import registers
 from clinfer.compiler.kernels.choice import Choice, Costs
-from clinfer.compiler.kernels.gpu.words import Arithmetic
+from clinfer.compiler.kernels.gpu.words import Arithmetic, HalfDots, HalfSums
 from clinfer.compiler.kernels.holes import AttentionHoles
 from clinfer.compiler.kernels.nests import widest_dividing
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
@@ -33,6 +34,14 @@ class KeyTiles(Choice):
         """Four queries' share of the sums and of the scores, and a line's operands."""
         return (int(sizes.round_up(features, 32)) + self.keys) // 2 + 28
 
+    def _mixing(self, attention: Attention, device: Capabilities) -> type[Arithmetic]:
+        """Of weights and values. Scores stay floats, since the exponential magnifies their errors."""
+        features = int(attention.axes[-1].extent)
+        if attention.value.source.dtype != FLOAT16 or self.keys < 16 or features % 4:
+            return Arithmetic
+        has_room = self.registers(2 * features) + 32 <= registers.for_products(device)
+        return HalfDots if device.half_dot else HalfSums if attention.half_sums and has_room else Arithmetic
+
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = AttentionHoles(writer, group)
         strips, padded = sizes.ceil_div(holes.rows, self.rows), int(sizes.round_up(holes.columns, 32))
@@ -41,6 +50,7 @@ class KeyTiles(Choice):
             **asdict(self),
             holes=holes,
             math=Arithmetic(writer),
+            mixing=self._mixing(holes.attention, writer.capabilities)(writer),
             unrolled=registers.lines_at_once(writer.capabilities, 8),
             threads=self.threads,
             strips=strips,

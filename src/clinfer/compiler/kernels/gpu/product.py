@@ -252,6 +252,7 @@ class FewRows(_Tiles):
         staging = (
             problem.is_staged * min(self.item_rows, problem.rows) * (0.3 + problem.depth / threads / 100)
         )
+        busy *= 1.2 if threads > 128 else 1  # small work-groups fill a unit's registers more evenly
         return problem.time(
             tiles, 1024 / threads, busy + staging / 4, turns * (0.3 + 0.9 * self.item_rows) + 1 + staging
         )

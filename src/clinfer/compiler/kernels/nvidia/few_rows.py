@@ -15,6 +15,7 @@ from clinfer.device.capabilities import Capabilities
 
 _FEW_ROWS = 32
 _MOST_REGISTERS = 200
+_MOST_WIDENED = 32  # columns in a loop's body; a longer one costs more than its early reads gain
 
 
 @dataclass(frozen=True)
@@ -80,5 +81,6 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         <= capabilities.local_memory
         and 32 * tiles.warps <= capabilities.max_work_group
         and tiles.registers(problem.bits) <= _MOST_REGISTERS
+        and (not problem.bits or tiles.ahead * tiles.columns <= _MOST_WIDENED)
         and (tiles.ahead == 1 or tiles.ahead * tiles.warps * 128 <= problem.depth)
     }
