@@ -15,14 +15,18 @@ _TOKENS = 8192
 _PROVIDERS = {"q4": "cpu", "q4f16": "webgpu"}
 
 
+def run_builder(precision: str, provider: str, folder: Path, name: str = "model.onnx") -> None:
+    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", CHAT_MODEL, "-p", precision]
+    command += ["-e", provider, "-o", str(folder), "-c", str(folder / "cache")]
+    subprocess.run([*command, "--extra_options", "hf_token=false", f"filename={name}"], check=True)
+
+
 def build(scheme: str, path: Path) -> None:
     """Writes the model, and beside it the tokens of a text and the cache of their beginning."""
     from tokenizers import Tokenizer
 
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", CHAT_MODEL, "-p", "int4"]
-        command += ["-e", _PROVIDERS[scheme], "-o", scratch, "-c", str(Path(scratch, "cache"))]
-        subprocess.run([*command, "--extra_options", "hf_token=false", f"filename={path.name}"], check=True)
+        run_builder("int4", _PROVIDERS[scheme], Path(scratch), path.name)
         for file in Path(scratch).glob(path.name + "*"):
             file.replace(path.parent / file.name)
         tokenizer = Tokenizer.from_file(str(Path(scratch, "tokenizer.json")))

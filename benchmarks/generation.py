@@ -1,119 +1,141 @@
-"""Tokens a second from SmolLM2, beside ONNX Runtime on the CPU and eager PyTorch on CUDA.
-
-python -m benchmarks.generation [--device D] [--precision P] [--model FILE] [--random-weights] [--tokens N]
-"""
+"""SmolLM2's time for a token on a CPU, beside onnxruntime-genai. Each engine has its own process."""
 
 import argparse
 import itertools
-import os
+import json
+import statistics
 import sys
-import tempfile
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+from benchmarks import chat_files, samples
+from benchmarks.files import default_folder
 
-import clinfer
-from clinfer.generation import Decoder
-
-_PROMPT = [1, 4093, 198, 19842, 549, 253, 986, 1977, 563, 253, 1590, 30, 2, 198, 1, 520, 9531, 198]
-
-
-def onnx_runtime_tokens(path: Path):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    pasts = [item for item in session.get_inputs() if item.name.startswith("past")]
-
-    def tokens():
-        cache = [np.zeros((1, item.shape[1], 0, item.shape[3]), np.float32) for item in pasts]
-        fresh, seen = _PROMPT, 0
-        while True:
-            total = seen + len(fresh)
-            feeds = {
-                "input_ids": np.array([fresh]),
-                "attention_mask": np.ones((1, total), np.int64),
-                "position_ids": np.arange(seen, total)[None],
-                **{item.name: part for item, part in zip(pasts, cache, strict=True)},
-            }
-            logits, *cache = session.run(None, feeds)
-            fresh, seen = [int(logits[0, -1].argmax())], total
-            yield fresh[0]
-
-    return tokens
+CONTEXTS = 20, 900
+# Our folder and the peer's, which opens only the builder's.
+FORMS = {
+    "fp32, plain operators": ("plain", "fp32"),
+    "fp32, GroupQueryAttention": ("fp32", "fp32"),
+    "q4, GroupQueryAttention": ("int4", "int4"),
+}
+_NEVER_DRAWN = 16  # a special token, as the peer's stop: both sides are to go on past the end of an answer
+_SETTLING_SECONDS = 0.3  # for the last engine's threads to stop spinning
+_tokens_after: Callable[[list[int]], Iterator[int]]
 
 
-def torch_tokens(network, precision: str):
-    import torch
+def make(kind: str, folder: Path) -> None:
+    if (folder / "model.onnx").exists():
+        return
+    if kind == "plain":
+        from benchmarks import language_model
 
-    network = network.to("cuda", torch.float16 if precision == "fp16" else torch.float32)
-
-    @torch.inference_mode()
-    def tokens():
-        fresh, cache = _PROMPT, None
-        while True:
-            result = network(torch.tensor([fresh], device="cuda"), past_key_values=cache, use_cache=True)
-            fresh, cache = [int(result.logits[0, -1].argmax())], result.past_key_values
-            yield fresh[0]
-
-    return tokens
+        language_model.export(language_model.load(trained=True), folder / "model.onnx", with_tokenizer=True)
+    else:
+        chat_files.run_builder(kind, "cpu", folder)
 
 
-def timed(stream, count: int) -> tuple[list[int], float]:
-    """The tokens, and how many came in a second after the first."""
-    tokens, began = [next(stream)], time.perf_counter()
+def open_ours(folder: Path, device: str) -> str:
+    global _tokens_after
+    from clinfer.engine.session import UnbuiltSession
+    from clinfer.generation import Decoder
+    from clinfer.generation.vocabulary import load_vocabulary
+
+    session = UnbuiltSession(folder, device=device, fallback="error")
+    _tokens_after = Decoder(session, load_vocabulary(str(folder), None).architecture.heads).tokens
+    return f"{session.device.name} ({session.device.platform})"
+
+
+def open_peer(folder: Path) -> str:
+    global _tokens_after
+    import onnxruntime_genai as genai
+
+    from clinfer.device.host import usable_cores
+
+    config = genai.Config(str(folder))
+    threads = {"session_options": {"intra_op_num_threads": usable_cores()}}
+    config.overlay(json.dumps({"model": {"decoder": threads, "eos_token_id": [_NEVER_DRAWN]}}))
+    model = genai.Model(config)
+
+    def tokens_after(prompt: list[int]) -> Iterator[int]:
+        settings = genai.GeneratorParams(model)
+        settings.set_search_options(max_length=len(prompt) + 512, do_sample=False)
+        generator = genai.Generator(model, settings)
+        generator.append_tokens(prompt)
+        while not generator.is_done():
+            generator.generate_next_token()
+            yield int(generator.get_next_tokens()[0])
+
+    _tokens_after = tokens_after
+    return f"onnxruntime-genai {genai.__version__}"
+
+
+def take_turn(prompt: list[int], count: int) -> dict[str, Any]:
+    began, stream = time.perf_counter(), _tokens_after(prompt)
+    tokens, first = [next(stream)], time.perf_counter()
     tokens += itertools.islice(stream, count - 1)
-    return tokens, (count - 1) / (time.perf_counter() - began)
+    token_ms = 1e3 * (time.perf_counter() - first) / (len(tokens) - 1)
+    time.sleep(_SETTLING_SECONDS)
+    return {"tokens": tokens, "prompt_ms": 1e3 * (first - began), "token_ms": token_ms}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--model", type=Path, help="where the export is, or is to be put")
-    parser.add_argument("--random-weights", action="store_true", help="download nothing")
-    parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=3)
-    asked = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        _compare(asked, asked.model or Path(folder, "model.onnx"))
+def compare(ours: Path, theirs: Path, asked: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    from tokenizers import Tokenizer
 
-
-def _compare(asked: argparse.Namespace, path: Path) -> None:
-    import torch
-
-    from benchmarks import language_model
-
-    trained = not asked.random_weights
-    if not path.exists():
-        language_model.export(language_model.load(trained=trained), path, with_tokenizer=trained)
-    session = clinfer.InferenceSession(path, device=asked.device, precision=asked.precision, fallback="error")
-    decoder = Decoder(session)
-    contenders = {
-        "ONNX Runtime, CPU, fp32": onnx_runtime_tokens(path),
-        "clinfer": lambda: decoder.tokens(_PROMPT),
-    }
-    if torch.cuda.is_available():
-        contenders["PyTorch, eager, CUDA"] = torch_tokens(
-            language_model.load(trained=trained), asked.precision
+    text = Tokenizer.from_file(str(theirs / "tokenizer.json")).encode("\n\n".join(samples.paragraphs())).ids
+    with (
+        ProcessPoolExecutor(1, get_context("spawn")) as us,
+        ProcessPoolExecutor(1, get_context("spawn")) as them,
+    ):
+        device, peer = (
+            us.submit(open_ours, ours, asked.device).result(),
+            them.submit(open_peer, theirs).result(),
         )
-    next(decoder.tokens(_PROMPT))
-    built = session.stats.kernels_built
-    rounds = [
-        {name: timed(start(), asked.tokens) for name, start in contenders.items()}
-        for _ in range(asked.rounds)
-    ]
-    print(f"SmolLM2-135M, {asked.precision}, on {session.device.name} ({session.device.platform})")
-    print("\n| | tokens a second | greedy tokens equal to ONNX Runtime's |\n|---|--:|--:|")
-    expected = rounds[0]["ONNX Runtime, CPU, fp32"][0]
-    for name, (tokens, _) in rounds[-1].items():
-        same = int(np.cumprod(np.equal(tokens, expected)).sum())
-        print(f"| {name} | {max(results[name][1] for results in rounds):.1f} | {same} |")
-    print(f"\nKernels built after the first token: {session.stats.kernels_built - built}")
-    sys.exit(asked.precision == "fp32" and rounds[-1]["clinfer"][0] != expected)
+        for context in CONTEXTS:
+            rounds = [
+                [side.submit(take_turn, text[:context], asked.tokens).result() for side in (us, them)]
+                for _ in range(asked.rounds)
+            ]
+            times = {
+                key: [statistics.median(turn[key] for turn in turns) for turns in zip(*rounds, strict=True)]
+                for key in ("token_ms", "prompt_ms")
+            }
+            our_tokens, their_tokens = (turn["tokens"] for turn in rounds[-1])
+            same = len([*itertools.takewhile(bool, map(int.__eq__, our_tokens, their_tokens))])
+            agreement = {"same_tokens": same, "of": len(their_tokens)}
+            yield {"context": context, "device": device, "peer": peer} | times | agreement
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=[*FORMS], metavar="FORM")
+    parser.add_argument("--folder", type=Path, default=default_folder(), help="of models")
+    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    asked, rows = parser.parse_args(), []
+    print("| | context | ms a token | peer | ÷ peer | prompt, ms | peer | same tokens |\n|---|" + "--:|" * 7)
+    for form in asked.forms:
+        folders = {kind: asked.folder / f"smollm2-{kind}" for kind in FORMS[form]}
+        for kind, folder in folders.items():
+            make(kind, folder)
+        for row in compare(*(folders[kind] for kind in FORMS[form]), asked):
+            rows.append({"form": form} | row)
+            (ours, theirs), prompts = row["token_ms"], " | ".join(f"{ms:,.0f}" for ms in row["prompt_ms"])
+            print(
+                f"| {form} | {row['context']} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} | {prompts} "
+                f"| {row['same_tokens']} of {row['of']} |",
+                flush=True,
+            )
+    if asked.json:
+        asked.json.write_text(json.dumps({"version": 1, "rows": rows}, indent=1))
+    # In four bits the peer rounds its activations, and soon goes its own way.
+    return int(any(row["same_tokens"] < row["of"] for row in rows if row["form"].startswith("fp32")))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -59,6 +59,15 @@ def _failed_if_wrongly_skipped(report):
     return report
 
 
+@pytest.fixture(autouse=True)
+def _no_kernel_is_refused(request, caplog):
+    """A session steps round a kernel that doesn't build, which would hide a fault of ours."""
+    yield
+    records = [*caplog.get_records("setup"), *caplog.get_records("call")]
+    refusals = [record.getMessage() for record in records if record.name == "clinfer.engine"]
+    assert bool(refusals) == bool(request.node.get_closest_marker("refuses_kernels")), refusals
+
+
 @functools.cache
 def _working():
     return devices()

@@ -1,6 +1,7 @@
 """The plans that a model has on its device: built, loaded, and dropped once a run has outdated them."""
 
 import functools
+import logging
 import threading
 import warnings
 import weakref
@@ -23,6 +24,7 @@ from clinfer.runtime.plan import Compiled, KernelSource, Needs, launches_in
 from clinfer.runtime.precautions import CHAIN, Precautions
 from clinfer.runtime.signature import Signature
 
+_log = logging.getLogger("clinfer.engine")
 _MOST_PLANS = 16  # that are loaded at once; the rest wait in the disk cache
 _CHOICES_TRIED = 3  # for a group whose kernel doesn't build, before its whole variant is given up
 
@@ -104,6 +106,7 @@ class Loader:
                 remedy = _avoiding(compiled, error.refused, whole_variants=True)
             if taken.cover(remedy):
                 raise
+            _log.warning("%s is given up for a slower choice. %s", ", ".join(remedy.avoided), error)
         else:
             if failures:
                 learnt = self._plans.learn(taken)

@@ -261,6 +261,9 @@ class Emitter:
         return f"convert_{self.writer.computed_type(value.dtype, width)}({text})"
 
     def _checked(self, value: Value) -> str:
+        if self._width(value) > 1:
+            lanes = (self.value(self._in_lane(value, lane)) for lane in range(self.width))
+            return f"(int{self.width})({', '.join(lanes)})"
         index, extent = self.value(value.args[0]), self.index(value.args[1])
         outside = self._declare("int", f"{index} < 0 || {index} >= {extent}", "bad")
         self.line(

@@ -197,6 +197,19 @@ class ProductHoles(_Epilogue):
                 out.line(f"{name} = {out.widened(out.placed(value, places), width)};")
         return out.text()
 
+    def prefetch_factors(self, block: str, column: str, ahead: int) -> str:
+        """Statements that fetch what lies so many elements after a block's scale and zero point."""
+        factors, out = self.product.factors, Emitter(self._writer)
+        assert factors is not None
+        places = {
+            axis: out.variable(f"({name})", axis.extent)
+            for axis, name in ((factors.block, block), (factors.column, column))
+        }
+        for load in loads_in(factors.scale, factors.zero):
+            address = out.index(substitute(load.index[0], places) + ahead)
+            out.line(f"__builtin_prefetch({self._writer.buffer(load.source)} + ({address}), 0, 2);")
+        return out.text()
+
     def fetch_factor(self, name: str, block: str, column: str, target: str) -> str:
         """Statements that give a word a scale's or a zero point's bits. To convert them would be to wait."""
         factors, out = self.product.factors, Emitter(self._writer)

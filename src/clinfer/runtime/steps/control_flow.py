@@ -39,7 +39,7 @@ def open_loop(options: Mapping[str, Any]) -> Step:
         trips = int(host.download(limit)) if host.download(condition) else 0
         if trips > MAX_ITERATIONS and not checks:
             raise endless(MAX_ITERATIONS)
-        columns: list[list[DeviceArray]] = [[] for _ in options["rows"]]
+        stacks = [_Stack(host, min(trips, 4) if checks else trips, node) for _ in options["rows"]]
         for iteration in range(trips):
             if trips > MAX_ITERATIONS and iteration == MAX_UNCOUNTED_ITERATIONS:
                 raise endless(MAX_UNCOUNTED_ITERATIONS)
@@ -47,27 +47,42 @@ def open_loop(options: Mapping[str, Any]) -> Step:
                 [host.upload(np.array(iteration, np.int64)), condition, *states, *captures]
             )
             states = results[:carried]
-            for column, row in zip(columns, results[carried:], strict=True):
-                column.append(row)
+            for stack, row in zip(stacks, results[carried:], strict=True):
+                stack.add(row)
             if checks and not host.download(condition):
                 break
-        pairs = zip(columns, options["rows"], strict=True)
-        return [*states, *(_stacked(column, shape, dtype, node, host) for column, (shape, dtype) in pairs)]
+        return [*states, *(stack.whole(*row) for stack, row in zip(stacks, options["rows"], strict=True))]
 
     return step
 
 
-def _stacked(
-    rows: Sequence[DeviceArray], shape: Sequence[int | None], dtype: str, node: str, host: Host
-) -> DeviceArray:
-    if not rows:
-        return host.empty([0, *(size or 0 for size in shape)], np.dtype(dtype))
-    if any(row.shape != rows[0].shape for row in rows):
-        raise ClinferError(
-            f"Node {node!r} stacks results whose shapes differ from one iteration to the next."
-        )
-    stack = host.empty([len(rows), *rows[0].shape], rows[0].dtype)
-    row_bytes = int(np.prod(rows[0].shape)) * rows[0].dtype.itemsize
-    for number, row in enumerate(rows if row_bytes else ()):
-        host.copy(row, stack, number * row_bytes)
-    return stack
+class _Stack:
+    """Takes each row as it comes, since an array of its own costs kilobytes."""
+
+    def __init__(self, host: Host, room: int, node: str) -> None:
+        self._host, self._room, self._node = host, room, node
+        self._rows: DeviceArray | None = None
+        self._count = 0
+
+    def add(self, row: DeviceArray) -> None:
+        if self._rows is None:
+            self._rows = self._host.empty([self._room, *row.shape], row.dtype)
+        elif row.shape != self._rows.shape[1:]:
+            raise ClinferError(
+                f"Node {self._node!r} stacks results whose shapes differ from one iteration to the next."
+            )
+        elif self._count == self._rows.shape[0]:
+            self._rows = self._resized(self._rows, 2 * self._count)
+        self._host.copy(row, self._rows, self._count * row.nbytes)
+        self._count += 1
+
+    def whole(self, shape: Sequence[int | None], dtype: str) -> DeviceArray:
+        """The row's declared shape and type serve if there was none."""
+        if self._rows is None:
+            return self._host.empty([0, *(size or 0 for size in shape)], np.dtype(dtype))
+        return self._rows if self._count == self._rows.shape[0] else self._resized(self._rows, self._count)
+
+    def _resized(self, rows: DeviceArray, count: int) -> DeviceArray:
+        other = self._host.empty([count, *rows.shape[1:]], rows.dtype)
+        self._host.copy(rows, other, 0, 0, min(rows.nbytes, other.nbytes))
+        return other

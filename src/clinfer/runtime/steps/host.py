@@ -15,7 +15,9 @@ class Host(Protocol):
 
     def empty(self, shape: Sequence[int], dtype: np.dtype, /) -> DeviceArray: ...
 
-    def copy(self, source: DeviceArray, target: DeviceArray, byte_offset: int, /) -> None: ...
+    def copy(
+        self, source: DeviceArray, target: DeviceArray, to: int, start: int = 0, nbytes: int | None = None, /
+    ) -> None: ...
 
 
 # Inputs and results are device arrays, or values that stay on the host.

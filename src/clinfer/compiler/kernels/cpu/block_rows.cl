@@ -51,6 +51,7 @@ for (int line = 0; line < {{ holes.depth }}; line += {{ piece }}) {
     {% for j in J %}
     {
         {{ V }} scale, zero;
+        {{ holes.prefetch_factors("line / %d" % holes.product.factors.size, "(panel * %d + %d) * %d" % (vectors, j, width), 512) if device.has_prefetch }}
         {{ holes.factors("line / %d" % holes.product.factors.size, "panel * %d + %d" % (vectors, j), width, "scale", "zero") }}
         {% for i in I %}
         totals[{{ i }}][{{ j }}] += (sum{{ i }}_{{ j }} - (zero + {{ 2 ** format.bits }}.0f) * all{{ i }}) * scale;

@@ -26,6 +26,9 @@ for (int vector = 0; vector < {{ vectors }}; ++vector) {
         {% for line in range(0, holes.columns * device.has_prefetch, 16) %}
         __builtin_prefetch(values[position] + {{ line }}, 0, 2);
         {% endfor %}
+        {% for line in range(0, holes.depth * device.has_prefetch, 16) %}
+        __builtin_prefetch(key + {{ 1024 + line }}, 0, 2);
+        {% endfor %}
         for (int row = 0; row < {{ rows }}; ++row) {
             products[row][lane] = {% for n in range(deep) %}queries[row][{{ n }}] * vload{{ width }}({{ n }}, key){{ ";" if loop.last else " + " }}{% endfor %}
 

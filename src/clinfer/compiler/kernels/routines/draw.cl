@@ -20,8 +20,15 @@ const float temperature = as_float(settings[{{ columns.TEMPERATURE.value }}]), t
 
 float best = -INFINITY;
 int likeliest = 0;
+{% if lanes == 1 %}
+// Few eights hold a new best, so most are passed over whole.
+for (int first = 0; first < {{ size(count) }}; first += 8)
+if (first + 8 > {{ size(count) }} || !all(vload8(0, row + first) <= best))
+for (int token = first; token < min(first + 8, (int){{ size(count) }}); ++token) {
+{% else %}
 #pragma unroll 8
 for (int token = lane; token < {{ size(count) }}; token += {{ lanes }}) {
+{% endif %}
     const float score = row[token];
     if (score > best || score != score) best = score, likeliest = token;
 }
