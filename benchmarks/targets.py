@@ -27,9 +27,10 @@ from clinfer.tools.vendor_reports import Report
 GROUPS = {
     "main": ("resnet50", "mobilenetv2", "bert", "vit", "minilm", "yolo", "smollm2", "camera"),
     "further": (
-        *("convnext", "efficientnet", "distilbert", "ocr-det", "ocr-rec", "piper", "detr", "clip-text"),
-        *("swin", "unet", "densenet", "whisper-encoder", "lstm"),
+        *("convnext", "efficientnet", "distilbert", "detr", "clip-text", "clip-image", "swin", "unet"),
+        *("whisper-encoder", "lstm"),
     ),
+    "many": ("densenet", "ocr-det", "ocr-rec", "piper"),  # hundreds of programs each
 }
 
 
@@ -37,7 +38,14 @@ def parse_arguments(given: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.targets", description=__doc__)
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "clinfer-benchmarks"
     names, add = [*GROUPS, *itertools.chain(*GROUPS.values())], parser.add_argument
-    add("--models", nargs="+", choices=names, default=[*GROUPS], metavar="MODEL", help=", ".join(names))
+    add(
+        "--models",
+        nargs="+",
+        choices=names,
+        default=["main", "further"],
+        metavar="MODEL",
+        help=", ".join(names),
+    )
     add("--targets", nargs="+", choices=ARCHITECTURES, default=[*ARCHITECTURES], metavar="TARGET")
     add("--precisions", nargs="+", choices=["fp32", "fp16"], default=["fp32", "fp16"])
     add("--batch", type=int, default=0, help="in place of each model's usual one")

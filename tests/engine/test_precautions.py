@@ -126,8 +126,7 @@ def test_weighted_values_that_overflow_as_halves_are_added_again_as_floats(gpu_f
 
 
 @pytest.mark.usefixtures("uncached_plans")
-@pytest.mark.refuses_kernels
-@pytest.mark.parametrize("refused", ["__local", "__kernel"])
+@pytest.mark.parametrize("refused", [pytest.param("__local", marks=pytest.mark.refuses_kernels), "__kernel"])
 def test_a_kernel_that_does_not_build_gives_way_to_the_next_choice(portable_device, monkeypatch, refused):
     def spoilt(context, sources, progress):
         broken = [replace(item, text=item.text.replace(refused, "no such word")) for item in sources]

@@ -10,8 +10,10 @@ import numpy as np
 import onnx
 import pytest
 
-from clinfer import ClinferError, InferenceSession
-from tests.small_models import assert_close, dense, make_feeds, parse_model, reference
+from clinfer import ClinferError, InferenceSession, progress
+from clinfer.device import cache
+from clinfer.engine.loading import Loader
+from tests.small_models import assert_close, dense, make_feeds, normal, parse_model, reference, with_constants
 
 MODEL = dense()
 X = make_feeds(MODEL, {"n": 6})["x"]
@@ -250,3 +252,26 @@ def test_threads_that_share_a_session_each_get_their_own_results(device):
     for rows in (3, 4, 5, 6):
         for outputs in results[rows]:
             assert_close(outputs, [EXPECTED[0][:rows]])
+
+
+def test_a_long_compile_says_so_once(cpu_device, monkeypatch, capsys):
+    build = Loader._build
+
+    def after_the_notice(loader, *given):
+        (timer,) = (thread for thread in threading.enumerate() if thread.name == "clinfer-notice")
+        timer.function()
+        return build(loader, *given)
+
+    monkeypatch.setattr(progress, "_has_explained", False)
+    monkeypatch.setattr(Loader, "_build", after_the_notice)
+    for _ in range(2):
+        InferenceSession(dense(), device=cpu_device)
+    assert capsys.readouterr().err.count("clinfer: compiling a model") == 1
+
+
+def test_more_plans_add_no_copy_of_the_weights_to_the_cache(cpu_device, own_cache):
+    weights = normal(512, 512)
+    model = with_constants("float[n, 512] x", "y = MatMul(x, w)", w=weights)
+    for rows in (20, 21, 22):
+        InferenceSession(model, device=cpu_device, shapes={"x": (rows, 512)})
+    assert weights.nbytes < cache.usage()["kinds"]["plans"]["bytes"] < 2 * weights.nbytes

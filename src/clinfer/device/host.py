@@ -16,7 +16,23 @@ def read_text(path: str | Path) -> str:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *cpu_quotas()])
+
+
+@functools.cache
+def cpu_quotas(root: Path = Path("/")) -> list[int]:
+    """Those of our control group and the ones above it, in cores, rounded up."""
+    groups = root / "sys/fs/cgroup"
+    own = re.search(r"^0::/(.*)$", read_text(root / "proc/self/cgroup"), re.MULTILINE)
+    path = Path(own[1] if own else "")
+    limits = [read_text(groups / folder / "cpu.max").split() for folder in (path, *path.parents)]
+    limits.append([read_text(groups / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")])  # version 1
+    return [
+        -(-int(limit[0]) // int(limit[1]))
+        for limit in limits
+        if len(limit) == 2 and all(map(str.isdigit, limit))
+    ]
 
 
 def core_seconds(statistics_file: str | Path = "/proc/stat") -> tuple[float, float]:

@@ -13,6 +13,7 @@ import pyopencl as cl
 
 from clinfer.device import api, staging
 from clinfer.device.array import DeviceArray
+from clinfer.device.host import usable_cores
 from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Allocation, Memory
 from clinfer.errors import ClinferError
@@ -29,11 +30,19 @@ def _sleep_until(done: cl.Event, started: float) -> None:
 class Link:
     """One model's way to its device."""
 
-    def __init__(self, memory: Memory, *, sleeps: bool = False) -> None:
+    def __init__(self, memory: Memory, *, sleeps: bool = False, threads: int | None = None) -> None:
         self.memory, self.context = memory, memory.context
         self.bytes_to_device = self.bytes_from_device = self.launches = self.kernels_built = 0
         self.expects_long_wait = self._expects_long_read = True
         self._sleeps = sleeps
+        # A CPU's runtime starts a thread for each core that it sees, and knows nothing of quotas.
+        allowed, record = min(threads or usable_cores(), usable_cores()), memory.capabilities
+        is_held = (
+            record.family == "cpu"
+            and not record.launch_flops
+            and allowed < self.context.listing.compute_units
+        )
+        self._most_groups = allowed if is_held else 1 << 62
         self._queue: int = self.context.queue.int_ptr
         self._finish = api.finish  # at exit, a finaliser may find the module emptied
         self._check = self.context.ledger.check
@@ -45,6 +54,10 @@ class Link:
         self._runs_ahead = self._usual_product = 0
         self._short_backlog, self._backlog_began = _SHORT_BACKLOG, 0.0
         keep_in_forks(self)
+
+    def work_items(self, wanted: int, work_group: int) -> int:
+        """How many to launch of a plan's kernel."""
+        return min(wanted, self._most_groups * work_group)
 
     def empty(self, shape: Sequence[int], dtype: np.dtype, purpose: str = "An array") -> DeviceArray:
         return DeviceArray(

@@ -15,7 +15,7 @@ from clinfer.device.status import Outcome
 from clinfer.device.transfer import Link
 from clinfer.engine.plans import Plans
 from clinfer.errors import ClinferError, ClinferWarning
-from clinfer.progress import build_progress
+from clinfer.progress import build_progress, explained_wait
 from clinfer.runtime import signature as signatures
 from clinfer.runtime.decoding import Step
 from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge
@@ -78,7 +78,9 @@ class Loader:
         with self._compiling:
             if self._taken is not (taken := self._plans.precautions):
                 self._usual, self._loaded, self._taken = None, {}, taken
-            found = self._loaded.pop(signature, None) or self._build(signature, taken)
+            if (found := self._loaded.pop(signature, None)) is None:
+                with explained_wait(f"compiling a model for {self._link.context.listing.name!r}"):
+                    found = self._build(signature, taken)
             self._loaded[signature] = found
             if len(self._loaded) > _MOST_PLANS:
                 del self._loaded[next(key for key in self._loaded if key != self._general)]
@@ -106,7 +108,9 @@ class Loader:
                 remedy = _avoiding(compiled, error.refused, whole_variants=True)
             if taken.cover(remedy):
                 raise
+            found = self._build(signature, taken | remedy, failures + 1)
             _log.warning("%s is given up for a slower choice. %s", ", ".join(remedy.avoided), error)
+            return found
         else:
             if failures:
                 learnt = self._plans.learn(taken)

@@ -43,10 +43,13 @@ class Engine:
         sleeps: bool,
         memory_limit: int | None,
         builds: bool = True,
+        threads: int | None = None,
     ) -> None:
         """Unless it `builds`, the general plan waits for a run that needs it."""
         self.plans, self.ports, self.device = plans, ports, device
-        self.link = Link(Memory(open_context(device), device.capabilities, memory_limit), sleeps=sleeps)
+        self.link = Link(
+            Memory(open_context(device), device.capabilities, memory_limit), sleeps=sleeps, threads=threads
+        )
         self._ledger, self._faults = self.link.context.ledger, Faults(plans.learn)
         self.check_inputs: Callable[[Mapping[str, Any]], tuple[Sequence[Port], list[Any]]] = InputChecker(
             ports, self.link, plans.description.overridable

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
 from clinfer.device.array import DeviceArray
@@ -45,6 +45,7 @@ class InferenceSession:
         shapes: Mapping[str, Sequence[int]] | None = None,
         memory_limit: float | None = None,
         wait: Literal["spin", "sleep"] | str = "spin",
+        threads: int | None = None,
     ) -> None:
         """
         model: a path, bytes, a ModelProto, "hf://owner/repo/path/model.onnx", or a bundle.
@@ -55,6 +56,7 @@ class InferenceSession:
         shapes: fixes sizes that the model leaves open.
         memory_limit: the most bytes of device memory to use.
         wait: "sleep" frees the CPU while the device works, for a little latency.
+        threads: the most cores that a CPU device may use.
         """
         permitted = as_precision(precision)
         _check_option("fallback", fallback, ("warn", "error", "allow"))
@@ -62,6 +64,12 @@ class InferenceSession:
         limit = None if memory_limit is None else _as_bytes(memory_limit)
         if shapes is not None and not isinstance(shapes, Mapping):
             raise ClinferError(f"shapes is {shapes!r}. Give a dict, such as {{'x': (1, 3, 224, 224)}}.")
+        if threads is not None and (
+            isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1
+        ):
+            raise ClinferError(
+                f"threads is {threads!r}. Give a whole number from 1 up, or None for all cores."
+            )
         source = resolve_source(model)
         chosen = select_device(device).up_to_date()
         plans = Plans(
@@ -78,6 +86,7 @@ class InferenceSession:
             sleeps=wait == "sleep",
             memory_limit=limit,
             builds=self._builds,
+            threads=threads and int(threads),
         )
         if plans.device.steps_due:
             self._engine.after_first_run = functools.partial(_start_trial, plans.device)

@@ -54,8 +54,9 @@ class Engine:
         placement: Placement,
         fixed_sizes: Mapping[Any, int],
         open_onnxruntime: Callable[[Any], Any],
+        threads: int | None,
     ) -> None:
-        self._source = source
+        self._source, self._threads = source, threads
         self._placement = placement
         self._open_onnxruntime = open_onnxruntime
         self._lock = threading.Lock()
@@ -101,6 +102,7 @@ class Engine:
             precision=self.precision,
             fallback=placement.fallback,
             shapes=self._shapes or None,
+            threads=self._threads,
         )
         try:
             if _can_load_a_driver():

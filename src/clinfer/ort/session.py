@@ -71,7 +71,8 @@ class InferenceSession:
 
     def _take_over(self, open_onnxruntime: Callable[[Any], Any]) -> None:
         sizes = fixed_sizes(self._sess_options)
-        self._engine = Engine(resolve_source(self._model), self._placement, sizes, open_onnxruntime)
+        threads = max(getattr(self._sess_options, "intra_op_num_threads", 0), 0) or None
+        self._engine = Engine(resolve_source(self._model), self._placement, sizes, open_onnxruntime, threads)
         described = self._engine.description
         self._inputs = [_argument(port, sizes) for port in described.inputs]
         self._outputs = [_argument(port, sizes) for port in described.outputs]

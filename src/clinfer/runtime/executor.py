@@ -252,7 +252,12 @@ class Executor:
             if max(read) > _LARGEST or min(read) < -_LARGEST:
                 read = [min(max(size, -_LARGEST), _LARGEST) for size in read]
             self._link.write_later(self._sizes, np.array(read, np.int32), 4 * first)
-        rows = [(kernel, values[slot], group) for kernel, slot, group in bound.template if values[slot] > 0]
+        held = self._link.work_items
+        rows = [
+            (kernel, held(values[slot], group), group)
+            for kernel, slot, group in bound.template
+            if values[slot] > 0
+        ]
         watched = segment.launches if self._link.memory.capabilities.launch_flops else ()
         bound.table.fill(
             rows,

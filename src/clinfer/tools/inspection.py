@@ -94,7 +94,9 @@ class _Recorder:
     def _enqueue(self, kernel: cl.Kernel, launch: Launch, values: list[int]) -> list[cl.Event]:
         work, record = work_of(values[launch.flops], values[launch.bytes]), self._link.memory.capabilities
         events, group = [], launch.work_group
-        for first, items in pieces_of(values[launch.work_items], group, work, record):
+        for first, items in pieces_of(
+            self._link.work_items(values[launch.work_items], group), group, work, record
+        ):
             events.append(cl.enqueue_nd_range_kernel(self._queue, kernel, (items,), (group,), (first,)))
             if record.launch_flops:
                 self._queue.flush()

@@ -1,5 +1,6 @@
 """Gathers what a kernel uses while its body is written, then puts the signature and helpers around it."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -73,6 +74,21 @@ def indented(text: str) -> str:
             lines.append("    " * (depth - code.startswith("}")) * bool(line) + line)
         depth += code.count("{") - code.count("}")
     return "\n".join(lines).rstrip() + "\n"
+
+
+def _shared_out(body: str, work_groups: str, size: int) -> str:
+    """However few work-groups are launched, they do the work of all, so a session can use fewer cores."""
+    lines = body.strip().splitlines()
+    outside = [*itertools.takewhile(lambda line: line.startswith("//"), lines)]
+    outside += [line for line in lines if re.match(r"(volatile )?__local [^=;]*;", line)]
+    inside = "\n".join(line for line in lines if line not in outside)
+    inside = inside.replace("get_global_id(0)", f"(own_group * {size} + get_local_id(0))")
+    inside = re.sub(r"\breturn;", "goto next_group;", inside.replace("get_group_id(0)", "own_group"))
+    first, end = (
+        f"(ulong){work_groups} * (get_group_id(0){more}) / get_num_groups(0)" for more in ("", " + 1")
+    )
+    loop = f"for (size_t own_group = {first}, end_group = {end}; own_group < end_group; ++own_group) {{"
+    return "\n".join([*outside, "#pragma nounroll", loop, "{", inside, "}", "next_group:;", "}"])
 
 
 class KernelWriter:
@@ -228,6 +244,8 @@ class KernelWriter:
         if self.capabilities.launch_flops:  # it may be launched in pieces, each of which counts as a launch
             first_item = "get_global_offset(0)"
             body = body.replace("get_group_id(0)", f"(get_group_id(0) + {first_item} / {work_group_size})")
+        elif self.capabilities.family == "cpu" and work_groups != 1:
+            body = _shared_out(body, self.size(work_groups), work_group_size)
         function = self._function(
             f"{heading}\nvoid {name}({', '.join(self._parameters())})",
             body,
