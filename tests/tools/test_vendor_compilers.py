@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks import target_rules as rules
 from benchmarks.target_sources import kernels_of
+from clinfer.device.records import RECORDS
 from clinfer.tools.targets import AbsentModel
 from clinfer.tools.vendor_compilers import NoCompiler, assembly_of, compile_each, compile_for, compiler_for
 from tests.small_models import parse_model
@@ -28,7 +29,8 @@ ENCODER = (
     mt = Transpose<perm = [0, 2, 1, 3]>(m) mixed = Reshape(mt, whole)
     o = MatMul(mixed, Out) g = Gelu(o) r = Add(g, x) y = LayerNormalization(r, Scale)""",
 )
-MODELS = {"residual": RESIDUAL, "depthwise": DEPTHWISE, "encoder": ENCODER}
+CLASSIFIER = "float[1, 1280] x, float[1280, 1000] Weights, float[1000] Bias", "y = Gemm(x, Weights, Bias)"
+MODELS = {"residual": RESIDUAL, "depthwise": DEPTHWISE, "encoder": ENCODER, "classifier": CLASSIFIER}
 # Every target and every model, but not every pair: `python -m benchmarks.targets` has the time for that.
 CASES = [
     ("residual", "amd-vega", "fp16"),
@@ -43,6 +45,8 @@ CASES = [
     ("encoder", "amd-rdna3", "fp16"),
     ("encoder", "intel-xe", "fp16"),
     ("encoder", "intel-arc", "fp16"),
+    ("classifier", "amd-vega", "fp16"),
+    ("classifier", "amd-cdna3", "fp32"),
 ]
 
 
@@ -75,9 +79,20 @@ def sums(count, *, before=""):
 @pytest.mark.parametrize(("model", "target", "precision"), CASES)
 def test_small_models_meet_every_target(model, target, precision):
     kernels = kernels_of(AbsentModel(parse_model(*MODELS[model])), installed(target), precision)
-    assert rules.weighed(kernels)
+    assert any(kernel.kind == "product" for kernel in kernels)
     reports = compile_each(target, [kernel.source for kernel in kernels])
     assert rules.misses(kernels, reports, target, precision) == []
+
+
+@pytest.mark.parametrize("target", ["amd-rdna", "amd-rdna3", "amd-cdna3", "intel-xe", "intel-arc"])
+def test_bytes_are_multiplied_by_the_targets_own_instruction(target):
+    model = parse_model("uint8[1, 64, 14, 14] x, int8[64, 64, 3, 3] Filters", "y = ConvInteger(x, Filters)")
+    (kernel,) = (
+        item for item in kernels_of(AbsentModel(model), installed(target), "fp32") if item.kind == "product"
+    )
+    report = compile_for(target, kernel.source)
+    assert (report.error, report.spilled_bytes) == ("", 0)
+    assert report.matrix_instructions if RECORDS[target].matrix_unit else report.dot_instructions
 
 
 @pytest.mark.parametrize("target", ["amd-rdna", "intel-xe"])

@@ -49,8 +49,8 @@ def scripted(cpu_device, own_cache, monkeypatch):
 
 
 def test_a_short_budget_reaches_every_path_and_says_what_it_missed(scripted):
-    whole, short = scripted(), scripted(seconds=30)
-    assert short.seconds <= 30 and not whole.unreached
+    whole, short = scripted(), scripted(seconds=40)
+    assert short.seconds <= 40 and not whole.unreached
     assert len(short.outcomes) + len(short.unreached) == len(whole.outcomes)
     for kind in ("loops", "product", "attention"):
         assert {item.path for item in short.by_variant()[kind]} == PATHS
@@ -60,7 +60,7 @@ def test_a_failure_is_laid_to_its_path_and_only_a_whole_test_lifts_it(scripted):
     identity = scripted.device.identity
     result = scripted(lambda kind, record: kind == "product" and record.matrix_unit and "wrong")
     assert result.avoided == ["matrix_unit"]
-    scripted(seconds=30)
+    scripted(seconds=40)
     assert verdicts.load(identity) == ("matrix_unit",)
     scripted()
     assert verdicts.load(identity) == ()

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import clinfer
+from clinfer.device.byte_dots import BYTE_DOTS, ByteDot
 from clinfer.device.records import RECORDS
 from clinfer.runtime.plan import launches_in
 from tests.compiler.ops.models import MICROSOFT, Fixed, Graph, assert_all_same, integers, normal, run, single
@@ -145,11 +146,17 @@ def test_a_dynamic_range_takes_no_pass_of_its_own():
     assert "reduce" not in [launch.name for launch in launches_of(plan(dynamic_product().model(), GPU))]
 
 
-PATHS = ["cpu", "no instruction", "portable", "amd-rdna", "amd-rdna3", "amd-cdna3", "intel-arc"]
+PATHS = ["cpu", "no instruction", "arm", "portable", "amd-rdna", "amd-rdna3", "amd-cdna3", "intel-arc"]
 
 
 @pytest.fixture(params=[*PATHS, pytest.param("nvidia", marks=pytest.mark.nvidia)])
-def each_path(request, cpu_device):
+def each_path(request, cpu_device, monkeypatch):
+    if request.param == "arm":  # its instruction knows only signed bytes
+        terms = "convert_int16(as_char16((uint4)(left))) * convert_int16(as_char16(right))"
+        statement = f"int16 t = {terms}; return sums + t.s048c + t.s159d + t.s26ae + t.s37bf;"
+        monkeypatch.setitem(BYTE_DOTS, "like-sdot", ByteDot(statement, signed_only=True))
+        record = replace(cpu_device.capabilities, byte_dot="like-sdot", vector_width=4)
+        return replace(cpu_device, capabilities=record)
     if request.param == "no instruction":
         return replace(cpu_device, capabilities=replace(cpu_device.capabilities, byte_dot=""))
     if request.param in RECORDS:

@@ -6,11 +6,14 @@
 {% set I = range(item_rows) %}
 {% set per_word = format.codes_a_word if format.bits else math.per_word %}
 {% set step = per_word if format.bits else 4 * per_word %}
+{% set space = "__local" if staging else "__global" %}
+{% set flat_sums = sums | sum(start=[]) %}
+{# A shared address plus a 32-bit count of bytes costs AMD's GPUs one instruction, and a 64-bit sum two or three. #}
+{% macro load(type, start, count) %}*({{ type }}*)(({{ type.split()[0] }} const char*)({{ start }}) + ({{ byte_count }})({{ count }})){% endmacro %}
 const int thread = get_local_id(0), slice = thread / {{ across }};
 const {{ index }} batch = 0, first_row = get_group_id(0) % {{ size(row_tiles) }} * {{ item_rows }};
 const int four = get_group_id(0) / {{ size(row_tiles) }} * {{ across }} + thread % {{ across }}, column = 4 * four;
-{{ right_type }} const right = {{ first_right }} + min(four, {{ right_pitch - 1 }});
-{% set space = "__local" if staging else "__global" %}
+const {{ byte_count }} own_four = min(four, {{ right_pitch - 1 }});
 {{ staging or "" }}
 {{ index }} shift;
 {{ holes.locate_depth("0", holes.channels, "shift", "") }}
@@ -22,39 +25,58 @@ const {{ index }} row{{ i }} = min(first_row + {{ i }}, ({{ index }}){{ size(hol
 float4 {{ sums[i][0] }} = 0.0f;
 {% endfor %}
 #pragma unroll {{ 1 if device.registers or format.bits or item_rows > 1 else 2 }}
-for (int line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slices * piece }}) {
+for (uint line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slices * piece }}) {
     {% if format.bits %}
     float4 scale, zero;
     {{ holes.factors("line / %d" % holes.product.factors.size, "four", 4, "scale", "zero") }}
     zero += {{ 2 ** format.bits }}.0f;
     {% endif %}
+    {{ math.begin(flat_sums) }}
     #pragma unroll{{ " 1" if device.registers }}
-    for (int part = 0; part < {{ piece }}; part += {{ step }}) {
+    for (uint part = 0; part < {{ piece }}; part += {{ step }}) {
         {% for n in range(step // per_word) %}
-        const {{ right_word_type }}4 words{{ n }} = {{ load_right("right + (%s)((uint)(line + part) / %d + %d) * %d" % (index, per_word, n, right_pitch)) }};
+        {% set place = "own_four + (%s)(line / %d + part / %d + %d) * %d" % (byte_count, per_word, per_word, n, right_pitch) %}
+        const {{ right_word_type }}4 words{{ n }} = {{ load_right("(int)(%s)" % place) if right_type == "int" else load(right_type[:-1], first_right, "(%s) * 16" % place) }};
         {% endfor %}
-        {% for first in range(0, step, 4) %}
+        {% set own_left = "(line + part) * %d" % (4 // math.per_word) %}
+        {% for first in range(0, step, 4) if format.bits %}
         {
-            {% set place = "(uint)(line + part) / %d + %d" % (math.per_word, first // math.per_word) %}
             {% for i in I %}
+            {% set shared = "start%d + %d" % (i, first // math.per_word) %}
             {% if math.per_word == 1 %}
-            const float4 left{{ i }} = *({{ space }} const float4*)(start{{ i }} + {{ place }});
+            const float4 left{{ i }} = {{ load(space ~ " const float4", shared, own_left) }};
             {% else %}
-            const uint2 pairs{{ i }} = *({{ space }} const uint2*)(start{{ i }} + {{ place }});
+            const uint2 pairs{{ i }} = {{ load(space ~ " const uint2", shared, own_left) }};
             const float4 left{{ i }} = (float4)({{ helper("unpack_halves") }}(pairs{{ i }}.x), {{ helper("unpack_halves") }}(pairs{{ i }}.y));
             {% endif %}
             {% endfor %}
-            {% for part in range(4) %}
-            {% set words, within = "words%d" % ((first + part) // per_word), (first + part) % per_word %}
-            const float4 weights{{ part }} = {{ "(%s - zero) * scale" % codes.raised(words, codes.shifts(format)[within], format, 4) if format.bits else math.lines_of_four(words)[within] }};
+            {% for n in range(4) %}
+            const float4 weights{{ n }} = ({{ codes.raised("words0", codes.shifts(format)[first + n], format, 4) }} - zero) * scale;
             {% for i in I %}
-            {{ math.add(sums[i][0], "left%d.s%d" % (i, part), "weights%d" % part) }}
+            {{ math.add(sums[i][0], "left%d.s%d" % (i, n), "weights%d" % n) }}
             {% endfor %}
             {% endfor %}
         }
+        {% else %}
+        {% for i in I %}
+        const {{ math.word }}4 left{{ i }} = {{ load("%s const %s4" % (space, math.word), "start%d" % i, own_left) }};
+        {% endfor %}
+        {% for n in range(4) %}
+        {% for rights in math.lines_of_four("words%d" % n) %}
+        {% set number = loop.index0 %}
+        {
+            const {{ math.line }}4 weights = {{ rights }};
+            {% for i in I %}
+            {{ math.add(sums[i][0], math.lines("left%d.s%d" % (i, n))[number], "weights") }}
+            {% endfor %}
+        }
+        {% endfor %}
+        {% endfor %}
         {% endfor %}
     }
+    {{ math.end(flat_sums, piece // math.per_word) }}
 }
+{{ math.check(flat_sums) }}
 {% if slices > 1 %}
 {{ local("float4", "shares", item_rows * across * slices, 16 * item_rows * across * slices) }}
 {% for i in I %}

@@ -150,6 +150,7 @@ class LocalTiles(_Tiles):
         sums = self.item_rows * self.item_columns * problem.arithmetic.registers_a_sum
         lines = (self.item_rows + self.item_columns) * (2 - registers.are_few(problem.capabilities))
         extras = 12 * bool(problem.bits) + 10 * (self.slices > 4 and right > 1)
+        extras += 24 * (problem.reads_residual and self.item_rows * self.item_columns >= 64)
         return sums + lines + extras + (6 + 2 * problem.has_taps) * left + 5 * right + 16
 
     def cost(self, problem: Problem) -> float:
@@ -214,6 +215,15 @@ class RegisterTiles(_Tiles):
         )
 
 
+def _piece(problem: Problem) -> int:
+    """What a slice takes of the depth at once. Where that stays a loop, it needs more turns to pay."""
+    chunk, lengths = (
+        4 * problem.arithmetic.per_word,
+        (4, 3, 2, 1) if problem.capabilities.registers else (2, 1),
+    )
+    return chunk * next(length for length in lengths if problem.depth % (length * chunk) == 0)
+
+
 @dataclass(frozen=True)
 class FewRows(_Tiles):
     variant = "gpu-few-rows"
@@ -226,8 +236,9 @@ class FewRows(_Tiles):
         names = _shared_names(writer, holes, self.item_rows, 4 * self.across, self)
         prologue, pitch = holes.product.prologue, int(holes.depth) // names["chunk"]
         staging = prologue and stage_rows(writer, prologue, self.across * self.slices, self.item_rows, pitch)
-        factors, chunk = holes.product.factors, names["chunk"]
-        piece = min(factors.size, PIECE) if factors else chunk * (1 + is_multiple(holes.depth, 2 * chunk))
+        factors, weights = holes.product.factors, holes.product.packed.source
+        piece = min(factors.size, PIECE) if factors else _piece(Problem.of(group, writer.capabilities, 1))
+        names["byte_count"] = "uint" if weights.size * weights.dtype.itemsize < 1 << 32 else "size_t"
         body = writer.render(
             "gpu/few_rows.cl", **names, sums=_sums(self.item_rows, 4), piece=piece, staging=staging
         )
@@ -238,13 +249,13 @@ class FewRows(_Tiles):
         return writer.finish("product", body, groups, self.across * self.slices, preamble=preamble)
 
     def arithmetic(self, allowed: type[Arithmetic], device: Capabilities) -> type[Arithmetic]:
-        return Widened if allowed.per_word == 2 else allowed
+        return Widened if allowed is HalfSums and registers.are_few(device) else allowed
 
     def registers(self, problem: Problem) -> int:
-        return 10 * self.item_rows + 36
+        return (6 + 4 * problem.arithmetic.registers_a_sum) * self.item_rows + 36
 
     def cost(self, problem: Problem) -> float:
-        piece = PIECE if problem.bits else 8 * problem.arithmetic.per_word
+        piece = PIECE if problem.bits else _piece(problem)
         threads, turns = self.across * self.slices, math.ceil(problem.depth / piece / self.slices)
         line = (3 if problem.bits else 2 * problem.item_size) + 1.3 * self.item_rows
         busy = threads * (turns * piece * 4 * line + 60 * self.item_rows) * 5e-6 * (1 + 1 / self.across)
@@ -279,7 +290,7 @@ class SubgroupTiles(_Tiles):
         return writer.finish("product", body, groups, threads, preamble=registers.at_full_width(device))
 
     def registers(self, problem: Problem) -> int:
-        return self.columns + 32
+        return self.columns + 32 + 8 * (problem.arithmetic is Arithmetic)  # whose loads the compiler hoists
 
     def cost(self, problem: Problem) -> float:
         """As a local tile's arithmetic, with no copies and no barriers."""
@@ -328,6 +339,8 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         ]
     # Its widening takes more instructions than its sums do, which is no loss only where memory sets the pace.
     is_few = problem.rows <= _FEW_ROWS and problem.item_size > 1 and problem.columns * problem.depth >= _LARGE
+    # GPUs with matrix units multiply floats two at a time, and a row's addresses would cost as much.
+    is_few &= not (capabilities.matrix_unit and problem.item_size == 4)
     if problem.is_staged:
         options = []
     if problem.bits or problem.is_staged or (problem.is_one_matrix and is_few):

@@ -56,7 +56,7 @@ class UnitAttention(Choice):
             (self.features + 2 * self.keys) * unit.n // unit.lanes
             + queries
             + unit.a_length
-            + (56 if unit.has_lane_choice else 36)
+            + (48 + unit.lanes if unit.has_lane_choice else 36)
         )
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
