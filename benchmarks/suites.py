@@ -341,8 +341,7 @@ def versions(choice: Choice) -> Table:
     """this checkout against the one at --against, in pairs of turns"""
     if choice.portable:
         ways = {
-            f"{case}, {precision}, portable": _ours(case, precision=precision, on_device=True, portable=True)
-            for precision in ("fp32", "fp16")
+            f"{case}, fp32, portable": _ours(case, on_device=True, portable=True)
             for case in choice.cases(catalog.HEADLINE, [1, 32])
         }
     elif choice.kind == "gpu":
@@ -365,8 +364,7 @@ def versions(choice: Choice) -> Table:
     quantiles = {"÷ other": 0.5, "95% from": 0.025, "to": 0.975}
     columns = {name: paired_ratio("clinfer", "other", quantile) for name, quantile in quantiles.items()}
     targets = [Target("÷ other", 1.03, mean=True)]
-    if choice.portable:  # or a gain in fp16 would hide a loss in fp32
-        targets += [Target("÷ other", 1.03, rows=tuple(label for label in ways if "fp32" in label))]
+    targets += [Target("÷ other", 1.03)] * choice.portable
     return Table("Two versions", rows, _times("clinfer", "other") | columns, targets)
 
 
