@@ -218,9 +218,7 @@ def test_oclgrind_finds_no_race_and_no_access_out_of_bounds(tmp_path, record, sa
     assert log.read_text() == ""
 
 
-@pytest.mark.parametrize(
-    "sample", ["mobilenet", *(pytest.param(name, marks=pytest.mark.slow) for name in SAMPLES[1:])]
-)
+@pytest.mark.parametrize("sample", [*SAMPLES[:2], pytest.param(SAMPLES[2], marks=pytest.mark.slow)])
 def test_rusticl_gives_right_answers(tmp_path, sample):
     library = find_library("libRusticlOpenCL.so.1") or pytest.skip("needs rusticl")
     options = {"CLINFER_DRIVERS": library, "RUSTICL_ENABLE": "llvmpipe"}

@@ -74,8 +74,9 @@ RUSTICL = {
     "extensions": "cl_khr_integer_dot_product cles_khr_int64 cl_khr_subgroup_shuffle",
 }
 NO_HALVES = {"has_half": False, "half_sums": False}
-RADEONSI = NO_HALVES | {"language": "CL3.0", "half_dot": False, "byte_dot": "khr", "matrix_unit": ""}
-MESA_BOARD = NO_HALVES | {"has_subgroups": False, "language": "CL1.2", "byte_dot": "khr"}
+MESA = NO_HALVES | {"unrolls_all": True, "slow_unions": True}
+RADEONSI = MESA | {"language": "CL3.0", "half_dot": False, "byte_dot": "khr", "matrix_unit": ""}
+MESA_BOARD = MESA | {"has_subgroups": False, "language": "CL1.2", "byte_dot": "khr"}
 
 # A listing, the record that it is to match, its compute units, and how it differs from that record.
 DEVICES = [
@@ -124,7 +125,7 @@ DEVICES = [
     # The name is from https://github.com/NixOS/nixpkgs/pull/204125. Mesa's source counts sub-slices.
     (
         gpu(RUSTICL, "Mesa Intel(R) Xe Graphics (TGL GT2)", {"units": 6, "group": 512}, vendor="Intel"),
-        *("intel-xe", 6, NO_HALVES | {"language": "CL3.0", "subgroup_blocks": False, "byte_dot": "khr"}),
+        *("intel-xe", 6, MESA | {"language": "CL3.0", "subgroup_blocks": False, "byte_dot": "khr"}),
     ),
     # No listing was found for Panfrost. These answers follow Mesa's source.
     (

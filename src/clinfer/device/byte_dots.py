@@ -46,7 +46,8 @@ BYTE_DOTS = {
         "return __builtin_amdgcn_sdot4(as_int(left), right, sums, false);", signed_only=True
     ),
     "amd-sudot4": ByteDot("return __builtin_amdgcn_sudot4(false, as_int(left), true, right, sums, false);"),
-    "khr": ByteDot("return sums + dot(as_uchar4(left), as_char4(right));"),
+    # Most GPUs have no instruction for mixed signs.
+    "khr": ByteDot("return sums + dot(as_char4(left), as_char4(right));", signed_only=True),
     # Intel's compiler shows Khronos's function only to some versions of the language, and this one to all.
     "intel-dp4a": ByteDot(
         "return __builtin_IB_dp4a_us(sums, as_int(left), right);", "int __builtin_IB_dp4a_us(int, int, int);"

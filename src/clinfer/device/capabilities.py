@@ -31,6 +31,8 @@ class Capabilities:
     slow_stride: int = 0  # rows a multiple of this many elements apart thrash the cache; 0 if none do
     registers: int = 0  # of 32 bits, that a work-item may fill and still leave room for others; 0 is plenty
     language: str = "CL1.2"  # the version of OpenCL C under which the compiler shows all of these
+    unrolls_all: bool = False  # the compiler unrolls a short loop of known length, whatever it is told
+    slow_unions: bool = False  # it keeps them in memory
     launch_flops: int = 0  # the most in one launch, under a watchdog; 0 is any number
     half_sums: bool = False  # a product may add a few terms as halves, which is twice as fast
     half_dot: bool = False  # one instruction adds two products of halves to a float

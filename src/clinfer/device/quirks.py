@@ -55,6 +55,11 @@ QUIRKS = (
         sets={"fast_local_memory": True},
     ),
     Quirk(
+        r"^rusticl",
+        "Mesa's compiler ignores #pragma unroll, and spills hundreds of registers. It keeps unions in memory.",
+        sets={"unrolls_all": True, "slow_unions": True},
+    ),
+    Quirk(
         r"llvmpipe|softpipe|SwiftShader|Microsoft Basic Render",
         "A software renderer is no GPU, though like one it runs neighbouring work-items in vector lanes.",
         kind="cpu",

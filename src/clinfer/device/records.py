@@ -106,6 +106,8 @@ _STEERING = (
     "registers",
     "tile_costs",
     "image_texels",
+    "unrolls_all",
+    "slow_unions",
 )
 _INSTRUCTIONS = ("half_dot", "byte_dot", "matrix_unit", "subgroup_blocks")
 

@@ -199,8 +199,12 @@ void {{ name }}(__global uint* words, const float{{ N }}* extremes) {
 {% macro as_halves(name, T, N, writer) %}
 {{ writer.enable_halves() }}
 half2 {{ name }}(uint word) {
+    {% if writer.capabilities.slow_unions %}
+    return as_half2(word);
+    {% else %}
     const union { uint word; half2 halves; } both = {word};
     return both.halves;
+    {% endif %}
 }
 {% endmacro %}
 
@@ -211,6 +215,8 @@ uint {{ name }}(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
     {% elif writer.capabilities.ptx %}
     asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }" : "=r"(word) : "f"(low), "f"(high));
+    {% elif writer.capabilities.has_half and writer.capabilities.slow_unions %}
+    word = as_uint((half2)((half)low, (half)high));{{ writer.enable_halves() }}
     {% elif writer.capabilities.has_half %}
     const union { half2 halves; uint word; } both = {(half2)((half)low, (half)high)};{{ writer.enable_halves() }}
     word = both.word;

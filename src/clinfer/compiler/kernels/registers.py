@@ -1,5 +1,7 @@
 """What fits a work-item's registers. A kernel that needs more keeps them in memory, and crawls."""
 
+import re
+
 from clinfer.device.capabilities import Capabilities
 
 _PLENTY = 255
@@ -31,6 +33,13 @@ def at_most_full_width(device: Capabilities) -> str:
 def lines_at_once(device: Capabilities, wanted: int) -> int:
     """Given a long unrolled loop, most compilers load all its operands first, and run out of registers."""
     return (4 if device.subgroup_size else 2) if device.registers else wanted
+
+
+def with_lengths_hidden(body: str) -> str:
+    """Each innermost loop gets a factor that is always 1. On outer ones it would cost copies of the sums."""
+    return re.sub(
+        r"(#pragma unroll 2\s+for \([^;]*; \w+ < )([^;]*);", r"\1(\2) * (int)get_num_groups(1);", body
+    )
 
 
 def at_full_width(device: Capabilities) -> str:

@@ -240,6 +240,7 @@ class KernelWriter:
         hint = "__attribute__((vec_type_hint(float16))) " * (self.capabilities.family == "cpu")
         heading = f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))"
         body = self._with_closing(body)
+        body = registers.with_lengths_hidden(body) if self.capabilities.unrolls_all else body
         first_item = "0"
         if self.capabilities.launch_flops:  # it may be launched in pieces, each of which counts as a launch
             first_item = "get_global_offset(0)"

@@ -32,21 +32,21 @@ for (uint line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slice
     zero += {{ 2 ** format.bits }}.0f;
     {% endif %}
     {{ math.begin(flat_sums) }}
+    {{ byte_count }} own_right = (own_four + ({{ byte_count }})(line / {{ per_word }}) * {{ right_pitch }}) * 16, own_left = line * {{ 4 // math.per_word }};
     #pragma unroll{{ " 1" if device.registers }}
-    for (uint part = 0; part < {{ piece }}; part += {{ step }}) {
+    for (int part = 0; part < {{ piece }}; part += {{ step }}, own_right += {{ step // per_word * right_pitch * 16 }}, own_left += {{ 4 * step // math.per_word }}) {
         {% for n in range(step // per_word) %}
-        {% set place = "own_four + (%s)(line / %d + part / %d + %d) * %d" % (byte_count, per_word, per_word, n, right_pitch) %}
-        const {{ right_word_type }}4 words{{ n }} = {{ load_right("(int)(%s)" % place) if right_type == "int" else load(right_type[:-1], first_right, "(%s) * 16" % place) }};
+        {% set place = "own_right + %d" % (n * right_pitch * 16) %}
+        const {{ right_word_type }}4 words{{ n }} = {{ load_right("(int)((%s) / 16)" % place) if right_type == "int" else load(right_type[:-1], first_right, place) }};
         {% endfor %}
-        {% set own_left = "(line + part) * %d" % (4 // math.per_word) %}
         {% for first in range(0, step, 4) if format.bits %}
         {
             {% for i in I %}
             {% set shared = "start%d + %d" % (i, first // math.per_word) %}
             {% if math.per_word == 1 %}
-            const float4 left{{ i }} = {{ load(space ~ " const float4", shared, own_left) }};
+            const float4 left{{ i }} = {{ load(space ~ " const float4", shared, "own_left") }};
             {% else %}
-            const uint2 pairs{{ i }} = {{ load(space ~ " const uint2", shared, own_left) }};
+            const uint2 pairs{{ i }} = {{ load(space ~ " const uint2", shared, "own_left") }};
             const float4 left{{ i }} = (float4)({{ helper("unpack_halves") }}(pairs{{ i }}.x), {{ helper("unpack_halves") }}(pairs{{ i }}.y));
             {% endif %}
             {% endfor %}
@@ -59,7 +59,7 @@ for (uint line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slice
         }
         {% else %}
         {% for i in I %}
-        const {{ math.word }}4 left{{ i }} = {{ load("%s const %s4" % (space, math.word), "start%d" % i, own_left) }};
+        const {{ math.word }}4 left{{ i }} = {{ load("%s const %s4" % (space, math.word), "start%d" % i, "own_left") }};
         {% endfor %}
         {% for n in range(4) %}
         {% for rights in math.lines_of_four("words%d" % n) %}
