@@ -326,12 +326,16 @@ def main() -> int:
     measured = {name: pool.submit(_measure).result() for name, pool in pools.items()}
     for pool in pools.values():
         pool.shutdown()
-    served = {
-        file: through_the_server(folders[file], asked.device) for file in asked.served if file in folders
-    }
-    results = {"version": 1, "PyTorch": measured.pop("PyTorch"), "forms": measured, "server": served}
-    if asked.json:
-        asked.json.write_text(json.dumps(results, indent=1))
+    results = {"version": 1, "PyTorch": measured.pop("PyTorch"), "forms": measured, "server": {}}
+
+    def save() -> None:
+        if asked.json:
+            asked.json.write_text(json.dumps(results, indent=1))
+
+    save()
+    for file in set(asked.served) & set(folders):
+        results["server"][file] = through_the_server(folders[file], asked.device)
+        save()
     print(render(results))
     return int(not all(row["cosine"] >= MIN_COSINE for row in measured.values()))
 

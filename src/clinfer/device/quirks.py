@@ -56,7 +56,7 @@ QUIRKS = (
     ),
     Quirk(
         r"^rusticl",
-        "Mesa's compiler ignores #pragma unroll, and spills hundreds of registers. It keeps unions in memory.",
+        "Mesa ignores #pragma unroll, and spills hundreds of registers. It keeps unions in memory.",
         sets={"unrolls_all": True, "slow_unions": True},
     ),
     Quirk(
