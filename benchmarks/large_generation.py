@@ -302,15 +302,19 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=22)
     parser.add_argument("--folder", type=Path, default=default_folder(), help="of models")
     parser.add_argument("--json", type=Path, metavar="FILE")
-    asked = parser.parse_args()
+    asked, began = parser.parse_args(), time.monotonic()
     pools = {name: ProcessPoolExecutor(1, get_context("spawn")) for name in ("PyTorch", *asked.forms)}
     folders = {
         FORMS[name].file: asked.folder / f"llama-{asked.layers}-{FORMS[name].file}" for name in asked.forms
     }
 
+    def say(text: str) -> None:
+        print(f"[{time.monotonic() - began:4.0f} s] {text}", file=sys.stderr)
+
     def prepare(name: str) -> None:
         form = FORMS[name]
         exports[form.file].result()
+        say(f"opening {name}")
         pools[name].submit(_open, Ours, form, folders[form.file], asked.device).result()
 
     with (
@@ -323,21 +327,22 @@ def main() -> int:
         }
         peer = pools["PyTorch"].submit(_open, Peer, asked.layers, "cuda")
         [*threads.map(prepare, asked.forms)], peer.result()
-    measured = {name: pool.submit(_measure).result() for name, pool in pools.items()}
-    for pool in pools.values():
-        pool.shutdown()
-    results = {"version": 1, "PyTorch": measured.pop("PyTorch"), "forms": measured, "server": {}}
+    results: dict[str, Any] = {"version": 1, "forms": {}, "server": {}}
 
-    def save() -> None:
+    def note(table: dict[str, Any], name: str, figures: dict[str, Any]) -> None:
+        table[name] = figures
+        say(f"{name}: {figures}")
         if asked.json:
             asked.json.write_text(json.dumps(results, indent=1))
 
-    save()
+    for name, pool in pools.items():
+        note(results if name == "PyTorch" else results["forms"], name, pool.submit(_measure).result())
+    for pool in pools.values():
+        pool.shutdown()
     for file in set(asked.served) & set(folders):
-        results["server"][file] = through_the_server(folders[file], asked.device)
-        save()
+        note(results["server"], file, through_the_server(folders[file], asked.device))
     print(render(results))
-    return int(not all(row["cosine"] >= MIN_COSINE for row in measured.values()))
+    return int(not all(row["cosine"] >= MIN_COSINE for row in results["forms"].values()))
 
 
 if __name__ == "__main__":
