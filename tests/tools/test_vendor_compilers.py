@@ -29,8 +29,19 @@ ENCODER = (
     mt = Transpose<perm = [0, 2, 1, 3]>(m) mixed = Reshape(mt, whole)
     o = MatMul(mixed, Out) g = Gelu(o) r = Add(g, x) y = LayerNormalization(r, Scale)""",
 )
+WIDE_WINDOWS = (
+    "float[1, 96, 56, 56] x, float[96, 1, 7, 7] Seven, float[96, 1, 5, 5] Five, float[96, 96, 1, 1] Point",
+    """a = Conv<group = 96, pads = [3, 3, 3, 3]>(x, Seven) b = Conv(a, Point)
+    y = Conv<group = 96, pads = [2, 2, 2, 2], strides = [2, 2]>(b, Five)""",
+)
 CLASSIFIER = "float[1, 1280] x, float[1280, 1000] Weights, float[1000] Bias", "y = Gemm(x, Weights, Bias)"
-MODELS = {"residual": RESIDUAL, "depthwise": DEPTHWISE, "encoder": ENCODER, "classifier": CLASSIFIER}
+MODELS = {
+    "residual": RESIDUAL,
+    "depthwise": DEPTHWISE,
+    "encoder": ENCODER,
+    "classifier": CLASSIFIER,
+    "windows": WIDE_WINDOWS,
+}
 # Every target and every model, but not every pair: `python -m benchmarks.targets` has the time for that.
 CASES = [
     ("residual", "amd-vega", "fp16"),
@@ -41,6 +52,8 @@ CASES = [
     ("depthwise", "amd-rdna", "fp16"),
     ("depthwise", "amd-cdna3", "fp16"),
     ("depthwise", "intel-xe2", "fp16"),
+    ("windows", "amd-rdna", "fp32"),
+    ("windows", "intel-gen9", "fp16"),
     ("encoder", "amd-vega", "fp32"),
     ("encoder", "amd-rdna3", "fp16"),
     ("encoder", "intel-xe", "fp16"),

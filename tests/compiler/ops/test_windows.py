@@ -1,10 +1,14 @@
 """Convolution and pooling."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from clinfer import ClinferError
+from clinfer.device.records import RECORDS
 from tests.compiler.ops.models import (
+    Engine,
     Fixed,
     Graph,
     assert_all_same,
@@ -33,6 +37,21 @@ from tests.compiler.ops.models import (
 def test_conv_matches_for_any_geometry(engine, image, weights, attributes):
     graph = single("Conv", normal(*image), Fixed(normal(*weights)), Fixed(normal(weights[0])), **attributes)
     assert_like_onnx_runtime(graph, engine, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("image", "window", "stride"),
+    [((1, 8, 30, 30), (7, 7), 1), ((2, 12, 38, 33), (5, 5), 2), ((1, 8, 900), (19,), 1)],
+)
+def test_long_windows_match_where_registers_are_few(cpu_device, image, window, stride):
+    small = replace(RECORDS["amd-rdna"], compute_units=1)  # which these few points keep busy
+    channels, rank = image[1], len(window)
+    layout = {"pads": [window[0] // 2] * 2 * rank, "strides": [stride] * rank}
+    for graph in (
+        single("Conv", normal(*image), Fixed(normal(channels, 1, *window)), group=channels, **layout),
+        single("MaxPool", normal(*image), kernel_shape=window, **layout),
+    ):
+        assert_like_onnx_runtime(graph, Engine(cpu_device.restricted(small), False, "fp32"), 1e-4)
 
 
 def test_same_padding_covers_the_dilated_window(engine):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes, values
@@ -51,8 +51,16 @@ class Points(Choice):
         out.line(f"if (item >= {writer.size(items)}) return;")
         places = span.vector_places(out.variable("item", items), self.width, out.lane)
 
-        def store(points: list[Places]) -> None:
-            out.store([item for point in points for item in out.placed_stores(group.stores, places | point)])
+        def store(steps: list[Places]) -> None:
+            points = [places | step for step in steps]
+            known = _sum_by_lines(out, nest.reductions * _is_long(nest, writer.capabilities), points)
+            out.store(
+                [
+                    item
+                    for own in zip(points, known, strict=True)
+                    for item in out.placed_stores(group.stores, *own)
+                ]
+            )
 
         if stepped is None or blocks is None:
             store([{}])
@@ -70,6 +78,35 @@ class Points(Choice):
         return writer.finish(
             name, out.text(), sizes.ceil_div(items, self.group_size), self.group_size, preamble=preamble
         )
+
+
+def _is_long(nest: Nest, device: Capabilities) -> bool:
+    """Whether its windows, written out, would have the compiler load more than the registers hold."""
+    return bool(device.registers) and nest.windowed and nest.terms > 16
+
+
+def _sum_by_lines(out: Emitter, windows: Sequence[Value], points: list[Places]) -> list[dict[Value, Value]]:
+    """A loop takes a line of every point's window at a turn, so that neighbours still share their loads."""
+    known: list[dict[Value, Value]] = [{} for _ in points]
+    for window in windows:
+        body, axes = window.args
+        length = _line_of(window)
+        sums = [out.accumulator(window, vector=out.width > 1) for _ in points]
+        out.line("#pragma unroll 1")
+        with out.loop("line", count(axes) // length) as line:
+            for tap, (point, total, own) in itertools.product(
+                range(length), zip(points, sums, known, strict=True)
+            ):
+                term = out.placed(body, point | places_of(line * length + tap, axes), own)
+                out.accumulate(window.op, total, term)
+        for own, total in zip(known, sums, strict=True):
+            own[window] = total
+    return known
+
+
+def _line_of(window: Value) -> int:
+    extent = window.args[1][-1].extent
+    return extent if isinstance(extent, int) and extent <= 7 else 1
 
 
 @dataclass(frozen=True)
@@ -150,8 +187,10 @@ class _TeamKernel:
             out.store(out.placed_stores(stores, places, self._known), when="row == wanted && member == 0")
         body = "\n".join([*self._shared, out.text()])
         groups = sizes.ceil_div(rows, self._teams)
-        preamble = f"{_SUBGROUPS}\n{registers.at_full_width(self._writer.capabilities)}" * isinstance(
-            choice, SubgroupTeams
+        preamble = (
+            f"{_SUBGROUPS}\n{registers.at_full_width(self._writer.capabilities)}"
+            if isinstance(choice, SubgroupTeams)
+            else registers.at_most_full_width(self._writer.capabilities)
         )
         return self._writer.finish("reduce", body, groups, choice.group_size, preamble=preamble)
 
@@ -292,7 +331,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     largest = power_of_two_at_most(min(capabilities.max_work_group, 256))
     short = nest.terms <= 16 or (nest.windowed and work >= busy // 8)
     if not nest.reductions or (short and not group.columns and not nest.along_columns):
-        return ranked(_points(nest, work / busy, widest, largest))
+        return ranked(_points(nest, work / busy, widest, largest, capabilities))
     rows = max(work // max(sizes.estimate(count(group.columns)), 1), 1)
     # Each reduction passes its partial results through local memory, in up to two rounds.
     room = capabilities.local_memory / (
@@ -301,7 +340,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     return ranked(_teams(nest, rows / busy, widest, min(largest, power_of_two_at_most(room)), capabilities))
 
 
-def _points(nest: Nest, load: float, widest: int, largest: int) -> list[Choice]:
+def _points(nest: Nest, load: float, widest: int, largest: int, device: Capabilities) -> list[Choice]:
     """`load` is how many elements there are for each work-item that the device can keep busy."""
     span = nest.span(nest.group.axes)
     if nest.lookups_along(span) > MOST_LOOKUPS:
@@ -313,6 +352,9 @@ def _points(nest: Nest, load: float, widest: int, largest: int) -> list[Choice]:
         stepped = span.outer[-1].extent
         even = [size for size in (4, 7, 2) if is_multiple(stepped, size) and size * nest.terms <= 200]
         shared = even or [size for size in (4, 2) if size * nest.terms <= 100]
+        if _is_long(nest, device):
+            line = max(map(_line_of, nest.reductions))
+            shared = [size for size in shared if 6 * (3 * size + 2 * line) <= registers.for_others(device)]
         unrolls = [*(size for size in shared if 2 * load >= size * fitting), 1, *shared]
     options = itertools.product(
         (fitting, width, max(width // 2, 1)), unrolls, (256, 128) if load > 8 else (128, 256)

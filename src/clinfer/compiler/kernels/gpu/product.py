@@ -150,6 +150,7 @@ class LocalTiles(_Tiles):
         sums = self.item_rows * self.item_columns * problem.arithmetic.registers_a_sum
         lines = (self.item_rows + self.item_columns) * (2 - registers.are_few(problem.capabilities))
         extras = 12 * bool(problem.bits) + 10 * (self.slices > 4 and right > 1)
+        extras += 16 * (self.slices >= 16 and problem.arithmetic is Widened)
         extras += 24 * (problem.reads_residual and self.item_rows * self.item_columns >= 64)
         return sums + lines + extras + (6 + 2 * problem.has_taps) * left + 5 * right + 16
 
@@ -314,10 +315,16 @@ _LOCAL_TILES = [
 ]  # fmt: skip
 
 
+def _has_few_rows(device: Capabilities, item_size: int) -> bool:
+    """GPUs with matrix units multiply floats two at a time, and a row's addresses would cost as much."""
+    return item_size > 1 and not (device.matrix_unit and item_size == 4)
+
+
 def can_stage(device: Capabilities, variant: str, format: Format, elements: int) -> bool:
     is_avoided = any(name.startswith(variant) for name in device.avoided_variants)
     fits = elements * format.left.itemsize <= device.local_memory // 3 - 1024 and device.max_work_group >= 128
-    return fits and format.left.itemsize > 1 and device.fast_local_memory and not is_avoided
+    serves = _has_few_rows(device, format.left.itemsize) and not registers.are_few(device)
+    return fits and serves and device.fast_local_memory and not is_avoided
 
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
@@ -338,9 +345,8 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
             tiles for tiles in options if isinstance(tiles, LocalTiles) and tiles.depth * problem.bits >= 32
         ]
     # Its widening takes more instructions than its sums do, which is no loss only where memory sets the pace.
-    is_few = problem.rows <= _FEW_ROWS and problem.item_size > 1 and problem.columns * problem.depth >= _LARGE
-    # GPUs with matrix units multiply floats two at a time, and a row's addresses would cost as much.
-    is_few &= not (capabilities.matrix_unit and problem.item_size == 4)
+    is_few = problem.rows <= _FEW_ROWS and problem.columns * problem.depth >= _LARGE
+    is_few &= _has_few_rows(capabilities, problem.item_size)
     if problem.is_staged:
         options = []
     if problem.bits or problem.is_staged or (problem.is_one_matrix and is_few):

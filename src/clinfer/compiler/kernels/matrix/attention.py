@@ -57,7 +57,7 @@ class UnitAttention(Choice):
             + queries
             + unit.a_length
             + (48 + unit.lanes if unit.has_lane_choice else 36)
-            + 8 * (unit.lanes == 16 and self.threads(unit) < 128)  # for its larger share of each tile's copy
+            + 8 * (unit.lanes == 16) * max(128 // self.threads(unit) - 1, 0)  # its share of each tile's copy
         )
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
