@@ -8,25 +8,36 @@ from unittest import mock
 
 import numpy as np
 
+import clinfer
 from benchmarks import catalog
 from benchmarks.catalog import MODELS, Case
 from benchmarks.files import make_file, model_path
 from benchmarks.target_rules import Kernel, Listing
+from clinfer.compiler.graph import load_model
+from clinfer.compiler.pipeline import compile_step
+from clinfer.compiler.planner import Options
 from clinfer.device.records import RECORDS
+from clinfer.engine.session import UnbuiltSession
+from clinfer.models.sources import resolve_source
+from clinfer.runtime.plan import Compiled, launches_in
+from clinfer.tools.decoding import loop_of
 from clinfer.tools.feeds import Given
 from clinfer.tools.source_folders import save_sources
 from clinfer.tools.targets import AbsentModel
 
 _PROMPT = {"batch": 1, "sequence": 128, "past": 16, "total": 144}
+_STEPS = "-steps"
+_HEADS = 3, 64  # of SmolLM2's cache, which the builder's file leaves open
 
 
 def case_of(model: str, batch: int, open_sizes: bool) -> Case:
     """Between them the models come from both of PyTorch's exporters."""
-    exporter = "dynamo" if model in catalog.HEADLINE else "script"
+    exporter = "dynamo" if model in catalog.HEADLINE or MODELS[model].scheme else "script"
     return Case(model, batch or MODELS[model].batch, exporter, open_sizes)
 
 
 def export(model: str, batch: int, open_sizes: bool, folder: Path, offline: bool) -> Path:
+    model = model.removesuffix(_STEPS)
     if model == "smollm2":
         path = folder / "smollm2" / "model.onnx"
         if not path.exists():
@@ -57,8 +68,27 @@ def kernels_of(model: AbsentModel, target: str, precision: str) -> list[Kernel]:
     ]
 
 
+def step_kernels(
+    decoder: Path | bytes, heads: tuple[int, int] | None, target: str, precision: str
+) -> list[Kernel]:
+    """Those of a decoder's own plans, which `TextModel` runs. Their sizes depend on the chats."""
+    model, options = load_model(resolve_source(decoder)), Options(RECORDS[target], precision, packed=None)
+    kernels = []
+    for step in loop_of(UnbuiltSession(decoder, device=clinfer.devices()[0]), heads).steps():
+        compiled = compile_step(model, step, options)
+        assert isinstance(compiled, Compiled), "The decoder can't keep its cache in place."
+        kernels += [
+            Kernel(compiled.sources[item.source].text, item.choice, item.kind, item.nodes, None, None)
+            for item in launches_in(compiled.plan)
+        ]
+    return kernels
+
+
 def save_model(listing: Listing, batch: int, path: Path, folder: Path) -> None:
-    kernels = kernels_of(_loaded(listing.model, batch, path), listing.target, listing.precision)
+    if listing.model.endswith(_STEPS):
+        kernels = step_kernels(path, _HEADS, listing.target, listing.precision)
+    else:
+        kernels = kernels_of(_loaded(listing.model, batch, path), listing.target, listing.precision)
     _save(listing, kernels, folder)
 
 
@@ -76,7 +106,6 @@ def _save(listing: Listing, kernels: list[Kernel], folder: Path) -> None:
 
 def camera_kernels(target: str, precision: str) -> list[Kernel]:
     """What `clinfer.vision` asks for under the target's record. Any device will do to ask."""
-    import clinfer
     from clinfer import vision
     from clinfer.assess.selftest.cases import parse_model
     from clinfer.device.kernel import Kernel as DeviceKernel

@@ -30,6 +30,8 @@ GROUPS = {
         *("convnext", "efficientnet", "distilbert", "detr", "clip-text", "clip-image", "swin", "unet"),
         *("whisper-encoder", "lstm"),
     ),
+    "quantised": ("resnet50-qdq", "mobilenetv2-qdq", "minilm-int8"),
+    "decoders": ("smollm2-steps", "smollm2-q4-steps"),
     "many": ("densenet", "ocr-det", "ocr-rec", "piper"),  # hundreds of programs each
 }
 
@@ -89,7 +91,7 @@ def save(listings: list[Listing], arguments: argparse.Namespace, root: Path) -> 
         ]
         for listing, future in zip(listings, plans, strict=True):
             error = future.exception()
-            print(f"{_label(listing)}: {repr(error) if error else 'saved'}", file=sys.stderr)
+            print(f"{_label(listing)}: {repr(error)[:300] if error else 'saved'}", file=sys.stderr)
 
 
 def judge(listings: list[Listing], root: Path, jobs: int) -> list[dict[str, Any]]:

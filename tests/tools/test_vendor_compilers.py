@@ -3,10 +3,11 @@
 import pytest
 
 from benchmarks import target_rules as rules
-from benchmarks.target_sources import kernels_of
+from benchmarks.target_sources import kernels_of, step_kernels
 from clinfer.device.records import RECORDS
 from clinfer.tools.targets import AbsentModel
 from clinfer.tools.vendor_compilers import NoCompiler, assembly_of, compile_each, compile_for, compiler_for
+from tests.generation.llamas import llama
 from tests.small_models import parse_model
 
 RESIDUAL = (
@@ -95,6 +96,21 @@ def test_small_models_meet_every_target(model, target, precision):
     assert any(kernel.kind == "product" for kernel in kernels)
     reports = compile_each(target, [kernel.source for kernel in kernels])
     assert rules.misses(kernels, reports, target, precision) == []
+
+
+@pytest.mark.parametrize("target", ["amd-rdna3", pytest.param("intel-xe", marks=pytest.mark.slow)])
+def test_a_decoders_own_plans_do_not_spill(target):
+    kernels = step_kernels(llama("built"), None, installed(target), "fp16")
+    reports = compile_each(target, [kernel.source for kernel in kernels])
+    assert {(report.error, report.spilled_bytes) for report in reports.values()} == {("", 0)}
+
+
+@pytest.mark.parametrize("target", ["amd-vega", "intel-gen9"])
+def test_bytes_meet_every_target_without_a_dot_product(target):
+    model = parse_model("uint8[1, 64, 14, 14] x, int8[64, 64, 3, 3] Filters", "y = ConvInteger(x, Filters)")
+    kernels = kernels_of(AbsentModel(model), installed(target), "fp32")
+    reports = compile_each(target, [kernel.source for kernel in kernels])
+    assert rules.misses(kernels, reports, target, "fp32") == []
 
 
 @pytest.mark.parametrize("target", ["amd-rdna", "amd-rdna3", "amd-cdna3", "intel-xe", "intel-arc"])

@@ -15,8 +15,10 @@ _REGISTER_FILES = {
     "gfx1201": (1536, 24, 16),
 }
 _VECTOR = re.compile(r"(?:^\s+|:: )v_(?:dual_)?(\w+)", re.MULTILINE)
-# Multiply-adds of integers are left out, since they compute addresses.
 _MULTIPLY_ADD = re.compile(r"(pk_)?(fma|ma[cd]\w*_f\d)|dot|wmma|mfma")
+_OF_INTEGERS = re.compile(
+    r"mad_i32_i24"
+)  # which mostly compute addresses, so they never count beside the others
 _BLOCK = re.compile(r"^(?=\.LBB\d+_\d+:|; %bb\.\d+:)", re.MULTILINE)
 _DP4A, _DPAS, _DPASW = 0x58, 0x59, 0x5A  # from Xe on
 _COMPACTED = 1 << 29
@@ -52,7 +54,12 @@ def read_amd(assembly: str, architecture: str) -> Report:
 
 
 def _inner_share(assembly: str) -> float | None:
-    """Of the loop with most multiply-adds of its own. The loops inside it count against it, once each."""
+    found = max(_busiest_loop(assembly, kind) for kind in (_MULTIPLY_ADD, _OF_INTEGERS))
+    return found[1] if found[0] else None
+
+
+def _busiest_loop(assembly: str, multiply_add: re.Pattern[str]) -> tuple[int, float]:
+    """The most terms that a loop adds itself, and their share. Loops inside it count against it, once each."""
     own: Counter[str] = Counter()
     multiply_adds: Counter[str] = Counter()
     vector: Counter[str] = Counter()
@@ -66,15 +73,15 @@ def _inner_share(assembly: str) -> float | None:
             blocks.append((member[1], block))
     for loop, block in blocks:
         names = _VECTOR.findall(block)
-        found = sum(bool(_MULTIPLY_ADD.match(name)) for name in names)
-        own[loop] += found
+        found = sum(bool(multiply_add.match(name)) for name in names)
+        own[loop] += found + sum(name.startswith("dot") for name in names) * bool(found)
         for outer in (loop, *parents[loop]):
             multiply_adds[outer] += found
             vector[outer] += len(names)
     if not own.total():
-        return None
-    ((inner, _),) = own.most_common(1)
-    return multiply_adds[inner] / vector[inner]
+        return 0, 0
+    ((inner, terms),) = own.most_common(1)
+    return terms, multiply_adds[inner] / vector[inner]
 
 
 def read_intel(binary: bytes, architecture: str) -> Report:

@@ -12,7 +12,15 @@ from clinfer.compiler.kernels import codes, registers
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.gpu.loops import stage_rows
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
-from clinfer.compiler.kernels.gpu.words import MOST_HALF_TERMS, Arithmetic, HalfSums, Widened, arithmetic_of
+from clinfer.compiler.kernels.gpu.words import (
+    MOST_HALF_TERMS,
+    Arithmetic,
+    ByteDots,
+    HalfSums,
+    Widened,
+    WidenedBytes,
+    arithmetic_of,
+)
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.formats import PIECE, Format
@@ -150,7 +158,7 @@ class LocalTiles(_Tiles):
         sums = self.item_rows * self.item_columns * problem.arithmetic.registers_a_sum
         lines = (self.item_rows + self.item_columns) * (2 - registers.are_few(problem.capabilities))
         extras = 12 * bool(problem.bits) + 10 * (self.slices > 4 and right > 1)
-        extras += 16 * (self.slices >= 16 and problem.arithmetic is Widened)
+        extras += 16 * (self.slices >= 16 and problem.arithmetic.lines_a_word > 1)
         extras += 24 * (problem.reads_residual and self.item_rows * self.item_columns >= 64)
         return sums + lines + extras + (6 + 2 * problem.has_taps) * left + 5 * right + 16
 
@@ -291,7 +299,9 @@ class SubgroupTiles(_Tiles):
         return writer.finish("product", body, groups, threads, preamble=registers.at_full_width(device))
 
     def registers(self, problem: Problem) -> int:
-        return self.columns + 32 + 8 * (problem.arithmetic is Arithmetic)  # whose loads the compiler hoists
+        return (
+            self.columns + 32 + 8 * (problem.arithmetic in (Arithmetic, ByteDots))
+        )  # whose loads are hoisted
 
     def cost(self, problem: Problem) -> float:
         """As a local tile's arithmetic, with no copies and no barriers."""
@@ -332,13 +342,19 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     options: list[_Tiles] = [
         tiles
         for tiles in _LOCAL_TILES
-        if tiles.threads <= capabilities.max_work_group and tiles.local_memory <= capabilities.local_memory
+        if tiles.threads <= capabilities.max_work_group
+        and tiles.local_memory <= capabilities.local_memory
+        and tiles.depth >= 4 * problem.arithmetic.lines_a_word
     ]
     # In the small ones, addresses take more instructions than the sums do. They are for want of registers.
     smallest = 0 if registers.are_few(capabilities) or not capabilities.registers else 32
     shapes = itertools.product((1, 2, 4), (4, 8))
     options += [RegisterTiles(rows, columns) for rows, columns in shapes if rows * columns >= smallest]
-    if capabilities.subgroup_blocks and capabilities.max_work_group >= _LANES:
+    if (
+        capabilities.subgroup_blocks
+        and capabilities.max_work_group >= _LANES
+        and problem.arithmetic is not WidenedBytes
+    ):
         options += [SubgroupTiles(_LANES), SubgroupTiles(2 * _LANES)]
     if problem.bits:
         options = [

@@ -91,6 +91,21 @@ class ByteDots(Arithmetic):
         )
 
 
+class WidenedBytes(Arithmetic):
+    """Without a dot product, a byte is best unpacked once for all the sums that it goes into."""
+
+    per_word, lines_a_word, word, line, sum = 4, 4, "uint", "int", "int"
+
+    def lines(self, word: str) -> list[str]:
+        return [f"(int)({word} >> {shift} & 255u)" for shift in (0, 8, 16, 24)]
+
+    def lines_of_four(self, words: str) -> list[str]:
+        return [f"(as_int4({words} << {shift}) >> 24)" for shift in (24, 16, 8, 0)]
+
+    def add(self, total: str, left: str, rights: str) -> str:
+        return f"{total} = mad24((int4)({left}), {rights}, {total});"
+
+
 class HalfSums(Arithmetic):
     """Even and odd terms are added apart, as a pair of halves, and join the float after a short stretch."""
 
@@ -123,8 +138,10 @@ class HalfSums(Arithmetic):
 
 
 def arithmetic_of(format: Format, device: Capabilities) -> type[Arithmetic]:
+    if format == BYTES:
+        return ByteDots if device.byte_dot else WidenedBytes
     if format.left != FLOAT16:
-        return ByteDots if format == BYTES else Arithmetic
+        return Arithmetic
     if format.bits:
         return Widened
     return HalfDots if device.half_dot else HalfSums if format.sums == FLOAT16 else Widened
