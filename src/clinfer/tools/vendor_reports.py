@@ -59,7 +59,7 @@ def _inner_share(assembly: str) -> float | None:
 
 
 def _busiest_loop(assembly: str, multiply_add: re.Pattern[str]) -> tuple[int, float]:
-    """The most terms that a loop adds itself, and their share. Loops inside it count against it, once each."""
+    """The most terms that a loop adds itself, and their share. Inner loops count against it, once each."""
     own: Counter[str] = Counter()
     multiply_adds: Counter[str] = Counter()
     vector: Counter[str] = Counter()

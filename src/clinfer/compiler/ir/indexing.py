@@ -9,6 +9,7 @@ from clinfer.compiler.ir.sizes import (
     by_variable,
     from_terms,
     maximum,
+    minimum,
     product,
     terms_of,
     total,
@@ -119,3 +120,8 @@ def magnitude(size: Size) -> Size:
         maximum(factor, -factor) * product(map(of_atom, variable))
         for variable, factor in by_variable(size).items()
     )
+
+
+def is_one(size: Size) -> Size:
+    """1 or 0."""
+    return 1 - minimum(maximum(size - 1, 1 - size), 1)

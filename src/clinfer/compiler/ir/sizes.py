@@ -10,11 +10,13 @@ import math
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, Generic, TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias, overload
 
 import numpy as np
+
+from clinfer.compiler.ir.once import Once
 
 LARGEST = 2**31 - 1
 _TYPICAL_OPEN_SIZE = 64
@@ -24,20 +26,6 @@ _BEYOND_ANY = 2**128  # keeps the bounds of nested products from growing to mill
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[tuple, Atom] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
-
-
-Found = TypeVar("Found")
-
-
-class _Once(Generic[Found]):
-    """As `functools.cached_property`, whose lock, before Python 3.12, costs more than most of these."""
-
-    def __init__(self, find: Callable[[Any], Found]) -> None:
-        self._find, self._name = find, find.__name__
-
-    def __get__(self, owner: Any, kind: type | None = None) -> Found:
-        found = owner.__dict__[self._name] = self._find(owner)
-        return found
 
 
 class NeedsSizes(Exception):
@@ -75,11 +63,11 @@ class Atom:
         self.reads_data: bool = kind == "lookup" or (kind != "axis" and any(arg.reads_data for arg in inner))
         self.varies = bool(self.axes) or self.reads_data
 
-    @_Once
+    @Once
     def expr(self) -> Expr:
         return Expr({(self,): 1})
 
-    @_Once
+    @Once
     def length(self) -> int:
         return 0 if self.kind == "symbol" else sum(map(length_of, self.args))
 
@@ -90,7 +78,7 @@ class Atom:
     def __repr__(self) -> str:
         return self._text
 
-    @_Once
+    @Once
     def _text(self) -> str:
         """Shortened, since each layer's size may name the one before it several times."""
         if self.kind == "symbol":
@@ -126,28 +114,28 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
 
-    @_Once
+    @Once
     def atoms(self) -> tuple[Atom, ...]:
         return tuple(dict.fromkeys(itertools.chain(*self.terms)))
 
-    @_Once
+    @Once
     def atom(self) -> Atom | None:
         """The atom that this is, if it is no more than that."""
         return self.atoms[0] if self.terms == {self.atoms[:1]: 1} else None
 
-    @_Once
+    @Once
     def axes(self) -> frozenset[Atom]:
         return frozenset().union(*(atom.axes for atom in self.atoms))
 
-    @_Once
+    @Once
     def symbols(self) -> frozenset[Atom]:
         return frozenset().union(*(atom.symbols for atom in self.atoms))
 
-    @_Once
+    @Once
     def reads_data(self) -> bool:
         return any(atom.reads_data for atom in self.atoms)
 
-    @_Once
+    @Once
     def bounds(self) -> tuple[float, float]:
         total_low: float = 0
         total_high: float = 0
@@ -160,7 +148,7 @@ class Expr:
             total_low, total_high = total_low + low, total_high + high
         return total_low, total_high
 
-    @_Once
+    @Once
     def by_variable(self) -> dict[Monomial, Size]:
         grouped: dict[Monomial, dict[Monomial, int]] = {}
         for monomial, factor in self.terms.items():
@@ -338,11 +326,6 @@ def _largest(atom: Atom) -> Size:
         if quotient is not None:
             return quotient - 1
     return int(atom.high)
-
-
-def is_one(size: Size) -> Size:
-    """1 or 0."""
-    return 1 - minimum(maximum(size - 1, 1 - size), 1)
 
 
 def never_negative(size: Size) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS, Arithmetic
 from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, computed_in, is_byte, is_raw
-from clinfer.compiler.ir.indexing import Index, Shape
+from clinfer.compiler.ir.indexing import Index, Shape, is_one
 from clinfer.compiler.ir.notes import (
     Notes,
     ShapeError,
@@ -413,7 +413,7 @@ def _broadcast(first: Size, second: Size) -> Size:
         return result
     if isinstance(known := simpler(first, second), int):
         return known
-    return sizes.maximum(first + sizes.is_one(first) * (second - first), 0)
+    return sizes.maximum(first + is_one(first) * (second - first), 0)
 
 
 def broadcast_index(index: Sequence[Size], shape: Sequence[Size]) -> Index:

@@ -6,8 +6,9 @@ from itertools import accumulate
 
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import INT64
+from clinfer.compiler.ir.indexing import is_one
 from clinfer.compiler.ir.notes import assume_at_least, assume_equal
-from clinfer.compiler.ir.sizes import Size, is_one
+from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute, constant
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.ops.arguments import (
