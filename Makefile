@@ -2,6 +2,7 @@
 
 VENV ?= .venv
 PYTEST_ARGS ?=
+NODE_TEST_ARGS ?=
 # A file stays on one worker, so that its servers start once.
 WORKERS ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
@@ -53,7 +54,7 @@ NODE_TESTS := $(BIN)/python -m benchmarks.conformance --check --device cpu --job
 
 conformance: export CLINFER_CACHE_DIR := $(CLINFER_TEST_CACHE)
 conformance: $(VENV)/has-tests
-	$(NODE_TESTS)
+	$(NODE_TESTS) $(NODE_TEST_ARGS)
 	$(NODE_TESTS) --record generic-gpu --sample 40
 
 test-torch: $(VENV)/has-torch
@@ -65,7 +66,7 @@ LOWEST_TESTS := tests/cli/test_commands.py tests/test_files.py tests/models/test
 	tests/assess/advice/test_inputs.py \
 	$(foreach name,arithmetic microsoft quantisation resize views windows,tests/compiler/ops/test_$(name).py)
 # The last two need newer libraries to set up: to write a mirrored video, and to go offline within a process.
-NOT_LOWEST := fp32 or fp16 or portable or mirrored or without_the_hub
+NOT_LOWEST := test_paging or fp32 or fp16 or portable or mirrored or without_the_hub
 
 test-lowest: $(LOWEST)/has-tests
 	$(LOWEST)/bin/python -m pytest -m "not slow" -k "not ($(NOT_LOWEST))" $(WORKERS) $(LOWEST_TESTS) $(PYTEST_ARGS)

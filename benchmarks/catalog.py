@@ -204,7 +204,7 @@ MODELS |= {
     f"{source}-{scheme}": _quantised(source, scheme)
     for scheme, sources in {
         "qdq": ("resnet50", "resnet50-hf", "mobilenetv2", "yolo"),
-        "qoperator": ("unet",),
+        "qoperator": ("resnet50", "mobilenetv2", "unet"),
         "dynamic": ("bert", "vit"),
         "q4": ("bert",),
     }.items()
@@ -216,6 +216,10 @@ HEADLINE = ("resnet50", "mobilenetv2", "bert", "vit")
 ENGINE = (*HEADLINE, "minilm")
 CPU = (*ENGINE, "ocr-det", "ocr-rec")
 HELD_OUT = ("resnet18", "convnext", "efficientnet", "distilbert")
-QUANTISED_CPU = ("minilm-int8", "resnet50-qdq", "mobilenetv2-qdq", "smollm2-q4", "smollm2-q4f16")
+# ONNX Runtime leaves some layers of a signed QDQ model in floats, so the unsigned form is its best case.
+QUANTISED_CPU = (
+    *("minilm-int8", "resnet50-qdq", "mobilenetv2-qdq", "resnet50-qoperator", "mobilenetv2-qoperator"),
+    *("smollm2-q4", "smollm2-q4f16"),
+)
 QUANTISED_HELD_OUT = ("yolo-qdq", "vit-dynamic", "unet-qoperator")
 REAL = ("ocr-det", "ocr-rec", "piper", "minilm-int8", "detr", "yolo", "clip-image", "clip-text")

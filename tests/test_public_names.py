@@ -59,6 +59,7 @@ def test_a_session_has_these_members_and_options():
         "shapes": None,
         "memory_limit": None,
         "wait": "spin",
+        "threads": None,
     }
 
 

@@ -20,7 +20,7 @@ from tests.generation.models import (
 from tests.serving.running import frozen, running_server, wait_until
 from tests.test_docs import blocks, page_named
 
-CONTEXT = 50_000  # so that a chat that fills it outlasts any test
+CONTEXT = 780 * 64  # whole pages, and so many that a chat that fills them outlasts any test
 MESSAGES = [{"role": "user", "content": "Which river is the longest?"}]
 AUTHORISED = {"Authorization": "Bearer secret"}
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions

@@ -79,7 +79,7 @@ GPU = Capabilities("gpu", 100, 1 << 34, 1 << 32, local_memory=48 << 10, max_work
 
 
 def kernel(microseconds, flops, size, groups=10_000, local_memory=0):
-    return KernelReport("k", "", (), microseconds / 1e6, flops, size, groups * 256, 256, local_memory, "")
+    return KernelReport("k", "", (), microseconds / 1e6, flops, size, groups * 256, 256, local_memory, "", ())
 
 
 @pytest.mark.parametrize(

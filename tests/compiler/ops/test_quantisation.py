@@ -171,3 +171,17 @@ def test_bitsandbytes_weights_unpack(engine, kind):
 def test_quantised_where_matches(engine):
     operands = normal(9) > 0, codes(4, 9), 0.031, zero(128), codes(9), 0.017, zero(90), 0.043, zero(100)
     assert_within_one_step(single("QLinearWhere", *operands, domain=MICROSOFT), engine)
+
+
+@pytest.mark.parametrize("taps", [9, 258, 259, 601])
+def test_a_depthwise_sum_of_extreme_bytes_is_exact(engine, taps):
+    x, weights = np.full((1, 16, taps + 2), 255, np.uint8), np.full((16, 1, taps), 255, np.uint8)
+    (y,) = run(single("ConvInteger", x, Fixed(weights), group=16), engine)
+    assert y.tolist() == [[[taps * 255 * 255] * 3] * 16]
+
+
+def test_a_float_past_an_integers_range_stops_at_its_end(cpu_device):
+    x = np.tile(np.float32([-np.inf, -3e9, -(2.0**31), -1.9, 2**31 - 128, 2**31, np.inf, np.nan]), 5)
+    (y,) = run(single("Cast", x, to=6), cpu_device)
+    low, high = -(2**31), 2**31 - 1
+    assert y.tolist() == [low, low, low, -1, 2**31 - 128, high, high, 0] * 5

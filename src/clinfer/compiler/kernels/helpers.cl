@@ -90,6 +90,14 @@ float{{ N }} {{ name }}(float{{ N }} x, float{{ N }} zero) {
 }
 {% endmacro %}
 
+{# Intel's CPU runtime calls a function for each saturating conversion. #}
+{% macro saturated(name, T, N, writer) %}
+int{{ N }} {{ name }}(float{{ N }} x) {
+    const float{{ N }} inside = fabs(x) < 0x1p31f ? x : (float{{ N }})(0.0f);
+    return x >= 0x1p31f ? (int{{ N }})(INT_MAX) : x <= -0x1p31f ? (int{{ N }})(INT_MIN) : convert_int{{ N }}(inside);
+}
+{% endmacro %}
+
 {% macro quantise(name, T, N, writer) %}
 uchar{{ N }} {{ name }}(float{{ N }} x, float{{ N }} zero) {
     {{ rounded_steps(N, writer) }}

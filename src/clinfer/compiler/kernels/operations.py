@@ -52,7 +52,10 @@ def convert(writer: KernelWriter, operand: str, source: np.dtype, target: np.dty
     if source.kind == "f" and target.kind != "f":
         # Out of range, a plain conversion is undefined, and so would be an index clamped after it.
         wide = name if target.itemsize >= 4 else writer.computed_type(np.dtype(np.int32), width)
-        operand = f"convert_{wide}_sat({operand})"
+        is_slow = writer.capabilities.family == "cpu" and (source, wide) == (FLOAT32, f"int{width}")
+        operand = (
+            f"{writer.helper('saturated', 'float', width) if is_slow else f'convert_{wide}_sat'}({operand})"
+        )
         if wide == name:
             return operand
     return f"convert_{name}({operand})"

@@ -8,11 +8,13 @@ from clinfer.compiler.ir.dtypes import computed_in
 from clinfer.compiler.ir.indexing import Index
 from clinfer.compiler.ir.notes import assume_equal
 from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.ir.tensor import Tensor, compute
+from clinfer.compiler.ir.tensor import Tensor, compute, new_axes
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.ops.arguments import along, numbers, open_sizes, require, require_choice, require_shape
 from clinfer.compiler.ops.registry import operator
 from clinfer.compiler.ops.windows import Window, per_axis, sliding_window, split_padding
+
+_EXACT_IN_FLOATS = 2**24 // 255**2  # products of bytes
 
 
 def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -31,6 +33,7 @@ def convolve(x: Tensor, weight: Tensor, window: Window, group: int, dtype: Any =
     members = filters // group
     shape = (batch, filters, *window.output)
     dtype = dtype or x.dtype
+    is_short = sizes.bounds(sizes.product(window.kernel))[1] <= _EXACT_IN_FLOATS
 
     def plain(index: Index, inner: Index) -> tuple[Value, Value]:
         (item, channel, *place), (*tap, source) = index, inner
@@ -39,7 +42,7 @@ def convolve(x: Tensor, weight: Tensor, window: Window, group: int, dtype: Any =
     def depthwise(index: Index, tap: Index) -> Value:
         item, channel, *place = index
         term = x.padded(item, channel // members, *window.source(place, tap)) * weight.at(channel, 0, *tap)
-        return term.cast(computed_in(dtype))
+        return term if is_short else term.cast(computed_in(dtype))
 
     def grouped(index: Index, inner: Index) -> tuple[Value, Value]:
         (item, part, channel, *place), (*tap, source) = index, inner
@@ -49,7 +52,12 @@ def convolve(x: Tensor, weight: Tensor, window: Window, group: int, dtype: Any =
     if group == 1:
         return build.contract(shape, (*window.kernel, depth), plain, dtype)
     if depth == 1:
-        return build.reduce("sum", shape, window.kernel, depthwise, dtype)
+        axes, taps = new_axes(window.kernel)
+        return compute(
+            shape,
+            lambda *at: values.reduced("sum", depthwise(at, taps), axes).cast(computed_in(dtype)),
+            dtype,
+        )
     result = build.contract((batch, group, members, *window.output), (*window.kernel, depth), grouped, dtype)
     return build.reshape(result, shape)
 

@@ -9,7 +9,7 @@ import numpy as np
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
-from clinfer.compiler.ir.indexing import offset_of
+from clinfer.compiler.ir.indexing import offset_of, stride_along
 from clinfer.compiler.ir.rewriting import loads_in, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.tensor import Attention, Call, Input, Tensor, compute
@@ -196,7 +196,8 @@ def _least_step(address: Size, axis: Atom) -> float:
     if sizes.estimate(axis.extent) <= _RUN:
         return whole
     first = sizes.new_axis(_RUN)
-    return min(whole, average_step(substitute(address, {axis: first.expr}), first) or whole)
+    step = stride_along(substitute(address, {axis: first.expr}), first)
+    return min(whole, abs(step)) if isinstance(step, int) and step else whole
 
 
 def average_step(address: Size, axis: Atom) -> float:

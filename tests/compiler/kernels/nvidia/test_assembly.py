@@ -15,7 +15,7 @@ from clinfer.device.probe.vendor import build_options, for_exact_architecture
 from tests.small_models import NVIDIA, plan
 
 LIBRARY = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")  # libclc's built-in functions
-HOPPER = replace(NVIDIA, chains=True)
+HOPPER = replace(NVIDIA, chains=True, byte_dot="nvidia-dp4a")
 # Outside a driver, ptxas allows more than 48 KB of local memory only for sm_90a.
 AMPERE = replace(HOPPER, warpgroup_mma=False, local_memory=48 << 10)
 TURING = replace(AMPERE, tensor_cores=False)
