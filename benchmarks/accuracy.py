@@ -121,7 +121,7 @@ def figures(case: Case, asked: argparse.Namespace) -> Iterator[Figure]:
         if case.source
         else unrounded_session(path),
     ]
-    if case.scheme == "qdq":
+    if case.scheme in ("qdq", "qoperator"):
         return classifier(sessions, asked.samples)
     if case.scheme == "dynamic":
         return encoder(sessions, asked.samples)
