@@ -27,7 +27,7 @@ INSTRUCTIONS = {
     "open convolution": ["mma.sync", "wgmma.mma_async"],
     "open attention, with one sequence all padding": ["mma.sync", "wgmma.mma_async", "ex2.approx"],
     "layer norm": ["shfl.sync"],
-    "deep integer product": ["mma.sync.aligned.m16n8k32", "dp4a"],
+    "deep integer product": ["mma.sync.aligned.m16n8k32", "wgmma.mma_async"],
     "few rows of 4-bit weights": ["mma.sync", "ld.global.cs"],
 }
 
@@ -85,6 +85,11 @@ def test_a_chain_assembles_for_each_generation(assemble, architecture):
     (case,) = (case for case in CASES if case.kind == "chain")
     ptx = assemble(plan(case.model(), RECORDS[architecture], precision="fp16").sources, architecture)
     assert "ld.acquire" in ptx and ("mma.sync" in ptx or "wgmma" in ptx) == (architecture >= 80)
+
+
+def test_bytes_take_the_dot_product_where_there_are_no_tensor_cores(assemble):
+    case = next(case for case in CASES if case.name == "deep integer product")
+    assert "dp4a" in assemble(plan(case.model(), TURING, precision="fp16").sources, 75)
 
 
 def test_an_instruction_that_a_gpu_lacks_is_noticed(assemble):
