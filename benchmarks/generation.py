@@ -62,7 +62,8 @@ def open_peer(folder: Path) -> str:
 
     def tokens_after(prompt: list[int]) -> Iterator[int]:
         settings = genai.GeneratorParams(model)
-        settings.set_search_options(max_length=len(prompt) + 512, do_sample=False)
+        length = len(prompt) + 512
+        settings.set_search_options(min_length=length, max_length=length, do_sample=False)
         generator = genai.Generator(model, settings)
         generator.append_tokens(prompt)
         while not generator.is_done():
