@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-import clinfer
 from benchmarks import catalog, chat_files, samples
 from benchmarks.catalog import MODELS, Case, Feeds
 from benchmarks.files import default_folder, is_trained, make_file, model_path
 from benchmarks.harness import DYNAMIC_COSINE_MARGIN, MIN_CHAT_COSINE
 from benchmarks.references import onnxruntime_session, unrounded_session
+from clinfer.engine.session import WarmSession
 
 _PASSAGE = 128  # tokens
 
@@ -115,7 +115,7 @@ def _file(case: Case, folder: Path) -> Path:
 def figures(case: Case, asked: argparse.Namespace) -> Iterator[Figure]:
     path = _file(case, asked.folder)
     sessions = [
-        clinfer.InferenceSession(path, device=asked.device, precision=asked.precision, fallback="error"),
+        WarmSession(path, device=asked.device, precision=asked.precision, fallback="error"),
         onnxruntime_session(path),
         onnxruntime_session(model_path(case.source, asked.folder))
         if case.source

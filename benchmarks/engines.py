@@ -31,8 +31,8 @@ def portable_record(real: Any) -> Any:
 
 
 def open_session(contender: Contender, settings: Settings) -> Any:
-    import clinfer
     from clinfer.device.discovery import select_device
+    from clinfer.engine.session import WarmSession
 
     device = select_device(settings.device)
     if contender.portable:
@@ -45,9 +45,7 @@ def open_session(contender: Contender, settings: Settings) -> Any:
     if contender.fixed:
         options["shapes"] = {name: array.shape for name, array in contender.case.feeds().items()}
     path = model_path(contender.case, settings.folder)
-    return clinfer.InferenceSession(
-        path, device=device, precision=contender.precision, fallback="error", **options
-    )
+    return WarmSession(path, device=device, precision=contender.precision, fallback="error", **options)
 
 
 def _clinfer(contender: Contender, settings: Settings) -> Runner:
@@ -217,6 +215,7 @@ def _late(module: str, function: str) -> Callable[[Contender, Settings], Runner]
 ENGINES: dict[str, Callable[[Contender, Settings], Runner]] = {
     "clinfer": _clinfer,
     "clinfer-start": _late("probes", "process_start"),
+    "onnxruntime-start": _late("probes", "process_start"),
     "clinfer-shapes": _late("probes", "new_shapes"),
     "reference": _reference,
     "onnxruntime": _onnxruntime,

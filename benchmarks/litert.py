@@ -21,6 +21,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from PIL import Image
 
 import clinfer
+from clinfer.engine.session import WarmSession
 
 PLAIN = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
 Run = Callable[[], list[np.ndarray]]
@@ -82,7 +83,7 @@ def most_steps(path: Path, inputs: list[np.ndarray], device: str) -> int:
         operator.inputs = [twins.get(at, at) for at in operator.inputs]
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-    pieces = clinfer.InferenceSession(builder.Output(), device=device, fallback="error")
+    pieces = WarmSession(builder.Output(), device=device, fallback="error")
     theirs = [whole.get_tensor(at) for at in twins]
     feed = {port.name: values for port, values in zip(pieces.get_inputs(), inputs + theirs, strict=True)}
     pairs = zip(pieces.run(None, feed), theirs, strict=True)
@@ -99,7 +100,7 @@ def milliseconds(run: Run, seconds: float) -> float:
 
 
 def judge(path: Path, image: Path | None, device: str, seconds: float) -> dict[str, object]:
-    session = clinfer.InferenceSession(path, device=device, fallback="error")
+    session = WarmSession(path, device=device, fallback="error")
     inputs = [fill(port, image) for port in Interpreter(str(path)).get_input_details()]
     feed = {port.name: values for port, values in zip(session.get_inputs(), inputs, strict=True)}
     litert = on_litert(path, OpResolverType.AUTO, inputs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -19,17 +20,28 @@ from benchmarks.contenders import Contender, Runner, Settings
 from benchmarks.engines import open_session
 from benchmarks.files import model_path
 
-_FIRST_RESULT = """
+_START = """
 import sys, time
 import numpy as np
-import clinfer
 
-model, device, folder = sys.argv[1:]
-session = clinfer.InferenceSession(model, device=device, fallback="error")
-outputs = session.run(None, dict(np.load(folder + "/inputs.npz")))
-print(time.monotonic())
+engine, model, device, folder, runs = sys.argv[1:]
+if engine == "onnxruntime-start":
+    import onnxruntime
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+else:
+    import clinfer
+    session = clinfer.InferenceSession(model, device=device, fallback="error")
+feeds = dict(np.load(folder + "/inputs.npz"))
+outputs = session.run(None, feeds)
+first = time.monotonic()
+for _ in range(1, int(runs)):
+    session.run(None, feeds)
+print(first, time.monotonic())
 np.savez(folder + "/outputs.npz", *outputs)
+if int(runs) > 1 and engine == "clinfer-start":
+    session.warm_up()
 """
+_LONG_JOB, _STARTS = 200, 3
 _NEW_SHAPES = 100
 _SESSIONS = 9  # to each of which every shape is new
 
@@ -40,22 +52,31 @@ def process_start(contender: Contender, settings: Settings) -> Runner:
     np.savez(folder / "inputs.npz", **contender.case.feeds())
     model = model_path(contender.case, settings.folder)
 
-    def start(cache: Path) -> float:
+    def start(cache: Path, runs: int = 1) -> list[float]:
         caches = {
             name: str(cache / name) for name in ("CLINFER_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH")
         }
-        command = [sys.executable, "-c", _FIRST_RESULT, str(model), settings.device, str(folder)]
+        arguments = map(str, (contender.engine, model, settings.device, folder, runs))
         began = time.monotonic()
-        child = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
+        child = subprocess.run(
+            [sys.executable, "-c", _START, *arguments],
+            env=os.environ | caches,
+            capture_output=True,
+            text=True,
+        )
         if child.returncode:
             raise RuntimeError(child.stderr[-2000:])
-        return float(child.stdout.split()[-1]) - began
+        return [float(moment) - began for moment in child.stdout.split()[-2:]]
 
     def facts() -> dict[str, Any]:
-        warm = statistics.median(start(folder / "warm") for _ in range(3))
-        return {"warm_s": warm, "cold_s": start(folder / "cold")}
+        _, job = start(folder / "warm", _LONG_JOB)
+        warm = [start(folder / "warm")[0] for _ in range(_STARTS)]
+        cold = [start(folder / f"cold-{number}")[0] for number in range(_STARTS)]
+        for cache in (*folder.glob("cold*"), folder / "warm"):
+            shutil.rmtree(cache, ignore_errors=True)
+        return {"job_s": job, "warm_s": statistics.median(warm), "cold_s": statistics.median(cold)}
 
-    start(folder / "warm")
+    start(folder / "cold")
     return Runner(list, lambda _: list(np.load(folder / "outputs.npz").values()), facts)
 
 

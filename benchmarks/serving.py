@@ -23,12 +23,12 @@ from typing import Any
 
 import numpy as np
 
-import clinfer
 from benchmarks.catalog import MODELS, Case
 from benchmarks.files import make_file, model_path
 from clinfer.assess.bench.workload import poisson_arrivals
 from clinfer.cli.printing import print_json, print_table
 from clinfer.device.host import usable_cores
+from clinfer.engine.session import WarmSession
 from clinfer.models.sources import resolve_source
 from clinfer.serving.protocol import HEADER_LENGTH, encode_body
 
@@ -172,7 +172,7 @@ def added_latency(settings: argparse.Namespace, folder: Path) -> dict[str, float
     case = Case("one-node")
     make_file(case, folder, offline=True)
     model, feeds = model_path(case, folder), case.feeds()
-    session = clinfer.InferenceSession(model, device=settings.device, precision=settings.precision)
+    session = WarmSession(model, device=settings.device, precision=settings.precision)
 
     def direct(count: int, pause: float) -> Iterator[float]:
         for _ in range(count):

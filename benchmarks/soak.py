@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import onnx
 
-import clinfer
+from clinfer.engine.session import WarmSession
 
 RUNS, SHAPES, OPENINGS = 100_000, 1_000, 200
 ALLOWED_HOST_GROWTH = 4 << 20  # allocators settle slowly; 50 bytes lost in each run would pass this
@@ -73,7 +73,7 @@ def growth_over(step: Callable[[int], object], repeats: int, device_bytes: Calla
 
 def soak(device: object, scale: float = 1.0) -> dict[str, Growth]:
     model = make_model()
-    session = clinfer.InferenceSession(model, device=device)
+    session = WarmSession(model, device=device)
     shapes = int(SHAPES * scale)
     lengths = [*range(2 * shapes, 0, -1)]  # the largest first: memory may grow to what that needs
 
@@ -87,7 +87,7 @@ def soak(device: object, scale: float = 1.0) -> dict[str, Growth]:
             session.run_on_device(None, {"ids": session.to_device(feeds(2)["ids"])})
 
     def reopen(number: int) -> None:
-        clinfer.InferenceSession(model, device=device).run(None, feeds(2))
+        WarmSession(model, device=device).run(None, feeds(2))
 
     def used() -> int:
         return session.stats.device_bytes

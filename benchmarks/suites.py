@@ -1,5 +1,6 @@
 """The suites. Each is a function from the chosen models and sizes to a table that is yet to be measured."""
 
+import operator
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -105,11 +106,19 @@ def accuracy(choice: Choice) -> Table:
 
 def start(choice: Choice) -> Table:
     """process start to first result on two cores, with an empty cache and a warm one"""
-    rows = [_versus(case, Contender("clinfer-start", case, cores=2)) for case in choice.cases(["resnet50"])]
-    columns = {"cold s": fact("clinfer", "cold_s"), "warm s": fact("clinfer", "warm_s")}
-    return Table(
-        "Start to first result, two cores", rows, columns, [Target("cold s", 10), Target("warm s", 1.5)]
-    )
+    peer = "onnxruntime-start"
+    models = ["resnet50", "minilm", "minilm-int8", "ocr-det", "yolo", "mobilenetv2", "vit", "ocr-rec"]
+    rows = [_versus(case, Contender("clinfer-start", case, cores=2), peer) for case in choice.cases(models)]
+    columns: dict[str, Column] = {}
+    for key, title in {"cold_s": "cold", "warm_s": "warm", "job_s": "200th result"}.items():
+        ours, theirs = fact("clinfer", key), fact(peer, key)
+        columns |= {f"{title}, s": ours, f"{title} ÷ peer": derived(operator.truediv, ours, theirs)}
+    targets = [
+        Target("cold ÷ peer", 12),
+        Target("cold ÷ peer", 6, mean=True),
+        Target("warm ÷ peer", 1.3, mean=True),
+    ]
+    return Table("Start to first result, two cores", rows, columns, targets)
 
 
 def shapes(choice: Choice) -> Table:

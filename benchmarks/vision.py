@@ -20,6 +20,7 @@ import onnx
 import clinfer
 from benchmarks.catalog import Case
 from benchmarks.files import model_path
+from clinfer.engine.session import WarmSession
 from clinfer.engine.trial.run import after_trial
 from clinfer.vision import AdaptiveSession, Frame, Pipeline, Preprocess, from_iterable
 from clinfer.vision.streaming.statistics import Report
@@ -102,7 +103,7 @@ def preprocess(options: argparse.Namespace, frames: list[np.ndarray]) -> None:
 
     declared = f"float[1,3,{SIDE},{SIDE}]"
     text = f'<ir_version: 8, opset_import: ["": 17]> m ({declared} x) => ({declared} y) {{ y = Relu(x) }}'
-    session = clinfer.InferenceSession(onnx.parser.parse_model(text), device=options.device)
+    session = WarmSession(onnx.parser.parse_model(text), device=options.device)
     plain, smooth = (Preprocess(session, fit="letterbox", antialias=choice) for choice in (False, True))
     expected = with_opencv(frames[0])
     error = 255 * np.abs(plain(Frame(frames[0], "nv12")).numpy() - expected).max()
@@ -213,7 +214,7 @@ def detector(options: argparse.Namespace, frames: list[np.ndarray]) -> None:
     path = detector_file(options.folder)
     on_gpu = after_trial(options.device).kind == "gpu"
     precision = options.precision or ("fp16" if on_gpu else "fp32")
-    session = clinfer.InferenceSession(path, device=options.device, precision=precision, fallback="error")
+    session = WarmSession(path, device=options.device, precision=precision, fallback="error")
     scores = session.run(None, {"pixel_values": with_opencv(frames[0])})[0][0, 4:].max(0)
     threshold = float(np.sort(scores)[-CANDIDATES])
     print(f"\n### 1080p NV12 frames, a YOLOv8n-sized detector in {precision}, boxes: {session.device.name}\n")

@@ -12,6 +12,7 @@ from clinfer.device import cache
 from clinfer.device.describe import capabilities_of
 from clinfer.device.discovery import devices, select_device
 from clinfer.device.records import RECORDS
+from clinfer.engine.session import InferenceSession
 
 # In CI any other skip is a failure, since it means that something was not installed.
 SKIPS_ALLOWED_IN_CI = {
@@ -66,6 +67,14 @@ def _no_kernel_is_refused(request, caplog):
     records = [*caplog.get_records("setup"), *caplog.get_records("call")]
     refusals = [record.getMessage() for record in records if record.name == "clinfer.engine"]
     assert bool(refusals) == bool(request.node.get_closest_marker("refuses_kernels")), refusals
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fastest_kernels_only():
+    """They are what most runs use, and builds in the background would outlast their test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(InferenceSession, "_answers_early", False)
+        yield
 
 
 @functools.cache

@@ -46,7 +46,7 @@ def test_a_module_exports_these(name):
 
 def test_a_session_has_these_members_and_options():
     assert members(clinfer.InferenceSession) == {
-        *("run", "run_on_device", "to_device", "synchronize"),
+        *("run", "run_on_device", "to_device", "synchronize", "warm_up"),
         *("get_inputs", "get_outputs", "get_overridable_initializers", "get_modelmeta"),
         *("device", "stats"),
     }

@@ -53,7 +53,7 @@ def run_python(code, **options):
 
 
 def adding(number):
-    from clinfer.device.programs import Source
+    from clinfer.device.sources import Source
 
     return Source(f"__kernel void add(__global int* values) {{ values[get_global_id(0)] += {number}; }}")
 
@@ -64,9 +64,9 @@ def result_of(context, program):
 
     values = np.ones(1, np.int32)
     buffer = cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
-    (kernel,) = program.all_kernels()
+    (kernel,) = [program.kernel("test")] if program.suffix else program.handle.all_kernels()
     kernel.set_arg(0, buffer)
-    cl.enqueue_nd_range_kernel(context.queue, kernel, (1,), None)
+    cl.enqueue_nd_range_kernel(context.queue, kernel, (1,), (1,))
     cl.enqueue_copy(context.queue, values, buffer)
     return int(values[0])
 

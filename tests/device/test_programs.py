@@ -7,17 +7,19 @@ import pytest
 
 from clinfer import ClinferError
 from clinfer.child import Child
-from clinfer.device import cache, compilers, host, programs
+from clinfer.device import binaries, cache, compilers, host, programs
+from clinfer.device.binaries import import_binaries
 from clinfer.device.context import open_context
-from clinfer.device.programs import Source, build_programs, export_binaries, import_binaries
+from clinfer.device.programs import build_programs, export_binaries
 from clinfer.device.quirks import Quirk
+from clinfer.device.sources import Source
 from tests.device.rig import adding, compile_driver, output_of, result_of, start_python
 
 
 @pytest.fixture
 def folder(cpu_device, tmp_path, monkeypatch):
     monkeypatch.setenv("CLINFER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(programs, "_imported", {})
+    monkeypatch.setattr(binaries, "_imported", {})
     return tmp_path
 
 
@@ -44,12 +46,12 @@ def test_the_language_reaches_the_compiler_its_children_and_the_cache(context):
     built = [build_programs(each, [version])[0][0] for each in (context, later)]
     assert [result_of(context, program) for program in built] == [121, 301]
     with compilers.Compilers(context.library, context.listing) as apart:
-        assert result_of(context, programs._compile_apart(later, apart, version)) == 301
+        assert result_of(context, programs._compile_apart(later, apart, (version,))[version]) == 301
 
 
 def test_many_sources_are_shared_among_processes_that_then_end(context, monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 2)
-    monkeypatch.setattr(programs, "_compile", lambda *arguments: pytest.fail("built in this process"))
+    monkeypatch.setattr(binaries, "compile_here", lambda *arguments: pytest.fail("built in this process"))
     started = []
 
     def start(*arguments, **options):
@@ -89,13 +91,56 @@ def test_a_compiler_that_crashes_in_its_process_is_an_error(context, folder, mon
 
 def test_a_kept_compiler_that_is_killed_is_replaced(context, monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 2)
-    built_here, compile_here = [], programs._compile
-    monkeypatch.setattr(programs, "_compile", lambda *both: built_here.append(1) or compile_here(*both))
+    built_here, compile_here = [], binaries.compile_here
+    monkeypatch.setattr(binaries, "compile_here", lambda *both: built_here.append(1) or compile_here(*both))
     with compilers.Compilers(context.library, context.listing) as kept:
         build_programs(context, [adding(number) for number in range(8)], compilers=kept)
         kept._idle[-1].kill()
         assert build_programs(context, [adding(number) for number in range(8, 24)], compilers=kept)[1] == 16
     assert len(built_here) == 1
+
+
+def joinable(number):
+    """All have a function and a macro of the same name."""
+    return Source(
+        f"#define STEP {number}\nint step_from(int value) {{ return value + STEP; }}\n"
+        "__kernel __attribute__((reqd_work_group_size(1, 1, 1)))\n"
+        "void test(__global int* values) { *values = step_from(*values); }\n"
+    )
+
+
+@pytest.mark.parametrize("runtime", ["cpu_device", "pocl_device"])
+def test_sources_share_a_program_and_are_found_in_it_one_by_one(request, runtime, folder):
+    context = open_context(request.getfixturevalue(runtime))
+    built, _ = build_programs(context, [joinable(number) for number in (1, 20, 300)])
+    assert len({program.handle.int_ptr for program in built}) == 1
+    again, compiled = build_programs(context, [joinable(300), joinable(1)])
+    assert ([result_of(context, program) for program in (*built, *again)], compiled) == (
+        [2, 21, 301, 301, 2],
+        0,
+    )
+
+
+def test_a_source_whose_shared_program_was_evicted_is_compiled_once_more(context, folder):
+    build_programs(context, [joinable(1), joinable(2)])
+    max(folder.glob("programs/*"), key=lambda path: path.stat().st_size).unlink()
+    assert [build_programs(context, [joinable(2)])[1] for _ in range(2)] == [1, 0]
+
+
+def test_a_refusal_names_only_the_source_at_fault(context):
+    with pytest.raises(ClinferError, match="no_such_name") as caught:
+        build_programs(context, [joinable(1), joinable("no_such_name"), joinable(2)])
+    assert caught.value.refused == (joinable("no_such_name"),)
+    assert build_programs(context, [joinable(1), joinable(2)])[1] == 0
+
+
+def test_a_source_that_was_built_with_others_is_exported_alone(context):
+    sources = [joinable(1), joinable(2)]
+    build_programs(context, sources)
+    import_binaries(context, sources, export_binaries(context, sources))
+    cache.clear()
+    built, compiled = build_programs(context, sources)
+    assert ([result_of(context, program) for program in built], compiled) == ([2, 3], 0)
 
 
 def test_binaries_reload_on_pocl(pocl_device, folder):

@@ -51,7 +51,7 @@ def folder(tmp_path, monkeypatch):
 def empty_cache(cpu_device, tmp_path, monkeypatch):
     monkeypatch.setenv("CLINFER_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CLINFER_DRIVERS", cpu_device.library)
-    monkeypatch.setattr("clinfer.device.programs._imported", {})
+    monkeypatch.setattr("clinfer.device.binaries._imported", {})
     return tmp_path / "cache"
 
 

@@ -12,7 +12,7 @@ import pytest
 import clinfer
 from clinfer import ClinferError, ClinferWarning
 from clinfer.compiler.tuning import results
-from clinfer.device import programs
+from clinfer.device import binaries
 from clinfer.engine import plans
 from clinfer.models.sources import BUNDLE_MANIFEST
 from clinfer.tools.bundles import compile_bundle
@@ -29,7 +29,7 @@ def elsewhere(tmp_path, monkeypatch):
 
     def move():
         monkeypatch.setenv("CLINFER_CACHE_DIR", str(tmp_path / "elsewhere"))
-        monkeypatch.setattr(programs, "_imported", {})
+        monkeypatch.setattr(binaries, "_imported", {})
 
     return move
 

@@ -35,12 +35,12 @@ def open_model(
     all_or_none: bool = False,
     **options: Any,
 ) -> tuple["InferenceSession", "Feeds"]:
-    from clinfer.engine.session import InferenceSession, engine_of
+    from clinfer.engine.session import WarmSession, engine_of
     from clinfer.tools.feeds import complete_inputs, read_inputs
 
     progress.show_without_terminal = True
     given, named_sizes = read_inputs(inputs or ()), parse_sizes(sizes)  # before a long compile
-    session = InferenceSession(model, shapes=parse_shapes(shapes), **options)
+    session = WarmSession(model, shapes=parse_shapes(shapes), **options)
     engine = engine_of(session)
     feeds = complete_inputs(engine.ports, given, named_sizes, engine.plans.model)
     if feeds.made_up and given and all_or_none:

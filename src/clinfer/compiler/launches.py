@@ -1,7 +1,7 @@
 """Writes the kernels for a run of groups: each group's choices by size, and chains of the short ones."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes
@@ -27,6 +27,7 @@ class Use:
     alike: Lookalike
     buffers: tuple[Buffer, ...]
     chosen: Size  # 1 for the sizes that this way serves, else 0
+    is_general: bool  # it serves every size until the other ways are built
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Written:
     kernel: Kernel
     choice: str
     chosen: Size
+    is_general: bool
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,15 @@ class _Chained:
 
 
 class RunWriter:
-    def __init__(self, groups: Sequence[Group], capabilities: Capabilities, tuned: Results, tables: Tables):
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        capabilities: Capabilities,
+        tuned: Results,
+        tables: Tables,
+        on_source: Callable[[str], object],
+    ) -> None:
+        self._on_source = on_source
         self.uses: list[Use] = []
         self.launches: list[Written] = []
         self._capabilities, self._tuned, self._tables = capabilities, tuned, tables
@@ -90,20 +100,25 @@ class RunWriter:
             if chosen != 1:
                 self._write_alone(item.alike, 1 - chosen)
             if chosen != 0:
-                self.uses.append(Use(item.alike, (*item.member.buffers, PROGRESS), chosen))
+                self.uses.append(Use(item.alike, (*item.member.buffers, PROGRESS), chosen, chosen == 1))
         if chosen != 0:
             kernel = write_chain([item.member for item in chain], self._capabilities, self._tables)
             choices = "; ".join(item.choice for item in chain)
-            self.launches.append(Written(tuple(item.alike for item in chain), kernel, choices, chosen))
+            members = tuple(item.alike for item in chain)
+            self.launches.append(Written(members, kernel, choices, chosen, chosen == 1))
 
     def _write_alone(self, alike: Lookalike, wanted: Size) -> None:
         if id(alike.model) not in self._kernels:
             self._kernels[id(alike.model)] = [*self._by_size(alike.model, alike.starts.keys())]
-        for written, choice, serves in self._kernels[id(alike.model)]:
+        ways = self._kernels[id(alike.model)]
+        for number, (written, choice, serves) in enumerate(ways, 1):
+            # A routine's kernels all run. Otherwise the last is the one with no limit.
+            if is_general := isinstance(alike.group.core, Routine) or number == len(ways):
+                self._on_source(written.source)
             kernel = alike.own(written) if alike.buffers else written
             chosen = sizes.minimum(serves, wanted) if wanted != 1 else serves
-            self.uses.append(Use(alike, kernel.buffers, chosen))
-            self.launches.append(Written((alike,), kernel, choice, chosen))
+            self.uses.append(Use(alike, kernel.buffers, chosen, is_general))
+            self.launches.append(Written((alike,), kernel, choice, chosen, is_general))
 
     def _by_size(self, group: Group, moving: Collection[Buffer]) -> Iterator[tuple[Kernel, str, Size]]:
         def writer() -> KernelWriter:

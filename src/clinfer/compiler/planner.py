@@ -34,9 +34,9 @@ class Options:
     fuse: bool = True
     tuned: Results = field(default_factory=dict)
     precautions: Precautions = NONE
-    packed: Packed | None = dict[
-        str, np.ndarray
-    ]().get  # with None, a plan is quick to make and can be read, but not run
+    # With None, a plan is quick to make and can be read, but not run.
+    packed: Packed | None = dict[str, np.ndarray]().get
+    on_source: Callable[[str], object] = str  # told of kernels as they are written
 
 
 @dataclass
@@ -93,10 +93,12 @@ class _Planner:
         if DeviceTarget(self._options.capabilities).traits.zeroes_subnormals:
             every = [step for step in self._schedule.steps if isinstance(step, Group)]
             self._pool.constants.without_subnormals |= weights_and_biases(every)
-        runs, sizes_known = [], []
+        options, runs, sizes_known = self._options, [], []
         for groups in stretches:
             self._pool.constants.tables.update(*map(tables_of, groups))
-            runs.append(RunWriter(groups, self._options.capabilities, self._options.tuned, self._tables))
+            runs.append(
+                RunWriter(groups, options.capabilities, options.tuned, self._tables, options.on_source)
+            )
             sizes_known.append(len(self._tables.sizes))
         uses = [(number, use.buffers) for number, run in enumerate(runs) for use in run.uses]
         slots = assign_slots([buffers for _, buffers in uses], [number for number, _ in uses])
@@ -149,7 +151,9 @@ class _Planner:
             for buffer in item.buffers:
                 if buffer.role != "constant":
                     size = buffer.size if buffer in own else buffer.size * item.chosen
-                    needs[plan.Need(self._place(buffer), slot(size), buffer.dtype.itemsize)] = None
+                    early = buffer.size if buffer in own or item.is_general else 0
+                    need = plan.Need(self._place(buffer), slot(size), slot(early), buffer.dtype.itemsize)
+                    needs[need] = None
         # An empty array has no kernel, yet must exist by the time that it is handed over.
         wanted = [*(buffer for item in run.uses for buffer in item.buffers), *self._handed_over(following)]
         new = [
@@ -200,6 +204,7 @@ class _Planner:
             tuple(start for _, start in kernel.starts),
             tuple(replace(report, node=report.node or " + ".join(nodes[:8])) for report in kernel.reports),
             slot(kernel.work_groups * kernel.work_group_size * item.chosen),
+            slot(kernel.work_groups * kernel.work_group_size) if item.is_general else None,
             kernel.work_group_size,
             nodes,
             item.choice,

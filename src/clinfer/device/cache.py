@@ -140,6 +140,15 @@ def write(kind: str, key: str, chunks: Iterable[bytes | memoryview], root: Path 
     _keep_under(limit, path, size + _TRAILER.size)
 
 
+def holds(kind: str, key: str) -> bool:
+    """It may still prove damaged."""
+    return os.path.exists(_entry_path(kind, key, None))
+
+
+def remove(kind: str, key: str) -> None:
+    _remove(_entry_path(kind, key, None))
+
+
 def usage() -> dict[str, Any]:
     """Where the cache is, its limit, and what it holds of each kind."""
     kinds: dict[str, dict[str, int]] = {}

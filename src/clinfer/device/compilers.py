@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import signal
 import threading
 
@@ -23,7 +24,8 @@ _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
 class Compilers(contextlib.AbstractContextManager["Compilers"]):
     """Starts a process whenever all are busy, and ends them all on leaving."""
 
-    def __init__(self, library: str, listing: Listing) -> None:
+    def __init__(self, library: str, listing: Listing, niceness: int = 0) -> None:
+        self._niceness = niceness
         self._place = (library, listing.platform_index, listing.device_index)
         self._children: list[Child] = []
         self._idle: list[Child] = []
@@ -54,8 +56,10 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
                 return None
             if self._idle:
                 return self._idle.pop()
-            self._children.append(Child(quiet=True))
-            return self._children[-1]
+            self._children.append(child := Child(quiet=True))
+            with contextlib.suppress(OSError):  # before it has threads, which each have their own
+                os.setpriority(os.PRIO_PGRP, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + self._niceness)
+            return child
         return None
 
     def __exit__(self, *exception: object) -> None:

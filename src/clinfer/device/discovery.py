@@ -5,8 +5,10 @@ from __future__ import annotations
 import numbers
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -123,8 +125,13 @@ def devices() -> list[Device]:
     return _working(survey, candidates(survey.list_drivers()))
 
 
-def select_device(spec: Device | cl.CommandQueue | str | int | None = "auto") -> Device:
-    """A device by "auto", a kind, an index into `devices()`, part of a name, or a pyopencl queue."""
+def select_device(
+    spec: Device | cl.CommandQueue | str | int | None = "auto", meanwhile: Callable[[], object] | None = None
+) -> Device:
+    """A device by "auto", a kind, an index into `devices()`, part of a name, or a pyopencl queue.
+
+    `meanwhile` is called if there is a search to wait for.
+    """
     if isinstance(spec, Device):
         return spec
     if "pyopencl" in sys.modules and isinstance(spec, sys.modules["pyopencl"].CommandQueue):
@@ -138,10 +145,7 @@ def select_device(spec: Device | cl.CommandQueue | str | int | None = "auto") ->
     if text.lower() == "auto" and (chosen := os.environ.get("CLINFER_DEVICE", "").strip()):
         text, asked = chosen, f"CLINFER_DEVICE={chosen}"
     wanted = text.lower()
-    if wanted.removeprefix("-").isdecimal():
-        found = dict(enumerate(devices())).get(int(wanted[:20]))
-    else:
-        found = _best(lambda listing: _matches(listing, wanted)) if wanted else None
+    found = _find_beside(wanted, meanwhile) if meanwhile else _find(wanted)
     if found is None:
         raise _no_such_device(asked)
     if wanted == "auto" and found.kind == "cpu":
@@ -152,6 +156,27 @@ def select_device(spec: Device | cl.CommandQueue | str | int | None = "auto") ->
             stacklevel=3,
         )
     return found
+
+
+def _find(wanted: str) -> Device | None:
+    if wanted.removeprefix("-").isdecimal():
+        return dict(enumerate(devices())).get(int(wanted[:20]))
+    return _best(lambda listing: _matches(listing, wanted)) if wanted else None
+
+
+def _find_beside(wanted: str, meanwhile: Callable[[], object]) -> Device | None:
+    """In a daemon, since a pool's thread would hold up an exit for as long as a driver hangs."""
+    found: Future[Device | None] = Future()
+
+    def search() -> None:
+        try:
+            found.set_result(_find(wanted))
+        except Exception as error:
+            found.set_exception(error)
+
+    threading.Thread(target=search, name="clinfer-probe", daemon=True).start()
+    meanwhile()
+    return found.result()
 
 
 def candidates(listed: Sequence[Listed]) -> list[Candidate]:

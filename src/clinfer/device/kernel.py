@@ -10,7 +10,8 @@ import pyopencl as cl
 from clinfer.device import api
 from clinfer.device.array import DeviceArray
 from clinfer.device.memory import Allocation
-from clinfer.device.programs import Source, build_programs
+from clinfer.device.programs import build_programs
+from clinfer.device.sources import Source
 from clinfer.device.transfer import Link
 from clinfer.errors import ClinferError
 
@@ -41,7 +42,7 @@ class Kernel:
         (self._program,), built = build_programs(self._context, [Source(source)])
         link.kernels_built += built
         try:
-            self._kernel = cl.Kernel(self._program, name)
+            self._kernel = self._program.kernel(name)
         except cl.Error:
             raise ClinferError(f"The OpenCL source has no kernel named {name!r}.") from None
         self._name, self._handle = name, self._kernel.int_ptr

@@ -20,6 +20,8 @@ class Quirk:
     kind: str = ""  # what the device really is
     preference: int = 0  # among devices of one kind, higher ranks first
     builds_in: Literal["", "turn", "processes"] = ""  # where threads can't build side by side
+    joins_sources: bool = False  # several kernels go into one program
+    builds_roughly: bool = False  # programs that are not optimised give the first results
     throttles: bool = False  # the queue gets the low throttle hint, if the driver takes hints
 
 
@@ -41,6 +43,18 @@ QUIRKS = (
         "These runtimes hold one lock for most of a build, so more threads gain little.",
         only_kind="cpu",
         builds_in="processes",
+    ),
+    Quirk(
+        r"^Intel\(R\) OpenCL \||^Portable Computing Language",
+        "A third to a half of a kernel's build goes on setting the compiler up.",
+        only_kind="cpu",
+        joins_sources=True,
+    ),
+    Quirk(
+        r"^Intel\(R\) OpenCL \|",
+        "Without optimising, a kernel builds in a quarter of the time, and runs about six times as long.",
+        only_kind="cpu",
+        builds_roughly=True,
     ),
     Quirk(r"^NVIDIA CUDA", "NVIDIA's driver builds one program at a time.", builds_in="processes"),
     Quirk(

@@ -36,13 +36,8 @@ class Link:
         self.expects_long_wait = self._expects_long_read = True
         self._sleeps = sleeps
         # A CPU's runtime starts a thread for each core that it sees, and knows nothing of quotas.
-        allowed, record = min(threads or usable_cores(), usable_cores()), memory.capabilities
-        is_held = (
-            record.family == "cpu"
-            and not record.launch_flops
-            and allowed < self.context.listing.compute_units
-        )
-        self._most_groups = allowed if is_held else 1 << 62
+        self._cores = min(threads or usable_cores(), usable_cores())
+        self._shares_out = memory.capabilities.family == "cpu" and not memory.capabilities.launch_flops
         self._queue: int = self.context.queue.int_ptr
         self._finish = api.finish  # at exit, a finaliser may find the module emptied
         self._check = self.context.ledger.check
@@ -55,9 +50,11 @@ class Link:
         self._short_backlog, self._backlog_began = _SHORT_BACKLOG, 0.0
         keep_in_forks(self)
 
-    def work_items(self, wanted: int, work_group: int) -> int:
+    def work_items(self, wanted: int, work_group: int, spared_cores: int = 0) -> int:
         """How many to launch of a plan's kernel."""
-        return min(wanted, self._most_groups * work_group)
+        units = self.context.listing.compute_units
+        cores = max(min(self._cores, units - spared_cores), 1)
+        return min(wanted, cores * work_group) if self._shares_out and cores < units else wanted
 
     def empty(self, shape: Sequence[int], dtype: np.dtype, purpose: str = "An array") -> DeviceArray:
         return DeviceArray(

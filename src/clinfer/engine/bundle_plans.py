@@ -10,10 +10,11 @@ import numpy as np
 
 from clinfer.compiler.tuning.results import Results
 from clinfer.device import cache, fast_paths
+from clinfer.device.binaries import import_binaries
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
-from clinfer.device.programs import Source, import_binaries
+from clinfer.device.sources import Source
 from clinfer.errors import ClinferWarning
 from clinfer.models.bundle_file import BundleReader, DamagedBundle, is_bundle
 from clinfer.models.sources import ModelSource

@@ -5,14 +5,18 @@ import logging
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
+from clinfer.device.background import Upgrade
+from clinfer.device.binaries import BuildError
+from clinfer.device.early import EarlyBuilds
 from clinfer.device.memory import Allocation
-from clinfer.device.programs import BuildError, Source, build_programs
-from clinfer.device.status import Outcome
+from clinfer.device.programs import build_programs
+from clinfer.device.sources import Program, Source
 from clinfer.device.transfer import Link
+from clinfer.engine.loaded import Loaded
 from clinfer.engine.plans import Plans
 from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.progress import build_progress, explained_wait
@@ -20,7 +24,7 @@ from clinfer.runtime import signature as signatures
 from clinfer.runtime.decoding import Step
 from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge
 from clinfer.runtime.faults import Faults, PlanReplaced
-from clinfer.runtime.plan import Compiled, KernelSource, Needs, launches_in
+from clinfer.runtime.plan import Compiled, Needs, launches_in
 from clinfer.runtime.precautions import CHAIN, Precautions
 from clinfer.runtime.signature import Signature
 
@@ -29,18 +33,16 @@ _MOST_PLANS = 16  # that are loaded at once; the rest wait in the disk cache
 _CHOICES_TRIED = 3  # for a group whose kernel doesn't build, before its whole variant is given up
 
 
-@dataclass(frozen=True)
-class Loaded:
-    executor: Executor
-    shared: Shared
-    sources: tuple[KernelSource, ...]
-    explain: Callable[[Outcome, int], ClinferError]
-    why_rows_mix: str | None
-
-
 class Loader:
     def __init__(
-        self, plans: Plans, link: Link, faults: Faults, general: Signature | None, *, warn: bool
+        self,
+        plans: Plans,
+        link: Link,
+        faults: Faults,
+        general: Signature | None,
+        *,
+        warn: bool,
+        answers_early: bool,
     ) -> None:
         """The plan for `general`, which serves most runs, is never dropped to make room."""
         self.fallback_nodes: dict[str, None] = {}
@@ -50,6 +52,7 @@ class Loader:
         self._usual: Loaded | None = None
         self._constants: weakref.WeakValueDictionary[str, Allocation] = weakref.WeakValueDictionary()
         self._compiling = threading.RLock()
+        self._answers_early = answers_early
 
     def resolve(self, signature: Signature, inputs: Sequence[Any]) -> Loaded:
         if signature is self._general and self._taken is self._plans.precautions and (usual := self._usual):
@@ -74,6 +77,16 @@ class Loader:
     def loaded(self) -> list[Loaded]:
         return [item for item in self._loaded.values() if isinstance(item, Loaded)]
 
+    def warm_up(self) -> None:
+        with self._compiling:
+            self._answers_early, plans = False, self.loaded()
+        for loaded in plans:
+            if upgrade := loaded.upgrade:
+                with explained_wait(f"building the fastest kernels for {self._link.context.listing.name!r}"):
+                    upgrade.wait()
+                with self._link.context.lock:
+                    loaded.take_upgrades()
+
     def obtain(self, signature: Signature | Step) -> Loaded | Needs:
         with self._compiling:
             if self._taken is not (taken := self._plans.precautions):
@@ -91,11 +104,13 @@ class Loader:
 
     def _build(self, signature: Signature | Step, taken: Precautions, failures: int = 0) -> Loaded | Needs:
         """What the driver's refusals teach is kept only if it leads to a plan that loads."""
-        compiled = self._plans.get(signature, taken)
-        if isinstance(compiled, Needs):
-            return compiled
+        context, capabilities = self._link.context, self._plans.device.capabilities
         try:
-            loaded = self._load(compiled, taken)
+            with EarlyBuilds(context, capabilities) if self._answers_early else nullcontext() as early:
+                compiled = self._plans.get(signature, taken, early.offer if early else str)
+                if isinstance(compiled, Needs):
+                    return compiled
+                loaded = self._load(compiled, taken, early)
         except WorkGroupTooLarge as error:  # a kernel with many registers has a lower limit
             remedy = Precautions(max_work_group=error.limit)
             if taken.cover(remedy):
@@ -103,6 +118,7 @@ class Loader:
             if taken.cover(remedy):
                 raise ClinferError(f"The device can't run the work-groups of {error.choice!r}.") from None
         except BuildError as error:
+            assert isinstance(compiled, Compiled)
             remedy = _avoiding(compiled, error.refused, whole_variants=failures >= _CHOICES_TRIED)
             if taken.cover(remedy):
                 remedy = _avoiding(compiled, error.refused, whole_variants=True)
@@ -118,13 +134,21 @@ class Loader:
             return loaded
         return self._build(signature, taken | remedy, failures + 1)
 
-    def _load(self, compiled: Compiled, taken: Precautions) -> Loaded:
+    def _load(self, compiled: Compiled, taken: Precautions, early: EarlyBuilds | None) -> Loaded:
         memory = self._link.memory
         missing = [item.data.nbytes for item in compiled.constants if item.digest not in self._constants]
         memory.require(sum(missing), max(missing, default=0), "The model is too large: it")
-        sources = [Source(item.text, item.exact_architecture) for item in compiled.sources]
+        context, sources = (
+            self._link.context,
+            [Source(item.text, item.exact_architecture) for item in compiled.sources],
+        )
         with build_progress() as progress:
-            programs, built = build_programs(self._link.context, sources, progress)
+            if early:
+                general = [item.source for item in launches_in(compiled.plan) if item.early_items is not None]
+                found, built = early.finish(sources, {sources[number] for number in general}, progress)
+                programs: Sequence[Program | None] = [*map(found.get, sources)]
+            else:
+                programs, built = build_programs(context, sources, progress)
         self._link.kernels_built += built
         constants = []
         for weights in compiled.constants:
@@ -137,9 +161,10 @@ class Loader:
         self._announce(compiled.fallbacks)
         shared = Shared(self._link, programs, constants)
         explain = functools.partial(self._faults.explain, shared.reports, taken)
-        return Loaded(
-            Executor(compiled.plan, shared), shared, compiled.sources, explain, compiled.why_rows_mix
-        )
+        executor = Executor(compiled.plan, shared)
+        due = [source for source, found in zip(sources, programs, strict=True) if not found or found.is_rough]
+        upgrade = Upgrade(context, due) if due else None
+        return Loaded(executor, shared, sources, explain, compiled.why_rows_mix, upgrade)
 
     def _announce(self, fallbacks: Sequence[tuple[str, str]]) -> None:
         new = {node: reason for node, reason in fallbacks if node not in self.fallback_nodes}

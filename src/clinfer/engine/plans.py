@@ -3,6 +3,7 @@
 import functools
 import json
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -14,10 +15,11 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
 from clinfer.engine.bundle_plans import BundledPlans
 from clinfer.engine.packs import Packs, read_entry, write_entry
+from clinfer.engine.reading import Reading
 from clinfer.models.bundle_file import is_bundle
-from clinfer.models.sources import ModelSource, weights_match
+from clinfer.models.sources import ModelSource
 from clinfer.runtime.decoding import Step
-from clinfer.runtime.description import Description, Precision
+from clinfer.runtime.description import Precision
 from clinfer.runtime.plan import Compiled, Needs
 from clinfer.runtime.precautions import NONE, Precautions
 from clinfer.runtime.signature import Signature
@@ -36,14 +38,18 @@ class Recipe:
 
 class Plans:
     def __init__(
-        self, source: ModelSource, device: Device, recipe: Recipe, tuned: results.Results | None = None
+        self,
+        model: ModelSource | Reading,
+        device: Device,
+        recipe: Recipe,
+        tuned: results.Results | None = None,
     ) -> None:
         """`tuned` stands in for the device's stored tuning results."""
-        self.source = source
+        self._reading = model if isinstance(model, Reading) else Reading(model)
+        self.source = source = self._reading.source
         self._learning = threading.Lock()
         self._is_experiment = tuned is not None or not recipe.fuse or recipe.outputs is not None
         self.tuned = results.load(device) if tuned is None else tuned
-        self._model: onnx_ir.Model | None = None
         bundle = BundledPlans(source, device, compiler_digest()) if is_bundle(source) else None
         self.device = bundle.device if bundle else device  # a bundle brings its own trial's verdict
         self.shapes = bundle.shapes if bundle else {}
@@ -52,7 +58,7 @@ class Plans:
             self.tuned = bundle.tuned | self.tuned
         self._recipe = replace(recipe, precision=self.precision)
         self._bundle = None if self._is_experiment else bundle
-        self.description = (bundle and bundle.description()) or self._describe()
+        self.description = (bundle and bundle.description()) or self._reading.description
 
     @functools.cached_property
     def _digest(self) -> str:
@@ -84,7 +90,9 @@ class Plans:
             avoided_variants=tuple(sorted({*found.avoided_variants, *taken.avoided})),
         )
 
-    def get(self, signature: Signature | Step, taken: Precautions) -> Compiled | Needs:
+    def get(
+        self, signature: Signature | Step, taken: Precautions, on_source: Callable[[str], object] = str
+    ) -> Compiled | Needs:
         bundled = self._bundle and self._bundle.get(signature, self.precision, taken)
         if bundled and (self._recipe.fallback or isinstance(bundled, Needs) or not bundled.fallbacks):
             return bundled
@@ -94,7 +102,7 @@ class Plans:
         if isinstance(found, Compiled):
             found = found.with_weights(packs.find)
         if found is None:
-            found = self._compile(signature, taken)
+            found = self._compile(signature, taken, on_source)
             if (
                 cached and self._recipe.outputs is None
             ):  # probes, with all the weights, would crowd out real plans
@@ -102,13 +110,21 @@ class Plans:
                 write_entry(key, found.without_weights() if isinstance(found, Compiled) else found)
         return found
 
-    def _compile(self, signature: Signature | Step, taken: Precautions) -> Compiled | Needs:
+    def _compile(
+        self, signature: Signature | Step, taken: Precautions, on_source: Callable[[str], object]
+    ) -> Compiled | Needs:
         from clinfer.compiler.pipeline import compile_model, compile_step
         from clinfer.compiler.planner import Options
 
         recipe = self._recipe
         options = Options(
-            self.capabilities(taken), self.precision, recipe.fuse, self.tuned, taken, self._packs.find
+            self.capabilities(taken),
+            self.precision,
+            recipe.fuse,
+            self.tuned,
+            taken,
+            self._packs.find,
+            on_source,
         )
         if isinstance(signature, Step):
             return compile_step(self.model(), signature, options)
@@ -137,23 +153,9 @@ class Plans:
         check_sizes(self.model(), signature, fallback=self._recipe.fallback)
 
     def model(self) -> "onnx_ir.Model":
-        if self._model is None:
-            from clinfer.compiler.graph import load_model
-
-            self._model = load_model(self.source)
-        return self._model
+        return self._reading.model()
 
     def forget_model(self) -> None:
         """Its weights are as large as the packed ones, and are read again if another plan is ever needed."""
-        self._model = None
+        self._reading.forget_model()
         vars(self).pop("_packs", None)
-
-    def _describe(self) -> Description:
-        key = cache.cache_key(compiler_digest(), self._digest)
-        description = read_entry(key)
-        if description is None or not weights_match(self.source, description.external_weights):
-            from clinfer.compiler.describe import describe
-
-            description = describe(self.source, self.model())
-            write_entry(key, description)
-        return description

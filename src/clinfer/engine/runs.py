@@ -13,7 +13,8 @@ from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Memory
 from clinfer.device.status import Outcome
 from clinfer.device.transfer import Link
-from clinfer.engine.loading import Loaded, Loader
+from clinfer.engine.loaded import Loaded
+from clinfer.engine.loading import Loader
 from clinfer.engine.plans import Plans
 from clinfer.errors import ClinferError
 from clinfer.runtime import signature as signatures
@@ -44,6 +45,7 @@ class Engine:
         memory_limit: int | None,
         builds: bool = True,
         threads: int | None = None,
+        answers_early: bool = False,
     ) -> None:
         """Unless it `builds`, the general plan waits for a run that needs it."""
         self.plans, self.ports, self.device = plans, ports, device
@@ -58,7 +60,9 @@ class Engine:
         keep_in_forks(self)
         ranks_known = all(port.shape is not None or port.dtype == "object" for port in ports)
         self._general = signatures.general(ports) if ranks_known else None
-        self.loader = Loader(plans, self.link, self._faults, self._general, warn=warn)
+        self.loader = Loader(
+            plans, self.link, self._faults, self._general, warn=warn, answers_early=answers_early
+        )
         first = self.loader.obtain(self._general) if builds and self._general is not None else None
         # The verdict of the plan that ran last.
         self.why_rows_mix = first.why_rows_mix if isinstance(first, Loaded) else "no run has shown its plan"
@@ -175,6 +179,8 @@ class Engine:
         ]
         explain = loaded.explain if shared.reports or causes else None
         with self.link.context.lock:
+            if loaded.upgrade:
+                loaded.take_upgrades()
             shared.slot, shared.launches = ledger.open(), 0
             try:
                 outputs = loaded.executor(arrays)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from clinfer.device.array import DeviceArray
 from clinfer.device.discovery import Device, select_device
 from clinfer.engine.plans import Plans, Recipe
+from clinfer.engine.reading import Reading
 from clinfer.engine.runs import Engine
 from clinfer.errors import ClinferError
 from clinfer.models.sources import resolve_source
@@ -33,7 +34,7 @@ class Stats:
 class InferenceSession:
     """An ONNX model, ready to run on an OpenCL device. Any number of threads may use it at once."""
 
-    _builds = True
+    _builds = _answers_early = True
 
     def __init__(
         self,
@@ -70,13 +71,9 @@ class InferenceSession:
             raise ClinferError(
                 f"threads is {threads!r}. Give a whole number from 1 up, or None for all cores."
             )
-        source = resolve_source(model)
-        chosen = select_device(device).up_to_date()
-        plans = Plans(
-            source,
-            chosen,
-            Recipe(permitted, fallback=fallback != "error"),
-        )
+        reading = Reading(resolve_source(model))
+        chosen = select_device(device, reading.ahead).up_to_date()
+        plans = Plans(reading, chosen, Recipe(permitted, fallback=fallback != "error"))
         ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
         self._engine = Engine(
             plans,
@@ -86,6 +83,7 @@ class InferenceSession:
             sleeps=wait == "sleep",
             memory_limit=limit,
             builds=self._builds,
+            answers_early=self._answers_early,
             threads=threads and int(threads),
         )
         if plans.device.steps_due:
@@ -139,6 +137,11 @@ class InferenceSession:
         """Wait for all runs so far, and raise if one failed and nobody has been told."""
         self._engine.synchronize()
 
+    def warm_up(self) -> None:
+        """Wait until the fastest kernels are in place. From then on, answers repeat bit for bit."""
+        self._link.context.check_process()
+        self._engine.loader.warm_up()
+
     def _numbers(self, output_names: Sequence[str] | None) -> list[int] | None:
         if output_names is None:
             return None
@@ -156,7 +159,13 @@ class InferenceSession:
         raise ClinferError("A session can't be copied or pickled. Open the model again in each process.")
 
 
-class UnbuiltSession(InferenceSession):
+class WarmSession(InferenceSession):
+    """For those who would call `warm_up` at once, and so have no use for rough kernels."""
+
+    _answers_early = False
+
+
+class UnbuiltSession(WarmSession):
     """For a decoder, whose chats have plans of their own."""
 
     _builds = False

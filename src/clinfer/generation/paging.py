@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.array import DeviceArray
-from clinfer.engine.loading import Loaded
+from clinfer.engine.loaded import Loaded
 from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.errors import ClinferError
 from clinfer.generation.pages import Pools

@@ -13,6 +13,7 @@ from typing import Any
 from clinfer.device.discovery import select_device
 from clinfer.device.loading import check_process
 from clinfer.engine.plans import Plans, Recipe
+from clinfer.engine.reading import Reading
 from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
 from clinfer.models.sources import ModelSource
@@ -63,9 +64,10 @@ class Engine:
         self._session: Any = None
         self._undecided = placement.engine == "fastest" and real.IS_INSTALLED
         self.is_onnxruntime = False
-        self.device = select_device(placement.device)  # loads no driver
+        reading = Reading(source)
+        self.device = select_device(placement.device, reading.ahead)  # loads no driver
         recipe = Recipe(as_precision(placement.precision or None), fallback=placement.fallback != "error")
-        plans = Plans(source, self.device, recipe)
+        plans = Plans(reading, self.device, recipe)
         self.description, self.precision = plans.description, plans.precision
         self._shapes: dict[str, Any] = {}
         for port in self.description.inputs:
@@ -138,6 +140,7 @@ class Engine:
 
     def _keep_faster(self, feeds: Mapping[str, Any]) -> None:
         # ONNX Runtime goes second: its threads spin on after a run, and would slow a CPU device.
+        self._session.warm_up()
         ours = _time_runs(self._session, feeds)
         source = self._source
         try:

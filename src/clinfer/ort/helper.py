@@ -24,6 +24,10 @@ class HelperSession:
                 self._start()
             return self._call("run", output_names, dict(feeds))
 
+    def warm_up(self) -> None:
+        with self._lock:
+            self._call("warm_up")
+
     def _start(self) -> None:
         self._child = Child()
         self._stop = weakref.finalize(self, self._child.close)

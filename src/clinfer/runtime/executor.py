@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from clinfer.device import api
 from clinfer.device.array import DeviceArray
 from clinfer.device.launch import LaunchTable, work_of
 from clinfer.device.memory import Allocation
+from clinfer.device.sources import Program
 from clinfer.device.transfer import Link
 from clinfer.errors import ClinferError
 from clinfer.runtime.formulas import Step, evaluate_steps, steps_of
@@ -54,8 +56,9 @@ class Shared:
     """What a plan and the plans nested in it have in common."""
 
     link: Link
-    programs: Sequence[cl.Program]
+    programs: Sequence[Program | None]  # replaced between runs, as faster ones arrive
     constants: Sequence[Allocation]
+    spared_cores: int = 0  # that a CPU leaves to the compilers; it changes along with `programs`
     launches: int = 0
     slot: int = 0  # the current run's, in the ledger
     reports: list[Report] = field(default_factory=list)  # by the number that a kernel gives
@@ -71,8 +74,8 @@ class Bound:
 
     segment: Segment
     table: LaunchTable
-    kernels: list[cl.Kernel]
-    template: list[tuple[int, int, int]]  # each launch's kernel, slot of work-items, and work-group
+    kernels: dict[int, cl.Kernel]  # by the numbers of the launches that are in use
+    template: list[tuple[int, int, int]]  # each one's kernel, slot of work-items, and work-group
     shared_arguments: dict[int, list[tuple[int, int]]]  # each shared buffer's kernels and positions
     steps: list[Step]  # of its formulas
     given: list[int] | None = None
@@ -92,8 +95,11 @@ class Executor:
         )
         self._scratch: dict[Place, Allocation] = {}
         self._users: dict[Place, list[tuple[int, int]]] = defaultdict(list)
-        starts = [0, *(segment.formulas_end for segment in plan.segments)]
-        self.segments = [*map(self._load, plan.segments, starts)]
+        self._first_report = len(shared.reports)
+        shared.reports += (
+            report for part in plan.segments for item in part.launches for report in item.reports
+        )
+        self._take_programs()
         self._steps = {id(step): self._open(step) for step in plan.between if isinstance(step, HostStep)}
         self._last_shapes: list[Any] | None = None
         self._input_sizes: list[int] = []
@@ -102,6 +108,8 @@ class Executor:
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """DeviceArrays in and out, and Python objects for what stays on the host."""
         plan, watcher = self.plan, self._shared.watcher
+        if self._programs is not self._shared.programs:
+            self._take_programs()
         shapes = [getattr(item, "shape", None) for item in inputs]
         if shapes != self._last_shapes:
             self._last_shapes = None
@@ -126,19 +134,34 @@ class Executor:
 
     def active(self, bound: Bound) -> list[int]:
         """The launches that serve the present sizes."""
-        return [number for number, (_, slot, _) in enumerate(bound.template) if self.values[slot] > 0]
+        rows = zip(bound.kernels, bound.template, strict=True)
+        return [number for number, (_, slot, _) in rows if self.values[slot] > 0]
 
-    def _load(self, segment: Segment, first_formula: int) -> Bound:
+    def _take_programs(self) -> None:
+        self._is_early = None in self._shared.programs
+        self._scratch.clear()
+        self._users.clear()
+        segments, first_formula, first_report = [], 0, self._first_report
+        for segment in self.plan.segments:
+            segments.append(self._load(segment, first_formula, first_report))
+            first_formula = segment.formulas_end
+            first_report += sum(len(launch.reports) for launch in segment.launches)
+        self.segments = segments
+        self._programs = self._shared.programs  # last, so that after an interrupt all is done again
+
+    def _load(self, segment: Segment, first_formula: int, first_report: int) -> Bound:
         link, launches = self._link, segment.launches
-        kernels = [self._kernel(launch) for launch in launches]
-        template = [
-            (kernel.int_ptr, item.work_items, item.work_group)
-            for kernel, item in zip(kernels, launches, strict=True)
-        ]
         table = LaunchTable(link.context, link.memory.capabilities, len(launches))
         steps = steps_of(self.plan.formulas, first_formula, segment.formulas_end)
-        bound = Bound(segment, table, kernels, template, defaultdict(list), steps)
-        for (handle, _, _), launch in zip(template, launches, strict=True):
+        bound = Bound(segment, table, {}, [], defaultdict(list), steps)
+        firsts = itertools.accumulate((len(launch.reports) for launch in launches), initial=first_report)
+        for own, (launch, first_report) in enumerate(zip(launches, firsts, strict=False)):
+            program = self._shared.programs[launch.source]
+            items = launch.early_items if self._is_early else launch.work_items
+            if program is None or items is None:
+                continue
+            bound.kernels[own] = kernel_for(launch, program, link)
+            bound.template.append((handle := bound.kernels[own].int_ptr, items, launch.work_group))
             for position, place in enumerate(launch.arguments):
                 if place.kind == "constant":
                     _set_buffer(handle, position, self._shared.constants[place.number])
@@ -153,21 +176,11 @@ class Executor:
                 _set_buffer(handle, position, self._sizes)
             position += launch.reads_sizes
             status = api.set_argument(handle, position, _POINTER, link.context.ledger.argument)
-            numbers = *launch.starts, *[len(self._shared.reports)] * bool(launch.reports)
+            numbers = *launch.starts, *[first_report] * bool(launch.reports)
             for later, number in enumerate(map(ctypes.c_int, numbers), position + 1):
                 status = status or api.set_argument(handle, later, 4, ctypes.byref(number))
-            self._shared.reports += launch.reports
             api.check(status, "binding the status words")
         return bound
-
-    def _kernel(self, launch: Launch) -> cl.Kernel:
-        kernel = cl.Kernel(self._shared.programs[launch.source], launch.name)
-        limit = kernel.get_work_group_info(
-            cl.kernel_work_group_info.WORK_GROUP_SIZE, self._link.context.handle
-        )
-        if limit < launch.work_group:
-            raise WorkGroupTooLarge(limit, launch.choice)
-        return kernel
 
     def _open(self, step: HostStep) -> Callable[[list[Any], Any], list[Any]]:
         from clinfer.runtime.steps import open_step
@@ -252,21 +265,15 @@ class Executor:
             if max(read) > _LARGEST or min(read) < -_LARGEST:
                 read = [min(max(size, -_LARGEST), _LARGEST) for size in read]
             self._link.write_later(self._sizes, np.array(read, np.int32), 4 * first)
-        held = self._link.work_items
+        held, spared = self._link.work_items, self._shared.spared_cores
         rows = [
-            (kernel, held(values[slot], group), group)
+            (kernel, held(values[slot], group, spared), group)
             for kernel, slot, group in bound.template
             if values[slot] > 0
         ]
-        watched = segment.launches if self._link.memory.capabilities.launch_flops else ()
-        bound.table.fill(
-            rows,
-            [
-                work_of(values[item.flops], values[item.bytes])
-                for item in watched
-                if values[item.work_items] > 0
-            ],
-        )
+        watched = self.active(bound) if self._link.memory.capabilities.launch_flops else ()
+        launches = map(segment.launches.__getitem__, watched)
+        bound.table.fill(rows, [work_of(values[item.flops], values[item.bytes]) for item in launches])
         created = [
             (item.place.number, tuple(values[slot] for slot in item.shape), dtype_named(item.dtype))
             for item in segment.created
@@ -279,12 +286,13 @@ class Executor:
     def _reserve(self, segment: Segment) -> None:
         wanted: dict[Place, int] = {}
         for need in segment.needs:
-            elements = self.values[need.elements]
+            slot = need.early_elements if self._is_early else need.elements
+            elements = self.values[slot]
             if elements < 0:
                 raise WrongSizes(
                     "These inputs are too small for the model: a tensor would have a negative size."
                 )
-            if elements > _MOST_ELEMENTS and self.plan.formulas[need.elements] != ["sum", [elements]]:
+            if elements > _MOST_ELEMENTS and self.plan.formulas[slot] != ["sum", [elements]]:
                 raise WrongSizes(
                     f"A tensor would have {elements:,} elements, "
                     f"and one whose size is open may have {_MOST_ELEMENTS:,}."
@@ -333,6 +341,14 @@ class Executor:
                     if status := api.set_argument(handle, position, _POINTER, argument):
                         api.check(status, "binding an input or output")
                 bound.attached[number] = argument
+
+
+def kernel_for(launch: Launch, program: Program, link: Link) -> cl.Kernel:
+    kernel = program.kernel(launch.name)
+    limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, link.context.handle)
+    if limit < launch.work_group:
+        raise WorkGroupTooLarge(limit, launch.choice)
+    return kernel
 
 
 def _complaint(guard: Guard, values: Sequence[int]) -> str:

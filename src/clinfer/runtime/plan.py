@@ -39,6 +39,7 @@ class Launch:
     starts: tuple[int, ...]  # arguments by which layers that read at other places share a kernel
     reports: tuple[Report, ...]
     work_items: int  # a slot; 0 where another choice serves these sizes
+    early_items: int | None  # the same, until all kernels are built. None if this one isn't needed till then
     work_group: int
     # For `inspect`, and the last two for a watchdog:
     nodes: tuple[str, ...]
@@ -67,6 +68,7 @@ class Need:
 
     place: Place
     elements: int
+    early_elements: int  # see `Launch`
     item_size: int
 
 

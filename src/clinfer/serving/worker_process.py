@@ -6,7 +6,7 @@ import numpy as np
 
 from clinfer.channel import Channel
 from clinfer.device.array import DeviceArray
-from clinfer.engine.session import InferenceSession, engine_of
+from clinfer.engine.session import WarmSession, engine_of
 from clinfer.engine.trial.run import after_trial
 from clinfer.errors import ClinferError
 from clinfer.generation.paging import open_stepper
@@ -31,7 +31,7 @@ _SMALL_BYTES = 128 << 10
 class LoadedModel:
     def __init__(self, source: str, device: str, options: ServeOptions, language: Language | None) -> None:
         self._options, self._language = options, language
-        self._session = InferenceSession(
+        self._session = WarmSession(
             model := resolve_source(source),
             device=after_trial(device, model),
             precision=options.precision,

@@ -10,9 +10,10 @@ from typing import Any
 
 from clinfer.device.cache import compiler_digest
 from clinfer.device.discovery import Device
-from clinfer.device.programs import Source, export_binaries
+from clinfer.device.programs import export_binaries
+from clinfer.device.sources import Source
 from clinfer.engine import bundle_plans
-from clinfer.engine.session import InferenceSession, engine_of
+from clinfer.engine.session import WarmSession, engine_of
 from clinfer.engine.trial.run import after_trial
 from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.models.bundle_file import BUNDLE, BundleReader, Chunks, is_bundle, write_bundle
@@ -54,7 +55,7 @@ def compile_bundle(
     check_output(path, BUNDLE, [os.path.expanduser(model)] if isinstance(model, str | os.PathLike) else [])
     source = resolve_source(model)
     device = after_trial(device, source)
-    session = InferenceSession(source, device=device, precision=precision, fallback=fallback, shapes=shapes)
+    session = WarmSession(source, device=device, precision=precision, fallback=fallback, shapes=shapes)
     for feeds in examples:
         session.run(None, feeds)
     engine = engine_of(session)

@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from clinfer.device.launch import pieces_of, work_of
 from clinfer.device.transfer import Link
-from clinfer.engine.loading import Loaded
+from clinfer.engine.loaded import Loaded
 from clinfer.engine.session import InferenceSession, engine_of
 from clinfer.runtime.executor import Bound, Executor
 from clinfer.runtime.plan import HostStep, Launch, Read
@@ -50,6 +50,7 @@ class Inspection:
 
 def inspect_session(session: InferenceSession, inputs: Mapping[str, Any], *, repeats: int = 5) -> Inspection:
     """Replays each segment of the run on a queue that times its kernels, and takes the medians."""
+    session.warm_up()
     session.run(None, inputs)
     engine = engine_of(session)
     recorder = _Recorder(engine.link, repeats)

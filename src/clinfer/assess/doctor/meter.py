@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from clinfer.device.binaries import build_uncached
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device, make_device
 from clinfer.device.drivers import Driver
 from clinfer.device.probe.listing import Listing
 from clinfer.device.probe.survey import Survey
-from clinfer.device.programs import build_uncached
 from clinfer.errors import ClinferError
 
 _SAMPLE_S = 0.01  # short, so that some samples escape the machine's other work

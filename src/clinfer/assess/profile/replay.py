@@ -20,6 +20,7 @@ from clinfer.assess.profile.models import COLD_CALLS, CapturedModel
 from clinfer.assess.profile.offload import LARGEST_ERROR
 from clinfer.assess.profile.result import DeviceCosts
 from clinfer.device.discovery import select_device
+from clinfer.engine.session import WarmSession
 from clinfer.tools.verification import compare
 
 _TURNS = 3
@@ -42,7 +43,7 @@ def measure_device(choice: str) -> DeviceCosts:
 
 
 def measure_model(model: CapturedModel, device: str) -> Iterator[dict[str, Any]]:
-    session, peer = clinfer.InferenceSession(model.path, device=device), _open_as_the_program_did(model)
+    session, peer = WarmSession(model.path, device=device), _open_as_the_program_did(model)
     for file in model.files:
         with numpy.load(file) as saved:
             arrays = {tuple(key.split(":", 1)): saved[key] for key in saved.files}

@@ -18,9 +18,11 @@ from clinfer.compiler.kernels.writer import KernelWriter, Tables
 from clinfer.compiler.schedule.groups import Group, Product, buffers_of
 from clinfer.compiler.tuning.candidates import SizedGroup
 from clinfer.compiler.tuning.keys import describe
+from clinfer.device.binaries import BuildError
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
-from clinfer.device.programs import BuildError, Source, build_programs
+from clinfer.device.programs import build_programs
+from clinfer.device.sources import Source
 from clinfer.engine.plans import Plans, Recipe
 from clinfer.engine.trial import terms
 from clinfer.errors import ClinferError

@@ -48,7 +48,7 @@ def overridable_initializers(graph: ir.Graph) -> list[ir.Value]:
 def _tensor_of(node: ir.Node) -> ir.TensorProtocol:
     (attribute,) = node.attributes.values()
     if attribute.type == _KINDS.TENSOR:
-        return attribute.as_tensor()
+        return attribute.value  # `as_tensor` checks a protocol, which takes longer than all else here
     if attribute.type in _NUMBERS:
         return ir.Tensor(np.array(attribute.value, _NUMBERS[attribute.type]))
     if attribute.type in (_KINDS.STRING, _KINDS.STRINGS):

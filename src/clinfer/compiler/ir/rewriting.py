@@ -30,22 +30,19 @@ class Rewriter:
     ) -> None:
         self._places, self._known = dict(places or {}), dict(known or {})
         self._replace = replace
+        self._knows_only_loads = not replace and all(value.op == "load" for value in self._known)
         self._done: dict[Any, Any] = {**self._places, **self._known}
 
     def __call__(self, node: Node) -> Node:
-        if isinstance(node, tuple):
-            return tuple(map(self, node))  # type: ignore[return-value]
         if not isinstance(node, _NODES):
-            return node
+            return tuple(map(self, node)) if isinstance(node, tuple) else node  # type: ignore[return-value]
         if (done := self._done.get(node)) is None:
             done = self._done[node] = self._rewrite(node)
         return done
 
     def _rewrite(self, node: Value | Expr | Atom) -> Any:
         untouched = node.axes.isdisjoint(self._places) and node.symbols.isdisjoint(self._places)
-        if untouched and not (
-            (self._replace or self._known) and (node.reads_data or isinstance(node, Value))
-        ):
+        if untouched and not self._may_replace_in(node):
             return node.expr if isinstance(node, Atom) else node
         if isinstance(node, Expr):
             if node.atom:
@@ -56,6 +53,13 @@ class Rewriter:
             return self._atom(node)
         rebuilt = self._reduction(node) if node.op in REDUCTIONS else _rebuild(node, self(node.args))
         return self._replace(rebuilt) if self._replace else rebuilt
+
+    def _may_replace_in(self, node: Value | Expr | Atom) -> bool:
+        if not (self._replace or self._known):
+            return False
+        if type(node) is not Value:
+            return node.reads_data
+        return not self._knows_only_loads or not self._known.keys().isdisjoint(node.inner_loads)
 
     def _atom(self, atom: Atom) -> Size:
         left, right = self(atom.args)
@@ -135,10 +139,6 @@ def walk(*roots: Any) -> Iterator[Value]:
             pending += [(part, False) for part in reversed(node.parts)]
         elif isinstance(node, Expr) and node.reads_data:
             pending += [(arg, False) for atom in node.atoms if atom.reads_data for arg in atom.args]
-
-
-def loads_in(*roots: Any) -> list[Value]:
-    return [value for value in walk(*roots) if value.op == "load"]
 
 
 def unrolled(reduction: Value) -> Value:

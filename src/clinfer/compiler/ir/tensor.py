@@ -25,9 +25,9 @@ from clinfer.compiler.ir.notes import (
     simpler,
     spelled,
 )
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in, masked, substitute, unrolled, walk
+from clinfer.compiler.ir.rewriting import Rewriter, masked, substitute, unrolled, walk
 from clinfer.compiler.ir.sizes import Atom, Expr, Size
-from clinfer.compiler.ir.values import Mask, Value
+from clinfer.compiler.ir.values import Mask, Value, loads_in
 from clinfer.runtime.precautions import NO_BROADCAST
 
 SMALL = 64  # elements in a tensor that may hold shapes, axes and the like

@@ -14,6 +14,7 @@ from clinfer.compiler.ir.arithmetic import COMPARISONS, MEANINGS, REDUCTIONS, Ar
 from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, computed_in, highest, lowest
 from clinfer.compiler.ir.indexing import Index, magnitude
 from clinfer.compiler.ir.notes import presume
+from clinfer.compiler.ir.once import Once
 from clinfer.compiler.ir.sizes import Atom, Expr, Size
 from clinfer.runtime.precautions import SHORT_SIZES
 
@@ -53,17 +54,24 @@ class Value(Arithmetic):
         if value is None:
             value = super().__new__(cls)
             value.op, value.args, value.dtype = op, args, dtype
-            flat = (item for arg in args for item in (arg if isinstance(arg, tuple) else (arg,)))
-            value.parts = parts = [item for item in flat if isinstance(item, (Value, Expr))]
-            value.axes = _NONE.union(*[part.axes for part in parts])
-            value.symbols = _NONE.union(*[part.symbols for part in parts])
-            value.reads_data = op in ("load", "hole", "checked") or any(part.reads_data for part in parts)
+            value.parts, axes, symbols, reads_data = [], _NONE, _NONE, op in ("load", "hole", "checked")
+            for arg in args:
+                for part in arg if type(arg) is tuple else (arg,):
+                    if type(part) is Value or type(part) is Expr:
+                        value.parts.append(part)
+                        axes, symbols = _both(axes, part.axes), _both(symbols, part.symbols)
+                        reads_data = reads_data or part.reads_data
+            value.axes, value.symbols, value.reads_data = axes, symbols, reads_data
             if op in REDUCTIONS:
                 value.axes -= frozenset(args[1])
                 value.symbols = value.symbols.union(*(sizes.symbols_of(axis.extent) for axis in args[1]))
             with _interning:  # another thread may have made it meanwhile
                 value = _interned.setdefault(key, value)
         return value
+
+    @Once
+    def inner_loads(self) -> tuple[Value, ...]:
+        return tuple(loads_in(*self.parts))
 
     @property
     def number(self) -> Any:
@@ -227,8 +235,28 @@ def holds(*conditions: Size) -> Value:
     return result
 
 
+def _both(first: frozenset[Atom], second: frozenset[Atom]) -> frozenset[Atom]:
+    """Most values have the very set of an operand, and sets take more memory than all else of them."""
+    return first if second <= first else second if first <= second else first | second
+
+
+def loads_in(*roots: Any) -> list[Value]:
+    """Every load under these values and indices once, operands first."""
+    found: list[Value] = []
+    for root in roots:
+        if type(root) is Value and root.reads_data:
+            found += root.inner_loads
+            if root.op == "load":
+                found.append(root)
+        elif type(root) is Expr and root.reads_data:
+            found += loads_in(*reversed([arg for atom in root.atoms if atom.reads_data for arg in atom.args]))
+    return [*dict.fromkeys(found)]
+
+
 def tidy_mask(conditions: Iterable[Size]) -> Mask:
     """Drop what always holds. A mask that never holds is `(-1,)`."""
+    if not conditions:
+        return ()
     kept = tuple(dict.fromkeys(item for item in conditions if not sizes.never_negative(item)))
     return (-1,) if any(sizes.never_negative(-1 - item) for item in kept) else kept
 

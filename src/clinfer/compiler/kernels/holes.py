@@ -9,10 +9,10 @@ import numpy as np
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, is_float
 from clinfer.compiler.ir.indexing import is_multiple, separate, stride_along
-from clinfer.compiler.ir.rewriting import loads_in, substitute, walk
+from clinfer.compiler.ir.rewriting import substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.tensor import Attention
-from clinfer.compiler.ir.values import Mask, Value, tidy_mask
+from clinfer.compiler.ir.values import Mask, Value, loads_in, tidy_mask
 from clinfer.compiler.kernels.emitter import Emitter
 from clinfer.compiler.kernels.nests import widest_dividing
 from clinfer.compiler.kernels.operations import literal

@@ -8,9 +8,9 @@ from functools import cached_property
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.indexing import is_multiple, stride_along
-from clinfer.compiler.ir.rewriting import loads_in, substitute, walk
+from clinfer.compiler.ir.rewriting import substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.kernels.emitter import LONGEST_UNROLLED, is_unrolled
 from clinfer.compiler.schedule.groups import Group, count
 from clinfer.compiler.schedule.layout import average_step

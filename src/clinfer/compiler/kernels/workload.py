@@ -2,9 +2,10 @@
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import MEANINGS, REDUCTIONS
-from clinfer.compiler.ir.rewriting import loads_in, walk
+from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention
+from clinfer.compiler.ir.values import loads_in
 from clinfer.compiler.schedule.groups import Buffer, Group, Product, Routine, buffers_of, count, loads_of
 
 

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in, substitute, walk
+from clinfer.compiler.ir.rewriting import Rewriter, substitute, walk
 from clinfer.compiler.ir.sizes import Atom
 from clinfer.compiler.ir.tensor import Attention, Contract, Map, Tensor, in_order
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.groups import DOT, RESULT
 from clinfer.compiler.schedule.target import Target
 from clinfer.compiler.schedule.views import is_view, through_views

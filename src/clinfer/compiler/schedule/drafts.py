@@ -9,10 +9,10 @@ from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import is_byte
 from clinfer.compiler.ir.indexing import Index
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in, masked, substitute, walk
+from clinfer.compiler.ir.rewriting import Rewriter, masked, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, position
 from clinfer.compiler.ir.tensor import Attention, Call, Contract, Input, Map, Result, Tensor, is_costly
-from clinfer.compiler.ir.values import Mask, Value
+from clinfer.compiler.ir.values import Mask, Value, loads_in
 from clinfer.compiler.schedule.groups import RESULT, Product, count
 from clinfer.compiler.schedule.views import is_view
 

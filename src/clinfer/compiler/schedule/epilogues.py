@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.indexing import Index, is_multiple
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in, masked, substitute, walk
+from clinfer.compiler.ir.rewriting import Rewriter, masked, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Call, Tensor
-from clinfer.compiler.ir.values import Mask, Value
+from clinfer.compiler.ir.values import Mask, Value, loads_in
 from clinfer.compiler.schedule.drafts import MOST_TENSORS, Draft
 from clinfer.compiler.schedule.groups import PAIR, RESULT, WIDEST_VECTOR, Product, count
 from clinfer.compiler.schedule.inverse import invert

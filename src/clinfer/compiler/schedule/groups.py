@@ -7,10 +7,9 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32
-from clinfer.compiler.ir.rewriting import loads_in
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Call, Tensor
-from clinfer.compiler.ir.values import Mask, Value
+from clinfer.compiler.ir.values import Mask, Value, loads_in
 from clinfer.compiler.schedule.formats import Format
 
 RESULT = Value("hole", ("result",), FLOAT32)  # what a product or attention hands to its epilogue

@@ -10,10 +10,10 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.compiler.ir.indexing import offset_of, stride_along
-from clinfer.compiler.ir.rewriting import loads_in, substitute, walk
+from clinfer.compiler.ir.rewriting import substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.tensor import Attention, Call, Input, Tensor, compute
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.drafts import Draft
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Product

@@ -11,10 +11,10 @@ from typing import Any
 
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in, substitute, walk
+from clinfer.compiler.ir.rewriting import Rewriter, substitute, walk
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention, Contract, Map, Tensor, compute, in_order
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.groups import WIDEST_VECTOR, count
 from clinfer.compiler.schedule.siblings import families_of, merge
 from clinfer.compiler.schedule.views import through_views

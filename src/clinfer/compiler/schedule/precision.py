@@ -8,9 +8,9 @@ import numpy as np
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
-from clinfer.compiler.ir.rewriting import loads_in, walk
+from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.ir.tensor import Attention, Constant, Contract, Input, Map, Tensor
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.formats import BYTES, HALVES, SINGLES, Format
 from clinfer.compiler.schedule.groups import count
 from clinfer.compiler.schedule.intervals import ANY, Interval, intervals_of

@@ -7,8 +7,9 @@ from dataclasses import replace
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.indexing import ravel, stride_along
-from clinfer.compiler.ir.rewriting import loads_in, walk
+from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.ir.sizes import Atom, Size
+from clinfer.compiler.ir.values import loads_in
 from clinfer.compiler.schedule.groups import Group, Product, ReadSizes, buffers_of, count
 from clinfer.compiler.schedule.target import Target
 

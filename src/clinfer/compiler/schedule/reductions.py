@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.indexing import Index, unravel
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in, masked, substitute, walk
+from clinfer.compiler.ir.rewriting import Rewriter, masked, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, in_order, new_axes
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.groups import count
 from clinfer.compiler.schedule.precision import LONGEST_WINDOW, is_window
 from clinfer.compiler.schedule.target import Target

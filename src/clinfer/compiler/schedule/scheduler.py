@@ -8,7 +8,7 @@ from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16
 from clinfer.compiler.ir.indexing import offset_of
-from clinfer.compiler.ir.rewriting import Node, Rewriter, loads_in, replace_loads, substitute, walk
+from clinfer.compiler.ir.rewriting import Node, Rewriter, replace_loads, substitute, walk
 from clinfer.compiler.ir.tensor import (
     Attention,
     Call,
@@ -23,6 +23,7 @@ from clinfer.compiler.ir.tensor import (
     compute,
     in_order,
 )
+from clinfer.compiler.ir.values import loads_in
 from clinfer.compiler.schedule.attention import find_attention
 from clinfer.compiler.schedule.drafts import Draft, form_drafts
 from clinfer.compiler.schedule.epilogues import fuse_epilogues

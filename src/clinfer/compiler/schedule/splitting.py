@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in
+from clinfer.compiler.ir.rewriting import Rewriter
 from clinfer.compiler.ir.sizes import Atom, Expr, Size
+from clinfer.compiler.ir.values import loads_in
 from clinfer.compiler.schedule.groups import Group, Store
 
 _SHORTEST_RUN = 8  # the innermost loop must still fill a vector

@@ -8,10 +8,10 @@ import numpy as np
 
 from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.evaluate import evaluate
-from clinfer.compiler.ir.rewriting import loads_in, substitute
+from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom, position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, compute, in_order
-from clinfer.compiler.ir.values import Value, const
+from clinfer.compiler.ir.values import Value, const, loads_in
 from clinfer.compiler.schedule.peaks import peaks_of
 from clinfer.compiler.schedule.precision import FAINTEST_WEIGHTS, LARGEST_HALF
 

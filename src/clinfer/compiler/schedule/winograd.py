@@ -11,10 +11,11 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.evaluate import evaluate
+from clinfer.compiler.ir.fingerprints import fingerprint
 from clinfer.compiler.ir.indexing import stride_along
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom
-from clinfer.compiler.ir.tensor import Contract, Tensor, constant
+from clinfer.compiler.ir.tensor import Constant, Contract, Tensor
 from clinfer.compiler.schedule.groups import count
 from clinfer.compiler.schedule.weights import is_constant, tabulated
 
@@ -52,13 +53,17 @@ def transformed_filters(
         return None
     if channels not in _CHANNELS or width < _LEAST_COLUMNS:
         return None
-    filters = evaluate(tabulated(contract.right, (*contract.inner, *columns))).reshape(TAPS * TAPS, -1)
+    plain = tabulated(contract.right, (*contract.inner, *columns))
+    filters = evaluate(plain).reshape(TAPS * TAPS, -1)
     if (filters == np.rint(filters)).all():  # sums of whole numbers are exact, and must stay so
         return None
     if not np.abs(filters).max() < _LARGEST_WEIGHT:
         return None
-    points = np.kron(OF_FILTER, OF_FILTER).astype(np.float32) @ filters
-    return constant(np.vstack([points, filters]).reshape(-1, int(channels), int(width)))
+    both = np.empty((PATCH * PATCH + TAPS * TAPS, filters.shape[1]), np.float32)
+    np.matmul(np.kron(OF_FILTER, OF_FILTER).astype(np.float32), filters, out=both[: PATCH * PATCH])
+    both[PATCH * PATCH :] = filters
+    shape, name = (len(both), int(channels), int(width)), f"transform of {fingerprint(plain, {})}"
+    return Tensor(shape, both.dtype, Constant(both.reshape(shape), name))
 
 
 def _slides(contract: Contract, image: tuple[Atom, ...]) -> bool:

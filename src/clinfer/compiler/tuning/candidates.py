@@ -12,10 +12,12 @@ from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.tuning.journal import Verdict
 from clinfer.compiler.tuning.keys import describe
 from clinfer.compiler.tuning.trial import Trial, agree
+from clinfer.device.binaries import BuildError
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
-from clinfer.device.programs import BuildError, Source, build_programs
+from clinfer.device.programs import build_programs
+from clinfer.device.sources import Source
 
 WORTHWHILE = 0.97  # a smaller gain may be noise
 _SECONDS_A_TIMING = 0.01

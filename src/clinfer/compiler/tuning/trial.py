@@ -20,7 +20,8 @@ from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
 from clinfer.device.launch import LaunchTable, work_of
 from clinfer.device.memory import image_over
-from clinfer.device.programs import Source, build_programs
+from clinfer.device.programs import build_programs
+from clinfer.device.sources import Program, Source
 
 _PATTERN = 1_000_003  # random numbers before the data repeat: a prime, so that no stride meets it
 _WORTH_SETTLING = 5e-4  # seconds; a longer kernel outlives what the cache held
@@ -29,7 +30,7 @@ _TOUCH = """__kernel void touch(volatile __global const int* data) { (void)data[
 
 
 @functools.cache
-def _cache_filler(device: Device) -> tuple[cl.Program, cl.Buffer]:
+def _cache_filler(device: Device) -> tuple[Program, cl.Buffer]:
     context = open_context(device)
     (program,), _ = build_programs(context, [Source(_TOUCH)])
     nbytes = min(device.capabilities.compute_units << 19, device.capabilities.max_allocation // 4)
@@ -53,12 +54,12 @@ class Trial:
             KernelWriter(self._device.capabilities, self._tables, buffers_of(self._group)), self._group
         )
 
-    def build(self, kernels: Sequence[Kernel]) -> list[cl.Program]:
+    def build(self, kernels: Sequence[Kernel]) -> list[Program]:
         return build_programs(
             self._context, [Source(item.source, item.exact_architecture) for item in kernels]
         )[0]
 
-    def outputs(self, kernel: Kernel, program: cl.Program) -> list[np.ndarray]:
+    def outputs(self, kernel: Kernel, program: Program) -> list[np.ndarray]:
         """An element that the kernel fails to write comes back with all its bits set: NaN, for a float."""
         for buffer in self._results:
             cl.enqueue_fill_buffer(
@@ -71,7 +72,7 @@ class Trial:
             cl.enqueue_copy(self._queue, output.view(np.uint8), self._buffer(buffer))
         return outputs
 
-    def seconds(self, kernel: Kernel, program: cl.Program, repeats: int = 9) -> float:
+    def seconds(self, kernel: Kernel, program: Program, repeats: int = 9) -> float:
         """By the wall clock: a GPU's events add several microseconds to some kernels and not to others."""
         with self._bound(kernel, program) as launch:
             # As in a real run: other layers push the weights out of the cache, and leave the activations in.
@@ -96,8 +97,8 @@ class Trial:
         return min(times) / repeats
 
     @contextmanager
-    def _bound(self, kernel: Kernel, program: cl.Program) -> Iterator[_Launch]:
-        handle = cl.Kernel(program, kernel.name)
+    def _bound(self, kernel: Kernel, program: Program) -> Iterator[_Launch]:
+        handle = program.kernel(kernel.name)
         arguments: list = [
             image_over(self._context, self._buffer(buffer))
             if buffer in kernel.images
@@ -130,7 +131,7 @@ class Trial:
         for buffer in (others, *map(self._buffer, read)):
             if buffer.size >= 64 * 32:
                 items = buffer.size // (64 * 32) * 64
-                launches.append((cl.Kernel(program, "touch"), items, 64, work_of(0, buffer.size)))
+                launches.append((program.kernel("touch"), items, 64, work_of(0, buffer.size)))
                 launches[-1][0].set_arg(0, buffer)
         return launches
 

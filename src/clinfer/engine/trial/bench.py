@@ -16,7 +16,8 @@ from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.scheduler import schedule
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
-from clinfer.device.programs import Source, build_programs
+from clinfer.device.programs import build_programs
+from clinfer.device.sources import Source
 from clinfer.engine.plans import Plans, Recipe
 from clinfer.engine.runs import Engine
 from clinfer.engine.trial.layers import Example, example

@@ -12,7 +12,7 @@ import numpy as np
 
 from clinfer.device.array import DeviceArray
 from clinfer.device.host import core_seconds
-from clinfer.engine.session import InferenceSession
+from clinfer.engine.session import InferenceSession, WarmSession
 from clinfer.errors import ClinferError
 from clinfer.models.sources import resolve_source
 from clinfer.vision.checks import check_number
@@ -53,15 +53,16 @@ class AdaptiveSession:
         check_number("cpu_limit", cpu_limit, 0, 1)
         check_number("hold_seconds", hold_seconds, 0)
         source = resolve_source(model)  # once, so that both devices get the same content
-        self.fast = InferenceSession(source, device=fast, **options)
-        self.frugal = InferenceSession(source, device=frugal, **options)
+        self.fast = WarmSession(source, device=fast, **options)
+        self.frugal = WarmSession(source, device=frugal, **options)
         self.get_inputs, self.get_outputs = self.frugal.get_inputs, self.frugal.get_outputs
         self.get_modelmeta = self.frugal.get_modelmeta
         self.switches: deque[Switch] = deque(maxlen=1000)
         self._policy = Policy(budget_ms / 1e3, cpu_limit, hold_seconds)
         self._on_switch = on_switch
         self._load: Callable[[], float] = _OthersLoad() if self.frugal.device.kind == "cpu" else lambda: 0.0
-        self._meters = {session: PowerMeter(session.device) for session in (self.frugal, self.fast)}
+        both: list[InferenceSession] = [self.frugal, self.fast]
+        self._meters = {session: PowerMeter(session.device) for session in both}
         self._lock = threading.RLock()
         self._trial: threading.Thread | None = None
 

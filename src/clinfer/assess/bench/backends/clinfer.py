@@ -12,6 +12,7 @@ import clinfer
 from clinfer.assess.bench.backends.base import Backend, Configuration
 from clinfer.assess.bench.causes import Profile
 from clinfer.assess.bench.model import ModelFacts
+from clinfer.engine.session import WarmSession
 from clinfer.engine.trial.run import after_trial
 from clinfer.errors import ClinferError
 from clinfer.generation.paging import open_stepper
@@ -29,7 +30,7 @@ class Runner(Backend):
 
     def __init__(self, configuration: Configuration, model: ModelFacts, shapes: Mapping[str, Shape]) -> None:
         self._device = device = after_trial(configuration.target or "auto")
-        self._session = clinfer.InferenceSession(
+        self._session = WarmSession(
             model.path, device=device, precision=configuration.precision, shapes=shapes or None
         )
         self._outputs, self._heads = model.outputs, model.heads

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.dtypes import BOOL
 from clinfer.compiler.ir.indexing import stride_along
-from clinfer.compiler.ir.rewriting import Rewriter, loads_in, substitute
+from clinfer.compiler.ir.rewriting import Rewriter, substitute
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.kernels.choice import Choice, Costs, ranked
 from clinfer.compiler.kernels.cpu.sweeps import Places, margins_in, sweep, tasks_in_shares, width_for
 from clinfer.compiler.kernels.emitter import Emitter, is_unrolled

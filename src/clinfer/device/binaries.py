@@ -1,0 +1,138 @@
+"""One call of the driver's compiler, and the binaries that are kept so as not to repeat it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import pyopencl as cl
+
+from clinfer.device import cache
+from clinfer.device.context import Context
+from clinfer.device.probe.vendor import build_options, for_exact_architecture
+from clinfer.device.sources import Batch, Program, Source, joined, suffixes
+from clinfer.errors import ClinferError
+
+_KIND = "programs"
+_imported: dict[str, bytes] = {}  # kept off the disk, so that a bad bundle can't spoil other programs' runs
+
+
+class BuildError(ClinferError):
+    """The driver refused a program."""
+
+    refused: tuple[Source, ...] = ()
+
+
+def compile_here(context: Context, batch: Batch, *, rough: bool = False) -> dict[Source, Program]:
+    source = joined(batch)
+    try:
+        handle = _built(context, cl._cl._Program(context.cl, source.text), rough)
+        if source.exact_architecture:
+            binary = for_exact_architecture(binary_of(context, handle))
+            handle = _from_binary(context, binary)
+        else:
+            handle.all_kernels()  # Mali finishes compiling only now; a binary taken earlier loads slowly
+            binary = binary_of(context, handle)
+    except cl.Error as error:
+        raise BuildError(f"{context.listing.name} refused a kernel: {error}") from error
+    if binary:
+        keep(context, batch, binary, rough=rough)
+    return {source: Program(handle, suffix, rough) for source, suffix in suffixes(batch).items()}
+
+
+def build_uncached(context: Context, text: str) -> cl.Program:
+    return _built(context, cl._cl._Program(context.cl, text))
+
+
+def keep(context: Context, batch: Batch, binary: bytes, *, rough: bool = False) -> None:
+    """Each source of a batch gets an entry that leads to it, so other models find their share."""
+    key = _key(context, joined(batch), rough)
+    cache.write(_KIND, key, [binary])
+    for source, suffix in suffixes(batch).items():
+        if suffix:
+            cache.write(_KIND, _part_key(_key(context, source, rough)), [f"{key} {suffix}".encode()])
+        else:
+            cache.remove(_KIND, _part_key(key))  # it may lead to a batch that is gone
+
+
+def load(context: Context, batch: Batch, binary: bytes) -> dict[Source, Program]:
+    """Empty if the driver refuses the binary."""
+    return _loaded(context, binary, suffixes(batch), rough=False)
+
+
+def places_of(context: Context, sources: Iterable[Source], *, rough: bool) -> dict[str, dict[Source, str]]:
+    """Where these would be kept: by a binary's key, its sources and their suffixes."""
+    places: dict[str, dict[Source, str]] = defaultdict(dict)
+    for source in sources:
+        own = _key(context, source, rough)
+        part = own not in _imported and cache.read(_KIND, _part_key(own))
+        key, suffix = bytes(part).decode().split() if part else (own, "")
+        places[key][source] = suffix
+    return places
+
+
+def load_kept(
+    context: Context, key: str, members: dict[Source, str], *, rough: bool
+) -> dict[Source, Program]:
+    binary = cache.read(_KIND, key) or _imported.get(key)
+    return _loaded(context, bytes(binary), members, rough) if binary else {}
+
+
+def is_kept(context: Context, source: Source, *, rough: bool) -> bool:
+    (key,) = places_of(context, [source], rough=rough)
+    return key in _imported or cache.holds(_KIND, key)
+
+
+def kept_alone(context: Context, source: Source) -> bytes:
+    return bytes(cache.read(_KIND, _key(context, source)) or b"")
+
+
+def import_binaries(context: Context, sources: Iterable[Source], binaries: Iterable[bytes]) -> None:
+    """Let `build_programs` use these exported binaries, for the life of this process.
+
+    The caller must have checked that they come from a like device: a driver may crash on another's.
+    """
+    for source, binary in zip(sources, binaries, strict=True):
+        _imported[_key(context, source)] = bytes(binary)
+
+
+def binary_of(context: Context, handle: cl.Program) -> bytes:
+    return bytes(handle.binaries[handle.devices.index(context.handle)])  # type: ignore[index, attr-defined]
+
+
+def _key(context: Context, source: Source, rough: bool = False) -> str:
+    options = _options(context, rough)
+    return cache.cache_key(context.identity, options, str(source.exact_architecture), source.text)
+
+
+def _part_key(key: str) -> str:
+    return f"{key}-part"
+
+
+def _options(context: Context, rough: bool) -> str:
+    return build_options(context.language) + " -cl-opt-disable" * rough
+
+
+def _loaded(
+    context: Context, binary: bytes, members: dict[Source, str], rough: bool
+) -> dict[Source, Program]:
+    try:
+        handle = _from_binary(context, binary, rough)
+    except (BuildError, cl.Error):
+        return {}
+    return {source: Program(handle, suffix, rough) for source, suffix in members.items()}
+
+
+def _from_binary(context: Context, binary: bytes, rough: bool = False) -> cl.Program:
+    return _built(context, cl._cl._Program(context.cl, [context.handle], [binary]), rough)
+
+
+def _built(context: Context, program: "cl._cl._Program", rough: bool = False) -> cl.Program:
+    # Below Program.build, which adds a cache and options of its own, and warns about every build log.
+    try:
+        program._build(options=_options(context, rough).encode(), devices=[context.handle])
+    except cl.Error as error:
+        log = str(program.get_build_info(context.handle, cl.program_build_info.LOG)).strip()
+        raise BuildError(
+            f"{context.listing.name} could not build a kernel ({error}). "
+            f"`clinfer doctor` checks the driver. Its compiler said:\n{log[:4000]}"
+        ) from None
+    return cl.Program(program)

@@ -1,0 +1,85 @@
+"""The least building that a first result needs: the kernels that serve every size, rough if that pays."""
+
+import contextlib
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from clinfer.device import binaries, cache
+from clinfer.device.binaries import BuildError
+from clinfer.device.capabilities import Capabilities
+from clinfer.device.context import Context
+from clinfer.device.programs import Built, Progress, build_programs, find_kept
+from clinfer.device.quirks import quirks_of
+from clinfer.device.sources import Batch, Source, in_batches
+
+FEWEST_SOURCES = 6  # fewer are built in about the time that a compiler takes to start
+_SOURCES_A_BATCH = 12
+_EARLY_STARTS = 2  # a program that has twice ended before its kernels were built always will
+
+
+class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
+    def __init__(self, context: Context, capabilities: Capabilities) -> None:
+        self._context = context
+        self._is_rough = capabilities.family == "cpu" and any(
+            quirk.builds_roughly for quirk in quirks_of(context.listing)
+        )
+        self._pool = ThreadPoolExecutor(2, "clinfer-build")  # more would only wait for the driver's lock
+        self._offered: set[Source] = set()
+        self._unstarted: list[Source] = []
+        self._started: dict[Batch, Future[Built]] = {}
+
+    def offer(self, text: str) -> None:
+        """Start on a source while the rest are still written."""
+        if not self._is_rough or (source := Source(text)) in self._offered or not source.can_join:
+            return
+        self._offered.add(source)
+        if not any(binaries.is_kept(self._context, source, rough=rough) for rough in (False, True)):
+            self._unstarted.append(source)
+        is_idle = all(future.done() for future in self._started.values())  # the caller needs a core too
+        if is_idle and len(self._unstarted) >= FEWEST_SOURCES:
+            self._start(tuple(self._unstarted[:_SOURCES_A_BATCH]))
+            del self._unstarted[:_SOURCES_A_BATCH]
+
+    def finish(
+        self, sources: Sequence[Source], needed: Collection[Source], progress: Progress
+    ) -> tuple[Built, int]:
+        """Programs for at least the `needed` sources, and how many were compiled."""
+        context, count = self._context, 0
+        programs = find_kept(context, sources)
+        missing = [source for source in sources if source not in programs]
+        if len(missing) >= FEWEST_SOURCES and _may_start_early(context, sources):
+            missing = [source for source in missing if source in needed]
+            if self._is_rough:
+                rough, count = self._build_roughly(
+                    [source for source in missing if source.can_join], progress
+                )
+                programs = rough | programs
+        missing = [source for source in missing if source not in programs]
+        built, more = build_programs(context, missing, progress)
+        return programs | dict(zip(missing, built, strict=True)), count + more
+
+    def _build_roughly(self, sources: Sequence[Source], progress: Progress) -> tuple[Built, int]:
+        """What the driver refuses is left out, for an ordinary build to explain."""
+        started = {source for batch in self._started for source in batch}
+        kept = find_kept(self._context, [source for source in sources if source not in started], rough=True)
+        rest, built = [source for source in sources if source not in started and source not in kept], Built()
+        for batch in in_batches(rest, -(-len(rest) // _SOURCES_A_BATCH)):
+            self._start(batch)
+        for future in self._started.values():
+            progress(len(built), len(started) + len(rest))
+            with contextlib.suppress(BuildError):
+                built |= future.result()
+        return kept | built, len(built)
+
+    def _start(self, batch: Batch) -> None:
+        self._started[batch] = self._pool.submit(binaries.compile_here, self._context, batch, rough=True)
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _may_start_early(context: Context, sources: Sequence[Source]) -> bool:
+    key = cache.cache_key(context.identity, "early starts", *(source.text for source in sources))
+    starts = len(cache.read("programs", key) or b"")
+    cache.write("programs", key, [bytes(starts + 1 if starts < _EARLY_STARTS else 0)])
+    return starts < _EARLY_STARTS

@@ -1,0 +1,48 @@
+"""One plan on its device, and the handover to faster kernels as they arrive."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from clinfer.device.background import Upgrade
+from clinfer.device.sources import Program, Source
+from clinfer.device.status import Outcome
+from clinfer.errors import ClinferError
+from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge, kernel_for
+from clinfer.runtime.plan import launches_in
+
+_log = logging.getLogger("clinfer.engine")
+
+
+@dataclass(eq=False)
+class Loaded:
+    executor: Executor
+    shared: Shared
+    sources: list[Source]
+    explain: Callable[[Outcome, int], ClinferError]
+    why_rows_mix: str | None
+    upgrade: Upgrade | None  # while faster programs are on their way
+
+    def take_upgrades(self) -> None:
+        """Between runs, under the context's lock."""
+        if not (upgrade := self.upgrade):
+            return
+        shared, arrived = self.shared, upgrade.take()
+        # Or a program that never pauses would spend on slow runs the time that is to make them fast.
+        spared = upgrade.busy_cores
+        if arrived or spared != shared.spared_cores:
+            better = self._runnable([*map(arrived.get, self.sources)])
+            shared.spared_cores = spared
+            shared.programs = [new or old for new, old in zip(better, shared.programs, strict=True)]
+        if upgrade.is_over:
+            self.upgrade = None
+
+    def _runnable(self, programs: list[Program | None]) -> list[Program | None]:
+        for launch in launches_in(self.executor.plan):
+            try:
+                if program := programs[launch.source]:
+                    kernel_for(launch, program, self.shared.link)
+            except WorkGroupTooLarge:  # the next session finds it built, and takes another choice
+                _log.warning("Slower kernels stay in use: the device can't run %r.", launch.choice)
+                programs[launch.source] = None
+        return programs

@@ -1,0 +1,152 @@
+"""The first results come from rough or general kernels, and faster ones take over between runs."""
+
+import os
+import time
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from clinfer import ClinferError, InferenceSession
+from clinfer.device import background, early
+from clinfer.device.compilers import Compilers
+from clinfer.device.probe.vendor import DriverError
+from clinfer.engine.session import engine_of
+from clinfer.tools.workbench import launched_choices
+from tests.compiler.ops.models import Graph, integers, normal
+from tests.device.rig import run_python
+from tests.networks import assert_right, assorted, encoder, mobilenet, weights
+
+
+@pytest.fixture(autouse=True)
+def _answers_early(own_cache, monkeypatch):
+    """Nothing is built behind a session until `release`, or `warm_up`."""
+    monkeypatch.setattr(InferenceSession, "_answers_early", True)
+    monkeypatch.setattr(early, "FEWEST_SOURCES", 1)
+    monkeypatch.setattr(background, "_HEAD_START", 60)
+    monkeypatch.setattr(background, "_builders", {})
+    yield
+    background._close_builders()
+
+
+def release():
+    for builder in background._builders.values():
+        builder.is_awaited.set()
+
+
+def states(session):
+    (loaded,) = engine_of(session).loader.loaded()
+    return {"absent" if not item else "rough" if item.is_rough else "fast" for item in loaded.shared.programs}
+
+
+def normalised(rows=3):
+    """A GPU has several kernels for each of its layers, by the number of rows."""
+    graph = Graph()
+    x = graph.add("MatMul", graph.input(normal(rows, 512), ["rows", 512]), weights(512, 64, fan_in=512))
+    graph.add("Softmax", x, axis=-1)
+    return graph
+
+
+@pytest.mark.parametrize("make", [lambda: (mobilenet(), ()), lambda: (encoder(), ()), assorted])
+def test_rough_kernels_give_the_bits_that_optimised_ones_do(cpu_device, make):
+    graph, outputs = make()
+    session = InferenceSession(graph.model(*outputs), device=cpu_device)
+    first, built = session.run(None, graph.feeds), session.stats.kernels_built
+    assert "rough" in states(session) and "fast" not in states(session)
+    session.warm_up()
+    assert states(session) == {"fast"} and session.stats.kernels_built == built > 0
+    for before, after in zip(first, session.run(None, graph.feeds), strict=True):
+        np.testing.assert_array_equal(before, after)
+    later = InferenceSession(graph.model(*outputs), device=cpu_device)
+    assert (states(later), later.stats.kernels_built) == ({"fast"}, 0)
+
+
+def test_general_kernels_serve_every_size_until_the_others_take_over(portable_device):
+    session, choices = InferenceSession(normalised().model(), device=portable_device), []
+    built = session.stats.kernels_built
+    assert states(session) == {"fast", "absent"}
+    for rows in (1, 700):
+        assert_right(session, normalised(rows))
+        choices.append(launched_choices(engine_of(session)))
+    assert choices[0] == choices[1]
+    release()
+    deadline = time.monotonic() + 120
+    while "absent" in states(session) and time.monotonic() < deadline:
+        assert_right(session, normalised(1))
+    assert launched_choices(engine_of(session)) != choices[0]
+    assert session.stats.kernels_built == built
+
+
+def test_a_report_names_its_node_before_and_after_the_handover(cpu_device):
+    graph = Graph()
+    first, second = graph.input(integers(0, 9, 5)), graph.input(integers(0, 9, 70))
+    outputs = [graph.add("Gather", weights(9, 4, fan_in=1), ids) for ids in (first, second)]
+    model = graph.model(*outputs)
+    model.graph.node[-1].name = "second"
+    session = InferenceSession(model, device=cpu_device)
+    for _ in range(2):
+        with pytest.raises(ClinferError, match="'second'"):
+            session.run(None, graph.feeds | {"in1": np.full(70, 9)})
+        session.warm_up()
+
+
+@pytest.mark.refuses_kernels
+def test_a_failed_build_in_the_background_is_logged_and_leaves_the_session_right(
+    cpu_device, monkeypatch, caplog
+):
+    compile_apart = Compilers.compile
+
+    def crashing(compilers, text, *rest):
+        if "void attention(" in text:
+            raise DriverError("its compiler crashed")
+        return compile_apart(compilers, text, *rest)
+
+    monkeypatch.setattr(Compilers, "compile", crashing)
+    session = InferenceSession(encoder().model(), device=cpu_device)
+    session.warm_up()
+    assert {"rough", "fast"} <= states(session) and "its compiler crashed" in caplog.text
+    assert_right(session, encoder())
+
+
+@pytest.mark.refuses_kernels
+def test_a_later_kernel_whose_work_groups_prove_too_large_is_not_used(portable_device):
+    session = InferenceSession(normalised().model(), device=portable_device)
+    (loaded,) = engine_of(session).loader.loaded()
+    (segment,) = loaded.executor.plan.segments
+    launches = [
+        replace(item, work_group=1 << 20) if item.early_items is None else item for item in segment.launches
+    ]
+    loaded.executor.plan = replace(
+        loaded.executor.plan, segments=(replace(segment, launches=tuple(launches)),)
+    )
+    session.warm_up()
+    assert "absent" in states(session)
+    assert_right(session, normalised())
+
+
+def test_short_programs_leave_no_child_and_reach_full_speed_at_their_third_start(cpu_device, tmp_path):
+    onnx.save(mobilenet().model(), tmp_path / "model.onnx")
+    code = f"""
+        import queue, time, numpy, clinfer
+        from clinfer.device.compilers import Compilers
+        children, compile_apart = queue.SimpleQueue(), Compilers.compile
+
+        def slow_in_the_background(compilers, *source):
+            if not compilers._niceness:
+                return compile_apart(compilers, *source)
+            children.put(child := compilers._take_child())
+            child.call(time.sleep, 600)
+
+        Compilers.compile = slow_in_the_background
+        session = clinfer.InferenceSession({str(tmp_path / "model.onnx")!r}, device="cpu")
+        session.run(None, {{"in0": numpy.ones((1, 3, 18, 18), "float32")}})
+        (loaded,) = session._engine.loader.loaded()
+        print(children.get(timeout=60).pid if loaded.upgrade else "fast")
+    """
+    starts = [run_python(code, CLINFER_DRIVERS=cpu_device.library) for _ in range(4)]
+    assert starts[2:] == ["fast", "fast"]
+    for child in starts[:2]:
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(child), 0)
+    assert not [*tmp_path.rglob("*.partial")]
