@@ -277,7 +277,7 @@ def test_ctrl_c_stops_a_compile_and_the_next_start_is_right(folder, empty_cache)
     code = """
 import contextlib, clinfer.engine.loading
 def interrupt(done, total):
-    if done == 1:
+    if done < total:
         os.kill(os.getpid(), signal.SIGINT)
 clinfer.engine.loading.build_progress = lambda: contextlib.nullcontext(interrupt)
 try:
