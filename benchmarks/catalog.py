@@ -181,6 +181,18 @@ MODELS = {
     "unet": Model(_images, 256),
     "whisper-encoder": Model(_spectra, 3000, address="openai/whisper-tiny", outputs=("last_hidden_state",)),
     "lstm": Model(_spectra, 200),
+    # And for the sweep.
+    "shufflenet": _classifier(),
+    "squeezenet": _classifier(),
+    "mobilenetv3": _classifier("timm/mobilenetv3_large_100.ra_in1k"),
+    "ghostnet": _classifier("timm/ghostnetv2_100.in1k"),
+    "regnet": _classifier("timm/regnety_004.pycls_in1k"),
+    "resnext": _classifier("timm/resnext50_32x4d.a1h_in1k"),
+    "inception": Model(_images, 299, address="timm/inception_v3.tv_in1k"),
+    "mobilevit": Model(_images, 256, address="timm/mobilevit_xs.cvnets_in1k"),
+    "upscaler": Model(_images, 96),
+    "denoiser": Model(_images, 32, batch=2),
+    "gru": Model(_spectra, 100, batch=8),
     # Single kernels.
     "one-node": Model(_rows, 16, "synthetic"),
     "product": Model(_matrix, 4096, "synthetic"),
@@ -222,4 +234,10 @@ QUANTISED_CPU = (
     *("smollm2-q4", "smollm2-q4f16"),
 )
 QUANTISED_HELD_OUT = ("yolo-qdq", "vit-dynamic", "unet-qoperator")
+LIGHT = ("shufflenet", "mobilenetv2", "mobilenetv3", "efficientnet", "ghostnet", "regnet")
+SWEEP = (
+    *LIGHT,
+    *("squeezenet", "resnet18", "resnext", "inception", "densenet", "convnext", "mobilevit", "swin"),
+    *("yolo", "unet", "upscaler", "denoiser", "lstm", "gru", "distilbert", "clip-text", "whisper-encoder"),
+)
 REAL = ("ocr-det", "ocr-rec", "piper", "minilm-int8", "detr", "yolo", "clip-image", "clip-text")

@@ -6,10 +6,17 @@ from torch import nn
 
 from benchmarks.catalog import MODELS, Case
 from benchmarks.detector import Detector
-from benchmarks.small_networks import Recogniser, UNet
+from benchmarks.small_networks import Denoiser, Recogniser, Tagger, UNet, Upscaler
 
-_TIMM = {"resnet50", "mobilenetv2", "resnet18", "convnext", "efficientnet", "swin", "densenet"}
-_OWN = {"yolo": Detector, "unet": UNet, "lstm": Recogniser}
+_OWN = {
+    "yolo": Detector,
+    "unet": UNet,
+    "lstm": Recogniser,
+    "gru": Tagger,
+    "upscaler": Upscaler,
+    "denoiser": Denoiser,
+}
+_TORCHVISION = {"shufflenet": "shufflenet_v2_x1_0", "squeezenet": "squeezenet1_1"}
 # The model's class and its configuration's, with the arguments that the first takes.
 _TRANSFORMERS = {
     "bert": ("BertModel", "BertConfig", {"add_pooling_layer": False}),
@@ -48,10 +55,14 @@ def build_network(name: str, *, trained: bool) -> nn.Module:
     """Raises where trained weights are asked for and can't be fetched."""
     torch.manual_seed(0)
     model = MODELS[name]
-    if name in _TIMM:
+    if model.address.startswith("timm/"):
         import timm
 
         network = timm.create_model(model.address.removeprefix("timm/"), pretrained=trained)
+    elif name in _TORCHVISION:
+        import torchvision
+
+        network = torchvision.models.get_model(_TORCHVISION[name])
     elif name in _TRANSFORMERS:
         whole = _transformer(name, trained)
         wanted = whole.encoder if name.endswith("-encoder") else whole
@@ -98,7 +109,7 @@ def _transformer(name: str, trained: bool) -> nn.Module:
 def _randomise_vectors(network: nn.Module) -> None:
     """Fresh biases are zeros and fresh scales are ones, which exporters delete and trained models lack."""
     for module in network.modules():
-        is_norm = isinstance(module, nn.BatchNorm2d | nn.LayerNorm)
+        is_norm = isinstance(module, nn.BatchNorm2d | nn.LayerNorm | nn.GroupNorm)
         for name, parameter in module.named_parameters(recurse=False):
             if is_norm and name == "weight":
                 # A scale that starts at zero ends a residual branch. Small branches keep a deep net stable.

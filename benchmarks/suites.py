@@ -76,6 +76,20 @@ def cpu(choice: Choice) -> Table:
     return Table("fp32, host to host, beside the CPU engines", rows, columns | _COSTS, targets)
 
 
+def sweep(choice: Choice) -> Table:
+    """many architectures beside the best peer, the worst first: fp32 on a CPU, and fp16 on a CUDA GPU"""
+    on_cpu = choice.kind == "cpu"
+    peers = ("onnxruntime", "openvino") if on_cpu else ("cuda-graph", "compile")
+    options = {} if on_cpu else {"precision": "fp16", "on_device": True}
+    rows = [_versus(case, _ours(case, **options), *peers) for case in choice.cases(catalog.SWEEP)]
+    share = derived(lambda ours, *theirs: ours / min(theirs), ms("clinfer"), *map(ms, peers))
+    columns = _times("clinfer", *peers) | {"÷ best": share, "launches": fact("clinfer", "launches")}
+    light = tuple(str(case) for case in replace(choice, models=()).cases(catalog.LIGHT))
+    targets = [Target("÷ best", 1.0), Target("÷ best", 0.75 if on_cpu else 0.65, mean=True)]
+    targets += [Target("÷ best", 0.9, rows=light)] * on_cpu
+    return Table("Many architectures", rows, columns, targets, worst_first="÷ best")
+
+
 def real(choice: Choice) -> Table:
     """OCR, speech, a quantised encoder, two detectors and CLIP, wholly on the device"""
     rows = [_versus(case, _ours(case), "onnxruntime") for case in choice.cases(catalog.REAL)]
@@ -461,6 +475,7 @@ SUITES: dict[str, Callable[[Choice], Table]] = {
     **{suite.__name__: suite for suite in (cpu, real, accuracy, start, shapes, call, scaling, cores, memory)},
     **{suite.__name__: suite for suite in (host, fp16, fp32, portable, halves, product, bandwidth, waiting)},
     "open": open_sizes,
+    "sweep": sweep,
     "twins": twins,
     "versions": versions,
     "quantised-cpu": quantised_cpu,

@@ -1,5 +1,6 @@
 """A suite's table: its rows, its columns and its targets, and how they are printed."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Table:
     rows: list[Row]
     columns: dict[str, Column]
     targets: list[Target] = field(default_factory=list)
+    worst_first: str = ""  # the column that orders the rows, if one does
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,8 @@ def render(table: Table, measured: dict[str, Results]) -> str:
     }
     lines = [["", *columns, "outputs"]]
     notes = []
-    for row in table.rows:
+    badness = table.columns.get(table.worst_first, lambda _: 1)
+    for row in sorted(table.rows, key=lambda row: -(badness(measured[row.label]) or math.inf)):
         results = measured[row.label]
         cells = [number(column(results)) for column in columns.values()]
         lines.append([row.label, *cells, _describe_outputs(row, results)])
