@@ -41,6 +41,7 @@ def _brief(name: str, *arguments: Any) -> Any:
 _TRANSFER = (c_void_p, c_void_p, c_uint, c_size_t, c_size_t, c_void_p, c_uint, c_void_p, c_void_p)
 write_buffer = _function("clEnqueueWriteBuffer", *_TRANSFER)
 read_buffer = _function("clEnqueueReadBuffer", *_TRANSFER)
+copy_buffer = _function("clEnqueueCopyBuffer", *[c_void_p] * 3, *[c_size_t] * 3, c_uint, c_void_p, c_void_p)
 set_argument = _brief("clSetKernelArg", c_void_p, c_uint, c_size_t, c_void_p)
 flush = _brief("clFlush", c_void_p)
 finish = _function("clFinish", c_void_p)

@@ -199,8 +199,10 @@ class Link:
     ) -> None:
         """The places are in bytes."""
         if nbytes := source.nbytes if nbytes is None else nbytes:
-            buffers = target._allocation.buffer, source._allocation.buffer
-            cl.enqueue_copy(self.context.queue, *buffers, byte_count=nbytes, src_offset=start, dst_offset=to)
+            handles = source._allocation.handle, target._allocation.handle
+            api.check(
+                api.copy_buffer(self._queue, *handles, start, to, nbytes, 0, None, None), "copying an array"
+            )
 
     def upload_later(self, array: np.ndarray, target: DeviceArray | None = None) -> DeviceArray:
         """A small array that nobody changes, without waiting for what is queued."""

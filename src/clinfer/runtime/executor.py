@@ -103,6 +103,10 @@ class Executor:
         self._steps = {id(step): self._open(step) for step in plan.between if isinstance(step, HostStep)}
         self._last_shapes: list[Any] | None = None
         self._input_sizes: list[int] = []
+        self._last_steps: dict[
+            int, tuple[object, list[int]]
+        ] = {}  # what a step last gave, and the sizes then
+        self._host = _Host(self._link)
         self._link.memory.expect_arrays(len(plan.inputs) + len(plan.outputs))
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
@@ -231,8 +235,11 @@ class Executor:
             return [*given, *(number for pair in zip(step.slots, numbers, strict=True) for number in pair)]
         inputs = [self._array(array, arrays) for array in step.inputs]
         try:
-            results = self._steps[id(step)](inputs, _Host(self._link))
-            given = self._take_sizes(step.results, results, given)
+            results = self._steps[id(step)](inputs, self._host)
+            arrived = given, [(item.shape, item.dtype) for item in results if type(item) is DeviceArray]
+            if (last := self._last_steps.get(id(step))) is None or last[0] != arrived:
+                last = self._last_steps[id(step)] = arrived, self._take_sizes(step.results, results, given)
+            given = last[1]
         except WrongSizes as error:
             raise WrongSizes(
                 f"In node {', '.join(map(repr, step.nodes))}: {error}", error.assumption

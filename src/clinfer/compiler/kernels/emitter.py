@@ -286,6 +286,8 @@ class Emitter:
 
     def _load(self, load: Value) -> str:
         run = self._run(load.source, load.index[0], load.mask)
+        if run is None and self._only_ends_are_masked(load):
+            return self._load_across_edges(load)
         if run is None or run.width != self._width(load):
             sign = "-" * (load.dtype == BOOL)
             lanes = [sign + self.value(self._in_lane(load, lane)) for lane in range(self.width)]
@@ -296,6 +298,28 @@ class Emitter:
         if access.decode(self.writer, run, "raw") == "raw":
             return text
         return access.decode(self.writer, run, self._declare(c_type, text, "raw"))
+
+    def _only_ends_are_masked(self, load: Value) -> bool:
+        """Whether its lanes are neighbours, and only a vector at an edge has some of them masked."""
+        steps = [stride_along(size, self._lane) for size in (*load.index, *load.mask)]
+        is_plain = load.dtype != BOOL and not access.is_split(self.writer, load.source)
+        return self.writer.capabilities.family == "cpu" and is_plain and steps[0] == 1 and None not in steps
+
+    def _load_across_edges(self, load: Value) -> str:
+        name, c_type = self.writer.fresh("v"), self.writer.computed_type(load.dtype)
+        ends = [self._in_lane(load.mask, lane) for lane in (0, self.width - 1)]
+        whole = values.tidy_mask((*ends[0], *ends[1]))
+        outside = [values.tidy_mask((-1 - first, -1 - last)) for first, last in zip(*ends, strict=True)]
+        test = " || ".join(f"({self.condition(mask) or 1})" for mask in outside if mask != (-1,))
+        self.line(f"{c_type}{self.width} {name} = 0;")
+        with self.block(f"if ({self.condition(whole) or 1})"):
+            self.line(f"{name} = {self.value(values.load(load.source, load.index, (), load.dtype))};")
+        with self.block(f"else if (!({test or 0}))"):
+            self.line(f"{c_type} lanes[{self.width}];\n#pragma nounroll")
+            with self.loop("lane", self.width) as lane:
+                self.line(f"lanes[{self.index(lane)}] = {self.value(substitute(load, {self._lane: lane}))};")
+            self.line(f"{name} = vload{self.width}(0, lanes);")
+        return name
 
     def accumulator(self, reduction: Value, *, vector: bool) -> Value:
         width = self.width if vector else 1
@@ -337,6 +361,7 @@ class Emitter:
 
     def store(self, stores: Sequence[Store], mask: Mask = (), when: str = "") -> None:
         """All values are computed before the first store, so that their loads are in flight together."""
+        stores = self._interleaved(stores)
         names = [
             self.widened(item.value, self.width if self._lane in axes_of(item.address) else 1)
             for item in stores
@@ -347,6 +372,43 @@ class Emitter:
                 self._write(stores, names)
         else:
             self._write(stores, names)
+
+    def _interleaved(self, stores: Sequence[Store]) -> Sequence[Store]:
+        """Stores whose elements take turns in memory, as so many whole vectors."""
+        count, first = len(stores), stores[0] if stores else None
+        if (
+            count < 2
+            or not first
+            or first.value.dtype == BOOL
+            or stride_along(first.address, self._lane) != count
+        ):
+            return stores
+        if any(
+            (item.buffer, item.address) != (first.buffer, first.address + at)
+            for at, item in enumerate(stores)
+        ):
+            return stores
+        parts = [
+            self._declare(
+                self.writer.computed_type(item.value.dtype, self.width), self.widened(item.value, self.width)
+            )
+            for item in stores
+        ]
+        lanes = [f"{part}.s{lane:x}" for lane in range(self.width) for part in parts]
+        start, c_type = (
+            self._in_lane(first.address, 0) + self.lane,
+            self.writer.computed_type(first.value.dtype, self.width),
+        )
+        return [
+            Store(
+                first.buffer,
+                start + at,
+                self.hole(
+                    f"({c_type})({', '.join(lanes[at : at + self.width])})", first.value.dtype, vector=True
+                ),
+            )
+            for at in range(0, len(lanes), self.width)
+        ]
 
     def _write(self, stores: Sequence[Store], names: Sequence[str]) -> None:
         for item, name in zip(stores, names, strict=True):

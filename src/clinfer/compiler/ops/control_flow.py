@@ -17,7 +17,7 @@ from clinfer.compiler.ir.dtypes import BOOL, INT64
 from clinfer.compiler.ir.notes import Notes, assume_equal, current_notes, noting
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom, Expr, NeedsSizes, Size
-from clinfer.compiler.ir.tensor import Input, Program, Tensor, compute, constant
+from clinfer.compiler.ir.tensor import Input, Program, Tensor, compute, constant, in_order
 from clinfer.compiler.ops.arguments import axis_of, known_size, number, require, scalar
 from clinfer.compiler.ops.fallback import captured_by
 from clinfer.compiler.ops.registry import Node, Unsupported, is_host_value, operator
@@ -190,8 +190,12 @@ class _Repeat:
             (self.subgraph.outer_shape(state), state.dtype) for state in program.inputs[2:][: len(states)]
         ]
         results += [([length, *shape], row.dtype) for shape, row in zip(fixed, rows, strict=True)]
+        iteration = program.inputs[0]
+        if counts := iteration in in_order([*program.outputs, *program.notes.origins.values()]):
+            program = replace(program, outputs=(*program.outputs, iteration + 1))  # an upload would wait
         options = {
             "body": program,
+            "counts": counts,
             "node": self.node.name,
             "states": len(states),
             "checks": checks,

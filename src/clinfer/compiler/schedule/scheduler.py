@@ -45,6 +45,7 @@ from clinfer.compiler.schedule.groups import (
     count,
 )
 from clinfer.compiler.schedule.layout import Layout, choose_layouts
+from clinfer.compiler.schedule.narrow_groups import join_narrow_groups
 from clinfer.compiler.schedule.operands import prepare_attention, prepare_product
 from clinfer.compiler.schedule.pairs import pair_columns
 from clinfer.compiler.schedule.precision import find_wide, format_of, is_window, named_origins
@@ -88,6 +89,7 @@ def schedule(
         fold_scales_and_biases(roots)
         merge_sibling_products(roots)
         pair_columns(roots, [*program.placed])
+    join_narrow_groups(roots, target.traits.vector)
     exposed = exposed_products(roots) if precision == "fp16" or target.traits.zeroes_subnormals else {}
     for tensor, peaks in exposed.items() if target.traits.zeroes_subnormals else ():
         lift_subnormal_columns(tensor, peaks)
@@ -152,7 +154,7 @@ def schedule(
 
     steps: list[Group | ReadSizes] = [*ranges.clearing(buffer_of)]
     for made, draft in [(program.inputs, None), *((draft.writes, draft) for draft in drafts)]:
-        steps += [_flatten(draft, layouts, buffer_of, program.placed)] if draft else []
+        steps += [_flatten(draft, layouts, buffer_of, program.placed, target)] if draft else []
         read = [tensor for tensor in made if tensor in program.notes.read_sizes and tensor in shared]
         steps += [
             ReadSizes(buffer_of(tensor), program.notes.read_sizes[tensor], " ".join(tensor.nodes))
@@ -250,6 +252,7 @@ def _flatten(
     layouts: dict[Tensor, Layout],
     buffer_of: Callable[[Tensor], Buffer],
     placed: Mapping[Tensor, Placement],
+    target: Target,
 ) -> Group:
     def address(tensor: Tensor, index: Sequence[sizes.Size]) -> sizes.Size:
         if place := placed.get(tensor):
@@ -286,4 +289,4 @@ def _flatten(
     nodes = tuple(dict.fromkeys(draft.nodes))
     windowed = windows == {True} and not draft.columns
     group = Group(draft.axes, draft.columns or (), core, stores, nodes, windowed=windowed)
-    return group if core else split_divided_axes(group)
+    return group if core else split_divided_axes(group, target.traits.vector if windowed else 1)

@@ -11,8 +11,8 @@ from clinfer.compiler.schedule.groups import Group, Store
 _SHORTEST_RUN = 8  # the innermost loop must still fill a vector
 
 
-def split_divided_axes(group: Group) -> Group:
-    while (found := _divided_axis(group)) is not None:
+def split_divided_axes(group: Group, lanes: int) -> Group:
+    while (found := _divided_axis(group, max(lanes, _SHORTEST_RUN))) is not None:
         group = split_axis(group, *found)
     return group
 
@@ -27,7 +27,7 @@ def split_axis(group: Group, axis: Atom, divisor: Size) -> Group:
     )
 
 
-def _divided_axis(group: Group) -> tuple[Atom, Size] | None:
+def _divided_axis(group: Group, shortest: int) -> tuple[Atom, Size] | None:
     loads = loads_in(*(store.value for store in group.stores))
     reads = [place for load in loads for place in (*load.index, *load.mask)]
     for place in (*(store.address for store in group.stores), *reads):
@@ -37,7 +37,7 @@ def _divided_axis(group: Group) -> tuple[Atom, Size] | None:
             axis, divisor = getattr(atom.args[0], "atom", None), atom.extent
             if axis not in group.axes or axis in group.columns:
                 continue
-            long_enough = axis is not group.axes[-1] or sizes.estimate(divisor) >= _SHORTEST_RUN
+            long_enough = axis is not group.axes[-1] or sizes.estimate(divisor) >= shortest
             if long_enough and sizes.divide_exactly(axis.extent, divisor) not in (None, 0, 1):
                 return axis, divisor
     return None

@@ -37,6 +37,7 @@ class Traits:
     half_activations: bool = False
     half_sums: bool = False  # a product of halves is faster if it may add a few terms as halves
     panel: int = 16  # columns whose blocks' scales lie side by side
+    vector: int = 1  # columns that a product multiplies at once, so that fewer waste lanes
     has_winograd: bool = False
     zeroes_subnormals: bool = False
 

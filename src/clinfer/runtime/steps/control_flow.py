@@ -11,6 +11,7 @@ from clinfer.runtime.steps.host import Host, Step
 
 MAX_ITERATIONS = 1_000_000
 MAX_UNCOUNTED_ITERATIONS = 50_000  # an endless loop shows only by running, which must take seconds
+_MOST_QUEUED = 64  # iterations, which take memory in the driver, and which Ctrl-C can't stop
 
 
 def open_if(options: Mapping[str, Any]) -> Step:
@@ -27,6 +28,7 @@ def open_if(options: Mapping[str, Any]) -> Step:
 def open_loop(options: Mapping[str, Any]) -> Step:
     """The inputs are the trip count, the condition, the states and the captures."""
     body, carried, checks, node = options["body"], options["states"], options["checks"], options["node"]
+    counts = options["counts"]  # if so, the body's last result is the next iteration's number
 
     def endless(most: int) -> ClinferError:
         return ClinferError(
@@ -40,17 +42,18 @@ def open_loop(options: Mapping[str, Any]) -> Step:
         if trips > MAX_ITERATIONS and not checks:
             raise endless(MAX_ITERATIONS)
         stacks = [_Stack(host, min(trips, 4) if checks else trips, node) for _ in options["rows"]]
+        counter = host.upload(np.zeros((), np.int64))
         for iteration in range(trips):
             if trips > MAX_ITERATIONS and iteration == MAX_UNCOUNTED_ITERATIONS:
                 raise endless(MAX_UNCOUNTED_ITERATIONS)
-            condition, *results = body(
-                [host.upload(np.array(iteration, np.int64)), condition, *states, *captures]
-            )
-            states = results[:carried]
-            for stack, row in zip(stacks, results[carried:], strict=True):
-                stack.add(row)
+            condition, *results = body([counter, condition, *states, *captures])
+            counter, states = results.pop() if counts else counter, results[:carried]
+            for number, stack in enumerate(stacks, carried):
+                stack.add(results[number])
             if checks and not host.download(condition):
                 break
+            if iteration % _MOST_QUEUED == _MOST_QUEUED - 1:
+                host.download(counter)
         return [*states, *(stack.whole(*row) for stack, row in zip(stacks, options["rows"], strict=True))]
 
     return step

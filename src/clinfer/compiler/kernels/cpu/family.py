@@ -25,6 +25,7 @@ class CpuFamily:
         return Traits(
             device.compute_units,
             panel=product.block_panel(device),
+            vector=device.vector_width,
             has_winograd=has_winograd,
             zeroes_subnormals=True,
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.indexing import is_multiple, stride_along
+from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom, axes_of
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels.choice import Choice, Costs, ranked
@@ -12,12 +13,13 @@ from clinfer.compiler.kernels.cpu.sweeps import SHARE, Places, margins_in, sweep
 from clinfer.compiler.kernels.emitter import Emitter
 from clinfer.compiler.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_dividing
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
-from clinfer.compiler.schedule.groups import Group, count
+from clinfer.compiler.schedule.groups import Group, Store, count
 from clinfer.compiler.schedule.splitting import split_axis
 from clinfer.device.capabilities import Capabilities
 
 _SHORT_RUN = 256  # elements; finding where such a run starts costs about as much as the run
 _STRIP = 16  # a cache line of floats
+_TURNS = (2, 3, 4)
 _BATCH = 128  # terms of a long sum that are added up apart, so that rounding errors don't pile up
 
 
@@ -27,7 +29,7 @@ class Loops(Choice):
     width: int
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
-        nest, out = Nest(_in_strips(group)), Emitter(writer, self.width)
+        nest, out = Nest(_in_turns(group) or _in_strips(group)), Emitter(writer, self.width)
         rows = Span(nest.rows, ()) if nest.along_columns else nest.span(nest.rows)
         # A task is a piece of a long run, a row of a reduction, or a line of short runs.
         short = isinstance(rows.length, int) and rows.length * nest.terms <= _SHORT_RUN
@@ -54,6 +56,35 @@ class Loops(Choice):
                 run({})
         name = "window" if nest.windowed else "reduce" if nest.reductions else "map"
         return writer.finish(name, out.text(), items, 1)
+
+
+def _in_turns(group: Group) -> Group | None:
+    """Where a few runs are interleaved, as channels are in a shuffle, each is read apart in whole vectors."""
+    nest = Nest(group)
+    if len(group.stores) != 1 or nest.reductions or not nest.gathers(Span((), group.axes[-1:])):
+        return None
+    last = group.axes[-1]
+    atoms = (atom for load in nest.loads for atom in getattr(load.index[0], "atoms", ()))
+    turns = next((atom.extent for atom in atoms if atom.kind == "mod" and atom.args[0] == last.expr), None)
+    if turns in _TURNS and is_multiple(last.extent, turns):
+        group = split_axis(group, last, turns)
+    *outer, turn = group.axes
+    (store,) = group.stores
+    if not outer or turn.extent not in _TURNS or stride_along(store.address, outer[-1]) != turn.extent:
+        return None
+    parts = (substitute((store.address, store.value), {turn: at}) for at in range(turn.extent))
+    found = replace(group, axes=tuple(outer), stores=tuple(Store(store.buffer, *part) for part in parts))
+    return found if _is_steady(Nest(found), outer[-1]) else None
+
+
+def _is_steady(nest: Nest, axis: Atom) -> bool:
+    """Whether reads along the axis are contiguous, though they may cross the edge of a padding or a part."""
+    strides = {stride_along(load.index[0], axis) for load in nest.loads}
+    return (
+        1 in strides
+        and strides <= {0, 1}
+        and all(stride_along(item, axis) in (-1, 0, 1) for item in margins_in(*nest.loads))
+    )
 
 
 def _in_strips(group: Group) -> Group:
@@ -166,11 +197,15 @@ def _width_between_seams(nest: Nest, span: Span, widest: int) -> int:
 
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
-    nest, widest = Nest(group), capabilities.vector_width
+    nest, widest = Nest(_in_turns(group) or group), capabilities.vector_width
     span = nest.inner_span(nest.reductions[0].args[1]) if nest.along_columns else nest.span(nest.rows)
     if nest.lookups_along(span) > MOST_LOOKUPS:
         return ranked([Loops(1)])
     width = _width_between_seams(nest, span, widest)
-    if width < 4 and not nest.gathers(span):
+    if (
+        span.run
+        and _is_steady(nest, span.run[-1])
+        and sizes.estimate(span.length) >= 4 * widest * (width > 1)
+    ) or (width < 4 and not nest.gathers(span)):
         width = width_for(span.length, widest)
     return ranked([Loops(width), Loops(widest_dividing(span.length, widest)), Loops(1)])

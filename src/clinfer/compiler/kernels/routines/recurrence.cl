@@ -1,5 +1,5 @@
-// One sequence in one direction, by a work-group. At each step its items share out the product of the
-// state with the recurrent weights, meet at a barrier, and share out the update of the state.
+// Up to {{ together }} sequences in one direction, by a work-group. At each step its items share out the product of
+// the states with the recurrent weights, meet at a barrier, and share out the update of the states.
 {% macro each_unit() -%}
 for (int unit = lane * {{ vector }}; unit < hidden; unit += {{ lanes * vector }})
 {%- endmacro %}
@@ -9,29 +9,64 @@ for (int unit = lane * {{ vector }}; unit < hidden; unit += {{ lanes * vector }}
 {% macro put(array, value, place="unit") -%}
 {{ "vstore%d((%s)(%s), 0, %s + %s)" % (vector, V, value, array, place) if vector > 1 else "%s[%s] = %s" % (array, place, value) }};
 {%- endmacro %}
-{% macro multiply(state, first, end) %}
+{% macro each_sequence(running=True) %}
+for (int member = 0; member < members; member++) {
+const {{ index }} item = first_item + member, row = first_row + member;
+const int length = {{ lengths }}[item];
+__global {{ type }}* state = {{ last_h }} + row * hidden;
+__global {{ type }}* cell = {{ last_c }} + row * hidden;
+{% if running %}
+if (step >= length) continue;
+const {{ index }} time = {{ 1 if direction == "reverse" else "way" }} ? length - 1 - step : step;
+__global const {{ type }}* driven = {{ driven }} + ((time * {{ size(batch) }} + item) * {{ ways }} + way) * width;
+__global const {{ type }}* sums = {{ sums }} + row * width;
+{% endif %}
+{{ caller() }}
+}
+{%- endmacro %}
+{% macro stream(states, each_column, count) %}
+{% set M, rows = range(count), lines[count] %}
+{% for m in M %}
+{# Those past the last repeat it. Each sum is read before any is written, so that does no harm. #}
+const {{ index }} row{{ m }} = first_row + min({{ m }}, members - 1);
+__global {{ type }}* sums{{ m }} = {{ sums }} + row{{ m }} * width;
+{{ each_column }} {{ put("sums%d" % m, get("bias", "column"), "column") }}
+{% endfor %}
+for (int walked = 0; walked < hidden; walked += {{ rows }}) {
+const int unit = step & 1 ? hidden - {{ rows }} - walked : walked;
+{% for m in M %}
+const {{ V }} {% for row in range(rows) %}factor{{ m }}_{{ row }} = {{ states }}[row{{ m }} * hidden + unit + {{ row }}]{{ ";" if loop.last else ", " }}{% endfor +%}
+{% endfor %}
+{{ each_column }} {
+{% for m in M %}
+{{ V }} sum{{ m }} = {{ get("sums%d" % m, "column") }};
+{% endfor %}
+{% for row in range(rows) %}
+const {{ V }} line{{ row }} = {{ get("weights", "(unit + %d) * width + column" % row) }};
+{% for m in M %}sum{{ m }} += factor{{ m }}_{{ row }} * line{{ row }}{{ ";" if loop.last else ", " }}{% endfor +%}
+{% endfor %}
+{% for m in M %}
+{{ put("sums%d" % m, "sum%d" % m, "column") }}
+{% endfor %}
+}
+}
+{%- endmacro %}
+{% macro multiply(states, first, end) %}
 {% set each_column = "for (int column = %d * hidden + lane * %d; column < %d * hidden; column += %d)" % (first, vector, end, lanes * vector) %}
 {% if lanes == 1 %}
 // A few whole rows at a time, so that the weights stream past in the order in which they lie.
-{{ each_column }} {{ put("sums", get("bias", "column"), "column") }}
-for (int unit = 0; unit < hidden; unit += {{ rows }}) {
-{% for row in range(rows) %}
-const {{ type }} factor{{ row }} = {{ state }}[unit + {{ row }}];
-{% endfor %}
-{{ each_column }} {
-{{ V }} sum = {{ get("sums", "column") }};
-{% for row in range(rows) %}
-sum += factor{{ row }} * {{ get("weights", "(unit + %d) * width + column" % row) }};
-{% endfor %}
-{{ put("sums", "sum", "column") }}
+// Every other step walks backwards, and so starts on those that are still in the cache.
+{% for count in lines %}
+{{ "else " if not loop.first }}{{ "if (members <= %d) " % count if not loop.last }}{
+{{ stream(states, each_column, count) }}
 }
-}
+{% endfor %}
 {% else %}
 barrier(CLK_GLOBAL_MEM_FENCE);
 {{ each_column }} {
 {{ type }} sum = bias[column];
-for (int unit = 0; unit < hidden; unit++) sum += {{ state }}[unit] * weights[unit * width + column];
-sums[column] = sum;
+for (int unit = 0; unit < hidden; unit++) sum += {{ states }}[first_row * hidden + unit] * weights[unit * width + column];
+{{ sums }}[first_row * width + column] = sum;
 }
 barrier(CLK_GLOBAL_MEM_FENCE);
 {% endif %}
@@ -44,28 +79,35 @@ activation{{ activation }}(way, {{ "fmin(fmax(%s, (%s)-%s), (%s)%s)" % (total, V
 {% macro peep(number, at) %} + {{ get("peepholes", "%d * hidden + unit" % number) }} * {{ at }}{% endmacro %}
 {% set in_history = "(time * %d * %s + row) * hidden + unit" % (ways, size(batch)) %}
 const int lane = get_local_id(0), hidden = {{ size(hidden) }}, width = {{ size(width) }};
-const {{ index }} row = get_group_id(0), item = row % {{ size(batch) }};
-const int way = row / {{ size(batch) }}, length = {{ lengths }}[item];
+const int way = get_group_id(0) / {{ size(parts) }};
+const {{ index }} first_item = get_group_id(0) % {{ size(parts) }} * {{ size(share) }};
+const {{ index }} first_row = way * {{ size(batch) }} + first_item;
+const int members = {{ 1 if together == 1 else "min((%s)%s, %s - first_item)" % (index, size(share), size(batch)) }};
 __global const {{ type }}* weights = {{ weights }} + way * hidden * width;
 __global const {{ type }}* bias = {{ bias }} + way * width;
 __global const {{ type }}* peepholes = {{ peepholes }} + way * 3 * hidden;
-__global {{ type }}* state = {{ last_h }} + row * hidden;
-__global {{ type }}* cell = {{ last_c }} + row * hidden;
-__global {{ type }}* sums = {{ sums }} + row * width;
+int longest = 0;
+{% call each_sequence(False) %}
+longest = max(longest, length);
 {{ each_unit() }} {
 {{ put("state", get(first_h, "row * hidden + unit")) }}
 {{ put("cell", get(first_c, "row * hidden + unit")) }}
 }
-for (int step = 0; step < length; step++) {
-const {{ index }} time = {{ 1 if direction == "reverse" else "way" }} ? length - 1 - step : step;
-__global const {{ type }}* driven = {{ driven }} + ((time * {{ size(batch) }} + item) * {{ ways }} + way) * width;
+for ({{ index }} time = length; time < {{ size(steps) }}; time++) {
+{{ each_unit() }} {{ put(history, 0, in_history) }}
+}
+{% endcall +%}
+for (int step = 0; step < longest; step++) {
 {% if cell == "GRU" and not linear_before_reset %}
-{{ multiply("state", 0, 2) }}
+{{ multiply(last_h, 0, 2) }}
+{% call each_sequence() %}
 {{ each_unit() }} {{ put("cell", gate(0, 1) ~ " * " ~ get("state")) }}
-{{ multiply("cell", 2, 3) }}
+{% endcall +%}
+{{ multiply(last_c, 2, 3) }}
 {% else %}
-{{ multiply("state", 0, {"RNN": 1, "GRU": 3, "LSTM": 4}[cell]) }}
+{{ multiply(last_h, 0, {"RNN": 1, "GRU": 3, "LSTM": 4}[cell]) }}
 {% endif %}
+{% call each_sequence() %}
 {{ each_unit() }} {
 {% if cell == "LSTM" %}
 const {{ V }} before = {{ get("cell") }}, admit = {{ gate(0, 0, peep(0, "before")) }};
@@ -83,7 +125,5 @@ const {{ V }} result = {{ gate(0, 0) }};
 {{ put("state", "result") }}
 {{ put(history, "result", in_history) }}
 }
-}
-for ({{ index }} time = length; time < {{ size(steps) }}; time++) {
-{{ each_unit() }} {{ put(history, 0, in_history) }}
+{% endcall +%}
 }

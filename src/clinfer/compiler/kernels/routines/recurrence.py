@@ -2,6 +2,7 @@
 
 import math
 
+from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.kernels.nests import widest_dividing
 from clinfer.compiler.kernels.routines.launch import lanes_for, name_buffers
@@ -37,6 +38,13 @@ def write(writer: KernelWriter, routine: Routine) -> Kernel:
     width = routine.call.results[3].shape[2]
     lanes = lanes_for(writer, width)
     vector = widest_dividing(hidden, writer.capabilities.vector_width) if lanes == 1 else 1
+    device = writer.capabilities
+    # On a CPU, sequences that would take turns on a core share each read of the weights instead.
+    most = device.vector_registers // 8 if device.family == "cpu" else 1
+    share = sizes.clamp(sizes.ceil_div(ways * batch, device.compute_units), 1, max(most, 1))
+    share = sizes.clamp(batch, 1, share)
+    parts, together = sizes.ceil_div(batch, share), int(sizes.bounds(share)[1])
+    counts = [share] if isinstance(share, int) else sorted({1, together})
     c_type = writer.computed_type(history.dtype, vector)
     own = {
         name: writer.helper(name, "float", vector) if history.dtype == FLOAT32 else name
@@ -66,6 +74,9 @@ def write(writer: KernelWriter, routine: Routine) -> Kernel:
         width=width,
         lanes=lanes,
         vector=vector,
-        rows=widest_dividing(hidden, 8),
+        share=share,
+        parts=parts,
+        together=together,
+        lines={count: widest_dividing(hidden, 8 if count == 1 else 4) for count in counts},
     )
-    return writer.finish(options["cell"].lower(), body, ways * batch, lanes, preamble="\n".join(functions))
+    return writer.finish(options["cell"].lower(), body, ways * parts, lanes, preamble="\n".join(functions))
