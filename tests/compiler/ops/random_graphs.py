@@ -261,6 +261,37 @@ class RandomGraph:
         shape[axis] = self.derived(shape[axis], lambda size: 2 * size + extra)
         return self.graph.add("Concat", x, other, self.graph.add("Cos", x), axis=axis), shape
 
+    def step_branches(self, x, shape):
+        """Products, and what is no product, joined along their channels."""
+        axis = 1 if len(shape) == 4 and self.below(3) else len(shape) - 1
+        if is_open(shape[axis]) or 0 in shape:
+            return None
+        parts, widths = [], []
+        for _ in range(self.pick([2, 2, 3])):
+            width, side = self.pick([8, 16, 24, 5]), self.pick([1, 3])
+            if self.below(4) == 0:
+                part, width = self.pick([x, self.graph.add("Sin", x)]), shape[axis]
+            elif axis == len(shape) - 1:
+                part = self.product("MatMul", x, [shape[axis], width], 1, 0)
+            else:
+                part = self.product("Conv", x, [width, shape[1], side, side], 0, 2, pads=[side // 2] * 4)
+            parts, widths = [*parts, part], [*widths, width]
+            if self.below(5) == 0:  # it may have another reader
+                self.values.append((part, [*shape[:axis], width, *shape[axis + 1 :]]))
+        shape[axis] = sum(widths)
+        return self.graph.add("Concat", *parts, axis=axis), shape
+
+    def step_shuffle(self, x, shape):
+        axis, turns = self.pick([1 % len(shape), len(shape) - 1]), self.pick([2, 3, 4])
+        if is_open(size := shape[axis]) or not size or size % turns:
+            return None
+        order = [*range(axis), *range(axis + 1, len(shape)), axis]
+        moved, kept = self.graph.add("Transpose", x, perm=order), [0] * (len(shape) - 1)
+        split = self.graph.add("Reshape", moved, [*kept, turns, size // turns])
+        turned = self.graph.add("Transpose", split, perm=[*range(len(kept)), len(kept) + 1, len(kept)])
+        whole = self.graph.add("Reshape", turned, [*kept, size])
+        return self.graph.add("Transpose", whole, perm=np.argsort(order).tolist()), shape
+
     def step_gather(self, x, shape):
         if (axis := self.fixed_axis(shape)) is None:
             return None
@@ -332,8 +363,8 @@ class RandomGraph:
     def step_conv(self, x, shape):
         if len(shape) not in (3, 4) or is_open(shape[1]) or 0 in shape:
             return None
-        group = self.pick([1, 1, shape[1]])
-        filters = self.pick(_SIZES) if group == 1 else group
+        group = self.pick([1, 1, shape[1], *(shape[1] // size for size in (4, 8) if shape[1] % size == 0)])
+        filters = self.pick(_SIZES) if group == 1 else shape[1]
         kernel, strides = ([self.pick(options) for _ in shape[2:]] for options in ([1, 2, 3], [1, 2]))
         settings = {"group": group, "strides": strides, "auto_pad": "SAME_UPPER"}
         y = self.product("Conv", x, [filters, shape[1] // group, *kernel], 0, len(kernel), **settings)

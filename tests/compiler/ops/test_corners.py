@@ -145,3 +145,11 @@ def test_a_sequence_from_a_run_that_failed_is_not_handed_over(cpu_device):
     )
     with pytest.raises(ClinferError, match="'pick'"):
         InferenceSession(model, device=cpu_device).run_on_device(None, {"x": normal(3), "i": np.int64([9])})
+
+
+def test_an_input_that_is_an_undeclared_output_too_keeps_its_type(cpu_device):
+    graph = Graph()
+    x = graph.input(normal(3, 5))
+    model = graph.model(graph.add("Neg", x), x)
+    outputs = clinfer.InferenceSession(model, device=cpu_device, fallback="error").run(None, graph.feeds)
+    assert_all_same(outputs, [-graph.feeds[x], graph.feeds[x]], 0)

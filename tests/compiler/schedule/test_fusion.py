@@ -2,6 +2,7 @@
 
 import pytest
 
+from clinfer.tools.workbench import launched_choices
 from tests.small_models import check, make_feeds, parse_model
 
 
@@ -128,6 +129,34 @@ def test_batch_norm_is_folded_into_the_weights(device):
     folded = check(parse_model(f"{inputs}, {statistics}", nodes), device)
     assert folded.stats.launches == plain.stats.launches
     assert folded.stats.bytes_to_device == plain.stats.bytes_to_device
+
+
+BRANCHES = "float[1, 8, 6, 7] x, float[16, 8, 1, 1] A, float[24, 16, 3, 3] B, float[8, 40, 1, 1] C"
+
+
+@pytest.mark.parametrize(
+    ("joined", "copies"),
+    [
+        ("Concat<axis = 1>(a, b)", 0),
+        ("Concat<axis = 1>(low, high, b)", 0),
+        ("Concat<axis = 1>(x, x, b)", 1),
+    ],
+)
+def test_a_concatenation_is_written_by_the_makers_of_its_parts(device, joined, copies):
+    makers = """a = Conv(x, A) b = Conv<pads = [1, 1, 1, 1]>(a, B)
+    low, high = Split<axis = 1, num_outputs = 2>(a)"""
+    session = check(parse_model(BRANCHES, f"{makers} c = {joined} d = Relu(c) y = Conv(d, C)"), device)
+    (loaded,) = session._engine.loader.loaded()
+    writers = [launch.name for launch in loaded.executor.plan.segments[0].launches if "c" in launch.nodes]
+    assert [name == "map" for name in writers] == [False] * (2 - copies) + [True] * copies
+
+
+def test_a_shuffle_of_channels_reads_whole_vectors_on_a_cpu(cpu_device):
+    nodes = """split = Constant<value_ints = [5, 2, 58]>() whole = Constant<value_ints = [5, 116]>()
+    c = Concat<axis = 1>(a, b) d = Reshape(c, split) e = Transpose<perm = [0, 2, 1]>(d)
+    y = Reshape(e, whole)"""
+    session = check(parse_model("float[5, 58] a, float[5, 58] b", nodes), cpu_device)
+    assert launched_choices(session._engine) == [f"cpu-loops width={cpu_device.capabilities.vector_width}"]
 
 
 def test_a_value_inside_an_epilogue_can_be_an_output_too(device):

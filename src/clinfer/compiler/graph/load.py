@@ -78,6 +78,11 @@ def _load(source: ModelSource, stream: BinaryIO) -> ir.Model:
     reader = WeightReader(source, stream)
     densify(bodies, reader)
 
+    inputs = {item.name: item for item in proto.graph.input}
+    for output in proto.graph.output:  # onnx-ir makes one value of the two, with the output's declaration
+        if output.name in inputs:
+            output.type.CopyFrom(inputs[output.name].type)
+
     model = ir.serde.deserialize_model(proto)
     attach_map_types(model.graph, maps)
     inline_functions(model)

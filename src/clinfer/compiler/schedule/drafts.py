@@ -34,6 +34,7 @@ class Draft:
     inner: dict[tuple[Size, ...], tuple[Atom, ...]] = field(default_factory=dict)  # reduced axes, by extents
     inlined: int = 0
     masks: dict[Tensor, Mask] = field(default_factory=dict)  # of those that only some columns go to
+    parts: set[Tensor] = field(default_factory=set)  # of which other drafts write the rest
 
     @property
     def expressions(self) -> list[Value]:

@@ -1,7 +1,7 @@
 """Moves each elementwise draft into the draft that produces its operand."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
@@ -13,25 +13,36 @@ from clinfer.compiler.ir.values import Mask, Value, loads_in
 from clinfer.compiler.schedule.drafts import MOST_TENSORS, Draft
 from clinfer.compiler.schedule.groups import PAIR, RESULT, WIDEST_VECTOR, Product, count
 from clinfer.compiler.schedule.inverse import invert
+from clinfer.compiler.schedule.parts import Part, find_parts
 
 _SMALL_STAGE = 1 << 14
+_MOST_PLACES = 4  # concatenations that one kernel writes its result into
 _Moved = tuple[tuple[Index, Value], Mask]
+_Home = tuple[int, _Moved] | None  # the number of the draft that can take a store, and the store in its terms
 
 
 def fuse_epilogues(drafts: Sequence[Draft], kept: set[Tensor], origins: Mapping[Atom, Tensor]) -> list[Draft]:
     """Stores that nothing reads any more are dropped, except those of `kept`."""
     fused: list[Draft] = []
     made_by: dict[Tensor, int] = {}
-    for draft in _small_ones_early(drafts, set(origins.values())):
+
+    def find_home(draft: Draft) -> _Home:
         # Only the last producer is sure to run after everything else that the draft needs.
         last = max((made_by.get(tensor, -1) for tensor in draft.reads), default=-1)
         symbols = {symbol for value in draft.expressions for symbol in value.symbols}
         symbols |= {symbol for tensor in draft.writes for symbol in tensor.symbols}
         sized = max((made_by.get(origins[symbol], -1) for symbol in symbols if symbol in origins), default=-1)
-        if last <= sized or not _absorb(fused[last], draft):
-            last = len(fused)
-            fused.append(draft)
-        made_by.update(dict.fromkeys(draft.writes, last))
+        moved = _moved_into(fused[last], draft) if last > sized else None
+        return moved and (last, moved)
+
+    for whole in _small_ones_early(drafts, set(origins.values())):
+        homes = (kept.isdisjoint(whole.writes) and _in_parts(whole, find_home)) or [(whole, find_home(whole))]
+        for draft, home in homes:
+            if home:
+                _absorb(fused[home[0]], draft, home[1])
+            else:
+                fused.append(draft)
+        made_by |= dict.fromkeys(whole.writes, max(home[0] if home else len(fused) - 1 for _, home in homes))
     readers = Counter(tensor for draft in fused for tensor in draft.reads)
     for draft in reversed(fused):
         readers.subtract(draft.reads)
@@ -40,6 +51,23 @@ def fuse_epilogues(drafts: Sequence[Draft], kept: set[Tensor], origins: Mapping[
         }
         readers.update(draft.reads if draft.writes else ())
     return [draft for draft in fused if draft.writes]
+
+
+def _in_parts(whole: Draft, find_home: Callable[[Draft], _Home]) -> list[tuple[Draft, _Home]]:
+    """Nothing, unless a third of a concatenation can join its parts' makers, and one launch do the rest."""
+    homes: dict[int, tuple[Draft, _Home]] = {}
+    rest: Part | None = None
+    for part in find_parts(whole):
+        home = find_home(draft := part.of(whole))
+        if home and home[0] not in homes:
+            homes[home[0]] = draft, home
+        elif rest and rest.end != part.start:
+            return []
+        else:
+            rest = Part(part.axis, rest.start, part.end) if rest else part
+    if rest and 3 * (rest.end - rest.start) > 2 * rest.axis.extent:
+        return []
+    return [*homes.values(), *([(rest.of(whole), None)] if rest else [])]
 
 
 def _small_ones_early(drafts: Sequence[Draft], read_by_host: set[Tensor]) -> list[Draft]:
@@ -55,30 +83,34 @@ def _small_ones_early(drafts: Sequence[Draft], read_by_host: set[Tensor]) -> lis
     return ordered
 
 
-def _absorb(producer: Draft, reader: Draft) -> bool:
+def _moved_into(producer: Draft, reader: Draft) -> _Moved | None:
     if reader.core is not None or isinstance(producer.core, Call):
-        return False
-    ((tensor, (_, value)),) = reader.stores.items()
+        return None
+    if not producer.parts.isdisjoint(reader.reads) or (reader.parts and len(producer.parts) >= _MOST_PLACES):
+        return None
+    ((_, value),) = reader.stores.values()
     if (
         any(part.op in REDUCTIONS for part in walk(value))
         or producer.inlined + reader.inlined > 2 * MOST_TENSORS
     ):
-        return False
+        return None
     if any(part.op == "after" and part.args[1].source in producer.stores for part in walk(value)):
-        return False
+        return None
     loads = [load for load in loads_in(value) if load.source in producer.stores]
     first = next((load for load in loads if not load.mask), None)
     if first is None or len({*producer.reads, *reader.reads, *producer.stores}) > MOST_TENSORS:
-        return False
+        return None
     if any(map(sizes.reads_data, first.index)):
-        return False
-    moved = _move(producer, reader, first, loads) or _move_to_columns(producer, reader, first, loads)
-    if moved is None:
-        return False
+        return None
+    return _move(producer, reader, first, loads) or _move_to_columns(producer, reader, first, loads)
+
+
+def _absorb(producer: Draft, reader: Draft, moved: _Moved) -> None:
+    (tensor,) = reader.stores
+    producer.parts |= reader.parts
     producer.stores[tensor], producer.masks[tensor] = moved
     producer.nodes += reader.nodes
     producer.inlined += reader.inlined + 1
-    return True
 
 
 def _shape_of(tensor: Tensor, written: Index) -> list[Size]:

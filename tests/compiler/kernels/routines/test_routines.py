@@ -134,6 +134,20 @@ def test_recurrences_stop_at_each_sequence_s_end(device, cell, hidden, attribute
     assert_like_onnx_runtime(graph, device, 1e-4)
 
 
+def test_sequences_that_share_a_core_stay_apart_at_any_batch(cpu_device):
+    def batch_of(size):
+        graph, lengths = Graph(), np.arange(size, dtype=np.int32) % 5 + 1
+        weights = [
+            Fixed(np.sin(np.arange(48 * depth, dtype=np.float32)).reshape(1, 48, -1) / 2) for depth in (4, 16)
+        ]
+        x = graph.input(normal(5, size, 4), [5, "n", 4])
+        graph.add("GRU", x, *weights, None, graph.input(lengths, ["n"]), hidden_size=16, outputs=2)
+        return graph
+
+    all_feeds = [batch_of(size).feeds for size in (1, 3, 7, 67)]
+    assert_like_onnx_runtime_with_one_plan(batch_of(1).model(), all_feeds, cpu_device, 1e-4)
+
+
 def test_random_numbers_have_their_distribution_and_follow_their_seed(cpu_device):
     graph = Graph()
     draws = (
