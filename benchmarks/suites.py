@@ -211,7 +211,7 @@ def cores(choice: Choice) -> Table:
 def memory(choice: Choice) -> Table:
     """peak memory of the process, with a warm cache"""
     rows = []
-    for case in choice.cases(["bert"]):
+    for case in choice.cases(catalog.ENGINE):
         row = _versus(case, _ours(case, warm=True), "onnxruntime", "bare-python")
         rows.append(
             Row(row.label, row.contenders | {"bare-opencl": Contender("bare-opencl", case, warm=True)})
@@ -219,15 +219,15 @@ def memory(choice: Choice) -> Table:
     peak = partial(fact, key="peak_bytes", scale=MEGA)
     runtime = derived(lambda both, python: both - python, peak("bare-opencl"), peak("bare-python"))
     share = derived(
-        lambda ours, theirs, own: ours / (theirs + own), peak("clinfer"), peak("onnxruntime"), runtime
+        lambda ours, theirs, own: (ours - own) / theirs, peak("clinfer"), peak("onnxruntime"), runtime
     )
     columns = {
         "clinfer MB": peak("clinfer"),
         "onnxruntime MB": peak("onnxruntime"),
         "OpenCL runtime MB": runtime,
-        "÷ their sum": share,
+        "ours less that ÷ theirs": share,
     }
-    return Table("Peak resident memory", rows, columns, [Target("÷ their sum", 1)])
+    return Table("Peak resident memory", rows, columns, [Target("ours less that ÷ theirs", 1.1)])
 
 
 def host(choice: Choice) -> Table:

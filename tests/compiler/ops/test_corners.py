@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 from clinfer import ClinferError, InferenceSession, ort
-from tests.compiler.ops.models import on_onnx_runtime
+from tests.compiler.ops.models import Graph, on_onnx_runtime
 from tests.small_models import assert_close, check, normal, with_constants
 
 
@@ -151,5 +151,5 @@ def test_an_input_that_is_an_undeclared_output_too_keeps_its_type(cpu_device):
     graph = Graph()
     x = graph.input(normal(3, 5))
     model = graph.model(graph.add("Neg", x), x)
-    outputs = clinfer.InferenceSession(model, device=cpu_device, fallback="error").run(None, graph.feeds)
-    assert_all_same(outputs, [-graph.feeds[x], graph.feeds[x]], 0)
+    outputs = InferenceSession(model, device=cpu_device, fallback="error").run(None, graph.feeds)
+    np.testing.assert_array_equal(outputs, [-graph.feeds[x], graph.feeds[x]])
