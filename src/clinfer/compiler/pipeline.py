@@ -1,6 +1,5 @@
 """The way from a loaded model to a plan, for one signature of its inputs."""
 
-import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir
 
+from clinfer.collection import collection_paused
 from clinfer.compiler.decoding.caches import Unsuited
 from clinfer.compiler.decoding.steps import lower_step
 from clinfer.compiler.ir import sizes
@@ -31,16 +31,11 @@ _RECURSION = 8000  # expressions are walked recursively, and a fused one can be 
 @contextmanager
 def deep_recursion() -> Iterator[None]:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION))
-    # Millions of small objects all live to the end, so passes over them would find nothing.
-    collects = gc.isenabled()
-    gc.disable()
     try:
-        yield
+        with collection_paused():
+            yield
     except ShapeError as error:
         raise ClinferError(f"The model's constants can't be computed: {error}.") from None
-    finally:
-        if collects:
-            gc.enable()
 
 
 def lower(

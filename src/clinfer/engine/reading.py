@@ -4,6 +4,7 @@ import functools
 import importlib
 from typing import TYPE_CHECKING
 
+from clinfer.collection import collection_paused
 from clinfer.device import cache
 from clinfer.device.cache import compiler_digest
 from clinfer.engine.packs import read_entry, write_entry
@@ -20,6 +21,7 @@ class Reading:
         self.source = source
         self._model: onnx_ir.Model | None = None
 
+    @collection_paused()
     def ahead(self) -> None:
         if not is_bundle(self.source) and self.description and self._model is not None:  # it is new
             importlib.import_module("clinfer.compiler.pipeline")

@@ -336,6 +336,16 @@ class AttentionHoles(_Epilogue):
             self._score(out, self._at(out, self._rows[0], row) | {self.attention.keys: key}, dot)
         return out.text()
 
+    def score_last_keys(self, row: str, first: str, width: int, dot: str) -> str:
+        """As `score_keys`, from any first key. Lanes past the last key repeat it."""
+        out = Emitter(self._writer, width)
+        key = out.variable(first, sizes.maximum(self.keys, 2)) + out.lane
+        whole = f"if ({first} + {width} <= {self._writer.size(self.keys)})"
+        for header, place in ((whole, key), ("else", sizes.minimum(key, self.keys - 1))):
+            with out.block(header):
+                self._score(out, self._at(out, self._rows[0], row) | {self.attention.keys: place}, dot)
+        return out.text()
+
     def score(self, first_row: str, key: str, width: int, dot: str) -> str:
         """Statements that turn the variable `dot`, for `width` queries from `first_row` on, into scores."""
         out = Emitter(self._writer, width)

@@ -1,6 +1,6 @@
 // A work-item takes all {{ holes.rows }} queries and {{ holes.keys }} keys of one head, with features in the vector lanes. The products of
 // {{ width }} keys are added across their lanes together, which leaves a vector of scores.
-{% from "cpu/tiles.cl" import declare_sums, each_sum, multiply %}
+{% from "cpu/tiles.cl" import add_across, declare_sums, each_sum, multiply, over_lanes %}
 {% set V = "float" ~ width %}
 {% set rows, vectors, deep, wide = holes.rows, holes.keys // width, holes.depth // width, holes.columns // width %}
 const {{ index }} batch = get_group_id(0);
@@ -36,13 +36,7 @@ for (int vector = 0; vector < {{ vectors }}; ++vector) {
     }
     #pragma nounroll
     for (int row = 0; row < {{ rows }}; ++row) {
-        {{ V }} {% for n in range(width) %}sum{{ n }} = products[row][{{ n }}]{{ ";" if loop.last else ", " }}{% endfor %}
-
-        {% for round in range(1, width.bit_length()) %}
-        {% for n in range(width // 2 ** round) %}
-        sum{{ n }} = ({{ V }})(sum{{ 2 * n }}.even, sum{{ 2 * n + 1 }}.even) + ({{ V }})(sum{{ 2 * n }}.odd, sum{{ 2 * n + 1 }}.odd);
-        {% endfor %}
-        {% endfor %}
+        {{ add_across("products[row]", width) }}
         {{ holes.score_keys("row", "vector", width, "sum0") }}
         weights[row][vector] = sum0;
     }
@@ -52,13 +46,9 @@ for (int vector = 0; vector < {{ vectors }}; ++vector) {
 for (int row = 0; row < {{ rows }}; ++row) {
     {{ V }} top = -MAXFLOAT, sum = 0.0f;
     for (int n = 0; n < {{ vectors }}; ++n) top = weights[row][n] > top ? weights[row][n] : top;
-    {% for _ in range(1, width.bit_length()) %}
-    top.lo = top.hi = top.even > top.odd ? top.even : top.odd;
-    {% endfor %}
+    {{ over_lanes("top", "{0} > {1} ? {0} : {1}", width) }}
     for (int n = 0; n < {{ vectors }}; ++n) sum += weights[row][n] = {{ helper("exp", "float", width) }}(weights[row][n] - top.s0);
-    {% for _ in range(1, width.bit_length()) %}
-    sum.lo = sum.hi = sum.even + sum.odd;
-    {% endfor %}
+    {{ over_lanes("sum", "{0} + {1}", width) }}
     greatest[row] = top.s0, total[row] = sum.s0;
 }
 

@@ -27,11 +27,13 @@ class FeatureLanes(Choice):
         return writer.finish("attention", body, holes.batches, 1)
 
 
+def feature_lanes(attention: Attention, capabilities: Capabilities) -> int:
+    features = attention.depth, attention.axes[-1]
+    return min(widest_dividing(axis.extent, capabilities.vector_width) for axis in features)
+
+
 def choices(group: Group, capabilities: Capabilities) -> Costs:
     attention = group.core
     assert isinstance(attention, Attention)
-    width = min(
-        widest_dividing(axis.extent, capabilities.vector_width)
-        for axis in (attention.depth, attention.axes[-1])
-    )
+    width = feature_lanes(attention, capabilities)
     return ranked([FeatureLanes(width)] if AttentionHoles.has_few_queries(attention) and width >= 4 else [])

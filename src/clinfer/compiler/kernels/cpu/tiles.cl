@@ -24,3 +24,21 @@ const {{ S or V }} scalar{{ i }} = {{ scalar.format(i=i) }};
 
 {% endfor %}
 {% endmacro %}
+
+{# Leaves the total of each of the array's vectors in a lane of `sum0`. #}
+{% macro add_across(array, width) %}
+{% set V = "float" ~ width %}
+{{ V }} {% for n in range(width) %}sum{{ n }} = {{ array }}[{{ n }}]{{ ";" if loop.last else ", " }}{% endfor +%}
+{% for round in range(1, width.bit_length()) %}
+{% for n in range(width // 2 ** round) %}
+sum{{ n }} = ({{ V }})(sum{{ 2 * n }}.even, sum{{ 2 * n + 1 }}.even) + ({{ V }})(sum{{ 2 * n }}.odd, sum{{ 2 * n + 1 }}.odd);
+{% endfor %}
+{% endfor %}
+{% endmacro %}
+
+{# Joins a vector's lanes in pairs, until the first holds them all. #}
+{% macro over_lanes(vector, joined, width) %}
+{% for _ in range(1, width.bit_length()) %}
+{{ vector }}.lo = {{ vector }}.hi = {{ joined.format(vector ~ ".even", vector ~ ".odd") }};
+{% endfor %}
+{% endmacro %}
