@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from clinfer import ClinferError, InferenceSession
+from clinfer import ClinferError, InferenceSession, ort
 from clinfer.device import background, early
 from clinfer.device.compilers import Compilers
 from clinfer.device.probe.vendor import DriverError
@@ -76,6 +76,14 @@ def test_general_kernels_serve_every_size_until_the_others_take_over(portable_de
         assert_right(session, normalised(1))
     assert launched_choices(engine_of(session)) != choices[0]
     assert session.stats.kernels_built == built
+
+
+def test_a_session_for_onnx_runtime_programs_can_be_warmed_up(cpu_device):
+    session = ort.InferenceSession(
+        mobilenet().model().SerializeToString(), providers=[("OpenCLExecutionProvider", {"device": "cpu"})]
+    )
+    session.warm_up()
+    assert states(session._engine._session) == {"fast"}
 
 
 def test_a_report_names_its_node_before_and_after_the_handover(cpu_device):

@@ -95,6 +95,12 @@ class Engine:
             self._undecided = False
             return self._session
 
+    def warm_up(self) -> None:
+        with self._lock:
+            session = self._session = self._open() if self._session is None else self._session
+        if not self.is_onnxruntime:
+            session.warm_up()
+
     def _open(self) -> Any:
         source, placement = self._current_source(), self._placement
         open_session = functools.partial(

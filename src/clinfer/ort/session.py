@@ -158,6 +158,11 @@ class InferenceSession:
             outputs = self._after_refusal(error).run(names, feeds)
         return [*map(_with_strings_as_objects, outputs)]
 
+    def warm_up(self) -> None:
+        """As on clinfer's own session. ONNX Runtime has no such method."""
+        if not self._left_to:
+            self._engine.warm_up()
+
     def _after_refusal(self, error: ClinferError) -> Any:
         """Gives the real engine, if that can do what clinfer can't."""
         if isinstance(error, UnsupportedError) and may_hand_over(self._placement):
