@@ -6,6 +6,7 @@ import pytest
 
 from clinfer.child import Child, Crashed, Isolated, TimedOut
 from clinfer.models.bundle_file import DamagedBundle
+from tests.device.rig import run_python
 
 PATIENCE = 120
 
@@ -23,6 +24,35 @@ def test_one_child_serves_until_it_fails_and_then_another():
         last = child.call(os.getpid, seconds=PATIENCE)
     for ended in (first, last):
         assert not os.path.exists(f"/proc/{ended}")
+
+
+def test_a_fork_while_a_child_starts_takes_none_of_its_pipes():
+    code = """
+        import os, subprocess, threading, time
+        from clinfer.child import Child, Crashed
+        has_pipes, start = threading.Event(), subprocess.Popen
+
+        def start_slowly(*given, **options):
+            has_pipes.set()
+            time.sleep(0.3)
+            return start(*given, **options)
+
+        subprocess.Popen = start_slowly
+
+        def watch_a_crash():
+            try:
+                Child().call(os._exit, 3, seconds=10)
+            except Crashed as error:
+                print(error)
+
+        (thread := threading.Thread(target=watch_a_crash)).start()
+        has_pipes.wait()
+        if not (fork := os.fork()):
+            time.sleep(60)
+        thread.join()
+        os.kill(fork, 9)
+    """
+    assert run_python(code) == "crashed (exit status 3)"
 
 
 def test_a_kept_object_outlives_an_error():

@@ -34,6 +34,12 @@ from clinfer.child import _live
 _live(*sys.argv[2:])
 """
 
+# Another thread's fork would inherit the child's ends of the pipes, and we would wait for it to close them.
+_starting = threading.RLock()
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)
+
 
 class Crashed(ClinferError):
     """The child died, or met an error that isn't the user's. The message completes "it …"."""
@@ -51,6 +57,15 @@ class Child(contextlib.AbstractContextManager["Child"]):
 
         A `quiet` child leaves no core file, and the end of what it prints goes to `printed` alone.
         """
+        with _starting:
+            self._start(main, quiet)
+        self.pid = self._process.pid
+        self.printed: deque[int] = deque(maxlen=400)
+        self._in_use = threading.RLock()  # another thread may close it during a call
+        self._listener = threading.Thread(target=self._keep_printed, daemon=True)
+        self._listener.start()
+
+    def _start(self, main: str, quiet: bool) -> None:
         ours, theirs = Pipe()
         self.channel = Channel(ours, store := open_store())
         arguments = (Path(__file__).parents[1], main, theirs.fileno(), store, int(quiet))
@@ -71,11 +86,6 @@ class Child(contextlib.AbstractContextManager["Child"]):
         except OSError as error:
             self.channel.close()
             raise ClinferError(f"Can't start {sys.executable!r}: {error}") from error
-        self.pid = self._process.pid
-        self.printed: deque[int] = deque(maxlen=400)
-        self._in_use = threading.RLock()  # another thread may close it during a call
-        self._listener = threading.Thread(target=self._keep_printed, daemon=True)
-        self._listener.start()
 
     @property
     def status(self) -> int | None:

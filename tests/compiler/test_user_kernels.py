@@ -42,6 +42,13 @@ def test_a_kernel_replaces_a_built_in_one_and_is_never_served_stale(cpu_device):
         assert_all_same(run(graph, cpu_device), [x * factor])
 
 
+def test_a_kernel_gets_its_whole_grid_however_few_the_cores(cpu_device):
+    source = "y[get_global_id(0)] = 2 * x[get_global_id(0)];"
+    clinfer.register_kernel("Relu", source, inputs=["x"], outputs=SAME)
+    graph = single("Relu", normal(1000))
+    assert_all_same(run(graph, cpu_device, threads=1), [2 * graph.feeds["in0"]])
+
+
 def test_source_that_does_not_build_is_reported_with_the_compiler_s_words(cpu_device):
     clinfer.register_kernel("Relu", "y[index] = undeclared_thing;", inputs=["x"], outputs=SAME)
     with pytest.raises(clinfer.ClinferError, match="undeclared_thing"):

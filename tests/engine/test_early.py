@@ -1,6 +1,7 @@
 """The first results come from rough or general kernels, and faster ones take over between runs."""
 
 import os
+import sys
 import time
 from dataclasses import replace
 
@@ -128,9 +129,23 @@ def test_a_later_kernel_whose_work_groups_prove_too_large_is_not_used(portable_d
     loaded.executor.plan = replace(
         loaded.executor.plan, segments=(replace(segment, launches=tuple(launches)),)
     )
-    session.warm_up()
-    assert "absent" in states(session)
+    loaded.upgrade.wait()
     assert_right(session, normalised())
+    assert "absent" in states(session)
+
+
+@pytest.mark.refuses_kernels
+def test_warming_up_builds_here_what_no_child_could(cpu_device, monkeypatch):
+    session = InferenceSession(encoder().model(), device=cpu_device)
+    monkeypatch.setattr(sys, "executable", "/nowhere/python")
+    session.warm_up()
+    assert states(session) == {"fast"}
+    assert_right(session, encoder())
+
+
+def test_no_session_of_a_pool_waits_for_the_fastest_kernels(cpu_device):
+    sessions = [InferenceSession(encoder().model(), device=cpu_device) for _ in range(4)]
+    assert [session.stats.kernels_built > 0 for session in sessions] == [True, False, False, False]
 
 
 def test_short_programs_leave_no_child_and_reach_full_speed_at_their_third_start(cpu_device, tmp_path):

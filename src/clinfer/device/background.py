@@ -5,21 +5,25 @@ import logging
 import os
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 
 from clinfer.device import binaries
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context
+from clinfer.device.early import count_unfinished_start, start_key
 from clinfer.device.probe.vendor import DriverError
-from clinfer.device.programs import Built, batches_of, most_processes
+from clinfer.device.programs import Built, batches_of, find_kept, most_processes
 from clinfer.device.sources import Batch, Source, joined
+from clinfer.device.turns import turn
 
 _log = logging.getLogger("clinfer.engine")
 # On a CPU, a program that keeps the cores busy would otherwise starve what is to speed it up.
 _NICENESS, _NICENESS_ON_CPU = 10, 1
 _MOST_PROCESSES = 4
 _HEAD_START = 0.5  # seconds in which the first run has the cores to itself
+_LONGEST_TURN = 60  # seconds to wait for another program's compiler
 
 Job = tuple[Context, Batch, Future[Built]]
 
@@ -29,62 +33,87 @@ class _Builder:
 
     def __init__(self) -> None:
         self.is_awaited, self.busy_cores = threading.Event(), 0
+        self.crashed: set[Source] = set()
+        self._unfinished: dict[str, set[Source]] = {}  # by the key of a plan that started early
         self._lock = threading.Lock()
         self._waiting: deque[Job] = deque()
         self._asked: dict[tuple[Context, Source], Future[Built]] = {}
-        self._lanes: dict[threading.Thread, Compilers] = {}
+        self._lanes: dict[int, tuple[threading.Thread, Compilers]] = {}
         self._is_closed = False
 
-    def submit(self, context: Context, sources: Sequence[Source]) -> set[Future[Built]]:
+    def submit(self, context: Context, sources: Sequence[Source], key: str) -> set[Future[Built]]:
         niceness = _NICENESS_ON_CPU if context.listing.kind == "cpu" else _NICENESS
         with self._lock:
+            if self._is_closed:
+                return set()
+            self._unfinished[key] = set(sources)
             for batch in batches_of(
                 context, [item for item in sources if (context, item) not in self._asked]
             ):
                 self._waiting.append((context, batch, outcome := Future[Built]()))
                 self._asked |= {(context, source): outcome for source in batch}
             wanted = min(most_processes(context) or 1, _MOST_PROCESSES, len(self._lanes) + len(self._waiting))
-            while len(self._lanes) < wanted:
+            for number in sorted({*range(wanted)} - self._lanes.keys()):
                 compilers = Compilers(context.library, context.listing, niceness)
-                lane = threading.Thread(None, self._work, "clinfer-background", [compilers], daemon=True)
+                lane = threading.Thread(
+                    None, self._work, "clinfer-background", [number, compilers], daemon=True
+                )
                 lane.start()
-                self._lanes[lane] = compilers
+                self._lanes[number] = lane, compilers
             return {self._asked[context, source] for source in sources}
+
+    def hurry(self, outcomes: Collection[Future[Built]]) -> None:
+        with self._lock:
+            self._waiting = deque(sorted(self._waiting, key=lambda job: job[2] not in outcomes))
+        self.is_awaited.set()
 
     def close(self) -> None:
         with self._lock:
-            self._is_closed, lanes = True, dict(self._lanes)
+            self._is_closed, lanes = True, [*self._lanes.values()]
+            while self._waiting:
+                self._waiting.pop()[2].set_result({})
         self.is_awaited.set()
-        for compilers in lanes.values():
+        for _, compilers in lanes:
             compilers.close()
-        for lane in lanes:
+        for lane, _ in lanes:
             lane.join(2)  # it may be storing or loading what has just been built
+        for key, sources in [*self._unfinished.items()]:
+            if sources:
+                count_unfinished_start(key)
 
-    def _work(self, compilers: Compilers) -> None:
+    def _work(self, number: int, compilers: Compilers) -> None:
         self.is_awaited.wait(_HEAD_START)
         self.busy_cores = len(self._lanes)
-        while job := self._next(compilers):
-            context, batch, outcome = job
-            try:
-                built = self._build(context, compilers, batch)
-            except Exception as error:  # nobody may be left waiting
-                _log.warning("Slower kernels stay in use on %s: %r", context.listing.name, error)
-                built = {}
-            with self._lock:
-                for source in batch:
-                    del self._asked[context, source]
-            outcome.set_result(built)
+        # Many programs that each start several compilers stall NVIDIA's driver, and would repeat their work.
+        with turn(f"builder-{number}", _LONGEST_TURN, lambda: bool(self._waiting)), compilers:
+            while job := self._next(number):
+                context, batch, outcome = job
+                try:
+                    built = find_kept(context, batch)
+                    built |= self._build(
+                        context, compilers, tuple(item for item in batch if item not in built)
+                    )
+                except Exception as error:  # nobody may be left waiting
+                    _log.warning("Slower kernels stay in use on %s: %r", context.listing.name, error)
+                    built = {}
+                with self._lock:
+                    for source in batch:
+                        del self._asked[context, source]
+                    for sources in self._unfinished.values():
+                        sources.difference_update(built)
+                outcome.set_result(built)
 
-    def _next(self, compilers: Compilers) -> Job | None:
+    def _next(self, number: int) -> Job | None:
         with self._lock:
-            if self._waiting and not self._is_closed:
+            if self._waiting:
                 return self._waiting.popleft()
-            del self._lanes[threading.current_thread()]
+            del self._lanes[number]
             self.busy_cores = min(self.busy_cores, len(self._lanes))
-        compilers.close()
-        return None
+            return None
 
     def _build(self, context: Context, compilers: Compilers, batch: Batch) -> Built:
+        if not batch:
+            return {}
         source, why = joined(batch), "the driver refused a faster one, or no process could be started"
         try:
             binary = compilers.compile(source.text, context.language, source.exact_architecture)
@@ -93,10 +122,11 @@ class _Builder:
                 return programs
         except DriverError as error:
             why = str(error)
+            self.crashed.add(source)
         if self._is_closed:
             return {}
         if len(batch) == 1:
-            _log.warning("A slower kernel stays in use on %s: %s.", context.listing.name, why)
+            _log.warning("Slower kernels stay in use on %s: %s.", context.listing.name, why)
             return {}
         alone = [self._build(context, compilers, (source,)) for source in batch]
         return {source: program for built in alone for source, program in built.items()}
@@ -113,27 +143,32 @@ def _close_builders() -> None:
 
 
 class Upgrade:
-    """The programs that one plan is waiting for."""
+    """The programs that one plan is waiting for, out of all its `sources`."""
 
-    def __init__(self, context: Context, sources: Sequence[Source]) -> None:
+    def __init__(self, context: Context, sources: Sequence[Source], due: Sequence[Source]) -> None:
         self._builder = _builders.setdefault((context.identity, context.listing.device_index), _Builder())
-        self._outcomes = self._builder.submit(context, sources)
+        self._outcomes, self._due = self._builder.submit(context, due, start_key(context, sources)), due
 
     @property
     def is_over(self) -> bool:
         return not self._outcomes
 
     @property
+    def has_crashed(self) -> bool:
+        return not self._builder.crashed.isdisjoint(self._due)
+
+    @property
     def busy_cores(self) -> int:
-        return 0 if self.is_over else self._builder.busy_cores
+        return 0 if all(outcome.done() for outcome in self._outcomes) else self._builder.busy_cores
 
     def wait(self) -> None:
-        self._builder.is_awaited.set()
+        self._builder.hurry(self._outcomes)
         for outcome in self._outcomes:
             outcome.result()
 
-    def take(self) -> Built:
-        """Those that are new since the last call."""
+    @contextmanager
+    def taking(self) -> Iterator[Built]:
+        """Those that are new. After an interrupt they are given again."""
         ready = {outcome for outcome in self._outcomes if outcome.done()}
+        yield {source: program for outcome in ready for source, program in outcome.result().items()}
         self._outcomes = self._outcomes - ready
-        return {source: program for outcome in ready for source, program in outcome.result().items()}

@@ -78,8 +78,16 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
         self._pool.shutdown(wait=False, cancel_futures=True)
 
 
+def start_key(context: Context, sources: Sequence[Source]) -> str:
+    return cache.cache_key(context.identity, "unfinished starts", *(source.text for source in sources))
+
+
+def count_unfinished_start(key: str) -> None:
+    cache.write("programs", key, [cache.read("programs", key) or b"", b"."])
+
+
 def _may_start_early(context: Context, sources: Sequence[Source]) -> bool:
-    key = cache.cache_key(context.identity, "early starts", *(source.text for source in sources))
-    starts = len(cache.read("programs", key) or b"")
-    cache.write("programs", key, [bytes(starts + 1 if starts < _EARLY_STARTS else 0)])
-    return starts < _EARLY_STARTS
+    if len(cache.read("programs", key := start_key(context, sources)) or b"") < _EARLY_STARTS:
+        return True
+    cache.remove("programs", key)
+    return False

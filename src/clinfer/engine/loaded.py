@@ -21,21 +21,22 @@ class Loaded:
     sources: list[Source]
     explain: Callable[[Outcome, int], ClinferError]
     why_rows_mix: str | None
-    upgrade: Upgrade | None  # while faster programs are on their way
+    upgrade: Upgrade | None  # if it started without its fastest programs
 
-    def take_upgrades(self) -> None:
+    @property
+    def is_fastest(self) -> bool:
+        return all(program and not program.is_rough for program in self.shared.programs)
+
+    def take_upgrades(self, upgrade: Upgrade) -> None:
         """Between runs, under the context's lock."""
-        if not (upgrade := self.upgrade):
-            return
-        shared, arrived = self.shared, upgrade.take()
-        # Or a program that never pauses would spend on slow runs the time that is to make them fast.
-        spared = upgrade.busy_cores
-        if arrived or spared != shared.spared_cores:
-            better = self._runnable([*map(arrived.get, self.sources)])
-            shared.spared_cores = spared
-            shared.programs = [new or old for new, old in zip(better, shared.programs, strict=True)]
-        if upgrade.is_over:
-            self.upgrade = None
+        shared = self.shared
+        with upgrade.taking() as arrived:
+            # Or a program that never pauses would spend on slow runs the time that is to make them fast.
+            spared = upgrade.busy_cores
+            if arrived or spared != shared.spared_cores:
+                better = self._runnable([*map(arrived.get, self.sources)])
+                programs = [new or old for new, old in zip(better, shared.programs, strict=True)]
+                shared.spared_cores, shared.programs = spared, programs
 
     def _runnable(self, programs: list[Program | None]) -> list[Program | None]:
         for launch in launches_in(self.executor.plan):

@@ -79,13 +79,20 @@ class Loader:
 
     def warm_up(self) -> None:
         with self._compiling:
-            self._answers_early, plans = False, self.loaded()
-        for loaded in plans:
-            if upgrade := loaded.upgrade:
-                with explained_wait(f"building the fastest kernels for {self._link.context.listing.name!r}"):
-                    upgrade.wait()
-                with self._link.context.lock:
-                    loaded.take_upgrades()
+            self._answers_early, plans = False, dict(self._loaded)
+        for signature, loaded in plans.items():
+            if not isinstance(loaded, Loaded) or not (upgrade := loaded.upgrade):
+                continue
+            with explained_wait(f"building the fastest kernels for {self._link.context.listing.name!r}"):
+                upgrade.wait()
+            with self._link.context.lock:
+                loaded.take_upgrades(upgrade)
+            # A GPU may have no room for a child, and an ordinary build steps round what the driver refuses.
+            if not loaded.is_fastest and not upgrade.has_crashed:
+                with self._compiling:
+                    self._usual = None
+                    self._loaded.pop(signature, None)
+                    self.obtain(signature)
 
     def obtain(self, signature: Signature | Step) -> Loaded | Needs:
         with self._compiling:
@@ -163,7 +170,7 @@ class Loader:
         explain = functools.partial(self._faults.explain, shared.reports, taken)
         executor = Executor(compiled.plan, shared)
         due = [source for source, found in zip(sources, programs, strict=True) if not found or found.is_rough]
-        upgrade = Upgrade(context, due) if due else None
+        upgrade = Upgrade(context, sources, due) if due else None
         return Loaded(executor, shared, sources, explain, compiled.why_rows_mix, upgrade)
 
     def _announce(self, fallbacks: Sequence[tuple[str, str]]) -> None:

@@ -179,8 +179,8 @@ class Engine:
         ]
         explain = loaded.explain if shared.reports or causes else None
         with self.link.context.lock:
-            if loaded.upgrade:
-                loaded.take_upgrades()
+            if (upgrade := loaded.upgrade) and not upgrade.is_over:
+                loaded.take_upgrades(upgrade)
             shared.slot, shared.launches = ledger.open(), 0
             try:
                 outputs = loaded.executor(arrays)

@@ -19,14 +19,16 @@ class HelperSession:
         self._start()
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        return self._ask("run", output_names, dict(feeds))
+
+    def warm_up(self) -> None:
+        self._ask("warm_up")
+
+    def _ask(self, *call: Any) -> Any:
         with self._lock:
             if self._child.status is not None or not self._stop.alive:
                 self._start()
-            return self._call("run", output_names, dict(feeds))
-
-    def warm_up(self) -> None:
-        with self._lock:
-            self._call("warm_up")
+            return self._call(*call)
 
     def _start(self) -> None:
         self._child = Child()

@@ -78,6 +78,7 @@ class Bound:
     template: list[tuple[int, int, int]]  # each one's kernel, slot of work-items, and work-group
     shared_arguments: dict[int, list[tuple[int, int]]]  # each shared buffer's kernels and positions
     steps: list[Step]  # of its formulas
+    whole: set[int] = field(default_factory=set)  # users' kernels, which may ask for their place in the grid
     given: list[int] | None = None
     attached: dict[int, object] = field(default_factory=dict)
     created: list[tuple[int, tuple[int, ...], np.dtype]] = field(default_factory=list)
@@ -166,6 +167,8 @@ class Executor:
                 continue
             bound.kernels[own] = kernel_for(launch, program, link)
             bound.template.append((handle := bound.kernels[own].int_ptr, items, launch.work_group))
+            if launch.name == "user":
+                bound.whole.add(handle)
             for position, place in enumerate(launch.arguments):
                 if place.kind == "constant":
                     _set_buffer(handle, position, self._shared.constants[place.number])
@@ -274,7 +277,7 @@ class Executor:
             self._link.write_later(self._sizes, np.array(read, np.int32), 4 * first)
         held, spared = self._link.work_items, self._shared.spared_cores
         rows = [
-            (kernel, held(values[slot], group, spared), group)
+            (kernel, values[slot] if kernel in bound.whole else held(values[slot], group, spared), group)
             for kernel, slot, group in bound.template
             if values[slot] > 0
         ]

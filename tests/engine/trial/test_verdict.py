@@ -163,7 +163,6 @@ def test_it_starts_behind_the_first_result_and_serves_later_sessions(pose, scrip
 
 
 def test_one_trial_runs_at_a_time(pose, script, monkeypatch):
-    monkeypatch.setattr(run, "_POLL_S", 0.01)
     with run._alone(lambda: None):
         run.start_in_background(pose())
         time.sleep(0.1)

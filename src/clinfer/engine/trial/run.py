@@ -3,14 +3,15 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from clinfer.child import Isolated
-from clinfer.device import cache, fast_paths
+from clinfer.device import fast_paths
 from clinfer.device.discovery import Device, select_device
 from clinfer.device.fast_paths import Finding, Verdict
+from clinfer.device.turns import turn
 from clinfer.engine.bundle_plans import judged_by_bundle
 from clinfer.engine.trial.judge import Judge, NoBaseline
 from clinfer.errors import ClinferError
@@ -19,7 +20,6 @@ from clinfer.progress import build_progress
 
 _DELAY_S = 0.5  # a program that ends with its first result need start no child
 _LONGEST_WAIT_S = 900.0  # for another process's trial
-_POLL_S = 0.25
 _started: set[str] = set()  # by this process, in the background
 
 
@@ -84,19 +84,11 @@ def _conduct(
     return verdict
 
 
-@contextlib.contextmanager
-def _alone(while_waiting: Callable[[], object]) -> Iterator[bool]:
-    """Two trials at once would spoil each other's timings. False if there is no lock to be had."""
-    from filelock import FileLock, Timeout
+def _alone(while_waiting: Callable[[], object]) -> contextlib.AbstractContextManager[bool]:
+    """Two trials at once would spoil each other's timings."""
 
-    lock, deadline = FileLock(cache.cache_dir() / "trial.lock"), time.monotonic() + _LONGEST_WAIT_S
-    with contextlib.suppress(OSError):
-        cache.cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-        while not lock.is_locked and time.monotonic() < deadline:
-            while_waiting()
-            with contextlib.suppress(Timeout):
-                lock.acquire(_POLL_S, _POLL_S)
-    try:
-        yield lock.is_locked
-    finally:
-        lock.release()
+    def keeps_waiting() -> bool:
+        while_waiting()
+        return True
+
+    return turn("trial", _LONGEST_WAIT_S, keeps_waiting)

@@ -1,5 +1,6 @@
 """Branches and loops. Only conditions and trip counts come to the host."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from clinfer.runtime.steps.host import Host, Step
 
 MAX_ITERATIONS = 1_000_000
 MAX_UNCOUNTED_ITERATIONS = 50_000  # an endless loop shows only by running, which must take seconds
-_MOST_QUEUED = 64  # iterations, which take memory in the driver, and which Ctrl-C can't stop
+# Queued iterations take memory in the driver, and Ctrl-C can't stop them.
+_MOST_QUEUED, _BRIEF = 64, 0.02  # iterations, and seconds
 
 
 def open_if(options: Mapping[str, Any]) -> Step:
@@ -43,6 +45,7 @@ def open_loop(options: Mapping[str, Any]) -> Step:
             raise endless(MAX_ITERATIONS)
         stacks = [_Stack(host, min(trips, 4) if checks else trips, node) for _ in options["rows"]]
         counter = host.upload(np.zeros((), np.int64))
+        queued, last_wait, waited_at = 1, -1, time.monotonic()
         for iteration in range(trips):
             if trips > MAX_ITERATIONS and iteration == MAX_UNCOUNTED_ITERATIONS:
                 raise endless(MAX_UNCOUNTED_ITERATIONS)
@@ -52,8 +55,11 @@ def open_loop(options: Mapping[str, Any]) -> Step:
                 stack.add(results[number])
             if checks and not host.download(condition):
                 break
-            if iteration % _MOST_QUEUED == _MOST_QUEUED - 1:
+            if iteration >= last_wait + queued:
                 host.download(counter)
+                is_quick = (now := time.monotonic()) - waited_at < _BRIEF
+                queued = min(2 * queued, _MOST_QUEUED) if is_quick else 1
+                last_wait, waited_at = iteration, now
         return [*states, *(stack.whole(*row) for stack, row in zip(stacks, options["rows"], strict=True))]
 
     return step
