@@ -159,6 +159,12 @@ def test_a_shuffle_of_channels_reads_whole_vectors_on_a_cpu(cpu_device):
     assert launched_choices(session._engine) == [f"cpu-loops width={cpu_device.capabilities.vector_width}"]
 
 
+@pytest.mark.parametrize("kind", ["float", "int8"])
+def test_a_transpose_moves_whole_vectors_on_a_cpu(cpu_device, kind):
+    session = check(parse_model(f"{kind}[2, 80, 37] x", "y = Transpose<perm = [0, 2, 1]>(x)"), cpu_device)
+    assert launched_choices(session._engine) == [f"cpu-loops width={cpu_device.capabilities.vector_width}"]
+
+
 def test_a_value_inside_an_epilogue_can_be_an_output_too(device):
     model = parse_model("float[5, 32] x, float[32, 8] Weights", "a = MatMul(x, Weights) y = Relu(a)", "y, a")
     assert check(model, device).stats.launches == 1

@@ -16,7 +16,7 @@ from clinfer.compiler.ir.indexing import is_multiple, stride_along
 from clinfer.compiler.ir.rewriting import Node, Rewriter, substitute, unrolled, walk
 from clinfer.compiler.ir.sizes import Atom, Expr, Size, axes_of
 from clinfer.compiler.ir.values import Mask, Value
-from clinfer.compiler.kernels import access, long_integers, operations
+from clinfer.compiler.kernels import access, long_integers, operations, shuffles
 from clinfer.compiler.kernels.access import Run
 from clinfer.compiler.kernels.writer import KernelWriter
 from clinfer.compiler.schedule.groups import Store, count
@@ -361,7 +361,7 @@ class Emitter:
 
     def store(self, stores: Sequence[Store], mask: Mask = (), when: str = "") -> None:
         """All values are computed before the first store, so that their loads are in flight together."""
-        stores = self._interleaved(stores)
+        stores = self._shuffled(stores)
         names = [
             self.widened(item.value, self.width if self._lane in axes_of(item.address) else 1)
             for item in stores
@@ -373,41 +373,17 @@ class Emitter:
         else:
             self._write(stores, names)
 
-    def _interleaved(self, stores: Sequence[Store]) -> Sequence[Store]:
-        """Stores whose elements take turns in memory, as so many whole vectors."""
-        count, first = len(stores), stores[0] if stores else None
-        if (
-            count < 2
-            or not first
-            or first.value.dtype == BOOL
-            or stride_along(first.address, self._lane) != count
-        ):
+    def _shuffled(self, stores: Sequence[Store]) -> Sequence[Store]:
+        if self.width == 1 or (step := shuffles.lane_step(stores, self._lane)) is None:
             return stores
-        if any(
-            (item.buffer, item.address) != (first.buffer, first.address + at)
-            for at, item in enumerate(stores)
-        ):
-            return stores
-        parts = [
-            self._declare(
-                self.writer.computed_type(item.value.dtype, self.width), self.widened(item.value, self.width)
-            )
-            for item in stores
-        ]
-        lanes = [f"{part}.s{lane:x}" for lane in range(self.width) for part in parts]
-        start, c_type = (
-            self._in_lane(first.address, 0) + self.lane,
-            self.writer.computed_type(first.value.dtype, self.width),
+        buffer, dtype = stores[0].buffer, stores[0].value.dtype
+        c_type, start = self.writer.computed_type(dtype, self.width), self._in_lane(stores[0].address, 0)
+        names = [self._declare(c_type, self.widened(item.value, self.width)) for item in stores]
+        vectors = shuffles.rearranged(
+            names, self.width, step, lambda parts: self._declare(c_type, f"({c_type})({parts})")
         )
         return [
-            Store(
-                first.buffer,
-                start + at,
-                self.hole(
-                    f"({c_type})({', '.join(lanes[at : at + self.width])})", first.value.dtype, vector=True
-                ),
-            )
-            for at in range(0, len(lanes), self.width)
+            Store(buffer, start + at + self.lane, self.hole(name, dtype, vector=True)) for at, name in vectors
         ]
 
     def _write(self, stores: Sequence[Store], names: Sequence[str]) -> None:

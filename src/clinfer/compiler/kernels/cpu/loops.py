@@ -19,7 +19,8 @@ from clinfer.device.capabilities import Capabilities
 
 _SHORT_RUN = 256  # elements; finding where such a run starts costs about as much as the run
 _STRIP = 16  # a cache line of floats
-_TURNS = (2, 3, 4)
+_TURNS = (2, 3, 4)  # runs that a shuffle interleaves
+_FEWEST_LANES = 8
 _BATCH = 128  # terms of a long sum that are added up apart, so that rounding errors don't pile up
 
 
@@ -29,7 +30,7 @@ class Loops(Choice):
     width: int
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
-        nest, out = Nest(_in_turns(group) or _in_strips(group)), Emitter(writer, self.width)
+        nest, out = Nest(_rearranging(group)), Emitter(writer, self.width)
         rows = Span(nest.rows, ()) if nest.along_columns else nest.span(nest.rows)
         # A task is a piece of a long run, a row of a reduction, or a line of short runs.
         short = isinstance(rows.length, int) and rows.length * nest.terms <= _SHORT_RUN
@@ -58,19 +59,28 @@ class Loops(Choice):
         return writer.finish(name, out.text(), items, 1)
 
 
-def _in_turns(group: Group) -> Group | None:
-    """Where a few runs are interleaved, as channels are in a shuffle, each is read apart in whole vectors."""
-    nest = Nest(group)
-    if len(group.stores) != 1 or nest.reductions or not nest.gathers(Span((), group.axes[-1:])):
-        return None
-    last = group.axes[-1]
+def _rearranging(group: Group) -> Group:
+    """A shuffle or a transpose reads several runs in whole vectors, and mixes them in registers."""
+    if (strips := _in_strips(group)) is not group:
+        return _in_turns(strips) or strips
+    if not group.axes or not (nest := Nest(group)).gathers(Span((), group.axes[-1:])) or nest.reductions:
+        return group
+    last, split = group.axes[-1], group
     atoms = (atom for load in nest.loads for atom in getattr(load.index[0], "atoms", ()))
     turns = next((atom.extent for atom in atoms if atom.kind == "mod" and atom.args[0] == last.expr), None)
     if turns in _TURNS and is_multiple(last.extent, turns):
-        group = split_axis(group, last, turns)
-    *outer, turn = group.axes
-    (store,) = group.stores
-    if not outer or turn.extent not in _TURNS or stride_along(store.address, outer[-1]) != turn.extent:
+        split = split_axis(group, last, turns)
+    *outer, turn = split.axes
+    is_dense = (
+        outer and turn.extent in _TURNS and stride_along(split.stores[0].address, outer[-1]) == turn.extent
+    )
+    return (is_dense and _in_turns(split)) or group
+
+
+def _in_turns(group: Group) -> Group | None:
+    """With a store for each step of its last axis, if the axis before can then go in vectors."""
+    (*outer, turn), (store, *others) = group.axes, group.stores
+    if others or sizes.estimate(outer[-1].extent) < _FEWEST_LANES:
         return None
     parts = (substitute((store.address, store.value), {turn: at}) for at in range(turn.extent))
     found = replace(group, axes=tuple(outer), stores=tuple(Store(store.buffer, *part) for part in parts))
@@ -197,15 +207,14 @@ def _width_between_seams(nest: Nest, span: Span, widest: int) -> int:
 
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
-    nest, widest = Nest(_in_turns(group) or group), capabilities.vector_width
+    nest, widest = Nest(_rearranging(group)), capabilities.vector_width
     span = nest.inner_span(nest.reductions[0].args[1]) if nest.along_columns else nest.span(nest.rows)
     if nest.lookups_along(span) > MOST_LOOKUPS:
         return ranked([Loops(1)])
     width = _width_between_seams(nest, span, widest)
-    if (
-        span.run
-        and _is_steady(nest, span.run[-1])
-        and sizes.estimate(span.length) >= 4 * widest * (width > 1)
-    ) or (width < 4 and not nest.gathers(span)):
-        width = width_for(span.length, widest)
+    if span.run and _is_steady(nest, span.run[-1]):  # only the vectors on a seam go lane by lane
+        is_faster = width < 4 or (width < _FEWEST_LANES and sizes.estimate(span.length) >= 4 * widest)
+    else:
+        is_faster = width < 4 and not nest.gathers(span)
+    width = width_for(span.length, widest) if is_faster else width
     return ranked([Loops(width), Loops(widest_dividing(span.length, widest)), Loops(1)])
