@@ -49,6 +49,16 @@ enqueue_kernel = _function("clEnqueueNDRangeKernel")  # takes ctypes objects, wh
 enqueue_lone_kernel = _brief("clEnqueueNDRangeKernel")  # a model's many may fill the queue, and block
 _event_info = _brief("clGetEventInfo", c_void_p, c_uint, c_size_t, c_void_p, c_void_p)
 _release_event = _brief("clReleaseEvent", c_void_p)
+_create_kernels = _function("clCreateKernelsInProgram", c_void_p, c_uint, c_void_p, c_void_p)
+_release_kernel = _brief("clReleaseKernel", c_void_p)
+
+
+def finish_building(program: pyopencl.Program) -> None:
+    """Mali compiles, and Intel's CPU runtime links, at the first kernel. pyopencl would keep Python's lock."""
+    kernels, count = (c_void_p * program.num_kernels)(), c_uint()
+    if not _create_kernels(program.int_ptr, len(kernels), kernels, ctypes.byref(count)):
+        for kernel in kernels[: count.value]:
+            _release_kernel(kernel)
 
 
 def host_buffer(context: pyopencl.Context, nbytes: int) -> pyopencl.Buffer | None:

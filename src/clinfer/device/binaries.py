@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import pyopencl as cl
 
-from clinfer.device import cache
+from clinfer.device import api, cache
 from clinfer.device.context import Context
 from clinfer.device.probe.vendor import build_options, for_exact_architecture
 from clinfer.device.sources import Batch, Program, Source, joined, suffixes
@@ -29,7 +29,7 @@ def compile_here(context: Context, batch: Batch, *, rough: bool = False) -> dict
             binary = for_exact_architecture(binary_of(context, handle))
             handle = _from_binary(context, binary)
         else:
-            handle.all_kernels()  # Mali finishes compiling only now; a binary taken earlier loads slowly
+            api.finish_building(handle)  # on Mali, a binary taken earlier loads slowly
             binary = binary_of(context, handle)
     except cl.Error as error:
         raise BuildError(f"{context.listing.name} refused a kernel: {error}") from error
@@ -115,7 +115,7 @@ def _loaded(
     context: Context, binary: bytes, members: dict[Source, str], rough: bool
 ) -> dict[Source, Program]:
     try:
-        handle = _from_binary(context, binary, rough)
+        api.finish_building(handle := _from_binary(context, binary, rough))
     except (BuildError, cl.Error):
         return {}
     return {source: Program(handle, suffix, rough) for source, suffix in members.items()}
