@@ -62,14 +62,18 @@ _COSTS = {"launches": fact("clinfer", "launches"), "CPU ms a run": _cpu_ms()}
 def cpu(choice: Choice) -> Table:
     """fp32, host to host, against ONNX Runtime and OpenVINO on the same cores"""
     rows = [_versus(case, _ours(case), "onnxruntime", "openvino") for case in choice.cases(catalog.CPU)]
+    best = derived(lambda ours, *theirs: ours / min(theirs), *map(ms, ("clinfer", "onnxruntime", "openvino")))
     columns = _times("clinfer", "onnxruntime", "openvino") | {
-        "÷ onnxruntime": ratio("clinfer", "onnxruntime")
+        "÷ onnxruntime": ratio("clinfer", "onnxruntime"),
+        "÷ best": best,
     }
     five = tuple(str(Case(model, MODELS[model].batch)) for model in catalog.ENGINE)
     targets = [
         Target("÷ onnxruntime", 1.0, mean=True),
         Target("÷ onnxruntime", 1.4),
         Target("÷ onnxruntime", 1.5, mean=True, rows=five),
+        Target("÷ best", 0.75, mean=True),
+        Target("÷ best", 1.0),
     ]
     if choice.platform == "Portable Computing Language":
         targets = [Target("÷ onnxruntime", 2, mean=True), Target("÷ onnxruntime", 2)]
@@ -121,7 +125,17 @@ def accuracy(choice: Choice) -> Table:
 def start(choice: Choice) -> Table:
     """process start to first result on two cores, with an empty cache and a warm one"""
     peer = "onnxruntime-start"
-    models = ["resnet50", "minilm", "minilm-int8", "ocr-det", "yolo", "mobilenetv2", "vit", "ocr-rec"]
+    models = (
+        "resnet50",
+        "mobilenetv2",
+        "vit",
+        "minilm",
+        "minilm-int8",
+        "ocr-det",
+        "ocr-rec",
+        "piper",
+        "yolo",
+    )
     rows = [_versus(case, Contender("clinfer-start", case, cores=2), peer) for case in choice.cases(models)]
     columns: dict[str, Column] = {}
     for key, title in {"cold_s": "cold", "warm_s": "warm", "job_s": "200th result"}.items():

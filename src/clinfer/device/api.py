@@ -54,7 +54,7 @@ _release_kernel = _brief("clReleaseKernel", c_void_p)
 
 
 def finish_building(program: pyopencl.Program) -> None:
-    """Mali compiles, and Intel's CPU runtime links, at the first kernel. pyopencl would keep Python's lock."""
+    """Mali compiles, and Intel's CPU runtime links, at the first kernel. pyopencl would hold the GIL."""
     kernels, count = (c_void_p * program.num_kernels)(), c_uint()
     if not _create_kernels(program.int_ptr, len(kernels), kernels, ctypes.byref(count)):
         for kernel in kernels[: count.value]:
