@@ -70,7 +70,7 @@ def test_a_target_is_met_only_by_complete_and_right_rows(ours, peer, verdicts):
         "bert ×1": {"clinfer": ours, "onnxruntime": Measurement(ms=peer)},
         "vit ×1": {"clinfer": Measurement(ms=0.5, correct=True), "onnxruntime": Measurement(ms=1)},
     }
-    assert [verdict.met for verdict in judge(table, measured)] == verdicts
+    assert [verdict.met for verdict in judge(table, measured)] == [*verdicts, None, None]  # no OpenVINO
 
 
 @pytest.mark.parametrize("suite", SUITES)

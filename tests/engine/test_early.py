@@ -118,6 +118,7 @@ def test_a_failed_build_in_the_background_is_logged_and_leaves_the_session_right
     assert_right(session, encoder())
 
 
+@pytest.mark.slow
 @pytest.mark.refuses_kernels
 def test_a_later_kernel_whose_work_groups_prove_too_large_is_not_used(portable_device):
     session = InferenceSession(normalised().model(), device=portable_device)

@@ -378,6 +378,7 @@ def test_memory_stays_flat_over_runs_shapes_and_openings(scale):
     assert json.loads(done.stdout)["runs"]["repeats"] == 100_000 * scale
 
 
+@pytest.mark.slow
 def test_the_soak_notices_a_leak():
     kept = []
     assert not soak.growth_over(lambda _: kept.append(np.ones(1 << 16)), 100, lambda: 0).is_flat

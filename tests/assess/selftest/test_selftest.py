@@ -68,7 +68,7 @@ def test_a_variant_that_crashes_is_avoided_until_it_passes(own_cache):
     assert variant_in_use() == faulty
 
 
-@pytest.mark.parametrize("has_state", [True, False])
+@pytest.mark.parametrize("has_state", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_with_an_unwritable_cache_the_report_says_truly_what_is_avoided(
     own_cache, tmp_path, monkeypatch, recwarn, has_state
 ):

@@ -29,8 +29,16 @@ def failures_of(checks, device):
     return failures
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("case", FORCED, ids=lambda case: case.name.replace(",", "").replace(" ", "_"))
+def in_both_precisions():
+    """The quick run has every case in fp16, where the kernels differ most, and every other one in fp32."""
+    for number, case in enumerate(FORCED):
+        for precision in ("fp32", "fp16"):
+            name = case.name.replace(",", "").replace(" ", "_")
+            marks = [pytest.mark.slow] * (precision == "fp32" and number % 2)
+            yield pytest.param(case, precision, marks=marks, id=f"{name}-{precision}")
+
+
+@pytest.mark.parametrize(("case", "precision"), [*in_both_precisions()])
 def test_variants_agree_with_numpy(device, case, precision):
     per_variant = PER_VARIANT or (1 if device.kind == "cpu" else 3)
     checks = list_checks(case, precision, device, per_variant, seed=SEED)

@@ -27,10 +27,10 @@ def engine(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A CPU builds the GPU's kernels slowly, so the quick run takes every fifth case of each test."""
+    """A CPU builds the GPU's kernels slowly, so the quick run takes every eighth case of each test."""
     cases = Counter()
     for item in items:
         if "portable-open-fp16" in item.name:
-            if cases[item.function] % 5:
+            if cases[item.function] % 8:
                 item.add_marker(pytest.mark.slow)
             cases[item.function] += 1

@@ -15,7 +15,7 @@ from tests.compiler.ops.judge import Judge
 from tests.compiler.ops.models import Fixed, normal, on_onnx_runtime, single
 from tests.compiler.ops.random_graphs import RandomGraph
 
-SEEDS = [seed if seed < 12 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(100)]
+SEEDS = [seed if seed < 6 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(100)]
 
 
 def check(seed, device):
@@ -29,12 +29,13 @@ def test_a_random_graph_is_right_at_every_size(device, seed):
     check(seed, device)
 
 
-@pytest.mark.parametrize("seed", SEEDS[:2] + SEEDS[12:])
+@pytest.mark.parametrize("seed", SEEDS[:2] + SEEDS[6:])
 def test_a_random_graph_is_right_unfused(device, seed, monkeypatch):
     monkeypatch.setattr("clinfer.engine.session.Recipe", partial(Recipe, fuse=False))
     check(seed, device)
 
 
+@pytest.mark.slow
 def test_oclgrind_finds_nothing_in_a_random_graph(tmp_path):
     oclgrind = shutil.which("oclgrind") or pytest.skip("needs Oclgrind")
     under = [oclgrind, "--data-races", "--uniform-writes", "--log", tmp_path / "log"]
