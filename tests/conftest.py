@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import tempfile
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -34,6 +35,17 @@ def pytest_configure(config):
     os.environ["XDG_STATE_HOME"] = os.path.join(folder, "state")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["CLINFER_PROBE_TIMEOUT"] = "120"  # on a busy machine, a sound driver must not seem to hang
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A CPU builds the GPU's kernels slowly, so the quick run takes only some of each test's cases."""
+    cases = Counter()
+    for item in items:
+        if "portable" in item.name.partition("[")[2] and not item.get_closest_marker("slow"):
+            if cases[item.function] % (8 if "portable-open-fp16" in item.name else 3):
+                item.add_marker(pytest.mark.slow)
+            cases[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -30,7 +30,7 @@ def failures_of(checks, device):
 
 
 def in_both_precisions():
-    """The quick run has every case in fp16, where the kernels differ most, and every other one in fp32."""
+    """The kernels differ most in fp16, so the quick run has only every other case in fp32."""
     for number, case in enumerate(FORCED):
         for precision in ("fp32", "fp16"):
             name = case.name.replace(",", "").replace(" ", "_")

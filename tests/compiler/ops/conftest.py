@@ -1,5 +1,4 @@
 import itertools
-from collections import Counter
 
 import pytest
 
@@ -23,14 +22,3 @@ def engine(request):
         return None
     family, sizes, precision = request.param
     return Engine(request.getfixturevalue(f"{family}_device"), sizes == "open", precision)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A CPU builds the GPU's kernels slowly, so the quick run takes every eighth case of each test."""
-    cases = Counter()
-    for item in items:
-        if "portable-open-fp16" in item.name:
-            if cases[item.function] % 8:
-                item.add_marker(pytest.mark.slow)
-            cases[item.function] += 1
