@@ -9,12 +9,11 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 
-from clinfer.device import binaries
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context
 from clinfer.device.early import count_unfinished_start, start_key
 from clinfer.device.probe.vendor import DriverError
-from clinfer.device.programs import Built, batches_of, find_kept, most_processes
+from clinfer.device.programs import Built, batches_of, compile_in_child, find_kept, most_processes
 from clinfer.device.sources import Batch, Source, joined
 from clinfer.device.turns import turn
 
@@ -114,15 +113,13 @@ class _Builder:
     def _build(self, context: Context, compilers: Compilers, batch: Batch) -> Built:
         if not batch:
             return {}
-        source, why = joined(batch), "the driver refused a faster one, or no process could be started"
+        why = "the driver refused a faster one, or no process could be started"
         try:
-            binary = compilers.compile(source.text, context.language, source.exact_architecture)
-            if binary and (programs := binaries.load(context, batch, binary)):
-                binaries.keep(context, batch, binary)
+            if programs := compile_in_child(context, compilers, batch):
                 return programs
         except DriverError as error:
             why = str(error)
-            self.crashed.add(source)
+            self.crashed.add(joined(batch))
         if self._is_closed:
             return {}
         if len(batch) == 1:

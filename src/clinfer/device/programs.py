@@ -126,13 +126,19 @@ def _in_parallel(
     return programs
 
 
-def _compile_apart(context: Context, compilers: Compilers, batch: Batch) -> Built:
+def compile_in_child(context: Context, compilers: Compilers, batch: Batch) -> Built:
+    """Empty where only a build in this process can go on. Raises DriverError as `Compilers.compile` does."""
     source = joined(batch)
-    try:
-        binary = compilers.compile(source.text, context.language, source.exact_architecture)
-    except DriverError as error:
-        raise BuildError(f"{context.listing.name} could not build a kernel: {error}.") from None
+    binary = compilers.compile(source.text, context.language, source.exact_architecture)
     if binary and (programs := binaries.load(context, batch, binary)):
         binaries.keep(context, batch, binary)
         return programs
-    return binaries.compile_here(context, batch)
+    return {}
+
+
+def _compile_apart(context: Context, compilers: Compilers, batch: Batch) -> Built:
+    try:
+        programs = compile_in_child(context, compilers, batch)
+    except DriverError as error:
+        raise BuildError(f"{context.listing.name} could not build a kernel: {error}.") from None
+    return programs or binaries.compile_here(context, batch)
