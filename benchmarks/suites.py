@@ -52,6 +52,10 @@ def _times(*names: str) -> dict[str, Column]:
     return {f"{name} ms": ms(name) for name in names}
 
 
+def _over_best(*peers: str) -> Column:
+    return derived(lambda ours, *theirs: ours / min(theirs), ms("clinfer"), *map(ms, peers))
+
+
 def _cpu_ms(name: str = "clinfer") -> Column:
     return lambda results: results[name].cpu_ms
 
@@ -62,10 +66,9 @@ _COSTS = {"launches": fact("clinfer", "launches"), "CPU ms a run": _cpu_ms()}
 def cpu(choice: Choice) -> Table:
     """fp32, host to host, against ONNX Runtime and OpenVINO on the same cores"""
     rows = [_versus(case, _ours(case), "onnxruntime", "openvino") for case in choice.cases(catalog.CPU)]
-    best = derived(lambda ours, *theirs: ours / min(theirs), *map(ms, ("clinfer", "onnxruntime", "openvino")))
     columns = _times("clinfer", "onnxruntime", "openvino") | {
         "÷ onnxruntime": ratio("clinfer", "onnxruntime"),
-        "÷ best": best,
+        "÷ best": _over_best("onnxruntime", "openvino"),
     }
     five = tuple(str(Case(model, MODELS[model].batch)) for model in catalog.ENGINE)
     targets = [
@@ -86,8 +89,10 @@ def sweep(choice: Choice) -> Table:
     peers = ("onnxruntime", "openvino") if on_cpu else ("cuda-graph", "compile")
     options = {} if on_cpu else {"precision": "fp16", "on_device": True}
     rows = [_versus(case, _ours(case, **options), *peers) for case in choice.cases(catalog.SWEEP)]
-    share = derived(lambda ours, *theirs: ours / min(theirs), ms("clinfer"), *map(ms, peers))
-    columns = _times("clinfer", *peers) | {"÷ best": share, "launches": fact("clinfer", "launches")}
+    columns = _times("clinfer", *peers) | {
+        "÷ best": _over_best(*peers),
+        "launches": fact("clinfer", "launches"),
+    }
     light = tuple(str(case) for case in replace(choice, models=()).cases(catalog.LIGHT))
     targets = [Target("÷ best", 1.0), Target("÷ best", 0.75 if on_cpu else 0.65, mean=True)]
     targets += [Target("÷ best", 0.9, rows=light)] * on_cpu
@@ -142,6 +147,8 @@ def start(choice: Choice) -> Table:
         ours, theirs = fact("clinfer", key), fact(peer, key)
         columns |= {f"{title}, s": ours, f"{title} ÷ peer": derived(operator.truediv, ours, theirs)}
     targets = [
+        Target("cold, s", 10, rows=(str(Case("resnet50")),)),
+        Target("warm, s", 1.5, rows=(str(Case("resnet50")),)),
         Target("cold ÷ peer", 12),
         Target("cold ÷ peer", 6, mean=True),
         Target("warm ÷ peer", 1.3, mean=True),
@@ -241,7 +248,7 @@ def memory(choice: Choice) -> Table:
         "OpenCL runtime MB": runtime,
         "ours less that ÷ theirs": share,
     }
-    return Table("Peak resident memory", rows, columns, [Target("ours less that ÷ theirs", 1.1)])
+    return Table("Peak resident memory", rows, columns, [Target("ours less that ÷ theirs", 1)])
 
 
 def host(choice: Choice) -> Table:
