@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -206,6 +207,19 @@ MODELS = {
     "smollm2-q4": Model(_kept_with_the_file, 512, "builder", scheme="q4"),
     "smollm2-q4f16": Model(_kept_with_the_file, 512, "builder", scheme="q4f16"),
 }
+
+
+def _steps(random: np.random.Generator, batch: int, steps: int, width: int) -> Feeds:
+    return {"x": random.standard_normal((steps, batch, width), np.float32)}
+
+
+# Recurrent layers alone: the cell, layers, width and directions.
+RECURRENT = {
+    f"{cell.lower()}-{layers}x{width}" + "-both" * (ways - 1): (cell, layers, width, ways)
+    for cell in ("LSTM", "GRU")
+    for layers, width, ways in ((1, 128, 1), (2, 256, 2), (3, 512, 1), (1, 1024, 1), (2, 1024, 2))
+}
+MODELS |= {name: Model(partial(_steps, width=shape[2]), 100) for name, shape in RECURRENT.items()}
 
 
 def _quantised(source: str, scheme: str) -> Model:

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.catalog import MODELS, Case
+from benchmarks.catalog import MODELS, RECURRENT, Case
 from benchmarks.detector import Detector
-from benchmarks.small_networks import Denoiser, Recogniser, Tagger, UNet, Upscaler
+from benchmarks.small_networks import Denoiser, Recogniser, Recurrent, Tagger, UNet, Upscaler
 
 _OWN = {
     "yolo": Detector,
@@ -67,6 +67,8 @@ def build_network(name: str, *, trained: bool) -> nn.Module:
         whole = _transformer(name, trained)
         wanted = whole.encoder if name.endswith("-encoder") else whole
         network = Positional(wanted, list(Case(name).feeds()), model.outputs)
+    elif name in RECURRENT:
+        network = Recurrent(*RECURRENT[name])
     else:
         network = _OWN[name]()
     network.eval().requires_grad_(False)

@@ -63,6 +63,15 @@ class Tagger(nn.Module):
         return self.classes(self.layers(spectra.permute(2, 0, 1))[0]).transpose(0, 1)
 
 
+class Recurrent(nn.Module):
+    def __init__(self, cell: str, layers: int, width: int, ways: int) -> None:
+        super().__init__()
+        self.layers = getattr(nn, cell)(width, width, layers, bidirectional=ways == 2)
+
+    def forward(self, steps: torch.Tensor) -> torch.Tensor:
+        return self.layers(steps)[0]
+
+
 class Upscaler(nn.Module):
     """Four times the size: densely connected blocks, then a pixel shuffle and a nearest-neighbour step."""
 

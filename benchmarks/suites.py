@@ -99,6 +99,14 @@ def sweep(choice: Choice) -> Table:
     return Table("Many architectures", rows, columns, targets, worst_first="÷ best")
 
 
+def recurrent(choice: Choice) -> Table:
+    """a hundred steps of LSTM and GRU layers in fp16, against cuDNN under a CUDA graph"""
+    cases = replace(choice, exporter="script").cases([*catalog.RECURRENT], [1, 32])
+    rows = [_versus(case, _ours(case, precision="fp16", on_device=True), "cuda-graph") for case in cases]
+    columns = _times("clinfer", "cuda-graph") | {"÷ cuda-graph": ratio("clinfer", "cuda-graph")}
+    return Table("Recurrent layers, inputs on the device", rows, columns, [Target("÷ cuda-graph", 1)])
+
+
 def real(choice: Choice) -> Table:
     """OCR, speech, a quantised encoder, two detectors and CLIP, wholly on the device"""
     rows = [_versus(case, _ours(case), "onnxruntime") for case in choice.cases(catalog.REAL)]
@@ -497,6 +505,7 @@ SUITES: dict[str, Callable[[Choice], Table]] = {
     **{suite.__name__: suite for suite in (host, fp16, fp32, portable, halves, product, bandwidth, waiting)},
     "open": open_sizes,
     "sweep": sweep,
+    "recurrent": recurrent,
     "twins": twins,
     "versions": versions,
     "quantised-cpu": quantised_cpu,

@@ -23,8 +23,8 @@ def network(contender: Contender, settings: Settings) -> Runner:
     inputs = []
     for array in contender.case.feeds().values():
         tensor = torch.from_numpy(array).to(device)
-        is_image = tensor.is_floating_point()
-        inputs.append(tensor.to(dtype, memory_format=torch.channels_last) if is_image else tensor)
+        layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
+        inputs.append(tensor.to(dtype, memory_format=layout) if tensor.is_floating_point() else tensor)
     if contender.engine == "compile":
         from torch._inductor import config
 

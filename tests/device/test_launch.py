@@ -19,9 +19,7 @@ def jobs_of(cpu_device, monkeypatch, launches, *, replays=1, **record):
     jobs = [[]]
 
     def enqueue(table, first, end):
-        jobs[-1] += [
-            (kernel, table._offset[0], items) for kernel, items in table._rows[first:end, :2].tolist()
-        ]
+        jobs[-1] += [*map(tuple, table._rows[first:end, [0, 5, 1]].tolist())]
 
     monkeypatch.setattr(LaunchTable, "_enqueue", enqueue)
     monkeypatch.setattr(api, "flush", lambda _: jobs.append([]))
@@ -34,7 +32,7 @@ def jobs_of(cpu_device, monkeypatch, launches, *, replays=1, **record):
 
 def test_a_long_launch_goes_in_pieces_of_whole_work_groups(cpu_device, monkeypatch):
     jobs = jobs_of(cpu_device, monkeypatch, [(10, 10), (110, 250), (10, 10)], launch_flops=100)
-    assert jobs == [[(0, 0, 10), (1, 0, 40)], [(1, 40, 40)], [(1, 80, 30)], [(2, 0, 10)]]
+    assert jobs == [[(0, 0, 10), (1, 0, 40)], [(1, 40, 40)], [(1, 80, 30), (2, 0, 10)], []]
 
 
 def test_no_piece_leaves_units_idle(cpu_device, monkeypatch):

@@ -17,9 +17,9 @@ def groups(monkeypatch):
     """The work-groups of each launch that is set up."""
     counts, fill = [], LaunchTable.fill
 
-    def noting(table, rows, works=()):
+    def noting(table, rows, *rest):
         counts.extend(items // size for _, items, size in rows)
-        fill(table, rows, works)
+        fill(table, rows, *rest)
 
     monkeypatch.setattr(LaunchTable, "fill", noting)
     return counts

@@ -206,6 +206,7 @@ class _Planner:
             slot(kernel.work_groups * kernel.work_group_size * item.chosen),
             slot(kernel.work_groups * kernel.work_group_size) if item.is_general else None,
             kernel.work_group_size,
+            None if kernel.turn is None else slot(kernel.turn * kernel.work_group_size),
             nodes,
             item.choice,
             kernel.local_memory,

@@ -1,6 +1,7 @@
 """Replays a flat table of launches, with no events and nothing to work out."""
 
 import ctypes
+import itertools
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,50 +22,54 @@ def work_of(flops: int, nbytes: int) -> int:
     return flops + _FLOPS_A_BYTE * nbytes
 
 
-def pieces_of(items: int, group: int, work: int, capabilities: Capabilities) -> list[tuple[int, int]]:
-    """The first work-item and the size of each piece of a launch, which a watchdog must not find too long."""
+def pieces_of(
+    items: int, group: int, work: int, turn: int, capabilities: Capabilities
+) -> list[tuple[int, int]]:
+    """The first work-item and the size of each piece of a launch: at most a turn, and never long."""
     limit, units = capabilities.launch_flops, capabilities.compute_units
-    if not limit or work <= limit:
-        return [(0, items)]
-    # A piece with fewer work-groups than the device has units would end no sooner.
-    step = max(items // group * limit // work // units, 1) * units * group
-    return [(first, min(step, items - first)) for first in range(0, items, step)]
+    step = turn = turn or items
+    if limit and work > limit:  # a piece with fewer work-groups than the device has units would end no sooner
+        step = max(items // group * limit // work // units, 1) * units * group
+    return [
+        (start + first, min(step, turn - first))
+        for start in range(0, items, turn)
+        for first in range(0, turn, step)
+    ]
 
 
 class LaunchTable:
-    """Each row is a kernel's handle, and its global and local sizes in two dimensions."""
+    """Each row is a kernel's handle, its global and local sizes in two dimensions, and its first item."""
 
     def __init__(self, context: Context, capabilities: Capabilities, capacity: int) -> None:
         self._offset = (ctypes.c_size_t * 2)()
         self._queue = ctypes.c_void_p(context.queue.int_ptr)
         self._capabilities = capabilities
-        # A loop in C saves a quarter of a launch's cost, which is most of a small model's time on a fast GPU.
-        library = compiled_library(_LOOP) if capabilities.family == "gpu" and capacity > 4 else None
-        self._loop = library.replay if library else None
         self._make_room(capacity)
-        self._jobs: list[tuple[int, int, int]] = []  # between flushes: the first row, the end, their offset
+        self._jobs: list[tuple[int, int]] = []  # between flushes: the first row and the end
         self._last_work = self._unflushed = 0
         self.count = 0
 
-    def fill(self, rows: Sequence[tuple[int, int, int]], works: Sequence[int] = ()) -> None:
-        """A row is a kernel, its work-items and its work-group. A watchdog needs each one's work too."""
-        if self._capabilities.launch_flops:
-            rows = self._cut(rows, works)
-        elif every := self._capabilities.flush_every:
-            self._jobs = [(first, min(first + every, len(rows)), 0) for first in range(0, len(rows), every)]
+    def fill(
+        self, rows: Sequence[tuple[int, int, int]], works: Sequence[int] = (), turns: Sequence[int] = ()
+    ) -> None:
+        """A row is a kernel, its work-items and its work-group. With `works` it is cut by `pieces_of`."""
+        if works:
+            pieces = self._cut(rows, works, turns or [0] * len(rows))
         else:
-            self._jobs = [(0, len(rows), 0)]
-        if len(rows) > len(self._addresses):
-            self._make_room(len(rows))
-        self.count = len(rows)
-        words = [word for kernel, items, group in rows for word in (kernel, items, 1, group, 1)]
+            pieces, every = [(*row, 0) for row in rows], self._capabilities.flush_every or len(rows) or 1
+            self._jobs = [(first, min(first + every, len(rows))) for first in range(0, len(rows), every)]
+        if len(pieces) > len(self._addresses):
+            self._make_room(len(pieces))
+        self.count = len(pieces)
+        words = [
+            word for kernel, items, group, first in pieces for word in (kernel, items, 1, group, 1, first)
+        ]
         struct.pack_into(f"{len(words)}N", self._rows.data, 0, *words)
 
     def replay(self, slot: int = 0) -> None:
         """`slot` is the run's, in the context's ledger."""
-        offset = self._offset
-        offset[1] = slot
-        for first, end, offset[0] in self._jobs:
+        self._offset[1] = slot
+        for first, end in self._jobs:
             if first:
                 api.flush(self._queue)
             self._enqueue(first, end)
@@ -74,32 +79,37 @@ class LaunchTable:
                 self._unflushed = 0
                 api.flush(self._queue)
 
-    def _cut(self, rows: Sequence[tuple[int, int, int]], works: Sequence[int]) -> list[tuple[int, int, int]]:
+    def _cut(
+        self, rows: Sequence[tuple[int, int, int]], works: Sequence[int], turns: Sequence[int]
+    ) -> list[tuple[int, int, int, int]]:
         """The watchdog times all that lies between two flushes, so short launches count together."""
         limit, every = self._capabilities.launch_flops, self._capabilities.flush_every
-        cut: list[tuple[int, int, int]] = []
-        jobs: list[tuple[int, int, int]] = []
-        held = 0
-        for (kernel, items, group), work in zip(rows, works, strict=True):
-            for offset, size in pieces_of(items, group, work, self._capabilities):
-                share, first = work * size // items, len(cut)
-                if jobs and not (
-                    offset or jobs[-1][2] or held + share > limit or first - jobs[-1][0] == every
-                ):
-                    first = jobs.pop()[0]
-                else:
+        cut: list[tuple[int, int, int, int]] = []
+        firsts, held = [0], 0
+        for (kernel, items, group), work, turn in zip(rows, works, turns, strict=True):
+            for offset, size in pieces_of(items, group, work, turn, self._capabilities):
+                share = work * size // items * bool(limit)
+                if cut and (held + share > limit or len(cut) - firsts[-1] == every):
+                    firsts.append(len(cut))
                     held = 0
                 held += share
-                cut.append((kernel, size, group))
-                jobs.append((first, len(cut), offset))
-        self._jobs, self._last_work = jobs, held
+                cut.append((kernel, size, group, offset))
+        self._jobs, self._last_work = [*itertools.pairwise([*firsts, len(cut)])], held
         return cut
 
     def _make_room(self, capacity: int) -> None:
-        rows = np.zeros((capacity, 5), np.uintp)
+        # A loop in C saves a quarter of a launch's cost, which is most of a small model's time on a fast GPU.
+        library = compiled_library(_LOOP) if self._capabilities.family == "gpu" and capacity > 4 else None
+        self._loop = library.replay if library else None
+        rows = np.zeros((capacity, 6), np.uintp)
         start, (row_bytes, word) = rows.ctypes.data, rows.strides
         addresses = [
-            (ctypes.c_void_p.from_address(row), ctypes.c_void_p(row + word), ctypes.c_void_p(row + 3 * word))
+            (
+                ctypes.c_void_p.from_address(row),
+                ctypes.c_void_p(row + word),
+                ctypes.c_void_p(row + 3 * word),
+                ctypes.c_size_t.from_address(row + 5 * word),
+            )
             for row in range(start, start + capacity * row_bytes, row_bytes or 1)
         ]
         self._rows, self._addresses, self._start, self._row_bytes = rows, addresses, start, row_bytes
@@ -112,6 +122,7 @@ class LaunchTable:
                 self._loop(enqueue, queue, offset, rows, ctypes.c_size_t(end - first)), "launching a kernel"
             )
             return
-        for kernel, global_size, local_size in self._addresses[first:end]:
+        for kernel, global_size, local_size, first_item in self._addresses[first:end]:
+            offset[0] = first_item
             if status := enqueue(queue, kernel, 2, offset, global_size, local_size, 0, None, None):
                 api.check(status, "launching a kernel")

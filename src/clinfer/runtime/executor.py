@@ -78,6 +78,7 @@ class Bound:
     template: list[tuple[int, int, int]]  # each one's kernel, slot of work-items, and work-group
     shared_arguments: dict[int, list[tuple[int, int]]]  # each shared buffer's kernels and positions
     steps: list[Step]  # of its formulas
+    is_cut: bool  # a launch may go in pieces
     whole: set[int] = field(default_factory=set)  # users' kernels, which may ask for their place in the grid
     given: list[int] | None = None
     attached: dict[int, object] = field(default_factory=dict)
@@ -158,7 +159,10 @@ class Executor:
         link, launches = self._link, segment.launches
         table = LaunchTable(link.context, link.memory.capabilities, len(launches))
         steps = steps_of(self.plan.formulas, first_formula, segment.formulas_end)
-        bound = Bound(segment, table, {}, [], defaultdict(list), steps)
+        is_cut = any(
+            link.memory.capabilities.launch_flops or item.turn_items is not None for item in launches
+        )
+        bound = Bound(segment, table, {}, [], defaultdict(list), steps, is_cut)
         firsts = itertools.accumulate((len(launch.reports) for launch in launches), initial=first_report)
         for own, (launch, first_report) in enumerate(zip(launches, firsts, strict=False)):
             program = self._shared.programs[launch.source]
@@ -281,9 +285,9 @@ class Executor:
             for kernel, slot, group in bound.template
             if values[slot] > 0
         ]
-        watched = self.active(bound) if self._link.memory.capabilities.launch_flops else ()
-        launches = map(segment.launches.__getitem__, watched)
-        bound.table.fill(rows, [work_of(values[item.flops], values[item.bytes]) for item in launches])
+        cut = [segment.launches[number] for number in self.active(bound)] if bound.is_cut else []
+        works = [work_of(values[item.flops], values[item.bytes]) for item in cut]
+        bound.table.fill(rows, works, [item.turn(values) for item in cut])
         created = [
             (item.place.number, tuple(values[slot] for slot in item.shape), dtype_named(item.dtype))
             for item in segment.created

@@ -1,6 +1,6 @@
 """A plan is plain data. Sizes are numbers of slots, whose values follow from formulas at run time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -41,6 +41,7 @@ class Launch:
     work_items: int  # a slot; 0 where another choice serves these sizes
     early_items: int | None  # the same, until all kernels are built. None if this one isn't needed till then
     work_group: int
+    turn_items: int | None  # a slot, if the work-items go in turns that must not overlap
     # For `inspect`, and the last two for a watchdog:
     nodes: tuple[str, ...]
     choice: str
@@ -50,6 +51,9 @@ class Launch:
     kind: str = "other"  # or "product", which may be a convolution, or "attention"
     rows: int | None = None  # of those two
     quantisation: tuple[str, ...] = ()  # what becomes of it in each quantised product
+
+    def turn(self, values: Sequence[int]) -> int:
+        return 0 if self.turn_items is None else values[self.turn_items]
 
 
 @dataclass(frozen=True)

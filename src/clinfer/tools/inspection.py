@@ -96,7 +96,7 @@ class _Recorder:
         work, record = work_of(values[launch.flops], values[launch.bytes]), self._link.memory.capabilities
         events, group = [], launch.work_group
         for first, items in pieces_of(
-            self._link.work_items(values[launch.work_items], group), group, work, record
+            self._link.work_items(values[launch.work_items], group), group, work, launch.turn(values), record
         ):
             events.append(cl.enqueue_nd_range_kernel(self._queue, kernel, (items,), (group,), (first,)))
             if record.launch_flops:

@@ -356,8 +356,16 @@ float{{ N }} {{ name }}(float{{ N }} x) {
 }
 {% endmacro %}
 
-{# A member of a chain. One work-item watches the count, less keenly while the member before has yet to start.
-   After a second or so it reports a stall and goes on, as do all others who see that. The run is then repeated. #}
+{# After a second or so a wait reports a stall and goes on, as do all others who see that. The run is then repeated. #}
+{% macro gives_up(name, T, N, writer) %}
+bool {{ name }}(uint looks, __global int* status, int stall) {
+    if (looks % 4096) return false;
+    const int given_up = looks == 1 << {{ 21 if writer.capabilities.ptx else 26 }} ? stall : 0;
+    return max(atomic_max(status + 2 * get_global_id(1) + 1, given_up), given_up) >> 24 == stall >> 24;
+}
+{% endmacro %}
+
+{# A member of a chain. One work-item watches the count, less keenly while the member before has yet to start. #}
 {% macro await_groups(name, T, N, writer) %}
 void {{ name }}(__global uint* progress, uint wanted, uint nearly, __global int* status, int stall) {
     if (get_local_id(0) == 0 && wanted) {
@@ -374,10 +382,7 @@ void {{ name }}(__global uint* progress, uint wanted, uint nearly, __global int*
             {% else %}
             done = atomic_add(progress, 0);
             {% endif %}
-            if (++looks % 4096 == 0) {
-                const int given_up = looks == 1 << {{ 21 if writer.capabilities.ptx else 26 }} ? stall : 0;
-                if (max(atomic_max(status + 2 * get_global_id(1) + 1, given_up), given_up) >> 24 == stall >> 24) break;
-            }
+            if ({{ writer.helper('gives_up', 'uint') }}(++looks, status, stall)) break;
         }
     }
     barrier(CLK_GLOBAL_MEM_FENCE);

@@ -52,6 +52,7 @@ class Kernel:
     images: frozenset[Buffer] = frozenset()  # the buffers that it takes as images
     written: frozenset[Buffer] = frozenset()
     starts: tuple[tuple[int, int], ...] = ()  # a buffer's number, and the element at which it begins
+    turn: Size | None = None  # so many work-groups at a time are a launch of their own
 
 
 @cache
@@ -234,6 +235,7 @@ class KernelWriter:
         preamble: str = "",
         local_memory: int = 0,
         exact_architecture: bool = False,
+        turn: Size | None = None,
     ) -> Kernel:
         """`local_memory` is what the body declares without `local`."""
         # Without the hint, Intel's CPU compiler also vectorises across work-items, slowly and to no gain.
@@ -242,7 +244,7 @@ class KernelWriter:
         body = self._with_closing(body)
         body = registers.with_lengths_hidden(body) if self.capabilities.unrolls_all else body
         first_item = "0"
-        if self.capabilities.launch_flops:  # it may be launched in pieces, each of which counts as a launch
+        if self.capabilities.launch_flops or turn is not None:  # each piece counts as a launch
             first_item = "get_global_offset(0)"
             body = body.replace("get_group_id(0)", f"(get_group_id(0) + {first_item} / {work_group_size})")
         elif self.capabilities.family == "cpu" and work_groups != 1:
@@ -264,6 +266,7 @@ class KernelWriter:
             exact_architecture,
             frozenset(self._images),
             frozenset(self._written),
+            turn=turn,
         )
 
     def _with_closing(self, body: str) -> str:

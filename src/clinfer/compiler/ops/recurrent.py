@@ -107,6 +107,7 @@ def _recurrence(
         [(shape, x.dtype) for shape in ((steps, *state), state, state, (ways, batch, width))],
         apart=(1, None, None, 0, 1, 1, None, 2, 1, 1, 1),
         cell=cell,
+        gates=_GATES[cell],
         direction=direction,
         activations=_activations(names, activation_alpha, activation_beta),
         clip=clip,

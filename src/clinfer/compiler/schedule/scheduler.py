@@ -48,7 +48,13 @@ from clinfer.compiler.schedule.layout import Layout, choose_layouts
 from clinfer.compiler.schedule.narrow_groups import join_narrow_groups
 from clinfer.compiler.schedule.operands import prepare_attention, prepare_product
 from clinfer.compiler.schedule.pairs import pair_columns
-from clinfer.compiler.schedule.precision import find_wide, format_of, is_window, named_origins
+from clinfer.compiler.schedule.precision import (
+    find_wide,
+    format_of,
+    halve_recurrent_weights,
+    is_window,
+    named_origins,
+)
 from clinfer.compiler.schedule.prologues import fuse_prologues
 from clinfer.compiler.schedule.quantised import use_codes
 from clinfer.compiler.schedule.ranges import watch_ranges
@@ -94,6 +100,8 @@ def schedule(
     for tensor, peaks in exposed.items() if target.traits.zeroes_subnormals else ():
         lift_subnormal_columns(tensor, peaks)
     faint = {tensor for tensor, peaks in exposed.items() if precision == "fp16" and is_faint_for_half(peaks)}
+    if precision == "fp16" and target.traits.half_activations:
+        halve_recurrent_weights(in_order(roots), overflowed)
     ranges = watch_ranges(roots if fuse else ())
     split_long_reductions(roots, target)
 

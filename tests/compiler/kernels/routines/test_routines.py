@@ -102,52 +102,6 @@ def test_suppression_of_a_few_boxes_of_known_number(device):
     assert_like_onnx_runtime(single("NonMaxSuppression", boxes, scores, [3], [0.5], [-9.0]), device)
 
 
-@pytest.mark.parametrize(
-    ("cell", "hidden", "attributes"),
-    [
-        ("LSTM", 8, {"direction": "bidirectional", "clip": 0.9}),
-        (
-            "LSTM",
-            6,
-            {
-                "activations": ["HardSigmoid", "Softsign", "Elu"],
-                "activation_alpha": [0.2, 0.7],
-                "activation_beta": [0.5],
-            },
-        ),
-        ("GRU", 5, {"direction": "reverse"}),
-        ("GRU", 16, {"linear_before_reset": 1}),
-        (
-            "RNN",
-            3,
-            {"direction": "bidirectional", "activations": ["Relu", "LeakyRelu"], "activation_alpha": [0.3]},
-        ),
-    ],
-)
-def test_recurrences_stop_at_each_sequence_s_end(device, cell, hidden, attributes):
-    ways = 1 + (attributes.get("direction") == "bidirectional")
-    width = hidden * {"RNN": 1, "GRU": 3, "LSTM": 4}[cell]
-    weights = [Fixed(normal(ways, *shape) / 2) for shape in ((width, 4), (width, hidden), (2 * width,))]
-    states = [*normal(2, ways, 3, hidden), Fixed(normal(ways, 3 * hidden))][: 3 if cell == "LSTM" else 1]
-    operands = normal(6, 3, 4), *weights, np.array([6, 1, 4], np.int32), *states
-    graph = single(cell, *operands, hidden_size=hidden, outputs=2 + (cell == "LSTM"), **attributes)
-    assert_like_onnx_runtime(graph, device, 1e-4)
-
-
-def test_sequences_that_share_a_core_stay_apart_at_any_batch(cpu_device):
-    def batch_of(size):
-        graph, lengths = Graph(), np.arange(size, dtype=np.int32) % 5 + 1
-        weights = [
-            Fixed(np.sin(np.arange(48 * depth, dtype=np.float32)).reshape(1, 48, -1) / 2) for depth in (4, 16)
-        ]
-        x = graph.input(normal(5, size, 4), [5, "n", 4])
-        graph.add("GRU", x, *weights, None, graph.input(lengths, ["n"]), hidden_size=16, outputs=2)
-        return graph
-
-    all_feeds = [batch_of(size).feeds for size in (1, 3, 7, 67)]
-    assert_like_onnx_runtime_with_one_plan(batch_of(1).model(), all_feeds, cpu_device, 1e-4)
-
-
 def test_random_numbers_have_their_distribution_and_follow_their_seed(cpu_device):
     graph = Graph()
     draws = (

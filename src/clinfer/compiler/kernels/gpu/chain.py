@@ -21,6 +21,7 @@ from clinfer.runtime.precautions import CHAIN, Precautions, Report
 _NAME = "MEMBER"
 _MOST_PREFETCHED = 10 << 20  # bytes; a larger buffer may be a table, of which a few rows are read
 PROGRESS = Buffer("progress", np.dtype(np.uint32), 1)
+STALL = Report("stall", "", Precautions(avoided=(CHAIN,)))
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class MemberWriter(KernelWriter):
 
     def finish(
         self, name: str, body: str, work_groups: Size, work_group_size: int, *,
-        preamble: str = "", local_memory: int = 0, exact_architecture: bool = False,
+        preamble: str = "", local_memory: int = 0, exact_architecture: bool = False, turn: Size | None = None,
     ) -> Member:  # fmt: skip
         body = (
             self._with_closing(body)
@@ -101,7 +102,7 @@ def write_chain(members: Sequence[Member], capabilities: Capabilities, tables: T
     branches, bounds = [], ["0", "0"]
     groups: Size = 0
     wait = writer.helper("await_groups", "uint")
-    stall = writer.word_of(Report("stall", "", Precautions(avoided=(CHAIN,))))
+    stall = writer.word_of(STALL)
     for member in members:
         function = functions.setdefault(member.source, f"{member.name}{len(functions)}")
         real = writer.size(groups + member.work_groups)

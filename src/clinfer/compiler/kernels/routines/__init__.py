@@ -13,13 +13,14 @@ _WRITERS: dict[str, Callable[[KernelWriter, Routine], Kernel]] = {
     "sort": ordering.write_sort,
     "suppress": ordering.write_suppress,
     "draw": ordering.write_draw,
-    "recurrence": recurrence.write,
     "user": user.write,
 }
 
 
 def write_routine(routine: Routine, new_writer: Callable[[], KernelWriter]) -> list[Kernel]:
     """The launches that make up the routine, in order."""
+    if routine.call.kind == "recurrence":
+        return recurrence.write(new_writer, routine)
     if routine.call.kind == "claim":
         return [
             spreading.write_no_claims(new_writer(), routine),

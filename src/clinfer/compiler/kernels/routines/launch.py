@@ -1,5 +1,6 @@
 """What the routines share: names for their buffers, and the size of their work-groups."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -51,6 +52,12 @@ def name_buffers(
     for _, item in pairs:
         writer.buffer(item, written=item in routine.results)
     return {name: Named(writer, item) for name, item in pairs}
+
+
+def float_literal(number: float) -> str:
+    if math.isfinite(number):
+        return f"({float(number)!r}f)"
+    return "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "(-INFINITY)"
 
 
 def lanes_for(writer: KernelWriter, work: Size) -> int:

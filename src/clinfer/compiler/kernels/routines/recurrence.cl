@@ -1,5 +1,6 @@
 // Up to {{ together }} sequences in one direction, by a work-group. At each step its items share out the product of
 // the states with the recurrent weights, meet at a barrier, and share out the update of the states.
+{% import "routines/cells.cl" as cells %}
 {% macro each_unit() -%}
 for (int unit = lane * {{ vector }}; unit < hidden; unit += {{ lanes * vector }})
 {%- endmacro %}
@@ -17,7 +18,7 @@ __global {{ type }}* state = {{ last_h }} + row * hidden;
 __global {{ type }}* cell = {{ last_c }} + row * hidden;
 {% if running %}
 if (step >= length) continue;
-const {{ index }} time = {{ 1 if direction == "reverse" else "way" }} ? length - 1 - step : step;
+const {{ index }} time = {{ 1 if options.direction == "reverse" else "way" }} ? length - 1 - step : step;
 __global const {{ type }}* driven = {{ driven }} + ((time * {{ size(batch) }} + item) * {{ ways }} + way) * width;
 __global const {{ type }}* sums = {{ sums }} + row * width;
 {% endif %}
@@ -65,25 +66,22 @@ const {{ V }} line{{ row }} = {{ get("weights", "(unit + %d) * width + column" %
 barrier(CLK_GLOBAL_MEM_FENCE);
 {{ each_column }} {
 {{ type }} sum = bias[column];
-for (int unit = 0; unit < hidden; unit++) sum += {{ states }}[first_row * hidden + unit] * weights[unit * width + column];
+for (int unit = 0; unit < hidden; unit++) sum += {{ states }}[first_row * hidden + unit] * {{ "vload_half(unit * width + column, weights)" if in_halves else "weights[unit * width + column]" }};
 {{ sums }}[first_row * width + column] = sum;
 }
 barrier(CLK_GLOBAL_MEM_FENCE);
 {% endif %}
 {%- endmacro %}
-{% macro gate(activation, number, extra="", factor="") -%}
-{% set place = "%d * hidden + unit" % number %}
-{% set total = get("driven", place) ~ " + " ~ factor ~ get("sums", place) ~ extra %}
-activation{{ activation }}(way, {{ "fmin(fmax(%s, (%s)-%s), (%s)%s)" % (total, V, clip, V, clip) if clip else total }})
-{%- endmacro %}
-{% macro peep(number, at) %} + {{ get("peepholes", "%d * hidden + unit" % number) }} * {{ at }}{% endmacro %}
+{% macro driven_at(gate) %}{{ get("driven", "%d * hidden + unit" % gate) }}{% endmacro %}
+{% macro sum_at(gate) %}{{ get("sums", "%d * hidden + unit" % gate) }}{% endmacro %}
+{% macro peephole_at(gate) %}{{ get("peepholes", "%d * hidden + unit" % gate) }}{% endmacro %}
 {% set in_history = "(time * %d * %s + row) * hidden + unit" % (ways, size(batch)) %}
 const int lane = get_local_id(0), hidden = {{ size(hidden) }}, width = {{ size(width) }};
 const int way = get_group_id(0) / {{ size(parts) }};
 const {{ index }} first_item = get_group_id(0) % {{ size(parts) }} * {{ size(share) }};
 const {{ index }} first_row = way * {{ size(batch) }} + first_item;
 const int members = {{ 1 if together == 1 else "min((%s)%s, %s - first_item)" % (index, size(share), size(batch)) }};
-__global const {{ type }}* weights = {{ weights }} + way * hidden * width;
+__global const {{ "half" if in_halves else type }}* weights = {{ weights }} + way * hidden * width;
 __global const {{ type }}* bias = {{ bias }} + way * width;
 __global const {{ type }}* peepholes = {{ peepholes }} + way * 3 * hidden;
 int longest = 0;
@@ -98,29 +96,20 @@ for ({{ index }} time = length; time < {{ size(steps) }}; time++) {
 }
 {% endcall +%}
 for (int step = 0; step < longest; step++) {
-{% if cell == "GRU" and not linear_before_reset %}
+{% if options.cell == "GRU" and not options.linear_before_reset %}
 {{ multiply(last_h, 0, 2) }}
 {% call each_sequence() %}
-{{ each_unit() }} {{ put("cell", gate(0, 1) ~ " * " ~ get("state")) }}
+{{ each_unit() }} {{ put("cell", cells.activated(options, V, 0, driven_at(1) ~ " + " ~ sum_at(1)) ~ " * " ~ get("state")) }}
 {% endcall +%}
 {{ multiply(last_c, 2, 3) }}
 {% else %}
-{{ multiply(last_h, 0, {"RNN": 1, "GRU": 3, "LSTM": 4}[cell]) }}
+{{ multiply(last_h, 0, gates) }}
 {% endif %}
 {% call each_sequence() %}
 {{ each_unit() }} {
-{% if cell == "LSTM" %}
-const {{ V }} before = {{ get("cell") }}, admit = {{ gate(0, 0, peep(0, "before")) }};
-const {{ V }} keep = {{ "1 - admit" if input_forget else gate(0, 2, peep(2, "before")) }};
-const {{ V }} after = keep * before + admit * {{ gate(1, 3) }};
-const {{ V }} result = {{ gate(0, 1, peep(1, "after")) }} * activation2(way, after);
+{{ cells.update(options, V, driven_at, sum_at, peephole_at, get("state"), get("cell")) }}
+{% if options.cell == "LSTM" %}
 {{ put("cell", "after") }}
-{% elif cell == "GRU" %}
-const {{ V }} keep = {{ gate(0, 0) }};
-const {{ V }} reset = {{ gate(0, 1) if linear_before_reset else 1 }};
-const {{ V }} result = keep * {{ get("state") }} + (1 - keep) * {{ gate(1, 2, "", "reset * ") }};
-{% else %}
-const {{ V }} result = {{ gate(0, 0) }};
 {% endif %}
 {{ put("state", "result") }}
 {{ put(history, "result", in_history) }}

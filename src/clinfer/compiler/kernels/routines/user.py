@@ -2,8 +2,7 @@
 
 from clinfer.compiler.ir.dtypes import INT64
 from clinfer.compiler.kernels.access import is_split
-from clinfer.compiler.kernels.routines.launch import independent_items
-from clinfer.compiler.kernels.routines.recurrence import float_literal
+from clinfer.compiler.kernels.routines.launch import float_literal, independent_items
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Routine
 from clinfer.errors import UnsupportedError
