@@ -1,13 +1,14 @@
 """Writes the kernels for a run of groups: each group's choices by size, and chains of the short ones."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.families import choices_by_size, work_of
 from clinfer.compiler.kernels.gpu.chain import PROGRESS, Member, MemberWriter, write_chain
+from clinfer.compiler.kernels.gpu.prefetching import MEMBERS_AHEAD
 from clinfer.compiler.kernels.lookalikes import Lookalike, find_lookalikes
 from clinfer.compiler.kernels.members import margin_of, member_choice, member_threads
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
@@ -15,6 +16,7 @@ from clinfer.compiler.schedule.groups import Buffer, Group, Routine, buffers_of
 from clinfer.compiler.tuning import Results
 from clinfer.compiler.tuning.keys import preferences
 from clinfer.device.capabilities import Capabilities
+from clinfer.runtime.plan import OnSource
 
 _CHAIN_LENGTHS = range(10, 4, -1)  # the device is idle until the first chain's arguments are all handed over
 _FEWEST_MEMBERS = 3  # a pair between long kernels is launched while those run
@@ -54,7 +56,7 @@ class RunWriter:
         capabilities: Capabilities,
         tuned: Results,
         tables: Tables,
-        on_source: Callable[[str], object],
+        on_source: OnSource,
     ) -> None:
         self._on_source = on_source
         self.uses: list[Use] = []
@@ -67,8 +69,10 @@ class RunWriter:
         chained = [(threads and self._member(alike, threads)) or alike for alike in find_lookalikes(groups)]
         for is_short, stretch in itertools.groupby(chained, lambda item: isinstance(item, _Chained)):
             if is_short:
-                for chain in _cut([item for item in stretch if isinstance(item, _Chained)]):
-                    self._write_chain(chain)
+                short, end = [item for item in stretch if isinstance(item, _Chained)], 0
+                for chain in _cut(short):
+                    end += len(chain)
+                    self._write_chain(chain, [item.member for item in short[end : end + MEMBERS_AHEAD]])
             else:
                 for alike in stretch:
                     assert isinstance(alike, Lookalike)
@@ -91,7 +95,7 @@ class RunWriter:
         margin = margin_of(group, member, limit, self._capabilities)
         return _Chained(alike, member, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
 
-    def _write_chain(self, chain: Sequence[_Chained]) -> None:
+    def _write_chain(self, chain: Sequence[_Chained], following: Sequence[Member]) -> None:
         margin: Size = 0 if len(chain) > 1 else -1
         for item in chain:
             margin = sizes.minimum(margin, item.margin)
@@ -102,7 +106,8 @@ class RunWriter:
             if chosen != 0:
                 self.uses.append(Use(item.alike, (*item.member.buffers, PROGRESS), chosen, chosen == 1))
         if chosen != 0:
-            kernel = write_chain([item.member for item in chain], self._capabilities, self._tables)
+            kernel = write_chain([item.member for item in chain], following, self._capabilities, self._tables)
+            self._on_source(kernel.source, kernel.exact_architecture, chosen == 1)
             choices = "; ".join(item.choice for item in chain)
             members = tuple(item.alike for item in chain)
             self.launches.append(Written(members, kernel, choices, chosen, chosen == 1))
@@ -113,8 +118,8 @@ class RunWriter:
         ways = self._kernels[id(alike.model)]
         for number, (written, choice, serves) in enumerate(ways, 1):
             # A routine's kernels all run. Otherwise the last is the one with no limit.
-            if is_general := isinstance(alike.group.core, Routine) or number == len(ways):
-                self._on_source(written.source)
+            is_general = isinstance(alike.group.core, Routine) or number == len(ways)
+            self._on_source(written.source, written.exact_architecture, is_general)
             kernel = alike.own(written) if alike.buffers else written
             chosen = sizes.minimum(serves, wanted) if wanted != 1 else serves
             self.uses.append(Use(alike, kernel.buffers, chosen, is_general))

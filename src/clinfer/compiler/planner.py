@@ -36,7 +36,7 @@ class Options:
     precautions: Precautions = NONE
     # With None, a plan is quick to make and can be read, but not run.
     packed: Packed | None = dict[str, np.ndarray]().get
-    on_source: Callable[[str], object] = str  # told of kernels as they are written
+    on_source: plan.OnSource = plan.unheeded
 
 
 @dataclass

@@ -20,7 +20,7 @@ from clinfer.device.turns import turn
 _log = logging.getLogger("clinfer.engine")
 # On a CPU, a program that keeps the cores busy would otherwise starve what is to speed it up.
 _NICENESS, _NICENESS_ON_CPU = 10, 1
-_MOST_PROCESSES = 4
+_MOST_PROCESSES, _MOST_PROCESSES_ON_CPU = 8, 4
 _HEAD_START = 0.5  # seconds in which the first run has the cores to itself
 _LONGEST_TURN = 60  # seconds to wait for another program's compiler
 
@@ -41,7 +41,10 @@ class _Builder:
         self._is_closed = False
 
     def submit(self, context: Context, sources: Sequence[Source], key: str) -> set[Future[Built]]:
-        niceness = _NICENESS_ON_CPU if context.listing.kind == "cpu" else _NICENESS
+        on_cpu = context.listing.kind == "cpu"
+        niceness, most = (
+            (_NICENESS_ON_CPU, _MOST_PROCESSES_ON_CPU) if on_cpu else (_NICENESS, _MOST_PROCESSES)
+        )
         with self._lock:
             if self._is_closed:
                 return set()
@@ -51,7 +54,7 @@ class _Builder:
             ):
                 self._waiting.append((context, batch, outcome := Future[Built]()))
                 self._asked |= {(context, source): outcome for source in batch}
-            wanted = min(most_processes(context) or 1, _MOST_PROCESSES, len(self._lanes) + len(self._waiting))
+            wanted = min(most_processes(context) or 1, most, len(self._lanes) + len(self._waiting))
             for number in sorted({*range(wanted)} - self._lanes.keys()):
                 compilers = Compilers(context.library, context.listing, niceness)
                 lane = threading.Thread(

@@ -8,6 +8,7 @@ from clinfer.device import binaries, cache
 from clinfer.device.binaries import BuildError
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import Context
+from clinfer.device.crew import Crew
 from clinfer.device.programs import Built, Progress, build_programs, find_kept
 from clinfer.device.quirks import quirks_of
 from clinfer.device.sources import Batch, Source, in_batches
@@ -18,19 +19,25 @@ _EARLY_STARTS = 2  # a program that has twice ended before its kernels were buil
 
 
 class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
-    def __init__(self, context: Context, capabilities: Capabilities) -> None:
-        self._context = context
-        self._is_rough = capabilities.family == "cpu" and any(
-            quirk.builds_roughly for quirk in quirks_of(context.listing)
+    def __init__(self, context: Context, capabilities: Capabilities, answers_early: bool) -> None:
+        """Unless it `answers_early`, every kernel is built, and in full."""
+        self._context, self._answers_early, self._crew = context, answers_early, Crew(context)
+        self._is_rough = (
+            answers_early
+            and capabilities.family == "cpu"
+            and any(quirk.builds_roughly for quirk in quirks_of(context.listing))
         )
         self._pool = ThreadPoolExecutor(2, "clinfer-build")  # more would only wait for the driver's lock
         self._offered: set[Source] = set()
         self._unstarted: list[Source] = []
         self._started: dict[Batch, Future[Built]] = {}
 
-    def offer(self, text: str) -> None:
+    def offer(self, text: str, exact_architecture: bool, is_general: bool) -> None:
         """Start on a source while the rest are still written."""
-        if not self._is_rough or (source := Source(text)) in self._offered or not source.can_join:
+        source = Source(text, exact_architecture)
+        if is_general or not self._answers_early:
+            self._crew.offer(source)
+        if not (self._is_rough and is_general and source.can_join) or source in self._offered:
             return
         self._offered.add(source)
         if not any(binaries.is_kept(self._context, source, rough=rough) for rough in (False, True)):
@@ -45,15 +52,17 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
     ) -> tuple[Built, int]:
         """Programs for at least the `needed` sources, and how many were compiled."""
         context, count = self._context, 0
-        programs = find_kept(context, sources)
+        programs = find_kept(context, [source for source in sources if source not in self._crew])
         missing = [source for source in sources if source not in programs]
-        if len(missing) >= FEWEST_SOURCES and _may_start_early(context, sources):
+        if self._answers_early and len(missing) >= FEWEST_SOURCES and _may_start_early(context, sources):
             missing = [source for source in missing if source in needed]
             if self._is_rough:
                 rough, count = self._build_roughly(
                     [source for source in missing if source.can_join], progress
                 )
                 programs = rough | programs
+        count += len(by_crew := self._crew.finish(missing, progress))
+        programs |= by_crew
         missing = [source for source in missing if source not in programs]
         built, more = build_programs(context, missing, progress)
         return programs | dict(zip(missing, built, strict=True)), count + more
@@ -76,6 +85,7 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self._crew.close()
 
 
 def start_key(context: Context, sources: Sequence[Source]) -> str:

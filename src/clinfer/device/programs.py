@@ -66,6 +66,11 @@ def most_processes(context: Context) -> int:
     return min(_threads(context), room) if context.listing.kind == "gpu" else _threads(context)
 
 
+def needs_processes(context: Context) -> bool:
+    """Whether its driver builds one program at a time in each."""
+    return "processes" in _ways(context)
+
+
 def _threads(context: Context) -> int:
     return 1 if "turn" in _ways(context) else min(host.usable_cores(), _MAX_THREADS)
 
@@ -81,9 +86,8 @@ def _compile(
     kept: Compilers | None = None,
 ) -> Built:
     processes = min(most_processes(context), sum(map(len, batches)) // _SOURCES_A_PROCESS)
-    # Each opens a context. Many programs that each start a dozen stall NVIDIA's driver for minutes.
-    # So on a GPU only the tuner, which must have the device to itself anyway, waits for so many.
-    if processes < 2 or "processes" not in _ways(context) or (context.listing.kind == "gpu" and not kept):
+    # On a GPU they come from a `Crew`, or from the tuner, which must have the device to itself anyway.
+    if processes < 2 or not needs_processes(context) or (context.listing.kind == "gpu" and not kept):
         return _in_parallel(partial(binaries.compile_here, context), batches, _threads(context), progress)
     with nullcontext(kept) if kept else Compilers(context.library, context.listing) as running:
         return _in_parallel(partial(_compile_apart, context, running), batches, processes, progress)

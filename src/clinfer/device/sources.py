@@ -18,7 +18,8 @@ class Source:
     """OpenCL C that holds one kernel.
 
     With `exact_architecture`, inline PTX that starts with `//LATE ` is uncommented after compiling, and the
-    PTX is loaded again for the GPU's exact architecture (sm_90a), which source can't ask for.
+    PTX is loaded again for the GPU's exact architecture (sm_90a), which source can't ask for. What
+    follows `//HEAD ` becomes a directive of the kernel.
     """
 
     text: str

@@ -6,14 +6,12 @@ import threading
 import warnings
 import weakref
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from clinfer.device.background import Upgrade
 from clinfer.device.binaries import BuildError
 from clinfer.device.early import EarlyBuilds
 from clinfer.device.memory import Allocation
-from clinfer.device.programs import build_programs
 from clinfer.device.sources import Program, Source
 from clinfer.device.transfer import Link
 from clinfer.engine.loaded import Loaded
@@ -113,8 +111,8 @@ class Loader:
         """What the driver's refusals teach is kept only if it leads to a plan that loads."""
         context, capabilities = self._link.context, self._plans.device.capabilities
         try:
-            with EarlyBuilds(context, capabilities) if self._answers_early else nullcontext() as early:
-                compiled = self._plans.get(signature, taken, early.offer if early else str)
+            with EarlyBuilds(context, capabilities, self._answers_early) as early:
+                compiled = self._plans.get(signature, taken, early.offer)
                 if isinstance(compiled, Needs):
                     return compiled
                 loaded = self._load(compiled, taken, early)
@@ -141,7 +139,7 @@ class Loader:
             return loaded
         return self._build(signature, taken | remedy, failures + 1)
 
-    def _load(self, compiled: Compiled, taken: Precautions, early: EarlyBuilds | None) -> Loaded:
+    def _load(self, compiled: Compiled, taken: Precautions, early: EarlyBuilds) -> Loaded:
         memory = self._link.memory
         missing = [item.data.nbytes for item in compiled.constants if item.digest not in self._constants]
         memory.require(sum(missing), max(missing, default=0), "The model is too large: it")
@@ -149,13 +147,12 @@ class Loader:
             self._link.context,
             [Source(item.text, item.exact_architecture) for item in compiled.sources],
         )
+        general = {
+            sources[item.source] for item in launches_in(compiled.plan) if item.early_items is not None
+        }
         with build_progress() as progress:
-            if early:
-                general = [item.source for item in launches_in(compiled.plan) if item.early_items is not None]
-                found, built = early.finish(sources, {sources[number] for number in general}, progress)
-                programs: Sequence[Program | None] = [*map(found.get, sources)]
-            else:
-                programs, built = build_programs(context, sources, progress)
+            found, built = early.finish(sources, general, progress)
+        programs: Sequence[Program | None] = [*map(found.get, sources)]
         self._link.kernels_built += built
         constants = []
         for weights in compiled.constants:

@@ -3,7 +3,6 @@
 import functools
 import json
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -20,7 +19,7 @@ from clinfer.models.bundle_file import is_bundle
 from clinfer.models.sources import ModelSource
 from clinfer.runtime.decoding import Step
 from clinfer.runtime.description import Precision
-from clinfer.runtime.plan import Compiled, Needs
+from clinfer.runtime.plan import Compiled, Needs, OnSource, unheeded
 from clinfer.runtime.precautions import NONE, Precautions
 from clinfer.runtime.signature import Signature
 
@@ -91,7 +90,7 @@ class Plans:
         )
 
     def get(
-        self, signature: Signature | Step, taken: Precautions, on_source: Callable[[str], object] = str
+        self, signature: Signature | Step, taken: Precautions, on_source: OnSource = unheeded
     ) -> Compiled | Needs:
         bundled = self._bundle and self._bundle.get(signature, self.precision, taken)
         if bundled and (self._recipe.fallback or isinstance(bundled, Needs) or not bundled.fallbacks):
@@ -111,7 +110,7 @@ class Plans:
         return found
 
     def _compile(
-        self, signature: Signature | Step, taken: Precautions, on_source: Callable[[str], object]
+        self, signature: Signature | Step, taken: Precautions, on_source: OnSource
     ) -> Compiled | Needs:
         from clinfer.compiler.pipeline import compile_model, compile_step
         from clinfer.compiler.planner import Options

@@ -11,6 +11,12 @@ from clinfer.runtime.precautions import Report
 # ["given"], ["sum", [factor, slot, ...], ...], or
 # ["div" | "mod" | "min" | "max" | "float32" | "float64", slot, slot]
 Formula = list[Any]
+# Told of each source as it is written: its text, `exact_architecture`, and whether it serves every size.
+OnSource = Callable[[str, bool, bool], None]
+
+
+def unheeded(*_: object) -> None:
+    pass
 
 
 @dataclass(frozen=True)

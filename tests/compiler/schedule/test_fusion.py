@@ -1,5 +1,7 @@
 """Each fusion, by its number of launches and by its values."""
 
+from dataclasses import replace
+
 import pytest
 
 from clinfer.tools.workbench import launched_choices
@@ -143,6 +145,7 @@ BRANCHES = "float[1, 8, 6, 7] x, float[16, 8, 1, 1] A, float[24, 16, 3, 3] B, fl
     ],
 )
 def test_a_concatenation_is_written_by_the_makers_of_its_parts(device, joined, copies):
+    device = device.restricted(replace(device.capabilities, chains=False))
     makers = """a = Conv(x, A) b = Conv<pads = [1, 1, 1, 1]>(a, B)
     low, high = Split<axis = 1, num_outputs = 2>(a)"""
     session = check(parse_model(BRANCHES, f"{makers} c = {joined} d = Relu(c) y = Conv(d, C)"), device)

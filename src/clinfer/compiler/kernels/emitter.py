@@ -222,6 +222,12 @@ class Emitter:
             and (inner := operations.within_one_plus_erf(value)) is not None
         ):
             return f"{self.writer.helper('one_plus_erf', 'float', width)}({self.widened(inner, width)})"
+        if (
+            self.writer.is_rough
+            and not self._precise
+            and (inner := operations.within_gelu(value)) is not None
+        ):
+            return f"{self.writer.helper('rough_gelu', 'float', width)}({self.widened(inner, width)})"
         if op == "add" and value.dtype.kind == "f":
             # In one expression the compiler may use a fused multiply-add.
             for product, other in (value.args[::-1], value.args):

@@ -100,8 +100,20 @@ int{{ N }} {{ name }}(float{{ N }} x) {
 
 {% macro quantise(name, T, N, writer) %}
 uchar{{ N }} {{ name }}(float{{ N }} x, float{{ N }} zero) {
+    {% if writer.capabilities.tensor_cores and N | int(1) >= 4 %}
+    // One instruction converts, saturates and packs two.
+    const float{{ N }} codes = (x + 12582912.0f) - (12582912.0f - zero);
+    {% for word in range(N | int // 4) %}
+    uint word{{ word }} = 0;
+    {% for low in (4 * word + 2, 4 * word) %}
+    asm("{ .reg .s32 l, h; cvt.rni.s32.f32 l, %1; cvt.rni.s32.f32 h, %2; cvt.pack.sat.u8.s32.b32 %0, h, l, %0; }" : "+r"(word{{ word }}) : "f"(codes.s{{ "%x" % low }}), "f"(codes.s{{ "%x" % (low + 1) }}));
+    {% endfor %}
+    {% endfor %}
+    return as_uchar{{ N }}((uint{{ N | int // 4 if N != "4" }})({% for word in range(N | int // 4) %}word{{ word }}{{ ", " if not loop.last }}{% endfor %}));
+    {% else %}
     {{ rounded_steps(N, writer) }}
     return convert_uchar{{ N }}(as_uint{{ N }}(raised) + convert_uint{{ N }}(zero));
+    {% endif %}
 }
 {% endmacro %}
 
@@ -177,21 +189,36 @@ void {{ name }}(float{{ N }}* extremes, float{{ N }} x) {
 {% endmacro %}
 
 {# Most work-items have nothing to add. Where they may, they only look, at a cached value that is at worst too low. #}
+{% macro farthest(name, T, N, writer) %}
+uint {{ name }}(float{{ N }} extremes) {
+    const uint{{ N }} distances = as_uint{{ N }}(extremes) & 0x7fffffffu;
+    uint farthest = distances{{ ".s0" if N }};
+    {% for lane in range(1, N | int(1)) %}
+    farthest = max(farthest, distances.s{{ "%x" % lane }});
+    {% endfor %}
+    return farthest;
+}
+{% endmacro %}
+
 {% macro merge_range(name, T, N, writer) %}
-void {{ name }}(__global uint* words, const float{{ N }}* extremes) {
+void {{ name }}(__global uint* words, uint below, uint above) {
     uint known[2] = {0, 0};
     {% if writer.capabilities.ptx %}
     asm volatile("ld.global.ca.v2.u32 { %0, %1}, [%2];" : "=r"(known[0]), "=r"(known[1]) : "l"(words));
     {% endif %}
-    #pragma unroll
-    for (int end = 0; end < 2; ++end) {
-        const uint{{ N }} distances = as_uint{{ N }}(extremes[end]) & 0x7fffffffu;
-        uint farthest = distances{{ ".s0" if N }};
-        {% for lane in range(1, N | int(1)) %}
-        farthest = max(farthest, distances.s{{ "%x" % lane }});
-        {% endfor %}
-        if (farthest > known[end]) atomic_max(words + end, farthest);
-    }
+    if (below > known[0]) atomic_max(words, below);
+    if (above > known[1]) atomic_max(words + 1, above);
+}
+{% endmacro %}
+
+{# Atomics on one word take turns, so a work-group whose items all get here sends only its own extremes. #}
+{% macro merge_ranges(name, T, N, writer) %}
+void {{ name }}(__global uint* words, uint below, uint above, volatile __local uint* own) {
+    if (get_local_id(0) == 0) own[0] = own[1] = 0;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    atomic_max(own, below), atomic_max(own + 1, above);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (get_local_id(0) == 0) {{ writer.helper("merge_range", "uint") }}(words, own[0], own[1]);
 }
 {% endmacro %}
 
@@ -273,13 +300,27 @@ float4 {{ name }}(float4 sums, uint left, uint4 rights) {
 {% endmacro %}
 
 {# The two codes under the mask as halves, less their zero point and times their scale. 0x6400 is 1024, whose last bit is 1. #}
-{% macro widen_pair(name, T, N, writer) %}
-uint {{ name }}(uint codes, uint mask, uint raised_zero, uint scale) {
+{% macro raise_pair(name, T, N, writer) %}
+uint {{ name }}(uint codes, uint mask, uint exponents) {
     uint pair;
-    asm("lop3.b32 %0, %1, %2, 0x64006400, 0xea;" : "=r"(pair) : "r"(codes), "r"(mask));
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(pair) : "r"(codes), "r"(mask), "r"(exponents));
+    return pair;
+}
+{% endmacro %}
+
+{% macro widen_pair(name, T, N, writer) %}
+uint {{ name }}(uint pair, uint raised_zero, uint scale) {
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(raised_zero));
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(scale));
     return pair;
+}
+{% endmacro %}
+
+{% macro of_lane(name, T, N, writer) %}
+uint {{ name }}(uint x, int lane) {
+    uint other;
+    asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, 0xffffffff;" : "=r"(other) : "r"(x), "r"(lane));
+    return other;
 }
 {% endmacro %}
 
@@ -312,10 +353,11 @@ int{{ N }} {{ name }}(int{{ N }} {{ parameters | join(", int%s " % N) }}) {
 
 {# The caches drop it first, and keep what is read again. #}
 {% macro read_once(name, T, N, writer) %}
-uint4 {{ name }}(__global const uint4* place) {
-    uint x, y, z, w;
-    asm volatile("ld.global.cs.v4.u32 { %0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(place));
-    return (uint4)(x, y, z, w);
+{% set parts = range(N | int(1)) %}
+uint{{ N }} {{ name }}(__global const uint{{ N }}* place) {
+    uint word[{{ parts | length }}];
+    asm volatile("ld.global.cs{{ '.v' ~ N if N }}.u32 { {% for n in parts %}%{{ n }}{{ ', ' if not loop.last }}{% endfor %} }, [%{{ parts | length }}];" : {% for n in parts %}"=r"(word[{{ n }}]){{ ", " if not loop.last }}{% endfor %} : "l"(place));
+    return (uint{{ N }})({% for n in parts %}word[{{ n }}]{{ ", " if not loop.last }}{% endfor %});
 }
 {% endmacro %}
 
@@ -353,6 +395,15 @@ float{{ N }} {{ name }}(float{{ N }} x) {
     const float{{ N }} size = fabs(x);
     const float{{ N }} power = size * ({{ horner("size", ["-1.62786118", "-9.18696158e-1", "-1.48288424e-1", "2.93017355e-2", "-2.87130543e-3"]) }});
     return as_float{{ N }}(as_uint{{ N }}(1.0f - {{ writer.helper("rough_exp2", T, N | int(1)) }}(power)) | (as_uint{{ N }}(x) & 0x80000000u));
+}
+{% endmacro %}
+
+{# The same polynomial, with GELU's constants taken into it. #}
+{% macro rough_gelu(name, T, N, writer) %}
+float{{ N }} {{ name }}(float{{ N }} x) {
+    const float{{ N }} size = fabs(x), power = {{ horner("size", ["-1.0", "-1.15107168e+00", "-4.59348079e-01", "-5.24278751e-02", "7.32543388e-03", "-5.07579885e-04"]) }};
+    const float{{ N }} tail = {{ writer.helper("rough_exp2", T, N | int(1)) }}(power);
+    return x * (x > 0.0f ? 1.0f - tail : tail);
 }
 {% endmacro %}
 
@@ -401,9 +452,15 @@ void {{ name }}(__global uint* progress, uint groups) {
 }
 {% endmacro %}
 
+{% macro prefetch_line(name, T, N, writer) %}
+void {{ name }}(__global const void* place) {
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(place));
+}
+{% endmacro %}
+
 {% macro prefetch_lines(name, T, N, writer) %}
 void {{ name }}(__global const uchar* data, int bytes, int item, int items) {
     #pragma unroll 1
-    for (int at = item * 128; at < bytes; at += items * 128) asm volatile("prefetch.global.L2 [%0];" :: "l"(data + at));
+    for (int at = item * 128; at < bytes; at += items * 128) {{ writer.helper("prefetch_line", "uchar") }}(data + at);
 }
 {% endmacro %}

@@ -197,7 +197,7 @@ class ProductHoles(_Epilogue):
                 out.line(f"{name} = {out.widened(out.placed(value, places), width)};")
         return out.text()
 
-    def prefetch_factors(self, block: str, column: str, ahead: int) -> str:
+    def prefetch_factors(self, block: str, column: str, ahead: int = 0) -> str:
         """Statements that fetch what lies so many elements after a block's scale and zero point."""
         factors, out = self.product.factors, Emitter(self._writer)
         assert factors is not None
@@ -207,7 +207,12 @@ class ProductHoles(_Epilogue):
         }
         for load in loads_in(factors.scale, factors.zero):
             address = out.index(substitute(load.index[0], places) + ahead)
-            out.line(f"__builtin_prefetch({self._writer.buffer(load.source)} + ({address}), 0, 2);")
+            place, writer = f"{self._writer.buffer(load.source)} + ({address})", self._writer
+            out.line(
+                f"{writer.helper('prefetch_line', 'uchar')}({place});"
+                if writer.capabilities.ptx
+                else f"__builtin_prefetch({place}, 0, 2);"
+            )
         return out.text()
 
     def fetch_factor(self, name: str, block: str, column: str, target: str) -> str:
@@ -327,6 +332,9 @@ class AttentionHoles(_Epilogue):
         """As a page of a decoder's cache has, with few keys too."""
         rows, keys = attention.axes[-2].extent, attention.keys.extent
         return isinstance(rows, int) and isinstance(keys, int) and rows <= 16 and keys in (16, 32, 64)
+
+    def widest_keys(self, limit: int) -> int:
+        return widest_dividing(self.keys, limit)
 
     def score_keys(self, row: str, vector: str, width: int, dot: str) -> str:
         """As `score`, for one query and the `vector`th `width` keys."""

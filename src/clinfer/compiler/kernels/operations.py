@@ -1,5 +1,6 @@
 """How each elementwise operation is spelled in OpenCL C, for scalars and for vectors."""
 
+import itertools
 import math
 
 import numpy as np
@@ -138,6 +139,26 @@ def within_one_plus_erf(value: Value) -> Value | None:
     if inner.op == "div" and inner.args[1].op == "const" and 1e-9 < abs(inner.args[1].number) < 1e9:
         inner = inner.args[0] * (1 / float(inner.args[1].number))
     return inner
+
+
+def within_gelu(value: Value) -> Value | None:
+    """`x`, if the value is its GELU, with the three factors in any order."""
+    if value.op != "mul":
+        return None
+    for product, other in (value.args, value.args[::-1]):
+        for half, gate, x in itertools.permutations((*product.args, other)) if product.op == "mul" else ():
+            inner = within_one_plus_erf(gate) if half.is_number(0.5) else None
+            for scaled, factor in (
+                (inner.args, inner.args[::-1]) if inner is not None and inner.op == "mul" else ()
+            ):
+                if (
+                    scaled is x
+                    and factor.op == "const"
+                    and math.isclose(factor.number**2, 0.5, rel_tol=1e-6)
+                    and factor.number > 0
+                ):
+                    return scaled  # type: ignore[no-any-return]
+    return None
 
 
 def _helper_for(writer: KernelWriter, value: Value, precise: bool) -> str | None:

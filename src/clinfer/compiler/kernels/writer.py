@@ -110,6 +110,7 @@ class KernelWriter:
             raise UnsupportedError("A tensor has over 2^31 elements, and this device has no 64-bit integers.")
         self.index_type = "long" if huge else "int"
         self.is_rough = False  # the operands are halves, so erf and exp may be cheaper
+        self.ends_together = False  # no work-item returns early, and local memory has a few words to spare
         self.streamed: set[Buffer] = set()  # weights that are read from their start to their end
         self._tables = tables
         self._buffers: dict[Buffer, str] = {}
@@ -271,11 +272,15 @@ class KernelWriter:
 
     def _with_closing(self, body: str) -> str:
         """With what a work-item does last, wherever it ends."""
-        lines = [
-            f"{self.helper('merge_range', 'float', width)}"
-            f"({self.buffer(words, written=True)} + {first}, {name});"
-            for ((words, first), width), name in self._extremes.items()
-        ]
+        lines = []
+        for ((words, first), width), name in self._extremes.items():
+            ends = (f"{self.helper('farthest', 'float', width)}({name}[{end}])" for end in range(2))
+            arguments = ", ".join([f"{self.buffer(words, written=True)} + {first}", *ends])
+            if self.ends_together:
+                lines.append(self.local("uint", f"own_{name}", 2, 8))
+                lines.append(f"{self.helper('merge_ranges', 'uint')}({arguments}, own_{name});")
+            else:
+                lines.append(f"{self.helper('merge_range', 'uint')}({arguments});")
         if nodes := tuple(self._narrowed):
             report = self.report(Report("overflow", nodes[0], Precautions(wide=tuple(sorted(nodes)))))
             lines.append(f"if (peak >= {_ROUNDS_TO_INFINITY:#x}u) {report}")

@@ -11,10 +11,12 @@ import onnx_ir
 from clinfer.compiler.graph import expand_function
 from clinfer.compiler.graph.limits import MAX_ELEMENTS, MAX_RANK
 from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.dtypes import BOOL
+from clinfer.compiler.ir.evaluate import evaluate
 from clinfer.compiler.ir.host import NeedsInputs
 from clinfer.compiler.ir.notes import Blamed, ShapeError, as_literal, current_notes, spelled
 from clinfer.compiler.ir.sizes import NeedsSizes
-from clinfer.compiler.ir.tensor import Tensor
+from clinfer.compiler.ir.tensor import SMALL, Map, Tensor, constant
 from clinfer.compiler.ops import schemas
 from clinfer.compiler.ops.fallback import Piece, describe_refusals, reads_of
 from clinfer.compiler.ops.registry import Node, Unsupported
@@ -24,6 +26,8 @@ from clinfer.errors import ClinferError, UnsupportedError
 
 # What an operator's arithmetic raises when a node breaks its schema in a way that nothing checks by name.
 _MALFORMED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
+
+_LARGEST_MASK = 1 << 20
 
 
 class NodesRefused(UnsupportedError):
@@ -126,7 +130,7 @@ class GraphScope(Scope):
         for number, (value, result) in enumerate(zip(node.outputs, results, strict=False)):
             if result is not None:
                 _check_size(result)
-                self.values[value] = result
+                self.values[value] = _settled(result)
             elif wanted[number]:
                 raise Unsupported(f"clinfer does not compute its output {number}")
 
@@ -177,6 +181,16 @@ def _identity(node: onnx_ir.Node, inputs: Sequence[Lowered | None], wanted: tupl
     )
     operands = tuple(tuple(item) if isinstance(item, list) else item for item in inputs)
     return node.domain, node.op_type, attributes, operands, wanted
+
+
+def _settled(result: Lowered) -> Lowered:
+    """A fixed mask that repeats along an axis is made to show that, so what follows needn't have the axis."""
+    if not (isinstance(result, Tensor) and result.dtype == BOOL and result.is_constant):
+        return result
+    if not (isinstance(result.definition, Map) and SMALL < result.size <= _LARGEST_MASK):
+        return result
+    values = constant(evaluate(result))
+    return values if values.varies != result.varies else result
 
 
 def _check_size(result: Lowered) -> None:

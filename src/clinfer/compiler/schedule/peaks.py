@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +12,9 @@ from clinfer.compiler.ir.rewriting import Rewriter, replace_loads, substitute, w
 from clinfer.compiler.ir.sizes import Atom, position
 from clinfer.compiler.ir.tensor import Map, Tensor, compute, constant, new_axes
 from clinfer.compiler.ir.values import Value
+from clinfer.device.host import usable_cores
 
+_BYTES_A_THREAD = 4 << 20
 _known: weakref.WeakKeyDictionary[Tensor, dict[tuple[int, ...], Tensor]] = weakref.WeakKeyDictionary()
 
 
@@ -64,8 +68,17 @@ def _as_stored(value: Value) -> Value:
 def _reduced(source: Tensor, over: tuple[int, ...]) -> Tensor:
     known = _known.setdefault(source, {})
     if over not in known:
-        known[over] = constant(_largest(evaluate(source), over))
+        known[over] = constant(_largest_on_all_cores(evaluate(source), over))
     return known[over]
+
+
+def _largest_on_all_cores(array: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    threads = min(usable_cores(), array.nbytes // _BYTES_A_THREAD, len(array))
+    if threads < 2:
+        return _largest(array, axes)
+    with ThreadPoolExecutor(threads, "clinfer-peaks") as pool:
+        parts = np.concatenate([*pool.map(partial(_largest, axes=axes), np.array_split(array, threads))])
+    return _largest(parts, axes)
 
 
 def _largest(array: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:

@@ -47,6 +47,8 @@ def build_options(language: str) -> str:
 
 def for_exact_architecture(ptx: bytes) -> bytes:
     """Uncomment the instructions that NVIDIA's OpenCL compiler refuses, and name the target that has them."""
+    for directive in re.findall(rb"//HEAD (.*)", ptx):
+        ptx = re.sub(rb"\.entry[^{]*", rb"\g<0>" + directive + b"\n", ptx)
     return re.sub(rb"(\.target\s+sm_\d+)\w*", rb"\1a", ptx.replace(b"//LATE ", b""), count=1)
 
 

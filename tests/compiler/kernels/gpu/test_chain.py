@@ -72,7 +72,7 @@ def test_a_chain_whose_wait_runs_out_is_given_up_for_good(chaining_device, monke
             context, [replace(item, text=item.text.replace(*order)) for item in sources], progress
         )
 
-    monkeypatch.setattr("clinfer.engine.loading.build_programs", backwards)
+    monkeypatch.setattr("clinfer.device.early.build_programs", backwards)
     model, feeds = layers(300, 4), {"ids": np.arange(300) % 50}
     for _ in range(2):
         session = InferenceSession(model, device=chaining_device)

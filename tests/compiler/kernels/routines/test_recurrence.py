@@ -80,7 +80,8 @@ def wide(cell, hidden, direction, steps=5, batch=3, is_open=False, first=1.0):
         graph.input(first * state, [ways, n, hidden])
         for state in normal(2, ways, batch, hidden)[: 1 + (cell == "LSTM")]
     ]
-    peepholes = [Fixed(normal(ways, 3 * hidden))] * (cell == "LSTM")
+    # Large ones would make some cells magnify any rounding from step to step.
+    peepholes = [Fixed(normal(ways, 3 * hidden) / 4)] * (cell == "LSTM")
     options = {"hidden_size": hidden, "direction": direction} | (
         {"linear_before_reset": 1} if cell == "GRU" else {}
     )

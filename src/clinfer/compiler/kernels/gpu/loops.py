@@ -186,7 +186,7 @@ class _TeamKernel:
         else:
             out.store(out.placed_stores(stores, places, self._known), when="row == wanted && member == 0")
         body = "\n".join([*self._shared, out.text()])
-        groups = sizes.ceil_div(rows, self._teams)
+        groups, self._writer.ends_together = sizes.ceil_div(rows, self._teams), nest.along_columns
         preamble = (
             f"{_SUBGROUPS}\n{registers.at_full_width(self._writer.capabilities)}"
             if isinstance(choice, SubgroupTeams)

@@ -80,6 +80,15 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
         const int row = min(own_row + lower * 8, {{ size(holes.rows - 1) }});
         float top = greatest[lower];
         #pragma unroll
+        {% if holes.widest_keys(2) == 2 %}
+        for (int n = 0; n < {{ keys // 8 }}; ++n) {
+            const int wanted = first_key / 2 + n * 4 + lane % 4;
+            const int pair = {{ "wanted" if whole_tiles else "min(wanted, %s)" % size(holes.keys // 2 - 1) }};
+            float2 score = (float2)(scores[n][lower * 2], scores[n][lower * 2 + 1]);
+            {{ holes.score_keys("row", "pair", 2, "score") }}
+            scores[n][lower * 2] = score.x, scores[n][lower * 2 + 1] = score.y;
+        }
+        {% else %}
         for (int n = 0; n < {{ keys // 4 }}; ++n) {
             const int wanted = first_key + n / 2 * 8 + lane % 4 * 2 + n % 2;
             const int position = {{ "wanted" if whole_tiles else "min(wanted, %s)" % size(holes.keys - 1) }};
@@ -87,6 +96,7 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
             {{ holes.score("row", "position", 1, "score") }}
             scores[n / 2][lower * 2 + n % 2] = score;
         }
+        {% endif %}
         {% if not whole_tiles %}
         if (first_key + {{ keys }} > {{ size(holes.keys) }}) {
             const int left_over = {{ size(holes.keys) }} - first_key - lane % 4 * 2;

@@ -1,47 +1,96 @@
 // A work-group multiplies {{ rows }} rows by {{ columns }} columns, and its {{ warps }} warps share the depth in turns of 128. The weights are the tensor
 // cores' left operand: a lane reads 32 of a column straight into registers, {{ ahead }} turns ahead, and takes the same 32 of a row.
+// They are asked into the cache {{ reach }} turns ahead.
 {% import "nvidia/ptx.cl" as ptx %}
 {% import "nvidia/pieces.cl" as pieces %}
 {% set I = rows // 8 %}
 {% set J = columns // 16 %}
 {% set bits = holes.product.format.bits %}
+{% if bits %}
+// Codes are multiplied as they come, raised to be halves. Each block's sums then get its zero point and scale.
+{% set factors = holes.product.factors %}
+{% set span = 128 if factors.size % 128 == 0 else 64 if factors.size % 64 == 0 else 32 if factors.size % 32 == 0 else 16 %}
+{% set parts = 2 if span == 16 else 1 %}
+{% set common_zero = factors.zero.op == "const" %}
+{% endif %}
 {% set chunks = holes.depth // 8 %}
+{% set steps = (chunks + 7) // 8 %}
 {% set turns = (chunks + 15) // 16 %}
-{% set whole = chunks % (16 * warps * ahead) == 0 %}
-{% macro fetch(slot, turn, eight) %}
+{% set step_bytes = 8 * (bits or 16) %}
+{% macro unrolled(name, count) %}
+#pragma unroll
+for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
+{%- endmacro %}
+{% macro place_of(column) %}{{ column if bits else "({0} & ~30 | {0} << 2 & 24 | {0} >> 2 & 6)".format(column) }}{% endmacro %}
+{% macro fetch_weights(turn, eight) %}
 {
-    const int column = min(first_column + ({{ eight }}) * 8 + lane / 4, {{ padded_columns - 1 }});
-    {% if bits %}
-    const int piece = min(({{ turn }}) * 4 + lane % 4, {{ chunks // 4 - 1 }});
-    {{ pieces.load(holes, "(%s) * %d + %s" % (slot, 2 * J, eight), "piece", "column", padded_columns, helper("read_once", "uint", 4)) }}
-    {% else %}
-    const int place = column & ~30 | column << 2 & 24 | column >> 2 & 6;
-    #pragma unroll
-    for (int n = 0; n < 4; ++n) {
-        const size_t step = min(({{ turn }}) * 2 + n / 2, {{ (chunks + 7) // 8 - 1 }});
-        halves[({{ slot }}) * {{ 2 * J }} + {{ eight }}][n] = {{ helper("read_once", "uint", 4) }}((__global const uint4*){{ holes.packed }} + (step * {{ padded_columns }} + place) * 8 + (n % 2 * 4 + lane % 4 ^ place % 8));
+    const int own = {{ eight }}, column = {{ "first_column + own * 8 + lane / 4" if padded_columns % columns == 0 else "min(first_column + own * 8 + lane / 4, %d)" % (padded_columns - 1) }};
+    {{ unrolled("step", 2) }} {
+        const uint own_step = {{ "(%s) * 2 + step" % turn if steps % 2 == 0 else "min((%s) * 2 + step, %d)" % (turn, steps - 1) }};
+        __global const uchar* const line = (__global const uchar*){{ holes.packed }} + (size_t)own_step * {{ padded_columns * step_bytes }} + {{ place_of("column") }} * {{ step_bytes }};
+        {% if bits %}
+        const uint{{ bits // 2 if bits > 2 }} words = {{ helper("read_once", "uint", bits // 2) }}((__global const uint{{ bits // 2 if bits > 2 }}*)line + lane % 4);
+        {{ pieces.spread("words", "codes[slot][own][step]", bits // 2) }}
+        {% else %}
+        {{ unrolled("n", 2) }} halves[slot][own][step * 2 + n] = {{ helper("read_once", "uint", 4) }}((__global const uint4*)line + (n * 4 + lane % 4 ^ {{ place_of("column") }} % 8));
+        {% endif %}
     }
-    {% endif %}
+    {% for part in range(parts if bits else 0) %}
+    {{ pieces.load_factors(holes, "(slot * %d + own) * %d + %d" % (2 * J, parts, part), "(%s) * 8 + %s" % (turn, 0 if span == 128 else "lane %% 4 * 2 + %d" % part), "column") }}
+    {% endfor %}
 }
 {% endmacro %}
+{% macro fetch_left(turn) %}
+{{ unrolled("n", I * 4) }} {
+    const int chunk = ({{ turn }}) * 16 + n % 4 * 4 + lane % 4;
+    left[slot][n / 4][n % 4] = {{ "chunk >= %d ? (uint4)(0) : " % chunks if chunks % 16 }}{{ "staged[offset[n / 4] + chunk]" if staged_pitch else "((__global const uint4*)(%s + (offset[n / 4] + shift)))[chunk]" % holes.left }};
+}
+{% endmacro %}
+{% macro prefetch(turn) %}
+{% set lines = columns * step_bytes // 128 %}
+{{ unrolled("n", (2 * lines + 31) // 32) }} {
+    const int line = n * 32 + lane, step = ({{ turn }}) * 2 + line / {{ lines }}, column = first_column + line % {{ lines }} * {{ 128 // step_bytes }};
+    if (line < {{ 2 * lines }} && step < {{ steps }} && column < {{ padded_columns }}) {{ helper("prefetch_line", "uchar") }}((__global const uchar*){{ holes.packed }} + (size_t)step * {{ padded_columns * step_bytes }} + {{ place_of("column") }} * {{ step_bytes }});
+}
+{% endmacro %}
+{% macro each_first_turn() %}
+{{ unrolled("slot", ahead) }} {
+    const int turn = warp + slot * {{ warps }};
+    if ({{ 1 if warps * ahead <= turns else "turn < %d" % turns }}) {
+        {{ caller() }}
+    }
+}
+{% endmacro %}
+{% macro factor(name, piece, part, eight) -%}
+{% set own = "%ss[(slot * %d + %s) * %d + %d]" % (name, 2 * J, eight, parts, part) %}
+{{ holes.factor(name, own if span == 128 else "%s(%s, lane & 28 | %d)" % (helper("of_lane"), own, piece)) }}
+{%- endmacro %}
 {{ local("float", "shares", local_memory // 4, local_memory, 16) }}
 const int thread = get_local_id(0), warp = (uint)thread / 32 % {{ warps }}, lane = (uint)thread % 32;
 const {{ index }} batch = 0, first_row = get_group_id(0) % {{ size(row_tiles) }} * {{ rows }};
-const int first_column = get_group_id(0) / {{ size(row_tiles) }} * {{ columns }};
+const int first_column = (get_group_id(0) / {{ size(row_tiles) }} & 0xffffff) * {{ columns }};
 {% if bits %}
-{{ pieces.declare(holes, 2 * J * ahead) }}
+uint codes[{{ ahead }}][{{ 2 * J }}][2][{{ bits // 2 }}], scales[{{ ahead * 2 * J * parts }}], zeros[{{ ahead * 2 * J * parts }}];
 {% else %}
-uint4 halves[{{ 2 * J * ahead }}][4];
+uint4 halves[{{ ahead }}][{{ 2 * J }}][4];
 {% endif %}
-#pragma unroll
-for (int n = 0; n < {{ 2 * J * ahead }}; ++n) {
-    const int slot = n / {{ 2 * J }}, eight = n % {{ 2 * J }};
-    {{ fetch("slot", "warp + slot * %d" % warps, "eight") }}
+{% call each_first_turn() %}
+{{ unrolled("eight", 2 * J) }} {{ fetch_weights("turn", "eight") }}
+{% endcall %}
+{% if ahead * warps < turns %}
+#pragma unroll 1
+for (int turn = warp + {{ ahead * warps }}; turn < {{ [turns, reach] | min }}; turn += {{ warps }}) {
+    {{ prefetch("turn") }}
 }
+{% if bits and not chained %}
+for (int n = thread; n < {{ (factors.block.extent + 1) // 2 * J }}; n += {{ 32 * warps }}) {
+    {{ holes.prefetch_factors("n / %d * 2" % J, "min(first_column + n %% %d * 16, %d)" % (J, holes.columns - 1)) }}
+}
+{% endif %}
+{% endif %}
 {{ index }} shift, offset[{{ I }}];
 {{ holes.locate_depth("0", holes.channels, "shift", "") }}
-#pragma unroll
-for (int i = 0; i < {{ I }}; ++i) {
+{{ unrolled("i", I) }} {
     const {{ index }} row = min(first_row + i * 8 + lane / 4, ({{ index }}){{ size(holes.rows - 1) }});
     {% if staged_pitch %}
     offset[i] = (row - first_row) * {{ staged_pitch }};
@@ -49,60 +98,88 @@ for (int i = 0; i < {{ I }}; ++i) {
     {{ holes.locate_row("row", "offset[i]", "") }}
     {% endif %}
 }
-float sums[{{ I }}][{{ J }}][4];
-#pragma unroll
-for (int n = 0; n < {{ I * J * 4 }}; ++n) sums[n / {{ J * 4 }}][n / 4 % {{ J }}][n % 4] = 0.0f;
-{% macro read_left(turn, target) %}
-#pragma unroll
-for (int n = 0; n < {{ I * 4 }}; ++n) {
-    const int chunk = ({{ turn }}) * 16 + {{ "lane % 4 * 4 + n % 4" if bits else "n % 4 * 4 + lane % 4" }};
-    {{ target }}[n / 4][n % 4] = chunk >= {{ chunks }} ? (uint4)(0) : {{ "staged[offset[n / 4] + chunk]" if staged_pitch else "((__global const uint4*)(%s + (offset[n / 4] + shift)))[chunk]" % holes.left }};
-}
-{% endmacro %}
+float sums[{{ I }}][{{ J }}][4] = {0};
 {{ staging() if staged_pitch else await_inputs() }}
-uint4 left[{{ I }}][4], next[{{ I }}][4];
-{{ read_left("warp", "next") }}
+uint4 left[{{ ahead }}][{{ I }}][4];
+{% if not staged_pitch %}
+{% call each_first_turn() %}
+{{ fetch_left("turn") }}
+{% endcall %}
+{% endif %}
 
 #pragma unroll 1
 for (int first = warp; first < {{ turns }}; first += {{ warps * ahead }})
-#pragma unroll
-for (int slot = 0; slot < {{ ahead }}; ++slot) {
-    const int turn = first + slot * {{ warps }};
-    {% if not whole %}
+{{ unrolled("slot", ahead) }} {
+    const int turn = first + slot * {{ warps }}, next = turn + {{ warps * ahead }};
+    {% if turns % (warps * ahead) %}
     if (turn >= {{ turns }}) break;
     {% endif %}
-    #pragma unroll
-    for (int n = 0; n < {{ I * 4 }}; ++n) left[n / 4][n % 4] = next[n / 4][n % 4];
-    {{ read_left("turn + %d" % warps, "next") }}
-    #pragma unroll
-    for (int j = 0; j < {{ J }}; ++j) {
-        uint upper[16], lower[16];
-        {% for name in ("upper", "lower") %}
-        {% set own = "slot * %d + 2 * j + %d" % (2 * J, loop.index0) %}
-        {% if bits %}
-        {{ pieces.widen(holes, helper, own, name) }}
-        {% else %}
-        {% for n in range(16) %}{{ name }}[{{ n }}] = halves[{{ own }}][{{ n // 4 }}].s{{ n % 4 }}{{ ";" if loop.last else ", " }}{% endfor %}
-
-        {% endif %}
-        {% endfor %}
-        {% for n in range(8) %}
+    {% if staged_pitch %}
+    {{ fetch_left("turn") }}
+    {% endif %}
+    {% if reach < turns %}
+    {{ prefetch("turn + %d" % reach) }}
+    {% endif %}
+    {% if bits %}
+    {% for start in range(0, 128, span) %}
+    {% set own_pieces = range(start // 32, (start + span + 31) // 32) %}
+    {% macro multiply(sums, weights, piece, later) %}
+    {% for i in range(I) %}
+    {% set words = "%sleft[slot][%d][%d].s" % ("lane %% 4 / 2 != %d ? 0 : " % (start // 16 % 2) if span == 16 else "", i, piece) %}
+    {{ ptx.multiply("%s[%d]" % (sums, i), weights, words ~ 2 * later, words ~ (2 * later + 1)) }}
+    {% endfor %}
+    {% endmacro %}
+    {
+        float excess[{{ I }}][4] = {0}, totals[{{ I }}][4] = {0};
+        {% for piece in own_pieces %}
+        {% for later in range(2) %}
         {
-            const uint weights[4] = {upper[{{ 2 * n }}], lower[{{ 2 * n }}], upper[{{ 2 * n + 1 }}], lower[{{ 2 * n + 1 }}]};
-            {% for i in range(I) %}
-            {{ ptx.multiply("sums[%d][j]" % i, "weights", "left[%d][%d].s%d" % (i, n // 2, n % 2 * 2), "left[%d][%d].s%d" % (i, n // 2, n % 2 * 2 + 1)) }}
+            {% for n in range(2) %}
+            {% set less = "-%d.0f" % pieces.RAISED[(2 * later + n) * bits % 8 // 4] ~ (" - " ~ holes.factor("zero", "") if common_zero else "") %}
+            const uint less{{ n }} = {{ helper("pack_halves") }}({{ less }}, {{ less }});
             {% endfor %}
+            const uint less[4] = {less0, less0, less1, less1}, ones[4] = {0x3c003c00u, 0x3c003c00u, 0x3c003c00u, 0x3c003c00u};
+            {{ multiply("excess", "less", piece, later) }}
+            {{ "" if common_zero else multiply("totals", "ones", piece, later) }}
         }
         {% endfor %}
-        if ({{ "turn + %d < %d" % (warps * ahead, turns) if warps * ahead < turns else 0 }}) {
-            {{ fetch("slot", "turn + %d" % (warps * ahead), "2 * j") }}
-            {{ fetch("slot", "turn + %d" % (warps * ahead), "2 * j + 1") }}
+        {% endfor %}
+        {{ unrolled("j", J) }} {
+            float block[{{ I }}][4], scale[2];
+            {{ unrolled("lower", 2) }} {
+                scale[lower] = {{ factor("scale", start // 32, start // 16 % parts, "2 * j + lower") }};
+                const float zero = {{ "0.0f" if common_zero else factor("zero", start // 32, start // 16 % parts, "2 * j + lower") }};
+                {{ unrolled("n", 2 * I) }} block[n / 2][lower * 2 + n % 2] = excess[n / 2][lower * 2 + n % 2]{{ "" if common_zero else " - zero * totals[n / 2][n % 2]" }};
+            }
+            {% for piece in own_pieces %}
+            {% for later in range(2) %}
+            {
+                const uint weights[4] = { {% for n in range(4) %}{{ pieces.raised_pair(helper, "codes[slot][2 * j + %d][%d]" % (n % 2, piece // 2), bits, piece % 2 * 4 + 2 * later + n // 2) }}{{ ", " if not loop.last }}{% endfor %} };
+                {{ multiply("block", "weights", piece, later) }}
+            }
+            {% endfor %}
+            {% endfor %}
+            {{ unrolled("n", 4 * I) }} sums[n / 4][j][n % 4] += scale[n / 2 % 2] * block[n / 4][n % 4];
         }
     }
+    {% endfor %}
+    {% else %}
+    {% for n in range(8) %}
+    {{ unrolled("j", J) }} {
+        const uint weights[4] = { {% for part in range(4) %}halves[slot][2 * j + {{ part % 2 }}][{{ n // 2 }}].s{{ n % 2 * 2 + part // 2 }}{{ ", " if not loop.last }}{% endfor %} };
+        {{ unrolled("i", I) }} {{ ptx.multiply("sums[i][j]", "weights", "left[slot][i][%d].s%d" % (n // 2, n % 2 * 2), "left[slot][i][%d].s%d" % (n // 2, n % 2 * 2 + 1)) }}
+    }
+    {% endfor %}
+    {% endif %}
+    {% if warps * ahead < turns %}
+    if (next < {{ turns }}) {
+        {{ unrolled("eight", 2 * J) }} {{ fetch_weights("next", "eight") }}
+        {{ "" if staged_pitch else fetch_left("next") }}
+    }
+    {% endif %}
 }
 
-#pragma unroll
-for (int n = 0; n < {{ I * J * 4 }}; ++n) {
+{{ unrolled("n", I * J * 4) }} {
     const int i = n / {{ J * 4 }}, j = n / 4 % {{ J }};
     shares[(warp * {{ rows }} + i * 8 + lane % 4 * 2 + n % 2) * {{ columns + 4 }} + j * 16 + n / 2 % 2 * 8 + lane / 4] = sums[i][j][n % 4];
 }
@@ -112,8 +189,7 @@ for (int four = thread; four < {{ rows * columns // 4 }}; four += {{ 32 * warps 
     const int column = first_column + four % {{ columns // 4 }} * 4;
     if (row < {{ size(holes.rows) }}) {
         float4 sum = 0.0f;
-        #pragma unroll
-        for (int other = 0; other < {{ warps }}; ++other) sum += ((__local const float4*)shares)[(other * {{ rows }} + four / {{ columns // 4 }}) * {{ columns // 4 + 1 }} + four % {{ columns // 4 }}];
+        {{ unrolled("other", warps) }} sum += ((__local const float4*)shares)[(other * {{ rows }} + four / {{ columns // 4 }}) * {{ columns // 4 + 1 }} + four % {{ columns // 4 }}];
         {{ holes.finish_runs("row", "column", ["sum"], 4, 4, columns) }}
     }
 }

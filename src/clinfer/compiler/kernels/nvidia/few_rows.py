@@ -15,7 +15,7 @@ from clinfer.device.capabilities import Capabilities
 
 _FEW_ROWS = 32
 _MOST_REGISTERS = 200
-_MOST_WIDENED = 32  # columns in a loop's body; a longer one costs more than its early reads gain
+_BYTES_AHEAD = 6 << 20  # of all the work-groups, which is more than is on its way from memory at any time
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class FewRows(Choice):
 
     def registers(self, bits: int) -> int:
         weights = self.ahead * self.columns // 8 * (bits + 2 if bits else 16)
-        return weights + 4 * self.rows + self.rows * self.columns // 32 + (48 if bits else 24)
+        return weights + 2 * self.rows * self.ahead + self.rows * self.columns // 32 + (56 if bits else 40)
 
     def as_member(self, threads: int) -> Choice | None:
         return self if 32 * self.warps == threads else None
@@ -43,12 +43,15 @@ class FewRows(Choice):
         prologue = holes.product.prologue
         pitch = (int(holes.depth) // 8 | 1) if prologue else 0  # odd, which spreads the rows over the banks
         writer.streamed.add(holes.product.packed.source)
+        turn_bytes = int(holes.columns) * 16 * (holes.product.format.bits or 16)
         body = writer.render(
             "nvidia/few_rows.cl",
             **asdict(self),
             holes=holes,
             row_tiles=row_tiles,
             staged_pitch=pitch,
+            chained=writer.chained,
+            reach=self.warps * max(math.ceil(_BYTES_AHEAD / turn_bytes / self.warps), self.ahead + 1),
             staging=lambda: prologue and stage_rows(writer, prologue, 32 * self.warps, self.rows, pitch),
             local_memory=self.local_memory,
             padded_columns=sizes.round_up(holes.columns, 32),
@@ -60,7 +63,7 @@ class FewRows(Choice):
         """In microseconds. A turn is 128 weights of each column."""
         turns, bits = math.ceil(problem.depth / 128 / self.warps), problem.bits or 16
         reading = self.columns * 3.5e-4 * bits + 2e-3 * min(self.rows, problem.rows)
-        working = self.columns * (1.4e-3 * bool(problem.bits) + 3e-5 * self.rows)
+        working = self.columns * (7e-4 * bool(problem.bits) + 3e-5 * self.rows)
         busy = self.warps * (turns * soft_maximum(reading, working) + 0.02)
         alone = math.ceil(turns / self.ahead) * 0.7 + turns * working * 6 + 0.8
         staging = problem.is_staged * min(self.rows, problem.rows) * 0.5
@@ -81,6 +84,5 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         <= capabilities.local_memory
         and 32 * tiles.warps <= capabilities.max_work_group
         and tiles.registers(problem.bits) <= _MOST_REGISTERS
-        and (not problem.bits or tiles.ahead * tiles.columns <= _MOST_WIDENED)
         and (tiles.ahead == 1 or tiles.ahead * tiles.warps * 128 <= problem.depth)
     }

@@ -1,34 +1,19 @@
-{# A piece is 32 weights of one column, as codes: `bits` words, with one scale and zero point, or two of each. #}
+{# A step is 64 weights of one column, as codes. Each quarter of its words holds eight from either half of it. #}
 
-{% macro declare(holes, count) %}
-uint{{ holes.product.format.bits }} codes[{{ count }}];
-uint scales[{{ count }}][2], zeros[{{ count }}][2];
-{% endmacro %}
-
-{% macro load(holes, slot, piece, column, padded_columns, read="*") %}
-{% set bits = holes.product.format.bits %}
-{% set size = holes.product.factors.size %}
-{% set place = "(__global const uint%d*)%s + ((size_t)((%s) / 2) * %s + %s) * 2 + (%s) %% 2" % (bits, holes.packed, piece, padded_columns, column, piece) %}
-codes[{{ slot }}] = {{ read if bits == 4 else "*" }}({{ place }});
-{% for part in range(2 if size < 32 else 1) %}
+{# Statements that give `scales[slot]` and `zeros[slot]` the bits of those of one weight, at a multiple of 16. #}
+{% macro load_factors(holes, slot, sixteen, column) %}
 {% for name in ("scale", "zero") %}
-{{ holes.fetch_factor(name, "(%s) * 2 + %d" % (piece, part) if size < 32 else "(%s) / %d" % (piece, size // 32), column, "%ss[%s][%d]" % (name, slot, part)) }}
-{% endfor %}
+{{ holes.fetch_factor(name, "(uint)(%s) / %d" % (sixteen, holes.product.factors.size // 16), column, "%ss[%s]" % (name, slot)) }}
 {% endfor %}
 {% endmacro %}
 
-{# Gives `target` its 16 pairs of halves. #}
-{% macro widen(holes, helper, slot, target) %}
-{% set bits = holes.product.format.bits %}
-{% set parts = 2 if holes.product.factors.size < 32 else 1 %}
-{% for part in range(parts) %}
-{
-    {% set scale = holes.factor("scale", "scales[%s][%d]" % (slot, part)) %}
-    {% set zero = holes.factor("zero", "zeros[%s][%d]" % (slot, part)) ~ " + 1024.0f" %}
-    const uint scale = {{ helper("pack_halves") }}({{ scale }}, {{ scale }}), zero = {{ helper("pack_halves") }}({{ zero }}, {{ zero }});
-    {% for pair in range(part * 16 // parts, (part + 1) * 16 // parts) %}
-    {{ target }}[{{ pair }}] = {{ helper("widen_pair") }}(codes[{{ slot }}].s{{ pair * bits // 16 }} >> {{ pair * bits % 16 }}, {{ "%#x" % ((2 ** bits - 1) * 65537) }}u, zero, scale);
-    {% endfor %}
-}
-{% endfor %}
+{# A pair of codes as halves, each `RAISED` above its value. A byte's upper code stays where it is, which saves a shift. #}
+{% set RAISED = 1024, 64 %}
+{% macro raised_pair(helper, words, bits, pair) -%}
+{% set upper = pair * bits % 8 // 4 %}
+{{ helper("raise_pair") }}({{ words }}[{{ pair * bits // 16 }}] >> {{ pair * bits % 16 - 4 * upper }}, {{ "%#x" % ((2 ** bits - 1) * 16 ** upper * 65537) }}u, {{ "0x54005400u" if upper else "0x64006400u" }})
+{%- endmacro %}
+
+{% macro spread(vector, words, count) %}
+{% for n in range(count) %}{{ words }}[{{ n }}] = {{ vector }}{{ ".s%d" % n if count > 1 }}{{ ";" if loop.last else ", " }}{% endfor +%}
 {% endmacro %}

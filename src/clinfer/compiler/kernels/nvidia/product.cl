@@ -2,6 +2,7 @@
 {% import "nvidia/pieces.cl" as pieces %}
 {% set S = holes.sum_type %}
 {% set exact = S == "int" %}
+{% set factor_parts = format.bits and (1 if holes.product.factors.size % 64 == 0 else 2) %}
 {% set own_pieces = (2 * columns + threads - 1) // threads %}
 // A work-group multiplies {{ rows }} rows by {{ columns }} columns on the tensor cores, {{ 8 * per_chunk }} deep at a time, while the next tiles are
 // copied into {{ stages }} stages of local memory. Packing has swizzled the weights, and ordered their columns so that each
@@ -37,9 +38,13 @@
 {% macro fetch_codes(step) %}
 #pragma unroll
 for (int i = 0; i < {{ own_pieces }}; ++i) {
-    const int place = thread / 2 + i * {{ threads // 2 }}, piece = (first_step + {{ step }}) * 2 + thread % 2;
+    const int place = thread / 2 + i * {{ threads // 2 }}, own_step = first_step + {{ step }};
     const int column = min(tile_column + (place & ~30 | place << 2 & 24 | place >> 2 & 6), {{ padded_columns - 1 }});
-    {{ pieces.load(holes, "i", "piece", "column", padded_columns) }}
+    const uint{{ format.bits }} words = ((__global const uint{{ format.bits }}*){{ holes.packed }})[((size_t)own_step * {{ padded_columns }} + column) * 2 + thread % 2];
+    {{ pieces.spread("words", "codes[i]", format.bits) }}
+    {% for part in range(factor_parts) %}
+    {{ pieces.load_factors(holes, "i * %d + %d" % (factor_parts, part), "own_step * 4 + %d + thread %% 2" % (2 * part), "column") }}
+    {% endfor %}
 }
 {% endmacro %}
 {% macro fetch_weights(step, stage) %}
@@ -50,13 +55,22 @@ for (int i = 0; i < {{ own_pieces }}; ++i) {
     for (int i = 0; i < {{ own_pieces }}; ++i) {
         const int place = thread / 2 + i * {{ threads // 2 }};
         uint pairs[16];
-        {{ pieces.widen(holes, helper, "i", "pairs") }}
+        {% for part in range(factor_parts) %}
+        {
+            {% set slot = "s[i * %d + %d]" % (factor_parts, part) %}
+            const float scale = {{ holes.factor("scale", "scale" ~ slot) }}, zero = {{ holes.factor("zero", "zero" ~ slot) }};
+            {% for pair in range(16) if pair // 4 % factor_parts == part %}
+            {% set raised = "zero + %d.0f" % pieces.RAISED[pair * format.bits % 8 // 4] %}
+            pairs[{{ pair }}] = {{ helper("widen_pair") }}({{ pieces.raised_pair(helper, "codes[i]", format.bits, pair) }}, {{ helper("pack_halves") }}({{ raised }}, {{ raised }}), {{ helper("pack_halves") }}(scale, scale));
+            {% endfor %}
+        }
+        {% endfor %}
         __local uint4* const line = (__local uint4*)(memory + ({{ stage }}) * {{ stage_bytes }} + {{ rows * 128 }}) + place * 8;
         {% if 2 * columns % threads %}
         if (place < {{ columns }})
         {% endif %}
         #pragma unroll
-        for (int n = 0; n < 4; ++n) line[(thread % 2 * 4 + n) ^ place % 8] = (uint4)(pairs[4 * n], pairs[4 * n + 1], pairs[4 * n + 2], pairs[4 * n + 3]);
+        for (int n = 0; n < 4; ++n) line[(n % 2 * 4 + thread % 2 * 2 + n / 2) ^ place % 8] = (uint4)(pairs[4 * n], pairs[4 * n + 1], pairs[4 * n + 2], pairs[4 * n + 3]);
     }
     if ({{ step }} + 1 < steps) {
         {{ fetch_codes(step ~ " + 1") }}
@@ -82,6 +96,9 @@ for (int i = 0; i < {{ own_pieces }}; ++i) {
 }
 {% endmacro %}
 {{ local("uchar", "memory", stages * stage_bytes, stages * stage_bytes, 1024) }}
+{% if most_registers %}
+asm volatile("//HEAD .maxnreg {{ most_registers }}");  // or an epilogue may take the room of a second work-group
+{% endif %}
 const uint tiles = (uint)(size_t)memory;
 const int thread = get_local_id(0), warp = thread / 32, lane = thread % 32;
 const int warp_row = warp % {{ warps_down }} * 16, warp_column = warp / {{ warps_down }} * {{ warp_columns }};
@@ -91,7 +108,7 @@ uint tile = get_group_id(0) / {{ splits }};
 {{ index }} offset[{{ left_loads }}]{% for bound in range(holes.bounds) %}, row_bound{{ bound }}[{{ left_loads }}]{% endfor %};
 {% if format.bits %}
 int tile_column;
-{{ pieces.declare(holes, own_pieces) }}
+uint codes[{{ own_pieces }}][{{ format.bits }}], scales[{{ own_pieces * factor_parts }}], zeros[{{ own_pieces * factor_parts }}];
 {% else %}
 __global const uint4* right;
 {% endif %}
@@ -100,8 +117,16 @@ int rows_left;  // rows past the end are not read: copies of one row would all q
 {% endif %}
 {% macro place_tile() %}
 const {{ index }} batch = tile / {{ size(row_tiles * column_tiles) }};
+{% if band > 1 %}
+// Tiles go down a band of rows before they go across, so those at work together share more of what they read.
+const uint own_tile = tile % {{ size(row_tiles * column_tiles) }}, in_band = own_tile % {{ size(band * column_tiles) }};
+const uint top = own_tile / {{ size(band * column_tiles) }} * {{ band }}, height = min({{ size(row_tiles) }} - top, {{ band }}u);
+const {{ index }} first_row = (top + in_band % height) * {{ rows }};
+const int first_column = in_band / height * {{ columns }};
+{% else %}
 const {{ index }} first_row = tile / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ rows }};
 const int first_column = tile % {{ size(column_tiles) }} * {{ columns }};
+{% endif %}
 {% endmacro %}
 {% set early = stages if all_in_stages else ahead %}
 {% macro start_tile() %}
@@ -139,8 +164,10 @@ while (tile < {{ size(tile_count) }}) {
 {% endif %}
 {{ place_tile() }}
 {{ S }} sums[{{ bands }}][{{ blocks }}][4];
+{% if not first_step_clears %}
 #pragma unroll
 for (int n = 0; n < {{ bands * blocks * 4 }}; ++n) sums[n / {{ blocks * 4 }}][n / 4 % {{ blocks }}][n % 4] = 0;
+{% endif %}
 
 {% macro multiply(pending) %}
 {{ ptx.await_copies(pending) }}
@@ -155,7 +182,7 @@ const ulong weights = {{ ptx.tile_descriptor("right_tile") }};
 {{ ptx.late("wgmma.fence.sync.aligned") }}
 {% for quarter in range(quarters) %}
 {% for band in range(bands) %}
-{{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, "left + %d" % (band * warps_down * 128 + quarter * 2), "weights + %d" % (quarter * 2), exact) }}
+{{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, "left + %d" % (band * warps_down * 128 + quarter * 2), "weights + %d" % (quarter * 2), exact, "step" if first_step_clears and not quarter else "1") }}
 {% endfor %}
 {% endfor %}
 {{ ptx.late("wgmma.commit_group.sync.aligned") }}
@@ -184,7 +211,7 @@ for (int quarter = 0; quarter < {{ quarters }}; ++quarter) {
 {% if all_in_stages %}
 {% for step in range(stages) %}
 {
-    const int stage = {{ step }};
+    const int step = {{ step }}, stage = step;
     {% call multiply(stages - 1 - step) %}{% endcall %}
 }
 {% endfor %}
@@ -245,19 +272,23 @@ barrier(CLK_LOCAL_MEM_FENCE);
 if (tile < {{ size(tile_count) }}) {{ start_tile() }}
 {% endif %}
 
-const int column = first_column + warp_column + lane % 4 * 8;
+{# What a column's rows share stays in registers between them. So where no test parts the rows, a run of each goes in turn. #}
+{% for some in (runs | batch(1) if whole_tiles else [runs]) %}
+{% set first = loop.index0 %}
 {% for band in range(bands) %}
 {% for lower in range(2) %}
 {
     const {{ index }} row = first_row + {{ band * warps_down * 16 + lower * 8 }} + warp_row + lane / 4;
-    {% for run in range(blocks // 4) %}
+    const int column = first_column + warp_column + lane % 4 * 8 + {{ first * 32 }};
+    {% for run in range(first, first + some | length) %}
     const {{ S }}8 run{{ run }} = ({{ S }}8)({% for n in range(8) %}sums[{{ band }}][{{ run * 4 + n // 2 }}][{{ lower * 2 + n % 2 }}]{{ ");" if loop.last else ", " }}{% endfor %}
 
     {% endfor %}
     if ({{ "1" if whole_tiles else "row < " ~ size(holes.rows) }}) {
-        {{ holes.finish_runs("row", "column", runs, 8, 32, columns) }}
+        {{ holes.finish_runs("row", "column", some, 8, 32, columns) }}
     }
 }
+{% endfor %}
 {% endfor %}
 {% endfor %}
 {% if resident_groups %}

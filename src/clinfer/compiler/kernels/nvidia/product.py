@@ -13,7 +13,7 @@ from clinfer.compiler.ir.tensor import Tensor, compute
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Costs
-from clinfer.compiler.kernels.gpu.occupancy import Problem
+from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.nvidia.costs import ALONE, expected_time
 from clinfer.compiler.kernels.nvidia.tiling import STEP_WORDS, Tiling
@@ -23,18 +23,26 @@ from clinfer.compiler.schedule.groups import Buffer, Group, Product, count
 from clinfer.compiler.schedule.target import Matrix
 from clinfer.device.capabilities import Capabilities
 
+_CACHED_WEIGHTS = 8 << 20  # bytes that stay in the cache while the rows stream past
 _WIDTHS = (32, 64, 96, 128, 192, 256)
 
 
 def pack(matrix: Matrix, format: Format) -> Tensor:
     """As in local memory: [step][column][depth], 16-byte chunks swizzled, columns in order of lanes.
 
-    Codes are [step][column][word], and are put in that order as they are widened.
+    Codes are [step][column][word], as `pieces.cl` has them.
     """
     per_chunk = 16 // format.left.itemsize
     steps, padded = sizes.ceil_div(matrix.depth, 8 * per_chunk), sizes.round_up(matrix.columns, 32)
     if format.bits:
-        words, length = codes.as_words(matrix, format), 2 * format.bits
+
+        def dealt(batch: Size, place: Size, column: Size) -> Value:
+            return matrix.element(
+                batch, place // 64 * 64 + place // 8 % 2 * 32 + place // 16 % 4 * 8 + place % 8, column
+            )
+
+        words = codes.as_words(replace(matrix, depth=steps * 64, element=dealt), format)
+        length = 2 * format.bits
         return compute(
             (steps, padded, length), lambda step, column, word: words.padded(column, step * length + word)
         )
@@ -72,6 +80,7 @@ class Tiles(Tiling):
         capabilities = writer.capabilities
         resident = self.resident(capabilities, Problem.of(group, capabilities, 1).reads_residual)
         resident_groups = self.persistent * resident * capabilities.compute_units
+        band = math.isqrt(resident * capabilities.compute_units * self.columns // self.rows)
         writer.is_rough = True
         names = asdict(self)
         if self.splits > 1:
@@ -89,6 +98,14 @@ class Tiles(Tiling):
             per_chunk=per_chunk,
             warpgroups=self.warpgroups,
             lag=self.lag,
+            first_step_clears=self.warpgroups and sizes.bounds(steps)[0] > 0,
+            most_registers=self.warpgroups
+            and not writer.chained
+            and resident > 1
+            and REGISTERS // (resident * self.threads) // 8 * 8 % 256,
+            band=band
+            if sizes.estimate(holes.columns * holes.depth) * 16 // per_chunk > _CACHED_WEIGHTS
+            else 1,
             resident_groups=resident_groups,
             tile_count=tiles,
             early_weights=writer.chained and holes.product.packed.source.role == "constant",

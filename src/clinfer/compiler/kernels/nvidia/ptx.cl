@@ -32,9 +32,9 @@ asm volatile("mma.sync.aligned.{{ 'm16n8k32.row.col.s32.u8.s8.s32' if exact else
 {% for n in range(4 * blocks) %}"+{{ 'r' if exact else 'f' }}"({{ sums }}[{{ n // 4 }}][{{ n % 4 }}]){{ ", " if not loop.last }}{% endfor %}
 {%- endmacro %}
 
-{# 64 x 8 blocks sums, by four warps, from tiles in local memory with 128-byte swizzled rows. #}
-{% macro warpgroup_multiply(sums, blocks, left, right, exact=false) -%}
-asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}{{ 'k32.s32.u8.s8' if exact else 'k16.f32.f16.f16' }} { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks }}, %{{ 4 * blocks + 1 }}, 1{{ "" if exact else ", 1, 1, 0, 0" }};" : {{ sums_of(sums, blocks, exact) }} : "l"({{ left }}), "l"({{ right }}) : "memory");
+{# 64 x 8 blocks sums, by four warps, from tiles in local memory with 128-byte swizzled rows. Unless it `adds`, it starts them. #}
+{% macro warpgroup_multiply(sums, blocks, left, right, exact=false, adds="1") -%}
+asm volatile("//LATE { .reg .pred p; setp.ne.b32 p, %{{ 4 * blocks + 2 }}, 0; wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}{{ 'k32.s32.u8.s8' if exact else 'k16.f32.f16.f16' }} { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks }}, %{{ 4 * blocks + 1 }}, p{{ "" if exact else ", 1, 1, 0, 0" }}; }" : {{ sums_of(sums, blocks, exact) }} : "l"({{ left }}), "l"({{ right }}), "r"({{ adds }}) : "memory");
 {%- endmacro %}
 
 {# The same with the left operand in registers, and a right one whose rows run along the columns of the sums. #}

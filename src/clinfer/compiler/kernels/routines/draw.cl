@@ -26,7 +26,7 @@ for (int first = 0; first < {{ size(count) }}; first += 8)
 if (first + 8 > {{ size(count) }} || !all(vload8(0, row + first) <= best))
 for (int token = first; token < min(first + 8, (int){{ size(count) }}); ++token) {
 {% else %}
-#pragma unroll 8
+#pragma unroll {{ 8 if device.registers else 32 }}
 for (int token = lane; token < {{ size(count) }}; token += {{ lanes }}) {
 {% endif %}
     const float score = row[token];

@@ -1,0 +1,64 @@
+"""Compiler processes that start on a GPU's sources while the rest are written and the weights are packed."""
+
+import contextlib
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from clinfer.device import binaries
+from clinfer.device.compilers import Compilers
+from clinfer.device.context import Context
+from clinfer.device.probe.vendor import DriverError
+from clinfer.device.programs import Built, Progress, compile_in_child, most_processes, needs_processes
+from clinfer.device.sources import Source
+from clinfer.device.turns import turn
+
+_FEWEST_SOURCES = 4  # fewer are built here before a process has started
+
+
+class Crew(contextlib.ExitStack):
+    """One program on a machine has it at a time: many that each start a dozen stall NVIDIA's driver."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+        self._may_start = (
+            context.listing.kind == "gpu" and needs_processes(context) and most_processes(context) > 1
+        )
+        self._offered: set[Source] = set()
+        self._unstarted: list[Source] = []
+        self._started: dict[Source, Future[Built]] = {}
+        self._hands: tuple[ThreadPoolExecutor, Compilers] | None = None
+
+    def offer(self, source: Source) -> None:
+        if source in self._offered or not (self._may_start or self._hands):
+            return
+        self._offered.add(source)
+        if not binaries.is_kept(self._context, source, rough=False):
+            self._unstarted.append(source)
+        if self._may_start and len(self._unstarted) >= _FEWEST_SOURCES:
+            self._may_start, self._hands = False, self._hire()
+        while self._hands and self._unstarted:
+            (pool, compilers), source = self._hands, self._unstarted.pop()
+            self._started[source] = pool.submit(compile_in_child, self._context, compilers, (source,))
+
+    def __contains__(self, source: Source) -> bool:
+        return source in self._started
+
+    def finish(self, sources: Sequence[Source], progress: Progress) -> Built:
+        """What it has not built is left to an ordinary build, which explains a refusal."""
+        for source in sources:
+            self.offer(source)
+        built: Built = {}
+        for future in self._started.values():
+            progress(len(built), len(self._started))
+            with contextlib.suppress(DriverError):
+                built |= future.result()
+        return built
+
+    def _hire(self) -> tuple[ThreadPoolExecutor, Compilers] | None:
+        if not self.enter_context(turn("compilers", 0.01, lambda: True)):
+            return None
+        pool = ThreadPoolExecutor(most_processes(self._context), "clinfer-build")
+        compilers = self.enter_context(Compilers(self._context.library, self._context.listing))
+        self.callback(pool.shutdown, wait=False, cancel_futures=True)
+        return pool, compilers
