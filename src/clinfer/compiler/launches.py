@@ -8,7 +8,6 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.families import choices_by_size, work_of
 from clinfer.compiler.kernels.gpu.chain import PROGRESS, Member, MemberWriter, write_chain
-from clinfer.compiler.kernels.gpu.prefetching import MEMBERS_AHEAD
 from clinfer.compiler.kernels.lookalikes import Lookalike, find_lookalikes
 from clinfer.compiler.kernels.members import margin_of, member_choice, member_threads
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
@@ -69,10 +68,8 @@ class RunWriter:
         chained = [(threads and self._member(alike, threads)) or alike for alike in find_lookalikes(groups)]
         for is_short, stretch in itertools.groupby(chained, lambda item: isinstance(item, _Chained)):
             if is_short:
-                short, end = [item for item in stretch if isinstance(item, _Chained)], 0
-                for chain in _cut(short):
-                    end += len(chain)
-                    self._write_chain(chain, [item.member for item in short[end : end + MEMBERS_AHEAD]])
+                for chain in _cut([item for item in stretch if isinstance(item, _Chained)]):
+                    self._write_chain(chain)
             else:
                 for alike in stretch:
                     assert isinstance(alike, Lookalike)
@@ -95,7 +92,7 @@ class RunWriter:
         margin = margin_of(group, member, limit, self._capabilities)
         return _Chained(alike, member, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
 
-    def _write_chain(self, chain: Sequence[_Chained], following: Sequence[Member]) -> None:
+    def _write_chain(self, chain: Sequence[_Chained]) -> None:
         margin: Size = 0 if len(chain) > 1 else -1
         for item in chain:
             margin = sizes.minimum(margin, item.margin)
@@ -106,7 +103,7 @@ class RunWriter:
             if chosen != 0:
                 self.uses.append(Use(item.alike, (*item.member.buffers, PROGRESS), chosen, chosen == 1))
         if chosen != 0:
-            kernel = write_chain([item.member for item in chain], following, self._capabilities, self._tables)
+            kernel = write_chain([item.member for item in chain], self._capabilities, self._tables)
             self._on_source(kernel.source, kernel.exact_architecture, chosen == 1)
             choices = "; ".join(item.choice for item in chain)
             members = tuple(item.alike for item in chain)

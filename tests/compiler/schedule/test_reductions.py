@@ -2,7 +2,18 @@
 
 import pytest
 
-from tests.small_models import GPU, check, launches_of, make_feeds, parse_model, plan, sizes_of
+from clinfer import InferenceSession
+from tests.small_models import (
+    GPU,
+    assert_close,
+    check,
+    launches_of,
+    make_feeds,
+    parse_model,
+    plan,
+    reference,
+    sizes_of,
+)
 
 NORMALISED = "a = Conv(x, Filters) y = InstanceNormalization(a, Scale, Bias)"
 
@@ -35,3 +46,32 @@ def test_the_shares_of_an_image_of_open_size_add_up(device):
 def test_a_norm_along_the_channels_stays_one_launch():
     model = parse_model("float[3, 8] x, float[8, 8192] Weights", "a = MatMul(x, Weights) y = Softmax(a)")
     assert [launch.name for launch in launches_of(plan(model, GPU))] == ["product", "reduce"]
+
+
+@pytest.mark.parametrize(("side", "groups"), [("9", 4), ("60", 4), ("side", 24)])
+def test_a_group_norm_reads_its_input_once_for_its_statistics(device, side, groups):
+    def moved_by(offset):
+        return parse_model(
+            f"float[2, 3, {side}, {side}] x, float[24, 3, 1, 1] W, float[24] Scale, float[24] Bias",
+            f"""far = Constant<value_float = {offset}>() near = Conv(x, W) moved = Add(near, far)
+            y = GroupNormalization<num_groups = {groups}>(moved, Scale, Bias)""",
+        )
+
+    # An offset changes nothing, unless the variance is taken from the mean of the squares.
+    model = moved_by(100.0)
+    feeds = make_feeds(model, {"side": 19})
+    assert_close(
+        InferenceSession(model, device=device).run(None, feeds), reference(moved_by(0.0), feeds), 1e-4
+    )
+    used = launches_of(plan(model, GPU), feeds["x"].shape)
+    assert sum("y" in launch.nodes for launch in used) == 3
+
+
+def test_a_window_s_mean_and_variance_may_share_a_kernel(device):
+    pool = "AveragePool<kernel_shape = [5, 5], pads = [2, 2, 2, 2]>"
+    model = parse_model(
+        "float[2, 16, 20, 24] x",
+        f"""mean = {pool}(x) squares = Mul(x, x) power = {pool}(squares)
+        bias = Mul(mean, mean) y = Sub(power, bias)""",
+    )
+    check(model, device)

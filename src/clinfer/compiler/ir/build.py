@@ -22,6 +22,8 @@ from clinfer.compiler.ir.tensor import (
 )
 from clinfer.compiler.ir.values import Value
 
+SHORTEST_LINE, _MANY_PIXELS = 16, 3000
+
 
 def full(shape: Sequence[Size], fill: Any, dtype: Any) -> Tensor:
     return compute(shape, lambda *_: fill, dtype)
@@ -177,6 +179,11 @@ def matmul(left: Tensor, right: Tensor, dtype: Any = None) -> Tensor:
 
     batch_shape = broadcast_shape(left.shape[:-2], right.shape[:-2])
     return contract((*batch_shape, left.shape[-2], right.shape[-1]), [depth], operands, dtype or left.dtype)
+
+
+def are_many_pixels(terms: Size) -> bool:
+    """Whether a sum over them is better taken line by line."""
+    return len(sizes.symbols_of(terms)) > 1 or sizes.estimate(terms) >= _MANY_PIXELS
 
 
 def routine(

@@ -452,15 +452,9 @@ void {{ name }}(__global uint* progress, uint groups) {
 }
 {% endmacro %}
 
-{% macro prefetch_line(name, T, N, writer) %}
-void {{ name }}(__global const void* place) {
-    asm volatile("prefetch.global.L2 [%0];" :: "l"(place));
-}
-{% endmacro %}
-
 {% macro prefetch_lines(name, T, N, writer) %}
 void {{ name }}(__global const uchar* data, int bytes, int item, int items) {
     #pragma unroll 1
-    for (int at = item * 128; at < bytes; at += items * 128) {{ writer.helper("prefetch_line", "uchar") }}(data + at);
+    for (int at = item * 128; at < bytes; at += items * 128) asm volatile("prefetch.global.L2 [%0];" :: "l"(data + at));
 }
 {% endmacro %}

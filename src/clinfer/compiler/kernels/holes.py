@@ -197,7 +197,7 @@ class ProductHoles(_Epilogue):
                 out.line(f"{name} = {out.widened(out.placed(value, places), width)};")
         return out.text()
 
-    def prefetch_factors(self, block: str, column: str, ahead: int = 0) -> str:
+    def prefetch_factors(self, block: str, column: str, ahead: int) -> str:
         """Statements that fetch what lies so many elements after a block's scale and zero point."""
         factors, out = self.product.factors, Emitter(self._writer)
         assert factors is not None
@@ -207,12 +207,7 @@ class ProductHoles(_Epilogue):
         }
         for load in loads_in(factors.scale, factors.zero):
             address = out.index(substitute(load.index[0], places) + ahead)
-            place, writer = f"{self._writer.buffer(load.source)} + ({address})", self._writer
-            out.line(
-                f"{writer.helper('prefetch_line', 'uchar')}({place});"
-                if writer.capabilities.ptx
-                else f"__builtin_prefetch({place}, 0, 2);"
-            )
+            out.line(f"__builtin_prefetch({self._writer.buffer(load.source)} + ({address}), 0, 2);")
         return out.text()
 
     def fetch_factor(self, name: str, block: str, column: str, target: str) -> str:

@@ -14,7 +14,7 @@ from clinfer.compiler.kernels.nvidia.few_rows import FewRows
 from clinfer.compiler.kernels.nvidia.product import Tiles
 from clinfer.compiler.kernels.workload import flops_of
 from clinfer.compiler.kernels.writer import Kernel
-from clinfer.compiler.schedule.groups import Group, Product, Routine, buffers_of
+from clinfer.compiler.schedule.groups import Group, Product, Routine, buffers_of, count
 from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import CHAIN
 
@@ -23,6 +23,7 @@ _MOST_BUFFERS = 12  # OpenCL promises room for 128 arguments
 _MOST_REGISTERS = 140  # a chain has those of its greediest member
 _MOST_GROUPS = 6  # for each unit
 _MOST_OPERATIONS = 1024  # of a work-item, in loops
+_MANY_CODES = 8 << 20  # bytes
 _LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it
 _LONGEST_READING = 40.0
 _SAVING = 2.0  # microseconds that a member may be slower than the best kernel of its own
@@ -33,10 +34,18 @@ def member_threads(groups: Sequence[Group], capabilities: Capabilities) -> int:
     if not capabilities.chains or CHAIN in capabilities.avoided_variants:
         return 0
     target = DeviceTarget(capabilities)
-    families = [target.multiplier(group.core.format) for group in groups if isinstance(group.core, Product)]
+    products = [group.core for group in groups if isinstance(group.core, Product)]
+    families = [target.multiplier(core.format) for core in products if not _streams_codes(core)]
     return min(
         *(family.chain_threads for family in (target.families[-1], *families)), capabilities.max_work_group
     )
+
+
+def _streams_codes(product: Product) -> bool:
+    """Whether it takes the largest work-groups to keep enough of them on their way from memory."""
+    weights = product.packed.source
+    is_large = bool(product.format.bits) and weights.size * weights.dtype.itemsize >= _MANY_CODES
+    return is_large and sizes.bounds(count(product.rows))[1] <= 16
 
 
 def margin_of(group: Group, member: Kernel, most_work: int, capabilities: Capabilities) -> Size:

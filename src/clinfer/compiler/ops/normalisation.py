@@ -1,6 +1,6 @@
 """Normalisations. Variances take two passes: the mean of squares loses all precision beside an outlier."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.dtypes import FLOAT32
@@ -76,31 +76,42 @@ def batch_normalization(
 
 
 def _group_norm(x: Tensor, groups: Size, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    """Each channel is summed first, which reads memory in order whether channels come first or last.
+    """Each channel, or each line of a large one, gets its own mean and variance, which are then combined.
 
-    `scale` and `bias` have a value for each channel, or for each group.
+    That is one pass, in order whether channels come first or last. `scale` and `bias` have a value for each
+    channel, or for each group.
     """
     channels, pixels = x.shape[1], range(2, x.rank)
     members = channels // groups
+    by_lines = len(pixels) > 1 and build.are_many_pixels(sizes.product(x.shape[2:]))
+    part = pixels[-1:] if by_lines and sizes.bounds(x.shape[-1])[1] >= build.SHORTEST_LINE else pixels
 
-    def mean_of(terms: Tensor) -> Tensor:
-        alone = average(terms, pixels)
+    def over_the_group(term: Callable[[Index, Index], Value]) -> Tensor:
+        """The mean of a term, which is given its part's index and the result's."""
+        extents = [*means.shape[2:], members]
 
         def member(index: Index, inner: Index) -> Value:
-            return alone.at(*build.replaced(index, 1, index[1] // members * members + inner[0]))
+            return term((index[0], index[1] // members * members + inner[-1], *inner[:-1]), index)
 
-        return build.reduce("sum", alone.shape, [members], member, x.dtype) / members
+        shape = [*x.shape[:2], *[1] * len(pixels)]
+        return build.reduce("sum", shape, extents, member, x.dtype) / sizes.product(extents)
+
+    def spread(own: Index, index: Index) -> Value:
+        apart = means.at(*own) - mean.at(*index)
+        return variances.at(*own) + apart * apart
 
     def for_channels(vector: Tensor, name: str) -> Tensor:
         if vector.shape == (groups,):
             vector = compute([channels], lambda channel: vector.at(channel // members), vector.dtype)
         return _per_channel(x, vector, name)
 
-    if members == 1:
+    if members == 1 and part == pixels:
         result = standardised(x, pixels, epsilon)[0]
     else:
-        mean = mean_of(x)
-        result = (x - mean) * (1 / (mean_of((x - mean) ** 2) + epsilon).sqrt())
+        means = average(x, part)
+        variances = average((x - means) ** 2, part)
+        mean = over_the_group(lambda own, _: means.at(*own))
+        result = (x - mean) * (1 / (over_the_group(spread) + epsilon).sqrt())
     return affine(result, for_channels(scale, "scale"), for_channels(bias, "bias"))
 
 

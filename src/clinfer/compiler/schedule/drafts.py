@@ -143,7 +143,7 @@ def _own_draft(tensor: Tensor, core: Product | Attention | None, pinned: bool) -
     draft = Draft(axes, {}, core, list(tensor.nodes))
     if isinstance(definition, Map):
         draft.columns = () if _reductions(definition.body) else None
-        draft.stores[tensor] = index, _with_shared_axes(definition.body, draft)
+        draft.stores[tensor] = index, with_shared_axes(definition.body, draft)
     else:
         draft.stores[tensor] = (
             index,
@@ -154,7 +154,7 @@ def _own_draft(tensor: Tensor, core: Product | Attention | None, pinned: bool) -
     return draft
 
 
-def _with_shared_axes(body: Value, draft: Draft) -> Value:
+def with_shared_axes(body: Value, draft: Draft) -> Value:
     """Reductions of one shape run over the same axes, so that what they have in common is computed once."""
     found = _reductions(body)
     if len(found) != 1:
@@ -185,7 +185,7 @@ def _join(tensor: Tensor, readers: list[Draft], length: Size | None, free: bool)
             return False
     for draft, loads in uses.items():
         bodies = {
-            load: masked(_with_shared_axes(tensor.inlined(load.index), draft), load.mask) for load in loads
+            load: masked(with_shared_axes(tensor.inlined(load.index), draft), load.mask) for load in loads
         }
         draft.rewrite(Rewriter(known=bodies))
         # An index that is read from this same tensor brings in loads that were not among the uses.

@@ -1,7 +1,8 @@
-"""Moves each elementwise draft into the draft that produces its operand."""
+"""Moves each elementwise draft, and a variance, into the draft that produces its operand."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
@@ -10,7 +11,7 @@ from clinfer.compiler.ir.rewriting import Rewriter, masked, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Call, Tensor
 from clinfer.compiler.ir.values import Mask, Value, loads_in
-from clinfer.compiler.schedule.drafts import MOST_TENSORS, Draft
+from clinfer.compiler.schedule.drafts import MOST_TENSORS, Draft, with_shared_axes
 from clinfer.compiler.schedule.groups import PAIR, RESULT, WIDEST_VECTOR, Product, count
 from clinfer.compiler.schedule.inverse import invert
 from clinfer.compiler.schedule.parts import Part, find_parts
@@ -89,10 +90,10 @@ def _moved_into(producer: Draft, reader: Draft) -> _Moved | None:
     if not producer.parts.isdisjoint(reader.reads) or (reader.parts and len(producer.parts) >= _MOST_PLACES):
         return None
     ((_, value),) = reader.stores.values()
+    reduces = any(part.op in REDUCTIONS for part in walk(value))
     if (
-        any(part.op in REDUCTIONS for part in walk(value))
-        or producer.inlined + reader.inlined > 2 * MOST_TENSORS
-    ):
+        reduces and not _sweep_alike(producer, reader)
+    ) or producer.inlined + reader.inlined > 2 * MOST_TENSORS:
         return None
     if any(part.op == "after" and part.args[1].source in producer.stores for part in walk(value)):
         return None
@@ -102,7 +103,30 @@ def _moved_into(producer: Draft, reader: Draft) -> _Moved | None:
         return None
     if any(map(sizes.reads_data, first.index)):
         return None
+    if reduces:
+        ((tensor, (index, _)),) = reader.stores.items()
+        reader = replace(reader, stores={tensor: (index, with_shared_axes(value, producer))})
     return _move(producer, reader, first, loads) or _move_to_columns(producer, reader, first, loads)
+
+
+def _sweep_alike(first: Draft, second: Draft) -> bool:
+    """Whether each reduces the same shape of one tensor to a result, as a mean and a variance do."""
+    if first.core or first.columns != () or second.columns != () or first.parts or second.parts:
+        return False
+    ours, theirs = (
+        [part for part in walk(*draft.expressions) if part.op in REDUCTIONS] for draft in (first, second)
+    )
+    swept = [
+        {
+            load.source
+            for part in parts
+            for load in loads_in(part.args[0])
+            if load.axes.issuperset(part.args[1])
+        }
+        for parts in (ours, theirs)
+    ]
+    shapes = {tuple(axis.extent for axis in part.args[1]) for part in (*ours, *theirs)}
+    return len(theirs) == len(shapes) == 1 and not swept[0].isdisjoint(swept[1])
 
 
 def _absorb(producer: Draft, reader: Draft, moved: _Moved) -> None:

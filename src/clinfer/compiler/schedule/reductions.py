@@ -15,9 +15,7 @@ from clinfer.compiler.schedule.precision import LONGEST_WINDOW, is_window
 from clinfer.compiler.schedule.target import Target
 
 _LONG = 1 << 16
-_MANY_PIXELS = 3000
 _CHANNELS_A_GROUP = 32  # neighbours in memory, which one work-group reduces side by side
-_SHORTEST_LINE = 16
 
 
 def split_long_reductions(outputs: Sequence[Tensor], target: Target) -> None:
@@ -34,7 +32,7 @@ def split_long_reductions(outputs: Sequence[Tensor], target: Target) -> None:
         axes, results = found[0].args[1], sizes.estimate(tensor.size)
         if (
             axis is not None
-            and _are_many_pixels(count(axes))
+            and build.are_many_pixels(count(axes))
             and results < target.traits.lanes * _CHANNELS_A_GROUP
         ):
             lines = len(axes) > 1 and all(_may_be_long(count(part)) for part in (axes[:-1], axes[-1:]))
@@ -54,12 +52,8 @@ def _channel_axis(definition: Map | Contract, channels: Mapping[Tensor, int]) ->
     return next((axis for axis in reversed(definition.axes) if axis in moving), None)
 
 
-def _are_many_pixels(terms: Size) -> bool:
-    return len(sizes.symbols_of(terms)) > 1 or sizes.estimate(terms) >= _MANY_PIXELS
-
-
 def _may_be_long(length: Size) -> bool:
-    return sizes.bounds(length)[1] >= _SHORTEST_LINE
+    return sizes.bounds(length)[1] >= build.SHORTEST_LINE
 
 
 def _split_into_lines(tensor: Tensor, definition: Map, whole: Value) -> None:

@@ -13,13 +13,13 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.kernels.gpu import prefetching
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.compiler.schedule.groups import Buffer
 from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import CHAIN, Precautions, Report
 
 _NAME = "MEMBER"
+_MOST_PREFETCHED = 10 << 20  # bytes; a larger buffer may be a table, of which a few rows are read
 PROGRESS = Buffer("progress", np.dtype(np.uint32), 1)
 STALL = Report("stall", "", Precautions(avoided=(CHAIN,)))
 
@@ -29,11 +29,6 @@ class Member(Kernel):
     """Its source is one function."""
 
     definitions: tuple[str, ...] = ()
-    streamed: frozenset[int] = frozenset()  # the numbers of the buffers that it reads from start to end
-
-    @property
-    def weights(self) -> list[Buffer]:
-        return prefetching.worth_fetching(self.buffers, self.streamed)
 
 
 class MemberWriter(KernelWriter):
@@ -59,12 +54,7 @@ class MemberWriter(KernelWriter):
             .replace("get_global_id(0)", f"(member_group * {work_group_size} + get_local_id(0))")
         )
         opening = [
-            prefetching.own_weights(
-                self,
-                [*self._buffers],
-                f"member_group * {work_group_size} + get_local_id(0)",
-                work_groups * work_group_size,
-            ),
+            *self._prefetches(work_groups, work_group_size),
             *([] if self._awaits else [self.await_inputs()]),
         ]
         parameters = [*self._parameters(), "__local uchar* chain_memory", "__global uint* progress"]
@@ -87,23 +77,33 @@ class MemberWriter(KernelWriter):
             exact_architecture,
             definitions=(*self._definitions(), preamble),
             written=frozenset(self._written),
-            streamed=frozenset(number for number, item in enumerate(self._buffers) if item in self.streamed),
         )
+
+    def _prefetches(self, work_groups: Size, threads: int) -> list[str]:
+        """Together the member's work-groups bring its weights into the cache."""
+        return [
+            f"{self.helper('prefetch_lines', 'uchar')}((__global const uchar*){label}, "
+            f"{min(nbytes, _MOST_PREFETCHED)}, member_group * {threads} + get_local_id(0), "
+            f"{self.size(work_groups * threads)});"
+            for buffer, label in self._buffers.items()
+            if buffer.role == "constant"
+            and self.capabilities.ptx
+            and (nbytes := int(buffer.size) * buffer.dtype.itemsize)
+            <= (1 << 31 if buffer in self.streamed else _MOST_PREFETCHED)
+        ]
 
     def _is_unaliased(self, buffer: Buffer) -> bool:
         return buffer.role == "constant"  # other work-groups write the rest while this one waits
 
 
-def write_chain(
-    members: Sequence[Member], following: Sequence[Member], capabilities: Capabilities, tables: Tables
-) -> Kernel:
+def write_chain(members: Sequence[Member], capabilities: Capabilities, tables: Tables) -> Kernel:
     writer = _ChainWriter(capabilities, tables, members)
     functions: dict[str, str] = {}
-    branches, fetches, bounds = [], [], ["0", "0"]
+    branches, bounds = [], ["0", "0"]
     groups: Size = 0
     wait = writer.helper("await_groups", "uint")
     stall = writer.word_of(STALL)
-    for place, member in enumerate(members):
+    for member in members:
         function = functions.setdefault(member.source, f"{member.name}{len(functions)}")
         real = writer.size(groups + member.work_groups)
         # With a work-group of each member on every unit, no unit comes to have two that work at once.
@@ -119,13 +119,6 @@ def write_chain(
             end != real
         )
         bounds.append(end)
-        if capabilities.ptx:
-            coming, threads = (
-                [item.weights for item in [*members, *following][place:]],
-                member.work_group_size,
-            )
-            share = f"(group - {first}) * {threads} + get_local_id(0), ({end} - {first}) * {threads}"
-            fetches.append(f"if (group < {end}) {{\n{prefetching.coming_weights(writer, coming, share)}\n}}")
     nbytes = max(*(member.local_memory for member in members), 16)
     body = [
         "// Each range of work-groups runs one member, once all the earlier work-groups have finished.",
@@ -133,7 +126,6 @@ def write_chain(
         "const int group = get_group_id(0);",
         "\nelse ".join(branches),
         f"{writer.helper('finish_group', 'uint')}({writer.progress}, {bounds[-1]});",
-        "\nelse ".join(fetches),
     ]
     own = writer._definitions()
     definitions = [

@@ -328,6 +328,10 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     nest, busy = Nest(group), capabilities.compute_units * 512  # work-items that keep the device busy
     buffers = (*(load.source for load in nest.loads), *(item.buffer for item in group.stores))
     widest = 8 if min(item.dtype.itemsize for item in buffers if item.role != "constant") <= 2 else 4
+    if not (capabilities.registers or nest.reductions) and all(
+        item.buffer.dtype.itemsize == 1 for item in group.stores
+    ):
+        widest = 16  # which spreads the work on a dynamic range over more codes
     largest = power_of_two_at_most(min(capabilities.max_work_group, 256))
     short = nest.terms <= 16 or (nest.windowed and work >= busy // 8)
     if not nest.reductions or (short and not group.columns and not nest.along_columns):

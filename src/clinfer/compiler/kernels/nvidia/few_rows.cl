@@ -1,6 +1,5 @@
 // A work-group multiplies {{ rows }} rows by {{ columns }} columns, and its {{ warps }} warps share the depth in turns of 128. The weights are the tensor
 // cores' left operand: a lane reads 32 of a column straight into registers, {{ ahead }} turns ahead, and takes the same 32 of a row.
-// They are asked into the cache {{ reach }} turns ahead.
 {% import "nvidia/ptx.cl" as ptx %}
 {% import "nvidia/pieces.cl" as pieces %}
 {% set I = rows // 8 %}
@@ -46,13 +45,6 @@ for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
     left[slot][n / 4][n % 4] = {{ "chunk >= %d ? (uint4)(0) : " % chunks if chunks % 16 }}{{ "staged[offset[n / 4] + chunk]" if staged_pitch else "((__global const uint4*)(%s + (offset[n / 4] + shift)))[chunk]" % holes.left }};
 }
 {% endmacro %}
-{% macro prefetch(turn) %}
-{% set lines = columns * step_bytes // 128 %}
-{{ unrolled("n", (2 * lines + 31) // 32) }} {
-    const int line = n * 32 + lane, step = ({{ turn }}) * 2 + line / {{ lines }}, column = first_column + line % {{ lines }} * {{ 128 // step_bytes }};
-    if (line < {{ 2 * lines }} && step < {{ steps }} && column < {{ padded_columns }}) {{ helper("prefetch_line", "uchar") }}((__global const uchar*){{ holes.packed }} + (size_t)step * {{ padded_columns * step_bytes }} + {{ place_of("column") }} * {{ step_bytes }});
-}
-{% endmacro %}
 {% macro each_first_turn() %}
 {{ unrolled("slot", ahead) }} {
     const int turn = warp + slot * {{ warps }};
@@ -77,17 +69,6 @@ uint4 halves[{{ ahead }}][{{ 2 * J }}][4];
 {% call each_first_turn() %}
 {{ unrolled("eight", 2 * J) }} {{ fetch_weights("turn", "eight") }}
 {% endcall %}
-{% if ahead * warps < turns %}
-#pragma unroll 1
-for (int turn = warp + {{ ahead * warps }}; turn < {{ [turns, reach] | min }}; turn += {{ warps }}) {
-    {{ prefetch("turn") }}
-}
-{% if bits and not chained %}
-for (int n = thread; n < {{ (factors.block.extent + 1) // 2 * J }}; n += {{ 32 * warps }}) {
-    {{ holes.prefetch_factors("n / %d * 2" % J, "min(first_column + n %% %d * 16, %d)" % (J, holes.columns - 1)) }}
-}
-{% endif %}
-{% endif %}
 {{ index }} shift, offset[{{ I }}];
 {{ holes.locate_depth("0", holes.channels, "shift", "") }}
 {{ unrolled("i", I) }} {
@@ -116,9 +97,6 @@ for (int first = warp; first < {{ turns }}; first += {{ warps * ahead }})
     {% endif %}
     {% if staged_pitch %}
     {{ fetch_left("turn") }}
-    {% endif %}
-    {% if reach < turns %}
-    {{ prefetch("turn + %d" % reach) }}
     {% endif %}
     {% if bits %}
     {% for start in range(0, 128, span) %}

@@ -15,7 +15,6 @@ from clinfer.device.capabilities import Capabilities
 
 _FEW_ROWS = 32
 _MOST_REGISTERS = 200
-_BYTES_AHEAD = 6 << 20  # of all the work-groups, which is more than is on its way from memory at any time
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ class FewRows(Choice):
         return 4 * self.warps * self.rows * (self.columns + 4)
 
     def registers(self, bits: int) -> int:
-        weights = self.ahead * self.columns // 8 * (bits + 2 if bits else 16)
-        return weights + 2 * self.rows * self.ahead + self.rows * self.columns // 32 + (56 if bits else 40)
+        each_turn = self.columns // 8 * (bits + 2 if bits else 16) + 2 * self.rows
+        return self.ahead * each_turn + self.rows * self.columns // 16 + 28
 
     def as_member(self, threads: int) -> Choice | None:
         return self if 32 * self.warps == threads else None
@@ -42,16 +41,14 @@ class FewRows(Choice):
         row_tiles, writer.is_rough = sizes.ceil_div(holes.rows, self.rows), True
         prologue = holes.product.prologue
         pitch = (int(holes.depth) // 8 | 1) if prologue else 0  # odd, which spreads the rows over the banks
-        writer.streamed.add(holes.product.packed.source)
-        turn_bytes = int(holes.columns) * 16 * (holes.product.format.bits or 16)
+        if not holes.product.format.bits:  # asking for many codes at once only holds up their first reads
+            writer.streamed.add(holes.product.packed.source)
         body = writer.render(
             "nvidia/few_rows.cl",
             **asdict(self),
             holes=holes,
             row_tiles=row_tiles,
             staged_pitch=pitch,
-            chained=writer.chained,
-            reach=self.warps * max(math.ceil(_BYTES_AHEAD / turn_bytes / self.warps), self.ahead + 1),
             staging=lambda: prologue and stage_rows(writer, prologue, 32 * self.warps, self.rows, pitch),
             local_memory=self.local_memory,
             padded_columns=sizes.round_up(holes.columns, 32),
@@ -65,7 +62,7 @@ class FewRows(Choice):
         reading = self.columns * 3.5e-4 * bits + 2e-3 * min(self.rows, problem.rows)
         working = self.columns * (7e-4 * bool(problem.bits) + 3e-5 * self.rows)
         busy = self.warps * (turns * soft_maximum(reading, working) + 0.02)
-        alone = math.ceil(turns / self.ahead) * 0.7 + turns * working * 6 + 0.8
+        alone = math.ceil(turns / self.ahead) * 1.2 + turns * working * 6 + 0.8
         staging = problem.is_staged * min(self.rows, problem.rows) * 0.5
         busy, alone = busy + staging / 4, alone + staging
         resident = REGISTERS / (32 * self.warps * self.registers(problem.bits))

@@ -184,9 +184,10 @@ const ulong weights = {{ ptx.tile_descriptor("right_tile") }};
 {% for band in range(bands) %}
 {{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, "left + %d" % (band * warps_down * 128 + quarter * 2), "weights + %d" % (quarter * 2), exact, "step" if first_step_clears and not quarter else "1") }}
 {% endfor %}
+{{ caller() if quarter == fetch_after | default(3) < quarters - 1 }}
 {% endfor %}
 {{ ptx.late("wgmma.commit_group.sync.aligned") }}
-{{ caller() }}
+{{ caller() if fetch_after | default(3) >= quarters - 1 }}
 {% else %}
 {{ caller() }}
 #pragma unroll

@@ -163,15 +163,17 @@ for (int job = team; job < {{ size(jobs) }}; job += {{ size(teams) }})
         {% endcall %}
         {% if exchange %}
         {% set own_chunks = (sequences * sent + threads - 1) // threads %}
+        {% set lone = lone | default(2) %}
+        {# Many reads that come too early would hold up the next ones, so the first goes alone. #}
         if (step + 1 < end_step) {
             __global const uint4* const from = (__global const uint4*){{ exchange }} + (({{ index }})step * {{ size(ways * batch) }} + way * {{ size(batch) }} + first_item) * {{ sent }} + thread;
             uint4 got[{{ own_chunks }}];
             bool is_missing[{{ own_chunks }}];
-            {{ unrolled("n", own_chunks) }} got[n] = 0, is_missing[n] = thread + n * {{ threads }} < members * {{ sent }};
+            {{ unrolled("n", own_chunks) }} got[n] = 0xffffffffu, is_missing[n] = thread + n * {{ threads }} < members * {{ sent }};
             for (uint looks = 1, waits = 1; waits; ++looks) {
                 {{ unrolled("n", own_chunks) }} {
                     uint a = got[n].x, b = got[n].y, c = got[n].z, d = got[n].w;
-                    if (is_missing[n]) asm volatile("ld.relaxed.gpu.global.v4.u32 { %0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(from + n * {{ threads }}) : "memory");
+                    if (is_missing[n]{{ " && (!n || !is_missing[0])" if own_chunks > lone }}) asm volatile("ld.relaxed.gpu.global.v4.u32 { %0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(from + n * {{ threads }}) : "memory");
                     got[n] = (uint4)(a, b, c, d);
                 }
                 waits = 0;
