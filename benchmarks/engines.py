@@ -216,6 +216,7 @@ ENGINES: dict[str, Callable[[Contender, Settings], Runner]] = {
     "clinfer": _clinfer,
     "clinfer-start": _late("probes", "process_start"),
     "onnxruntime-start": _late("probes", "process_start"),
+    "clinfer-gpu-start": _late("probes", "gpu_start"),
     "clinfer-shapes": _late("probes", "new_shapes"),
     "reference": _reference,
     "onnxruntime": _onnxruntime,

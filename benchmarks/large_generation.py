@@ -5,8 +5,10 @@ All the forms are opened at once, each in its own process, and are then timed on
 
 import argparse
 import json
+import os
 import statistics
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Callable
@@ -20,6 +22,7 @@ import numpy as np
 
 from benchmarks.engines import portable_record
 from benchmarks.files import default_folder
+from benchmarks.probes import empty_caches
 
 SHORT, PROMPT, LONG, TOKENS, CHATS = 16, 2048, 6000, 128, 16
 TEXT = np.random.default_rng(0).integers(3, 1000, LONG + 1).tolist()
@@ -93,7 +96,7 @@ class Ours:
         from clinfer.generation.paging import open_stepper
         from clinfer.generation.scheduler import Scheduler
 
-        device, began = after_trial(device_name), time.perf_counter()
+        device = after_trial(device_name)
         device = device.restricted(portable_record(device.capabilities)) if form.portable else device
         self.folder, self.session = (
             folder,
@@ -102,10 +105,7 @@ class Ours:
         self.model = open_stepper(self.session)
         self.scheduler = Scheduler(self.model)
         self.generate([SHORT], 1)
-        self.first_seconds, self.weight_bytes = (
-            time.perf_counter() - began,
-            self.session.stats.bytes_to_device,
-        )
+        self.weight_bytes = self.session.stats.bytes_to_device
 
     def generate(self, lengths: list[int], count: int) -> float:
         """Tokens a second, from when every chat has its first."""
@@ -147,7 +147,7 @@ class Ours:
             for length in (PROMPT, LONG)
         }
         memory = {"weight_bytes": self.weight_bytes, "device_bytes": self.session.stats.device_bytes}
-        return rates | prompts | memory | {"first_seconds": self.first_seconds, "cosine": self.cosine()}
+        return rates | prompts | memory | {"cosine": self.cosine()}
 
 
 class Peer:
@@ -260,6 +260,15 @@ def _open(kind: type, *arguments: object) -> None:
     _opened = kind(*arguments)
 
 
+def _first_token_seconds(form: Form, folder: Path, device: str) -> float:
+    """From opening the model, with empty caches."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        os.environ |= empty_caches(Path(caches))
+        began = time.perf_counter()
+        Ours(form, folder, device)
+        return time.perf_counter() - began
+
+
 def _measure() -> dict[str, Any]:
     return _opened.measure()
 
@@ -289,7 +298,8 @@ def render(results: dict[str, Any]) -> str:
     for name, rates in results["server"].items():
         lines.append(
             f"\n{name}, served: {rates['one']:,.0f} tokens a second for one chat, "
-            f"{rates['many']:,.0f} for {CHATS}"
+            f"{rates['many']:,.0f} for {CHATS}. A cold start's first token takes "
+            f"{results['cold'][name]['first_token_seconds']:.1f} s."
         )
     return "\n".join(lines)
 
@@ -327,7 +337,7 @@ def main() -> int:
         }
         peer = pools["PyTorch"].submit(_open, Peer, asked.layers, "cuda")
         [*threads.map(prepare, asked.forms)], peer.result()
-    results: dict[str, Any] = {"version": 1, "forms": {}, "server": {}}
+    results: dict[str, Any] = {"version": 1, "forms": {}, "server": {}, "cold": {}}
 
     def note(table: dict[str, Any], name: str, figures: dict[str, Any]) -> None:
         table[name] = figures
@@ -341,6 +351,9 @@ def main() -> int:
         pool.shutdown()
     for file in set(asked.served) & set(folders):
         note(results["server"], file, through_the_server(folders[file], asked.device))
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            cold = pool.submit(_first_token_seconds, Form(file), folders[file], asked.device).result()
+        note(results["cold"], file, {"first_token_seconds": cold})
     print(render(results))
     return int(not all(row["cosine"] >= MIN_COSINE for row in results["forms"].values()))
 

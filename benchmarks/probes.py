@@ -41,32 +41,64 @@ np.savez(folder + "/outputs.npz", *outputs)
 if int(runs) > 1 and engine == "clinfer-start":
     session.warm_up()
 """
+_GPU_START = """
+import sys, time
+import numpy as np
+import clinfer
+
+model, device, folder = sys.argv[1:]
+feeds, began = dict(np.load(folder + "/inputs.npz")), time.monotonic()
+session = clinfer.InferenceSession(model, device=device, precision="fp16", fallback="error")
+outputs = session.run(None, feeds)
+first = time.monotonic()
+session.warm_up()
+print(first - began, time.monotonic() - began)
+np.savez(folder + "/outputs.npz", *outputs)
+"""
 _LONG_JOB, _STARTS = 200, 3
 _NEW_SHAPES = 100
 _SESSIONS = 9  # to each of which every shape is new
 
 
-def process_start(contender: Contender, settings: Settings) -> Runner:
-    """From starting Python to the first result. The driver's own caches start empty too."""
+def empty_caches(folder: Path) -> dict[str, str]:
+    """An environment for clinfer's, and the drivers' own."""
+    return {name: str(folder / name) for name in ("CLINFER_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH")}
+
+
+def _times_of(script: str, cache: Path, *arguments: object) -> list[float]:
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    child = subprocess.run(command, env=os.environ | empty_caches(cache), capture_output=True, text=True)
+    if child.returncode:
+        raise RuntimeError(child.stderr[-2000:])
+    return [*map(float, child.stdout.split()[-2:])]
+
+
+def _with_inputs(contender: Contender, settings: Settings) -> tuple[Path, Path]:
     folder = Path(tempfile.mkdtemp(dir=settings.scratch))
     np.savez(folder / "inputs.npz", **contender.case.feeds())
-    model = model_path(contender.case, settings.folder)
+    return folder, model_path(contender.case, settings.folder)
+
+
+def gpu_start(contender: Contender, settings: Settings) -> Runner:
+    """From opening a session, once, when its outputs are asked for: all else is idle then."""
+    folder, model = _with_inputs(contender, settings)
+    facts: dict[str, Any] = {}
+
+    def start(_: object) -> list[np.ndarray]:
+        facts["first_s"], facts["full_s"] = _times_of(_GPU_START, folder, model, settings.device, folder)
+        return list(np.load(folder / "outputs.npz").values())
+
+    return Runner(list, start, facts.copy)
+
+
+def process_start(contender: Contender, settings: Settings) -> Runner:
+    """From starting Python to the first result."""
+    folder, model = _with_inputs(contender, settings)
 
     def start(cache: Path, runs: int = 1) -> list[float]:
-        caches = {
-            name: str(cache / name) for name in ("CLINFER_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH")
-        }
-        arguments = map(str, (contender.engine, model, settings.device, folder, runs))
         began = time.monotonic()
-        child = subprocess.run(
-            [sys.executable, "-c", _START, *arguments],
-            env=os.environ | caches,
-            capture_output=True,
-            text=True,
-        )
-        if child.returncode:
-            raise RuntimeError(child.stderr[-2000:])
-        return [float(moment) - began for moment in child.stdout.split()[-2:]]
+        moments = _times_of(_START, cache, contender.engine, model, settings.device, folder, runs)
+        return [moment - began for moment in moments]
 
     def facts() -> dict[str, Any]:
         _, job = start(folder / "warm", _LONG_JOB)

@@ -164,6 +164,14 @@ def start(choice: Choice) -> Table:
     return Table("Start to first result, two cores", rows, columns, targets)
 
 
+def gpu_start(choice: Choice) -> Table:
+    """opening a session with open sizes in fp16, to its first result and its full speed, with empty caches"""
+    cases = [replace(case, open_sizes=True) for case in choice.cases(["resnet50-hf", "bert", "bert-dynamic"])]
+    rows = [Row(case.model, {"clinfer": Contender("clinfer-gpu-start", case, "fp16")}) for case in cases]
+    columns = {"first result, s": fact("clinfer", "first_s"), "full speed, s": fact("clinfer", "full_s")}
+    return Table("A cold start", rows, columns, [Target("first result, s", 8), Target("full speed, s", 30)])
+
+
 def shapes(choice: Choice) -> Table:
     """what a hundred new shapes cost after the first run"""
     batches = {"minilm": 4, "ocr-rec": 3, "ocr-det": 1}
@@ -287,7 +295,7 @@ def fp16(choice: Choice) -> Table:
         "÷ compile": ratio("clinfer", "compile"),
         "host to host ms": ms("host to host"),
     }
-    targets = [Target("÷ eager", 1), Target("÷ compile", 1, mean=True), Target("÷ compile", 1.3)]
+    targets = [Target("÷ eager", 1), Target("÷ compile", 0.72, mean=True), Target("÷ compile", 0.9)]
     return Table("fp16, inputs on the device", rows, columns | _COSTS, targets)
 
 
@@ -324,7 +332,9 @@ def halves(choice: Choice) -> Table:
     cases = choice.cases(catalog.HEADLINE, [1, 32])
     ours = partial(_ours, on_device=True, portable=True)
     rows = [Row(str(case), {name: ours(case, precision=name) for name in ("fp16", "fp32")}) for case in cases]
-    columns = _times("fp16", "fp32") | {"÷ fp32": ratio("fp16", "fp32")}
+    quantiles = {"÷ fp32": 0.5, "95% from": 0.025, "to": 0.975}
+    columns = _times("fp16", "fp32")
+    columns |= {name: paired_ratio("fp16", "fp32", quantile) for name, quantile in quantiles.items()}
     large = tuple(str(case) for case in cases if case.batch >= 32)
     targets = [Target("÷ fp32", 1), *([Target("÷ fp32", 0.75, rows=large)] if large else [])]
     return Table("fp16 beside fp32, inputs on the device, portable kernels only", rows, columns, targets)
@@ -354,7 +364,7 @@ def product(choice: Choice) -> Table:
     }
     columns["share of cuBLAS"] = ratio("cublas", "clinfer")
     rows = [replace(row, label=f"{case.length}³")]
-    return Table("fp16 product", rows, columns, [Target("share of cuBLAS", 0.75, at_most=False)])
+    return Table("fp16 product", rows, columns, [Target("share of cuBLAS", 0.95, at_most=False)])
 
 
 def bandwidth(choice: Choice) -> Table:
@@ -467,8 +477,9 @@ def quantised_gpu(choice: Choice) -> Table:
     rows, targets = [], []
 
     def add(case: Case, twin: str, precisions: Sequence[str], bound: float, portable: bool = False) -> None:
-        case = replace(case, open_sizes=True, sampled=case.model != "products-q4")
-        ours = partial(_ours, on_device=True, fixed=True, portable=portable)
+        is_network = case.model != "products-q4"
+        case = replace(case, open_sizes=True, sampled=is_network)
+        ours = partial(_ours, on_device=True, fixed=True, portable=portable, burst=1 if is_network else 10)
         label = f"{case.model} ×{case.batch}" + (", portable, beside fp32" if portable else "")
         contenders = {"clinfer": ours(case, precision=precisions[0])}
         if bound:
@@ -506,6 +517,7 @@ SUITES: dict[str, Callable[[Choice], Table]] = {
     "open": open_sizes,
     "sweep": sweep,
     "recurrent": recurrent,
+    "gpu-start": gpu_start,
     "twins": twins,
     "versions": versions,
     "quantised-cpu": quantised_cpu,

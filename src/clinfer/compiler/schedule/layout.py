@@ -17,7 +17,7 @@ from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.drafts import Draft
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Product
-from clinfer.compiler.schedule.precision import is_window
+from clinfer.compiler.schedule.precision import halved_input, is_window
 from clinfer.compiler.schedule.target import Target
 from clinfer.compiler.schedule.views import dimension_along
 from clinfer.runtime.description import Precision
@@ -88,6 +88,8 @@ class _Planner:
         for draft in reversed(drafts):
             for need in _needs(draft, self._target, self._formats):
                 self._wanted[getattr(draft.core, need.field).source] = need
+            if isinstance(draft.core, Call) and (driven := halved_input(draft.core, self._wide)) is not None:
+                self.layouts[driven] = replace(self.layouts[driven], dtype=FLOAT16)
         for draft in drafts:
             for need in _needs(draft, self._target, self._formats):
                 self._satisfy(draft, need)

@@ -10,7 +10,7 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
 from clinfer.compiler.ir.rewriting import walk
-from clinfer.compiler.ir.tensor import Attention, Constant, Contract, Input, Map, Result, Tensor
+from clinfer.compiler.ir.tensor import Attention, Call, Constant, Contract, Input, Map, Result, Tensor
 from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.formats import BYTES, HALVES, SINGLES, Format
 from clinfer.compiler.schedule.groups import count
@@ -234,3 +234,10 @@ def halve_recurrent_weights(tensors: Sequence[Tensor], overflowed: Collection[st
                 halved = replace(call, inputs=(driven, weights.cast(FLOAT16), *rest))
                 for result in call.results:
                     result.define(Result(halved))
+
+
+def halved_input(call: Call, wide: Collection[Tensor]) -> Tensor | None:
+    """A recurrence whose weights are halves takes the inputs' share of its gates as halves too."""
+    if call.kind != "recurrence" or call.inputs[1].dtype != FLOAT16:
+        return None
+    return None if call.inputs[0] in wide or call.inputs[0].is_constant else call.inputs[0]

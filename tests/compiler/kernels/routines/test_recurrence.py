@@ -139,6 +139,17 @@ def test_a_state_too_large_for_halves_is_multiplied_as_floats(nvidia_device):
     assert all(np.isfinite(result).all() for result in session.run(None, graph.feeds))
 
 
+@pytest.mark.usefixtures("own_cache")
+@pytest.mark.parametrize("size", [1.0, 6e4])
+def test_a_narrow_one_in_halves_takes_inputs_of_any_size(portable_device, size):
+    graph = wide("GRU", 8, "forward")
+    graph.feeds["in0"] = np.sign(graph.feeds["in0"]) * np.float32(size)
+    session = clinfer.InferenceSession(graph.model(), device=portable_device, precision="fp16")
+    results = HalfResults(session.run(None, graph.feeds))
+    assert_all_same(results, on_onnx_runtime(graph.model(), graph.feeds))
+    assert bool(session._engine.plans.precautions.wide) == (size > 1)
+
+
 @pytest.mark.parametrize(
     ("record", "names", "in_turns"),
     [

@@ -12,6 +12,7 @@
 {% set parts = 2 if span == 16 else 1 %}
 {% set common_zero = factors.zero.op == "const" %}
 {% endif %}
+{% set own_left = "left[slot %% %d]" % left_ahead %}
 {% set chunks = holes.depth // 8 %}
 {% set steps = (chunks + 7) // 8 %}
 {% set turns = (chunks + 15) // 16 %}
@@ -42,7 +43,7 @@ for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
 {% macro fetch_left(turn) %}
 {{ unrolled("n", I * 4) }} {
     const int chunk = ({{ turn }}) * 16 + n % 4 * 4 + lane % 4;
-    left[slot][n / 4][n % 4] = {{ "chunk >= %d ? (uint4)(0) : " % chunks if chunks % 16 }}{{ "staged[offset[n / 4] + chunk]" if staged_pitch else "((__global const uint4*)(%s + (offset[n / 4] + shift)))[chunk]" % holes.left }};
+    {{ own_left }}[n / 4][n % 4] = {{ "chunk >= %d ? (uint4)(0) : " % chunks if chunks % 16 }}{{ "staged[offset[n / 4] + chunk]" if staged_pitch else "((__global const uint4*)(%s + (offset[n / 4] + shift)))[chunk]" % holes.left }};
 }
 {% endmacro %}
 {% macro each_first_turn() %}
@@ -81,10 +82,12 @@ uint4 halves[{{ ahead }}][{{ 2 * J }}][4];
 }
 float sums[{{ I }}][{{ J }}][4] = {0};
 {{ staging() if staged_pitch else await_inputs() }}
-uint4 left[{{ ahead }}][{{ I }}][4];
+uint4 left[{{ left_ahead }}][{{ I }}][4];
 {% if not staged_pitch %}
 {% call each_first_turn() %}
+if (slot < {{ left_ahead }}) {
 {{ fetch_left("turn") }}
+}
 {% endcall %}
 {% endif %}
 
@@ -103,7 +106,7 @@ for (int first = warp; first < {{ turns }}; first += {{ warps * ahead }})
     {% set own_pieces = range(start // 32, (start + span + 31) // 32) %}
     {% macro multiply(sums, weights, piece, later) %}
     {% for i in range(I) %}
-    {% set words = "%sleft[slot][%d][%d].s" % ("lane %% 4 / 2 != %d ? 0 : " % (start // 16 % 2) if span == 16 else "", i, piece) %}
+    {% set words = "%s%s[%d][%d].s" % ("lane %% 4 / 2 != %d ? 0 : " % (start // 16 % 2) if span == 16 else "", own_left, i, piece) %}
     {{ ptx.multiply("%s[%d]" % (sums, i), weights, words ~ 2 * later, words ~ (2 * later + 1)) }}
     {% endfor %}
     {% endmacro %}
@@ -145,14 +148,18 @@ for (int first = warp; first < {{ turns }}; first += {{ warps * ahead }})
     {% for n in range(8) %}
     {{ unrolled("j", J) }} {
         const uint weights[4] = { {% for part in range(4) %}halves[slot][2 * j + {{ part % 2 }}][{{ n // 2 }}].s{{ n % 2 * 2 + part // 2 }}{{ ", " if not loop.last }}{% endfor %} };
-        {{ unrolled("i", I) }} {{ ptx.multiply("sums[i][j]", "weights", "left[slot][i][%d].s%d" % (n // 2, n % 2 * 2), "left[slot][i][%d].s%d" % (n // 2, n % 2 * 2 + 1)) }}
+        {{ unrolled("i", I) }} {{ ptx.multiply("sums[i][j]", "weights", "%s[i][%d].s%d" % (own_left, n // 2, n % 2 * 2), "%s[i][%d].s%d" % (own_left, n // 2, n % 2 * 2 + 1)) }}
     }
     {% endfor %}
+    {% endif %}
+    {% if warps * left_ahead < turns and not staged_pitch %}
+    if (turn + {{ warps * left_ahead }} < {{ turns }}) {
+        {{ fetch_left("turn + %d" % (warps * left_ahead)) }}
+    }
     {% endif %}
     {% if warps * ahead < turns %}
     if (next < {{ turns }}) {
         {{ unrolled("eight", 2 * J) }} {{ fetch_weights("next", "eight") }}
-        {{ "" if staged_pitch else fetch_left("next") }}
     }
     {% endif %}
 }

@@ -29,9 +29,13 @@ class FewRows(Choice):
     def local_memory(self) -> int:
         return 4 * self.warps * self.rows * (self.columns + 4)
 
+    @property
+    def left_ahead(self) -> int:
+        return min(self.ahead, 16 // self.rows)
+
     def registers(self, bits: int) -> int:
-        each_turn = self.columns // 8 * (bits + 2 if bits else 16) + 2 * self.rows
-        return self.ahead * each_turn + self.rows * self.columns // 16 + 28
+        each_turn = self.columns // 8 * (bits + 2 if bits else 16)
+        return self.ahead * each_turn + 2 * self.rows * self.left_ahead + self.rows * self.columns // 16 + 28
 
     def as_member(self, threads: int) -> Choice | None:
         return self if 32 * self.warps == threads else None
@@ -49,6 +53,7 @@ class FewRows(Choice):
             holes=holes,
             row_tiles=row_tiles,
             staged_pitch=pitch,
+            left_ahead=self.left_ahead,
             staging=lambda: prologue and stage_rows(writer, prologue, 32 * self.warps, self.rows, pitch),
             local_memory=self.local_memory,
             padded_columns=sizes.round_up(holes.columns, 32),

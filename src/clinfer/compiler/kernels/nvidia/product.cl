@@ -184,10 +184,11 @@ const ulong weights = {{ ptx.tile_descriptor("right_tile") }};
 {% for band in range(bands) %}
 {{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, "left + %d" % (band * warps_down * 128 + quarter * 2), "weights + %d" % (quarter * 2), exact, "step" if first_step_clears and not quarter else "1") }}
 {% endfor %}
-{{ caller() if quarter == fetch_after | default(3) < quarters - 1 }}
+{# A warp waits to start its later products, so what it does after them would not be hidden. #}
+{{ caller() if quarter == 1 and quarters > 2 }}
 {% endfor %}
 {{ ptx.late("wgmma.commit_group.sync.aligned") }}
-{{ caller() if fetch_after | default(3) >= quarters - 1 }}
+{{ caller() if quarters <= 2 }}
 {% else %}
 {{ caller() }}
 #pragma unroll

@@ -39,6 +39,7 @@ class Cell:
             **name_buffers(writer, self._routine, _INPUTS, _RESULTS),
             **{name: getattr(self, name) for name in ("steps", "ways", "batch", "hidden", "gates")},
             "options": {**self.options, "clip": clip and float_literal(clip)},
+            "driven_by_halves": self._routine.inputs[0].dtype == FLOAT16,
             "in_halves": self.weights.dtype == FLOAT16,
         }
 

@@ -19,7 +19,7 @@ __global {{ type }}* cell = {{ last_c }} + row * hidden;
 {% if running %}
 if (step >= length) continue;
 const {{ index }} time = {{ 1 if options.direction == "reverse" else "way" }} ? length - 1 - step : step;
-__global const {{ type }}* driven = {{ driven }} + ((time * {{ size(batch) }} + item) * {{ ways }} + way) * width;
+__global const {{ "half" if driven_by_halves else type }}* driven = {{ driven }} + ((time * {{ size(batch) }} + item) * {{ ways }} + way) * width;
 __global const {{ type }}* sums = {{ sums }} + row * width;
 {% endif %}
 {{ caller() }}
@@ -72,7 +72,7 @@ for (int unit = 0; unit < hidden; unit++) sum += {{ states }}[first_row * hidden
 barrier(CLK_GLOBAL_MEM_FENCE);
 {% endif %}
 {%- endmacro %}
-{% macro driven_at(gate) %}{{ get("driven", "%d * hidden + unit" % gate) }}{% endmacro %}
+{% macro driven_at(gate) %}{{ "vload_half(%d * hidden + unit, driven)" % gate if driven_by_halves else get("driven", "%d * hidden + unit" % gate) }}{% endmacro %}
 {% macro sum_at(gate) %}{{ get("sums", "%d * hidden + unit" % gate) }}{% endmacro %}
 {% macro peephole_at(gate) %}{{ get("peepholes", "%d * hidden + unit" % gate) }}{% endmacro %}
 {% set in_history = "(time * %d * %s + row) * hidden + unit" % (ways, size(batch)) %}

@@ -43,8 +43,9 @@ for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
 {% set read = "((__global const ushort*)own_weights)[%s]" if on_cores else "vload_half(%s, own_weights)" if in_halves else "own_weights[%s]" %}
 ({{ 1 if slices * depth == hidden else "first_k + %s < %d" % (k, hidden) }} && {{ is_real("first_unit + place + %s" % unit) }} ? {{ read % at }} : 0)
 {%- endmacro %}
+{# As bits, since to convert them would be to wait. #}
 {% macro read_driven(step) %}
-{{ unrolled("gate", gates) }} coming[own][gate] = {{ is_real() }} && {{ step }} < length[own] ? {{ driven }}[(({{ time_of(step) }} * {{ size(batch) }} + item) * {{ ways }} + way) * {{ gates * hidden }} + gate * {{ hidden }} + unit] : 0.0f;
+{{ unrolled("gate", gates) }} coming[own][gate] = {{ is_real() }} && {{ step }} < length[own] ? ((__global const {{ "ushort" if driven_by_halves else "uint" }}*){{ driven }})[(({{ time_of(step) }} * {{ size(batch) }} + item) * {{ ways }} + way) * {{ gates * hidden }} + gate * {{ hidden }} + unit] : 0;
 {% endmacro %}
 {{ local("uint4", "states", sequences * pitch, 16 * sequences * pitch) }}
 {{ local("float", "shares", slices * sequences * line, 4 * slices * sequences * line) }}
@@ -94,7 +95,8 @@ for (int job = team; job < {{ size(jobs) }}; job += {{ size(teams) }})
         {{ keep("member", "unit", "value") }}
     }
     int length[{{ own_cells }}];
-    float state[{{ own_cells }}], cell[{{ own_cells }}], coming[{{ own_cells }}][{{ gates }}], offset[{{ gates }}], peephole[3];
+    uint coming[{{ own_cells }}][{{ gates }}];
+    float state[{{ own_cells }}], cell[{{ own_cells }}], offset[{{ gates }}], peephole[3];
     {
         const int unit = min(first_unit + thread % {{ units }}, {{ hidden - 1 }});
         {{ unrolled("gate", gates) }} offset[gate] = {{ bias }}[(way * {{ gates }} + gate) * {{ hidden }} + unit];
@@ -142,7 +144,7 @@ for (int job = team; job < {{ size(jobs) }}; job += {{ size(teams) }})
         for (int other = 0; other < {{ slices }}; ++other) {
             {{ unrolled("gate", gates) }} total[gate] += shares[(other * {{ sequences }} + member) * {{ line }} + gate * {{ units }} + thread % {{ units }}];
         }
-        {{ cells.update(options, "float", "coming[own][{}]".format, "total[{}]".format, "peephole[{}]".format, "state[own]", "cell[own]") }}
+        {{ cells.update(options, "float", (helper("unpack_halves") ~ "(coming[own][{}]).x" if driven_by_halves else "as_float(coming[own][{}])").format, "total[{}]".format, "peephole[{}]".format, "state[own]", "cell[own]") }}
         const bool runs = {{ is_real() }} && step < length[own];
         if (runs) state[own] = result{{ ", cell[own] = after" if options.cell == "LSTM" }};
         {% if exchange %}
@@ -163,8 +165,6 @@ for (int job = team; job < {{ size(jobs) }}; job += {{ size(teams) }})
         {% endcall %}
         {% if exchange %}
         {% set own_chunks = (sequences * sent + threads - 1) // threads %}
-        {% set lone = lone | default(2) %}
-        {# Many reads that come too early would hold up the next ones, so the first goes alone. #}
         if (step + 1 < end_step) {
             __global const uint4* const from = (__global const uint4*){{ exchange }} + (({{ index }})step * {{ size(ways * batch) }} + way * {{ size(batch) }} + first_item) * {{ sent }} + thread;
             uint4 got[{{ own_chunks }}];
@@ -173,7 +173,7 @@ for (int job = team; job < {{ size(jobs) }}; job += {{ size(teams) }})
             for (uint looks = 1, waits = 1; waits; ++looks) {
                 {{ unrolled("n", own_chunks) }} {
                     uint a = got[n].x, b = got[n].y, c = got[n].z, d = got[n].w;
-                    if (is_missing[n]{{ " && (!n || !is_missing[0])" if own_chunks > lone }}) asm volatile("ld.relaxed.gpu.global.v4.u32 { %0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(from + n * {{ threads }}) : "memory");
+                    if (is_missing[n]) asm volatile("ld.relaxed.gpu.global.v4.u32 { %0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(from + n * {{ threads }}) : "memory");
                     got[n] = (uint4)(a, b, c, d);
                 }
                 waits = 0;
