@@ -489,7 +489,7 @@ def quantised_gpu(choice: Choice) -> Table:
 
     for model in choice.models or ("resnet50-hf-qdq", "bert-dynamic", "bert-q4", "products-q4"):
         one, twin = replace(choice, models=[model]), MODELS[model].source
-        first, *further = one.cases([], [32])
+        first, *further = one.cases([], [32, 256])
         if model == "products-q4":
             for count in (1, 4, 16):
                 add(replace(first, batch=count), "products-fp16", ["fp16"] * 2, 1 / 3)
