@@ -18,6 +18,7 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.plan import OnSource
 
 _CHAIN_LENGTHS = range(10, 4, -1)  # the device is idle until the first chain's arguments are all handed over
+_MOST_ARGUMENTS = 124  # besides its own four; OpenCL promises room for 128
 _FEWEST_MEMBERS = 3  # a pair between long kernels is launched while those run
 
 
@@ -152,6 +153,12 @@ def _cut(stretch: Sequence[_Chained]) -> list[Sequence[_Chained]]:
     starts = range(len(stretch))
     if len(stretch) < _FEWEST_MEMBERS:
         return [[item] for item in stretch]
-    return min(
-        ([stretch[at : at + length] for at in starts[::length]] for length in _CHAIN_LENGTHS), key=cost
-    )
+    cuts = ([stretch[at : at + length] for at in starts[::length]] for length in _CHAIN_LENGTHS)
+    return min(([part for chain in cut for part in _within_arguments(chain)] for cut in cuts), key=cost)
+
+
+def _within_arguments(chain: Sequence[_Chained]) -> list[Sequence[_Chained]]:
+    buffers = {buffer for item in chain for buffer in item.member.buffers}
+    if len(chain) == 1 or len(buffers) + sum(len(item.member.starts) for item in chain) <= _MOST_ARGUMENTS:
+        return [chain]
+    return [*_within_arguments(chain[: len(chain) // 2]), *_within_arguments(chain[len(chain) // 2 :])]

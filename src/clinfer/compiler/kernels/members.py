@@ -19,7 +19,7 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import CHAIN
 
 _RESIDENT = 2  # work-groups on a unit: one that works, and one that fetches its weights and waits
-_MOST_BUFFERS = 12  # OpenCL promises room for 128 arguments
+_MOST_BUFFERS = 52
 _MOST_REGISTERS = 140  # a chain has those of its greediest member
 _MOST_GROUPS = 6  # for each unit
 _MOST_OPERATIONS = 1024  # of a work-item, in loops
