@@ -48,7 +48,8 @@ class Contender:
             return "torch", self.case.model
         if self.engine == "clinfer" and not self.warm and not self.cores:
             file = replace(self.case, batch=0) if self.case.open_sizes and not self.fixed else self.case
-            return file, self.precision, self.portable, self.record, self.source
+            # Where the host's launches set the time, two processes differ by more than two precisions do.
+            return file, self.portable or self.precision, self.record, self.source
         return self
 
 

@@ -10,10 +10,25 @@ import onnx
 import pytest
 
 import clinfer
+from clinfer.compiler.ir.evaluate import evaluate
+from clinfer.compiler.ir.tensor import compute, constant
+from clinfer.compiler.kernels.families import DeviceTarget
+from clinfer.compiler.schedule.formats import HALVES
+from clinfer.compiler.schedule.target import Matrix
 from clinfer.device.byte_dots import BYTE_DOTS, ByteDot
 from clinfer.device.records import RECORDS
 from clinfer.runtime.plan import launches_in
-from tests.compiler.ops.models import MICROSOFT, Fixed, Graph, assert_all_same, integers, normal, run, single
+from tests.compiler.ops.models import (
+    MICROSOFT,
+    Fixed,
+    Graph,
+    assert_all_same,
+    integers,
+    normal,
+    on_onnx_runtime,
+    run,
+    single,
+)
 from tests.small_models import CPU, GPU, NVIDIA, launches_of, plan
 
 UINT8, INT8 = np.uint8, np.int8
@@ -190,6 +205,33 @@ def test_a_table_of_four_bit_codes_takes_half_a_byte_each(dtype, device):
     assert sum(item.data.nbytes for item in plan(graph.model(), GPU).constants) == 9950 + 4 * 201 * 4
     expected = codes(201, 99, dtype=dtype).astype(np.float32) * normal(201, 4).repeat(32, 1)[:, :99]
     assert_all_same(run(graph, device), [expected[ids]])
+
+
+def tied(bits):
+    graph, settings = Graph(), {"domain": "com.microsoft", "bits": bits, "block_size": 32}
+    packed = graph.add("Identity", Fixed(codes(500, 5, 4 * bits)))
+    scales = graph.add("Identity", Fixed(normal(500, 5) / 50))
+    table = graph.add("Reshape", packed, [500, -1])
+    rows = graph.add("GatherBlockQuantized", table, integers(0, 500, 7), scales, **settings)
+    return graph, graph.model(rows, graph.add("MatMulNBits", rows, packed, scales, K=160, N=500, **settings))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_tied_embeddings_are_looked_up_in_the_product_s_codes(bits, device):
+    graph, model = tied(bits)
+    session = clinfer.InferenceSession(model, device=device)
+    assert_all_same(session.run(None, graph.feeds), on_onnx_runtime(model, graph.feeds), 1e-4)
+    assert session.stats.bytes_to_device < 1.1 * (500 * 20 * bits + 2 * 500 * 5 * 4)
+
+
+@pytest.mark.parametrize("record", [NVIDIA, RECORDS["amd-rdna3"], RECORDS["intel-arc"]])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_each_family_finds_a_code_where_it_packed_it(record, bits):
+    target, format, given = DeviceTarget(record), HALVES.in_blocks(bits), codes(96, 40) % np.uint16(2**bits)
+    stored = constant(given, UINT8)
+    packed = target.pack(Matrix(1, 96, 40, lambda _, *place: stored.padded(*place)), format)
+    found = compute((96, 40), lambda *place: target.code_at(packed, format, *place))
+    np.testing.assert_array_equal(evaluate(found), given)
 
 
 def test_inspect_says_what_runs_in_integers_and_why_the_rest_does_not(tmp_path):

@@ -9,7 +9,7 @@ import operator
 from clinfer.compiler.ir.dtypes import UINT32
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.values import Value, as_value
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.target import Matrix
 
@@ -30,6 +30,12 @@ def as_words(matrix: Matrix, format: Format) -> Tensor:
         return functools.reduce(operator.or_, codes)
 
     return compute((matrix.columns, matrix.depth // format.codes_a_word), word)
+
+
+def code_in(word: Value, place: Size, format: Format) -> Value:
+    """The code at this place along the depth, from the word that holds it."""
+    number = place % format.codes_a_word
+    return word >> as_value(number // 2 * format.bits + number % 2 * 16, UINT32) & 2**format.bits - 1
 
 
 def raised(words: str, shift: int, format: Format, width: int) -> str:

@@ -7,6 +7,7 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention, Tensor
+from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.cpu.family import CpuFamily
 from clinfer.compiler.kernels.family import Family
@@ -53,6 +54,9 @@ class DeviceTarget:
 
     def pack(self, matrix: Matrix, format: Format) -> Tensor:
         return self.multiplier(format).pack(self.capabilities, matrix, format)
+
+    def code_at(self, packed: Tensor, format: Format, depth: Size, column: Size) -> Value:
+        return self.multiplier(format).code_at(packed, format, depth, column)
 
     def stages_rows(self, format: Format, depth: int) -> bool:
         return self.multiplier(format).stages_rows(self.capabilities, format, depth)

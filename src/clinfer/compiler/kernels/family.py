@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Protocol
 
+from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor
+from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Group
@@ -23,6 +25,9 @@ class Family(Protocol):
     def operand_rules(self, device: Capabilities, format: Format) -> OperandRules: ...
 
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor: ...
+
+    def code_at(self, packed: Tensor, format: Format, depth: Size, column: Size) -> Value:
+        """One of the codes that `pack` was given."""
 
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool: ...
 

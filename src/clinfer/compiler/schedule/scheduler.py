@@ -62,6 +62,7 @@ from clinfer.compiler.schedule.reductions import split_long_reductions
 from clinfer.compiler.schedule.siblings import merge_sibling_products
 from clinfer.compiler.schedule.splitting import split_divided_axes
 from clinfer.compiler.schedule.target import Target
+from clinfer.compiler.schedule.ties import read_tied_tables
 from clinfer.compiler.schedule.typical import settle_typical_sizes
 from clinfer.compiler.schedule.weights import fold_scales_and_biases, orient_products
 from clinfer.runtime.description import Precision
@@ -118,6 +119,7 @@ def schedule(
         elif formats[tensor] == HALVES and isinstance(tensor.definition, Attention):
             tensor.definition = replace(tensor.definition, half_sums=True)
     cores = {tensor: _prepare(tensor, target, formats[tensor], widened.get(tensor, "")) for tensor in heavy}
+    read_tied_tables(in_order(roots), cores, target)
 
     tensors = _in_run_order(roots, origins.get)
     folded = _foldable(tensors) - set(outputs)

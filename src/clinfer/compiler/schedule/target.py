@@ -52,5 +52,7 @@ class Target(Protocol):
 
     def fuses_attention(self, depth: int, features: int) -> bool: ...
 
+    def code_at(self, packed: Tensor, format: Format, depth: Size, column: Size) -> Value: ...
+
     def stages_rows(self, format: Format, depth: int) -> bool:
         """Whether a product can have a prologue."""

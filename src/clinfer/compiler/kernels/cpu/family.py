@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 
 from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention, Tensor
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.cpu import attention, block_rows, few_queries, loops, product, windows, winograd
 from clinfer.compiler.kernels.dots import centre_of
@@ -40,6 +43,11 @@ class CpuFamily:
 
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
         return product.pack(matrix, format, device)
+
+    def code_at(self, packed: Tensor, format: Format, depth: Size, column: Size) -> Value:
+        across = packed.shape[2]
+        word = packed.load((column // across, depth // format.codes_a_word, column % across))
+        return codes.code_in(word, depth, format)
 
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
         return False

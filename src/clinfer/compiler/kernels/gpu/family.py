@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention, Tensor
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.dots import centre_of
 from clinfer.compiler.kernels.gpu import attention, few_queries, loops, product
@@ -32,6 +35,9 @@ class GpuFamily:
 
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
         return product.pack(matrix, format, device)
+
+    def code_at(self, packed: Tensor, format: Format, depth: Size, column: Size) -> Value:
+        return codes.code_in(packed.load((depth // format.codes_a_word, column)), depth, format)
 
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
         return product.can_stage(device, product.FewRows.variant, format, depth)

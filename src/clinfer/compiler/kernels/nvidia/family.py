@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.gpu import few_queries
 from clinfer.compiler.kernels.gpu.family import GpuFamily
@@ -33,6 +36,10 @@ class NvidiaFamily(GpuFamily):
 
     def pack(self, device: Capabilities, matrix: Matrix, format: Format) -> Tensor:
         return product.pack(matrix, format)
+
+    def code_at(self, packed: Tensor, format: Format, depth: Size, column: Size) -> Value:
+        place = depth // 8 % 4 * 16 + depth // 32 % 2 * 8 + depth % 8
+        return codes.code_in(packed.load((depth // 64, column, place // format.codes_a_word)), place, format)
 
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
         return can_stage(device, few_rows.FewRows.variant, format, 8 * depth)
