@@ -19,7 +19,7 @@ _UNIT_LANES = {"intel-8": 8, "intel-16": 16}
 class Kernel:
     source: str
     choice: str
-    kind: str  # "product", "attention" or "other", which depthwise convolutions are
+    kind: str  # "product", "product of codes", "attention" or "other", which depthwise convolutions are
     nodes: Sequence[str]
     flops: int | None  # at the case's sizes: 0 if it serves others, and None if they depend on data
     rows: int | None
@@ -54,7 +54,7 @@ def faults_of(kernel: Kernel, report: Report, target: str) -> Iterator[str]:
         return
     if report.spilled_bytes:
         yield f"spills {report.spilled_bytes} bytes"
-    if kernel.kind != "product":
+    if not kernel.kind.startswith("product"):
         return
     if target.startswith("intel"):
         wanted = _UNIT_LANES[RECORDS[target].matrix_unit] if report.matrix_instructions else _LANES
@@ -63,8 +63,9 @@ def faults_of(kernel: Kernel, report: Report, target: str) -> Iterator[str]:
     elif not report.matrix_instructions:
         if (report.waves or 0) < (wanted := 6 if "rdna" in target else 2):
             yield f"has room for {report.waves} waves, not {wanted}, with {report.registers} registers"
-        # A product that is wholly unrolled has no loop to judge.
-        if (share := report.multiply_add_share) is not None and share < LEAST_MULTIPLY_ADDS:
+        # A product that is wholly unrolled has no loop to judge, and one of codes must unpack them.
+        share = report.multiply_add_share if kernel.kind == "product" else None
+        if share is not None and share < LEAST_MULTIPLY_ADDS:
             yield f"has {share:.1%} multiply-adds in its inner loop"
 
 

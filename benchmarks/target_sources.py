@@ -77,10 +77,11 @@ def step_kernels(
     for step in loop_of(UnbuiltSession(decoder, device=clinfer.devices()[0]), heads).steps():
         compiled = compile_step(model, step, options)
         assert isinstance(compiled, Compiled), "The decoder can't keep its cache in place."
-        kernels += [
-            Kernel(compiled.sources[item.source].text, item.choice, item.kind, item.nodes, None, None)
-            for item in launches_in(compiled.plan)
-        ]
+        for item in launches_in(compiled.plan):
+            kind = item.kind + " of codes" * any(note.endswith("-bit weights") for note in item.quantisation)
+            kernels.append(
+                Kernel(compiled.sources[item.source].text, item.choice, kind, item.nodes, None, None)
+            )
     return kernels
 
 

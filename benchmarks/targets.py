@@ -44,7 +44,7 @@ def parse_arguments(given: Sequence[str] | None) -> argparse.Namespace:
         "--models",
         nargs="+",
         choices=names,
-        default=["main", "further"],
+        default=["main", "further", "decoders"],
         metavar="MODEL",
         help=", ".join(names),
     )

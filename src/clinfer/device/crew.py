@@ -49,10 +49,16 @@ class Crew(contextlib.ExitStack):
         for source in sources:
             self.offer(source)
         built: Built = {}
-        for future in self._started.values():
+        for source, future in self._started.items():
             progress(len(built), len(self._started))
-            with contextlib.suppress(DriverError):
+            try:
                 built |= future.result()
+            except DriverError as error:  # it would crash this process too
+                refusal = binaries.BuildError(
+                    f"{self._context.listing.name} could not build a kernel: {error}."
+                )
+                refusal.refused = (source,)
+                raise refusal from None
         return built
 
     def _hire(self) -> tuple[ThreadPoolExecutor, Compilers] | None:

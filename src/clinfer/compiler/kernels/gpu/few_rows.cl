@@ -30,6 +30,11 @@ for (uint line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slice
     float4 scale, zero;
     {{ holes.factors("line / %d" % holes.product.factors.size, "four", 4, "scale", "zero") }}
     zero += {{ 2 ** format.bits }}.0f;
+    {% if item_rows == 1 %}
+    // The zero point and the scale go onto the piece's sum, not onto each weight.
+    float4 piece_sum = 0.0f;
+    float left_sum = 0.0f;
+    {% endif %}
     {% endif %}
     {{ math.begin(flat_sums) }}
     {{ byte_count }} own_right = (own_four + ({{ byte_count }})(line / {{ per_word }}) * {{ right_pitch }}) * 16, own_left = line * {{ 4 // math.per_word }};
@@ -50,7 +55,11 @@ for (uint line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slice
             const float4 left{{ i }} = (float4)({{ helper("unpack_halves") }}(pairs{{ i }}.x), {{ helper("unpack_halves") }}(pairs{{ i }}.y));
             {% endif %}
             {% endfor %}
-            {% for n in range(4) %}
+            {% for n in range(4) if item_rows == 1 %}
+            {{ math.add("piece_sum", "left0.s%d" % n, codes.raised("words0", codes.shifts(format)[first + n], format, 4)) }}
+            left_sum += left0.s{{ n }};
+            {% endfor %}
+            {% for n in range(4) if item_rows > 1 %}
             const float4 weights{{ n }} = ({{ codes.raised("words0", codes.shifts(format)[first + n], format, 4) }} - zero) * scale;
             {% for i in I %}
             {{ math.add(sums[i][0], "left%d.s%d" % (i, n), "weights%d" % n) }}
@@ -74,6 +83,9 @@ for (uint line = slice * {{ piece }}; line < {{ holes.depth }}; line += {{ slice
         {% endfor %}
         {% endfor %}
     }
+    {% if format.bits and item_rows == 1 %}
+    {{ sums[0][0] }} += (piece_sum - zero * left_sum) * scale;
+    {% endif %}
     {{ math.end(flat_sums, piece // math.per_word) }}
 }
 {{ math.check(flat_sums) }}
