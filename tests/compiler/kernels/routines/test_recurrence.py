@@ -70,6 +70,7 @@ def test_sequences_that_share_a_core_stay_apart_at_any_batch(cpu_device):
 
 def wide(cell, hidden, direction, steps=5, batch=3, is_open=False, first=1.0):
     """With states to start from, and sequences of different lengths."""
+    cell, _, resets_first = cell.partition(", ")
     graph, ways = Graph(), 1 + (direction == "bidirectional")
     width = hidden * {"RNN": 1, "GRU": 3, "LSTM": 4}[cell]
     n, length = ("n", "length") if is_open else (batch, steps)
@@ -83,7 +84,7 @@ def wide(cell, hidden, direction, steps=5, batch=3, is_open=False, first=1.0):
     # Large ones would make some cells magnify any rounding from step to step.
     peepholes = [Fixed(normal(ways, 3 * hidden) / 4)] * (cell == "LSTM")
     options = {"hidden_size": hidden, "direction": direction} | (
-        {"linear_before_reset": 1} if cell == "GRU" else {}
+        {"linear_before_reset": int(not resets_first)} if cell == "GRU" else {}
     )
     graph.add(cell, x, *map(Fixed, weights), lengths, *states, *peepholes, outputs=len(states) + 1, **options)
     return graph
@@ -104,6 +105,7 @@ def assert_right(device, precision, *arguments, sizes):
 WIDE = [
     ("LSTM", 190, "bidirectional", "fp16", [(5, 3), (1, 1), (4, 41)]),
     ("GRU", 160, "reverse", "fp32", [(5, 3)]),
+    ("GRU, reset first", 150, "bidirectional", "fp32", [(5, 3), (1, 1), (3, 9)]),
     ("RNN", 300, "forward", "fp32", [(3, 1)]),
 ]
 

@@ -90,7 +90,7 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys
 
     #pragma unroll
     for (int n = 0; n < {{ key_blocks * own }}; ++n) {
-        const int wanted_key = first_key + n / {{ own }} * {{ unit.m }} + first_own + n % {{ own }}, key = min(wanted_key, {{ size(holes.keys - 1) }});
+        const int wanted_key = first_key + n / {{ own }} * {{ unit.m }} + first_own + n % {{ own }}, key = {{ "wanted_key" if holes.keys % keys == 0 else "min(wanted_key, %s)" % size(holes.keys - 1) }};
         float score = scores[n];
         {{ holes.score("row", "key", 1, "score") }}
         top = fmax(top, scores[n] = key == wanted_key ? score : -INFINITY);

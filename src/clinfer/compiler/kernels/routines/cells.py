@@ -31,13 +31,17 @@ class Cell:
         self.steps, ways, self.batch, self.hidden = history.shape
         self.ways, self.dtype, self.nodes = int(ways), history.dtype, history.nodes
         self.name, self.gates = self.options["cell"].lower(), self.options["gates"]
+        self.resets_first = self.name == "gru" and not self.options["linear_before_reset"]
 
     def names(self, writer: KernelWriter) -> dict[str, Any]:
         """For a template."""
         clip = self.options["clip"]
         return {
             **name_buffers(writer, self._routine, _INPUTS, _RESULTS),
-            **{name: getattr(self, name) for name in ("steps", "ways", "batch", "hidden", "gates")},
+            **{
+                name: getattr(self, name)
+                for name in ("steps", "ways", "batch", "hidden", "gates", "resets_first")
+            },
             "options": {**self.options, "clip": clip and float_literal(clip)},
             "driven_by_halves": self._routine.inputs[0].dtype == FLOAT16,
             "in_halves": self.weights.dtype == FLOAT16,

@@ -96,7 +96,7 @@ for ({{ index }} time = length; time < {{ size(steps) }}; time++) {
 }
 {% endcall +%}
 for (int step = 0; step < longest; step++) {
-{% if options.cell == "GRU" and not options.linear_before_reset %}
+{% if resets_first %}
 {{ multiply(last_h, 0, 2) }}
 {% call each_sequence() %}
 {{ each_unit() }} {{ put("cell", cells.activated(options, V, 0, driven_at(1) ~ " + " ~ sum_at(1)) ~ " * " ~ get("state")) }}

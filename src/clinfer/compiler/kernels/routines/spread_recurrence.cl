@@ -43,6 +43,7 @@ for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
 {% set read = "((__global const ushort*)own_weights)[%s]" if on_cores else "vload_half(%s, own_weights)" if in_halves else "own_weights[%s]" %}
 ({{ 1 if slices * depth == hidden else "first_k + %s < %d" % (k, hidden) }} && {{ is_real("first_unit + place + %s" % unit) }} ? {{ read % at }} : 0)
 {%- endmacro %}
+{% set coming_at = (helper("unpack_halves") ~ "(coming[own][{}]).x" if driven_by_halves else "as_float(coming[own][{}])").format %}
 {# As bits, since to convert them would be to wait. #}
 {% macro read_driven(step) %}
 {{ unrolled("gate", gates) }} coming[own][gate] = {{ is_real() }} && {{ step }} < length[own] ? ((__global const {{ "ushort" if driven_by_halves else "uint" }}*){{ driven }})[(({{ time_of(step) }} * {{ size(batch) }} + item) * {{ ways }} + way) * {{ gates * hidden }} + gate * {{ hidden }} + unit] : 0;
@@ -51,7 +52,7 @@ for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
 {{ local("float", "shares", slices * sequences * line, 4 * slices * sequences * line) }}
 const int thread = get_local_id(0), first_unit = get_group_id(0) % {{ parts }} * {{ units }};
 const int team = get_group_id(0) / {{ parts }} % {{ size(teams) }};
-const int first_step = {{ "get_group_id(0) / %s" % size(parts * teams) if stepwise else 0 }};
+const int launch = {{ "get_group_id(0) / %s" % size(parts * teams) if stepwise else 0 }}, first_step = launch / {{ 1 + resets_first }};
 const int end_step = {{ "min(first_step + 1, %s)" % size(steps) if stepwise else size(steps) }};
 {% if on_cores %}
 const int lane = thread % 32, slice = thread / 32 / {{ units // 16 }}, place = thread / 32 % {{ units // 16 }} * 16 + lane / 4;
@@ -91,6 +92,9 @@ for (int job = team; job < {{ size(jobs) }}; job += {{ size(teams) }})
         const {{ index }} item = first_item + member, row = way * {{ size(batch) }} + item;
         float value = 0.0f;
         if (member < members && unit < {{ hidden }}) value = first_step ? {{ in_history(time_of("first_step - 1", "%s[item]" % lengths), "row", "unit") }} : {{ first_h }}[row * {{ hidden }} + unit];
+        {% if resets_first %}
+        if (member < members && unit < {{ hidden }} && launch % 2 && first_step < end_step) value = {{ sums }}[(row * 3 + 1) * {{ hidden }} + unit];
+        {% endif %}
         {{ watch("value") }}
         {{ keep("member", "unit", "value") }}
     }
@@ -144,7 +148,16 @@ for (int job = team; job < {{ size(jobs) }}; job += {{ size(teams) }})
         for (int other = 0; other < {{ slices }}; ++other) {
             {{ unrolled("gate", gates) }} total[gate] += shares[(other * {{ sequences }} + member) * {{ line }} + gate * {{ units }} + thread % {{ units }}];
         }
-        {{ cells.update(options, "float", (helper("unpack_halves") ~ "(coming[own][{}]).x" if driven_by_halves else "as_float(coming[own][{}])").format, "total[{}]".format, "peephole[{}]".format, "state[own]", "cell[own]") }}
+        {% if resets_first %}
+        // A step is two launches. The first leaves the update gate's sum, and the states once they are reset.
+        __global float* const between = {{ sums }} + (row * 3 * {{ hidden }} + min(unit, {{ hidden - 1 }}));
+        if (launch % 2 == 0) {
+            if ({{ is_real() }}) between[0] = total[0], between[{{ hidden }}] = state[own] * {{ cells.activated(options, "float", 0, coming_at(1) ~ " + total[1]") }};
+            continue;
+        }
+        total[0] = between[0];
+        {% endif %}
+        {{ cells.update(options, "float", coming_at, "total[{}]".format, "peephole[{}]".format, "state[own]", "cell[own]") }}
         const bool runs = {{ is_real() }} && step < length[own];
         if (runs) state[own] = result{{ ", cell[own] = after" if options.cell == "LSTM" }};
         {% if exchange %}

@@ -76,8 +76,7 @@ class Spread:
 
 
 def spread_for(cell: Cell, device: Capabilities) -> Spread | None:
-    resets_first = cell.options["cell"] == "GRU" and not cell.options["linear_before_reset"]
-    if device.family != "gpu" or cell.dtype != FLOAT32 or resets_first or not isinstance(cell.hidden, int):
+    if device.family != "gpu" or cell.dtype != FLOAT32 or not isinstance(cell.hidden, int):
         return None
     batch = max(cell.batch, 1) if isinstance(cell.batch, int) else _USUAL_BATCH
     return min(
@@ -101,7 +100,11 @@ def _spreads(cell: Cell, device: Capabilities) -> Iterator[Spread]:
         resident = [plain] * (slices > 0 and sequences <= 8)
         if device.tensor_cores and weights.dtype == FLOAT16 and units >= 16 and sequences >= 8:
             resident.append(replace(plain, on_cores=True, slices=min(128 // units, math.ceil(hidden / 32))))
-        if device.ptx and (plain.parts == 1 or (waits and plain.parts <= device.compute_units)):
+        if (
+            device.ptx
+            and not cell.resets_first
+            and (plain.parts == 1 or (waits and plain.parts <= device.compute_units))
+        ):
             yield from (spread for spread in resident if spread.held(cell.gates) <= _MOST_HELD)
         is_large = cell.gates * hidden**2 * weights.dtype.itemsize > _FEW_WEIGHTS
         if is_large and slices and sequences <= min(4 if registers.are_tight(device) else 8, 2 * slices):
@@ -133,7 +136,7 @@ def write(new_writer: Callable[[], KernelWriter], cell: Cell, spread: Spread) ->
     kernel = writer.finish(
         cell.name,
         body,
-        groups * (sizes.maximum(cell.steps, 1) if spread.stepwise else 1),
+        groups * (sizes.maximum(cell.steps * (1 + cell.resets_first), 1) if spread.stepwise else 1),
         spread.threads,
         preamble=cell.activations(writer, 1),
         turn=groups if spread.stepwise else None,
