@@ -13,6 +13,8 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.device.compiled import compiled_library
 from clinfer.device.context import Context
 
+Turn = tuple[int, int]  # its work-items, and how many are launched to do the work of those
+
 _LOOP = Path(__file__).with_name("replay.c")
 _FLOPS_A_BYTE = 8  # what a small GPU computes in the time that it takes to move one
 
@@ -23,17 +25,18 @@ def work_of(flops: int, nbytes: int) -> int:
 
 
 def pieces_of(
-    items: int, group: int, work: int, turn: int, capabilities: Capabilities
+    items: int, group: int, work: int, turn: Turn | None, capabilities: Capabilities
 ) -> list[tuple[int, int]]:
     """The first work-item and the size of each piece of a launch: at most a turn, and never long."""
     limit, units = capabilities.launch_flops, capabilities.compute_units
-    step = turn = turn or items
+    apart, launched = turn or (items, items)
+    step = launched
     if limit and work > limit:  # a piece with fewer work-groups than the device has units would end no sooner
         step = max(items // group * limit // work // units, 1) * units * group
     return [
-        (start + first, min(step, turn - first))
-        for start in range(0, items, turn)
-        for first in range(0, turn, step)
+        (start + first, min(step, launched - first))
+        for start in range(0, items, apart)
+        for first in range(0, launched, step)
     ]
 
 
@@ -50,11 +53,14 @@ class LaunchTable:
         self.count = 0
 
     def fill(
-        self, rows: Sequence[tuple[int, int, int]], works: Sequence[int] = (), turns: Sequence[int] = ()
+        self,
+        rows: Sequence[tuple[int, int, int]],
+        works: Sequence[int] = (),
+        turns: Sequence[Turn | None] = (),
     ) -> None:
         """A row is a kernel, its work-items and its work-group. With `works` it is cut by `pieces_of`."""
         if works:
-            pieces = self._cut(rows, works, turns or [0] * len(rows))
+            pieces = self._cut(rows, works, turns or [None] * len(rows))
         else:
             pieces, every = [(*row, 0) for row in rows], self._capabilities.flush_every or len(rows) or 1
             self._jobs = [(first, min(first + every, len(rows))) for first in range(0, len(rows), every)]
@@ -80,7 +86,7 @@ class LaunchTable:
                 api.flush(self._queue)
 
     def _cut(
-        self, rows: Sequence[tuple[int, int, int]], works: Sequence[int], turns: Sequence[int]
+        self, rows: Sequence[tuple[int, int, int]], works: Sequence[int], turns: Sequence[Turn | None]
     ) -> list[tuple[int, int, int, int]]:
         """The watchdog times all that lies between two flushes, so short launches count together."""
         limit, every = self._capabilities.launch_flops, self._capabilities.flush_every

@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from clinfer.device import api
 from clinfer.device.array import DeviceArray
-from clinfer.device.launch import LaunchTable, work_of
+from clinfer.device.launch import LaunchTable, Turn, work_of
 from clinfer.device.memory import Allocation
 from clinfer.device.sources import Program
 from clinfer.device.transfer import Link
@@ -79,7 +79,7 @@ class Bound:
     shared_arguments: dict[int, list[tuple[int, int]]]  # each shared buffer's kernels and positions
     steps: list[Step]  # of its formulas
     is_cut: bool  # a launch may go in pieces
-    whole: set[int] = field(default_factory=set)  # users' kernels, which may ask for their place in the grid
+    whole: set[int] = field(default_factory=set)  # kernels that ask for their place in the grid
     given: list[int] | None = None
     attached: dict[int, object] = field(default_factory=dict)
     created: list[tuple[int, tuple[int, ...], np.dtype]] = field(default_factory=list)
@@ -143,6 +143,12 @@ class Executor:
         rows = zip(bound.kernels, bound.template, strict=True)
         return [number for number, (_, slot, _) in rows if self.values[slot] > 0]
 
+    def turn_of(self, launch: Launch) -> Turn | None:
+        if launch.turn_items is None:
+            return None
+        items = self.values[launch.turn_items]
+        return items, self._link.work_items(items, launch.work_group, self._shared.spared_cores)
+
     def _take_programs(self) -> None:
         self._is_early = None in self._shared.programs
         self._scratch.clear()
@@ -171,7 +177,7 @@ class Executor:
                 continue
             bound.kernels[own] = kernel_for(launch, program, link)
             bound.template.append((handle := bound.kernels[own].int_ptr, items, launch.work_group))
-            if launch.name == "user":
+            if launch.name == "user" or launch.turn_items is not None:
                 bound.whole.add(handle)
             for position, place in enumerate(launch.arguments):
                 if place.kind == "constant":
@@ -287,7 +293,7 @@ class Executor:
         ]
         cut = [segment.launches[number] for number in self.active(bound)] if bound.is_cut else []
         works = [work_of(values[item.flops], values[item.bytes]) for item in cut]
-        bound.table.fill(rows, works, [item.turn(values) for item in cut])
+        bound.table.fill(rows, works, [self.turn_of(item) for item in cut])
         created = [
             (item.place.number, tuple(values[slot] for slot in item.shape), dtype_named(item.dtype))
             for item in segment.created

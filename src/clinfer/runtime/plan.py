@@ -1,6 +1,6 @@
 """A plan is plain data. Sizes are numbers of slots, whose values follow from formulas at run time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -57,9 +57,6 @@ class Launch:
     kind: str = "other"  # or "product", which may be a convolution, or "attention"
     rows: int | None = None  # of those two
     quantisation: tuple[str, ...] = ()  # what becomes of it in each quantised product
-
-    def turn(self, values: Sequence[int]) -> int:
-        return 0 if self.turn_items is None else values[self.turn_items]
 
 
 @dataclass(frozen=True)

@@ -92,12 +92,11 @@ class _Recorder:
     def _bytes_moved(self) -> int:
         return self._link.bytes_to_device + self._link.bytes_from_device
 
-    def _enqueue(self, kernel: cl.Kernel, launch: Launch, values: list[int]) -> list[cl.Event]:
-        work, record = work_of(values[launch.flops], values[launch.bytes]), self._link.memory.capabilities
-        events, group = [], launch.work_group
-        for first, items in pieces_of(
-            self._link.work_items(values[launch.work_items], group), group, work, launch.turn(values), record
-        ):
+    def _enqueue(self, kernel: cl.Kernel, launch: Launch, executor: Executor) -> list[cl.Event]:
+        values, turn, record = executor.values, executor.turn_of(launch), self._link.memory.capabilities
+        events, group, work = [], launch.work_group, work_of(values[launch.flops], values[launch.bytes])
+        whole = values[launch.work_items] if turn else self._link.work_items(values[launch.work_items], group)
+        for first, items in pieces_of(whole, group, work, turn, record):
             events.append(cl.enqueue_nd_range_kernel(self._queue, kernel, (items,), (group,), (first,)))
             if record.launch_flops:
                 self._queue.flush()
@@ -108,7 +107,7 @@ class _Recorder:
         launches = [bound.segment.launches[number] for number in active]
         pairs = [*zip(active, launches, strict=True)]
         replays = [
-            [self._enqueue(bound.kernels[number], launch, values) for number, launch in pairs]
+            [self._enqueue(bound.kernels[number], launch, executor) for number, launch in pairs]
             for _ in range(self._repeats)
         ]
         self._queue.finish()

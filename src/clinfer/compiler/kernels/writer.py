@@ -77,7 +77,7 @@ def indented(text: str) -> str:
     return "\n".join(lines).rstrip() + "\n"
 
 
-def _shared_out(body: str, work_groups: str, size: int) -> str:
+def _shared_out(body: str, work_groups: str, size: int, first_item: str) -> str:
     """However few work-groups are launched, they do the work of all, so a session can use fewer cores."""
     lines = body.strip().splitlines()
     outside = [*itertools.takewhile(lambda line: line.startswith("//"), lines)]
@@ -85,8 +85,9 @@ def _shared_out(body: str, work_groups: str, size: int) -> str:
     inside = "\n".join(line for line in lines if line not in outside)
     inside = inside.replace("get_global_id(0)", f"(own_group * {size} + get_local_id(0))")
     inside = re.sub(r"\breturn;", "goto next_group;", inside.replace("get_group_id(0)", "own_group"))
+    start = f"{first_item} / {size} + " * (first_item != "0")
     first, end = (
-        f"(ulong){work_groups} * (get_group_id(0){more}) / get_num_groups(0)" for more in ("", " + 1")
+        f"{start}(ulong){work_groups} * (get_group_id(0){more}) / get_num_groups(0)" for more in ("", " + 1")
     )
     loop = f"for (size_t own_group = {first}, end_group = {end}; own_group < end_group; ++own_group) {{"
     return "\n".join([*outside, "#pragma nounroll", loop, "{", inside, "}", "next_group:;", "}"])
@@ -244,12 +245,14 @@ class KernelWriter:
         heading = f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))"
         body = self._with_closing(body)
         body = registers.with_lengths_hidden(body) if self.capabilities.unrolls_all else body
-        first_item = "0"
-        if self.capabilities.launch_flops or turn is not None:  # each piece counts as a launch
-            first_item = "get_global_offset(0)"
+        is_cut = self.capabilities.launch_flops or turn is not None  # each piece counts as a launch
+        first_item = "get_global_offset(0)" if is_cut else "0"
+        if self.capabilities.family == "cpu" and not self.capabilities.launch_flops and work_groups != 1:
+            body = _shared_out(
+                body, self.size(work_groups if turn is None else turn), work_group_size, first_item
+            )
+        elif is_cut:
             body = body.replace("get_group_id(0)", f"(get_group_id(0) + {first_item} / {work_group_size})")
-        elif self.capabilities.family == "cpu" and work_groups != 1:
-            body = _shared_out(body, self.size(work_groups), work_group_size)
         function = self._function(
             f"{heading}\nvoid {name}({', '.join(self._parameters())})",
             body,

@@ -17,7 +17,8 @@ from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.drafts import Draft
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Product
-from clinfer.compiler.schedule.precision import halved_input, is_window
+from clinfer.compiler.schedule.precision import is_window
+from clinfer.compiler.schedule.recurrences import halved_input
 from clinfer.compiler.schedule.target import Target
 from clinfer.compiler.schedule.views import dimension_along
 from clinfer.runtime.description import Precision

@@ -1,7 +1,6 @@
 """Which tensors and products may be half. Arithmetic inside a kernel is fp32 whatever is chosen here."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from enum import IntEnum
 
 import numpy as np
@@ -10,7 +9,7 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
 from clinfer.compiler.ir.rewriting import walk
-from clinfer.compiler.ir.tensor import Attention, Call, Constant, Contract, Input, Map, Result, Tensor
+from clinfer.compiler.ir.tensor import Attention, Constant, Contract, Input, Map, Tensor
 from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.formats import BYTES, HALVES, SINGLES, Format
 from clinfer.compiler.schedule.groups import count
@@ -224,20 +223,3 @@ def _runs_in_half(tensor: Tensor, wide: set[Tensor], allowed: bool) -> bool:
             return False
         del operands[1]
     return all(fits_half(peak_of(item)) if item.is_constant else item not in wide for item in operands)
-
-
-def halve_recurrent_weights(tensors: Sequence[Tensor], overflowed: Collection[str]) -> None:
-    for call in {item.definition.call for item in tensors if isinstance(item.definition, Result)}:
-        if call.kind == "recurrence" and set(call.results[0].nodes).isdisjoint(overflowed):
-            driven, weights, *rest = call.inputs
-            if weights.is_constant and weights.dtype == FLOAT32 and fits_half(peak_of(weights)):
-                halved = replace(call, inputs=(driven, weights.cast(FLOAT16), *rest))
-                for result in call.results:
-                    result.define(Result(halved))
-
-
-def halved_input(call: Call, wide: Collection[Tensor]) -> Tensor | None:
-    """A recurrence whose weights are halves takes the inputs' share of its gates as halves too."""
-    if call.kind != "recurrence" or call.inputs[1].dtype != FLOAT16:
-        return None
-    return None if call.inputs[0] in wide or call.inputs[0].is_constant else call.inputs[0]

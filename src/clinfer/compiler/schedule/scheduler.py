@@ -51,13 +51,13 @@ from clinfer.compiler.schedule.pairs import pair_columns
 from clinfer.compiler.schedule.precision import (
     find_wide,
     format_of,
-    halve_recurrent_weights,
     is_window,
     named_origins,
 )
 from clinfer.compiler.schedule.prologues import fuse_prologues
 from clinfer.compiler.schedule.quantised import use_codes
 from clinfer.compiler.schedule.ranges import watch_ranges
+from clinfer.compiler.schedule.recurrences import prepare_recurrences
 from clinfer.compiler.schedule.reductions import split_long_reductions
 from clinfer.compiler.schedule.siblings import merge_sibling_products
 from clinfer.compiler.schedule.splitting import split_divided_axes
@@ -101,8 +101,7 @@ def schedule(
     for tensor, peaks in exposed.items() if target.traits.zeroes_subnormals else ():
         lift_subnormal_columns(tensor, peaks)
     faint = {tensor for tensor, peaks in exposed.items() if precision == "fp16" and is_faint_for_half(peaks)}
-    if precision == "fp16" and target.traits.half_activations:
-        halve_recurrent_weights(in_order(roots), overflowed)
+    prepare_recurrences(in_order(roots), target.traits, precision == "fp16", overflowed)
     ranges = watch_ranges(roots if fuse else ())
     split_long_reductions(roots, target)
 

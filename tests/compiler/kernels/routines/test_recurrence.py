@@ -90,11 +90,11 @@ def wide(cell, hidden, direction, steps=5, batch=3, is_open=False, first=1.0):
     return graph
 
 
-def assert_right(device, precision, *arguments, sizes):
+def assert_right(device, precision, *arguments, sizes, **options):
     """One plan serves all the sizes, which are open if there are several."""
     graphs = [wide(*arguments, *size, is_open=len(sizes) > 1) for size in sizes]
     model = graphs[0].model()
-    session = clinfer.InferenceSession(model, device=device, precision=precision, fallback="error")
+    session = clinfer.InferenceSession(model, device=device, precision=precision, fallback="error", **options)
     for graph in graphs * 2:
         results = session.run(None, graph.feeds)
         results = HalfResults(results) if precision == "fp16" else results
@@ -115,6 +115,14 @@ def test_a_wide_recurrence_takes_a_launch_for_each_step(
     gpu_family_device, cell, hidden, direction, precision, sizes
 ):
     session = assert_right(gpu_family_device, precision, cell, hidden, direction, sizes=sizes)
+    assert session.stats.launches > 2 * sum(steps for steps, _ in sizes)
+
+
+@pytest.mark.parametrize(("cell", "hidden", "threads"), [("LSTM", 328, 2), ("GRU, reset first", 368, 1)])
+def test_cores_share_a_wide_layer_s_units(cpu_device, cell, hidden, threads):
+    device = replace(cpu_device, capabilities=replace(cpu_device.capabilities, compute_units=5))
+    sizes = [(9, 1), (1, 2), (4, 19)]
+    session = assert_right(device, "fp32", cell, hidden, "reverse", sizes=sizes, threads=threads)
     assert session.stats.launches > 2 * sum(steps for steps, _ in sizes)
 
 
