@@ -139,6 +139,7 @@ class TestOneDeployment:
         answer = json.loads(subprocess.check_output([*command, url], timeout=120))
         assert "curl --http1.1" in answer["error"]
 
+    @pytest.mark.slow
     def test_a_server_of_other_models_comes_and_goes_beside_it(self, cluster, server, models):
         address, environment, replicas = cluster
         before, port = replicas(), server.http.partition(":")[2]
