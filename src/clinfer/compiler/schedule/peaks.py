@@ -12,9 +12,8 @@ from clinfer.compiler.ir.rewriting import Rewriter, replace_loads, substitute, w
 from clinfer.compiler.ir.sizes import Atom, position
 from clinfer.compiler.ir.tensor import Map, Tensor, compute, constant, new_axes
 from clinfer.compiler.ir.values import Value
-from clinfer.device.host import usable_cores
 
-_BYTES_A_THREAD = 4 << 20
+_BYTES_A_PIECE = 4 << 20
 _known: weakref.WeakKeyDictionary[Tensor, dict[tuple[int, ...], Tensor]] = weakref.WeakKeyDictionary()
 
 
@@ -73,11 +72,11 @@ def _reduced(source: Tensor, over: tuple[int, ...]) -> Tensor:
 
 
 def _largest_on_all_cores(array: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    threads = min(usable_cores(), array.nbytes // _BYTES_A_THREAD, len(array))
-    if threads < 2:
+    pieces = min(array.nbytes // _BYTES_A_PIECE, len(array))
+    if pieces < 2:
         return _largest(array, axes)
-    with ThreadPoolExecutor(threads, "clinfer-peaks") as pool:
-        parts = np.concatenate([*pool.map(partial(_largest, axes=axes), np.array_split(array, threads))])
+    with ThreadPoolExecutor(thread_name_prefix="clinfer-peaks") as pool:
+        parts = np.concatenate([*pool.map(partial(_largest, axes=axes), np.array_split(array, pieces))])
     return _largest(parts, axes)
 
 
