@@ -137,6 +137,7 @@ def test_a_kernel_that_does_not_build_gives_way_to_the_next_choice(portable_devi
             raise
 
     monkeypatch.setattr("clinfer.device.early.build_programs", spoilt)
+    monkeypatch.setattr("clinfer.device.early.find_kept", lambda *_: {})  # other tests keep sound builds
     model = parse_model("float[256, 256] x, float[256, 256] W", "y = MatMul(x, W)")
     device = replace(
         portable_device, capabilities=replace(portable_device.capabilities, fast_local_memory=True)
