@@ -8,7 +8,14 @@ from clinfer.device import binaries
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context
 from clinfer.device.probe.vendor import DriverError
-from clinfer.device.programs import Built, Progress, compile_in_child, most_processes, needs_processes
+from clinfer.device.programs import (
+    Built,
+    Progress,
+    compile_in_child,
+    crashed_build,
+    most_processes,
+    needs_processes,
+)
 from clinfer.device.sources import Source
 from clinfer.device.turns import turn
 
@@ -54,9 +61,7 @@ class Crew(contextlib.ExitStack):
             try:
                 built |= future.result()
             except DriverError as error:  # it would crash this process too
-                refusal = binaries.BuildError(
-                    f"{self._context.listing.name} could not build a kernel: {error}."
-                )
+                refusal = crashed_build(self._context, error)
                 refusal.refused = (source,)
                 raise refusal from None
         return built

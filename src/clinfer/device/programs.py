@@ -140,9 +140,13 @@ def compile_in_child(context: Context, compilers: Compilers, batch: Batch) -> Bu
     return {}
 
 
+def crashed_build(context: Context, error: DriverError) -> BuildError:
+    return BuildError(f"{context.listing.name} could not build a kernel: {error}.")
+
+
 def _compile_apart(context: Context, compilers: Compilers, batch: Batch) -> Built:
     try:
         programs = compile_in_child(context, compilers, batch)
     except DriverError as error:
-        raise BuildError(f"{context.listing.name} could not build a kernel: {error}.") from None
+        raise crashed_build(context, error) from None
     return programs or binaries.compile_here(context, batch)

@@ -48,12 +48,7 @@ from clinfer.compiler.schedule.layout import Layout, choose_layouts
 from clinfer.compiler.schedule.narrow_groups import join_narrow_groups
 from clinfer.compiler.schedule.operands import prepare_attention, prepare_product
 from clinfer.compiler.schedule.pairs import pair_columns
-from clinfer.compiler.schedule.precision import (
-    find_wide,
-    format_of,
-    is_window,
-    named_origins,
-)
+from clinfer.compiler.schedule.precision import find_wide, format_of, is_window, named_origins
 from clinfer.compiler.schedule.prologues import fuse_prologues
 from clinfer.compiler.schedule.quantised import use_codes
 from clinfer.compiler.schedule.ranges import watch_ranges

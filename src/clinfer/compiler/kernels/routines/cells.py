@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.compiler.kernels.routines.launch import float_literal, name_buffers
 from clinfer.compiler.kernels.writer import KernelWriter
@@ -32,6 +33,8 @@ class Cell:
         self.ways, self.dtype, self.nodes = int(ways), history.dtype, history.nodes
         self.name, self.gates = self.options["cell"].lower(), self.options["gates"]
         self.resets_first = self.name == "gru" and not self.options["linear_before_reset"]
+        # With no steps, one pass still copies the first states to the last.
+        self.passes = sizes.maximum(self.steps * (1 + self.resets_first), 1)
 
     def names(self, writer: KernelWriter) -> dict[str, Any]:
         """For a template."""

@@ -30,11 +30,11 @@ def write(writer: KernelWriter, cell: Cell) -> Kernel:
         counts=counts,
         chains_for=lambda sums: widest_dividing(hidden, max(_CHAINS // sums, 1)),
     )
-    groups, passes = slices * cell.ways * parts, sizes.maximum(cell.steps * (1 + cell.resets_first), 1)
+    groups = slices * cell.ways * parts
     return writer.finish(
         cell.name,
         body,
-        groups * passes if slices > 1 else groups,
+        groups * cell.passes if slices > 1 else groups,
         1,
         preamble=cell.activations(writer, vector),
         turn=groups if slices > 1 else None,

@@ -136,7 +136,7 @@ def write(new_writer: Callable[[], KernelWriter], cell: Cell, spread: Spread) ->
     kernel = writer.finish(
         cell.name,
         body,
-        groups * (sizes.maximum(cell.steps * (1 + cell.resets_first), 1) if spread.stepwise else 1),
+        groups * cell.passes if spread.stepwise else groups,
         spread.threads,
         preamble=cell.activations(writer, 1),
         turn=groups if spread.stepwise else None,
