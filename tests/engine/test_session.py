@@ -51,7 +51,7 @@ print(session.stats.kernels_built, y.sum(), *sys.modules)"""
     assert float(total) == pytest.approx(
         reference(MODEL, {"x": np.ones((3, 8), np.float32)})[0].sum(), rel=1e-5
     )
-    assert not {"onnx", "onnx_ir", "sympy", "jinja2", "onnxruntime"} & set(modules)
+    assert not {"onnx", "jinja2", "onnxruntime"} & set(modules)
 
 
 def test_a_model_describes_itself_as_on_onnx_runtime(cpu_device):
@@ -275,3 +275,15 @@ def test_more_plans_add_no_copy_of_the_weights_to_the_cache(cpu_device, own_cach
     for rows in (20, 21, 22):
         InferenceSession(model, device=cpu_device, shapes={"x": (rows, 512)})
     assert weights.nbytes < cache.usage()["kinds"]["plans"]["bytes"] < 2 * weights.nbytes
+
+
+def test_large_constants_of_one_name_in_two_branches_stay_apart(cpu_device):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18]>
+        g (bool first, float[1,1100] x) => (float[1,1100] y) {
+            y = If(first) <then_branch = a () => (t) { t = MatMul(x, w) },
+                           else_branch = b () => (t) { t = MatMul(x, w) }> }""")
+    for factor, branch in enumerate(model.graph.node[0].attribute, 1):
+        branch.g.initializer.append(onnx.numpy_helper.from_array(factor * np.eye(1100, dtype="f4"), "w"))
+    session, x = InferenceSession(model, device=cpu_device), np.ones((1, 1100), np.float32)
+    results = [session.run(None, {"first": np.array(flag), "x": x})[0] for flag in (True, False)]
+    assert (results[0] == 1).all() and (results[1] == 2).all()

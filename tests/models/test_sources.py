@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from clinfer import ClinferError
-from clinfer.compiler.graph import external_files, load_model
+from clinfer.compiler.graph import load_model
 from clinfer.models.sources import fingerprint_weights, resolve_source, weights_match
 from tests.compiler.graph.models import dense_layer, save_external
 
@@ -104,7 +104,7 @@ def test_a_fingerprint_moves_with_the_model_and_tells_fine_tunes_apart(tmp_path)
         resolve_source(save_external(dense_layer(seed)[0], tmp_path / str(seed) / "model.onnx"))
         for seed in (0, 1)
     )
-    record = fingerprint_weights(first, external_files(load_model(first)))
+    record = fingerprint_weights(first, load_model(first).external_files)
     shutil.move(tmp_path / "0", tmp_path / "moved")
     assert first.path is not None and not weights_match(first, record)
     moved = resolve_source(tmp_path / "moved" / "model.onnx")
@@ -124,7 +124,7 @@ def test_a_hub_address_fetches_the_external_weights_too(tmp_path, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     loaded = load_model(resolve_source("hf://owner/repo@v2/onnx/model.onnx"))
-    np.testing.assert_array_equal(loaded.graph.initializers["w"].const_value.numpy(), weights)
+    np.testing.assert_array_equal(loaded.graph.initializers["w"].constant, weights)
     with pytest.raises(ClinferError, match=r"Can't fetch 'absent\.onnx' from 'owner/repo'"):
         resolve_source("hf://owner/repo@v2/absent.onnx")
 
@@ -139,6 +139,6 @@ def test_finding_and_hashing_a_model_imports_no_onnx(tmp_path):
     program = (
         "import sys; from clinfer.models.sources import resolve_source;"
         "resolve_source(sys.argv[1]).digest();"
-        "print([name for name in ('onnx', 'onnx_ir') if name in sys.modules])"
+        "print([name for name in ('onnx',) if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program, path], text=True).strip() == "[]"

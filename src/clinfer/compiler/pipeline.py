@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir
 
 from clinfer.collection import collection_paused
 from clinfer.compiler.decoding.caches import Unsuited
 from clinfer.compiler.decoding.steps import lower_step
+from clinfer.compiler.graph import linked
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.host import NeedsInputs
 from clinfer.compiler.ir.notes import ShapeError
@@ -39,7 +39,7 @@ def deep_recursion() -> Iterator[None]:
 
 
 def lower(
-    model: onnx_ir.Model,
+    model: linked.Model,
     signature: Signature,
     *,
     fallback: bool,
@@ -73,7 +73,7 @@ def lower(
 
 
 def compile_model(
-    model: onnx_ir.Model,
+    model: linked.Model,
     signature: Signature,
     options: Options,
     *,
@@ -91,7 +91,7 @@ def compile_model(
             return Needs(sizes=tuple(sorted(symbol.args[0] for symbol in need.symbols)))
 
 
-def compile_step(model: onnx_ir.Model, step: Step, options: Options) -> Compiled | Needs:
+def compile_step(model: linked.Model, step: Step, options: Options) -> Compiled | Needs:
     """An empty `Needs` if the model can't have such a plan."""
     taken = options.precautions
     in_half = options.precision == "fp16" and not taken.no_half and IN_PLACE not in taken.wide
@@ -105,6 +105,6 @@ def compile_step(model: onnx_ir.Model, step: Step, options: Options) -> Compiled
             return Needs()
 
 
-def check_sizes(model: onnx_ir.Model, signature: Signature, *, fallback: bool) -> None:
+def check_sizes(model: linked.Model, signature: Signature, *, fallback: bool) -> None:
     with deep_recursion(), suppress(NeedsInputs, NeedsSizes):
         lower(model, signature, fallback=fallback)

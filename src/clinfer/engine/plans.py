@@ -24,7 +24,7 @@ from clinfer.runtime.precautions import NONE, Precautions
 from clinfer.runtime.signature import Signature
 
 if TYPE_CHECKING:
-    import onnx_ir
+    from clinfer.compiler.graph import linked
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Plans:
 
         check_sizes(self.model(), signature, fallback=self._recipe.fallback)
 
-    def model(self) -> "onnx_ir.Model":
+    def model(self) -> "linked.Model":
         return self._reading.model()
 
     def forget_model(self) -> None:

@@ -13,13 +13,13 @@ from clinfer.models.sources import ModelSource, weights_match
 from clinfer.runtime.description import Description
 
 if TYPE_CHECKING:
-    import onnx_ir
+    from clinfer.compiler.graph import linked
 
 
 class Reading:
     def __init__(self, source: ModelSource) -> None:
         self.source = source
-        self._model: onnx_ir.Model | None = None
+        self._model: linked.Model | None = None
 
     @collection_paused()
     def ahead(self) -> None:
@@ -37,7 +37,7 @@ class Reading:
             write_entry(key, description)
         return description
 
-    def model(self) -> "onnx_ir.Model":
+    def model(self) -> "linked.Model":
         if self._model is None:
             from clinfer.compiler.graph import load_model
 

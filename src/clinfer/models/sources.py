@@ -1,6 +1,6 @@
 """Where a model's bytes come from, and what identifies them.
 
-A warm start passes through here, so this module imports neither onnx nor onnx_ir.
+A warm start passes through here, so this module doesn't import onnx.
 """
 
 import contextlib

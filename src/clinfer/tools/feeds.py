@@ -19,7 +19,7 @@ from clinfer.runtime.description import Port
 from clinfer.runtime.plan import dtype_named
 
 if TYPE_CHECKING:
-    import onnx_ir
+    from clinfer.compiler.graph import linked
 
 MAX_BYTES = 8 << 30  # of one input
 
@@ -130,7 +130,7 @@ def complete_inputs(
     ports: Sequence[Port],
     given: Sequence[Given],
     sizes: Mapping[str, int],
-    model: Callable[[], "onnx_ir.Model"],
+    model: Callable[[], "linked.Model"],
 ) -> Feeds:
     """The given arrays, and made-up ones for the other inputs. `sizes` are values for named open sizes."""
     arrays, known = given_inputs(ports, given, sizes)
@@ -204,7 +204,7 @@ def _shape_of(port: Port, known: dict[str, int]) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _make_up(port: Port, shape: tuple[int, ...], model: Callable[[], "onnx_ir.Model"]) -> np.ndarray:
+def _make_up(port: Port, shape: tuple[int, ...], model: Callable[[], "linked.Model"]) -> np.ndarray:
     """Fractions suit pixels, roots and logarithms. Ones suit masks, lengths and divisors."""
     dtype, random = dtype_named(port.dtype), np.random.default_rng(zlib.crc32(port.name.encode()))
     if dtype.kind == "b":
@@ -218,15 +218,15 @@ def _make_up(port: Port, shape: tuple[int, ...], model: Callable[[], "onnx_ir.Mo
     return np.asarray(random.integers(0, min(rows, np.iinfo(dtype).max + 1), shape, dtype))
 
 
-def table_rows(indices: "onnx_ir.Value") -> list[int]:
+def table_rows(indices: "linked.Value") -> list[int]:
     """The length of each axis that these integers index."""
     found, waiting = [], [indices]
     while waiting:
-        for node, position in waiting.pop().uses():
+        for node, position in waiting.pop().uses:
             if node.op_type in _PASSING_ON and position == 0:
                 waiting.append(node.outputs[0])
             elif node.op_type in ("Gather", "GatherElements") and position == 1:
-                table, axis = node.inputs[0], node.attributes.get_int("axis", 0)
+                table, axis = node.inputs[0], node.get("axis", 0)
                 shape = table.shape if table is not None else None
                 rows = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else 1
                 found.append(rows if isinstance(rows, int) else 1)

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir
 
 from clinfer.compiler.ops.fallback import reads_of
 from clinfer.engine.plans import Plans, Recipe
@@ -114,7 +113,7 @@ def compare(name: str, ours: Any, theirs: Any, tolerance: float) -> Difference:
 def _original(plans: Plans) -> str | bytes:
     """The user's own file where possible, so that our loader is checked too."""
     if is_bundle(plans.source) or is_tflite(plans.source):
-        return bytes(onnx_ir.to_proto(plans.model()).SerializeToString())
+        return plans.model().to_proto().SerializeToString()
     return str(plans.source.path) if plans.source.path else plans.source.read()
 
 
@@ -137,7 +136,7 @@ class _Search:
     def __init__(self, session: InferenceSession, inputs: Mapping[str, Any], tolerance: float) -> None:
         self._engine, self._inputs, self._tolerance = engine_of(session), inputs, tolerance
         model = self._engine.plans.model()
-        self._nodes, self._proto = list(model.graph), onnx_ir.to_proto(model)
+        self._nodes, self._proto = model.graph.nodes, model.to_proto()
         self._last_read = {value: place for place, node in enumerate(self._nodes) for value in reads_of(node)}
         self._last_read |= dict.fromkeys(model.graph.outputs, len(self._nodes))
         self._kernels: dict[int, list[tuple[str, ...]]] = {}
@@ -165,12 +164,12 @@ class _Search:
             together = [name for kernel in self._kernels[bad] if node.name in kernel for name in kernel]
             agrees_unfused = not _first_problem(self._probe(bad, fuse=False))
         return Divergence(
-            node.name or "", node.op_type, wrong, before, tuple(dict.fromkeys(together)), agrees_unfused
+            node.name, node.op_type, wrong, before, tuple(dict.fromkeys(together)), agrees_unfused
         )
 
     def _probe(self, cut: int, *, fuse: bool = True) -> list[Difference]:
         made = (value for node in reversed(self._nodes[:cut]) for value in node.outputs)
-        names = tuple(value.name or "" for value in made if self._last_read.get(value, -1) >= cut)
+        names = tuple(value.name for value in made if self._last_read.get(value, -1) >= cut)
         if not names:
             return []
         device = self._engine.device

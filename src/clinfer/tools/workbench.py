@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-import onnx_ir
-
+from clinfer.compiler.graph import linked
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom
@@ -23,7 +22,7 @@ from clinfer.runtime.signature import Signature
 
 
 def groups_of(
-    model: onnx_ir.Model,
+    model: linked.Model,
     signature: Signature,
     shapes: Sequence[tuple[int, ...]],
     capabilities: Capabilities,

@@ -19,7 +19,7 @@ def load(model):
 
 
 def operators(graph):
-    return [node.op_type for node in graph]
+    return [node.op_type for node in graph.nodes]
 
 
 def dense_layer(seed=0):

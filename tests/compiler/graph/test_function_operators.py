@@ -1,17 +1,16 @@
 import numpy as np
-import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from clinfer.compiler.graph import expand_function, value_info
+from clinfer.compiler.graph import expand_function
 from tests.compiler.graph.models import load, operators, parse
 
 
 def expand(model):
     loaded = load(model)
-    (node,) = loaded.graph
-    types = [None if value is None else value_info(value).type for value in node.inputs]
-    return node, expand_function(node, loaded.opset_imports, types)
+    (node,) = loaded.graph.nodes
+    types = [None if value is None else value.type for value in node.inputs]
+    return node, expand_function(node, loaded.opsets, types)
 
 
 @pytest.mark.parametrize(
@@ -38,19 +37,19 @@ def test_a_body_computes_what_its_operator_does(call, opset):
         "scale": random.standard_normal(4, np.float32),
         "top": np.array(0.3, np.float32),
     }
-    node, body = expand(model)
+    node, expanded = expand(model)
+    body = expanded.graph
     assert not {node.op_type, "Constant"} & set(operators(body))
-    assert all(inner.name.startswith(node.name + "/") for inner in body)
+    assert all(inner.name.startswith(node.name + "/") for inner in body.nodes)
 
     inner_feeds = {}
     for placeholder, value in zip(list(body.inputs), node.inputs, strict=True):
         if value is None:
             body.inputs.remove(placeholder)
         else:
-            placeholder.type, placeholder.shape = value.type, value.shape
+            placeholder.declared = value.type
             inner_feeds[placeholder.name] = feeds[value.name]
-    expanded = ir.to_proto(ir.Model(body, ir_version=10)).SerializeToString()
-    actual = onnxruntime.InferenceSession(expanded).run(None, inner_feeds)
+    actual = onnxruntime.InferenceSession(expanded.to_proto().SerializeToString()).run(None, inner_feeds)
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)

@@ -2,7 +2,6 @@
 
 import collections
 
-import onnx_ir as ir
 import pytest
 
 import clinfer
@@ -27,7 +26,7 @@ def outcomes(seeds, attempt):
 
 
 def test_loading_survives_damage():
-    counts = outcomes(range(2000), lambda data, feeds: ir.to_proto(load(data)))
+    counts = outcomes(range(2000), lambda data, feeds: load(data).to_proto())
     assert min(counts["answered"], counts["refused"]) > 500
 
 

@@ -5,19 +5,17 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from clinfer import ClinferError
-from clinfer.compiler.graph import external_files
 from tests.compiler.graph.models import dense_layer, load, parse, point_weights_at, save_external
 
 PASS_ON = "g () => (y) { y = Identity(w) }"
 
 
 def weights_of(model, name="w"):
-    return model.graph.initializers[name].const_value.numpy()
+    return model.graph.initializers[name].constant
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -85,16 +83,16 @@ def test_large_constants_in_branches_and_functions_are_read():
     weights = dense_layer()[1]
     model.graph.node[0].attribute[0].g.node[0].attribute[0].t.CopyFrom(numpy_helper.from_array(weights))
     model.functions[0].node[0].attribute[0].t.CopyFrom(numpy_helper.from_array(-weights))
-    branches = load(model).graph[0].attributes
-    np.testing.assert_array_equal(branches["then_branch"].value.outputs[0].const_value.numpy(), weights)
-    np.testing.assert_array_equal(branches["else_branch"].value.outputs[0].const_value.numpy(), -weights)
+    branches = load(model).graph.nodes[0].attributes
+    np.testing.assert_array_equal(branches["then_branch"].value.outputs[0].constant, weights)
+    np.testing.assert_array_equal(branches["else_branch"].value.outputs[0].constant, -weights)
 
 
 def test_a_loaded_model_no_longer_refers_to_its_files(tmp_path):
     model, weights = dense_layer()
     loaded = load(save_external(model, tmp_path / "model.onnx"))
-    assert external_files(loaded) == [tmp_path / "weights.bin"]
-    np.testing.assert_array_equal(numpy_helper.to_array(ir.to_proto(loaded).graph.initializer[0]), weights)
+    assert loaded.external_files == (tmp_path / "weights.bin",)
+    np.testing.assert_array_equal(numpy_helper.to_array(loaded.to_proto().graph.initializer[0]), weights)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def lowered(model, *, fallback=False):
     loaded = load_model(resolve_source(model))
     specs = [
         InputSpec(
-            value.name, value.dtype.numpy(), tuple(getattr(size, "value", size) for size in value.shape)
+            value.name, onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type), value.shape
         )
         for value in loaded.graph.inputs
     ]

@@ -81,7 +81,7 @@ def test_a_warm_start_does_not_parse_the_model_for_its_activation(tmp_path):
     program = (
         "import sys, clinfer.vision\n"
         "best = clinfer.vision.TopK(clinfer.InferenceSession('a.onnx', device='cpu'))\n"
-        "print(best.activation_for([(1, 3)]), 'onnx_ir' in sys.modules)"
+        "print(best.activation_for([(1, 3)]), 'onnx' in sys.modules)"
     )
     _, warm = (subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) for _ in range(2))
     assert warm.split() == [b"none", b"False"]

@@ -28,17 +28,17 @@ class ModelFacts:
 
 
 def read_model(model: str | Path) -> ModelFacts:
-    from clinfer.compiler.graph import external_files, load_model
+    from clinfer.compiler.graph import load_model
 
     source = resolve_source(model)
     assert source.path is not None
     if is_bundle(source) or is_tflite(source):
         raise ClinferError(f"'{model}' is no ONNX file, which the reference and the other sides need.")
     loaded = load_model(source)
-    weights = fingerprint_weights(source, external_files(loaded))
+    weights = fingerprint_weights(source, loaded.external_files)
     with source.open() as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-    has_cache = any(str(value.name).startswith("past") for value in loaded.graph.inputs)
+    has_cache = any(value.name.startswith("past") for value in loaded.graph.inputs)
     return ModelFacts(
         name=name_of(str(model)) if is_folder(str(model)) else source.path.stem,
         path=source.path,
@@ -47,18 +47,17 @@ def read_model(model: str | Path) -> ModelFacts:
         if weights
         else None,
         inputs=tuple(map(_describe_input, loaded.graph.inputs)),
-        outputs=tuple(str(value.name) for value in loaded.graph.outputs),
+        outputs=tuple(value.name for value in loaded.graph.outputs),
         heads=read_architecture(files_beside(source.label)).heads if has_cache else None,
     )
 
 
 def _describe_input(value: Any) -> TensorSpec:
     """Token ids are drawn from the whole table that they index: two tokens would check little of a model."""
-    import onnx_ir
+    from clinfer.compiler.describe import port_of
 
-    is_tensor = isinstance(value.type, onnx_ir.TensorType)
-    kind = f"tensor({value.dtype.name.lower()})" if is_tensor else "sequence, map or optional value"
-    shape = [size if isinstance(size, int) else size.value for size in value.shape or ()]
-    (spec,) = describe([SimpleNamespace(name=value.name, type=kind, shape=shape)])
+    port = port_of(value)
+    kind = port.type if port.type.startswith("tensor") else "sequence, map or optional value"
+    (spec,) = describe([SimpleNamespace(name=port.name, type=kind, shape=[*(port.shape or ())])])
     tables = table_rows(value)
     return replace(spec, choices=max(1, min(tables))) if tables else spec

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir
 
 from clinfer.compiler.decoding import attention
 from clinfer.compiler.decoding.caches import Cache, Unsuited, appended, reads_of
 from clinfer.compiler.decoding.chats import Chats, needs_host, speller
 from clinfer.compiler.decoding.tables import Tables
+from clinfer.compiler.graph import linked
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, INT32
 from clinfer.compiler.ir.notes import Guard, Notes, noting
@@ -42,7 +42,7 @@ _SHORT_STEPS = ((1, 0), (1, 1), (3, 0), (2, 5))  # fresh and seen positions that
 
 
 def lower_step(
-    model: onnx_ir.Model, step: Step, target: Target, *, in_half: bool, unassumed: tuple[str, ...]
+    model: linked.Model, step: Step, target: Target, *, in_half: bool, unassumed: tuple[str, ...]
 ) -> Program:
     """`in_half` lets a cache of floats be kept as halves. Raises `Unsuited`."""
     chat = _OneChat(model, step, target, in_half, unassumed)
@@ -51,14 +51,14 @@ def lower_step(
 
 class _OneChat:
     def __init__(
-        self, model: onnx_ir.Model, step: Step, target: Target, in_half: bool, unassumed: tuple[str, ...]
+        self, model: linked.Model, step: Step, target: Target, in_half: bool, unassumed: tuple[str, ...]
     ) -> None:
         self.seen = seen = sizes.symbol("seen", int(step.is_batch), LONGEST_CHAT - 1)
         self.fresh = fresh = 1 if step.is_batch else sizes.symbol("fresh", 1, 1 << 16)
         self.tables = Tables(sizes.symbol("chats", 1, MOST_CHATS) if step.is_batch else 1)
         self.tokens = Tensor([fresh], INT32, Input("tokens"))
         given = self._inputs(step)
-        scope = GraphScope(model.opset_imports, Fixable(frozenset(), frozenset()), fallback=False)
+        scope = GraphScope(model.opsets, Fixable(frozenset(), frozenset()), fallback=False)
         try:
             (logits, *presents), self.notes = lower_from(model, given, scope, step.outputs, unassumed)
         except ClinferError as error:  # the model's general plan says why, if it is a fault

@@ -3,27 +3,25 @@
 from collections.abc import Mapping, Sequence
 
 import onnx
-import onnx_ir as ir
 
-from clinfer.compiler.graph.constants import lift_constants
-from clinfer.compiler.graph.dead_nodes import drop_dead_nodes
-from clinfer.compiler.graph.names import name_nodes
-from clinfer.compiler.graph.walk import nested_bodies, nested_graphs
+from clinfer.compiler.graph.linked import Model, Node
+from clinfer.compiler.graph.linking import Linker
+from clinfer.compiler.graph.weights import array_of
 
 
 def expand_function(
-    node: ir.Node, opset_imports: Mapping[str, int], input_types: Sequence[onnx.TypeProto | None]
-) -> ir.Graph | None:
-    """The graph that defines this node, or None where ONNX gives none for these attributes and types.
+    node: Node, opsets: Mapping[str, int], input_types: Sequence[onnx.TypeProto | None]
+) -> Model | None:
+    """The model that defines this node, or None where ONNX gives none for these attributes and types.
 
     Its inputs pair with the node's by position, and its outputs with the node's named outputs. It is
-    simplified as a loaded model is, and carries the `opset_imports` that its nodes are written for.
+    simplified as a loaded model is.
     """
-    version = opset_imports.get(node.domain, 1)
+    version = opsets.get(node.domain, 1)
     if not onnx.defs.has(node.op_type, version, node.domain):
         return None
     schema = onnx.defs.get_schema(node.op_type, version, node.domain)
-    call = ir.serde.serialize_node(node)
+    call = node.to_proto()
     for name, declared in schema.attributes.items():
         if name not in node.attributes and declared.default_value.type:
             call.attribute.append(declared.default_value)
@@ -35,24 +33,18 @@ def expand_function(
         return None
 
     given = {name for name, value in zip(function.input, node.inputs, strict=False) if value is not None}
-    _bind(function, call, absent=set(function.input) - given)
-    graph = ir.serde.deserialize_graph(
-        onnx.GraphProto(
-            name=function.name,
-            node=function.node,
-            input=[onnx.ValueInfoProto(name=name) for name in function.input[: len(node.inputs)]],
-            output=[onnx.ValueInfoProto(name=name) for name in outputs],
-        )
+    body = onnx.GraphProto(
+        name=function.name,
+        node=function.node,
+        input=[onnx.ValueInfoProto(name=name) for name in function.input],
+        output=[onnx.ValueInfoProto(name=name) for name in outputs],
     )
-    graph.opset_imports.update(opset_imports)
-    graph.opset_imports.update({opset.domain: opset.version for opset in function.opset_import})
-    name_nodes(graph)
-    lift_constants(graph)
-    drop_dead_nodes(graph)
-    for scope in nested_graphs(graph):
-        for inner in scope:
-            inner.name = f"{node.name}/{inner.name}"
-    return graph
+    own = {**opsets, **{opset.domain: opset.version for opset in function.opset_import}}
+    graph = Linker(own, array_of).link(body, call.attribute, absent=set(function.input) - given)
+    del graph.inputs[len(node.inputs) :]
+    for inner in (inner for scope in graph.nested() for inner in scope.nodes):
+        inner.name = f"{node.name}/{inner.name}"
+    return Model(graph, own)
 
 
 def _function_of(
@@ -80,19 +72,3 @@ def _function_of(
             return None
     function = onnx.FunctionProto.FromString(serialised)
     return function if function.node else None
-
-
-def _bind(function: onnx.FunctionProto, call: onnx.NodeProto, absent: set[str]) -> None:
-    """Put the call's attributes in place of references to them, and blank the inputs that it leaves out."""
-    arguments = {attribute.name: attribute for attribute in call.attribute}
-    for body in list(nested_bodies(function)):
-        for inner in body.node:
-            inner.input[:] = ["" if name in absent else name for name in inner.input]
-            for position in reversed(range(len(inner.attribute))):
-                attribute = inner.attribute[position]
-                if attribute.ref_attr_name in arguments:
-                    name = attribute.name
-                    attribute.CopyFrom(arguments[attribute.ref_attr_name])
-                    attribute.name = name
-                elif attribute.ref_attr_name:
-                    del inner.attribute[position]

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import onnx
+
+ELEMENT_TYPES = frozenset(onnx.helper.get_all_tensor_dtypes())
 MAX_NODES = 200_000  # in all graphs, after local functions are inlined
 MAX_FUNCTION_CALLS = 10_000
 MAX_NESTING = 24  # subgraphs inside subgraphs, and functions that call functions

@@ -2,40 +2,29 @@
 
 import graphlib
 
-import onnx_ir as ir
+import onnx
 
 from clinfer.compiler.graph.limits import InvalidModel
-from clinfer.compiler.graph.walk import child_graphs, nested_graphs
+from clinfer.compiler.graph.walk import Body, child_protos
 
 
-def sort_nodes(graph: ir.Graph) -> None:
-    if _is_sorted(graph, set()):  # as nearly every file is, and checking costs a tenth of sorting
-        return
+def sorted_nodes(body: Body) -> list[onnx.NodeProto]:
+    nodes = list(body.node)
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    needs = [[makers[name] for name in _reads(node) if name in makers] for node in nodes]
+    if all(max(earlier, default=-1) < number for number, earlier in enumerate(needs)):
+        return nodes
     try:
-        graph.sort()
-    except ValueError as error:
-        raise InvalidModel(f"its graph has a cycle{_describe_cycle(graph)}") from error
-
-
-def _is_sorted(graph: ir.Graph, done: set[ir.Node | None]) -> bool:
-    done.add(None)  # the producer of inputs and initializers
-    for node in graph:
-        if any(value is not None and value.producer() not in done for value in node.inputs):
-            return False
-        if not all(_is_sorted(child, done) for child in child_graphs(node)):
-            return False
-        done.add(node)
-    return True
-
-
-def _describe_cycle(graph: ir.Graph) -> str:
-    needs = {
-        node: [*node.predecessors(), *(inner for child in child_graphs(node) for inner in child)]
-        for scope in nested_graphs(graph)
-        for node in scope
-    }
-    try:
-        graphlib.TopologicalSorter(needs).prepare()
+        return [nodes[number] for number in graphlib.TopologicalSorter(dict(enumerate(needs))).static_order()]
     except graphlib.CycleError as error:
-        return " through " + ", ".join(repr(node.name) for node in error.args[1][1:9])
-    return ""
+        names = (repr(nodes[number].name or nodes[number].op_type) for number in error.args[1][1:9])
+        raise InvalidModel(f"its graph has a cycle through {', '.join(names)}") from None
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    names = list(node.input)
+    for child in child_protos(node):
+        own = {item.name for item in (*child.input, *child.initializer)}  # type: ignore[attr-defined]
+        own.update(*(inner.output for inner in child.node))
+        names += (name for inner in child.node for name in _reads(inner) if name not in own)
+    return names

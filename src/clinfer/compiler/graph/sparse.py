@@ -1,10 +1,9 @@
-"""Make sparse initializers and sparse Constant nodes dense. onnx-ir can't represent them."""
+"""Make sparse initializers and sparse Constant nodes dense."""
 
 import math
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
 from clinfer.compiler.graph.limits import MAX_SPARSE_BYTES, InvalidModel, PastLimit, check_sizes
 from clinfer.compiler.graph.walk import Body
@@ -39,8 +38,7 @@ def _dense_bytes(tensor: onnx.SparseTensorProto) -> int:
 
 def _dense(tensor: onnx.SparseTensorProto, reader: WeightReader) -> onnx.TensorProto:
     name, sizes = tensor.values.name, tuple(tensor.dims)
-    values = reader.load(ir.serde.deserialize_tensor(tensor.values)).numpy()
-    indices = reader.load(ir.serde.deserialize_tensor(tensor.indices)).numpy()
+    values, indices = reader.read(tensor.values), reader.read(tensor.indices)
     if values.dtype.kind in "OS":
         dense = np.full(math.prod(sizes), b"", object)
     else:

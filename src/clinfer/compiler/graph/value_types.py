@@ -1,21 +1,15 @@
-"""Check the types that a model declares, and carry those that onnx-ir can't hold (ONNX-ML's maps)."""
+"""Check the types that a model declares."""
 
 import onnx
-import onnx_ir as ir
 
-from clinfer.compiler.graph.limits import InvalidModel, check_sizes
+from clinfer.compiler.graph.limits import ELEMENT_TYPES, InvalidModel, check_sizes
 from clinfer.compiler.graph.walk import Body
 
-_DECLARED_TYPE = "clinfer.declared_type"
-_ELEMENT_TYPES = frozenset(int(dtype) for dtype in ir.DataType)
 
-
-def check_declared_types(model: onnx.ModelProto, bodies: list[Body]) -> dict[str, onnx.TypeProto]:
-    """Check every declaration. Maps are taken out, and the main graph's are returned by value name."""
+def check_declared_types(model: onnx.ModelProto, bodies: list[Body]) -> None:
     for info in model.graph.input:
         if not _is_complete(info.type):
             raise InvalidModel(f"the input {info.name!r} has no type")
-    maps = {}
     for body in bodies:
         ends = [*body.input, *body.output] if isinstance(body, onnx.GraphProto) else []
         for position, info in enumerate([*ends, *body.value_info]):
@@ -27,26 +21,8 @@ def check_declared_types(model: onnx.ModelProto, bodies: list[Body]) -> dict[str
                     if position < len(ends):
                         raise
                     info.ClearField("type")  # only a hint, and shape inference does write absurd ones
-            elif innermost.HasField("map_type"):
-                if body is bodies[0]:
-                    maps[info.name] = onnx.TypeProto.FromString(info.type.SerializeToString())
-                info.ClearField("type")
             if not _is_complete(info.type):
                 info.ClearField("type")
-    return maps
-
-
-def attach_map_types(graph: ir.Graph, maps: dict[str, onnx.TypeProto]) -> None:
-    for value in [*graph.inputs, *(output for node in graph for output in node.outputs)]:
-        if value.name in maps:
-            value.meta[_DECLARED_TYPE] = maps[value.name]
-
-
-def value_info(value: ir.Value) -> onnx.ValueInfoProto:
-    """A value's name and declared type. Unlike onnx-ir's serialiser, this knows of maps."""
-    if _DECLARED_TYPE in value.meta:
-        return onnx.ValueInfoProto(name=value.name, type=value.meta[_DECLARED_TYPE])
-    return ir.serde.serialize_value(value)
 
 
 def _innermost(declared: onnx.TypeProto) -> onnx.TypeProto:
@@ -62,9 +38,9 @@ def _is_complete(declared: onnx.TypeProto) -> bool:
 
 
 def _check_tensor_type(name: str, declared: onnx.TypeProto.Tensor) -> None:
-    if declared.elem_type not in _ELEMENT_TYPES:
+    if declared.elem_type not in {onnx.TensorProto.UNDEFINED, *ELEMENT_TYPES}:
         raise InvalidModel(
-            f"{name!r} has the element type {declared.elem_type}, which the installed onnx-ir does not know"
+            f"{name!r} has the element type {declared.elem_type}, which the installed onnx does not know"
         )
     for dimension in declared.shape.dim:
         # Several exporters write an open size as -1, or with an empty name.

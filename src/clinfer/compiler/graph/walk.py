@@ -1,9 +1,8 @@
-"""Visit every graph of a model, as protobuf messages or as onnx-ir objects."""
+"""Visit every graph of a model that is still protobuf messages."""
 
 from collections.abc import Iterator
 
 import onnx
-import onnx_ir as ir
 
 from clinfer.compiler.graph.limits import MAX_NESTING, PastLimit
 
@@ -32,17 +31,10 @@ def all_bodies(model: onnx.ModelProto) -> list[Body]:
     return [body for root in roots for body in nested_bodies(root)]
 
 
-def child_graphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-            yield from attribute.as_graphs()
-
-
-def nested_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
-    """This graph, then every graph inside it."""
-    yield graph
-    for node in graph:
-        for child in child_graphs(node):
-            yield from nested_graphs(child)
+def names_in(graph: onnx.GraphProto) -> Iterator[str]:
+    """Of every value that it or a graph inside it defines."""
+    for body in nested_bodies(graph):
+        assert isinstance(body, onnx.GraphProto)
+        yield from (info.name for info in body.input)
+        yield from (tensor.name for tensor in body.initializer)
+        yield from (name for node in body.node for name in node.output)

@@ -6,24 +6,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import ml_dtypes
 import numpy as np
 import onnx
-import onnx_ir as ir
 
-from clinfer.compiler.graph.limits import InvalidModel, check_sizes
+from clinfer.compiler.graph.limits import ELEMENT_TYPES, InvalidModel, check_sizes
+from clinfer.compiler.graph.linked import element_name
 from clinfer.compiler.graph.parsing import IN_MODEL_FILE
-from clinfer.compiler.graph.walk import Body, nested_graphs
+from clinfer.compiler.graph.walk import Body
 from clinfer.errors import ClinferError
 from clinfer.models.sources import HEAD_BYTES, ModelSource, describe_other_format, weights_path
 
-_ELEMENT_TYPES = frozenset(int(dtype) for dtype in ir.DataType) - {onnx.TensorProto.UNDEFINED}
 _LIST_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
 
 
 def check_tensors(bodies: list[Body]) -> None:
     for name, tensor in _stored_tensors(bodies):
         check_sizes(name, tensor.dims)
-        if tensor.data_type not in _ELEMENT_TYPES:
+        if tensor.data_type not in ELEMENT_TYPES:
             raise InvalidModel(f"the tensor {name!r} has the unknown element type {tensor.data_type}")
         # onnx's helpers can leave a tensor marked external after putting its data inside. The data is newer.
         if tensor.data_location == onnx.TensorProto.EXTERNAL and tensor.raw_data:
@@ -53,28 +53,28 @@ def _stored_tensors(bodies: list[Body]) -> Iterator[tuple[str, onnx.TensorProto]
 
 
 def _check_amount(name: str, tensor: onnx.TensorProto) -> None:
-    dtype = ir.DataType(tensor.data_type)
+    dtype, kind = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), element_name(tensor.data_type)
     elements = math.prod(tensor.dims)
     is_external = tensor.data_location == onnx.TensorProto.EXTERNAL
     if is_external or tensor.HasField("raw_data"):
-        if dtype == ir.DataType.STRING:
+        if dtype.kind == "O":
             raise InvalidModel(f"the string tensor {name!r} is stored as raw bytes")
         unit, needed = "bytes", _byte_count(dtype, elements)
         stored = _stated_length(name, tensor, needed) if is_external else len(tensor.raw_data)
     else:
         unit, needed = "values", elements
-        if dtype in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
+        if dtype.kind == "c":
             needed *= 2
-        elif dtype != ir.DataType.STRING and dtype.bitwidth in (2, 4):
+        elif _bits_of(dtype) in (2, 4):
             needed = _byte_count(dtype, elements)
         field = onnx.helper.tensor_dtype_to_field(tensor.data_type)
         stored = len(getattr(tensor, field))
         if any(len(getattr(tensor, other)) for other in _LIST_FIELDS if other != field):
-            raise InvalidModel(f"the tensor {name!r} holds values of another type than {dtype.name}")
+            raise InvalidModel(f"the tensor {name!r} holds values of another type than {kind}")
     if stored != needed:
         raise InvalidModel(
             f"the tensor {name!r} holds {stored:,} {unit}, but its shape {list(tensor.dims)} of "
-            f"{dtype.name} needs {needed:,}"
+            f"{kind} needs {needed:,}"
         )
 
 
@@ -87,8 +87,21 @@ def _stated_length(name: str, tensor: onnx.TensorProto, default: int) -> int:
     return int(numbers[1]) or default
 
 
-def _byte_count(dtype: ir.DataType, elements: int) -> int:
-    return (elements * dtype.bitwidth + 7) // 8
+def _bits_of(dtype: np.dtype) -> int:
+    if dtype.itemsize > 1 or dtype.kind == "b":
+        return 8 * dtype.itemsize
+    return int((ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits)
+
+
+def _byte_count(dtype: np.dtype, elements: int) -> int:
+    return (elements * _bits_of(dtype) + 7) // 8
+
+
+def array_of(tensor: onnx.TensorProto) -> np.ndarray:
+    """Of a tensor that holds its own data. Strings stay bytes, since they needn't be UTF-8."""
+    if tensor.data_type == onnx.TensorProto.STRING:
+        return np.array([*tensor.string_data], object).reshape(tensor.dims)
+    return onnx.numpy_helper.to_array(tensor)
 
 
 class WeightReader:
@@ -102,40 +115,26 @@ class WeightReader:
         self._contents: dict[Path, np.ndarray] = {}
 
     @property
-    def external_files(self) -> list[Path]:
-        return sorted(self._contents)
+    def external_files(self) -> tuple[Path, ...]:
+        return tuple(sorted(self._contents))
 
-    def attach(self, graph: ir.Graph) -> None:
-        """Replace every reference to stored data in this graph and its subgraphs by the data."""
-        for inner in nested_graphs(graph):
-            for value in inner.initializers.values():
-                if isinstance(value.const_value, ir.ExternalTensor):
-                    value.const_value = self.load(value.const_value)
-            for node in inner:
-                for name, attribute in list(node.attributes.items()):
-                    if isinstance(attribute.value, ir.ExternalTensor):
-                        node.attributes[name] = ir.AttrTensor(name, self.load(attribute.value))
-                    elif attribute.type == ir.AttributeType.TENSORS:
-                        tensors = [self.load(tensor) for tensor in attribute.value]
-                        node.attributes[name] = ir.AttrTensors(name, tensors)
-
-    def load(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if not isinstance(tensor, ir.ExternalTensor):
-            return tensor
-        sizes = tensor.shape.numpy()
-        length = _byte_count(tensor.dtype, math.prod(sizes))
-        if tensor.location == IN_MODEL_FILE:
-            data = self._read_own(tensor.offset or 0, length)
+    def read(self, tensor: onnx.TensorProto) -> np.ndarray:
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return array_of(tensor)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        place = int(entries.get("offset", 0)), _byte_count(dtype, math.prod(tensor.dims))
+        if entries["location"] == IN_MODEL_FILE:
+            data = self._read_own(*place)
         else:
-            data = self._read_external(tensor, length)
-        if tensor.dtype.bitwidth < 8:  # onnx-ir unpacks these when they are asked for
-            packed = onnx.TensorProto(
-                name=tensor.name, dims=sizes, data_type=int(tensor.dtype), raw_data=data.tobytes()
+            data = self._read_external(tensor.name, entries["location"], *place)
+        if _bits_of(dtype) < 8:
+            return array_of(
+                onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
             )
-            return ir.serde.deserialize_tensor(packed)
-        array = np.require(data.view(tensor.dtype.numpy()).reshape(sizes), requirements="A")
+        array = np.require(data.view(dtype).reshape(tensor.dims), requirements="A")
         array.flags.writeable = False
-        return ir.Tensor(array, tensor.dtype, name=tensor.name)
+        return array
 
     def _read_own(self, offset: int, length: int) -> np.ndarray:
         if offset + length > self._size:
@@ -146,20 +145,18 @@ class WeightReader:
             raise InvalidModel("it was truncated while being read")
         return data
 
-    def _read_external(self, tensor: ir.ExternalTensor, length: int) -> np.ndarray:
-        location = str(tensor.location)
+    def _read_external(self, name: str, location: str, start: int, length: int) -> np.ndarray:
         if location not in self._paths:
             self._paths[location] = weights_path(self._source, location)
         path = self._paths[location]
         if path not in self._contents:
             self._contents[path] = self._source.read_weights(path)
         content = self._contents[path]
-        start = tensor.offset or 0
         if start + length > content.size:
             meaning = describe_other_format(content[:HEAD_BYTES].tobytes())
             cause = f"It is {meaning}" if meaning else "It is truncated, or belongs to another model"
             raise ClinferError(
-                f"The weights file '{path}' has {content.size:,} bytes, but the tensor {tensor.name!r} of "
+                f"The weights file '{path}' has {content.size:,} bytes, but the tensor {name!r} of "
                 f"'{self._source.label}' ends at byte {start + length:,}. {cause}."
             )
         return content[start : start + length]

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
-import onnx_ir
+import onnx
 
+from clinfer.compiler.graph import linked
 from clinfer.compiler.ir import build, host, sizes, values
 from clinfer.compiler.ir.dtypes import INT64, computed_in, is_float
 from clinfer.compiler.ir.notes import (
@@ -66,11 +67,10 @@ def axes_of(axes: Iterable[int], rank: int) -> list[int]:
 
 
 def type_of(code: int) -> np.dtype:
-    declared = onnx_ir.DataType(code)
     require(code, "its element type is undefined")
-    if declared.name.startswith(("STRING", "COMPLEX")):
-        raise Unsupported(f"the device has no {declared.name.lower()} type")
-    return np.dtype(declared.numpy())
+    if (name := linked.element_name(code)).startswith(("string", "complex")):
+        raise Unsupported(f"the device has no {name} type")
+    return onnx.helper.tensor_dtype_to_np_dtype(code)
 
 
 def _short(tensor: Tensor) -> Tensor:

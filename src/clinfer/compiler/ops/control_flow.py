@@ -8,17 +8,15 @@ from operator import methodcaller
 from typing import Any
 
 import numpy as np
-import onnx
-import onnx_ir
 
-from clinfer.compiler.graph import value_info
+from clinfer.compiler.graph import linked
 from clinfer.compiler.ir import build, host, sizes, values
 from clinfer.compiler.ir.dtypes import BOOL, INT64
 from clinfer.compiler.ir.notes import Notes, assume_equal, current_notes, noting
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom, Expr, NeedsSizes, Size
 from clinfer.compiler.ir.tensor import Input, Program, Tensor, compute, constant, in_order
-from clinfer.compiler.ops.arguments import axis_of, known_size, number, require, scalar
+from clinfer.compiler.ops.arguments import axis_of, known_size, number, require, scalar, type_of
 from clinfer.compiler.ops.fallback import captured_by
 from clinfer.compiler.ops.registry import Node, Unsupported, is_host_value, operator
 from clinfer.compiler.ops.scans import flipped
@@ -31,7 +29,7 @@ Results = list[tuple[Sequence[Size | None], Any]]
 class _Subgraph:
     """Stand-ins, inside a subgraph's program, for the tensors and sizes of the graph around it."""
 
-    def __init__(self, node: Node, graphs: Sequence[onnx_ir.Graph]) -> None:
+    def __init__(self, node: Node, graphs: Sequence[linked.Graph]) -> None:
         self._node = node
         self._symbols: dict[Size, Expr] = {}
         self.captures: dict[Tensor, Tensor] = {}  # outer to inner
@@ -40,7 +38,7 @@ class _Subgraph:
             value: self.capture(node.scope.get(value))
             for graph in graphs
             for value in captured_by(graph)
-            if value.const_value is None
+            if value.constant is None
         }
 
     def stand_in(self, outer: Tensor, name: str, varying: Sequence[int] = ()) -> Tensor:
@@ -97,12 +95,12 @@ class _Subgraph:
         return Program((*inputs, *inner), outputs, notes)
 
 
-def _inlined(graph: onnx_ir.Graph, node: Node) -> tuple[Lowered, ...]:
+def _inlined(graph: linked.Graph, node: Node) -> tuple[Lowered, ...]:
     return tuple(node.scope.lower(graph))
 
 
 @operator("If")
-def if_(condition: Tensor, *, then_branch: onnx_ir.Graph, else_branch: onnx_ir.Graph, node: Node) -> tuple:
+def if_(condition: Tensor, *, then_branch: linked.Graph, else_branch: linked.Graph, node: Node) -> tuple:
     condition, branches = scalar(condition), (else_branch, then_branch)
     require(all(len(graph.outputs) == len(node.wanted) for graph in branches), "a branch lacks outputs")
     flag = node.scope.get(node.source.inputs[0])  # type: ignore[arg-type]
@@ -123,7 +121,7 @@ def if_(condition: Tensor, *, then_branch: onnx_ir.Graph, else_branch: onnx_ir.G
 
 
 def _branch_at_run_time(
-    condition: Tensor, branches: Sequence[onnx_ir.Graph], node: Node, *, may_be_invalid: bool
+    condition: Tensor, branches: Sequence[linked.Graph], node: Node, *, may_be_invalid: bool
 ) -> tuple[Tensor, ...]:
     """A branch that is invalid at these sizes becomes its complaint, for the run that takes it."""
     subgraph = _Subgraph(node, branches)
@@ -229,13 +227,13 @@ class _Repeat:
                 return program
 
 
-def _call(scope: Scope, body: onnx_ir.Graph, arguments: Sequence[Tensor]) -> list[Lowered]:
+def _call(scope: Scope, body: linked.Graph, arguments: Sequence[Tensor]) -> list[Lowered]:
     require(
         len(body.inputs) == len(arguments), f"its body takes {len(body.inputs)} inputs, not {len(arguments)}"
     )
     scope.values.update(zip(body.inputs, arguments, strict=True))
     for value, argument in zip(body.inputs, arguments, strict=True):
-        declared: onnx.TypeProto = value_info(value).type
+        declared = value.type
         if argument.dtype == HOST and declared.WhichOneof("value"):
             scope.host_types[argument] = declared
     return scope.lower(body)
@@ -246,7 +244,7 @@ def loop(
     trips: Tensor | None = None,
     condition: Tensor | None = None,
     *states: Lowered,
-    body: onnx_ir.Graph,
+    body: linked.Graph,
     node: Node,
 ) -> tuple[Tensor, ...]:
     def step(scope: Scope, iteration: Tensor, condition: Tensor, states: list[Tensor]) -> list[Lowered]:
@@ -264,7 +262,7 @@ def loop(
         return tuple(repeat.run(trips, condition, packed))
     except ClinferError as error:
         rows = body.outputs[1 + len(states) :]
-        if isinstance(error, UnsupportedError) or any(row.dtype is None for row in rows):
+        if isinstance(error, UnsupportedError) or any(not row.type.tensor_type.elem_type for row in rows):
             raise
         begins = constant(True) if condition is None else scalar(condition)
         begins = begins if trips is None else begins & (scalar(trips) > 0)
@@ -274,22 +272,21 @@ def loop(
 
 
 def _never_begun(
-    begins: Tensor, complaint: str, states: Sequence[Tensor], rows: Sequence[onnx_ir.Value], node: Node
+    begins: Tensor, complaint: str, states: Sequence[Tensor], rows: Sequence[linked.Value], node: Node
 ) -> tuple[Tensor, ...]:
     """A loop whose body is invalid at these sizes still serves the runs that don't enter it."""
     subgraph = _Subgraph(node, [])
     results = subgraph.capture(list(states))
     for row in rows:
-        assert row.dtype is not None
         shape = [size if isinstance(size, int) else 0 for size in row.shape or ()]
-        results.append(constant(np.empty([0, *shape], row.dtype.numpy())))
+        results.append(constant(np.empty([0, *shape], type_of(row.type.tensor_type.elem_type))))
     return _either(begins, [subgraph.program([], lambda _: results), complaint], subgraph, node)
 
 
 @operator("Scan", since=9)
 def scan(
     *inputs: Tensor,
-    body: onnx_ir.Graph,
+    body: linked.Graph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),

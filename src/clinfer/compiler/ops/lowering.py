@@ -5,9 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir
 
-from clinfer.compiler.graph import value_info
+from clinfer.compiler.graph import linked
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.notes import Notes, noting
 from clinfer.compiler.ir.tensor import Input, Program, Tensor, constant
@@ -25,7 +24,7 @@ class InputSpec:
 
 
 def lower_model(
-    model: onnx_ir.Model,
+    model: linked.Model,
     inputs: Sequence[InputSpec],
     *,
     fallback: bool,
@@ -50,12 +49,12 @@ def lower_model(
         spec.name: tensor if spec.value is None else constant(spec.value)
         for spec, tensor in zip(inputs, tensors, strict=True)
     }
-    scope = GraphScope(model.opset_imports, Fixable.among(tensors), fallback=fallback)
+    scope = GraphScope(model.opsets, Fixable.among(tensors), fallback=fallback)
     return Program(tuple(tensors), *lower_from(model, given, scope, outputs, unassumed))
 
 
 def lower_from(
-    model: onnx_ir.Model,
+    model: linked.Model,
     given: Mapping[str, Tensor],
     scope: GraphScope,
     outputs: Sequence[str] | None,
@@ -70,7 +69,7 @@ def lower_from(
             continue  # an initializer that nothing reads
         scope.values[declared[name]] = tensor
         if tensor.dtype == HOST:
-            scope.host_types[tensor] = value_info(declared[name]).type
+            scope.host_types[tensor] = declared[name].type
     wanted = list(model.graph.outputs) if outputs is None else _named_values(model.graph, outputs)
     with noting(Notes(unassumed, scope.fixable.symbols)) as notes, _as_variables(fed):
         try:
@@ -82,20 +81,20 @@ def lower_from(
 
 
 @contextmanager
-def _as_variables(initializers: Sequence[onnx_ir.Value]) -> Iterator[None]:
+def _as_variables(initializers: Sequence[linked.Value]) -> Iterator[None]:
     """While these are fed, no subgraph or fallback may take their stored values."""
-    stored = [value.const_value for value in initializers]
+    stored = [value.constant for value in initializers]
     try:
         for value in initializers:
-            value.const_value = None
+            value.constant = None
         yield
     finally:
         for value, tensor in zip(initializers, stored, strict=True):
-            value.const_value = tensor
+            value.constant = tensor
 
 
-def _named_values(graph: onnx_ir.Graph, names: Sequence[str]) -> list[onnx_ir.Value]:
-    computed = (output for node in graph for output in node.outputs)
+def _named_values(graph: linked.Graph, names: Sequence[str]) -> list[linked.Value]:
+    computed = (output for node in graph.nodes for output in node.outputs)
     known = {value.name: value for value in (*graph.inputs, *graph.initializers.values(), *computed)}
     missing = [name for name in names if not name or name not in known]
     if missing:

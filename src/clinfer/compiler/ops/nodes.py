@@ -6,9 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-import onnx_ir
-
-from clinfer.compiler.graph import expand_function
+from clinfer.compiler.graph import expand_function, linked
 from clinfer.compiler.graph.limits import MAX_ELEMENTS, MAX_RANK
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import BOOL
@@ -31,7 +29,7 @@ _LARGEST_MASK = 1 << 20
 
 
 class NodesRefused(UnsupportedError):
-    def __init__(self, reasons: Mapping[onnx_ir.Node, str]) -> None:
+    def __init__(self, reasons: Mapping[linked.Node, str]) -> None:
         self.summary = describe_refusals(reasons)
         super().__init__(
             f"The model can't run wholly on the device: {self.summary}. "
@@ -40,12 +38,12 @@ class NodesRefused(UnsupportedError):
 
 
 class GraphScope(Scope):
-    def lower(self, graph: onnx_ir.Graph, wanted: Sequence[onnx_ir.Value] | None = None) -> list[Lowered]:
+    def lower(self, graph: linked.Graph, wanted: Sequence[linked.Value] | None = None) -> list[Lowered]:
         """Each round lowers all that it can before it hands the rest to the host, so pieces are few."""
         wanted = list(graph.outputs) if wanted is None else wanted
         kept = set(wanted)
-        pending = list(graph)
-        refused: dict[onnx_ir.Node, str] = {}
+        pending = list(graph.nodes)
+        refused: dict[linked.Node, str] = {}
         while True:
             piece = Piece(self)
             pending = [node for node in pending if not self._place(node, piece, kept)]
@@ -60,27 +58,27 @@ class GraphScope(Scope):
             with self._blaming(next(iter(piece.reasons))):
                 piece.close(kept)
 
-    def _place(self, node: onnx_ir.Node, piece: Piece, kept: set[onnx_ir.Value]) -> bool:
+    def _place(self, node: linked.Node, piece: Piece, kept: set[linked.Value]) -> bool:
         """Lower the node or add it to the piece. False if it must wait for the piece's results."""
         awaited = [value for value in reads_of(node) if not self.has(value)]
-        if any(value.const_value is None and value not in piece.types for value in awaited):
+        if any(value.constant is None and value not in piece.types for value in awaited):
             return False
         reason = self._why_unknown(node) if awaited else self._attempt(node, kept)
         if awaited and not reason:
-            if not any(value.const_value is not None or piece.stays_on_host(value) for value in awaited):
+            if not any(value.constant is not None or piece.stays_on_host(value) for value in awaited):
                 return False
             reason = "it reads a value that stays on the host"
         if reason:
             piece.add(node, reason)
         return True
 
-    def _why_unknown(self, node: onnx_ir.Node) -> str:
+    def _why_unknown(self, node: linked.Node) -> str:
         opset = self.opsets.get(node.domain, 1)
         if meaning_of(node.domain, node.op_type, opset) or schemas.has_body(node, opset):
             return ""
         return "clinfer has no kernel for this operator"
 
-    def _attempt(self, node: onnx_ir.Node, kept: set[onnx_ir.Value]) -> str:
+    def _attempt(self, node: linked.Node, kept: set[linked.Value]) -> str:
         """Lower the node, or say why not."""
         notes = current_notes()
         records: list[dict] = [notes.guards, notes.origins, notes.read_sizes, self.shared]
@@ -104,21 +102,21 @@ class GraphScope(Scope):
                 record.popitem()
         return reason
 
-    def _lower_node(self, node: onnx_ir.Node, kept: set[onnx_ir.Value]) -> None:
+    def _lower_node(self, node: linked.Node, kept: set[linked.Value]) -> None:
         opset = self.opsets.get(node.domain, 1)
         inputs = [None if value is None else self.get(value) for value in node.inputs]
         if any(isinstance(item, Tensor) and item.dtype.kind == "c" for item in inputs):
             raise Unsupported("the device has no complex type")
         if not self.caller:
             schemas.check_node(node, opset, inputs)
-        wanted = tuple(bool(value.uses()) or value in kept for value in node.outputs)
+        wanted = tuple(bool(value.uses) or value in kept for value in node.outputs)
         meaning = meaning_of(node.domain, node.op_type, opset)
         try:
             if meaning is None:
                 raise Unsupported("clinfer has no kernel for this operator")
             key = _identity(node, inputs, wanted) if meaning.repeatable else node
             if key not in self.shared:
-                self.shared[key] = meaning(inputs, Node(node.name or "", opset, wanted, self, node))
+                self.shared[key] = meaning(inputs, Node(node.name, opset, wanted, self, node))
             results = list(self.shared[key])
         except Unsupported:
             types = [None if item is None else self.type_of(item) for item in inputs]
@@ -135,28 +133,30 @@ class GraphScope(Scope):
                 raise Unsupported(f"clinfer does not compute its output {number}")
 
     def _lower_body(
-        self, node: onnx_ir.Node, body: onnx_ir.Graph, inputs: Sequence[Lowered | None]
+        self, node: linked.Node, body: linked.Model, inputs: Sequence[Lowered | None]
     ) -> list[Lowered | None]:
-        given = {value: item for value, item in zip(body.inputs, inputs, strict=False) if item is not None}
-        caller = self.caller or node.name or ""
-        inner = replace(self, opsets=body.opset_imports, fallback=False, caller=caller)
+        given = {
+            value: item for value, item in zip(body.graph.inputs, inputs, strict=False) if item is not None
+        }
+        caller = self.caller or node.name
+        inner = replace(self, opsets=body.opsets, fallback=False, caller=caller)
         self.values.update(given)
         try:
-            results = iter(inner.lower(body))
+            results = iter(inner.lower(body.graph))
         except NodesRefused as refusal:
             raise Unsupported(f"in its definition, {refusal.summary}") from None
         return [next(results) if value.name else None for value in node.outputs]
 
     @contextmanager
-    def _blaming(self, node: onnx_ir.Node) -> Iterator[None]:
+    def _blaming(self, node: linked.Node) -> Iterator[None]:
         """Tensors, guards and errors made inside are put down to this node, or to the one that it defines."""
         if self.caller:
             yield
             return
         notes = current_notes()
-        given = [(value.name or "", self.get(value)) for value in node.inputs if value and self.has(value)]
+        given = [(value.name, self.get(value)) for value in node.inputs if value and self.has(value)]
         shapes = tuple((name, item.shape) for name, item in given if isinstance(item, Tensor))
-        outer, notes.node = notes.node, Blamed(node.name or "", node.op_type, shapes)
+        outer, notes.node = notes.node, Blamed(node.name, node.op_type, shapes)
         try:
             yield
         except ShapeError as error:
@@ -171,13 +171,11 @@ class GraphScope(Scope):
             notes.node = outer
 
 
-def _identity(node: onnx_ir.Node, inputs: Sequence[Lowered | None], wanted: tuple[bool, ...]) -> Hashable:
+def _identity(node: linked.Node, inputs: Sequence[Lowered | None], wanted: tuple[bool, ...]) -> Hashable:
     """Nodes that agree in this give the same results. Sizes that they read from the device are then equal."""
     attributes = tuple(
-        onnx_ir.serde.serialize_attribute(attribute).SerializeToString()
-        if not attribute.type.name.startswith("GRAPH")
-        else node
-        for attribute in node.attributes.values()
+        node if attribute.graphs else (name, attribute.proto.SerializeToString())
+        for name, attribute in node.attributes.items()
     )
     operands = tuple(tuple(item) if isinstance(item, list) else item for item in inputs)
     return node.domain, node.op_type, attributes, operands, wanted

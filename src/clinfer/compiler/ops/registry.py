@@ -10,14 +10,16 @@ from functools import cached_property
 from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
-import onnx_ir
+import onnx
 
+from clinfer.compiler.graph import linked
 from clinfer.compiler.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from clinfer.compiler.ir.notes import ShapeError
 from clinfer.compiler.ir.tensor import Tensor, compute, constant
 from clinfer.compiler.ops.scope import HOST, Lowered, Scope
 
 MICROSOFT = "com.microsoft"
+_FLOATS = (onnx.AttributeProto.FLOAT, onnx.AttributeProto.FLOATS)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -33,7 +35,7 @@ class Node:
     opset: int
     wanted: tuple[bool, ...]  # for each output, whether anything reads it
     scope: Scope
-    source: onnx_ir.Node
+    source: linked.Node
 
     def wants(self, output: int) -> bool:
         return output < len(self.wanted) and self.wanted[output]
@@ -78,9 +80,9 @@ class Operator:
                 continue
             if name == "node" or not (takes_any or keyword in parameters):
                 raise Unsupported(f"clinfer does not know its attribute '{name}'")
-            value = attribute_value(attribute)
+            value = attribute.value
             if keyword in parameters and parameters[keyword].kind is not inspect.Parameter.KEYWORD_ONLY:
-                value = constant(value, FLOAT32 if attribute.type.name.startswith("FLOAT") else np.int64)
+                value = constant(value, FLOAT32 if attribute.proto.type in _FLOATS else np.int64)
             keywords[keyword] = value
         try:
             arguments = self.signature.bind(*inputs, **keywords)
@@ -131,12 +133,6 @@ def operator(
 def find_operator(domain: str, name: str, opset: int) -> Operator | None:
     meanings = (meaning for meaning in OPERATORS.get((domain, name), ()) if meaning.since <= opset)
     return max(meanings, key=lambda meaning: meaning.since, default=None)
-
-
-def attribute_value(attribute: onnx_ir.Attr) -> Any:
-    if attribute.type == onnx_ir.AttributeType.TENSOR:
-        return attribute.as_tensor().numpy()
-    return tuple(attribute.value) if isinstance(attribute.value, list) else attribute.value
 
 
 def is_host_value(item: object) -> bool:

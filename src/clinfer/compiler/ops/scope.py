@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-import onnx_ir
 
+from clinfer.compiler.graph import linked
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.notes import assume_at_least
 from clinfer.compiler.ir.sizes import Atom, Size
@@ -43,7 +43,7 @@ class Scope(ABC):
     opsets: Mapping[str, int]
     fixable: Fixable
     fallback: bool
-    values: dict[onnx_ir.Value, Lowered] = field(default_factory=dict)
+    values: dict[linked.Value, Lowered] = field(default_factory=dict)
     host_types: dict[Tensor, onnx.TypeProto] = field(default_factory=dict)
     shared: dict[Hashable, Any] = field(default_factory=dict)  # equal constants and nodes are lowered once
     nested: bool = False  # a branch or a loop's body
@@ -59,17 +59,18 @@ class Scope(ABC):
         assume_at_least(size, 2, "an axis that was to stay has only one element")
         return False
 
-    def get(self, value: onnx_ir.Value) -> Lowered:
+    def get(self, value: linked.Value) -> Lowered:
         if value not in self.values:
-            assert value.const_value is not None
-            array = value.const_value.numpy()
+            array = value.constant
+            assert array is not None
             key = (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else value
-            is_named = value.is_initializer() and not (self.nested or self.caller)
-            stored = Tensor(array.shape, array.dtype, Constant(array, value.name or "" if is_named else ""))
+            stored = Tensor(
+                array.shape, array.dtype, Constant(array, "" if self.caller else str(value.number))
+            )
             self.values[value] = self.shared.setdefault(key, stored)
         return self.values[value]
 
-    def has(self, value: onnx_ir.Value) -> bool:
+    def has(self, value: linked.Value) -> bool:
         return value in self.values or _is_numeric_constant(value)
 
     def type_of(self, item: Lowered) -> onnx.TypeProto:
@@ -85,18 +86,18 @@ class Scope(ABC):
         return sequence
 
     @abstractmethod
-    def lower(self, graph: onnx_ir.Graph, wanted: Sequence[onnx_ir.Value] | None = None) -> list[Lowered]: ...
+    def lower(self, graph: linked.Graph, wanted: Sequence[linked.Value] | None = None) -> list[Lowered]: ...
 
 
 def type_proto(item: Lowered) -> onnx.TypeProto:
     if isinstance(item, list):
-        code = onnx_ir.DataType.from_numpy(item[0].dtype) if item else onnx_ir.DataType.FLOAT
+        code = linked.element_of(item[0].dtype) if item else onnx.TensorProto.FLOAT
         return onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(code, None))
     if item.dtype == HOST:
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else None for size in item.shape]
-    return onnx.helper.make_tensor_type_proto(onnx_ir.DataType.from_numpy(item.dtype), shape)
+    return onnx.helper.make_tensor_type_proto(linked.element_of(item.dtype), shape)
 
 
-def _is_numeric_constant(value: onnx_ir.Value) -> bool:
-    return value.const_value is not None and value.const_value.dtype != onnx_ir.DataType.STRING
+def _is_numeric_constant(value: linked.Value) -> bool:
+    return value.constant is not None and value.constant.dtype != HOST

@@ -32,7 +32,7 @@ def _lower(kernel: UserKernel, *inputs: Tensor, node: Node, **_: object) -> tupl
     require(fits, f"its kernel takes {list(kernel.inputs)} and gives {list(kernel.outputs)}")
     attributes = {}
     for name, default in kernel.attributes.items():
-        given = node.source.attributes[name].value if name in node.source.attributes else default
+        given = node.source.get(name, default)
         whole = isinstance(default, int)
         require(
             isinstance(given, int if whole else int | float), f"its attribute '{name}' is not like {default}"

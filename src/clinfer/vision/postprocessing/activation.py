@@ -9,7 +9,7 @@ from clinfer.device import cache
 from clinfer.models.sources import ModelSource
 
 if TYPE_CHECKING:
-    import onnx_ir
+    from clinfer.compiler.graph import linked
 
 Bounds = tuple[float, float]
 
@@ -42,14 +42,14 @@ def is_within_0_and_1(bounds: Bounds) -> bool:
     return bounds[0] >= -_ROUNDING and bounds[1] <= 1 + _ROUNDING
 
 
-def _bounds_of_outputs(graph: "onnx_ir.Graph", known: dict["onnx_ir.Value | None", Bounds]) -> list[Bounds]:
+def _bounds_of_outputs(graph: "linked.Graph", known: dict["linked.Value | None", Bounds]) -> list[Bounds]:
     for value in graph.initializers.values():
-        tensor = value.const_value
-        if tensor is not None and tensor.dtype.is_floating_point() and 0 < tensor.size <= _LARGEST_CONSTANT:
-            known[value] = float(tensor.numpy().min()), float(tensor.numpy().max())
-    for node in graph:
+        tensor = value.constant
+        if tensor is not None and "float" in tensor.dtype.name and 0 < tensor.size <= _LARGEST_CONSTANT:
+            known[value] = float(tensor.min()), float(tensor.max())
+    for node in graph.nodes:
         if node.op_type == "If":
-            branches = [_bounds_of_outputs(branch.as_graph(), known) for branch in node.attributes.values()]
+            branches = [_bounds_of_outputs(branch, known) for branch in node.graphs]
             known.update(zip(node.outputs, map(_union, zip(*branches, strict=True)), strict=True))
         else:
             bounds = _bounds_of(node, [known.get(value, _ANY) for value in node.inputs])
@@ -57,7 +57,7 @@ def _bounds_of_outputs(graph: "onnx_ir.Graph", known: dict["onnx_ir.Value | None
     return [known.get(value, _ANY) for value in graph.outputs]
 
 
-def _bounds_of(node: "onnx_ir.Node", inputs: list[Bounds]) -> Bounds:
+def _bounds_of(node: "linked.Node", inputs: list[Bounds]) -> Bounds:
     match node.op_type, inputs:
         case kind, _ if kind in _SQUASHING:
             return 0, 1
@@ -82,18 +82,18 @@ def _bounds_of(node: "onnx_ir.Node", inputs: list[Bounds]) -> Bounds:
         case "Div", [(low, high), (least, most)] if low >= 0 and least > 0:
             return low / most, high / least
         case "Clip", [(low, high), *limits]:
-            least = node.attributes.get_float("min", [*limits, _ANY][0][0])
-            most = node.attributes.get_float("max", [*limits, _ANY, _ANY][1][1])
+            least = node.get("min", [*limits, _ANY][0][0])
+            most = node.get("max", [*limits, _ANY, _ANY][1][1])
             return max(low, least), min(high, most)
     return _ANY
 
 
-def _divides_by_its_sum(node: "onnx_ir.Node") -> bool:
+def _divides_by_its_sum(node: "linked.Node") -> bool:
     """As a softmax that is written out does."""
     share, total = node.inputs
-    source = None if total is None else total.producer()
+    source = None if total is None else total.producer
     while source is not None and source.op_type in ("Unsqueeze", "Expand", "Reshape") and source.inputs[0]:
-        source = source.inputs[0].producer()
+        source = source.inputs[0].producer
     return source is not None and source.op_type == "ReduceSum" and source.inputs[0] is share
 
 
