@@ -14,7 +14,7 @@ from clinfer.device.context import Context
 from clinfer.device.early import count_unfinished_start, start_key
 from clinfer.device.probe.vendor import DriverError
 from clinfer.device.programs import Built, batches_of, compile_in_child, find_kept, most_processes
-from clinfer.device.sources import Batch, Source, joined
+from clinfer.device.sources import Batch, Source
 from clinfer.device.turns import turn
 
 _log = logging.getLogger("clinfer.engine")
@@ -122,7 +122,7 @@ class _Builder:
                 return programs
         except DriverError as error:
             why = str(error)
-            self.crashed.add(joined(batch))
+            self.crashed.update(batch * (len(batch) == 1))
         if self._is_closed:
             return {}
         if len(batch) == 1:

@@ -1,5 +1,6 @@
 """One call of the driver's compiler, and the binaries that are kept so as not to repeat it."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -8,8 +9,11 @@ import pyopencl as cl
 from clinfer.device import api, cache
 from clinfer.device.context import Context
 from clinfer.device.probe.vendor import build_options, for_exact_architecture
-from clinfer.device.sources import Batch, Program, Source, joined, suffixes
+from clinfer.device.quirks import quirks_of
+from clinfer.device.sources import Batch, Program, Source, joined, relay_template, suffixes
 from clinfer.errors import ClinferError
+
+Exported = tuple[bytes, str]  # a binary, and the suffix of one source in it
 
 _KIND = "programs"
 _imported: dict[str, bytes] = {}  # kept off the disk, so that a bad bundle can't spoil other programs' runs
@@ -21,8 +25,16 @@ class BuildError(ClinferError):
     refused: tuple[Source, ...] = ()
 
 
+def has_relays(context: Context) -> bool:
+    return any(quirk.relays for quirk in quirks_of(context.listing))
+
+
+def source_of(context: Context, batch: Batch, rough: bool = False) -> Source:
+    return joined(batch, relayed=len(batch) > 1 and not rough and has_relays(context))
+
+
 def compile_here(context: Context, batch: Batch, *, rough: bool = False) -> dict[Source, Program]:
-    source = joined(batch)
+    source = source_of(context, batch, rough)
     try:
         handle = _built(context, cl._cl._Program(context.cl, source.text), rough)
         if source.exact_architecture:
@@ -35,7 +47,7 @@ def compile_here(context: Context, batch: Batch, *, rough: bool = False) -> dict
         raise BuildError(f"{context.listing.name} refused a kernel: {error}") from error
     if binary:
         keep(context, batch, binary, rough=rough)
-    return {source: Program(handle, suffix, rough) for source, suffix in suffixes(batch).items()}
+    return _programs(context, handle, suffixes(batch), rough)
 
 
 def build_uncached(context: Context, text: str) -> cl.Program:
@@ -63,8 +75,8 @@ def places_of(context: Context, sources: Iterable[Source], *, rough: bool) -> di
     places: dict[str, dict[Source, str]] = defaultdict(dict)
     for source in sources:
         own = _key(context, source, rough)
-        part = own not in _imported and cache.read(_KIND, _part_key(own))
-        key, suffix = bytes(part).decode().split() if part else (own, "")
+        part = _imported.get(_part_key(own)) or cache.read(_KIND, _part_key(own))
+        key, _, suffix = bytes(part).decode().partition(" ") if part else (own, "", "")
         places[key][source] = suffix
     return places
 
@@ -81,17 +93,20 @@ def is_kept(context: Context, source: Source, *, rough: bool) -> bool:
     return key in _imported or cache.holds(_KIND, key)
 
 
-def kept_alone(context: Context, source: Source) -> bytes:
-    return bytes(cache.read(_KIND, _key(context, source)) or b"")
+def kept_whole(context: Context, batch: Batch) -> bytes:
+    """A binary that holds this batch and nothing else."""
+    return bytes(cache.read(_KIND, _key(context, joined(batch))) or b"")
 
 
-def import_binaries(context: Context, sources: Iterable[Source], binaries: Iterable[bytes]) -> None:
+def import_binaries(context: Context, sources: Iterable[Source], exported: Iterable[Exported]) -> None:
     """Let `build_programs` use these exported binaries, for the life of this process.
 
     The caller must have checked that they come from a like device: a driver may crash on another's.
     """
-    for source, binary in zip(sources, binaries, strict=True):
-        _imported[_key(context, source)] = bytes(binary)
+    key_of = functools.cache(cache.cache_key)
+    for source, (binary, suffix) in zip(sources, exported, strict=True):
+        _imported[key := key_of(binary)] = binary
+        _imported[_part_key(_key(context, source))] = f"{key} {suffix}".encode()
 
 
 def binary_of(context: Context, handle: cl.Program) -> bytes:
@@ -100,7 +115,9 @@ def binary_of(context: Context, handle: cl.Program) -> bytes:
 
 def _key(context: Context, source: Source, rough: bool = False) -> str:
     options = _options(context, rough)
-    return cache.cache_key(context.identity, options, str(source.exact_architecture), source.text)
+    return cache.cache_key(
+        context.identity, options, str(source.exact_architecture), relay_template(), source.text
+    )
 
 
 def _part_key(key: str) -> str:
@@ -118,7 +135,17 @@ def _loaded(
         api.finish_building(handle := _from_binary(context, binary, rough))
     except (BuildError, cl.Error):
         return {}
-    return {source: Program(handle, suffix, rough) for source, suffix in members.items()}
+    return _programs(context, handle, members, rough)
+
+
+def _programs(
+    context: Context, handle: cl.Program, members: dict[Source, str], rough: bool
+) -> dict[Source, Program]:
+    relays = not rough and has_relays(context)
+    return {
+        source: Program(handle, suffix, rough, is_relayed=bool(relays and suffix and source.can_relay))
+        for source, suffix in members.items()
+    }
 
 
 def _from_binary(context: Context, binary: bytes, rough: bool = False) -> cl.Program:

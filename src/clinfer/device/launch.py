@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,8 @@ from clinfer.device.compiled import compiled_library
 from clinfer.device.context import Context
 
 Turn = tuple[int, int]  # its work-items, and how many are launched to do the work of those
+
+Piece = tuple[int, int, int, int]  # a kernel, its work-items, its work-group and its first item
 
 _LOOP = Path(__file__).with_name("replay.c")
 _FLOPS_A_BYTE = 8  # what a small GPU computes in the time that it takes to move one
@@ -50,13 +52,14 @@ class LaunchTable:
         self._make_room(capacity)
         self._jobs: list[tuple[int, int]] = []  # between flushes: the first row and the end
         self._last_work = self._unflushed = 0
-        self.count = 0
+        self.count = 0  # of the kernels that run, however many launches that takes
 
     def fill(
         self,
         rows: Sequence[tuple[int, int, int]],
         works: Sequence[int] = (),
         turns: Sequence[Turn | None] = (),
+        merge: Callable[[list[Piece]], list[Piece]] | None = None,
     ) -> None:
         """A row is a kernel, its work-items and its work-group. With `works` it is cut by `pieces_of`."""
         if works:
@@ -64,9 +67,12 @@ class LaunchTable:
         else:
             pieces, every = [(*row, 0) for row in rows], self._capabilities.flush_every or len(rows) or 1
             self._jobs = [(first, min(first + every, len(rows))) for first in range(0, len(rows), every)]
+        self.count = len(pieces)
+        if merge and len(self._jobs) == 1:
+            pieces = merge(pieces)
+            self._jobs = [(0, len(pieces))]
         if len(pieces) > len(self._addresses):
             self._make_room(len(pieces))
-        self.count = len(pieces)
         words = [
             word for kernel, items, group, first in pieces for word in (kernel, items, 1, group, 1, first)
         ]
@@ -87,10 +93,10 @@ class LaunchTable:
 
     def _cut(
         self, rows: Sequence[tuple[int, int, int]], works: Sequence[int], turns: Sequence[Turn | None]
-    ) -> list[tuple[int, int, int, int]]:
+    ) -> list[Piece]:
         """The watchdog times all that lies between two flushes, so short launches count together."""
         limit, every = self._capabilities.launch_flops, self._capabilities.flush_every
-        cut: list[tuple[int, int, int, int]] = []
+        cut: list[Piece] = []
         firsts, held = [0], 0
         for (kernel, items, group), work, turn in zip(rows, works, turns, strict=True):
             for offset, size in pieces_of(items, group, work, turn, self._capabilities):

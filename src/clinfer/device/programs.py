@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 
 from clinfer.device import binaries, host
-from clinfer.device.binaries import BuildError
+from clinfer.device.binaries import BuildError, Exported
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context
 from clinfer.device.probe.vendor import DriverError
 from clinfer.device.quirks import quirks_of
-from clinfer.device.sources import Batch, Program, Source, in_batches, joined
+from clinfer.device.sources import Batch, Program, Source, in_batches, suffixes
 
 Built = dict[Source, Program]
 Progress = Callable[[int, int], None]
@@ -19,6 +19,7 @@ Progress = Callable[[int, int], None]
 _MAX_THREADS = 12  # each holds a compiler of its own, of up to 200 MB
 _SOURCES_A_PROCESS = 4  # with fewer, starting the process costs more than it saves
 _SOURCES_A_BATCH = 8  # more save little, and leave a core idle for longer at the end
+_SOURCES_A_RELAY = 10, 40  # the fewest and the most: a run needs a launch wherever it changes programs
 _DEVICE_BYTES_A_PROCESS = 4 << 30  # its context may take an eighth of that
 
 
@@ -40,11 +41,18 @@ def build_programs(
     return [programs[source] for source in sources], len(missing)
 
 
-def export_binaries(context: Context, sources: Sequence[Source]) -> list[bytes]:
-    """A binary for each source alone, which a device with the same identity can load."""
-    kept = {source: binaries.kept_alone(context, source) for source in sources}
-    built = _compile(context, [(source,) for source, binary in kept.items() if not binary])
-    return [kept[source] or binaries.binary_of(context, built[source].handle) for source in sources]
+def export_binaries(context: Context, sources: Sequence[Source]) -> list[Exported]:
+    """Binaries of these sources and no others, which a device with the same identity can load."""
+    kept = {batch: binaries.kept_whole(context, batch) for batch in batches_of(context, sources)}
+    exported = {
+        source: (binary, suffix)
+        for batch, binary in kept.items()
+        for source, suffix in suffixes(batch).items()
+    }
+    binary_of = cache(partial(binaries.binary_of, context))
+    for source, program in _compile(context, [batch for batch, binary in kept.items() if not binary]).items():
+        exported[source] = binary_of(program.handle), program.suffix
+    return [exported[source] for source in sources]
 
 
 def find_kept(context: Context, sources: Sequence[Source], *, rough: bool = False) -> Built:
@@ -57,8 +65,11 @@ def find_kept(context: Context, sources: Sequence[Source], *, rough: bool = Fals
 def batches_of(context: Context, sources: Sequence[Source]) -> list[Batch]:
     if not any(quirk.joins_sources for quirk in quirks_of(context.listing)):
         return in_batches(sources, len(sources))
-    lanes = min(_threads(context), len(sources) // _SOURCES_A_PROCESS) or 1
-    return in_batches(sources, -(-len(sources) // (_SOURCES_A_BATCH * lanes)) * lanes)
+    fewest, most = (
+        _SOURCES_A_RELAY if binaries.has_relays(context) else (_SOURCES_A_PROCESS, _SOURCES_A_BATCH)
+    )
+    lanes = min(_threads(context), len(sources) // fewest) or 1
+    return in_batches(sources, -(-len(sources) // (most * lanes)) * lanes)
 
 
 def most_processes(context: Context) -> int:
@@ -85,7 +96,7 @@ def _compile(
     progress: Progress | None = None,
     kept: Compilers | None = None,
 ) -> Built:
-    processes = min(most_processes(context), sum(map(len, batches)) // _SOURCES_A_PROCESS)
+    processes = min(most_processes(context), len(batches), sum(map(len, batches)) // _SOURCES_A_PROCESS)
     # On a GPU they come from a `Crew`, or from the tuner, which must have the device to itself anyway.
     if processes < 2 or not needs_processes(context) or (context.listing.kind == "gpu" and not kept):
         return _in_parallel(partial(binaries.compile_here, context), batches, _threads(context), progress)
@@ -132,7 +143,7 @@ def _in_parallel(
 
 def compile_in_child(context: Context, compilers: Compilers, batch: Batch) -> Built:
     """Empty where only a build in this process can go on. Raises DriverError as `Compilers.compile` does."""
-    source = joined(batch)
+    source = binaries.source_of(context, batch)
     binary = compilers.compile(source.text, context.language, source.exact_architecture)
     if binary and (programs := binaries.load(context, batch, binary)):
         binaries.keep(context, batch, binary)

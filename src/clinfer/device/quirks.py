@@ -21,6 +21,7 @@ class Quirk:
     preference: int = 0  # among devices of one kind, higher ranks first
     builds_in: Literal["", "turn", "processes"] = ""  # where threads can't build side by side
     joins_sources: bool = False  # several kernels go into one program
+    relays: bool = False  # one launch runs several kernels of a program
     builds_roughly: bool = False  # programs that are not optimised give the first results
     throttles: bool = False  # the queue gets the low throttle hint, if the driver takes hints
 
@@ -55,6 +56,12 @@ QUIRKS = (
         "Without optimising, a kernel builds in a quarter of the time, and runs about six times as long.",
         only_kind="cpu",
         builds_roughly=True,
+    ),
+    Quirk(
+        r"^Intel\(R\) OpenCL \|",
+        "A launch costs as much as a small layer, and x86 cores see each other's stores in order.",
+        only_kind="cpu",
+        relays=True,
     ),
     Quirk(r"^NVIDIA CUDA", "NVIDIA's driver builds one program at a time.", builds_in="processes"),
     Quirk(

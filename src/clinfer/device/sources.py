@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import pyopencl as cl
 
@@ -10,6 +12,20 @@ import pyopencl as cl
 _OURS = re.compile(r"^__kernel .*reqd_work_group_size.*\nvoid (?!user\()", re.MULTILINE)
 _FUNCTION = re.compile(r"^(?!__kernel|typedef)\w[\w *]*?(\w+)\(", re.MULTILINE)
 _TYPE = re.compile(r"^typedef .*?(\w+)(?: __attribute__.*)?;$", re.MULTILINE)
+_LONE_ITEM = re.compile(
+    r"^__kernel .*reqd_work_group_size\(1, 1, 1\).*\nvoid (\w+)\((.*)\) \{\n", re.MULTILINE
+)
+_SHARED_STATE = re.compile(r"__local|barrier|sub_group|get_(global|local)_size|image1d")
+# What a share of a kernel is told in place of its work-item's own place.
+_PLACES = {
+    "get_group_id(0)": "share",
+    "get_num_groups(0)": "shares",
+    "get_local_id(0)": "0",
+    "get_global_id(0)": "(first_item + share)",
+    "get_global_offset(0)": "first_item",
+    "get_global_id(1)": "run_slot",
+}
+RELAY_BUFFERS = 60
 _MACRO = re.compile(r"^ *#define (\w+)", re.MULTILINE)
 
 
@@ -29,6 +45,13 @@ class Source:
     def can_join(self) -> bool:
         return not self.exact_architecture and bool(_OURS.search(self.text))
 
+    @property
+    def can_relay(self) -> bool:
+        """Whether its work-groups are plain calls of a function."""
+        heading = _LONE_ITEM.search(self.text)
+        asks_elsewhere = heading and re.search(r"get_(global|group|num)_", self.text[: heading.start()])
+        return bool(heading and not asks_elsewhere and not _SHARED_STATE.search(self.text))
+
 
 Batch = tuple[Source, ...]
 
@@ -40,6 +63,12 @@ class Program:
     handle: cl.Program
     suffix: str = ""
     is_rough: bool = False  # not optimised
+    is_relayed: bool = False
+
+    @property
+    def number(self) -> int:
+        """In its batch."""
+        return int(self.suffix.removeprefix("_of"))
 
     def kernel(self, name: str) -> cl.Kernel:
         return cl.Kernel(self.handle, name + self.suffix)
@@ -49,21 +78,62 @@ def suffixes(batch: Batch) -> dict[Source, str]:
     return {source: f"_of{number}" if len(batch) > 1 else "" for number, source in enumerate(batch)}
 
 
-def joined(batch: Batch) -> Source:
+@cache
+def relay_template() -> str:
+    return Path(__file__).with_name("relay.cl").read_text()
+
+
+def joined(batch: Batch, *, relayed: bool = False) -> Source:
     """Each source's functions and types get its suffix, and its macros end with it."""
     if len(batch) == 1:
         return batch[0]
-    lines = []
-    for source, suffix in suffixes(batch).items():
-        names = sorted({*_FUNCTION.findall(source.text), *_TYPE.findall(source.text)})
-        lines += [*(f"#define {name} {name}{suffix}" for name in names), source.text]
+    lines, cases = [], []
+    for number, (source, suffix) in enumerate(suffixes(batch).items()):
+        names, text = sorted({*_FUNCTION.findall(source.text), *_TYPE.findall(source.text)}), source.text
+        if relayed and source.can_relay:
+            text, call = _in_shares(text, f"share{suffix}")
+            cases.append(f"case {number}: {call}; break;")
+        lines += [*(f"#define {name} {name}{suffix}" for name in names), text]
         lines += [f"#undef {name}" for name in (*names, *_MACRO.findall(source.text))]
+    if cases:
+        buffers = [f"buffer{number}" for number in range(RELAY_BUFFERS)]
+        lines.append(
+            relay_template()
+            .replace("PARAMETERS", ", ".join(f"__global char* {name}" for name in buffers))
+            .replace("BUFFERS", ", ".join(buffers))
+            .replace("CASES", "\n".join(cases))
+        )
     return Source("\n".join(lines))
 
 
+def _in_shares(text: str, function: str) -> tuple[str, str]:
+    """The source with its kernel's body as a function, and the relay's call of that."""
+    heading = _LONE_ITEM.search(text)
+    assert heading is not None
+    body, parameters = text[heading.end() :], heading[2].split(", ")
+    for question, answer in _PLACES.items():
+        body = body.replace(question, answer)
+    own = ", ".join(parameter.split()[-1] for parameter in parameters)
+    relayed = ", ".join(
+        f"(__global void*)buffers[entry[{number}]]" if "*" in parameter else f"entry[{number}]"
+        for number, parameter in enumerate(parameters, 1)
+    )
+    return (
+        f"{text[: heading.start()]}__attribute__((noinline)) void {function}({heading[2]}, "
+        f"size_t share, size_t shares, size_t first_item, size_t run_slot) {{\n{body}{heading[0]}"
+        f"{function}({own}, get_group_id(0), get_num_groups(0), get_global_offset(0), get_global_id(1));\n}}",
+        f"{function}({relayed}, share, shares, rows[2], get_global_id(1))",
+    )
+
+
 def in_batches(sources: Sequence[Source], count: int) -> list[Batch]:
-    """Those that can join are dealt into `count` batches of like length. The longest batches come first."""
-    together = sorted((source for source in sources if source.can_join), key=lambda source: -len(source.text))
-    batches = [tuple(together[first::count]) for first in range(min(count, len(together)))]
-    batches += [(source,) for source in sources if not source.can_join]
+    """Those that can join are cut into `count` stretches of like length. The longest batches come first."""
+    together = [source for source in sources if source.can_join]
+    total, before = sum(len(source.text) for source in together), 0
+    stretches: dict[int, list[Source]] = {}
+    for number, source in enumerate(together):
+        stretch = number if count >= len(together) else (before + len(source.text) // 2) * count // total
+        stretches.setdefault(stretch, []).append(source)
+        before += len(source.text)
+    batches = [*map(tuple, stretches.values()), *((source,) for source in sources if not source.can_join)]
     return sorted(batches, key=lambda batch: -sum(len(source.text) for source in batch))

@@ -37,7 +37,7 @@ class Link:
         self._sleeps = sleeps
         # A CPU's runtime starts a thread for each core that it sees, and knows nothing of quotas.
         self._cores = min(threads or usable_cores(), usable_cores())
-        self._shares_out = memory.capabilities.family == "cpu" and not memory.capabilities.launch_flops
+        self.shares_out = memory.capabilities.family == "cpu" and not memory.capabilities.launch_flops
         self._queue: int = self.context.queue.int_ptr
         self._finish = api.finish  # at exit, a finaliser may find the module emptied
         self._check = self.context.ledger.check
@@ -50,11 +50,13 @@ class Link:
         self._short_backlog, self._backlog_began = _SHORT_BACKLOG, 0.0
         keep_in_forks(self)
 
+    def cores(self, spared: int = 0) -> int:
+        return max(min(self._cores, self.context.listing.compute_units - spared), 1)
+
     def work_items(self, wanted: int, work_group: int, spared_cores: int = 0) -> int:
         """How many to launch of a plan's kernel."""
-        units = self.context.listing.compute_units
-        cores = max(min(self._cores, units - spared_cores), 1)
-        return min(wanted, cores * work_group) if self._shares_out and cores < units else wanted
+        units, cores = self.context.listing.compute_units, self.cores(spared_cores)
+        return min(wanted, cores * work_group) if self.shares_out and cores < units else wanted
 
     def empty(self, shape: Sequence[int], dtype: np.dtype, purpose: str = "An array") -> DeviceArray:
         return DeviceArray(

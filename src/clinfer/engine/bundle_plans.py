@@ -3,6 +3,7 @@
 import json
 import warnings
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from clinfer.compiler.tuning.results import Results
 from clinfer.device import cache, fast_paths
-from clinfer.device.binaries import import_binaries
+from clinfer.device.binaries import Exported, import_binaries
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
@@ -46,8 +47,13 @@ def weights_name(digest: str) -> str:
     return f"packed/{digest}"
 
 
-def binary_name(source: KernelSource) -> str:
-    return f"programs/{cache.cache_key(source.text, str(source.exact_architecture))}"
+def binary_name(digest: str) -> str:
+    return f"programs/{digest}"
+
+
+def kernel_name(source: KernelSource) -> str:
+    """That member holds its binary's digest, a space, and its suffix there."""
+    return f"kernels/{cache.cache_key(source.text, str(source.exact_architecture))}"
 
 
 def judged_by_bundle(source: ModelSource, device: Device) -> Device | None:
@@ -116,13 +122,22 @@ class BundledPlans:
         found = self._decode(name)
         if isinstance(found, Compiled) and (found := found.with_weights(self._weights)):
             try:
-                binaries = self._reader.read_each([binary_name(item) for item in found.sources])
+                exported = self._binaries(found.sources)
             except DamagedBundle:
                 self._notify("has a damaged kernel")
             else:
                 sources = [Source(item.text, item.exact_architecture) for item in found.sources]
-                import_binaries(open_context(self.device), sources, binaries)
+                import_binaries(open_context(self.device), sources, exported)
         return found
+
+    def _binaries(self, sources: Sequence[KernelSource]) -> list[Exported]:
+        pointers = self._reader.read_each([*map(kernel_name, sources)])
+        places = [bytes(pointer).decode(errors="replace").partition(" ") for pointer in pointers]
+        digests = [*dict.fromkeys(digest for digest, *_ in places)]
+        binaries = dict(
+            zip(digests, map(bytes, self._reader.read_each([*map(binary_name, digests)])), strict=True)
+        )
+        return [(binaries[digest], suffix) for digest, _, suffix in places]
 
     def _weights(self, digest: str) -> np.ndarray | None:
         if (data := self._held.get(digest)) is None and (

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from clinfer.device import api
 from clinfer.device.array import DeviceArray
 from clinfer.device.launch import LaunchTable, Turn, work_of
 from clinfer.device.memory import Allocation
+from clinfer.device.relays import Relays
 from clinfer.device.sources import Program
 from clinfer.device.transfer import Link
 from clinfer.errors import ClinferError
@@ -74,6 +75,7 @@ class Bound:
 
     segment: Segment
     table: LaunchTable
+    relays: Relays
     kernels: dict[int, cl.Kernel]  # by the numbers of the launches that are in use
     template: list[tuple[int, int, int]]  # each one's kernel, slot of work-items, and work-group
     shared_arguments: dict[int, list[tuple[int, int]]]  # each shared buffer's kernels and positions
@@ -168,7 +170,7 @@ class Executor:
         is_cut = any(
             link.memory.capabilities.launch_flops or item.turn_items is not None for item in launches
         )
-        bound = Bound(segment, table, {}, [], defaultdict(list), steps, is_cut)
+        bound = Bound(segment, table, Relays(link), {}, [], defaultdict(list), steps, is_cut)
         firsts = itertools.accumulate((len(launch.reports) for launch in launches), initial=first_report)
         for own, (launch, first_report) in enumerate(zip(launches, firsts, strict=False)):
             program = self._shared.programs[launch.source]
@@ -179,25 +181,33 @@ class Executor:
             bound.template.append((handle := bound.kernels[own].int_ptr, items, launch.work_group))
             if launch.name == "user" or launch.turn_items is not None:
                 bound.whole.add(handle)
-            for position, place in enumerate(launch.arguments):
-                if place.kind == "constant":
-                    _set_buffer(handle, position, self._shared.constants[place.number])
-                elif place.kind == "image":
-                    _set_buffer(handle, position, self._shared.constants[place.number].as_image(link.context))
-                elif place.kind == "shared":
-                    bound.shared_arguments[place.number].append((handle, position))
-                else:
-                    self._users[place].append((handle, position))
-            position = len(launch.arguments)
-            if launch.reads_sizes and self._sizes:
-                _set_buffer(handle, position, self._sizes)
-            position += launch.reads_sizes
-            status = api.set_argument(handle, position, _POINTER, link.context.ledger.argument)
-            numbers = *launch.starts, *[first_report] * bool(launch.reports)
-            for later, number in enumerate(map(ctypes.c_int, numbers), position + 1):
-                status = status or api.set_argument(handle, later, 4, ctypes.byref(number))
-            api.check(status, "binding the status words")
+            buffers = [*launch.arguments, *["sizes"] * launch.reads_sizes, "status"]
+            numbers = [*launch.starts, *[first_report] * bool(launch.reports)]
+            for position, buffer in enumerate(buffers):
+                self._connect(bound, handle, position, buffer)
+            for position, number in enumerate(map(ctypes.c_int, numbers), len(buffers)):
+                api.check(api.set_argument(handle, position, 4, ctypes.byref(number)), "binding a number")
+            bound.relays.add(handle, program, buffers, numbers)
+        for relay, position, relayed in bound.relays.close():
+            self._connect(bound, relay, position, relayed)
         return bound
+
+    def _connect(self, bound: Bound, kernel: int, position: int, buffer: Hashable) -> None:
+        """Bind what never changes, and note the rest."""
+        match buffer:
+            case Place("constant", number):
+                _set_buffer(kernel, position, self._shared.constants[number])
+            case Place("image", number):
+                _set_buffer(kernel, position, self._shared.constants[number].as_image(self._link.context))
+            case Place("shared", number):
+                bound.shared_arguments[number].append((kernel, position))
+            case Place():
+                self._users[buffer].append((kernel, position))
+            case "sizes" if self._sizes:
+                _set_buffer(kernel, position, self._sizes)
+            case "status":
+                words = self._link.context.ledger.argument
+                api.check(api.set_argument(kernel, position, _POINTER, words), "binding the status words")
 
     def _open(self, step: HostStep) -> Callable[[list[Any], Any], list[Any]]:
         from clinfer.runtime.steps import open_step
@@ -293,7 +303,10 @@ class Executor:
         ]
         cut = [segment.launches[number] for number in self.active(bound)] if bound.is_cut else []
         works = [work_of(values[item.flops], values[item.bytes]) for item in cut]
-        bound.table.fill(rows, works, [self.turn_of(item) for item in cut])
+        merge = (
+            functools.partial(bound.relays.merge, cores=self._link.cores(spared)) if bound.relays else None
+        )
+        bound.table.fill(rows, works, [self.turn_of(item) for item in cut], merge)
         created = [
             (item.place.number, tuple(values[slot] for slot in item.shape), dtype_named(item.dtype))
             for item in segment.created

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from clinfer.device.cache import compiler_digest
+from clinfer.device.cache import cache_key, compiler_digest
 from clinfer.device.discovery import Device
 from clinfer.device.programs import export_binaries
 from clinfer.device.sources import Source
@@ -76,11 +76,14 @@ def compile_bundle(
         if isinstance(found, Compiled):
             members |= {bundle_plans.weights_name(item.digest): [item.data.data] for item in found.constants}
             kernels |= {
-                bundle_plans.binary_name(item): Source(item.text, item.exact_architecture)
+                bundle_plans.kernel_name(item): Source(item.text, item.exact_architecture)
                 for item in found.sources
             }
-    binaries = export_binaries(engine.link.context, [*kernels.values()])
-    members |= {name: [binary] for name, binary in zip(kernels, binaries, strict=True)}
+    exported = export_binaries(engine.link.context, [*kernels.values()])
+    digests = {binary: cache_key(binary) for binary in {binary for binary, _ in exported}}
+    for name, (binary, suffix) in zip(kernels, exported, strict=True):
+        members[name] = [f"{digests[binary]} {suffix}".encode()]
+        members[bundle_plans.binary_name(digests[binary])] = [binary]
     if not engine.loader.loaded():
         warnings.warn(
             "This model's plan depends on its inputs, so the bundle will compile at its first run. "
