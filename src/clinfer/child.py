@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 from clinfer.channel import Channel, open_store
 from clinfer.errors import ClinferError
@@ -170,6 +170,45 @@ class Child(contextlib.AbstractContextManager["Child"]):
             with stream:
                 while data := os.read(stream.fileno(), 1 << 16):
                     self.printed.extend(data)
+
+
+class Fork(Child):
+    """A quiet child that starts no interpreter. Only another child, with no driver loaded, may make one."""
+
+    def _start(self, main: str, quiet: bool) -> None:
+        ours, theirs = Pipe()
+        self.channel = Channel(ours, store := open_store())
+        (stdin, alive), (printed, stdout) = os.pipe(), os.pipe()
+        if not (pid := os.fork()):
+            try:
+                os.setpgid(0, 0)
+                for source, target in (stdin, 0), (stdout, 1), (stdout, 2):
+                    os.dup2(source, target)
+                os.close(alive)
+                _live(main, str(theirs.fileno()), str(store), "1")
+            finally:
+                os._exit(1)
+        with contextlib.suppress(OSError):  # here too, for a kill that comes first
+            os.setpgid(pid, pid)
+        theirs.close()
+        for descriptor in stdin, stdout:
+            os.close(descriptor)
+        self._process = cast("subprocess.Popen[bytes]", _Forked(pid, open(alive, "wb"), open(printed, "rb")))  # noqa: SIM115
+
+
+class _Forked:
+    """As much of `Popen` as a `Child` uses."""
+
+    def __init__(self, pid: int, stdin: BinaryIO, stdout: BinaryIO) -> None:
+        self.pid, self.stdin, self.stdout = pid, stdin, stdout
+        self.returncode: int | None = None
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.returncode is None and time.monotonic() < deadline:
+            ended, status = os.waitpid(self.pid, os.WNOHANG)
+            self.returncode = os.waitstatus_to_exitcode(status) if ended else None
+            time.sleep(0.001)
 
 
 class Isolated(contextlib.AbstractContextManager["Isolated"]):

@@ -13,5 +13,8 @@ def collection_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if collects and not gc.get_freeze_count():  # or the next pass would visit every one of them
+            gc.freeze()
+            gc.unfreeze()
         if collects:
             gc.enable()

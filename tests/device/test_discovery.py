@@ -74,7 +74,7 @@ def test_with_no_driver_the_message_names_what_to_install(monkeypatch):
 
 def test_a_warm_choice_starts_no_process(only_cpu, monkeypatch):
     select_device("cpu")
-    monkeypatch.setattr(process, "run_probes", None)
+    monkeypatch.setattr(process.Nursery, "run", None)
     assert select_device("cpu") == only_cpu
 
 

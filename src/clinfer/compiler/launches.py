@@ -1,11 +1,12 @@
 """Writes the kernels for a run of groups: each group's choices by size, and chains of the short ones."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.kernels.choice import Choice
 from clinfer.compiler.kernels.families import choices_by_size, work_of
 from clinfer.compiler.kernels.gpu.chain import PROGRESS, Member, MemberWriter, write_chain
 from clinfer.compiler.kernels.lookalikes import Lookalike, find_lookalikes
@@ -15,9 +16,10 @@ from clinfer.compiler.schedule.groups import Buffer, Group, Routine, buffers_of
 from clinfer.compiler.tuning import Results
 from clinfer.compiler.tuning.keys import preferences
 from clinfer.device.capabilities import Capabilities
-from clinfer.runtime.plan import OnSource
+from clinfer.runtime.plan import Onlooker
 
 _CHAIN_LENGTHS = range(10, 4, -1)  # the device is idle until the first chain's arguments are all handed over
+_ANY_AMOUNT = 1 << 28  # of work, which no chain takes
 _MOST_ARGUMENTS = 124  # besides its own four; OpenCL promises room for 128
 _FEWEST_MEMBERS = 3  # a pair between long kernels is launched while those run
 
@@ -56,25 +58,31 @@ class RunWriter:
         capabilities: Capabilities,
         tuned: Results,
         tables: Tables,
-        on_source: OnSource,
+        onlooker: Onlooker | None,
     ) -> None:
-        self._on_source = on_source
+        self._onlooker = onlooker
         self.uses: list[Use] = []
         self.launches: list[Written] = []
         self._capabilities, self._tuned, self._tables = capabilities, tuned, tables
-        self._members: dict[int, _Chained | None] = {}  # these two by the identity of a model
+        self._members: dict[int, _Chained | None] = {}  # these three by the identity of a model
         self._kernels: dict[int, list[tuple[Kernel, str, Size]]] = {}
+        self._general: dict[int, tuple[list[tuple[int | None, Choice]], Kernel]] = {}
         groups = [group for group in groups if isinstance(group.core, Routine) or not _is_empty(group)]
         threads = member_threads(groups, capabilities)
-        chained = [(threads and self._member(alike, threads)) or alike for alike in find_lookalikes(groups)]
+        lookalikes = find_lookalikes(groups)
+        for alike in lookalikes:  # a first result waits for these, so their builds start first
+            is_routine = isinstance(alike.model.core, Routine)
+            if not is_routine and (not threads or sizes.bounds(work_of(alike.model))[1] >= _ANY_AMOUNT):
+                self._write_general(alike)
+        chained = [(threads and self._member(alike, threads)) or alike for alike in lookalikes]
         for is_short, stretch in itertools.groupby(chained, lambda item: isinstance(item, _Chained)):
             if is_short:
                 for chain in _cut([item for item in stretch if isinstance(item, _Chained)]):
                     self._write_chain(chain)
             else:
-                for alike in stretch:
-                    assert isinstance(alike, Lookalike)
-                    self._write_alone(alike, 1)
+                for item in stretch:
+                    assert isinstance(item, Lookalike)
+                    self._write_alone(item, 1)
 
     def _member(self, alike: Lookalike, threads: int) -> _Chained | None:
         if id(alike.model) not in self._members:
@@ -105,38 +113,56 @@ class RunWriter:
                 self.uses.append(Use(item.alike, (*item.member.buffers, PROGRESS), chosen, chosen == 1))
         if chosen != 0:
             kernel = write_chain([item.member for item in chain], self._capabilities, self._tables)
-            self._on_source(kernel.source, kernel.exact_architecture, chosen == 1)
+            self._offered(kernel, is_general=chosen == 1)
             choices = "; ".join(item.choice for item in chain)
             members = tuple(item.alike for item in chain)
             self.launches.append(Written(members, kernel, choices, chosen, chosen == 1))
 
     def _write_alone(self, alike: Lookalike, wanted: Size) -> None:
         if id(alike.model) not in self._kernels:
-            self._kernels[id(alike.model)] = [*self._by_size(alike.model, alike.starts.keys())]
+            self._kernels[id(alike.model)] = [*self._by_size(alike)]
         ways = self._kernels[id(alike.model)]
         for number, (written, choice, serves) in enumerate(ways, 1):
             # A routine's kernels all run. Otherwise the last is the one with no limit.
             is_general = isinstance(alike.group.core, Routine) or number == len(ways)
-            self._on_source(written.source, written.exact_architecture, is_general)
             kernel = alike.own(written) if alike.buffers else written
             chosen = sizes.minimum(serves, wanted) if wanted != 1 else serves
             self.uses.append(Use(alike, kernel.buffers, chosen, is_general))
             self.launches.append(Written((alike,), kernel, choice, chosen, is_general))
 
-    def _by_size(self, group: Group, moving: Collection[Buffer]) -> Iterator[tuple[Kernel, str, Size]]:
-        def writer() -> KernelWriter:
-            return KernelWriter(self._capabilities, self._tables, buffers_of(group), moving)
+    def _writer(self, alike: Lookalike) -> KernelWriter:
+        return KernelWriter(self._capabilities, self._tables, buffers_of(alike.model), alike.starts.keys())
 
+    def _offered(self, kernel: Kernel, *, is_general: bool) -> Kernel:
+        if self._onlooker:
+            self._onlooker.offer(kernel.source, kernel.exact_architecture, is_general)
+        return kernel
+
+    def _write_general(self, alike: Lookalike) -> tuple[list[tuple[int | None, Choice]], Kernel]:
+        """Its choices by size, and the last one's kernel."""
+        if id(group := alike.model) not in self._general:
+            choices = choices_by_size(group, self._capabilities, preferences(group, self._tuned))
+            kernel = choices[-1][1].write(self._writer(alike), group)
+            self._general[id(group)] = choices, self._offered(kernel, is_general=True)
+        return self._general[id(group)]
+
+    def _by_size(self, alike: Lookalike) -> Iterator[tuple[Kernel, str, Size]]:
+        group = alike.model
         if isinstance(group.core, Routine):
             from clinfer.compiler.kernels.routines import write_routine
 
-            yield from ((kernel, group.core.call.kind, 1) for kernel in write_routine(group.core, writer))
+            for kernel in write_routine(group.core, lambda: self._writer(alike)):
+                yield self._offered(kernel, is_general=True), group.core.call.kind, 1
             return
         served: Size = 0
-        for limit, choice in choices_by_size(group, self._capabilities, preferences(group, self._tuned)):
-            so_far = 1 if limit is None else sizes.clamp(limit + 1 - work_of(group), 0, 1)
-            yield choice.write(writer(), group), str(choice), so_far - served
+        (*limited, (_, last)), general = self._write_general(alike)
+        for limit, choice in limited:
+            assert limit is not None
+            so_far = sizes.clamp(limit + 1 - work_of(group), 0, 1)
+            kernel = choice.write(self._writer(alike), group)
+            yield self._offered(kernel, is_general=False), str(choice), so_far - served
             served = so_far
+        yield general, str(last), 1 - served
 
 
 def _is_empty(group: Group) -> bool:

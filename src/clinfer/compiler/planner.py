@@ -36,7 +36,7 @@ class Options:
     precautions: Precautions = NONE
     # With None, a plan is quick to make and can be read, but not run.
     packed: Packed | None = dict[str, np.ndarray]().get
-    on_source: plan.OnSource = plan.unheeded
+    onlooker: plan.Onlooker | None = None
 
 
 @dataclass
@@ -52,6 +52,8 @@ def make_plan(program: Program, options: Options) -> plan.Compiled:
     verdict = why_rows_mix(program)  # first, since scheduling rewrites the program
     pool = _Pool(Constants(options.capabilities))
     whole = _Planner(program, options, pool).make()
+    if options.onlooker:
+        options.onlooker.expect_no_more()
     weights = pool.constants.pack(options.packed)
     return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()), verdict)
 
@@ -97,7 +99,7 @@ class _Planner:
         for groups in stretches:
             self._pool.constants.tables.update(*map(tables_of, groups))
             runs.append(
-                RunWriter(groups, options.capabilities, options.tuned, self._tables, options.on_source)
+                RunWriter(groups, options.capabilities, options.tuned, self._tables, options.onlooker)
             )
             sizes_known.append(len(self._tables.sizes))
         uses = [(number, use.buffers) for number, run in enumerate(runs) for use in run.uses]

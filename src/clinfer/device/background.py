@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 
+from clinfer.child import Child
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context
 from clinfer.device.early import count_unfinished_start, start_key
@@ -40,7 +41,10 @@ class _Builder:
         self._lanes: dict[int, tuple[threading.Thread, Compilers]] = {}
         self._is_closed = False
 
-    def submit(self, context: Context, sources: Sequence[Source], key: str) -> set[Future[Built]]:
+    def submit(
+        self, context: Context, sources: Sequence[Source], key: str, spare: list[Child]
+    ) -> set[Future[Built]]:
+        """It takes the `spare` compilers that it has lanes for out of their list."""
         on_cpu = context.listing.kind == "cpu"
         niceness, most = (
             (_NICENESS_ON_CPU, _MOST_PROCESSES_ON_CPU) if on_cpu else (_NICENESS, _MOST_PROCESSES)
@@ -55,8 +59,11 @@ class _Builder:
                 self._waiting.append((context, batch, outcome := Future[Built]()))
                 self._asked |= {(context, source): outcome for source in batch}
             wanted = min(most_processes(context) or 1, most, len(self._lanes) + len(self._waiting))
-            for number in sorted({*range(wanted)} - self._lanes.keys()):
-                compilers = Compilers(context.library, context.listing, niceness)
+            numbers = sorted({*range(wanted)} - self._lanes.keys())
+            for place, number in enumerate(numbers):
+                # Those that go unused end with their lane too, since ending one holds up NVIDIA's driver.
+                taken = [spare.pop() for _ in range(-(-len(spare) // (len(numbers) - place)))]
+                compilers = Compilers(context.library, context.listing, niceness, taken)
                 lane = threading.Thread(
                     None, self._work, "clinfer-background", [number, compilers], daemon=True
                 )
@@ -145,9 +152,16 @@ def _close_builders() -> None:
 class Upgrade:
     """The programs that one plan is waiting for, out of all its `sources`."""
 
-    def __init__(self, context: Context, sources: Sequence[Source], due: Sequence[Source]) -> None:
+    def __init__(
+        self, context: Context, sources: Sequence[Source], due: Sequence[Source], spare: list[Child]
+    ) -> None:
         self._builder = _builders.setdefault((context.identity, context.listing.device_index), _Builder())
-        self._outcomes, self._due = self._builder.submit(context, due, start_key(context, sources)), due
+        self._outcomes, self._due = (
+            self._builder.submit(context, due, start_key(context, sources), spare),
+            due,
+        )
+        for child in spare:
+            child.close()
 
     @property
     def is_over(self) -> bool:

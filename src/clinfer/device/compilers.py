@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import threading
+from collections.abc import Sequence
 
 from clinfer.child import Child
 from clinfer.device.probe.listing import Listing
@@ -24,11 +25,10 @@ _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
 class Compilers(contextlib.AbstractContextManager["Compilers"]):
     """Starts a process whenever all are busy, and ends them all on leaving."""
 
-    def __init__(self, library: str, listing: Listing, niceness: int = 0) -> None:
+    def __init__(self, library: str, listing: Listing, niceness: int = 0, idle: Sequence[Child] = ()) -> None:
         self._niceness = niceness
         self._place = (library, listing.platform_index, listing.device_index)
-        self._children: list[Child] = []
-        self._idle: list[Child] = []
+        self._children, self._idle = [*map(self._lowered, idle)], list(idle)
         self._lock = threading.Lock()
         self._closed = False
 
@@ -50,6 +50,21 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
             raise DriverError("the build was abandoned")
         return binary or None
 
+    def start_one(self, language: str) -> None:
+        with contextlib.suppress(DriverError):
+            self.compile("__kernel void nothing() {}", language, False)
+
+    def give_up_idle(self) -> list[Child]:
+        with self._lock:
+            idle, self._idle = self._idle, []
+            self._children = [child for child in self._children if child not in idle]
+        return idle
+
+    def _lowered(self, child: Child) -> Child:
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PGRP, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + self._niceness)
+        return child
+
     def _take_child(self) -> Child | None:
         with self._lock, contextlib.suppress(ClinferError, OSError):
             if self._closed:
@@ -57,9 +72,7 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
             if self._idle:
                 return self._idle.pop()
             self._children.append(child := Child(quiet=True))
-            with contextlib.suppress(OSError):  # before it has threads, which each have their own
-                os.setpriority(os.PRIO_PGRP, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + self._niceness)
-            return child
+            return self._lowered(child)
         return None
 
     def __exit__(self, *exception: object) -> None:

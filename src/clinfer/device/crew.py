@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from clinfer.child import Child
 from clinfer.device import binaries
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context
@@ -42,8 +43,8 @@ class Crew(contextlib.ExitStack):
         self._offered.add(source)
         if not binaries.is_kept(self._context, source, rough=False):
             self._unstarted.append(source)
-        if self._may_start and len(self._unstarted) >= _FEWEST_SOURCES:
-            self._may_start, self._hands = False, self._hire()
+        if len(self._unstarted) >= _FEWEST_SOURCES:
+            self.hire()
         while self._hands and self._unstarted:
             (pool, compilers), source = self._hands, self._unstarted.pop()
             self._started[source] = pool.submit(compile_in_child, self._context, compilers, (source,))
@@ -66,10 +67,15 @@ class Crew(contextlib.ExitStack):
                 raise refusal from None
         return built
 
-    def _hire(self) -> tuple[ThreadPoolExecutor, Compilers] | None:
-        if not self.enter_context(turn("compilers", 0.01, lambda: True)):
-            return None
-        pool = ThreadPoolExecutor(most_processes(self._context), "clinfer-build")
-        compilers = self.enter_context(Compilers(self._context.library, self._context.listing))
-        self.callback(pool.shutdown, wait=False, cancel_futures=True)
-        return pool, compilers
+    def hire(self) -> None:
+        may_start, self._may_start, context = self._may_start, False, self._context
+        if may_start and self.enter_context(turn("compilers", 0.01, lambda: True)):
+            pool = ThreadPoolExecutor(most_processes(context), "clinfer-build")
+            compilers = self.enter_context(Compilers(context.library, context.listing))
+            self.callback(pool.shutdown, wait=False, cancel_futures=True)
+            self._hands = pool, compilers
+            for _ in range(most_processes(context)):
+                pool.submit(compilers.start_one, context.language)
+
+    def hand_over(self) -> list[Child]:
+        return self._hands[1].give_up_idle() if self._hands else []

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from clinfer.child import Child
 from clinfer.device import binaries, cache
 from clinfer.device.binaries import BuildError
 from clinfer.device.capabilities import Capabilities
@@ -15,6 +16,8 @@ from clinfer.device.sources import Batch, Source, in_batches
 
 FEWEST_SOURCES = 6  # fewer are built in about the time that a compiler takes to start
 _SOURCES_A_BATCH = 12
+_MANY_NODES = 40
+_BUILDERS = 2  # one stores while the other compiles; more would only wait for the driver's lock
 _EARLY_STARTS = 2  # a program that has twice ended before its kernels were built always will
 
 
@@ -27,10 +30,26 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
             and capabilities.family == "cpu"
             and any(quirk.builds_roughly for quirk in quirks_of(context.listing))
         )
-        self._pool = ThreadPoolExecutor(2, "clinfer-build")  # more would only wait for the driver's lock
+        self._pool = ThreadPoolExecutor(_BUILDERS, "clinfer-build")
         self._offered: set[Source] = set()
         self._unstarted: list[Source] = []
         self._started: dict[Batch, Future[Built]] = {}
+
+    def expect(self, nodes: int) -> None:
+        """Compilers take long to start, and can do so while the model is lowered."""
+        if nodes >= _MANY_NODES:
+            self._crew.hire()
+            if self._is_rough:
+                self._pool.submit(binaries.build_uncached, self._context, "__kernel void nothing() {}")
+
+    def expect_no_more(self) -> None:
+        if self._started or len(self._unstarted) >= FEWEST_SOURCES:
+            self._start_all(self._unstarted)
+            self._unstarted = []
+
+    def hand_over(self) -> list[Child]:
+        """Idle compilers, which are then the caller's to close."""
+        return self._crew.hand_over()
 
     def offer(self, text: str, exact_architecture: bool, is_general: bool) -> None:
         """Start on a source while the rest are still written."""
@@ -42,7 +61,7 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
         self._offered.add(source)
         if not any(binaries.is_kept(self._context, source, rough=rough) for rough in (False, True)):
             self._unstarted.append(source)
-        is_idle = all(future.done() for future in self._started.values())  # the caller needs a core too
+        is_idle = sum(not future.done() for future in self._started.values()) < _BUILDERS
         if is_idle and len(self._unstarted) >= FEWEST_SOURCES:
             self._start(tuple(self._unstarted[:_SOURCES_A_BATCH]))
             del self._unstarted[:_SOURCES_A_BATCH]
@@ -72,13 +91,16 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
         started = {source for batch in self._started for source in batch}
         kept = find_kept(self._context, [source for source in sources if source not in started], rough=True)
         rest, built = [source for source in sources if source not in started and source not in kept], Built()
-        for batch in in_batches(rest, -(-len(rest) // _SOURCES_A_BATCH)):
-            self._start(batch)
+        self._start_all(rest)
         for future in self._started.values():
             progress(len(built), len(started) + len(rest))
             with contextlib.suppress(BuildError):
                 built |= future.result()
         return kept | built, len(built)
+
+    def _start_all(self, sources: Sequence[Source]) -> None:
+        for batch in in_batches(sources, -(-len(sources) // _SOURCES_A_BATCH)):
+            self._start(batch)
 
     def _start(self, batch: Batch) -> None:
         self._started[batch] = self._pool.submit(binaries.compile_here, self._context, batch, rough=True)

@@ -14,6 +14,7 @@ from clinfer.device.early import EarlyBuilds
 from clinfer.device.memory import Allocation
 from clinfer.device.sources import Program, Source
 from clinfer.device.transfer import Link
+from clinfer.engine import chores
 from clinfer.engine.loaded import Loaded
 from clinfer.engine.plans import Plans
 from clinfer.errors import ClinferError, ClinferWarning
@@ -78,6 +79,7 @@ class Loader:
     def warm_up(self) -> None:
         with self._compiling:
             self._answers_early, plans = False, dict(self._loaded)
+        chores.finish()
         for signature, loaded in plans.items():
             if not isinstance(loaded, Loaded) or not (upgrade := loaded.upgrade):
                 continue
@@ -112,7 +114,7 @@ class Loader:
         context, capabilities = self._link.context, self._plans.device.capabilities
         try:
             with EarlyBuilds(context, capabilities, self._answers_early) as early:
-                compiled = self._plans.get(signature, taken, early.offer)
+                compiled = self._plans.get(signature, taken, early)
                 if isinstance(compiled, Needs):
                     return compiled
                 loaded = self._load(compiled, taken, early)
@@ -167,7 +169,7 @@ class Loader:
         explain = functools.partial(self._faults.explain, shared.reports, taken)
         executor = Executor(compiled.plan, shared)
         due = [source for source, found in zip(sources, programs, strict=True) if not found or found.is_rough]
-        upgrade = Upgrade(context, sources, due) if due else None
+        upgrade = Upgrade(context, sources, due, early.hand_over()) if due else None
         return Loaded(executor, shared, sources, explain, compiled.why_rows_mix, upgrade)
 
     def _announce(self, fallbacks: Sequence[tuple[str, str]]) -> None:

@@ -1,22 +1,34 @@
 """A model's packed weights in the disk cache. Each is stored once, however many plans read it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from clinfer.device import cache
+from clinfer.engine import chores
 from clinfer.runtime import serialisation
 from clinfer.runtime.plan import Pack, Weights
 
+_unwritten: dict[str, Pack] = {}
+
 
 def read_entry(key: str) -> Any:
+    if pack := _unwritten.get(key):
+        return pack
     data = cache.read("plans", key)
     return None if data is None else serialisation.decode(data)
 
 
 def write_entry(key: str, item: object) -> None:
     cache.write("plans", key, serialisation.encode(item))
+
+
+def _write_pack(key: str) -> None:
+    if pack := _unwritten.get(key):
+        write_entry(key, pack)
+        del _unwritten[key]
 
 
 class Packs:
@@ -39,6 +51,10 @@ class Packs:
         if new := tuple(weights for weights in constants if weights.digest not in self._seen):
             key = cache.cache_key(self._key, *(weights.digest for weights in new))
             self._seen |= {weights.digest: weights.data for weights in new}
-            write_entry(key, Pack(new))
+            if sum(weights.data.nbytes for weights in new) < chores.LARGE:
+                write_entry(key, Pack(new))
+            else:
+                _unwritten[key] = Pack(new)
+                chores.later(functools.partial(_write_pack, key))
             self._places |= (read_entry(self._key) or {}) | {weights.digest: key for weights in new}
             write_entry(self._key, self._places)

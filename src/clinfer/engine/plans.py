@@ -19,7 +19,7 @@ from clinfer.models.bundle_file import is_bundle
 from clinfer.models.sources import ModelSource
 from clinfer.runtime.decoding import Step
 from clinfer.runtime.description import Precision
-from clinfer.runtime.plan import Compiled, Needs, OnSource, unheeded
+from clinfer.runtime.plan import Compiled, Needs, Onlooker
 from clinfer.runtime.precautions import NONE, Precautions
 from clinfer.runtime.signature import Signature
 
@@ -90,7 +90,7 @@ class Plans:
         )
 
     def get(
-        self, signature: Signature | Step, taken: Precautions, on_source: OnSource = unheeded
+        self, signature: Signature | Step, taken: Precautions, onlooker: Onlooker | None = None
     ) -> Compiled | Needs:
         bundled = self._bundle and self._bundle.get(signature, self.precision, taken)
         if bundled and (self._recipe.fallback or isinstance(bundled, Needs) or not bundled.fallbacks):
@@ -101,7 +101,7 @@ class Plans:
         if isinstance(found, Compiled):
             found = found.with_weights(packs.find)
         if found is None:
-            found = self._compile(signature, taken, on_source)
+            found = self._compile(signature, taken, onlooker)
             if (
                 cached and self._recipe.outputs is None
             ):  # probes, with all the weights, would crowd out real plans
@@ -110,12 +110,14 @@ class Plans:
         return found
 
     def _compile(
-        self, signature: Signature | Step, taken: Precautions, on_source: OnSource
+        self, signature: Signature | Step, taken: Precautions, onlooker: Onlooker | None
     ) -> Compiled | Needs:
         from clinfer.compiler.pipeline import compile_model, compile_step
         from clinfer.compiler.planner import Options
 
         recipe = self._recipe
+        if onlooker:
+            onlooker.expect(len(self.model().graph.nodes))
         options = Options(
             self.capabilities(taken),
             self.precision,
@@ -123,7 +125,7 @@ class Plans:
             self.tuned,
             taken,
             self._packs.find,
-            on_source,
+            onlooker,
         )
         if isinstance(signature, Step):
             return compile_step(self.model(), signature, options)

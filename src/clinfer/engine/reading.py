@@ -1,12 +1,15 @@
 """The part of opening a model that needs no device, and so is done while the drivers are probed."""
 
 import functools
+import gc
 import importlib
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from clinfer.collection import collection_paused
 from clinfer.device import cache
 from clinfer.device.cache import compiler_digest
+from clinfer.engine import chores
 from clinfer.engine.packs import read_entry, write_entry
 from clinfer.models.bundle_file import is_bundle
 from clinfer.models.sources import ModelSource, weights_match
@@ -23,7 +26,11 @@ class Reading:
 
     @collection_paused()
     def ahead(self) -> None:
-        if not is_bundle(self.source) and self.description and self._model is not None:  # it is new
+        has_own_description = is_bundle(self.source)
+        with ThreadPoolExecutor(1, "clinfer-hash") as pool:
+            hashed = None if has_own_description else pool.submit(self.source.digest)
+            importlib.import_module("clinfer.engine.runs")
+        if hashed and hashed.result() and self.description and self._model is not None:  # it is new
             importlib.import_module("clinfer.compiler.pipeline")
 
     @functools.cached_property
@@ -45,4 +52,6 @@ class Reading:
         return self._model
 
     def forget_model(self) -> None:
-        self._model = None
+        model, self._model = self._model, None
+        if model and model.weight_bytes >= chores.LARGE:  # the compiler's objects hold them, in cycles
+            chores.later(gc.collect)

@@ -1,22 +1,24 @@
 """The public face of the engine."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from clinfer.device.array import DeviceArray
 from clinfer.device.discovery import Device, select_device
-from clinfer.engine.plans import Plans, Recipe
 from clinfer.engine.reading import Reading
-from clinfer.engine.runs import Engine
 from clinfer.errors import ClinferError
 from clinfer.models.sources import resolve_source
 from clinfer.runtime.description import ModelMetadata, NodeArg, as_precision, node_arg
-from clinfer.runtime.inputs import as_array
 from clinfer.runtime.signature import with_shapes
+
+if TYPE_CHECKING:  # importing pyopencl is left until the drivers are being probed and the model hashed
+    from clinfer.device.array import DeviceArray
+    from clinfer.engine.runs import Engine
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,9 @@ class InferenceSession:
             )
         reading = Reading(resolve_source(model))
         chosen = select_device(device, reading.ahead).up_to_date()
+        from clinfer.engine.plans import Plans, Recipe
+        from clinfer.engine.runs import Engine
+
         plans = Plans(reading, chosen, Recipe(permitted, fallback=fallback != "error"))
         ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
         self._engine = Engine(
@@ -130,6 +135,9 @@ class InferenceSession:
 
     def to_device(self, array: Any) -> DeviceArray:
         """A copy on the device. A pyopencl array of the same context is taken as it is."""
+        from clinfer.device.array import DeviceArray
+        from clinfer.runtime.inputs import as_array
+
         found = as_array(array, "The array", self._link)
         return found if isinstance(found, DeviceArray) else self._link.upload(found)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -11,12 +11,19 @@ from clinfer.runtime.precautions import Report
 # ["given"], ["sum", [factor, slot, ...], ...], or
 # ["div" | "mod" | "min" | "max" | "float32" | "float64", slot, slot]
 Formula = list[Any]
-# Told of each source as it is written: its text, `exact_architecture`, and whether it serves every size.
-OnSource = Callable[[str, bool, bool], None]
 
 
-def unheeded(*_: object) -> None:
-    pass
+class Onlooker(Protocol):
+    """Is told how a compile goes, so that building can start before it ends."""
+
+    def expect(self, nodes: int) -> None:
+        """A model of this size is about to be compiled."""
+
+    def offer(self, text: str, exact_architecture: bool, is_general: bool) -> None:
+        """A source has been written. A general one serves every size."""
+
+    def expect_no_more(self) -> None:
+        """Only the weights are left to pack."""
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,11 @@ class Model:
     overridable: tuple[Value, ...] = ()  # initializers, as the model declares them among its inputs
     external_files: tuple[Path, ...] = ()  # other than its own, that weights were taken from
 
+    @property
+    def weight_bytes(self) -> int:
+        values = (value for graph in self.graph.nested() for value in graph.initializers.values())
+        return sum(value.constant.nbytes for value in values if value.constant is not None)
+
     def to_proto(self) -> onnx.ModelProto:
         return model_proto(self.graph.to_proto(), self.opsets)
 

@@ -43,13 +43,16 @@ def try_device(library: str, platform_index: int, device_index: int) -> Iterator
         yield {"failure": stage, "detail": str(error)}
         return
     yield {"works": True}
-    found = set()
-    for trial in feature_trials(read_listing(platform, device, 0, 0)):
+    found, trials = set(), [*feature_trials(read_listing(platform, device, 0, 0))]
+    kernels = _built_together(bench, [trial for trial in trials if trial.is_plain])
+    for trial in trials:
         if trial.feature in found:
             continue
         bench.language = trial.language
         try:
-            kernel = bench.build(trial.source, exact_architecture=trial.exact_architecture)
+            kernel = kernels.get(trial) or bench.build(
+                trial.source, exact_architecture=trial.exact_architecture
+            )
             if not _is_right(bench, kernel, trial):
                 raise DriverError("wrong answer")
         except DriverError as error:
@@ -57,6 +60,18 @@ def try_device(library: str, platform_index: int, device_index: int) -> Iterator
         else:
             found.add(trial.feature)
             yield {f"feature.{trial.feature}": trial.value}
+
+
+def _built_together(bench: Workbench, trials: list[Trial]) -> dict[Trial, ctypes.c_void_p]:
+    """Most of a tiny build is its fixed cost. If one is refused, each is built apart, to show which."""
+    names = [f"probe{number}" for number in range(len(trials))]
+    sources = (
+        trial.source.replace(" probe(", f" {name}(") for trial, name in zip(trials, names, strict=True)
+    )
+    try:
+        return dict(zip(trials, bench.build_all("\n".join(sources), names), strict=True)) if trials else {}
+    except DriverError:
+        return {}
 
 
 def _is_right(bench: Workbench, kernel: ctypes.c_void_p, trial: Trial) -> bool:

@@ -8,24 +8,49 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from clinfer.channel import Channel
-from clinfer.child import Child, Crashed, TimedOut
+from clinfer.child import Child, Crashed, Fork, TimedOut
 
 Report = dict[str, Any]
 
+_ALL_PATIENCE = 11  # times a probe's limit: by then even a busy machine's probes have been given up
 
-def run_probes(task: str, calls: Sequence[Sequence[object]], seconds: float) -> list[Report]:
+
+class Nursery(contextlib.AbstractContextManager["Nursery"]):
+    """Forks its probes from one child, since an interpreter's start takes longer than most of them."""
+
+    def __init__(self) -> None:
+        self._child = Child(quiet=True)
+
+    def run(self, task: str, calls: Sequence[Sequence[object]], seconds: float) -> list[Report]:
+        """As `run_probes`, for a task whose module is safe to fork."""
+        try:
+            return list(
+                self._child.call(run_probes, task, calls, seconds, Fork, seconds=_ALL_PATIENCE * seconds + 5)
+            )
+        except Crashed as error:
+            return [_failure(error) for _ in calls]
+
+    def __exit__(self, *_: object) -> None:
+        self._child.close()
+
+
+def run_probes(
+    task: str, calls: Sequence[Sequence[object]], seconds: float, kind: type[Child] = Child
+) -> list[Report]:
     """Run the task, "module:function", with each call's arguments: all at once, each in its own process.
 
     Each result is the union of what the task yielded. One that didn't finish has "failure" ("crash" or
     "hang") and "detail".
     """
+    if kind is Fork:
+        pkgutil.resolve_name(task)  # once for all
     with contextlib.ExitStack() as running:
-        children = [running.enter_context(start_probe(task, arguments, seconds)) for arguments in calls]
+        children = [running.enter_context(start_probe(task, arguments, seconds, kind)) for arguments in calls]
         return list(map(_report_of, children))
 
 
-def start_probe(task: str, arguments: Sequence[object], seconds: float) -> Child:
-    child = Child(f"{__name__}:_probe", quiet=True)
+def start_probe(task: str, arguments: Sequence[object], seconds: float, kind: type[Child] = Child) -> Child:
+    child = kind(f"{__name__}:_probe", quiet=True)
     child.ask((task, arguments, seconds), seconds)
     return child
 
@@ -46,9 +71,12 @@ def _report_of(child: Child) -> Report:
         for step in reports_from(child):
             report |= step
     except Crashed as error:
-        report["failure"] = "hang" if isinstance(error, TimedOut) else "crash"
-        report["detail"] = f"the process {error}"
+        report |= _failure(error)
     return report
+
+
+def _failure(error: Crashed) -> Report:
+    return {"failure": "hang" if isinstance(error, TimedOut) else "crash", "detail": f"the process {error}"}
 
 
 def _probe(channel: Channel) -> None:

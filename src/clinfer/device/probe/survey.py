@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from clinfer.device import cache, host
 from clinfer.device.drivers import Driver, find_drivers, find_system_loader
 from clinfer.device.probe.listing import Listing
+from clinfer.device.probe.process import Nursery
 from clinfer.errors import ClinferError
 
 # Variables through which drivers are told what to list and how to compile.
@@ -70,6 +72,7 @@ class Survey:
     def __init__(self, *, fresh: bool = False, seconds: float | None = None) -> None:
         self._fresh = fresh
         self.seconds = seconds or time_limit()  # for each probe
+        self._nursery: Nursery | None = None
         self.recalled = False  # whether any answer came from the cache
         nodes = sorted(node for pattern in _DEVICE_NODES for node in glob.glob(pattern))
         self._circumstances = cache.cache_key(
@@ -123,9 +126,10 @@ class Survey:
         reports = [{} if self._fresh else _recall(key, self.seconds) for key in keys]
         self.recalled |= any(reports)
         if missing := [index for index, report in enumerate(reports) if not report]:
-            from clinfer.device.probe import process
-
-            answers = process.run_probes(task, [calls[index] for index in missing], self.seconds)
+            if self._nursery is None:
+                self._nursery = Nursery()
+                weakref.finalize(self, self._nursery.__exit__)
+            answers = self._nursery.run(task, [calls[index] for index in missing], self.seconds)
             for index, answer in zip(missing, answers, strict=True):
                 reports[index] = answer
                 stored = answer | {"time": time.time(), "limit": self.seconds}

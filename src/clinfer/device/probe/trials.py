@@ -21,6 +21,11 @@ class Trial:
     value: int | str = True
     language: str = "CL1.2"
 
+    @property
+    def is_plain(self) -> bool:
+        """It may share a program with the others: it needs no options, and is not expected to be refused."""
+        return self.language == "CL1.2" and not self.exact_architecture and self.feature != "local_memory"
+
 
 def _packed(code: str, values: Iterable[float]) -> bytes:
     return b"".join(struct.pack(code, value) for value in values)

@@ -135,6 +135,10 @@ class Workbench:
             program = self._from_source(source)
         return self._platform.create("clCreateKernel", program, b"probe")
 
+    def build_all(self, source: str, names: Sequence[str]) -> list[c_void_p]:
+        program = self._from_source(source)
+        return [self._platform.create("clCreateKernel", program, name.encode()) for name in names]
+
     def from_binary(self, binary: bytes) -> c_void_p:
         contents = byref(c_size_t(len(binary))), byref(c_char_p(binary))
         program = self._platform.create(
