@@ -70,9 +70,12 @@ class Constants:
 
     def _packed(self, buffer: Buffer) -> np.ndarray:
         assert buffer.contents is not None
-        data, values = page_aligned(_bytes_of(buffer)), evaluate(buffer.contents)
-        with np.errstate(over="ignore"):
-            np.copyto(data.view(buffer.dtype).reshape(values.shape), values, casting="unsafe")
+        data = page_aligned(_bytes_of(buffer))
+        room = data.view(buffer.dtype).reshape([*map(int, buffer.contents.shape)])
+        values = evaluate(buffer.contents, room=room)
+        if not np.may_share_memory(room, values):
+            with np.errstate(over="ignore"):
+                np.copyto(room, values, casting="unsafe")
         if buffer in self.without_subnormals:
             zero_subnormals(data.view(buffer.dtype))
         return data

@@ -9,14 +9,21 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 #define PIECE_BYTES (48 << 10)
+#define SENT_BYTES (3 << 19) /* at least, at a time */
 #define LINGER_NS 150000 /* for the next chunk or frame: waking a core takes about as long as a copy */
 
 struct plane { const char *source; size_t stride; const intptr_t *rows; char *target; size_t row_bytes, count; };
-struct job { const struct plane *planes; size_t plane_count, pieces; };
+struct job { const struct plane *planes; size_t plane_count, pieces; atomic_char *copied; };
+struct onward {
+    int (*write)(void *, void *, unsigned, size_t, size_t, const void *, unsigned, const void *, void *);
+    int (*flush)(void *);
+    void *queue, *buffer;
+};
 
 static struct job shared; /* read only by whoever holds an unfinished piece of it */
 static atomic_size_t unclaimed, unfinished;
@@ -25,10 +32,14 @@ static atomic_int sleepers;
 static int helpers;
 static sem_t wake;
 
+static size_t share_of(const struct job *job, const struct plane *plane) {
+    return (plane->count * plane->row_bytes / job->pieces + 64) & ~(size_t)63;
+}
+
 /* A piece is the same share of each plane's bytes, and may begin or end inside a row. */
 static void copy_piece(const struct job *job, size_t piece) {
     for (const struct plane *plane = job->planes; plane < job->planes + job->plane_count; ++plane) {
-        size_t total = plane->count * plane->row_bytes, share = (total / job->pieces + 64) & ~(size_t)63;
+        size_t total = plane->count * plane->row_bytes, share = share_of(job, plane);
         size_t at = piece * share, end = at + share < total ? at + share : total;
         while (at < end) {
             size_t row = at / plane->row_bytes, column = at % plane->row_bytes;
@@ -44,6 +55,7 @@ static int take_piece(void) {
     for (size_t left = atomic_load(&unclaimed); left;)
         if (atomic_compare_exchange_weak(&unclaimed, &left, left - 1)) {
             copy_piece(&shared, shared.pieces - left);
+            if (shared.copied) atomic_store(shared.copied + shared.pieces - left, 1);
             atomic_fetch_sub(&unfinished, 1);
             return 1;
         }
@@ -79,13 +91,15 @@ static void start_helpers(int wanted) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-void copy_planes(const struct plane *planes, size_t plane_count, size_t bytes, int wanted_helpers) {
-    struct job job = {planes, plane_count, 1};
+/* With `onward`, a lone plane's start is sent on to a device while the helpers copy the rest. Gives its length. */
+size_t copy_planes(const struct plane *planes, size_t plane_count, size_t bytes, int wanted_helpers, const struct onward *onward) {
+    struct job job = {planes, plane_count, 1, NULL};
     if (!wanted_helpers || atomic_flag_test_and_set(&in_use)) { /* they are busy with another thread's copy */
         copy_piece(&job, 0);
-        return;
+        return 0;
     }
     job.pieces = bytes / PIECE_BYTES + 1;
+    job.copied = onward ? calloc(job.pieces + 1, 1) : NULL;
     shared = job;
     atomic_store(&unfinished, job.pieces);
     atomic_store(&unclaimed, job.pieces);
@@ -94,7 +108,16 @@ void copy_planes(const struct plane *planes, size_t plane_count, size_t bytes, i
         atomic_fetch_sub(&sleepers, 1);
         sem_post(&wake);
     }
-    while (take_piece()) {}
+    size_t ready = 0, sent = 0;
+    while (take_piece()) {
+        while (job.copied && atomic_load(job.copied + ready)) ++ready;
+        size_t end = ready * share_of(&job, planes);
+        if (end < sent + SENT_BYTES || end > bytes) continue;
+        if (!onward->write(onward->queue, onward->buffer, 0, sent, end - sent, planes->target + sent, 0, NULL, NULL)) sent = end;
+        onward->flush(onward->queue);
+    }
     while (atomic_load(&unfinished)) sched_yield(); /* for pieces that helpers have begun */
+    free(job.copied);
     atomic_flag_clear(&in_use);
+    return sent;
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clinfer.device import host
+from clinfer.device import api, host
 from clinfer.device.compiled import compiled_library
 
 Rows = np.ndarray | None  # the numbers (intp) of those rows that are worth copying; None for all
@@ -20,12 +20,18 @@ _MOST_HELPERS = 7
 
 
 @functools.cache
-def _compiled_copy() -> Callable[..., None] | None:
+def _compiled_copy() -> Callable[..., int] | None:
     library = compiled_library(Path(__file__).with_name("copying.c"))
     if library is None:
         return None
-    library.copy_planes.argtypes = (ctypes.c_char_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
-    library.copy_planes.restype = None
+    library.copy_planes.argtypes = (
+        ctypes.c_char_p,
+        ctypes.c_size_t,
+        ctypes.c_size_t,
+        ctypes.c_int,
+        ctypes.c_char_p,
+    )
+    library.copy_planes.restype = ctypes.c_size_t
     return library.copy_planes
 
 
@@ -38,24 +44,32 @@ def has_helpers() -> bool:
     return _helpers() > 0 and _compiled_copy() is not None
 
 
-def copy_rows(copies: Sequence[Copy], *, alone: bool = False) -> None:
-    """`alone` spares the other cores, for a copy that nobody is waiting for."""
+def copy_rows(copies: Sequence[Copy], *, alone: bool = False, onward: bytes | None = None) -> int:
+    """`alone` spares the other cores, for a copy that nobody is waiting for. For `onward`, see below."""
     nbytes = sum([target.size for _, _, target in copies])
     compiled = _compiled_copy() if nbytes >= _WORTH_SHARING and not alone else None
     if compiled is None:
         for copy in copies:
             _copy_with_numpy(*copy)
-        return
+        return 0
     fields: list[int] = []
     for plane, rows, target in copies:
         chosen = 0 if rows is None else rows.ctypes.data
         fields += plane.ctypes.data, plane.strides[0], chosen, target.ctypes.data, *target.shape[::-1]
     planes = struct.pack(f"{len(fields)}N", *fields)
-    compiled(planes, len(copies), nbytes, min(_helpers(), nbytes // _BYTES_A_HELPER))
+    return compiled(planes, len(copies), nbytes, min(_helpers(), nbytes // _BYTES_A_HELPER), onward)
 
 
 def copy_bytes(source: np.ndarray, target: np.ndarray) -> None:
     copy_rows([(source[None], None, target[None])])
+
+
+def copy_and_send(source: np.ndarray, target: np.ndarray, queue: int, buffer: int) -> int:
+    """Gives the number of bytes, from the start, whose write to the buffer has been queued too."""
+    functions = (ctypes.cast(function, ctypes.c_void_p).value for function in (api.write_buffer, api.flush))
+    return copy_rows(
+        [(source[None], None, target[None])], onward=struct.pack("4P", *functions, queue, buffer)
+    )
 
 
 def _copy_with_numpy(plane: np.ndarray, rows: Rows, target: np.ndarray) -> None:

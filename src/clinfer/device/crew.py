@@ -57,8 +57,9 @@ class Crew(contextlib.ExitStack):
         for source in sources:
             self.offer(source)
         built: Built = {}
-        for source, future in self._started.items():
-            progress(len(built), len(self._started))
+        wanted = {source: self._started[source] for source in sources if source in self._started}
+        for source, future in wanted.items():
+            progress(len(built), len(wanted))
             try:
                 built |= future.result()
             except DriverError as error:  # it would crash this process too

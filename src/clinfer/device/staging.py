@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from clinfer.device import api, host
-from clinfer.device.copying import copy_bytes, has_helpers
+from clinfer.device.copying import copy_and_send, copy_bytes, has_helpers
 from clinfer.device.memory import Allocation, Memory
 
 SMALLEST, LARGEST = 1 << 16, 1 << 28  # bytes; the driver stages smaller copies as quickly itself
@@ -32,7 +32,7 @@ def _threads() -> ThreadPoolExecutor:
 
 def _in_chunks(nbytes: int, copy: Callable[[slice], None]) -> None:
     chunks = [slice(start, min(start + _CHUNK, nbytes)) for start in range(0, nbytes, _CHUNK)]
-    list(_threads().map(copy, chunks) if len(chunks) > 1 and not has_helpers() else map(copy, chunks))
+    list(_threads().map(copy, chunks) if len(chunks) > 1 else map(copy, chunks))
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
@@ -72,15 +72,20 @@ class Staging:
     def send(self, source: np.ndarray, pinned: Pinned, target: Allocation, queue: int) -> None:
         flat, start = _bytes_of(source), pinned.bytes.ctypes.data
 
-        def copy(chunk: slice) -> None:
-            copy_bytes(flat[chunk], pinned.bytes[chunk])
-            length = chunk.stop - chunk.start
+        def write(first: int, end: int) -> None:
             status = api.write_buffer(
-                queue, target.handle, 0, chunk.start, length, start + chunk.start, 0, None, None
+                queue, target.handle, 0, first, end - first, start + first, 0, None, None
             )
             api.check(status or api.flush(queue), "copying an input")
 
-        _in_chunks(source.nbytes, copy)
+        def copy(chunk: slice) -> None:
+            pinned.bytes[chunk] = flat[chunk]
+            write(chunk.start, chunk.stop)
+
+        if not has_helpers():
+            _in_chunks(flat.size, copy)
+        elif (sent := copy_and_send(flat, pinned.bytes[: flat.size], queue, target.handle)) < flat.size:
+            write(sent, flat.size)
 
     def overlaps(self, nbytes: int) -> bool:
         """Whether a copy is long enough to be worth a wait of its own."""
@@ -100,4 +105,7 @@ class Staging:
 
     def receive(self, pinned: Pinned, result: np.ndarray) -> None:
         flat = _bytes_of(result)
-        _in_chunks(result.nbytes, lambda chunk: copy_bytes(pinned.bytes[chunk], flat[chunk]))
+        if has_helpers():
+            copy_bytes(pinned.bytes[: flat.size], flat)
+        else:
+            _in_chunks(flat.size, lambda chunk: np.copyto(flat[chunk], pinned.bytes[chunk]))

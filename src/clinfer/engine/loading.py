@@ -5,7 +5,9 @@ import logging
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from clinfer.device.background import Upgrade
@@ -30,6 +32,15 @@ from clinfer.runtime.signature import Signature
 _log = logging.getLogger("clinfer.engine")
 _MOST_PLANS = 16  # that are loaded at once; the rest wait in the disk cache
 _CHOICES_TRIED = 3  # for a group whose kernel doesn't build, before its whole variant is given up
+
+
+@dataclass(frozen=True)
+class _Ahead:
+    """A plan whose builds have been started."""
+
+    early: EarlyBuilds
+    taken: Precautions
+    compiled: Compiled | None
 
 
 class Loader:
@@ -94,13 +105,29 @@ class Loader:
                     self._loaded.pop(signature, None)
                     self.obtain(signature)
 
-    def obtain(self, signature: Signature | Step) -> Loaded | Needs:
+    def obtain_steps(self, steps: Iterable[Step]) -> list[Step]:
+        """Those up to the first that the model doesn't suit. All are compiled before a build is awaited."""
+        taken, ahead = self._plans.precautions, dict[Step, _Ahead]()
+        with self._compiling, self._explained_wait(), self._early_builds() as early:
+            for step in steps:
+                known = self._loaded.get(step) if self._taken is taken else None
+                if isinstance(compiled := known or self._plans.get(step, taken, early), Needs):
+                    break
+                ahead[step] = _Ahead(early, taken, compiled if isinstance(compiled, Compiled) else None)
+            suited = [step for step, made in ahead.items() if isinstance(self.obtain(step, made), Loaded)]
+            for child in early.hand_over():  # ending them holds up NVIDIA's driver
+                chores.later(child.close)
+        return suited
+
+    def obtain(self, signature: Signature | Step, ahead: _Ahead | None = None) -> Loaded | Needs:
         with self._compiling:
             if self._taken is not (taken := self._plans.precautions):
                 self._usual, self._loaded, self._taken = None, {}, taken
             if (found := self._loaded.pop(signature, None)) is None:
-                with explained_wait(f"compiling a model for {self._link.context.listing.name!r}"):
-                    found = self._build(signature, taken)
+                with self._explained_wait():
+                    found = self._build(
+                        signature, taken, ahead=ahead if ahead and ahead.taken is taken else None
+                    )
             self._loaded[signature] = found
             if len(self._loaded) > _MOST_PLANS:
                 del self._loaded[next(key for key in self._loaded if key != self._general)]
@@ -109,12 +136,19 @@ class Loader:
                 self._plans.forget_model()
             return found
 
-    def _build(self, signature: Signature | Step, taken: Precautions, failures: int = 0) -> Loaded | Needs:
+    def _explained_wait(self) -> AbstractContextManager[None]:
+        return explained_wait(f"compiling a model for {self._link.context.listing.name!r}")
+
+    def _early_builds(self) -> EarlyBuilds:
+        return EarlyBuilds(self._link.context, self._plans.device.capabilities, self._answers_early)
+
+    def _build(
+        self, signature: Signature | Step, taken: Precautions, failures: int = 0, ahead: _Ahead | None = None
+    ) -> Loaded | Needs:
         """What the driver's refusals teach is kept only if it leads to a plan that loads."""
-        context, capabilities = self._link.context, self._plans.device.capabilities
         try:
-            with EarlyBuilds(context, capabilities, self._answers_early) as early:
-                compiled = self._plans.get(signature, taken, early)
+            with nullcontext(ahead.early) if ahead else self._early_builds() as early:
+                compiled = (ahead and ahead.compiled) or self._plans.get(signature, taken, early)
                 if isinstance(compiled, Needs):
                     return compiled
                 loaded = self._load(compiled, taken, early)

@@ -13,6 +13,7 @@ from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Memory
 from clinfer.device.status import Outcome
 from clinfer.device.transfer import Link
+from clinfer.engine import chores
 from clinfer.engine.loaded import Loaded
 from clinfer.engine.loading import Loader
 from clinfer.engine.plans import Plans
@@ -64,6 +65,8 @@ class Engine:
             plans, self.link, self._faults, self._general, warn=warn, answers_early=answers_early
         )
         first = self.loader.obtain(self._general) if builds and self._general is not None else None
+        if builds and not answers_early:
+            chores.finish()
         # The verdict of the plan that ran last.
         self.why_rows_mix = first.why_rows_mix if isinstance(first, Loaded) else "no run has shown its plan"
 

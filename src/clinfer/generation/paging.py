@@ -1,6 +1,5 @@
 """Steps by a decoder's own plans, which add to the cache in place and draw the token on the device."""
 
-import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -27,9 +26,7 @@ def open_stepper(session: InferenceSession, heads: tuple[int, int] | None = None
     loop, engine = loop_of(session, heads), engine_of(session)
     if not loop.presents:
         raise ClinferError(f"The model has no input 'past_key_values.*'. {ADVICE}")
-    # The batch's plan goes first, so that its long builds hide behind the packing of the weights.
-    suits = {step: isinstance(engine.loader.obtain(step), Loaded) for step in reversed([*loop.steps()])}
-    steps = [*itertools.takewhile(suits.__getitem__, reversed(suits))]
+    steps = engine.loader.obtain_steps(loop.steps())
     if not steps:
         return CopyingStepper(session, loop)
     engine.plans.forget_model()

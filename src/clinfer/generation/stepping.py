@@ -67,6 +67,7 @@ class Stepper(ABC):
             cache = retrying(self._read, self.empty, first)
             for second in ([0], [0] if self.loop.has_two_branches else several):
                 retrying(self._read, cache, second)
+        self.session.warm_up()
 
     def _read(self, cache: Cache, tokens: Sequence[int]) -> Cache:
         flight = self.start([Part(cache, tokens)])

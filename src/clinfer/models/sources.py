@@ -136,8 +136,16 @@ class ModelSource:
     def read_weights(self, weights: Path) -> np.ndarray:
         """Read, not mapped: a mapping would change with the file, or end the process if that shrank."""
         with self.reading(weights) as stream:
-            data = np.fromfile(stream, np.uint8)
-        self._hold_to(_hash_memory(data.data), weights)
+            data = np.empty(os.fstat(stream.fileno()).st_size, np.uint8)
+
+            def read_piece(start: int) -> memoryview:
+                piece = data.data[start : start + _HASH_PIECE]
+                if os.preadv(stream.fileno(), [piece], start) < len(piece):
+                    raise ModelChanged(f"The {self._name(weights)}")
+                return piece
+
+            digest = _hash_chunks(data.size, read_piece)
+        self._hold_to(digest, weights)
         return data
 
     def digest(self, weights: Path | None = None) -> str:

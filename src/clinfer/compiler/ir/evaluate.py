@@ -22,13 +22,18 @@ _LARGEST_GRID = 1 << 24  # elements computed at once inside a reduction
 _SMALL_PIECE, _LARGE_PIECE = 1 << 14, 1 << 19
 
 
-def evaluate(tensor: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -> np.ndarray:
-    """The values of a tensor of known shape that depends only on constants and on the `given` tensors."""
+def evaluate(
+    tensor: Tensor, given: Mapping[Tensor, np.ndarray] | None = None, room: np.ndarray | None = None
+) -> np.ndarray:
+    """The values of a tensor of known shape that depends only on constants and on the `given` tensors.
+
+    They may be worked out in `room`, which has the tensor's shape.
+    """
     arrays = dict(given or {})
     pending = [item for item in in_order([tensor], stop=arrays.__contains__) if item not in arrays]
     readers = Counter(source for item in pending for source in item.sources)
     for item in pending:
-        arrays[item] = _compute(item, arrays)
+        arrays[item] = _compute(item, arrays, room if item is tensor else None)
         readers.subtract(item.sources)
         for source in item.sources:
             if not readers[source]:
@@ -36,7 +41,7 @@ def evaluate(tensor: Tensor, given: Mapping[Tensor, np.ndarray] | None = None) -
     return arrays[tensor]
 
 
-def _compute(tensor: Tensor, arrays: Mapping[Tensor, np.ndarray]) -> np.ndarray:
+def _compute(tensor: Tensor, arrays: Mapping[Tensor, np.ndarray], room: np.ndarray | None) -> np.ndarray:
     definition = tensor.definition
     if isinstance(definition, Constant):
         return definition.array
@@ -49,7 +54,9 @@ def _compute(tensor: Tensor, arrays: Mapping[Tensor, np.ndarray]) -> np.ndarray:
     with np.errstate(all="ignore"):
         view = _Grid(axes, arrays).strided(body) if body.op == "load" else None
         if view is None or view.dtype != tensor.dtype:
-            view = np.empty(varying, tensor.dtype)
+            if room is None or room.dtype != tensor.dtype or varying != shape:
+                room = np.empty(varying, tensor.dtype)
+            view = room
             _fill(view.view(computed_in(tensor.dtype)) if is_raw(tensor.dtype) else view, axes, body, arrays)
     return np.broadcast_to(view, shape)
 
