@@ -53,7 +53,7 @@ def open_peer(folder: Path) -> str:
     global _tokens_after
     import onnxruntime_genai as genai
 
-    from clinfer.device.host import usable_cores
+    from clinfer.host import usable_cores
 
     config = genai.Config(str(folder))
     threads = {"session_options": {"intra_op_num_threads": usable_cores()}}

@@ -27,8 +27,8 @@ from benchmarks.catalog import MODELS, Case
 from benchmarks.files import make_file, model_path
 from clinfer.assess.bench.workload import poisson_arrivals
 from clinfer.cli.printing import print_json, print_table
-from clinfer.device.host import usable_cores
 from clinfer.engine.session import WarmSession
+from clinfer.host import usable_cores
 from clinfer.models.sources import resolve_source
 from clinfer.serving.protocol import HEADER_LENGTH, encode_body
 

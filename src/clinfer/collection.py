@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_FROZEN_BY_PYTHON = 1000  # with more, the program has frozen objects itself, and those must stay so
+
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
@@ -13,7 +15,8 @@ def collection_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        if collects and not gc.get_freeze_count():  # or the next pass would visit every one of them
+        if collects and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+            # They join the oldest objects, or the next pass would visit every one of them.
             gc.freeze()
             gc.unfreeze()
         if collects:

@@ -2,7 +2,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from clinfer.device import host
+from clinfer import host
 from clinfer.device.describe import capabilities_of
 from clinfer.device.records import RECORDS, within
 from tests.device.rig import listing

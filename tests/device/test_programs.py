@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from clinfer import ClinferError
+from clinfer import ClinferError, host
 from clinfer.child import Child
-from clinfer.device import binaries, cache, compilers, host, programs
+from clinfer.device import binaries, cache, compilers, programs
 from clinfer.device.binaries import import_binaries
 from clinfer.device.context import open_context
 from clinfer.device.programs import build_programs, export_binaries

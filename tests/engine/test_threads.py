@@ -5,7 +5,7 @@ import pytest
 
 import clinfer
 import clinfer.ort
-from clinfer.device import host
+from clinfer import host
 from clinfer.device.launch import LaunchTable
 from clinfer.tools.inspection import inspect_session
 from tests.compiler.ops.models import on_onnx_runtime

@@ -11,8 +11,8 @@ from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.schedule.groups import Buffer
 from clinfer.compiler.subnormals import zero_subnormals
 from clinfer.device.capabilities import Capabilities
-from clinfer.device.host import usable_cores
 from clinfer.errors import ClinferError
+from clinfer.host import usable_cores
 from clinfer.runtime.plan import Weights
 from clinfer.runtime.serialisation import page_aligned
 

@@ -12,6 +12,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #define PIECE_BYTES (48 << 10)
 #define SENT_BYTES (3 << 19) /* at least, at a time */
@@ -32,6 +35,19 @@ static atomic_int sleepers;
 static int helpers;
 static sem_t wake;
 
+static void copy(char *target, const char *source, size_t bytes) { memcpy(target, source, bytes); }
+
+/* A device reads lines that are still in a core's own cache far more slowly than memory. */
+static void copy_past_cache(char *target, const char *source, size_t bytes) {
+    size_t at = 0;
+#ifdef __SSE2__
+    for (; (uintptr_t)target % 16 == 0 && at + 16 <= bytes; at += 16)
+        _mm_stream_si128((__m128i *)(target + at), _mm_loadu_si128((const __m128i *)(source + at)));
+    _mm_sfence();
+#endif
+    memcpy(target + at, source + at, bytes - at);
+}
+
 static size_t share_of(const struct job *job, const struct plane *plane) {
     return (plane->count * plane->row_bytes / job->pieces + 64) & ~(size_t)63;
 }
@@ -45,7 +61,7 @@ static void copy_piece(const struct job *job, size_t piece) {
             size_t row = at / plane->row_bytes, column = at % plane->row_bytes;
             size_t bytes = plane->row_bytes - column < end - at ? plane->row_bytes - column : end - at;
             const char *source = plane->source + (plane->rows ? (size_t)plane->rows[row] : row) * plane->stride + column;
-            memcpy(plane->target + at, source, bytes);
+            (job->copied ? copy_past_cache : copy)(plane->target + at, source, bytes);
             at += bytes;
         }
     }

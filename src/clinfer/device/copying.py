@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from clinfer.device import api, host
+from clinfer import host
+from clinfer.device import api
 from clinfer.device.compiled import compiled_library
 
 Rows = np.ndarray | None  # the numbers (intp) of those rows that are worth copying; None for all

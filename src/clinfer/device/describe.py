@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from clinfer.device import host
+from clinfer import host
 from clinfer.device.architectures import offered_by
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.probe.listing import Listing

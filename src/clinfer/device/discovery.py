@@ -13,7 +13,8 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from clinfer.device import CALLER_USES_PYOPENCL, cache, fast_paths, host, loading, verdicts
+from clinfer import host
+from clinfer.device import CALLER_USES_PYOPENCL, cache, fast_paths, loading, verdicts
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.describe import KINDS, capabilities_of, kind_of, rank_of
 from clinfer.device.drivers import Driver

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from clinfer.device.host import read_text
+from clinfer.host import read_text
 
 SYSTEM_VENDORS = "/etc/OpenCL/vendors"
 NVIDIA_LIBRARY = "libnvidia-opencl.so.1"

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from clinfer.device.host import read_text
+from clinfer.host import read_text
 
 _SAMPLE_SECONDS = 0.1
 _AMD = "AMD|Radeon|gfx|MIGraphX|ROCM"

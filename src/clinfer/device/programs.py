@@ -5,7 +5,8 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 
-from clinfer.device import binaries, host
+from clinfer import host
+from clinfer.device import binaries
 from clinfer.device.binaries import BuildError, Exported
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context

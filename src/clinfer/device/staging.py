@@ -10,7 +10,8 @@ from typing import cast
 import numpy as np
 import pyopencl as cl
 
-from clinfer.device import api, host
+from clinfer import host
+from clinfer.device import api
 from clinfer.device.copying import copy_and_send, copy_bytes, has_helpers
 from clinfer.device.memory import Allocation, Memory
 

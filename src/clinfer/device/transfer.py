@@ -13,10 +13,10 @@ import pyopencl as cl
 
 from clinfer.device import api, staging
 from clinfer.device.array import DeviceArray
-from clinfer.device.host import usable_cores
 from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Allocation, Memory
 from clinfer.errors import ClinferError
+from clinfer.host import usable_cores
 
 _LONG_WAIT = 0.25  # seconds; past this the wait must leave Python free to take Ctrl-C
 _SHORT_BACKLOG = 8  # runs that nobody has waited for, until a longer backlog has been seen to be quick

@@ -10,8 +10,8 @@ from concurrent.futures import BrokenExecutor
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from clinfer.device.host import usable_cores
 from clinfer.errors import import_extra
+from clinfer.host import usable_cores
 from clinfer.serving.refusal import Refusal
 
 T = TypeVar("T")

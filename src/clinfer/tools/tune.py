@@ -10,12 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clinfer import progress
+from clinfer import host, progress
 from clinfer.child import Crashed, Isolated, TimedOut
 from clinfer.compiler.tuning import results
 from clinfer.compiler.tuning.candidates import Bench, Job, next_candidates, winner_of
 from clinfer.compiler.tuning.journal import Journal, Verdict
-from clinfer.device import host
 from clinfer.device.cache import compiler_digest
 from clinfer.device.discovery import Device
 from clinfer.engine.plans import Plans, Recipe

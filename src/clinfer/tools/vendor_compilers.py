@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from clinfer.device import cache, host
+from clinfer import host
+from clinfer.device import cache
 from clinfer.device.probe.vendor import build_options
 from clinfer.device.records import RECORDS
 from clinfer.errors import ClinferError

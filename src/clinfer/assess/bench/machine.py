@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.device.energy import nvidia_cards
-from clinfer.device.host import core_seconds, read_text, usable_cores
+from clinfer.host import core_seconds, read_text, usable_cores
 
 _REST_SECONDS = 0.15
 

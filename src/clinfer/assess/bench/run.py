@@ -21,8 +21,8 @@ from clinfer.assess.bench.record import RECORD
 from clinfer.assess.bench.side import Side
 from clinfer.assess.bench.workload import Workload
 from clinfer.device.energy import EnergyMeter
-from clinfer.device.host import usable_cores
 from clinfer.errors import ClinferError, ClinferWarning
+from clinfer.host import usable_cores
 from clinfer.tools.tensors import Shape, Tensors
 from clinfer.version import __version__
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import MEANINGS, REDUCTIONS
-from clinfer.compiler.ir.dtypes import computed_in, is_raw
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, computed_in, is_raw
 from clinfer.compiler.ir.indexing import stride_along
 from clinfer.compiler.ir.notes import ShapeError
 from clinfer.compiler.ir.rewriting import substitute, walk
@@ -33,7 +33,7 @@ def evaluate(
     pending = [item for item in in_order([tensor], stop=arrays.__contains__) if item not in arrays]
     readers = Counter(source for item in pending for source in item.sources)
     for item in pending:
-        arrays[item] = _compute(item, arrays, room if item is tensor else None)
+        arrays[item] = _compute(item, arrays, room if item is tensor else None, may_narrow=item is not tensor)
         readers.subtract(item.sources)
         for source in item.sources:
             if not readers[source]:
@@ -41,7 +41,9 @@ def evaluate(
     return arrays[tensor]
 
 
-def _compute(tensor: Tensor, arrays: Mapping[Tensor, np.ndarray], room: np.ndarray | None) -> np.ndarray:
+def _compute(
+    tensor: Tensor, arrays: Mapping[Tensor, np.ndarray], room: np.ndarray | None, *, may_narrow: bool
+) -> np.ndarray:
     definition = tensor.definition
     if isinstance(definition, Constant):
         return definition.array
@@ -49,16 +51,28 @@ def _compute(tensor: Tensor, arrays: Mapping[Tensor, np.ndarray], room: np.ndarr
     shape = [int(size) for size in tensor.shape]
     if 0 in shape:
         return np.empty(shape, tensor.dtype)
-    body, axes = definition.body, definition.axes
+    body, axes, dtype = definition.body, definition.axes, tensor.dtype
+    if (may_narrow or dtype == FLOAT16) and dtype in (FLOAT16, FLOAT32) and _picks_halves(body, arrays):
+        body, dtype = body.args[0] if body.op == "cast" else body, FLOAT16
     varying = [size if axis in body.axes else 1 for axis, size in zip(axes, shape, strict=True)]
     with np.errstate(all="ignore"):
         view = _Grid(axes, arrays).strided(body) if body.op == "load" else None
-        if view is None or view.dtype != tensor.dtype:
-            if room is None or room.dtype != tensor.dtype or varying != shape:
-                room = np.empty(varying, tensor.dtype)
+        if view is None or view.dtype != dtype:
+            if room is None or room.dtype != dtype or varying != shape:
+                room = np.empty(varying, dtype)
             view = room
             _fill(view.view(computed_in(tensor.dtype)) if is_raw(tensor.dtype) else view, axes, body, arrays)
     return np.broadcast_to(view, shape)
+
+
+def _picks_halves(body: Value, arrays: Mapping[Tensor, np.ndarray]) -> bool:
+    """Then they are moved as they are stored, which spares widening them and narrowing them again."""
+    parts = [part for part in walk(body) if part.op != "holds"]
+    return any(part.op == "load" for part in parts) and all(
+        part.dtype in (FLOAT16, FLOAT32)
+        and (arrays[part.source].dtype == FLOAT16 if part.op == "load" else part.op in ("where", "cast"))
+        for part in parts
+    )
 
 
 def _fill(out: np.ndarray, axes: tuple[Atom, ...], body: Value, arrays: Mapping[Tensor, np.ndarray]) -> None:

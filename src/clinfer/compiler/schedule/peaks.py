@@ -10,11 +10,12 @@ import numpy as np
 from clinfer.compiler.ir.evaluate import evaluate
 from clinfer.compiler.ir.rewriting import Rewriter, replace_loads, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, position
-from clinfer.compiler.ir.tensor import Map, Tensor, compute, constant, new_axes
+from clinfer.compiler.ir.tensor import Constant, Map, Tensor, compute, constant, new_axes
 from clinfer.compiler.ir.values import Value
+from clinfer.host import usable_cores
 
 _BYTES_A_PIECE = 4 << 20
-_known: weakref.WeakKeyDictionary[Tensor, dict[tuple[int, ...], Tensor]] = weakref.WeakKeyDictionary()
+_known: dict[int, dict[tuple[int, ...], np.ndarray]] = {}  # by identity, for a stored array serves all plans
 
 
 def peaks_of(weights: Value, kept: Sequence[Atom], summed: Sequence[Atom]) -> np.ndarray:
@@ -65,17 +66,20 @@ def _as_stored(value: Value) -> Value:
 
 
 def _reduced(source: Tensor, over: tuple[int, ...]) -> Tensor:
-    known = _known.setdefault(source, {})
+    owner = source.definition.array if isinstance(source.definition, Constant) else source
+    if id(owner) not in _known:
+        weakref.finalize(owner, _known.pop, id(owner), None)
+    known = _known.setdefault(id(owner), {})
     if over not in known:
-        known[over] = constant(_largest_on_all_cores(evaluate(source), over))
-    return known[over]
+        known[over] = _largest_on_all_cores(evaluate(source), over)
+    return constant(known[over])
 
 
 def _largest_on_all_cores(array: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     pieces = min(array.nbytes // _BYTES_A_PIECE, len(array))
     if pieces < 2:
         return _largest(array, axes)
-    with ThreadPoolExecutor(thread_name_prefix="clinfer-peaks") as pool:
+    with ThreadPoolExecutor(usable_cores(), "clinfer-peaks") as pool:
         parts = np.concatenate([*pool.map(partial(_largest, axes=axes), np.array_split(array, pieces))])
     return _largest(parts, axes)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ctypes import c_void_p
 from dataclasses import dataclass
 
-from clinfer.device import host
+from clinfer import host
 from clinfer.device.probe.vendor import Platform, as_text
 
 _CPU, _GPU = 2, 4

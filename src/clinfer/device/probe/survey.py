@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clinfer.device import cache, host
+from clinfer import host
+from clinfer.device import cache
 from clinfer.device.drivers import Driver, find_drivers, find_system_loader
 from clinfer.device.probe.listing import Listing
 from clinfer.device.probe.process import Nursery

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from clinfer.device import host
+from clinfer import host
 from clinfer.device.byte_dots import BYTE_DOTS
 from clinfer.device.probe.listing import Listing
 

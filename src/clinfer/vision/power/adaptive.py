@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from clinfer.device.array import DeviceArray
-from clinfer.device.host import core_seconds
 from clinfer.engine.session import InferenceSession, WarmSession
 from clinfer.errors import ClinferError
+from clinfer.host import core_seconds
 from clinfer.models.sources import resolve_source
 from clinfer.vision.checks import check_number
 from clinfer.vision.power.meter import Power, PowerMeter

@@ -9,8 +9,8 @@ import numpy as np
 from clinfer.assess.bench.backends.base import Backend, Configuration, Missing, host_device, require
 from clinfer.assess.bench.machine import nvidia_device
 from clinfer.assess.bench.model import ModelFacts
-from clinfer.device.host import usable_cores
 from clinfer.errors import ClinferError
+from clinfer.host import usable_cores
 from clinfer.tools.tensors import Shape, Tensors
 
 _SUFFIX = "executionprovider"

@@ -12,3 +12,7 @@ for (int turn = 0; turn < {{ sums | length }}; ++turn) {
     {{ caller(runs) }}
 }
 {% endmacro %}
+{% macro unrolled(name, count) %}
+#pragma unroll
+for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
+{%- endmacro %}

@@ -17,10 +17,7 @@
 {% set steps = (chunks + 7) // 8 %}
 {% set turns = (chunks + 15) // 16 %}
 {% set step_bytes = 8 * (bits or 16) %}
-{% macro unrolled(name, count) %}
-#pragma unroll
-for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
-{%- endmacro %}
+{% from "gpu/turns.cl" import unrolled %}
 {% macro place_of(column) %}{{ column if bits else "({0} & ~30 | {0} << 2 & 24 | {0} >> 2 & 6)".format(column) }}{% endmacro %}
 {% macro fetch_weights(turn, eight) %}
 {

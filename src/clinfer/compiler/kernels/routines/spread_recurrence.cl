@@ -13,10 +13,7 @@
 {% set line = gates * units + 4 %}
 {% set own_cells = (sequences * units + threads - 1) // threads %}
 {% set sent = parts * units // per_chunk %}
-{% macro unrolled(name, count) %}
-#pragma unroll
-for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
-{%- endmacro %}
+{% from "gpu/turns.cl" import unrolled %}
 {% macro each_cell() %}
 {{ unrolled("own", own_cells) }} {
     const int member = (thread + own * {{ threads }}) / {{ units }}, unit = first_unit + thread % {{ units }};
