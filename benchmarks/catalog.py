@@ -49,7 +49,7 @@ class Case:
 class Model:
     feeds: Callable[[np.random.Generator, int, int], Feeds]
     length: int
-    origin: str = "torch"  # or "hub", "rapidocr", "synthetic", "quantiser", "builder"
+    origin: str = "torch"  # or "hub", "package", "synthetic", "quantiser", "builder"
     address: str = ""  # the trained weights' repository, or the published file
     outputs: tuple[str, ...] = ("logits",)
     open_axes: dict[int, str] = field(default_factory=lambda: {0: "batch"})
@@ -111,6 +111,14 @@ def _phonemes(random: np.random.Generator, batch: int, length: int) -> Feeds:
     }
 
 
+def _voice(random: np.random.Generator, batch: int, samples: int) -> Feeds:
+    return {
+        "input": 0.1 * random.standard_normal((batch, samples), np.float32),
+        "state": 0.1 * random.standard_normal((2, batch, 128), np.float32),
+        "sr": np.array(16000),
+    }
+
+
 def _spectra(random: np.random.Generator, batch: int, frames: int) -> Feeds:
     return {"input_features": random.standard_normal((batch, 80, frames), np.float32)}
 
@@ -157,10 +165,18 @@ MODELS = {
     "minilm": Model(_typed_tokens, 48, "hub", _MINILM + "model.onnx", batch=2),
     "minilm-torch": _encoder(_typed_tokens, "sentence-transformers/all-MiniLM-L6-v2"),
     "ocr-det": Model(
-        lambda random, batch, side: _printed(random, batch, side, side), 640, "rapidocr", "det", step=32
+        lambda random, batch, side: _printed(random, batch, side, side),
+        640,
+        "package",
+        "rapidocr/models/*OCR*_det_*.onnx",
+        step=32,
     ),
     "ocr-rec": Model(
-        lambda random, batch, width: _printed(random, batch, 48, width), 320, "rapidocr", "rec", step=8
+        lambda random, batch, width: _printed(random, batch, 48, width),
+        320,
+        "package",
+        "rapidocr/models/*OCR*_rec_*.onnx",
+        step=8,
     ),
     # Held out: no default of the engine may be chosen by looking at these.
     "resnet18": _classifier("timm/resnet18.a1_in1k"),
@@ -196,6 +212,8 @@ MODELS = {
     "gru": Model(_spectra, 100, batch=8),
     # Single kernels.
     "one-node": Model(_rows, 16, "synthetic"),
+    "tiny-loop": Model(_rows, 16, "synthetic"),
+    "silero": Model(_voice, 576, "package", "silero_vad/data/silero_vad.onnx"),
     "product": Model(_matrix, 4096, "synthetic"),
     "elementwise": Model(_rows, 64 << 20, "synthetic"),
     "layernorm": Model(_rows, 64 << 20, "synthetic"),

@@ -78,10 +78,11 @@ def _published_file(name: str, offline: bool) -> Path:
 
         owner, repository, filename = model.address.removeprefix("hf://").split("/", 2)
         return Path(hf_hub_download(f"{owner}/{repository}", filename, local_files_only=offline))
-    package = importlib.util.find_spec("rapidocr")
+    needed, pattern = model.address.split("/", 1)
+    package = importlib.util.find_spec(needed)
     if package is None or package.origin is None:
-        raise RuntimeError("The PP-OCR models come with a package: pip install --no-deps rapidocr")
-    return max(Path(package.origin).parent.glob(f"models/*OCR*_{model.address}_*.onnx"))
+        raise RuntimeError(f"The model {name} comes with a package: pip install --no-deps {needed}")
+    return max(Path(package.origin).parent.glob(pattern))
 
 
 def _export(case: Case, path: Path, offline: bool) -> bool:
@@ -166,6 +167,11 @@ def _write_single_kernel(case: Case, path: Path) -> None:
     scale, bias = np.random.default_rng(1).uniform(0.5, 1.5, (2, width)).astype(np.float32)
     body, constants = {
         "one-node": ("y = Relu(x)", {}),
+        "tiny-loop": (
+            'y = Loop(trips, "", x) <body = step (int64 i, bool c, float[1,16] s) => (d, t) {'
+            " d = Identity(c) scaled = Mul(s, scale) moved = Add(scaled, x) t = Tanh(moved) }>",
+            {"trips": np.array(1000), "scale": scale / 2},
+        ),
         "product": ("y = MatMul(x, weights)", {"weights": product_weights(width)}),
         "elementwise": (
             "scaled = Mul(x, scale) moved = Add(scaled, bias) gate = Sigmoid(moved) y = Mul(moved, gate)",

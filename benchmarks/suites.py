@@ -202,13 +202,16 @@ def shapes(choice: Choice) -> Table:
 
 
 def call(choice: Choice) -> Table:
-    """the fixed cost of a call"""
-    case = Case("one-node")
+    """the fixed cost of a call, a chunk of a voice detector, and a thousand trips of a tiny Loop"""
+    limits = {"silero": 1.1, "tiny-loop": 5}
+    rows = [_versus(case, _ours(case), "onnxruntime") for case in choice.cases(["one-node", *limits])]
     columns = {
         f"{name} µs": derived(lambda time: time * 1e3, ms(name)) for name in ("clinfer", "onnxruntime")
     }
-    rows = [_versus(case, _ours(case), "onnxruntime")]
-    return Table("A one-node model, host to host", rows, columns, [Target("clinfer µs", 60)])
+    targets = [Target("÷ onnxruntime", limit, rows=(str(Case(name)),)) for name, limit in limits.items()]
+    targets.append(Target("clinfer µs", 60, rows=(str(Case("one-node")),)))
+    columns["÷ onnxruntime"] = ratio("clinfer", "onnxruntime")
+    return Table("Tiny models, host to host", rows, columns, targets)
 
 
 def scaling(choice: Choice) -> Table:

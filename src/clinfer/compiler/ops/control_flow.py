@@ -15,7 +15,7 @@ from clinfer.compiler.ir.dtypes import BOOL, INT64
 from clinfer.compiler.ir.notes import Notes, assume_equal, current_notes, noting
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom, Expr, NeedsSizes, Size
-from clinfer.compiler.ir.tensor import Input, Program, Tensor, compute, constant, in_order
+from clinfer.compiler.ir.tensor import Input, Map, Program, Tensor, compute, constant, in_order
 from clinfer.compiler.ops.arguments import axis_of, known_size, number, require, scalar, type_of
 from clinfer.compiler.ops.fallback import captured_by
 from clinfer.compiler.ops.registry import Node, Unsupported, is_host_value, operator
@@ -24,6 +24,8 @@ from clinfer.compiler.ops.scope import HOST, Fixable, Lowered, Scope
 from clinfer.errors import ClinferError, UnsupportedError
 
 Results = list[tuple[Sequence[Size | None], Any]]
+
+_UNROLLED, _FEW_TENSORS, _FEW_ELEMENTS = 8, 24, 1 << 14
 
 
 class _Subgraph:
@@ -189,10 +191,17 @@ class _Repeat:
         ]
         results += [([length, *shape], row.dtype) for shape, row in zip(fixed, rows, strict=True)]
         iteration = program.inputs[0]
-        if counts := iteration in in_order([*program.outputs, *program.notes.origins.values()]):
+        tensors = in_order([*program.outputs, *program.notes.origins.values()])
+        is_long = not isinstance(count, int) or count >= 2 * _UNROLLED
+        several = (
+            self._unrolled(program, len(states)) if is_long and not checks and _is_tiny(tensors) else None
+        )
+        if counts := iteration in tensors:
+            several = several and replace(several, outputs=(*several.outputs, iteration + _UNROLLED))
             program = replace(program, outputs=(*program.outputs, iteration + 1))  # an upload would wait
         options = {
             "body": program,
+            "several": [several, _UNROLLED],
             "counts": counts,
             "node": self.node.name,
             "states": len(states),
@@ -203,6 +212,24 @@ class _Repeat:
         found = build.host_step("loop", [limit, starts, *states, *self.subgraph.captures], results, options)
         _pass_types(self.node, outputs, found)
         return list(found)
+
+    def _unrolled(self, body: Program, carried: int) -> Program | None:
+        """Several iterations as one, with their rows stacked, if all the sizes are fixed."""
+        iteration, condition, *first = body.inputs[: 2 + carried]
+
+        def steps(scope: Scope) -> list[Lowered]:
+            going, states, rows = condition, first, []
+            for ahead in range(_UNROLLED):
+                own = replace(scope, values=dict(scope.values), shared={})
+                going, *results = map(own.packed, self.step(own, iteration + ahead, going, states))
+                states = results[:carried]
+                rows.append([build.reshape(row, (1, *row.shape)) for row in results[carried:]])
+            return [going, *states, *(build.concat(parts, 0) for parts in zip(*rows, strict=True))]
+
+        is_fixed = all(
+            sizes.is_static(item.shape) and not is_host_value(item) for item in (*first, *body.outputs)
+        )
+        return self.subgraph.program([iteration, condition, *first], steps) if is_fixed else None
 
     def _settled_body(self, states: Sequence[Tensor]) -> Program:
         """The body is lowered again with each size open that an iteration turns out to change."""
@@ -225,6 +252,14 @@ class _Repeat:
                 axes |= changed
             if settled:
                 return program
+
+
+def _is_tiny(tensors: Sequence[Tensor]) -> bool:
+    """Whether launching it would take longer than running it. A product's operand might become a half."""
+    computed = [item for item in tensors if not (item.is_constant or isinstance(item.definition, Input))]
+    return len(computed) <= _FEW_TENSORS and all(
+        isinstance(item.definition, Map) and sizes.bounds(item.size)[1] <= _FEW_ELEMENTS for item in computed
+    )
 
 
 def _call(scope: Scope, body: linked.Graph, arguments: Sequence[Tensor]) -> list[Lowered]:

@@ -30,6 +30,7 @@ def open_if(options: Mapping[str, Any]) -> Step:
 def open_loop(options: Mapping[str, Any]) -> Step:
     """The inputs are the trip count, the condition, the states and the captures."""
     body, carried, checks, node = options["body"], options["states"], options["checks"], options["node"]
+    several, at_once = options["several"]  # a body that does so many iterations, if there is one
     counts = options["counts"]  # if so, the body's last result is the next iteration's number
 
     def endless(most: int) -> ClinferError:
@@ -46,20 +47,23 @@ def open_loop(options: Mapping[str, Any]) -> Step:
         stacks = [_Stack(host, min(trips, 4) if checks else trips, node) for _ in options["rows"]]
         counter = host.upload(np.zeros((), np.int64))
         queued, last_wait, waited_at = 1, -1, time.monotonic()
-        for iteration in range(trips):
-            if trips > MAX_ITERATIONS and iteration == MAX_UNCOUNTED_ITERATIONS:
+        unrolled = trips // at_once if several else 0
+        for turn in range(trips - unrolled * (at_once - 1)):
+            if trips > MAX_ITERATIONS and turn == MAX_UNCOUNTED_ITERATIONS:
                 raise endless(MAX_UNCOUNTED_ITERATIONS)
-            condition, *results = body([counter, condition, *states, *captures])
+            condition, *results = (several if turn < unrolled else body)(
+                [counter, condition, *states, *captures]
+            )
             counter, states = results.pop() if counts else counter, results[:carried]
             for number, stack in enumerate(stacks, carried):
-                stack.add(results[number])
+                stack.add(results[number], is_stacked=turn < unrolled)
             if checks and not host.download(condition):
                 break
-            if iteration >= last_wait + queued:
+            if turn >= last_wait + queued:
                 host.download(counter)
                 is_quick = (now := time.monotonic()) - waited_at < _BRIEF
                 queued = min(2 * queued, _MOST_QUEUED) if is_quick else 1
-                last_wait, waited_at = iteration, now
+                last_wait, waited_at = turn, now
         return [*states, *(stack.whole(*row) for stack, row in zip(stacks, options["rows"], strict=True))]
 
     return step
@@ -73,17 +77,18 @@ class _Stack:
         self._rows: DeviceArray | None = None
         self._count = 0
 
-    def add(self, row: DeviceArray) -> None:
+    def add(self, row: DeviceArray, *, is_stacked: bool) -> None:
+        count, *shape = row.shape if is_stacked else (1, *row.shape)
         if self._rows is None:
-            self._rows = self._host.empty([self._room, *row.shape], row.dtype)
-        elif row.shape != self._rows.shape[1:]:
+            self._rows = self._host.empty([self._room, *shape], row.dtype)
+        elif tuple(shape) != self._rows.shape[1:]:
             raise ClinferError(
                 f"Node {self._node!r} stacks results whose shapes differ from one iteration to the next."
             )
         elif self._count == self._rows.shape[0]:
             self._rows = self._resized(self._rows, 2 * self._count)
-        self._host.copy(row, self._rows, self._count * row.nbytes)
-        self._count += 1
+        self._host.copy(row, self._rows, self._count * row.nbytes // count)
+        self._count += count
 
     def whole(self, shape: Sequence[int | None], dtype: str) -> DeviceArray:
         """The row's declared shape and type serve if there was none."""
