@@ -1,7 +1,10 @@
 """Measurements of clinfer that are not the time of a repeated call."""
 
+import contextlib
 import dataclasses
+import itertools
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -9,6 +12,8 @@ import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +24,7 @@ from benchmarks.catalog import MODELS
 from benchmarks.contenders import Contender, Runner, Settings
 from benchmarks.engines import open_session
 from benchmarks.files import model_path
+from clinfer.host import read_text
 
 _START = """
 import sys, time
@@ -73,6 +79,25 @@ def _times_of(script: str, cache: Path, *arguments: object) -> list[float]:
     return [*map(float, child.stdout.split()[-2:])]
 
 
+def _peak_bytes(work: Callable[[], object]) -> int:
+    """Of the processes that it starts, together. A page that several share counts once."""
+
+    def held(pid: str) -> int:
+        children = (read_text(file).split() for file in Path(f"/proc/{pid}/task").glob("*/children"))
+        share = re.search(r"^Pss: +(\d+)", read_text(f"/proc/{pid}/smaps_rollup"), re.MULTILINE)
+        own = 1024 * int(share[1]) if share and pid != "self" else 0
+        return own + sum(map(held, itertools.chain(*children)))
+
+    peak = 0
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(work)
+        while not wait([outcome], 0.02).done:
+            with contextlib.suppress(OSError):  # one has just ended
+                peak = max(peak, held("self"))
+    outcome.result()
+    return peak
+
+
 def _with_inputs(contender: Contender, settings: Settings) -> tuple[Path, Path]:
     folder = Path(tempfile.mkdtemp(dir=settings.scratch))
     np.savez(folder / "inputs.npz", **contender.case.feeds())
@@ -104,9 +129,15 @@ def process_start(contender: Contender, settings: Settings) -> Runner:
         _, job = start(folder / "warm", _LONG_JOB)
         warm = [start(folder / "warm")[0] for _ in range(_STARTS)]
         cold = [start(folder / f"cold-{number}")[0] for number in range(_STARTS)]
+        peak = _peak_bytes(partial(start, folder / "cold-watched", 2))
         for cache in (*folder.glob("cold*"), folder / "warm"):
             shutil.rmtree(cache, ignore_errors=True)
-        return {"job_s": job, "warm_s": statistics.median(warm), "cold_s": statistics.median(cold)}
+        return {
+            "cold_bytes": peak,
+            "job_s": job,
+            "warm_s": statistics.median(warm),
+            "cold_s": statistics.median(cold),
+        }
 
     start(folder / "cold")
     return Runner(list, lambda _: list(np.load(folder / "outputs.npz").values()), facts)

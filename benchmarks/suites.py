@@ -154,6 +154,7 @@ def start(choice: Choice) -> Table:
     for key, title in {"cold_s": "cold", "warm_s": "warm", "job_s": "200th result"}.items():
         ours, theirs = fact("clinfer", key), fact(peer, key)
         columns |= {f"{title}, s": ours, f"{title} ÷ peer": derived(operator.truediv, ours, theirs)}
+    columns |= {"cold MB": fact("clinfer", "cold_bytes", MEGA), "peer's MB": fact(peer, "cold_bytes", MEGA)}
     targets = [
         Target("cold, s", 10, rows=(str(Case("resnet50")),)),
         Target("warm, s", 1.5, rows=(str(Case("resnet50")),)),

@@ -257,10 +257,10 @@ def test_threads_that_share_a_session_each_get_their_own_results(device):
 def test_a_long_compile_says_so_once(cpu_device, monkeypatch, capsys):
     build = Loader._build
 
-    def after_the_notice(loader, *given):
+    def after_the_notice(loader, *given, **named):
         (timer,) = (thread for thread in threading.enumerate() if thread.name == "clinfer-notice")
         timer.function()
-        return build(loader, *given)
+        return build(loader, *given, **named)
 
     monkeypatch.setattr(progress, "_has_explained", False)
     monkeypatch.setattr(Loader, "_build", after_the_notice)

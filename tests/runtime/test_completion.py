@@ -21,7 +21,7 @@ def losable(request, monkeypatch):
     return request.getfixturevalue(f"{request.param}_device")
 
 
-@pytest.mark.parametrize("dropped", [0, 1])
+@pytest.mark.parametrize("dropped", [0, -1])
 @pytest.mark.parametrize("way", ["run", "numpy", "synchronize"])
 def test_a_launch_that_never_ran_is_a_lost_device(losable, monkeypatch, way, dropped):
     model = parse_model(*TWO_LAYERS)
@@ -34,9 +34,9 @@ def test_a_launch_that_never_ran_is_a_lost_device(losable, monkeypatch, way, dro
     }
     with monkeypatch.context() as patch:
         enqueue, count = api.enqueue_kernel, itertools.count()
-        patch.setattr(api, "enqueue_kernel", lambda *given: 0 if next(count) == dropped else enqueue(*given))
-        for bound in session._engine.loader.loaded()[0].executor.segments:
-            bound.table._loop = None
+        (table,) = (bound.table for bound in session._engine.loader.loaded()[0].executor.segments)
+        table._loop, lost = None, dropped % table._jobs[-1][1]
+        patch.setattr(api, "enqueue_kernel", lambda *given: 0 if next(count) == lost else enqueue(*given))
         with pytest.raises(ClinferError, match="device was lost"):
             ways[way]()
     with pytest.raises(ClinferError, match="Open a new session"):

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from clinfer.collection import collection_paused
+from clinfer.compiler.batching import why_rows_mix
 from clinfer.compiler.decoding.caches import Unsuited
 from clinfer.compiler.decoding.steps import lower_step
 from clinfer.compiler.graph import linked
@@ -72,6 +73,24 @@ def lower(
         specs = [replace(spec, shape=tuple(renamed.get(size, size) for size in spec.shape)) for spec in specs]
 
 
+@dataclass(frozen=True)
+class Lowered:
+    """A model's program under no precautions."""
+
+    signature: Signature
+    fallback: bool
+    program: Program
+    why_rows_mix: str | None
+
+
+def lower_ahead(model: linked.Model, signature: Signature, *, fallback: bool) -> Lowered | None:
+    """The part of a compile that needs no device. What goes wrong here will again, and be told then."""
+    with suppress(ClinferError, NeedsInputs, NeedsSizes), deep_recursion():
+        program = lower(model, signature, fallback=fallback)
+        return Lowered(signature, fallback, program, why_rows_mix(program))
+    return None
+
+
 def compile_model(
     model: linked.Model,
     signature: Signature,
@@ -79,12 +98,20 @@ def compile_model(
     *,
     fallback: bool,
     outputs: Sequence[str] | None = None,
+    ahead: Lowered | None = None,
 ) -> Compiled | Needs:
     with deep_recursion():
         try:
             unassumed = options.precautions.unassumed
+            if ahead and (ahead.signature, ahead.fallback, None, ()) == (
+                signature,
+                fallback,
+                outputs,
+                unassumed,
+            ):
+                return make_plan(ahead.program, options, ahead.why_rows_mix)
             program = lower(model, signature, fallback=fallback, outputs=outputs, unassumed=unassumed)
-            return make_plan(program, options)
+            return make_plan(program, options, why_rows_mix(program))
         except NeedsInputs as need:
             return Needs(inputs=tuple(sorted(need.names)))
         except NeedsSizes as need:
@@ -98,9 +125,8 @@ def compile_step(model: linked.Model, step: Step, options: Options) -> Compiled 
     with deep_recursion():
         try:
             target = DeviceTarget(options.capabilities)
-            return make_plan(
-                lower_step(model, step, target, in_half=in_half, unassumed=taken.unassumed), options
-            )
+            program = lower_step(model, step, target, in_half=in_half, unassumed=taken.unassumed)
+            return make_plan(program, options, "a decoder's step has no batch of requests")
         except (Unsuited, NeedsInputs, NeedsSizes):
             return Needs()
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.compiler.batching import why_rows_mix
 from clinfer.compiler.constants import Constants, Packed
 from clinfer.compiler.formulas import Formulas
 from clinfer.compiler.ir import sizes
@@ -48,14 +47,13 @@ class _Pool:
     fallbacks: dict[str, str] = field(default_factory=dict)
 
 
-def make_plan(program: Program, options: Options) -> plan.Compiled:
-    verdict = why_rows_mix(program)  # first, since scheduling rewrites the program
+def make_plan(program: Program, options: Options, why_rows_mix: str | None) -> plan.Compiled:
     pool = _Pool(Constants(options.capabilities))
     whole = _Planner(program, options, pool).make()
     if options.onlooker:
         options.onlooker.expect_no_more()
     weights = pool.constants.pack(options.packed)
-    return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()), verdict)
+    return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()), why_rows_mix)
 
 
 def _kind_and_rows(groups: Sequence[Group], slot: Callable[[Size], int]) -> tuple[str, int | None]:

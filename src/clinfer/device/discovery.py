@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -127,11 +127,11 @@ def devices() -> list[Device]:
 
 
 def select_device(
-    spec: Device | cl.CommandQueue | str | int | None = "auto", meanwhile: Callable[[], object] | None = None
+    spec: Device | cl.CommandQueue | str | int | None = "auto", meanwhile: Iterable[object] | None = None
 ) -> Device:
     """A device by "auto", a kind, an index into `devices()`, part of a name, or a pyopencl queue.
 
-    `meanwhile` is called if there is a search to wait for.
+    Steps of `meanwhile` are taken for as long as there is a search to wait for.
     """
     if isinstance(spec, Device):
         return spec
@@ -165,7 +165,7 @@ def _find(wanted: str) -> Device | None:
     return _best(lambda listing: _matches(listing, wanted)) if wanted else None
 
 
-def _find_beside(wanted: str, meanwhile: Callable[[], object]) -> Device | None:
+def _find_beside(wanted: str, meanwhile: Iterable[object]) -> Device | None:
     """In a daemon, since a pool's thread would hold up an exit for as long as a driver hangs."""
     found: Future[Device | None] = Future()
 
@@ -176,7 +176,9 @@ def _find_beside(wanted: str, meanwhile: Callable[[], object]) -> Device | None:
             found.set_exception(error)
 
     threading.Thread(target=search, name="clinfer-probe", daemon=True).start()
-    meanwhile()
+    for _ in meanwhile:
+        if found.done():
+            break
     return found.result()
 
 

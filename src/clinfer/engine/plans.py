@@ -130,7 +130,12 @@ class Plans:
         if isinstance(signature, Step):
             return compile_step(self.model(), signature, options)
         return compile_model(
-            self.model(), signature, options, fallback=recipe.fallback, outputs=recipe.outputs
+            self.model(),
+            signature,
+            options,
+            fallback=recipe.fallback,
+            outputs=recipe.outputs,
+            ahead=self._reading.take_lowered(),
         )
 
     @functools.cached_property

@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -14,24 +15,37 @@ from clinfer.engine.packs import read_entry, write_entry
 from clinfer.models.bundle_file import is_bundle
 from clinfer.models.sources import ModelSource, weights_match
 from clinfer.runtime.description import Description
+from clinfer.runtime.signature import general, has_known_ranks, with_shapes
 
 if TYPE_CHECKING:
     from clinfer.compiler.graph import linked
+    from clinfer.compiler.pipeline import Lowered
 
 
 class Reading:
     def __init__(self, source: ModelSource) -> None:
         self.source = source
+        self._lowered: Lowered | None = None
         self._model: linked.Model | None = None
 
-    @collection_paused()
-    def ahead(self) -> None:
-        has_own_description = is_bundle(self.source)
-        with ThreadPoolExecutor(1, "clinfer-hash") as pool:
-            hashed = None if has_own_description else pool.submit(self.source.digest)
-            importlib.import_module("clinfer.engine.runs")
-        if hashed and hashed.result() and self.description and self._model is not None:  # it is new
-            importlib.import_module("clinfer.compiler.pipeline")
+    def ahead(self, shapes: Mapping[str, Sequence[int]] | None, *, fallback: bool) -> Iterator[None]:
+        """Step by step, the likeliest to be needed first. Without `shapes`, no general plan is wanted."""
+        with collection_paused():
+            with ThreadPoolExecutor(1, "clinfer-hash") as pool:
+                hashed = None if is_bundle(self.source) else pool.submit(self.source.digest)
+                importlib.import_module("clinfer.engine.runs")
+            if not (hashed and hashed.result() and self.description and self._model is not None):
+                return  # it is not new
+            from clinfer.compiler.pipeline import lower_ahead
+        yield
+        ports = with_shapes(self.description.inputs, shapes or {})
+        if shapes is not None and has_known_ranks(ports):
+            self._lowered = lower_ahead(self.model(), general(ports), fallback=fallback)
+
+    def take_lowered(self) -> "Lowered | None":
+        """Scheduling changes it, so it serves once."""
+        lowered, self._lowered = self._lowered, None
+        return lowered
 
     @functools.cached_property
     def description(self) -> Description:

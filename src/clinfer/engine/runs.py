@@ -59,8 +59,7 @@ class Engine:
         )
         self.after_first_run: Callable[[], None] | None = None
         keep_in_forks(self)
-        ranks_known = all(port.shape is not None or port.dtype == "object" for port in ports)
-        self._general = signatures.general(ports) if ranks_known else None
+        self._general = signatures.general(ports) if signatures.has_known_ranks(ports) else None
         self.loader = Loader(
             plans, self.link, self._faults, self._general, warn=warn, answers_early=answers_early
         )

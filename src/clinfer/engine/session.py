@@ -73,8 +73,9 @@ class InferenceSession:
             raise ClinferError(
                 f"threads is {threads!r}. Give a whole number from 1 up, or None for all cores."
             )
-        reading = Reading(resolve_source(model))
-        chosen = select_device(device, reading.ahead).up_to_date()
+        reading = model if isinstance(model, Reading) else Reading(resolve_source(model))
+        ahead = reading.ahead((shapes or {}) if self._builds else None, fallback=fallback != "error")
+        chosen = select_device(device, ahead).up_to_date()
         from clinfer.engine.plans import Plans, Recipe
         from clinfer.engine.runs import Engine
 

@@ -65,7 +65,11 @@ class Engine:
         self._undecided = placement.engine == "fastest" and real.IS_INSTALLED
         self.is_onnxruntime = False
         reading = Reading(source)
-        self.device = select_device(placement.device, reading.ahead)  # loads no driver
+        ahead = reading.ahead({}, fallback=placement.fallback != "error")
+        self.device = select_device(placement.device, ahead)  # loads no driver
+        self._reading: Reading | None = (
+            reading  # a new model has been parsed, which the session needn't repeat
+        )
         recipe = Recipe(as_precision(placement.precision or None), fallback=placement.fallback != "error")
         plans = Plans(reading, self.device, recipe)
         self.description, self.precision = plans.description, plans.precision
@@ -103,9 +107,10 @@ class Engine:
 
     def _open(self) -> Any:
         source, placement = self._current_source(), self._placement
+        reading, self._reading = self._reading, None
         open_session = functools.partial(
             InferenceSession,
-            source,
+            reading if reading and source is self._source else source,
             device=self.device,
             precision=self.precision,
             fallback=placement.fallback,

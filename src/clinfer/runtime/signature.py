@@ -96,3 +96,8 @@ def loosened(signature: Signature, inputs: Sequence[Any]) -> Signature:
 
 def exact(signature: Signature, inputs: Sequence[Any]) -> Signature:
     return _resized(signature, inputs, lambda _, __, ___, size: size)
+
+
+def has_known_ranks(ports: Sequence[Port]) -> bool:
+    """Then the general plan needs no inputs to be made."""
+    return all(port.shape is not None or port.dtype == "object" for port in ports)

@@ -64,12 +64,11 @@ def nested_branches(depth):
     return model
 
 
-def doubling_functions(depth, nodes=1):
+def doubling_functions(depth):
     functions = [
         f"{LOCAL} F{n} (x) => (y) {{ a = local.F{n + 1}(x) y = local.F{n + 1}(a) }}" for n in range(depth)
     ]
-    body = " ".join(f"v{number} = Relu(x)" for number in range(nodes))
-    last = f"{LOCAL} F{depth} (x) => (v0) {{ {body} }}"
+    last = f"{LOCAL} F{depth} (x) => (y) {{ y = Relu(x) }}"
     return parse("g (float[2] x) => (y) { y = local.F0(x) }" + " ".join([*functions, last]))
 
 
@@ -87,7 +86,7 @@ def many_nodes():
     [
         (lambda: nested_branches(limits.MAX_NESTING + 1), "nesting"),
         (lambda: nested_branches(200), "nesting"),
-        (lambda: doubling_functions(12, 60), "number of nodes"),
+        (lambda: doubling_functions(20), "number of nodes"),
         (lambda: doubling_functions(14), "function calls"),
         (lambda: doubling_functions(2000), "nesting"),
         (many_nodes, "number of nodes"),

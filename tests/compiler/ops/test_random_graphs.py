@@ -31,7 +31,7 @@ def test_a_random_graph_is_right_at_every_size(device, seed):
 
 @pytest.mark.parametrize("seed", SEEDS[:2] + SEEDS[6:])
 def test_a_random_graph_is_right_unfused(device, seed, monkeypatch):
-    monkeypatch.setattr("clinfer.engine.session.Recipe", partial(Recipe, fuse=False))
+    monkeypatch.setattr("clinfer.engine.plans.Recipe", partial(Recipe, fuse=False))
     check(seed, device)
 
 

@@ -45,6 +45,7 @@ class Linker:
         self._functions = {(_domain(item), item.name, item.overload): item for item in functions}
         self._stored: dict[Value, onnx.TensorProto] = {}
         self._nodes = self._calls = 0
+        self._sizes: dict[int, int] = {}  # by a function's identity
 
     def link(
         self, body: onnx.GraphProto, arguments: Iterable[AttributeProto] = (), absent: Iterable[str] = ()
@@ -110,8 +111,7 @@ class Linker:
 
     def _add(self, node: Node, graph: Graph) -> None:
         self._nodes += 1
-        if self._nodes > MAX_NODES:
-            raise PastLimit("its number of nodes, once its functions are inlined,", MAX_NODES)
+        self._make_room(0)
         graph.nodes.append(node)
         for value in node.outputs:
             value.producer = node
@@ -154,6 +154,7 @@ class Linker:
         self._calls += 1
         if self._calls > MAX_FUNCTION_CALLS:  # a few that each call the next twice would fill any memory
             raise PastLimit("its number of function calls", MAX_FUNCTION_CALLS)
+        self._make_room(self._size_of(function))
         if any(function is caller for caller in callers):
             raise InvalidModel(f"the function {function.name!r} calls itself")
         if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
@@ -169,6 +170,22 @@ class Linker:
             if place.values[name] is not value:  # an input, or a result that is given twice
                 copy = f"{function.name}/{name}"
                 self._add(Node(copy, "", "Identity", [place.values[name]], {}, [value]), graph)
+
+    def _make_room(self, nodes: int) -> None:
+        if self._nodes + nodes > MAX_NODES:
+            raise PastLimit("its number of nodes, once its functions are inlined,", MAX_NODES)
+
+    def _size_of(self, function: onnx.FunctionProto, depth: int = 0) -> int:
+        """At least so many nodes, which refuses a huge model before it is linked."""
+        if id(function) not in self._sizes and depth <= MAX_NESTING:
+            self._sizes[id(function)] = 0  # if it calls itself
+            callees = (
+                self._functions.get((_domain(node), node.op_type, node.overload)) for node in function.node
+            )
+            self._sizes[id(function)] = sum(
+                self._size_of(callee, depth + 1) if callee else 1 for callee in callees
+            )
+        return self._sizes.get(id(function), 0)
 
     def _check_meaning(self, node: Node, function: onnx.FunctionProto) -> None:
         """A function may import another version than the model, if its operators mean the same in both."""

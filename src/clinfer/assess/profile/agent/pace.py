@@ -16,7 +16,7 @@ class Pace:
 
     def __init__(self, rate: float, now: float) -> None:
         self._rate, self._random = rate, random.Random()
-        self._cost = 0.0
+        self._cost, self._slot = 0.0, 1 / rate
         self.slot_end = self.due = now
 
     def charge(self, seconds: float) -> None:
@@ -28,7 +28,7 @@ class Pace:
         slot = min(max(1, self._cost / _AFFORDABLE_SECONDS), _LONGEST_STRETCH) / self._rate
         slots = 0
         while self.due <= now:
-            self.slot_end += slot
+            self.slot_end, self._slot = self.slot_end + self._slot, slot
             self.due = self.slot_end + self._random.random() * slot
             slots += 1
         return slots
