@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-import pyopencl
 import pytest
 
 import clinfer
@@ -116,7 +115,7 @@ def test_a_table_made_in_doubles_needs_none_on_the_device(cpu_device):
 
 def test_a_kernels_own_work_group_limit_is_respected(cpu_device, monkeypatch):
     """As on Mali, where a kernel with many registers gets less than the device promises."""
-    monkeypatch.setattr(pyopencl.Kernel, "get_work_group_info", lambda *_: 32)
+    monkeypatch.setattr(api.BareKernel, "largest_group", lambda *_: 32)
     model, feeds = case("mobilenet")
     session = clinfer.InferenceSession(model, device=cpu_device.restricted(RECORDS["intel-gen9"]))
     assert_close(session.run(None, feeds), on_onnx_runtime(model, feeds))

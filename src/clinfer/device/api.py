@@ -51,6 +51,32 @@ _event_info = _brief("clGetEventInfo", c_void_p, c_uint, c_size_t, c_void_p, c_v
 _release_event = _brief("clReleaseEvent", c_void_p)
 _create_kernels = _function("clCreateKernelsInProgram", c_void_p, c_uint, c_void_p, c_void_p)
 _release_kernel = _brief("clReleaseKernel", c_void_p)
+_create_kernel = _brief("clCreateKernel", c_void_p, ctypes.c_char_p, c_void_p)
+_create_kernel.restype = c_void_p
+_kernel_info = _brief("clGetKernelWorkGroupInfo", c_void_p, c_void_p, c_uint, c_size_t, c_void_p, c_void_p)
+
+
+class BareKernel:
+    """pyopencl's own writes Python for its calls as it is made, and keeps that in a database."""
+
+    int_ptr = 0
+
+    def __init__(self, program: pyopencl.Program, name: str) -> None:
+        status = c_int()
+        self.int_ptr = _create_kernel(program.int_ptr, name.encode(), ctypes.byref(status)) or 0
+        check(status.value, f"making the kernel {name!r}")
+
+    def largest_group(self, device: pyopencl.Device) -> int:
+        size, question = c_size_t(), pyopencl.kernel_work_group_info.WORK_GROUP_SIZE
+        status = _kernel_info(
+            self.int_ptr, device.int_ptr, question, ctypes.sizeof(size), ctypes.byref(size), None
+        )
+        check(status, "asking about a kernel")
+        return size.value
+
+    def __del__(self, release: Any = _release_kernel) -> None:
+        if self.int_ptr:
+            release(self.int_ptr)
 
 
 def finish_building(program: pyopencl.Program) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import pyopencl as cl
 
 from clinfer.device import api
 from clinfer.device.launch import Piece
@@ -22,7 +21,7 @@ _COUNTERS_A_CORE = _MOST_ROWS + 32
 
 @dataclass(eq=False)
 class _Relay:
-    kernel: cl.Kernel
+    kernel: api.BareKernel
     buffers: dict[Hashable, int] = field(default_factory=dict)
 
 
@@ -46,7 +45,7 @@ class Relays:
             return
         relay = self._latest.get(handle := program.handle.int_ptr)
         if relay is None or len(relay.buffers.keys() | buffers) > RELAY_BUFFERS:
-            relay = self._latest[handle] = _Relay(cl.Kernel(program.handle, "relay"))
+            relay = self._latest[handle] = _Relay(api.BareKernel(program.handle, "relay"))
             self._relays.append(relay)
         self._members[kernel] = relay, len(self._entries)
         places = [relay.buffers.setdefault(buffer, len(relay.buffers)) for buffer in buffers]

@@ -110,7 +110,6 @@ class Engine:
         reading, self._reading = self._reading, None
         open_session = functools.partial(
             InferenceSession,
-            reading if reading and source is self._source else source,
             device=self.device,
             precision=self.precision,
             fallback=placement.fallback,
@@ -119,9 +118,9 @@ class Engine:
         )
         try:
             if _can_load_a_driver():
-                return open_session()
+                return open_session(reading if reading and source is self._source else source)
             log.info(f"{source.label}: runs in a helper process, since a device was opened before the fork")
-            return HelperSession(source.label, open_session)
+            return HelperSession(source.label, functools.partial(open_session, source))
         except ClinferError as error:
             if not may_hand_over(placement):
                 raise

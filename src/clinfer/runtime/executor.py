@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from clinfer.device import api
 from clinfer.device.array import DeviceArray
@@ -76,7 +75,7 @@ class Bound:
     segment: Segment
     table: LaunchTable
     relays: Relays
-    kernels: dict[int, cl.Kernel]  # by the numbers of the launches that are in use
+    kernels: dict[int, api.BareKernel]  # by the numbers of the launches that are in use
     template: list[tuple[int, int, int]]  # each one's kernel, slot of work-items, and work-group
     shared_arguments: dict[int, list[tuple[int, int]]]  # each shared buffer's kernels and positions
     steps: list[Step]  # of its formulas
@@ -376,9 +375,9 @@ class Executor:
                 bound.attached[number] = argument
 
 
-def kernel_for(launch: Launch, program: Program, link: Link) -> cl.Kernel:
-    kernel = program.kernel(launch.name)
-    limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, link.context.handle)
+def kernel_for(launch: Launch, program: Program, link: Link) -> api.BareKernel:
+    kernel = api.BareKernel(program.handle, launch.name + program.suffix)
+    limit = kernel.largest_group(link.context.handle)
     if limit < launch.work_group:
         raise WorkGroupTooLarge(limit, launch.choice)
     return kernel

@@ -105,9 +105,15 @@ class _Recorder:
     def _time_kernels(self, loaded: Loaded, executor: Executor, bound: Bound) -> None:
         values, active = executor.values, executor.active(bound)
         launches = [bound.segment.launches[number] for number in active]
-        pairs = [*zip(active, launches, strict=True)]
+        pairs = [
+            *zip(
+                (cl.Kernel.from_int_ptr(bound.kernels[number].int_ptr) for number in active),
+                launches,
+                strict=True,
+            )
+        ]
         replays = [
-            [self._enqueue(bound.kernels[number], launch, executor) for number, launch in pairs]
+            [self._enqueue(kernel, launch, executor) for kernel, launch in pairs]
             for _ in range(self._repeats)
         ]
         self._queue.finish()
