@@ -28,7 +28,7 @@ class Reading:
         self._lowered: Lowered | None = None
         self._model: linked.Model | None = None
 
-    def ahead(self, shapes: Mapping[str, Sequence[int]] | None, *, fallback: bool) -> Iterator[None]:
+    def ahead(self, shapes: Mapping[str, Sequence[int]] | None, *, fallback: bool) -> Iterator[object]:
         """Step by step, the likeliest to be needed first. Without `shapes`, no general plan is wanted."""
         with collection_paused():
             with ThreadPoolExecutor(1, "clinfer-hash") as pool:
@@ -36,11 +36,14 @@ class Reading:
                 importlib.import_module("clinfer.engine.runs")
             if not (hashed and hashed.result() and self.description and self._model is not None):
                 return  # it is not new
+            from clinfer.compiler.kernels.writer import load_usual_templates
             from clinfer.compiler.pipeline import lower_ahead
-        yield
+        yield None
         ports = with_shapes(self.description.inputs, shapes or {})
         if shapes is not None and has_known_ranks(ports):
             self._lowered = lower_ahead(self.model(), general(ports), fallback=fallback)
+        yield None
+        yield from load_usual_templates()
 
     def take_lowered(self) -> "Lowered | None":
         """Scheduling changes it, so it serves once."""

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -64,6 +64,20 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
+
+
+def load_usual_templates() -> Iterator[object]:
+    """One at each step, for a caller with time to spare and no device yet."""
+    names = (
+        "helpers",
+        "cpu/product",
+        "cpu/tiles",
+        "cpu/finish_row",
+        "nvidia/product",
+        "nvidia/ptx",
+        "gpu/product",
+    )
+    return (_templates().get_template(f"{name}.cl") for name in names)
 
 
 def indented(text: str) -> str:
