@@ -96,8 +96,9 @@ class Ours:
         from clinfer.generation.paging import open_stepper
         from clinfer.generation.scheduler import Scheduler
 
-        device = after_trial(device_name)
-        device = device.restricted(portable_record(device.capabilities)) if form.portable else device
+        device: Any = device_name
+        if form.portable:
+            device = (whole := after_trial(device_name)).restricted(portable_record(whole.capabilities))
         self.folder, self.session = (
             folder,
             UnbuiltSession(folder / "model.onnx", device=device, precision="fp16"),

@@ -1,7 +1,7 @@
 """The weights of a plan, packed, each once."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from clinfer.runtime.plan import Weights
 from clinfer.runtime.serialisation import page_aligned
 
 Packed = Callable[[str], np.ndarray | None]  # what another of the model's plans has packed, by its digest
+WhilePacking = Callable[[Mapping[str, Future[np.ndarray]]], object]
 _BYTES_A_THREAD = 32 << 20
 
 
@@ -40,7 +41,7 @@ class Constants:
             self._numbers[buffer] = self._distinct[key][0]
         return self._numbers[buffer]
 
-    def pack(self, packed: Packed | None) -> tuple[Weights, ...]:
+    def pack(self, packed: Packed | None, meanwhile: WhilePacking) -> tuple[Weights, ...]:
         """Without `packed`, they have only their sizes."""
         buffers = {key: buffer for key, (_, buffer) in self._distinct.items()}
         found = {
@@ -52,7 +53,12 @@ class Constants:
         )
         threads = min(usable_cores(), 1 + self._total // _BYTES_A_THREAD)
         with ThreadPoolExecutor(threads, "clinfer-pack") as pool:
-            found |= zip(missing, pool.map(self._packed, map(buffers.__getitem__, missing)), strict=True)
+            packing = {key: pool.submit(self._packed, buffers[key]) for key in missing}
+            try:
+                meanwhile(packing)
+                found |= {key: future.result() for key, future in packing.items()}
+            finally:
+                pool.shutdown(cancel_futures=True)
         return tuple(
             Weights(key, data, buffers[key] in self.tables) for key, data in found.items() if data is not None
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.compiler.constants import Constants, Packed
+from clinfer.compiler.constants import Constants, Packed, WhilePacking
 from clinfer.compiler.formulas import Formulas
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Atom, Size
@@ -36,6 +36,7 @@ class Options:
     # With None, a plan is quick to make and can be read, but not run.
     packed: Packed | None = dict[str, np.ndarray]().get
     onlooker: plan.Onlooker | None = None
+    while_packing: WhilePacking = field(default=lambda _: None)
 
 
 @dataclass
@@ -52,7 +53,7 @@ def make_plan(program: Program, options: Options, why_rows_mix: str | None) -> p
     whole = _Planner(program, options, pool).make()
     if options.onlooker:
         options.onlooker.expect_no_more()
-    weights = pool.constants.pack(options.packed)
+    weights = pool.constants.pack(options.packed, options.while_packing)
     return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()), why_rows_mix)
 
 

@@ -5,6 +5,7 @@ import logging
 import threading
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -107,14 +108,23 @@ class Loader:
 
     def obtain_steps(self, steps: Iterable[Step]) -> list[Step]:
         """Those up to the first that the model doesn't suit. All are compiled before a build is awaited."""
-        taken, ahead = self._plans.precautions, dict[Step, _Ahead]()
-        with self._compiling, self._explained_wait(), self._early_builds() as early:
-            for step in steps:
+        taken, waiting, ahead = self._plans.precautions, deque(steps), dict[Step, _Ahead]()
+        order = [*waiting]
+
+        def compile_the_rest() -> None:
+            while waiting:
+                step = waiting.popleft()
                 known = self._loaded.get(step) if self._taken is taken else None
-                if isinstance(compiled := known or self._plans.get(step, taken, early), Needs):
-                    break
-                ahead[step] = _Ahead(early, taken, compiled if isinstance(compiled, Compiled) else None)
-            suited = [step for step, made in ahead.items() if isinstance(self.obtain(step, made), Loaded)]
+                if isinstance(found := known or self._plans.get(step, taken, early, compile_the_rest), Needs):
+                    waiting.clear()
+                else:
+                    ahead[step] = _Ahead(early, taken, found if isinstance(found, Compiled) else None)
+
+        with self._compiling, self._explained_wait(), self._early_builds() as early:
+            compile_the_rest()
+            suited = [
+                step for step in order if step in ahead and isinstance(self.obtain(step, ahead[step]), Loaded)
+            ]
             for child in early.hand_over():  # ending them holds up NVIDIA's driver
                 chores.later(child.close)
         return suited

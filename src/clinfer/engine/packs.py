@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,11 @@ class Packs:
         self._seen: dict[str, np.ndarray] = {}
         self._places: dict[str, str] = read_entry(key) or {}  # each digest's pack
         self._opened: set[str] = set()
+        self.promised: dict[str, Future[np.ndarray]] = {}  # while another plan's are being packed
 
     def find(self, digest: str) -> np.ndarray | None:
+        if digest in self.promised:
+            return self.promised[digest].result()
         if digest not in self._seen and (key := self._places.get(digest)) and key not in self._opened:
             self._opened.add(key)
             pack = read_entry(key) or Pack(())

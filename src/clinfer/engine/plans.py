@@ -3,8 +3,12 @@
 import functools
 import json
 import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from clinfer.compiler import user_kernels
 from clinfer.compiler.tuning import results
@@ -90,8 +94,13 @@ class Plans:
         )
 
     def get(
-        self, signature: Signature | Step, taken: Precautions, onlooker: Onlooker | None = None
+        self,
+        signature: Signature | Step,
+        taken: Precautions,
+        onlooker: Onlooker | None = None,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> Compiled | Needs:
+        """`meanwhile` is called if there are weights to wait for, and may get another plan."""
         bundled = self._bundle and self._bundle.get(signature, self.precision, taken)
         if bundled and (self._recipe.fallback or isinstance(bundled, Needs) or not bundled.fallbacks):
             return bundled
@@ -101,7 +110,10 @@ class Plans:
         if isinstance(found, Compiled):
             found = found.with_weights(packs.find)
         if found is None:
-            found = self._compile(signature, taken, onlooker)
+            try:
+                found = self._compile(signature, taken, onlooker, meanwhile)
+            finally:
+                packs.promised.clear()
             if (
                 cached and self._recipe.outputs is None
             ):  # probes, with all the weights, would crowd out real plans
@@ -110,10 +122,18 @@ class Plans:
         return found
 
     def _compile(
-        self, signature: Signature | Step, taken: Precautions, onlooker: Onlooker | None
+        self,
+        signature: Signature | Step,
+        taken: Precautions,
+        onlooker: Onlooker | None,
+        meanwhile: Callable[[], object],
     ) -> Compiled | Needs:
         from clinfer.compiler.pipeline import compile_model, compile_step
         from clinfer.compiler.planner import Options
+
+        def while_packing(packing: Mapping[str, Future[np.ndarray]]) -> None:
+            self._packs.promised.update(packing)
+            meanwhile()
 
         recipe = self._recipe
         if onlooker:
@@ -126,6 +146,7 @@ class Plans:
             taken,
             self._packs.find,
             onlooker,
+            while_packing,
         )
         if isinstance(signature, Step):
             return compile_step(self.model(), signature, options)
