@@ -99,7 +99,17 @@ def test_one_failing_contender_does_not_lose_the_other(tmp_path):
 def test_a_suite_runs_from_the_command_line(tmp_path, cpu_device):
     options = ["--device", "cpu", "--peers", "none", "--rounds", "1", "--seconds", "0.01"]
     printed = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks", "call", *options, "--json", tmp_path / "call.json"],
+        [
+            sys.executable,
+            "-m",
+            "benchmarks",
+            "call",
+            "--models",
+            "one-node",
+            *options,
+            "--json",
+            tmp_path / "call.json",
+        ],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"CLINFER_BENCHMARK_MODELS": str(tmp_path)},
         text=True,
