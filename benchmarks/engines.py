@@ -31,8 +31,8 @@ def portable_record(real: Any) -> Any:
 
 
 def open_session(contender: Contender, settings: Settings) -> Any:
+    from clinfer import InferenceSession
     from clinfer.device.discovery import select_device
-    from clinfer.engine.session import WarmSession
 
     device = select_device(settings.device)
     if contender.portable:
@@ -45,7 +45,9 @@ def open_session(contender: Contender, settings: Settings) -> Any:
     if contender.fixed:
         options["shapes"] = {name: array.shape for name, array in contender.case.feeds().items()}
     path = model_path(contender.case, settings.folder)
-    return WarmSession(path, device=device, precision=contender.precision, fallback="error", **options)
+    # The checkout at --against may be from before sessions answered early.
+    kind = getattr(sys.modules[InferenceSession.__module__], "WarmSession", InferenceSession)
+    return kind(path, device=device, precision=contender.precision, fallback="error", **options)
 
 
 def _clinfer(contender: Contender, settings: Settings) -> Runner:
