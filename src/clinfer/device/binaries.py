@@ -125,7 +125,8 @@ def _part_key(key: str) -> str:
 
 
 def _options(context: Context, rough: bool) -> str:
-    return build_options(context.language) + " -cl-opt-disable" * rough
+    # A function that is not inlined is compiled once for all the kernels of a program.
+    return build_options(context.language) + " -cl-opt-disable -Dalways_inline=noinline" * rough
 
 
 def _loaded(

@@ -10,7 +10,9 @@ import pyopencl as cl
 
 # As the compiler writes a kernel. A user's own statements could hold anything.
 _OURS = re.compile(r"^__kernel .*reqd_work_group_size.*\nvoid (?!user\()", re.MULTILINE)
-_FUNCTION = re.compile(r"^(?!__kernel|typedef)\w[\w *]*?(\w+)\(", re.MULTILINE)
+_FUNCTION = re.compile(
+    r"^(?!__kernel|typedef)(?:__attribute__\(\(\w+\)\) )?\w[\w *]*?(\w+)\((?:.*\{\n(?:[ #].*\n|\n)*\}\n)?", re.MULTILINE
+)
 _TYPE = re.compile(r"^typedef .*?(\w+)(?: __attribute__.*)?;$", re.MULTILINE)
 _LONE_ITEM = re.compile(
     r"^__kernel .*reqd_work_group_size\(1, 1, 1\).*\nvoid (\w+)\((.*)\) \{\n", re.MULTILINE
@@ -87,13 +89,13 @@ def joined(batch: Batch, *, relayed: bool = False) -> Source:
     """Each source's functions and types get its suffix, and its macros end with it."""
     if len(batch) == 1:
         return batch[0]
-    lines, cases = [], []
+    lines, cases, written = [], [], dict[object, str]()
     for number, (source, suffix) in enumerate(suffixes(batch).items()):
-        names, text = sorted({*_FUNCTION.findall(source.text), *_TYPE.findall(source.text)}), source.text
+        text, names = _without_repeats(source.text, suffix, written)
         if relayed and source.can_relay:
             text, call = _in_shares(text, f"share{suffix}")
             cases.append(f"case {number}: {call}; break;")
-        lines += [*(f"#define {name} {name}{suffix}" for name in names), text]
+        lines += [*(f"#define {name} {own}" for name, own in names.items()), text]
         lines += [f"#undef {name}" for name in (*names, *_MACRO.findall(source.text))]
     if cases:
         buffers = [f"buffer{number}" for number in range(RELAY_BUFFERS)]
@@ -104,6 +106,23 @@ def joined(batch: Batch, *, relayed: bool = False) -> Source:
             .replace("CASES", "\n".join(cases))
         )
     return Source("\n".join(lines))
+
+
+def _without_repeats(text: str, suffix: str, written: dict[object, str]) -> tuple[str, dict[str, str]]:
+    """It leaves out the functions that an earlier source has `written`. Also gives each name in the program."""
+    names = {name: name + suffix for name in (*_FUNCTION.findall(text), *_TYPE.findall(text))}
+    helpers, heading, kernel = text.partition("__kernel ")
+    macros = dict.fromkeys(_MACRO.findall(text), suffix)
+
+    def unless_written(function: re.Match[str]) -> str:
+        whole, name = function[0], function[1]
+        if not whole.endswith("}\n"):
+            return whole
+        used = tuple(own for other, own in (names | macros).items() if other != name and other in whole)
+        names[name] = written.setdefault((whole, used), names[name])
+        return whole if names[name] == name + suffix else ""
+
+    return _FUNCTION.sub(unless_written, helpers) + heading + kernel, names
 
 
 def _in_shares(text: str, function: str) -> tuple[str, str]:

@@ -2,9 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -66,11 +66,18 @@ def _templates() -> jinja2.Environment:
     )
 
 
+@lru_cache(256)
+def function_text(template: str, **names: Hashable) -> str:
+    """Of functions that many kernels have word for word, so that a program of several compiles them once."""
+    return _templates().get_template(template).render(names)
+
+
 def load_usual_templates() -> Iterator[object]:
     """One at each step, for a caller with time to spare and no device yet."""
     names = (
         "helpers",
         "cpu/product",
+        "cpu/steps",
         "cpu/tiles",
         "cpu/finish_row",
         "nvidia/product",

@@ -1,10 +1,9 @@
 // A work-item multiplies a strip of rows by a band of {{ band_panels }} panels of packed weights. It keeps {{ tile_rows }} x {{ vectors }} vectors of sums in
 // registers, and takes the depth in blocks whose weights stay in the cache from one tile to the next.
-{% from "cpu/tiles.cl" import declare_sums, each_sum, multiply %}
+{% from "cpu/tiles.cl" import each %}
 {% set V = holes.sum_type ~ width %}
 {% set format = holes.product.format %}
-{% set word = "uint" if per_word > 1 else "float" %}
-{% set I = range(tile_rows) %}
+{% set tile_sums = tile_rows * vectors %}
 const {{ index }} item = get_group_id(0);
 {% if bands_first %}
 const {{ index }} band = item % {{ size(bands) }}, strip = item / {{ size(bands) }} % {{ size(strips) }};
@@ -24,7 +23,7 @@ __global const uint* codes = {{ holes.packed }} + first_panel * {{ holes.depth /
 {% else %}
 __global const {{ stored }}* const band_start = (__global const {{ stored }}*){{ holes.packed }} + (batch * {{ size(panels) }} + first_panel) * {{ size(holes.depth // per_word * width * vectors) }};
 {% endif %}
-{{ V }} sums[{{ strip_tiles if blocks != 1 else 1 }}][{{ tile_rows }}][{{ vectors }}];
+{{ V }} sums[{{ strip_tiles if blocks != 1 else 1 }}][{{ tile_sums }}];
 {% if fetches_weights %}
 // The tiles fetch the next block's weights between them, slowly enough for memory to keep up.
 const int pace = min(({{ unroll * step_bytes }} + tiles - 1) / tiles, 64);
@@ -52,17 +51,15 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
         }
     }
     {% endif %}
-    for (int tile = 0; tile < tiles; ++tile) {
-        const {{ index }} first_row = (first_tile + tile) * {{ tile_rows }};
+    for (int number = 0; number < tiles; ++number) {
+        const {{ index }} first_row = (first_tile + number) * {{ tile_rows }};
         const int rows = {{ tile_rows if whole_tiles else "min((%s)%d, %s - first_row)" % (index, tile_rows, size(holes.rows)) }};
-        const int kept = {{ "tile" if blocks != 1 else 0 }};
-        {% for i in I %}
-        {{ index }} offset{{ i }}{% for bound in range(holes.bounds) %}, row{{ i }}_bound{{ bound }}{% endfor %};
-        {
-            const {{ index }} row = {{ "first_row + %d" % i if whole_tiles else "min(first_row + %d, (%s)%s)" % (i, index, size(holes.rows - 1)) }};
-            {{ holes.locate_row("row", "offset%d" % i, "row%d_bound{}" % i) }}
+        const int kept = {{ "number" if blocks != 1 else 0 }};
+        {{ index }} offsets[{{ tile_rows }}]{% for bound in range(holes.bounds) %}, row_bounds{{ bound }}[{{ tile_rows }}]{% endfor %};
+        {{ each("i", tile_rows) }} {
+            const {{ index }} row = {{ "first_row + i" if whole_tiles else "min(first_row + i, (%s)%s)" % (index, size(holes.rows - 1)) }};
+            {{ holes.locate_row("row", "offsets[i]", "row_bounds{}[i]") }}
         }
-        {% endfor %}
         {% if format.bits %}
         const float* weights = (const float*)widened;
         {% else %}
@@ -70,7 +67,7 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
         {% endif %}
         {% if fetches_weights %}
         const size_t steps = (end_chunk - first_chunk) * {{ size(chunk) }} * panels;
-        __global const char* ahead = (__global const char*)(weights + steps * {{ width * vectors }}) + steps / {{ unroll }} * pace * tile;
+        __global const char* ahead = (__global const char*)(weights + steps * {{ width * vectors }}) + steps / {{ unroll }} * pace * number;
         {% endif %}
         #pragma nounroll
         for ({{ index }} panel = first_panel; panel < first_panel + panels; ++panel) {
@@ -80,57 +77,37 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
                 {{ fetch_row }}
             }
             {% endif %}
-            {{ declare_sums(V, "0", tile_rows, vectors) }}
+            {{ V }} tile[{{ tile_sums }}];
+            {{ each("n", tile_sums) }} tile[n] = 0;
             #pragma nounroll
-            for (int chunk = first_chunk; chunk < end_chunk; ++chunk) {
+            for (int chunk = first_chunk; chunk < end_chunk; ++chunk, weights += {{ size(chunk * width * vectors) }}) {
                 {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
                 {{ holes.locate_depth("chunk", chunk * per_word, "shift", "tap_bound{}") }}
+                {{ left }}* lefts[{{ tile_rows }}];
                 {% if holes.bounds %}
-                {% for i in I %}
-                const bool inside{{ i }} = {{ holes.inside("row%d_bound{}" % i, "tap_bound{}") }};
-                {% endfor %}
+                bool inside[{{ tile_rows }}], is_any_inside = false;
+                {{ each("i", tile_rows) }} is_any_inside |= inside[i] = {{ holes.inside("row_bounds{}[i]", "tap_bound{}") }};
                 {% if skips_padding %}
-                if (!(inside{{ I | join(" | inside") }})) {
-                    weights += {{ size(chunk * width * vectors) }};
-                    continue;
-                }
+                if (!is_any_inside) continue;
                 {% endif %}
                 {% endif %}
-                {% for i in I %}
-                __global const {{ word }}* left{{ i }} = {{ "!inside%d ? (__global const %s*)%s : " % (i, word, zeros) if holes.bounds }}(__global const {{ word }}*)({{ holes.left }} + (offset{{ i }} + shift));
-                {% endfor %}
+                {{ each("i", tile_rows) }} lefts[i] = {{ "!inside[i] ? (%s*)%s : " % (left, zeros) if holes.bounds }}({{ left }}*)({{ holes.left }} + (offsets[i] + shift));
                 {% if row_step %}
                 // The weights are few and stay in the cache, so it is the rows of a later tile that are fetched.
-                __global const char* ahead = (__global const char*)(left0 + {{ 2 * tile_rows * row_step }});
+                __global const char* const ahead = (__global const char*)(lefts[0] + {{ 2 * tile_rows * row_step }});
                 {% endif %}
-                #pragma nounroll
-                for (size_t step = 0; step < {{ size(chunk) }}; step += {{ unroll }}, weights += {{ unroll * width * vectors }}) {
-                    {% if row_step %}
-                    {% set pace = [4 * tile_rows * row_step // chunk, 64] | min * unroll %}
-                    {% for line in range(0, pace, 64) %}
-                    __builtin_prefetch(ahead + {{ line }}, 0, 2);
-                    {% endfor %}
-                    ahead += {{ pace }};
-                    {% elif fetches_weights %}
-                    __builtin_prefetch(ahead, 0, 2);
-                    ahead += pace;
-                    {% endif %}
-                    {% for turn in range(unroll) %}
-                    {% for part in step %}
-                    {
-                        {{ multiply(V, part.scalar.format("left{i}[(step + %d) * %s]" % (turn, size(stride))), part.vector.format("vload%s%d(%d + {j}, weights)" % ("_half" * (stored == "half"), width, turn * vectors)), tile_rows, vectors, part.S, part.add) }}
-                    }
-                    {% endfor %}
-                    {% endfor %}
-                }
+                add_steps(tile, lefts, {{ size(stride) }}, weights, {{ size(chunk) }}, {{ "ahead, pace" if fetches_weights else "ahead, %d" % row_pace if row_step else "0, 0" }});
+                {% if fetches_weights %}
+                ahead += {{ size(chunk // unroll) }} * pace;
+                {% endif %}
             }
             {% if blocks != 1 %}
             // Each block is summed apart, which keeps a long sum's rounding errors small.
             if (block) {
-                {{ each_sum("{sum} += sums[kept][{i}][{j}]", tile_rows, vectors) }}
+                {{ each("n", tile_sums) }} tile[n] += sums[kept][n];
             }
             {% endif %}
-            {{ each_sum("sums[kept][{i}][{j}] = {sum}", tile_rows, vectors) }}
+            {{ each("n", tile_sums) }} sums[kept][n] = tile[n];
             if (!last) continue;
 
             {% if from_registers %}
@@ -142,7 +119,7 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
             for (int i = 0; i < rows; ++i) {
             {% endif %}
                 const {{ index }} row = first_row + i;
-                const {{ V }}* const results = sums[kept][i];
+                const {{ V }}* const results = sums[kept] + i * {{ vectors }};
                 {% include "cpu/finish_row.cl" %}
             }
         }

@@ -1,7 +1,8 @@
 """Matrix products and convolutions on a CPU."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32
@@ -13,7 +14,7 @@ from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.dots import add_dots, centre_of, centred
 from clinfer.compiler.kernels.holes import ProductHoles
-from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter, function_text
 from clinfer.compiler.schedule.formats import BYTES, PIECE, SINGLES, Format
 from clinfer.compiler.schedule.groups import Buffer, Group, Product, count
 from clinfer.compiler.schedule.operands import places_of
@@ -166,6 +167,19 @@ class RegisterTiles(Choice):
             row_step = 0
         row_step //= per_word
         cheap = all(part.op in _CHEAP for part in walk(*(store.value for store in group.stores)))
+        unroll = steps_at_once(self.tile_rows * names["vectors"], chunk)
+        row_pace = row_step and min(4 * self.tile_rows * row_step // int(chunk), 64) * unroll
+        fetches_weights = device.has_prefetch and not row_step and not format.bits
+        left = f"__global const {'uint' if format == BYTES else 'float'}"
+        define_steps(
+            writer,
+            holes,
+            rows=self.tile_rows,
+            unroll=unroll,
+            left=left,
+            weights="const float" if format.bits else f"__global const {writer.stored_type(stored)}",
+            fetched_lines=-(-row_pace // 64) if row_step else int(fetches_weights),
+        )
         body = writer.render(
             "cpu/product.cl",
             **names,
@@ -182,16 +196,17 @@ class RegisterTiles(Choice):
             chunks=chunks,
             block_chunks=block_chunks,
             blocks=blocks,
-            unroll=steps_at_once(self.tile_rows * names["vectors"], chunk),
+            unroll=unroll,
+            left=left,
             per_word=per_word,
-            step=_step(writer, format, names["width"]),
             codes=codes,
             skips_padding=not (format == BYTES and centre_of(device)),
             stride=stride,
             row_step=row_step,
+            row_pace=row_pace,
             stored=writer.stored_type(stored),
             step_bytes=across * stored.itemsize,
-            fetches_weights=device.has_prefetch and not row_step and not format.bits,
+            fetches_weights=fetches_weights,
             fetch_row=holes.prefetch("row", "panel", across) if device.has_prefetch else "",
             from_registers=cheap and names["whole_panels"] and sizes.estimate(holes.depth) <= _SHALLOW,
             zeros=writer.buffer(zeros(int(chunk * stride))) if holes.bounds else "",  # type: ignore[operator]
@@ -199,26 +214,36 @@ class RegisterTiles(Choice):
         return writer.finish("product", body, holes.batches * strips * bands, 1)
 
 
-def _step(writer: KernelWriter, format: Format, width: int) -> list[dict[str, str]]:
-    """For each pass over a word: how a row's word and a vector's become operands, and how they join a sum."""
+class _Pass(NamedTuple):
+    """Over a word: how a row's word and a vector's become operands, and how they join a sum."""
+
+    scalar_type: str
+    scalar: str
+    vector: str
+    add: str
+
+
+def define_steps(writer: KernelWriter, holes: ProductHoles, **names: Hashable) -> None:
+    """The function `add_steps`, of `steps.cl`."""
+    width, vectors = panel_shape(holes.columns, writer.capabilities, format := holes.product.format)
+    names |= {"width": width, "vectors": vectors, "passes": _passes(writer, format, width)}
+    writer.define("add_steps", function_text("cpu/steps.cl", sum_type=holes.sum_type, **names))
+
+
+def _passes(writer: KernelWriter, format: Format, width: int) -> tuple[_Pass, ...]:
     device = writer.capabilities
     if format != BYTES:
-        return [{"S": f"float{width}", "scalar": "{}", "vector": "{}", "add": "{sum} += {scalar} * {vector}"}]
+        return (_Pass(f"float{width}", "{}", "{}", "{sum} += {scalar} * {vector}"),)
     if device.byte_dot:
         add = f"{{sum}} = {add_dots(writer, width)}({{sum}}, {{scalar}}, {{vector}})"
-        return [{"S": "uint", "scalar": centred("{}", centre_of(device)), "vector": "{}", "add": add}]
+        return (_Pass("uint", centred("{}", centre_of(device)), "{}", add),)
     # Even bytes and then odd ones, as 16-bit numbers. A pair of their products fits 32 bits.
     add = f"{{sum}} += {writer.helper('dots_of_pairs', 'int', width)}({{scalar}}, {{vector}})"
     low, high = (writer.helper(f"{part}_bytes", "int", width) for part in ("even", "odd"))
-    return [
-        {
-            "S": f"int{width}",
-            "scalar": f"(int{width})(as_int({{}})){shift} & 0x00ff00ff",
-            "vector": f"{part}({{}})",
-            "add": add,
-        }
+    return tuple(
+        _Pass(f"int{width}", f"(int{width})(as_int({{}})){shift} & 0x00ff00ff", f"{part}({{}})", add)
         for shift, part in (("", low), (" >> 8", high))
-    ]
+    )
 
 
 def _band_panels(panels: Size, panel_bytes: int, tiles: Size, device: Capabilities) -> int:

@@ -13,6 +13,12 @@
 {% endfor %}
 {% endmacro %}
 
+{# The same over an array. Only an optimising build writes it out, so a rough one has less to compile. #}
+{% macro each(name, count) %}
+#pragma unroll
+for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
+{%- endmacro %}
+
 {# One step along the depth: a scalar for each row, times the same vectors. #}
 {% macro multiply(V, scalar, vector, rows, vectors, S=none, add="{sum} += {scalar} * {vector}") %}
 {% for j in range(vectors) %}

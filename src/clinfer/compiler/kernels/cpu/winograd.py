@@ -11,6 +11,7 @@ from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.values import tidy_mask
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.cpu.product import (
+    define_steps,
     panel_names,
     panel_shape,
     step_cost,
@@ -21,7 +22,7 @@ from clinfer.compiler.kernels.cpu.product import (
 from clinfer.compiler.kernels.emitter import Emitter
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.nests import widest_dividing
-from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter, function_text
 from clinfer.compiler.schedule.groups import Group, Product, count
 from clinfer.compiler.schedule.operands import places_of
 from clinfer.compiler.schedule.winograd import OF_PATCH, OF_SUMS, PATCH, TAPS, TILE
@@ -45,13 +46,37 @@ class Patches(Choice):
         *_, height, breadth = (axis.extent for axis in product.rows)
         tiles = sizes.ceil_div(_patches(product), self.tile_rows)
         strips = sizes.ceil_div(tiles, self.strip_tiles)
+        device, width, vectors = writer.capabilities, names["width"], names["vectors"]
+        unroll = steps_at_once(self.tile_rows * vectors, holes.channels)
+        turn_bytes, channel_width = 4 * unroll * width * vectors, widest_dividing(holes.channels, device.vector_width)
+        define_steps(
+            writer,
+            holes,
+            rows=self.tile_rows,
+            unroll=unroll,
+            left="const float",
+            weights="__global const float",
+            fetched_lines=device.has_prefetch * -(-turn_bytes // (64 * self.strip_tiles)),
+        )
+        writer.define(
+            "transforms",
+            function_text(
+                "cpu/winograd_parts.cl",
+                width=width,
+                vectors=vectors,
+                channel_width=channel_width,
+                of_patch=_OF_PATCH,
+                of_sums=_OF_SUMS,
+            ),
+        )
         body = writer.render(
             "cpu/winograd.cl",
             **names,
             tile_rows=self.tile_rows,
             strip_tiles=self.strip_tiles,
             parts=self.parts,
-            unroll=steps_at_once(self.tile_rows * names["vectors"], holes.channels),
+            unroll=unroll,
+            turn_bytes=turn_bytes,
             tiles=tiles,
             strips=strips,
             patches=_patches(product),
@@ -59,10 +84,8 @@ class Patches(Choice):
             breadth=breadth,
             down=sizes.ceil_div(height, TILE),
             across=sizes.ceil_div(breadth, TILE),
-            channel_width=widest_dividing(holes.channels, writer.capabilities.vector_width),
+            channel_width=channel_width,
             point_at_pixel=_point_at_pixel(writer, product),
-            of_patch=_combinations(OF_PATCH),
-            of_sums=_combinations(OF_SUMS),
         )
         return writer.finish("winograd", body, strips * self.parts, 1)
 
@@ -88,7 +111,7 @@ def _point_at_pixel(writer: KernelWriter, product: Product) -> str:
     return out.text()
 
 
-def _combinations(matrix: np.ndarray) -> list[str]:
+def _combinations(matrix: np.ndarray) -> tuple[str, ...]:
     """Each row as a sum of multiples of the variables term0, term1 and so on."""
     sums = []
     for row in matrix.astype(np.float32):
@@ -98,7 +121,10 @@ def _combinations(matrix: np.ndarray) -> list[str]:
             for scaled, number, factor in terms
         )
         sums.append(text.removeprefix("+ "))
-    return sums
+    return tuple(sums)
+
+
+_OF_PATCH, _OF_SUMS = _combinations(OF_PATCH), _combinations(OF_SUMS)
 
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
