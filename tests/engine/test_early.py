@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from clinfer import ClinferError, InferenceSession, ort
-from clinfer.device import background, early
+from clinfer.device import background, binaries, early
 from clinfer.device.compilers import Compilers
 from clinfer.device.probe.vendor import DriverError
 from clinfer.engine.session import engine_of
@@ -174,3 +174,17 @@ def test_short_programs_leave_no_child_and_reach_full_speed_at_their_third_start
         with pytest.raises(ProcessLookupError):
             os.kill(int(child), 0)
     assert not [*tmp_path.rglob("*.partial")]
+
+
+def test_a_kernel_with_much_to_do_is_optimised_from_the_start(cpu_device, monkeypatch):
+    graph, compile_here, optimised = Graph(), binaries.compile_here, {}
+
+    def noting(context, batch, **options):
+        optimised.update({"void product(" in source.text: options["optimised"] for source in batch})
+        return compile_here(context, batch, **options)
+
+    x = graph.add("MatMul", graph.input(normal(1100, 1024)), weights(1024, 1024, fan_in=1024))
+    graph.add("Softmax", x, axis=-1)
+    monkeypatch.setattr(binaries, "compile_here", noting)
+    assert_right(InferenceSession(graph.model(), device=cpu_device), graph)
+    assert optimised == {True: True, False: False}

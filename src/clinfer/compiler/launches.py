@@ -1,16 +1,19 @@
 """Writes the kernels for a run of groups: each group's choices by size, and chains of the short ones."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.choice import Choice
 from clinfer.compiler.kernels.families import choices_by_size, work_of
 from clinfer.compiler.kernels.gpu.chain import PROGRESS, Member, MemberWriter, write_chain
 from clinfer.compiler.kernels.lookalikes import Lookalike, find_lookalikes
 from clinfer.compiler.kernels.members import margin_of, member_choice, member_threads
+from clinfer.compiler.kernels.workload import flops_of
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.compiler.schedule.groups import Buffer, Group, Routine, buffers_of
 from clinfer.compiler.tuning import Results
@@ -70,6 +73,7 @@ class RunWriter:
         groups = [group for group in groups if isinstance(group.core, Routine) or not _is_empty(group)]
         threads = member_threads(groups, capabilities)
         lookalikes = find_lookalikes(groups)
+        self._repeats = Counter(id(alike.model) for alike in lookalikes)
         for alike in lookalikes:  # a first result waits for these, so their builds start first
             is_routine = isinstance(alike.model.core, Routine)
             if not is_routine and (not threads or sizes.bounds(work_of(alike.model))[1] >= _ANY_AMOUNT):
@@ -133,9 +137,9 @@ class RunWriter:
     def _writer(self, alike: Lookalike) -> KernelWriter:
         return KernelWriter(self._capabilities, self._tables, buffers_of(alike.model), alike.starts.keys())
 
-    def _offered(self, kernel: Kernel, *, is_general: bool) -> Kernel:
+    def _offered(self, kernel: Kernel, *, is_general: bool, flops: int = 0) -> Kernel:
         if self._onlooker:
-            self._onlooker.offer(kernel.source, kernel.exact_architecture, is_general)
+            self._onlooker.offer(kernel.source, kernel.exact_architecture, is_general, flops)
         return kernel
 
     def _write_general(self, alike: Lookalike) -> tuple[list[tuple[int | None, Choice]], Kernel]:
@@ -143,7 +147,8 @@ class RunWriter:
         if id(group := alike.model) not in self._general:
             choices = choices_by_size(group, self._capabilities, preferences(group, self._tuned))
             kernel = choices[-1][1].write(self._writer(alike), group)
-            self._general[id(group)] = choices, self._offered(kernel, is_general=True)
+            flops = _likely(flops_of(group)) * self._repeats[id(group)] if group.core else 0
+            self._general[id(group)] = choices, self._offered(kernel, is_general=True, flops=flops)
         return self._general[id(group)]
 
     def _by_size(self, alike: Lookalike) -> Iterator[tuple[Kernel, str, Size]]:
@@ -163,6 +168,12 @@ class RunWriter:
             yield self._offered(kernel, is_general=False), str(choice), so_far - served
             served = so_far
         yield general, str(last), 1 - served
+
+
+def _likely(amount: Size) -> int:
+    """In a first run. Where several sizes are open, most are often 1."""
+    least = sizes.estimate(substitute(amount, dict.fromkeys(sizes.symbols_of(amount), 1)))
+    return min(sizes.estimate(amount), least * sizes.TYPICAL_OPEN_SIZE)
 
 
 def _is_empty(group: Group) -> bool:

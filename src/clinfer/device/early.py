@@ -15,8 +15,9 @@ from clinfer.device.quirks import quirks_of
 from clinfer.device.sources import Batch, Source, in_batches
 
 FEWEST_SOURCES = 6  # fewer are built in about the time that a compiler takes to start
-_SOURCES_A_BATCH = 12
+_SOURCES_A_BATCH = 40
 _MANY_NODES = 40
+_MANY_FLOPS = 2 << 30  # for one rough kernel, they take longer than it would to optimise it
 _BUILDERS = 2  # one stores while the other compiles; more would only wait for the driver's lock
 _EARLY_STARTS = 2  # a program that has twice ended before its kernels were built always will
 
@@ -32,6 +33,7 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
         )
         self._pool = ThreadPoolExecutor(_BUILDERS, "clinfer-build")
         self._offered: set[Source] = set()
+        self._heavy: set[Source] = set()
         self._unstarted: list[Source] = []
         self._started: dict[Batch, Future[Built]] = {}
 
@@ -51,7 +53,7 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
         """Idle compilers, which are then the caller's to close."""
         return self._crew.hand_over()
 
-    def offer(self, text: str, exact_architecture: bool, is_general: bool) -> None:
+    def offer(self, text: str, exact_architecture: bool, is_general: bool, flops: int) -> None:
         """Start on a source while the rest are still written."""
         source = Source(text, exact_architecture)
         if is_general or not self._answers_early:
@@ -59,10 +61,11 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
         if not (self._is_rough and is_general and source.can_join) or source in self._offered:
             return
         self._offered.add(source)
+        if flops >= _MANY_FLOPS:
+            self._heavy.add(source)
         if not any(binaries.is_kept(self._context, source, rough=rough) for rough in (False, True)):
             self._unstarted.append(source)
-        is_idle = sum(not future.done() for future in self._started.values()) < _BUILDERS
-        if is_idle and len(self._unstarted) >= FEWEST_SOURCES:
+        if all(future.done() for future in self._started.values()) and len(self._unstarted) >= FEWEST_SOURCES:
             self._start(tuple(self._unstarted[:_SOURCES_A_BATCH]))
             del self._unstarted[:_SOURCES_A_BATCH]
 
@@ -99,11 +102,16 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
         return kept | built, len(built)
 
     def _start_all(self, sources: Sequence[Source]) -> None:
-        for batch in in_batches(sources, -(-len(sources) // _SOURCES_A_BATCH)):
+        shared_out = min(len(sources) // (2 * FEWEST_SOURCES), _BUILDERS)
+        for batch in in_batches(sources, max(-(-len(sources) // _SOURCES_A_BATCH), shared_out)):
             self._start(batch)
 
     def _start(self, batch: Batch) -> None:
-        self._started[batch] = self._pool.submit(binaries.compile_here, self._context, batch, rough=True)
+        for is_heavy in (False, True):
+            if part := tuple(source for source in batch if (source in self._heavy) == is_heavy):
+                self._started[part] = self._pool.submit(
+                    binaries.compile_here, self._context, part, rough=True, optimised=is_heavy
+                )
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

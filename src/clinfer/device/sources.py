@@ -64,7 +64,7 @@ class Program:
 
     handle: cl.Program
     suffix: str = ""
-    is_rough: bool = False  # not optimised
+    is_rough: bool = False  # it serves until a faster one is built
     is_relayed: bool = False
 
     @property

@@ -133,10 +133,10 @@ class ModelSource:
         self._hold_to(_hash_memory(memoryview(data)), None)
         return data
 
-    def read_weights(self, weights: Path) -> np.ndarray:
+    def read_weights(self, weights: Path, shift: int) -> np.ndarray:
         """Read, not mapped: a mapping would change with the file, or end the process if that shrank."""
         with self.reading(weights) as stream:
-            data = np.empty(os.fstat(stream.fileno()).st_size, np.uint8)
+            data = np.empty(shift + os.fstat(stream.fileno()).st_size, np.uint8)[shift:]
 
             def read_piece(start: int) -> memoryview:
                 piece = data.data[start : start + _HASH_PIECE]

@@ -19,8 +19,8 @@ class Onlooker(Protocol):
     def expect(self, nodes: int) -> None:
         """A model of this size is about to be compiled."""
 
-    def offer(self, text: str, exact_architecture: bool, is_general: bool) -> None:
-        """A source has been written. A general one serves every size."""
+    def offer(self, text: str, exact_architecture: bool, is_general: bool, flops: int) -> None:
+        """A source has been written. A general one serves every size, with `flops` in a typical run."""
 
     def expect_no_more(self) -> None:
         """Only the weights are left to pack."""

@@ -192,3 +192,14 @@ def test_a_bad_sparse_constant_is_refused(tensor, cause):
     model.graph.sparse_initializer.append(tensor)
     with pytest.raises(ClinferError, match=cause):
         load(model)
+
+
+def test_weights_behind_an_odd_tensor_are_not_copied(tmp_path):
+    arrays = {"odd": np.ones(3, bool), "few": np.arange(5.0, dtype=np.float32), "odder": np.ones(2, bool)}
+    arrays["w"] = np.arange(1 << 20, dtype=np.float32)
+    model = parse("g () => (odd, few, odder, w) {}", **arrays)
+    path = save_external(model, tmp_path / "model.onnx")
+    loaded = {name: weights_of(load(path), name) for name in arrays}
+    for name, array in loaded.items():
+        np.testing.assert_array_equal(array, arrays[name])
+    assert loaded["few"].flags.owndata and not loaded["w"].flags.owndata

@@ -62,7 +62,7 @@ def _load(source: ModelSource, stream: BinaryIO) -> Model:
     check_structure(proto, bodies)
     check_tensors(bodies)
     check_declared_types(proto, bodies)
-    reader = WeightReader(source, stream)
+    reader = WeightReader(source, stream, bodies)
     densify(bodies, reader)
 
     opsets = {opset.domain: opset.version for opset in proto.opset_import}

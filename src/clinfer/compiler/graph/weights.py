@@ -1,7 +1,9 @@
 """Check each stored tensor against its shape, and give it its data with at most one copy."""
 
+import functools
 import io
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -107,8 +109,8 @@ def array_of(tensor: onnx.TensorProto) -> np.ndarray:
 class WeightReader:
     """Reads tensors out of the model file, and out of the external files that it names."""
 
-    def __init__(self, source: ModelSource, stream: BinaryIO) -> None:
-        self._source = source
+    def __init__(self, source: ModelSource, stream: BinaryIO, bodies: list[Body]) -> None:
+        self._source, self._bodies = source, bodies
         self._stream = stream
         self._size = stream.seek(0, io.SEEK_END)
         self._paths: dict[str, Path] = {}
@@ -145,12 +147,27 @@ class WeightReader:
             raise InvalidModel("it was truncated while being read")
         return data
 
+    @functools.cached_property
+    def _shifts(self) -> dict[str, int]:
+        """Where in memory each file should start.
+
+        PyTorch pads nothing, so one odd tensor misaligns all that follow it, and each would be copied.
+        """
+        aligned: dict[str, list[int]] = defaultdict(lambda: [0] * 8)
+        for _, tensor in _stored_tensors(self._bodies):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                entries = {entry.key: entry.value for entry in tensor.external_data}
+                step = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).alignment
+                for shift in range(-int(entries.get("offset", 0)) % step, 8, step):
+                    aligned[entries["location"]][shift] += math.prod(tensor.dims) * step
+        return {location: amounts.index(max(amounts)) for location, amounts in aligned.items()}
+
     def _read_external(self, name: str, location: str, start: int, length: int) -> np.ndarray:
         if location not in self._paths:
             self._paths[location] = weights_path(self._source, location)
         path = self._paths[location]
         if path not in self._contents:
-            self._contents[path] = self._source.read_weights(path)
+            self._contents[path] = self._source.read_weights(path, self._shifts[location])
         content = self._contents[path]
         if start + length > content.size:
             meaning = describe_other_format(content[:HEAD_BYTES].tobytes())

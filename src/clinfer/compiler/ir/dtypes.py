@@ -1,5 +1,7 @@
 """Types as stored and as computed in."""
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 
@@ -15,11 +17,13 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
 
+@cache  # numpy works out a type's name in Python
 def is_raw(dtype: np.dtype) -> bool:
     """Types of 8 bits or fewer that OpenCL lacks. They move as one byte each, and only casts decode them."""
     return dtype.itemsize == 1 and dtype.name not in ("bool", "int8", "uint8")
 
 
+@cache
 def computed_in(stored: np.dtype) -> np.dtype:
     if stored in (FLOAT16, BFLOAT16):
         return FLOAT32

@@ -13,6 +13,7 @@ from clinfer.compiler.ir.values import Mask, Value
 
 Node = TypeVar("Node")
 _NODES = Value, Expr, Atom
+_OPERANDS_DONE = object()
 
 
 class Rewriter:
@@ -47,8 +48,7 @@ class Rewriter:
         if isinstance(node, Expr):
             if node.atom:
                 return self(node.atom)
-            terms = node.terms.items()
-            return rejoin(sizes.total(sizes.product((factor, *self(atoms))) for atoms, factor in terms))  # type: ignore[arg-type]
+            return rejoin(sizes.weighted_total((factor, self(atoms)) for atoms, factor in node.terms.items()))  # type: ignore[misc]
         if isinstance(node, Atom):
             return self._atom(node)
         rebuilt = self._reduction(node) if node.op in REDUCTIONS else _rebuild(node, self(node.args))
@@ -128,17 +128,16 @@ def masked(value: Value, mask: Mask) -> Value:
 def walk(*roots: Any) -> Iterator[Value]:
     """Every value under these values and indices once, operands first."""
     seen: set[Any] = set()
-    pending = [(root, False) for root in reversed(roots)]
+    pending = [*reversed(roots)]
     while pending:
-        node, expanded = pending.pop()
-        if expanded:
-            yield node
-        elif isinstance(node, Value) and node not in seen:
+        node = pending.pop()
+        if node is _OPERANDS_DONE:
+            yield pending.pop()
+        elif type(node) is Value and node not in seen:
             seen.add(node)
-            pending.append((node, True))
-            pending += [(part, False) for part in reversed(node.parts)]
-        elif isinstance(node, Expr) and node.reads_data:
-            pending += [(arg, False) for atom in node.atoms if atom.reads_data for arg in atom.args]
+            pending += node, _OPERANDS_DONE, *node.parts[::-1]
+        elif type(node) is Expr and node.reads_data:
+            pending += [arg for atom in node.atoms if atom.reads_data for arg in atom.args]
 
 
 def unrolled(reduction: Value) -> Value:

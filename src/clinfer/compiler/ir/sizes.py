@@ -19,7 +19,7 @@ import numpy as np
 from clinfer.compiler.ir.once import Once
 
 LARGEST = 2**31 - 1
-_TYPICAL_OPEN_SIZE = 64
+TYPICAL_OPEN_SIZE = 64
 _LONGEST_TEXT = 200
 _BEYOND_ANY = 2**128  # keeps the bounds of nested products from growing to millions of digits
 
@@ -51,7 +51,7 @@ class Atom:
         self.kind, self.args = kind, args
         self.low, self.high = max(low, -_BEYOND_ANY), min(high, _BEYOND_ANY)
         self.serial = next(_serials)
-        self.typical = _TYPICAL_OPEN_SIZE  # what `estimate` takes a symbol for
+        self.typical = TYPICAL_OPEN_SIZE  # what `estimate` takes a symbol for
         self.estimates: dict[tuple[int, ...], int] = {}  # by its symbols' typical values
         inner = [arg for arg in args if not isinstance(arg, int | str)]
         self.axes: frozenset[Atom] = frozenset().union(*(arg.axes for arg in inner))
@@ -106,13 +106,16 @@ class Expr:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
-        self._hash = hash(frozenset(terms.items()))
+
+    @Once
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()))
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self._hash == other._hash and self.terms == other.terms
+        return isinstance(other, Expr) and self.terms == other.terms
 
     @Once
     def atoms(self) -> tuple[Atom, ...]:
@@ -159,7 +162,13 @@ class Expr:
     def __add__(self, other: Size) -> Size:
         if type(other) is int and not other:
             return self
-        return total((self, other)) if _is_size(other) else NotImplemented
+        return self._plus(other, 1)
+
+    def _plus(self, other: Size, weight: int) -> Size:
+        if not _is_size(other):
+            return NotImplemented
+        _add_to(terms := dict(self.terms), other, weight)
+        return from_terms(terms)
 
     def __mul__(self, other: Size) -> Size:
         if type(other) is int:
@@ -180,7 +189,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if _is_size(other) else NotImplemented
+        return self._plus(other, -1)
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -243,19 +252,35 @@ def terms_of(size: Size) -> dict[Monomial, int]:
 
 
 def from_terms(terms: dict[Monomial, int]) -> Size:
-    kept = {monomial: factor for monomial, factor in terms.items() if factor}
-    return Expr(kept) if any(kept) else kept.get((), 0)
+    """It may keep the dictionary."""
+    if 0 in terms.values():
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    return Expr(terms) if any(terms) else terms.get((), 0)
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    terms: dict[Monomial, int] = {}
     parts = [size for size in sizes if type(size) is Expr or size]
     if len(parts) == 1 and type(parts[0]) is Expr:
         return parts[0]
+    terms: dict[Monomial, int] = {}
     for size in parts:
-        for monomial, factor in terms_of(size).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
+        _add_to(terms, size, 1)
     return from_terms(terms)
+
+
+def weighted_total(products: Iterable[tuple[int, Sequence[Size]]]) -> Size:
+    terms: dict[Monomial, int] = {}
+    for weight, factors in products:
+        _add_to(terms, product(factors), weight)
+    return from_terms(terms)
+
+
+def _add_to(terms: dict[Monomial, int], size: Size, weight: int) -> None:
+    if type(size) is Expr:
+        for monomial, factor in size.terms.items():
+            terms[monomial] = terms.get(monomial, 0) + factor * weight
+    elif size:
+        terms[()] = terms.get((), 0) + int(size) * weight
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -147,6 +147,8 @@ def result_type(op: str, operands: Any) -> Any:
 
 
 def const(number: Any, dtype: np.dtype) -> Value:
+    if isinstance(number, int) and 0 <= number <= 1:  # most are, and these fit every type
+        return Value("const", (repr(float(number) if dtype.kind == "f" else int(number)),), dtype)
     with np.errstate(all="ignore"):
         typed = np.asarray(number).astype(dtype)
     return Value("const", (repr(float(typed) if dtype.kind == "f" else int(typed)),), dtype)

@@ -36,7 +36,10 @@ def _as_words(writer: KernelWriter, run: Run) -> str | None:
 
 def _casts_pointer(writer: KernelWriter, run: Run) -> bool:
     # A GPU compiler turns vloadN into single loads, as it can't know the alignment.
-    return run.aligned and writer.capabilities.family == "gpu"
+    if writer.capabilities.family == "gpu":
+        return run.aligned
+    # To a CPU's it is a call, and slow to compile. A caller's own memory needn't be aligned, which would crash.
+    return run.aligned and run.buffer.role != "shared" and run.buffer.dtype != FLOAT16
 
 
 def fetch(writer: KernelWriter, run: Run) -> tuple[str, str]:

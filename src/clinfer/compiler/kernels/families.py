@@ -115,7 +115,12 @@ def choices_by_size(
     samples = [least]
     while samples[-1] < min(max(64 * least, _typical_most(group)), sizes.bounds(work_of(group))[1]):
         samples.append(2 * samples[-1])
-    tables = [costs_of(group, capabilities, sample) for sample in samples]
+    ends = {sample: costs_of(group, capabilities, sample) for sample in {least, samples[-1]}}
+    is_steady = group.core is None and ends[least] == ends[samples[-1]]  # its rules only ever go one way
+    tables = [
+        dict(ends[least]) if is_steady else ends.get(sample) or costs_of(group, capabilities, sample)
+        for sample in samples
+    ]
     for sample, table in zip(samples, tables, strict=True):
         prefer(table, tuned, sample, is_open)
     bests = [min(table.values()) for table in tables]

@@ -12,7 +12,7 @@ import jinja2
 import numpy as np
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.dtypes import BOOL, FLOAT64, is_raw
+from clinfer.compiler.ir.dtypes import BOOL, is_raw
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels import registers
 from clinfer.compiler.schedule.groups import Buffer
@@ -56,6 +56,11 @@ class Kernel:
 
 
 @cache
+def _c_type(dtype: np.dtype) -> str | None:
+    return "uchar" if is_raw(dtype) else _C_TYPES.get(dtype.name)
+
+
+@cache
 def _templates() -> jinja2.Environment:
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -72,18 +77,24 @@ def function_text(template: str, **names: Hashable) -> str:
     return _templates().get_template(template).render(names)
 
 
+@cache
+def _helper_macros() -> dict[str, str]:
+    text = Path(__file__).with_name("helpers.cl").read_text()
+    return {found[1]: found[0] for found in re.finditer(r"(?s)\{% macro (\w+).*?endmacro %\}", text)}
+
+
+@cache
+def _helper_macro(function: str) -> Any:
+    """Compiled with those that it calls, since all of them together take as long as a small model."""
+    macros, needed = _helper_macros(), [function]
+    for name in needed:
+        needed += [other for other in macros if f"{other}(" in macros[name] and other not in needed]
+    return getattr(_templates().from_string("".join(map(macros.__getitem__, needed))).module, function)
+
+
 def load_usual_templates() -> Iterator[object]:
     """One at each step, for a caller with time to spare and no device yet."""
-    names = (
-        "helpers",
-        "cpu/product",
-        "cpu/steps",
-        "cpu/tiles",
-        "cpu/finish_row",
-        "nvidia/product",
-        "nvidia/ptx",
-        "gpu/product",
-    )
+    names = "cpu/product", "cpu/steps", "cpu/tiles", "cpu/finish_row"
     return (_templates().get_template(f"{name}.cl") for name in names)
 
 
@@ -153,12 +164,11 @@ class KernelWriter:
         return f"{prefix}{self._names}"
 
     def stored_type(self, dtype: np.dtype) -> str:
-        if is_raw(dtype):
-            return "uchar"
-        if dtype.name not in _C_TYPES or (dtype == FLOAT64 and not self.capabilities.has_double):
+        name = _c_type(dtype)
+        if not name or (name == "double" and not self.capabilities.has_double):
             raise UnsupportedError(f"This device can't compute in {dtype}. Export the model in float32.")
-        self._extensions |= {"cl_khr_fp64"} if dtype == FLOAT64 else set()
-        name = _C_TYPES[dtype.name]
+        if name == "double":
+            self._extensions.add("cl_khr_fp64")
         return name if self.capabilities.has_int64 else name.replace("long", "int")
 
     def computed_type(self, dtype: np.dtype, width: int = 1) -> str:
@@ -218,8 +228,7 @@ class KernelWriter:
         vector = str(width) if width > 1 else ""
         name = f"{function}_{scalar}{vector}"
         if name not in self._helpers:
-            macro = getattr(_templates().get_template("helpers.cl").module, function)
-            self._helpers[name] = str(macro(name, scalar, vector, self))
+            self._helpers[name] = str(_helper_macro(function)(name, scalar, vector, self))
         return name
 
     def define(self, name: str, text: str) -> str:

@@ -209,7 +209,7 @@ def _width_between_seams(nest: Nest, span: Span, widest: int) -> int:
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     nest, widest = Nest(_rearranging(group)), capabilities.vector_width
     span = nest.inner_span(nest.reductions[0].args[1]) if nest.along_columns else nest.span(nest.rows)
-    if nest.lookups_along(span) > MOST_LOOKUPS:
+    if nest.lookups_along(span) > min(MOST_LOOKUPS, len(nest.values) // 2):  # then little is left for vectors
         return ranked([Loops(1)])
     width = _width_between_seams(nest, span, widest)
     if span.run and _is_steady(nest, span.run[-1]):  # only the vectors on a seam go lane by lane

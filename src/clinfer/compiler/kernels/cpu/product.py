@@ -1,5 +1,6 @@
 """Matrix products and convolutions on a CPU."""
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -174,8 +175,9 @@ class RegisterTiles(Choice):
         define_steps(
             writer,
             holes,
-            rows=self.tile_rows,
-            unroll=unroll,
+            self.tile_rows,
+            chunk,
+            is_dense=stride == 1,
             left=left,
             weights="const float" if format.bits else f"__global const {writer.stored_type(stored)}",
             fetched_lines=-(-row_pace // 64) if row_step else int(fetches_weights),
@@ -220,25 +222,26 @@ class _Pass(NamedTuple):
     scalar_type: str
     scalar: str
     vector: str
-    add: str
+    added: str
 
 
-def define_steps(writer: KernelWriter, holes: ProductHoles, **names: Hashable) -> None:
+def define_steps(writer: KernelWriter, holes: ProductHoles, rows: int, steps: Size, **names: Hashable) -> None:
     """The function `add_steps`, of `steps.cl`."""
     width, vectors = panel_shape(holes.columns, writer.capabilities, format := holes.product.format)
     names |= {"width": width, "vectors": vectors, "passes": _passes(writer, format, width)}
-    writer.define("add_steps", function_text("cpu/steps.cl", sum_type=holes.sum_type, **names))
+    names |= {"rows": rows, "unroll": steps_at_once(rows * vectors, steps), "rough_unroll": steps_at_once(0, steps)}
+    writer.define("add_steps", function_text("cpu/steps.cl", sum_type=holes.sum_type, product=itertools.product, **names))
 
 
 def _passes(writer: KernelWriter, format: Format, width: int) -> tuple[_Pass, ...]:
     device = writer.capabilities
     if format != BYTES:
-        return (_Pass(f"float{width}", "{}", "{}", "{sum} += {scalar} * {vector}"),)
+        return (_Pass(f"float{width}", "{}", "{}", "({scalar} * {vector} + {sum})"),)
     if device.byte_dot:
-        add = f"{{sum}} = {add_dots(writer, width)}({{sum}}, {{scalar}}, {{vector}})"
+        add = f"{add_dots(writer, width)}({{sum}}, {{scalar}}, {{vector}})"
         return (_Pass("uint", centred("{}", centre_of(device)), "{}", add),)
     # Even bytes and then odd ones, as 16-bit numbers. A pair of their products fits 32 bits.
-    add = f"{{sum}} += {writer.helper('dots_of_pairs', 'int', width)}({{scalar}}, {{vector}})"
+    add = f"{{sum}} + {writer.helper('dots_of_pairs', 'int', width)}({{scalar}}, {{vector}})"
     low, high = (writer.helper(f"{part}_bytes", "int", width) for part in ("even", "odd"))
     return tuple(
         _Pass(f"int{width}", f"(int{width})(as_int({{}})){shift} & 0x00ff00ff", f"{part}({{}})", add)

@@ -1,11 +1,36 @@
-{% from "cpu/tiles.cl" import declare_sums, each_sum, multiply %}
+{% from "cpu/tiles.cl" import declare_sums, each_sum %}
 {% set V = sum_type ~ width %}
+{% set whole = "vload_half%d({}, weights)" % width if weights.endswith("half") else "((%s%d*)weights)[{}]" % (weights, width) %}
+{% macro terms(turns, passes, place) %}
+{% set parts = product(turns, passes) | list %}
+{% for turn, part in parts %}
+{% set n = loop.index0 %}
+const {{ V }} {% for j in range(vectors) %}vector{{ n }}_{{ j }} = {{ part.vector.format(whole.format(turn * vectors + j)) }}{{ ";" if loop.last else ", " }}{% endfor +%}
+{% endfor %}
+{% for i in range(rows) %}
+const {{ passes[0].scalar_type }} {% for turn, part in parts %}scalar{{ loop.index0 }}_{{ i }} = {{ part.scalar.format("left%d[%s]" % (i, place.format(turn))) }}{{ ";" if loop.last else ", " }}{% endfor +%}
+{% for j in range(vectors) %}
+{% set sum = namespace(so_far="sum%d_%d" % (i, j)) %}
+{% for _, part in parts %}
+{% set sum.so_far = part.added.format(sum=sum.so_far, scalar="scalar%d_%d" % (loop.index0, i), vector="vector%d_%d" % (loop.index0, j)) %}
+{% endfor %}
+sum{{ i }}_{{ j }} = {{ sum.so_far }};
+{% endfor %}
+{% endfor %}
+{% endmacro %}
 // Takes a tile of {{ rows }} x {{ vectors }} vectors of sums so many steps along the depth, in registers.
 __attribute__((always_inline)) void add_steps({{ V }}* tile, {{ left }}** lefts, size_t stride, {{ weights }}* weights, size_t steps, __global const char* ahead, int pace) {
     {{ declare_sums(V, "tile[{i} * %d + {j}]" % vectors, rows, vectors) }}
     {% for i in range(rows) %}
-    {{ left }}* const left{{ i }} = lefts[{{ i }}];
+    {{ left }}* left{{ i }} = lefts[{{ i }}];
     {% endfor %}
+    #ifdef ROUGH
+    // Without optimising, each variable lies in memory, so a sum takes several terms in one statement.
+    for (size_t step = 0; step < steps; step += {{ rough_unroll }}, weights += {{ rough_unroll * width * vectors }}) {
+        {{ terms(range(rough_unroll), passes, "{}" ~ " * stride" * (not is_dense)) }}
+        {% for i in range(rows) %}left{{ i }} += {{ rough_unroll }}{{ " * stride" * (not is_dense) }}{{ ";" if loop.last else ", " }}{% endfor +%}
+    }
+    #else
     #pragma nounroll
     for (size_t step = 0; step < steps; step += {{ unroll }}, weights += {{ unroll * width * vectors }}, ahead += pace) {
         {% for line in range(fetched_lines) %}
@@ -14,10 +39,11 @@ __attribute__((always_inline)) void add_steps({{ V }}* tile, {{ left }}** lefts,
         {% for turn in range(unroll) %}
         {% for part in passes %}
         {
-            {{ multiply(V, part.scalar.format("left{i}[(step + %d) * stride]" % turn), part.vector.format("vload%s%d(%d + {j}, weights)" % ("_half" * weights.endswith("half"), width, turn * vectors)), rows, vectors, part.scalar_type, part.add) }}
+            {{ terms([turn], [part], "(step + {}) * stride") }}
         }
         {% endfor %}
         {% endfor %}
     }
+    #endif
     {{ each_sum("tile[{i} * %d + {j}] = {sum}" % vectors, rows, vectors) }}
 }

@@ -20,13 +20,13 @@ for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
 {%- endmacro %}
 
 {# One step along the depth: a scalar for each row, times the same vectors. #}
-{% macro multiply(V, scalar, vector, rows, vectors, S=none, add="{sum} += {scalar} * {vector}") %}
+{% macro multiply(V, scalar, vector, rows, vectors) %}
 {% for j in range(vectors) %}
 const {{ V }} vector{{ j }} = {{ vector.format(j=j) }};
 {% endfor %}
 {% for i in range(rows) %}
-const {{ S or V }} scalar{{ i }} = {{ scalar.format(i=i) }};
-{% for j in range(vectors) %}{{ add.format(sum="sum%d_%d" % (i, j), scalar="scalar%d" % i, vector="vector%d" % j) }}{{ ";" if loop.last else ", " }}{% endfor %}
+const {{ V }} scalar{{ i }} = {{ scalar.format(i=i) }};
+{% for j in range(vectors) %}sum{{ i }}_{{ j }} += scalar{{ i }} * vector{{ j }}{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
 {% endmacro %}

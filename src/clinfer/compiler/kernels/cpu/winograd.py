@@ -52,8 +52,9 @@ class Patches(Choice):
         define_steps(
             writer,
             holes,
-            rows=self.tile_rows,
-            unroll=unroll,
+            self.tile_rows,
+            holes.channels,
+            is_dense=True,
             left="const float",
             weights="__global const float",
             fetched_lines=device.has_prefetch * -(-turn_bytes // (64 * self.strip_tiles)),
