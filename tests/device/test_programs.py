@@ -12,7 +12,7 @@ from clinfer.device.binaries import import_binaries
 from clinfer.device.context import open_context
 from clinfer.device.programs import build_programs, export_binaries
 from clinfer.device.quirks import Quirk
-from clinfer.device.sources import Source
+from clinfer.device.sources import Source, joined
 from tests.device.rig import adding, compile_driver, output_of, result_of, start_python
 
 
@@ -231,3 +231,24 @@ def test_late_ptx_takes_effect_when_compiled_and_when_reloaded(nvidia_device, fo
     for expected_count in (1, 0):
         (program,), count = build_programs(context, [Source(text, exact_architecture=True)])
         assert (result_of(context, program), count) == (9, expected_count)
+
+
+def test_a_program_holds_a_function_once_unless_what_it_uses_differs(cpu_device, folder):
+    def calling(step, factor):
+        functions = {"step": f"value + {step}", "step_twice": "step(step(value))", "scaled": "value * FACTOR"}
+        return Source(
+            f"#define FACTOR {factor}\n"
+            + "".join(
+                f"int {name}(int value) {{\n    return {text};\n}}\n" for name, text in functions.items()
+            )
+            + "__kernel __attribute__((reqd_work_group_size(1, 1, 1)))\n"
+            "void test(__global int* values) {\n    *values = scaled(step_twice(*values));\n}\n"
+        )
+
+    context, batch = open_context(cpu_device), (calling(1, 10), calling(1, 100), calling(2, 10))
+    assert [joined(batch).text.count(f"int {name}(") for name in ("step", "step_twice", "scaled")] == [
+        2,
+        2,
+        3,
+    ]
+    assert [result_of(context, program) for program in build_programs(context, batch)[0]] == [30, 300, 50]

@@ -33,7 +33,9 @@ def source_of(context: Context, batch: Batch, rough: bool = False) -> Source:
     return joined(batch, relayed=len(batch) > 1 and not rough and has_relays(context))
 
 
-def compile_here(context: Context, batch: Batch, *, rough: bool = False, optimised: bool = False) -> dict[Source, Program]:
+def compile_here(
+    context: Context, batch: Batch, *, rough: bool = False, optimised: bool = False
+) -> dict[Source, Program]:
     """A rough program is a stopgap even if it is `optimised`, since it is outside its neighbours' relay."""
     source = source_of(context, batch, rough)
     try:
@@ -126,8 +128,7 @@ def _part_key(key: str) -> str:
 
 
 def _options(context: Context, rough: bool) -> str:
-    # A function that is not inlined is compiled once for all the kernels of a program.
-    return build_options(context.language) + " -cl-opt-disable -DROUGH -Dalways_inline=noinline" * rough
+    return build_options(context.language) + " -cl-opt-disable -DROUGH" * rough
 
 
 def _loaded(

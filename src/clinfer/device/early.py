@@ -15,7 +15,7 @@ from clinfer.device.quirks import quirks_of
 from clinfer.device.sources import Batch, Source, in_batches
 
 FEWEST_SOURCES = 6  # fewer are built in about the time that a compiler takes to start
-_SOURCES_A_BATCH = 40
+_FEWEST_A_BATCH, _MOST_A_BATCH = 14, 80  # what its kernels have in common takes as long as a dozen of them
 _MANY_NODES = 40
 _MANY_FLOPS = 2 << 30  # for one rough kernel, they take longer than it would to optimise it
 _BUILDERS = 2  # one stores while the other compiles; more would only wait for the driver's lock
@@ -46,8 +46,7 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
 
     def expect_no_more(self) -> None:
         if self._started or len(self._unstarted) >= FEWEST_SOURCES:
-            self._start_all(self._unstarted)
-            self._unstarted = []
+            self._start_unstarted()
 
     def hand_over(self) -> list[Child]:
         """Idle compilers, which are then the caller's to close."""
@@ -65,9 +64,10 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
             self._heavy.add(source)
         if not any(binaries.is_kept(self._context, source, rough=rough) for rough in (False, True)):
             self._unstarted.append(source)
-        if all(future.done() for future in self._started.values()) and len(self._unstarted) >= FEWEST_SOURCES:
-            self._start(tuple(self._unstarted[:_SOURCES_A_BATCH]))
-            del self._unstarted[:_SOURCES_A_BATCH]
+        if len(self._unstarted) >= _FEWEST_A_BATCH and all(
+            future.done() for future in self._started.values()
+        ):
+            self._start_unstarted()
 
     def finish(
         self, sources: Sequence[Source], needed: Collection[Source], progress: Progress
@@ -101,9 +101,12 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
                 built |= future.result()
         return kept | built, len(built)
 
+    def _start_unstarted(self) -> None:
+        self._start_all(self._unstarted)
+        self._unstarted = []
+
     def _start_all(self, sources: Sequence[Source]) -> None:
-        shared_out = min(len(sources) // (2 * FEWEST_SOURCES), _BUILDERS)
-        for batch in in_batches(sources, max(-(-len(sources) // _SOURCES_A_BATCH), shared_out)):
+        for batch in in_batches(sources, -(-len(sources) // _MOST_A_BATCH)):
             self._start(batch)
 
     def _start(self, batch: Batch) -> None:

@@ -11,7 +11,8 @@ import pyopencl as cl
 # As the compiler writes a kernel. A user's own statements could hold anything.
 _OURS = re.compile(r"^__kernel .*reqd_work_group_size.*\nvoid (?!user\()", re.MULTILINE)
 _FUNCTION = re.compile(
-    r"^(?!__kernel|typedef)(?:__attribute__\(\(\w+\)\) )?\w[\w *]*?(\w+)\((?:.*\{\n(?:[ #].*\n|\n)*\}\n)?", re.MULTILINE
+    r"^(?!__kernel|typedef)(?:__attribute__\(\(\w+\)\) )?\w[\w *]*?(\w+)\((?:.*\{\n(?:[ #].*\n|\n)*\}\n)?",
+    re.MULTILINE,
 )
 _TYPE = re.compile(r"^typedef .*?(\w+)(?: __attribute__.*)?;$", re.MULTILINE)
 _LONE_ITEM = re.compile(
@@ -118,7 +119,8 @@ def _without_repeats(text: str, suffix: str, written: dict[object, str]) -> tupl
         whole, name = function[0], function[1]
         if not whole.endswith("}\n"):
             return whole
-        used = tuple(own for other, own in (names | macros).items() if other != name and other in whole)
+        words = {*re.findall(r"\w+", whole)} - {name}
+        used = tuple(own for other, own in (names | macros).items() if other in words)
         names[name] = written.setdefault((whole, used), names[name])
         return whole if names[name] == name + suffix else ""
 

@@ -225,12 +225,21 @@ class _Pass(NamedTuple):
     added: str
 
 
-def define_steps(writer: KernelWriter, holes: ProductHoles, rows: int, steps: Size, **names: Hashable) -> None:
+def define_steps(
+    writer: KernelWriter, holes: ProductHoles, rows: int, steps: Size, **names: Hashable
+) -> None:
     """The function `add_steps`, of `steps.cl`."""
     width, vectors = panel_shape(holes.columns, writer.capabilities, format := holes.product.format)
     names |= {"width": width, "vectors": vectors, "passes": _passes(writer, format, width)}
-    names |= {"rows": rows, "unroll": steps_at_once(rows * vectors, steps), "rough_unroll": steps_at_once(0, steps)}
-    writer.define("add_steps", function_text("cpu/steps.cl", sum_type=holes.sum_type, product=itertools.product, **names))
+    names |= {
+        "rows": rows,
+        "unroll": steps_at_once(rows * vectors, steps),
+        "rough_unroll": steps_at_once(0, steps),
+    }
+    writer.define(
+        "add_steps",
+        function_text("cpu/steps.cl", sum_type=holes.sum_type, product=itertools.product, **names),
+    )
 
 
 def _passes(writer: KernelWriter, format: Format, width: int) -> tuple[_Pass, ...]:

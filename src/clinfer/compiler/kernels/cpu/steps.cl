@@ -18,19 +18,32 @@ sum{{ i }}_{{ j }} = {{ sum.so_far }};
 {% endfor %}
 {% endfor %}
 {% endmacro %}
-// Takes a tile of {{ rows }} x {{ vectors }} vectors of sums so many steps along the depth, in registers.
-__attribute__((always_inline)) void add_steps({{ V }}* tile, {{ left }}** lefts, size_t stride, {{ weights }}* weights, size_t steps, __global const char* ahead, int pace) {
-    {{ declare_sums(V, "tile[{i} * %d + {j}]" % vectors, rows, vectors) }}
-    {% for i in range(rows) %}
-    {{ left }}* left{{ i }} = lefts[{{ i }}];
-    {% endfor %}
-    #ifdef ROUGH
-    // Without optimising, each variable lies in memory, so a sum takes several terms in one statement.
+{% macro take_tile() %}
+{{ declare_sums(V, "tile[{i} * %d + {j}]" % vectors, rows, vectors) }}
+{% for i in range(rows) %}
+{{ left }}* left{{ i }} = lefts[{{ i }}];
+{% endfor %}
+{% endmacro %}
+{% set parameters = "%s* tile, %s** lefts, size_t stride, %s* weights, size_t steps" % (V, left, weights) %}
+{% set leave_tile = each_sum("tile[{i} * %d + {j}] = {sum}" % vectors, rows, vectors) %}
+#ifdef ROUGH
+// Without optimising, each variable lies in memory, so a sum takes several terms in one statement.
+void add_steps_roughly({{ parameters }}) {
+    {{ take_tile() }}
     for (size_t step = 0; step < steps; step += {{ rough_unroll }}, weights += {{ rough_unroll * width * vectors }}) {
         {{ terms(range(rough_unroll), passes, "{}" ~ " * stride" * (not is_dense)) }}
         {% for i in range(rows) %}left{{ i }} += {{ rough_unroll }}{{ " * stride" * (not is_dense) }}{{ ";" if loop.last else ", " }}{% endfor +%}
     }
+    {{ leave_tile }}
+}
+#endif
+
+// Takes a tile of {{ rows }} x {{ vectors }} vectors of sums so many steps along the depth, in registers.
+__attribute__((always_inline)) void add_steps({{ parameters }}, __global const char* ahead, int pace) {
+    #ifdef ROUGH
+    add_steps_roughly(tile, lefts, stride, weights, steps);
     #else
+    {{ take_tile() }}
     #pragma nounroll
     for (size_t step = 0; step < steps; step += {{ unroll }}, weights += {{ unroll * width * vectors }}, ahead += pace) {
         {% for line in range(fetched_lines) %}
@@ -44,6 +57,6 @@ __attribute__((always_inline)) void add_steps({{ V }}* tile, {{ left }}** lefts,
         {% endfor %}
         {% endfor %}
     }
+    {{ leave_tile }}
     #endif
-    {{ each_sum("tile[{i} * %d + {j}] = {sum}" % vectors, rows, vectors) }}
 }

@@ -48,7 +48,10 @@ class Patches(Choice):
         strips = sizes.ceil_div(tiles, self.strip_tiles)
         device, width, vectors = writer.capabilities, names["width"], names["vectors"]
         unroll = steps_at_once(self.tile_rows * vectors, holes.channels)
-        turn_bytes, channel_width = 4 * unroll * width * vectors, widest_dividing(holes.channels, device.vector_width)
+        turn_bytes, channel_width = (
+            4 * unroll * width * vectors,
+            widest_dividing(holes.channels, device.vector_width),
+        )
         define_steps(
             writer,
             holes,
