@@ -110,7 +110,7 @@ def joined(batch: Batch, *, relayed: bool = False) -> Source:
 
 
 def _without_repeats(text: str, suffix: str, written: dict[object, str]) -> tuple[str, dict[str, str]]:
-    """It leaves out the functions that an earlier source has `written`. Also gives each name in the program."""
+    """Without the functions that an earlier source has `written`, and with its names in the program."""
     names = {name: name + suffix for name in (*_FUNCTION.findall(text), *_TYPE.findall(text))}
     helpers, heading, kernel = text.partition("__kernel ")
     macros = dict.fromkeys(_MACRO.findall(text), suffix)

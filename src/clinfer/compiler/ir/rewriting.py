@@ -48,7 +48,7 @@ class Rewriter:
         if isinstance(node, Expr):
             if node.atom:
                 return self(node.atom)
-            return rejoin(sizes.weighted_total((factor, self(atoms)) for atoms, factor in node.terms.items()))  # type: ignore[misc]
+            return rejoin(sizes.weighted_total((factor, self(atoms)) for atoms, factor in node.terms.items()))  # type: ignore[arg-type]
         if isinstance(node, Atom):
             return self._atom(node)
         rebuilt = self._reduction(node) if node.op in REDUCTIONS else _rebuild(node, self(node.args))

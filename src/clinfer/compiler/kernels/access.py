@@ -38,7 +38,7 @@ def _casts_pointer(writer: KernelWriter, run: Run) -> bool:
     # A GPU compiler turns vloadN into single loads, as it can't know the alignment.
     if writer.capabilities.family == "gpu":
         return run.aligned
-    # To a CPU's it is a call, and slow to compile. A caller's own memory needn't be aligned, which would crash.
+    # A CPU's compiler is slow over each call. But a caller's own memory needn't be aligned.
     return run.aligned and run.buffer.role != "shared" and run.buffer.dtype != FLOAT16
 
 
