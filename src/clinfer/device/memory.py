@@ -151,7 +151,7 @@ class Memory:
             while self.returned:
                 idle.append(self.returned.popleft())
             step = 1 << max(nbytes.bit_length() - 4, 0)
-            rounded, best = -(-nbytes // step) * step, None
+            rounded, best = max(-(-nbytes // step) * step, _SMALLEST), None
             for allocation in idle:
                 if nbytes <= allocation.nbytes and (best is None or allocation.nbytes < best.nbytes):
                     best = allocation

@@ -142,23 +142,25 @@ class Engine:
             for port, item in zip(ports, inputs, strict=True)
         ]
         signature = (ports is self.ports and self._general) or signatures.general(ports, inputs)
-        taken = self.plans.precautions
-        for attempt in self._attempts(signature, inputs):
+        taken, attempt, others = self.plans.precautions, signature, None
+        while True:
             try:
                 return self._launch(self.loader.resolve(attempt, inputs), arrays, held is not None)
             except WrongSizes as wrong:
                 self._learn_from(wrong, taken)
                 complaint = str(wrong)
-        raise _refusal(signature, inputs, complaint)
+            others = others or self._other_signatures(signature, inputs)
+            if (following := next(others, None)) is None:
+                raise _refusal(signature, inputs, complaint)
+            attempt = following
 
     def _learn_from(self, wrong: WrongSizes, taken: Precautions) -> None:
         if wrong.assumption and not taken.cover(remedy := Precautions(unassumed=(wrong.assumption,))):
             self.plans.learn(remedy)
             raise PlanReplaced(str(wrong)) from None
 
-    def _attempts(self, signature: Signature, inputs: Sequence[Any]) -> Iterator[Signature]:
+    def _other_signatures(self, signature: Signature, inputs: Sequence[Any]) -> Iterator[Signature]:
         """Sizes that a plan refuses are wrong, or it assumed too much: say, that nothing broadcasts."""
-        yield signature
         loose, exact = signatures.loosened(signature, inputs), signatures.exact(signature, inputs)
         if exact == signature:
             return

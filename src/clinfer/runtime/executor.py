@@ -131,7 +131,10 @@ class Executor:
                 given = watcher(self, step, take_step) if watcher else take_step()
             if given != bound.given:
                 self._bind(number, given)
-            self._attach(bound, arrays)
+            if bound.created or bound.shared_arguments:
+                self._attach(bound, arrays)
+            if not bound.table.count:
+                continue
             if watcher:
                 watcher(self, bound, functools.partial(bound.table.replay, self._shared.slot))
             else:

@@ -43,6 +43,19 @@ def test_a_branch_is_chosen_by_data_and_may_change_the_size(device):
     assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, device)
 
 
+@pytest.mark.parametrize("setting", [0, -(2**40)])
+def test_an_input_that_is_compared_with_a_number_picks_a_branch_without_a_launch(cpu_device, setting):
+    graph = Graph()
+    x, mode = graph.input(normal(3)), graph.input(np.array([setting]))
+    branches = {"then_branch": branch("then/", "Exp", x), "else_branch": branch("else/", "Neg", x)}
+    graph.add("If", graph.add("Equal", Fixed(np.array(setting)), mode), **branches)
+    session = clinfer.InferenceSession(model := graph.model(), device=cpu_device)
+    for given in (setting, 1, setting + 2**32):
+        feeds = graph.feeds | {"in1": np.array([given])}
+        assert_all_same(session.run(None, feeds), on_onnx_runtime(model, feeds))
+    assert session.stats.launches == 3
+
+
 def squeezing(shape):
     """As PyTorch exports `squeeze(0)`."""
     graph = Graph()

@@ -152,10 +152,30 @@ def _either(
             raise Unsupported("its branches' results differ in rank or type")
         pairs = zip(subgraph.outer_shape(first), subgraph.outer_shape(second), strict=True)
         results.append(([size if size == other else None for size, other in pairs], first.dtype))
-    options = {"else": ways[0], "then": ways[1]}
+    condition, equals = _as_comparison(condition)
+    options = {"else": ways[0], "then": ways[1], "equals": equals}
     outputs = build.host_step("if", [condition, *subgraph.captures], results, options)
     _pass_types(node, programs[-1].outputs, outputs)
     return tuple(outputs)
+
+
+def _as_comparison(condition: Tensor) -> tuple[Tensor, int]:
+    """A tensor, and the number that it then holds. The host compares an input sooner than a kernel starts."""
+    while isinstance(condition.definition, Map) and (test := condition.definition.body).op in ("load", "eq"):
+        loaded, wanted = (
+            (test, None) if test.op == "load" else sorted(test.args, key=lambda item: item.op != "load")
+        )
+        if loaded.op != "load" or loaded.mask or loaded.source.size != 1 or loaded.source.is_constant:
+            break
+        if wanted is None:
+            condition = loaded.source
+        elif (
+            wanted.op == "const" and loaded.dtype.kind in "iu" and isinstance(loaded.source.definition, Input)
+        ):
+            return loaded.source, wanted.number
+        else:
+            break
+    return condition, 1
 
 
 def _pass_types(node: Node, inner: Sequence[Tensor], outer: Sequence[Tensor]) -> None:

@@ -19,7 +19,7 @@ _MOST_QUEUED, _BRIEF = 64, 0.02  # iterations, and seconds
 def open_if(options: Mapping[str, Any]) -> Step:
     def step(inputs: list[Any], host: Host) -> list[Any]:
         condition, *captures = inputs
-        branch = options["then" if host.download(condition) else "else"]
+        branch = options["then" if host.download(condition).item() == options["equals"] else "else"]
         if isinstance(branch, str):  # why it is invalid
             raise ClinferError(branch)
         return branch(captures)
