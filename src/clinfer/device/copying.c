@@ -115,7 +115,7 @@ size_t copy_planes(const struct plane *planes, size_t plane_count, size_t bytes,
         return 0;
     }
     job.pieces = bytes / PIECE_BYTES + 1;
-    job.copied = onward ? calloc(job.pieces + 1, 1) : NULL;
+    job.copied = onward && bytes > SENT_BYTES ? calloc(job.pieces + 1, 1) : NULL;
     shared = job;
     atomic_store(&unfinished, job.pieces);
     atomic_store(&unclaimed, job.pieces);
