@@ -1,6 +1,6 @@
 // A work-item multiplies a strip of rows by a band of {{ band_panels }} panels of packed weights. It keeps {{ tile_rows }} x {{ vectors }} vectors of sums in
 // registers, and takes the depth in blocks whose weights stay in the cache from one tile to the next.
-{% from "cpu/tiles.cl" import each %}
+{% from "cpu/tiles.cl" import each, over_tile %}
 {% set V = holes.sum_type ~ width %}
 {% set format = holes.product.format %}
 {% set tile_sums = tile_rows * vectors %}
@@ -78,7 +78,7 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
             }
             {% endif %}
             {{ V }} tile[{{ tile_sums }}];
-            {{ each("n", tile_sums) }} tile[n] = 0;
+            {{ over_tile("tile[{n}] = 0", tile_sums) }}
             #pragma nounroll
             for (int chunk = first_chunk; chunk < end_chunk; ++chunk, weights += {{ size(chunk * width * vectors) }}) {
                 {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
@@ -104,10 +104,10 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
             {% if blocks != 1 %}
             // Each block is summed apart, which keeps a long sum's rounding errors small.
             if (block) {
-                {{ each("n", tile_sums) }} tile[n] += sums[kept][n];
+                {{ over_tile("tile[{n}] += sums[kept][{n}]", tile_sums) }}
             }
             {% endif %}
-            {{ each("n", tile_sums) }} sums[kept][n] = tile[n];
+            {{ over_tile("sums[kept][{n}] = tile[{n}]", tile_sums) }}
             if (!last) continue;
 
             {% if from_registers %}

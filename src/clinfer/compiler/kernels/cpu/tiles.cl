@@ -13,10 +13,19 @@
 {% endfor %}
 {% endmacro %}
 
-{# The same over an array. Only an optimising build writes it out, so a rough one has less to compile. #}
+{# A loop over a short array. Only an optimising build writes it out, so a rough one has less to compile. #}
 {% macro each(name, count) %}
 #pragma unroll
 for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
+{%- endmacro %}
+
+{# A tile's sums can't wait to be written out by the compiler, which then keeps two copies of each, and spills. #}
+{% macro over_tile(statement, count) %}
+#ifdef ROUGH
+for (int n = 0; n < {{ count }}; ++n) {{ statement.format(n="n") }};
+#else
+{% for n in range(count) %}{{ statement.format(n=n) }}{{ ";" if loop.last else ", " }}{% endfor +%}
+#endif
 {%- endmacro %}
 
 {# One step along the depth: a scalar for each row, times the same vectors. #}
