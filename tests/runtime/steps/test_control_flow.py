@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 import clinfer
+from tests.compiler.graph.models import parse
 from tests.compiler.ops.models import (
     Fixed,
     Graph,
@@ -138,3 +139,39 @@ def test_a_bad_index_inside_a_branch_names_its_node(cpu_device):
     graph.add("If", graph.add("Greater", index, 0), **branches)
     with pytest.raises(clinfer.ClinferError, match="then/Gather_0"):
         run(graph, cpu_device)
+
+
+def counted_loop(state, body, **constants):
+    """`n` trips from the state `x`. The body makes the next state `u` and a row `v` from `s`."""
+    return parse(
+        f"""g (int64 n, {state} x, float[8] table) => ({state} y, rows) {{
+            y, rows = Loop(n, going, x) <
+                body = b (int64 i, bool c, {state} s) => (bool d, {state} u, float v) {{
+                    d = Identity(c) {body}
+                }}
+            >
+        }}""",
+        going=np.array(True),
+        **constants,
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "start", "counts"),
+    [
+        (counted_loop("float", "u = Add(s, k) v = Neg(s)", k=np.float32(1)), np.float32(0), [-1, -9, 0, 19]),
+        (
+            counted_loop("float16", "u = Add(s, k) v = Cast<to = 1>(s)", k=np.float16(0.75)),
+            np.float16(2048),
+            [7, 8, 64],
+        ),
+        (counted_loop("int64", "u = Identity(k) v = Gather(table, s)", k=np.int64(8)), np.int64(2), [1]),
+    ],
+    ids=["a negative count", "a state that is rounded", "a fault in an iteration that never comes"],
+)
+def test_iterations_that_go_together_are_as_single_ones(cpu_device, model, start, counts):
+    feeds = [{"n": np.array(count), "x": np.array(start), "table": normal(8)} for count in counts]
+    session = clinfer.InferenceSession(model, device=cpu_device, fallback="error")
+    for given in feeds:
+        for ours, theirs in zip(session.run(None, given), on_onnx_runtime(model, given), strict=True):
+            np.testing.assert_array_equal(ours, theirs)

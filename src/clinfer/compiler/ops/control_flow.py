@@ -11,8 +11,8 @@ import numpy as np
 
 from clinfer.compiler.graph import linked
 from clinfer.compiler.ir import build, host, sizes, values
-from clinfer.compiler.ir.dtypes import BOOL, INT64
-from clinfer.compiler.ir.notes import Notes, assume_equal, current_notes, noting
+from clinfer.compiler.ir.dtypes import BOOL, INT64, computed_in
+from clinfer.compiler.ir.notes import Notes, ShapeError, assume_equal, current_notes, noting
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom, Expr, NeedsSizes, Size
 from clinfer.compiler.ir.tensor import Input, Map, Program, Tensor, compute, constant, in_order
@@ -249,7 +249,11 @@ class _Repeat:
         is_fixed = all(
             sizes.is_static(item.shape) and not is_host_value(item) for item in (*first, *body.outputs)
         )
-        return self.subgraph.program([iteration, condition, *first], steps) if is_fixed else None
+        # A narrow state is rounded as it is stored, after each iteration.
+        if is_fixed and all(computed_in(state.dtype) == state.dtype for state in first):
+            with suppress(ClinferError, ShapeError, Unsupported):  # about an iteration that may never come
+                return self.subgraph.program([iteration, condition, *first], steps)
+        return None
 
     def _settled_body(self, states: Sequence[Tensor]) -> Program:
         """The body is lowered again with each size open that an iteration turns out to change."""

@@ -41,7 +41,7 @@ def open_loop(options: Mapping[str, Any]) -> Step:
     def step(inputs: list[Any], host: Host) -> list[Any]:
         limit, condition, *rest = inputs
         states, captures = rest[:carried], rest[carried:]
-        trips = int(host.download(limit)) if host.download(condition) else 0
+        trips = max(int(host.download(limit)), 0) if host.download(condition) else 0
         if trips > MAX_ITERATIONS and not checks:
             raise endless(MAX_ITERATIONS)
         stacks = [_Stack(host, min(trips, 4) if checks else trips, node) for _ in options["rows"]]
