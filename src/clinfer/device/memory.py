@@ -1,6 +1,7 @@
 """Device memory: counted, limited, and pooled where it comes and goes with each run."""
 
 import ctypes
+import functools
 import threading
 import weakref
 from collections import deque
@@ -32,6 +33,13 @@ def image_over(context: Context, buffer: cl.Buffer) -> cl.Image:
         raise ClinferError(
             f"{context.listing.name} refused to show {size_text(buffer.size)} of weights as an image: {error}"
         ) from error
+
+
+@functools.lru_cache(256)
+def _rounded(nbytes: int) -> int:
+    """Up by at most an eighth, so that like sizes share a buffer."""
+    step = 1 << max(nbytes.bit_length() - 4, 0)
+    return max(-(-nbytes // step) * step, _SMALLEST)
 
 
 class Allocation:
@@ -150,12 +158,11 @@ class Memory:
             idle = self._idle
             while self.returned:
                 idle.append(self.returned.popleft())
-            step = 1 << max(nbytes.bit_length() - 4, 0)
-            rounded, best = max(-(-nbytes // step) * step, _SMALLEST), None
+            best = None
             for allocation in idle:
                 if nbytes <= allocation.nbytes and (best is None or allocation.nbytes < best.nbytes):
                     best = allocation
-                    if best.nbytes <= rounded:  # a new one would be no smaller
+                    if best.nbytes <= _rounded(nbytes):  # a new one would be no smaller
                         break
             if best is not None:
                 idle.remove(best)
@@ -164,7 +171,9 @@ class Memory:
             # Sizes are growing. What this request has outgrown would only pile up.
             if idle:
                 idle.remove(max(idle, key=lambda allocation: allocation.nbytes))
-            allocation = self.allocate(min(rounded, max(nbytes, self.capabilities.max_allocation)), purpose)
+            allocation = self.allocate(
+                min(_rounded(nbytes), max(nbytes, self.capabilities.max_allocation)), purpose
+            )
             if self.capabilities.maps_in_place:
                 allocation.host = self._mapped(allocation)
             return allocation

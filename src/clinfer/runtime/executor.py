@@ -106,6 +106,7 @@ class Executor:
         self._steps = {id(step): self._open(step) for step in plan.between if isinstance(step, HostStep)}
         self._last_shapes: list[Any] | None = None
         self._input_sizes: list[int] = []
+        self._input_numbers = [array.place.number for array in plan.inputs]
         self._last_steps: dict[
             int, tuple[object, list[int]]
         ] = {}  # what a step last gave, and the sizes then
@@ -122,7 +123,7 @@ class Executor:
             self._last_shapes = None
             self._input_sizes = self._take_sizes(plan.inputs, inputs, [])
             self._last_shapes = shapes
-        arrays = {array.place.number: item for array, item in zip(plan.inputs, inputs, strict=True)}
+        arrays = dict(zip(self._input_numbers, inputs, strict=True))
         given = self._input_sizes
         for number, bound in enumerate(self.segments):
             if number:
@@ -269,7 +270,8 @@ class Executor:
             raise WrongSizes(
                 f"In node {', '.join(map(repr, step.nodes))}: {error}", error.assumption
             ) from None
-        arrays.update((array.place.number, item) for array, item in zip(step.results, results, strict=True))
+        for array, item in zip(step.results, results, strict=True):
+            arrays[array.place.number] = item
         return given
 
     def _array(self, array: Array, arrays: dict[int, Any]) -> Any:

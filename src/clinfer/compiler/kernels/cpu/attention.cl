@@ -50,6 +50,18 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
         const int position{{ i }} = first_key + min(done + {{ i }}, keys - 1);
         {{ holes.point("key", "position%d" % i, "__global const float* key%d" % i) }}
         {% endfor %}
+        {% if device.has_prefetch %}
+        // Rows lie too far apart for the hardware to foresee. These keys' values, and later keys, arrive meanwhile.
+        #pragma nounroll
+        for (int position = position0; position <= position{{ tile - 1 }}; ++position) {
+            const int later = min(position + {{ 2 * tile }}, {{ size(holes.keys - 1) }});
+            {{ holes.point("key", "later", "__global const float* key") }}
+            {{ holes.point("value", "position", "__global const float* value") }}
+            {% for name, length in (("key", holes.depth), ("value", features)) %}
+            {% for line in range(0, length, 16) %}__builtin_prefetch({{ name }} + {{ line }}){{ ";" if loop.last else ", " }}{% endfor +%}
+            {% endfor %}
+        }
+        {% endif %}
         {{ declare_sums(V, "0.0f", tile, vectors) }}
         #pragma unroll {{ 4 if tile * vectors < 16 else 1 }}
         for (size_t depth = 0; depth < {{ holes.depth }}; ++depth) {

@@ -4,13 +4,17 @@
 {% set V = holes.sum_type ~ width %}
 {% set format = holes.product.format %}
 {% set tile_sums = tile_rows * vectors %}
-const {{ index }} item = get_group_id(0);
+{% if batches_first %}
+// A convolution's groups lie side by side in each pixel, so they take a strip one after the other.
+const {{ index }} batch = get_group_id(0) % {{ size(holes.batches) }}, item = get_group_id(0) / {{ size(holes.batches) }};
+{% else %}
+const {{ index }} item = get_group_id(0), batch = item / {{ size(strips * bands) }};
+{% endif %}
 {% if bands_first %}
 const {{ index }} band = item % {{ size(bands) }}, strip = item / {{ size(bands) }} % {{ size(strips) }};
 {% else %}
 const {{ index }} strip = item % {{ size(strips) }}, band = item / {{ size(strips) }} % {{ size(bands) }};
 {% endif %}
-const {{ index }} batch = item / {{ size(strips * bands) }};
 const {{ index }} least = {{ size(tiles // strips) }}, longer = {{ size(tiles % strips) }};
 const {{ index }} first_tile = strip * least + min(strip, longer);
 const int tiles = least + (strip < longer);

@@ -167,6 +167,7 @@ class RegisterTiles(Choice):
         if not (streams and device.has_prefetch and isinstance(row_step, int)):
             row_step = 0
         row_step //= per_word
+        is_grouped = len(group.core.inner) > 1 and holes.batches != 1
         cheap = all(part.op in _CHEAP for part in walk(*(store.value for store in group.stores)))
         unroll = steps_at_once(self.tile_rows * names["vectors"], chunk)
         row_pace = row_step and min(4 * self.tile_rows * row_step // int(chunk), 64) * unroll
@@ -193,6 +194,8 @@ class RegisterTiles(Choice):
             bands=bands,
             band_panels=band_panels,
             whole_bands=is_multiple(panels, band_panels),
+            batches_first=is_grouped
+            and weight_bytes * sizes.estimate(holes.batches) <= device.cache_bytes // 2,
             bands_first=weight_bytes <= device.cache_bytes // 2,
             chunk=chunk,
             chunks=chunks,
