@@ -252,3 +252,16 @@ def test_a_program_holds_a_function_once_unless_what_it_uses_differs(cpu_device,
         3,
     ]
     assert [result_of(context, program) for program in build_programs(context, batch)[0]] == [30, 300, 50]
+
+
+def test_a_relay_borrows_most_of_its_kernels_or_none(cpu_device, folder):
+    context = open_context(cpu_device)
+
+    def built(numbers):
+        programs, compiled = build_programs(context, [*map(joinable, numbers)])
+        assert [result_of(context, program) for program in programs] == [number + 1 for number in numbers]
+        return compiled, len({program.handle.int_ptr for program in programs})
+
+    first, second = range(12), range(9, 21)
+    assert [*map(built, (first, second, first, second))] == [(12, 1), (12, 1), (0, 1), (0, 1)]
+    assert built(range(11, 23)) == (2, 2)

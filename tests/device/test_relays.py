@@ -28,7 +28,7 @@ def model(cpu_device):
 
 
 @pytest.mark.parametrize("threads", [None, 1])
-def test_relayed_kernels_give_the_same_bits_at_every_size(cpu_device, model, threads, monkeypatch):
+def test_relayed_kernels_give_the_same_bits_at_every_size(cpu_device, model, threads, own_cache, monkeypatch):
     relayed = WarmSession(model, device=cpu_device, threads=threads)
     monkeypatch.setattr(Relays, "add", lambda *_: None)
     plain = WarmSession(model, device=cpu_device)

@@ -59,7 +59,7 @@ def build_uncached(context: Context, text: str) -> cl.Program:
 
 def keep(context: Context, batch: Batch, binary: bytes, *, rough: bool = False) -> None:
     """Each source of a batch gets an entry that leads to it, so other models find their share."""
-    key = _key(context, joined(batch), rough)
+    key = batch_key(context, batch, rough)
     cache.write(_KIND, key, [binary])
     for source, suffix in suffixes(batch).items():
         if suffix:
@@ -93,12 +93,16 @@ def load_kept(
 
 def is_kept(context: Context, source: Source, *, rough: bool) -> bool:
     (key,) = places_of(context, [source], rough=rough)
+    return holds(key)
+
+
+def holds(key: str) -> bool:
     return key in _imported or cache.holds(_KIND, key)
 
 
 def kept_whole(context: Context, batch: Batch) -> bytes:
     """A binary that holds this batch and nothing else."""
-    return bytes(cache.read(_KIND, _key(context, joined(batch))) or b"")
+    return bytes(cache.read(_KIND, batch_key(context, batch)) or b"")
 
 
 def import_binaries(context: Context, sources: Iterable[Source], exported: Iterable[Exported]) -> None:
@@ -114,6 +118,11 @@ def import_binaries(context: Context, sources: Iterable[Source], exported: Itera
 
 def binary_of(context: Context, handle: cl.Program) -> bytes:
     return bytes(handle.binaries[handle.devices.index(context.handle)])  # type: ignore[index, attr-defined]
+
+
+def batch_key(context: Context, batch: Batch, rough: bool = False) -> str:
+    keys = [_key(context, source, rough) for source in batch]
+    return cache.cache_key(*keys) if len(keys) > 1 else keys[0]
 
 
 def _key(context: Context, source: Source, rough: bool = False) -> str:

@@ -1,5 +1,6 @@
 """Build programs on all cores, and wait for them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
@@ -21,6 +22,7 @@ _MAX_THREADS = 12  # each holds a compiler of its own, of up to 200 MB
 _SOURCES_A_PROCESS = 4  # with fewer, starting the process costs more than it saves
 _SOURCES_A_BATCH = 8  # more save little, and leave a core idle for longer at the end
 _SOURCES_A_RELAY = 10, 40  # the fewest and the most: a run needs a launch wherever it changes programs
+_WORTH_SHARING = 2 / 3  # of a relay's sources
 _DEVICE_BYTES_A_PROCESS = 4 << 30  # its context may take an eighth of that
 
 
@@ -57,10 +59,29 @@ def export_binaries(context: Context, sources: Sequence[Source]) -> list[Exporte
 
 
 def find_kept(context: Context, sources: Sequence[Source], *, rough: bool = False) -> Built:
-    places = binaries.places_of(context, dict.fromkeys(sources), rough=rough)
+    sources = [*dict.fromkeys(sources)]
+    if rough or not binaries.has_relays(context):
+        places = binaries.places_of(context, sources, rough=rough)
+    else:
+        places = _places_for_relays(context, sources)
     with _pool(_threads(context)) as pool:
         found = pool.map(partial(binaries.load_kept, context, rough=rough), places, places.values())
         return {source: program for some in found for source, program in some.items()}
+
+
+def _places_for_relays(context: Context, sources: Sequence[Source]) -> dict[str, dict[Source, str]]:
+    """A few kernels from other models' programs would cut each run into pieces, so they are built again."""
+    places: dict[str, dict[Source, str]] = defaultdict(dict)
+    for batch in batches_of(context, sources):
+        if len(batch) > 1 and binaries.holds(whole := binaries.batch_key(context, batch)):
+            places[whole] |= suffixes(batch)
+            continue
+        parts = binaries.places_of(context, batch, rough=False)
+        kept = sum(len(members) for key, members in parts.items() if binaries.holds(key))
+        if len(batch) < _SOURCES_A_RELAY[0] or kept >= _WORTH_SHARING * len(batch):
+            for key, members in parts.items():
+                places[key] |= members
+    return places
 
 
 def batches_of(context: Context, sources: Sequence[Source]) -> list[Batch]:
