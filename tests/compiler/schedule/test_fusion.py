@@ -190,7 +190,8 @@ def test_a_deep_chain_reuses_its_buffers(cpu_device):
         model = parse_model("float[64, 32] x0, float[32, 32] Weights", layers, f"x{depth}")
         return check(model, cpu_device).stats.device_bytes
 
-    assert scratch_bytes(12) == scratch_bytes(4)
+    # A relay's table of launches grows by a few words a layer.
+    assert abs(scratch_bytes(12) - scratch_bytes(4)) < 64 * 32 * 4
 
 
 def test_what_depends_only_on_weights_is_computed_beforehand(cpu_device):

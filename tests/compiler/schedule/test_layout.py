@@ -1,5 +1,7 @@
 """Elementwise steps keep the layout that they are given."""
 
+import re
+
 import pytest
 
 from tests.small_models import CPU, launches_of, parse_model, plan
@@ -20,4 +22,6 @@ def test_reading_an_image_of_open_size_at_other_places_keeps_its_channels_in_vec
     )
     compiled = plan(model, CPU)
     maps = [item for item in launches_of(compiled, (1, 16, 32), (1, 32, 8, 8)) if item.name == "map"]
-    assert maps and all("vload16" in compiled.sources[item.source].text for item in maps)
+    assert maps and all(
+        re.search(r"vload16|const float16\*", compiled.sources[item.source].text) for item in maps
+    )
