@@ -184,14 +184,14 @@ def test_a_scale_is_not_folded_into_a_product_that_others_read(device):
     check(parse_model(inputs, "a = MatMul(x, Weights) b = Mul(a, Scale) y = Add(a, b)"), device)
 
 
-def test_a_deep_chain_reuses_its_buffers(cpu_device):
+def test_a_deep_chain_reuses_its_buffers(cpu_device, monkeypatch):
     def scratch_bytes(depth):
         layers = " ".join(f"a{n} = MatMul(x{n}, Weights) x{n + 1} = Tanh(a{n})" for n in range(depth))
         model = parse_model("float[64, 32] x0, float[32, 32] Weights", layers, f"x{depth}")
         return check(model, cpu_device).stats.device_bytes
 
-    # A relay's table of launches grows by a few words a layer.
-    assert abs(scratch_bytes(12) - scratch_bytes(4)) < 64 * 32 * 4
+    monkeypatch.setattr("clinfer.device.relays.Relays.add", lambda *_: None)  # its tables grow with the depth
+    assert scratch_bytes(12) == scratch_bytes(4)
 
 
 def test_what_depends_only_on_weights_is_computed_beforehand(cpu_device):
