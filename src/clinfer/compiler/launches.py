@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.rewriting import substitute
+from clinfer.compiler.ir.rewriting import at_open_sizes_of_one
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.choice import Choice
 from clinfer.compiler.kernels.families import choices_by_size, work_of
@@ -172,7 +172,7 @@ class RunWriter:
 
 def _likely(amount: Size) -> int:
     """In a first run. Where several sizes are open, most are often 1."""
-    least = sizes.estimate(substitute(amount, dict.fromkeys(sizes.symbols_of(amount), 1)))
+    least = sizes.estimate(at_open_sizes_of_one(amount))
     return min(sizes.estimate(amount), least * sizes.TYPICAL_OPEN_SIZE)
 
 

@@ -103,12 +103,8 @@ def compile_model(
     with deep_recursion():
         try:
             unassumed = options.precautions.unassumed
-            if ahead and (ahead.signature, ahead.fallback, None, ()) == (
-                signature,
-                fallback,
-                outputs,
-                unassumed,
-            ):
+            is_usual = outputs is None and not unassumed
+            if ahead and is_usual and (ahead.signature, ahead.fallback) == (signature, fallback):
                 return make_plan(ahead.program, options, ahead.why_rows_mix)
             program = lower(model, signature, fallback=fallback, outputs=outputs, unassumed=unassumed)
             return make_plan(program, options, why_rows_mix(program))

@@ -156,10 +156,8 @@ class Upgrade:
         self, context: Context, sources: Sequence[Source], due: Sequence[Source], spare: list[Child]
     ) -> None:
         self._builder = _builders.setdefault((context.identity, context.listing.device_index), _Builder())
-        self._outcomes, self._due = (
-            self._builder.submit(context, due, start_key(context, sources), spare),
-            due,
-        )
+        self._outcomes = self._builder.submit(context, due, start_key(context, sources), spare)
+        self._due = due
         for child in spare:
             child.close()
 

@@ -105,6 +105,10 @@ def substitute(node: Node, places: Mapping[Atom, Size]) -> Node:
     return Rewriter(places)(node)
 
 
+def at_open_sizes_of_one(size: Size) -> Size:
+    return substitute(size, dict.fromkeys(sizes.symbols_of(size), 1))
+
+
 def replace_loads(node: Node, replace: Callable[[Value], Value]) -> Node:
     return Rewriter(replace=lambda value: replace(value) if value.op == "load" else value)(node)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.rewriting import substitute
+from clinfer.compiler.ir.rewriting import at_open_sizes_of_one
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention, Tensor
 from clinfer.compiler.ir.values import Value
@@ -74,8 +74,7 @@ def work_of(group: Group) -> Size:
 
 
 def least_work(group: Group) -> int:
-    work = work_of(group)
-    return max(sizes.estimate(substitute(work, dict.fromkeys(sizes.symbols_of(work), 1))), 1)
+    return max(sizes.estimate(at_open_sizes_of_one(work_of(group))), 1)
 
 
 def prefer(costs: Costs, tuned: Mapping[int, str], work: int, is_open: bool) -> None:

@@ -13,7 +13,7 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.evaluate import evaluate
 from clinfer.compiler.ir.fingerprints import fingerprint
 from clinfer.compiler.ir.indexing import stride_along
-from clinfer.compiler.ir.rewriting import substitute
+from clinfer.compiler.ir.rewriting import at_open_sizes_of_one
 from clinfer.compiler.ir.sizes import Atom
 from clinfer.compiler.ir.tensor import Constant, Contract, Tensor
 from clinfer.compiler.schedule.groups import count
@@ -81,7 +81,7 @@ def _pays(rows: tuple[Atom, ...]) -> bool:
     *batch, height, width = rows
     if not sizes.is_static([height.extent, width.extent]):
         return True
-    images = max(int(substitute(count(batch), dict.fromkeys(sizes.symbols_of(count(batch)), 1))), 1)
+    images = max(int(at_open_sizes_of_one(count(batch))), 1)
     tiles = images * int(sizes.ceil_div(height.extent, TILE) * sizes.ceil_div(width.extent, TILE))
     direct = images * int(height.extent * width.extent) * TAPS * TAPS
     return 1.5 * max(tiles, _TILES_FOR_A_FETCH) * PATCH * PATCH < direct
