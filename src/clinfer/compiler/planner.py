@@ -123,6 +123,7 @@ class _Planner:
         )
 
     def _place(self, buffer: Buffer) -> plan.Place:
+        assert buffer.role != "local"
         if buffer not in self._places:
             number = self._pool.constants.number(buffer) if buffer.role == "constant" else len(self._places)
             self._places[buffer] = plan.Place(buffer.role, 0 if buffer.role == "counters" else number)

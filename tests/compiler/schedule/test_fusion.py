@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.tools.workbench import launched_choices
-from tests.small_models import check, make_feeds, parse_model
+from tests.small_models import NVIDIA, check, make_feeds, parse_model, plan
 
 
 def constants(**numbers):
@@ -203,3 +204,28 @@ def test_a_product_of_weights_as_large_as_a_table_of_positions_is_computed_befor
     inputs = "float[2, 512, 200] x, float[2, 512, 384] A, float[384, 200] B"
     model = parse_model(inputs, "a = MatMul(A, B) y = Add(x, a)")
     assert kernels_of(check(model, cpu_device)) == ["map"]
+
+
+PRE_NORM = (
+    "float[40, 768] x, float[768, 96] Weights, float[96] Bias, float[96] Scale, float[96, 96] Next",
+    "a = MatMul(x, Weights) s = Add(a, Bias) n = LayerNormalization(s, Scale) "
+    "m = MatMul(n, Next) y = Add(m, s)",
+)
+
+
+def test_a_norm_stores_the_sum_that_it_reads(device):
+    nodes = "s = Add(x, rest) n = LayerNormalization(s, Scale, Bias) m = MatMul(n, Weights) y = Add(m, s)"
+    session = check(parse_model(f"{ROWS}, float[32, 32] Weights", nodes), device)
+    assert "map" not in kernels_of(session)
+
+
+def test_a_norm_adds_the_parts_of_a_small_deep_product():
+    launches = plan(parse_model(*PRE_NORM), NVIDIA, precision="fp16").plan.segments[0].launches
+    assert [launch.name for launch in launches] == ["map", "tensor_product", "reduce", "tensor_product"]
+    assert "a" in launches[2].nodes
+
+
+def test_the_parts_add_up(device, monkeypatch, uncached_plans):
+    traits = DeviceTarget(device.capabilities).traits
+    monkeypatch.setattr(DeviceTarget, "traits", replace(traits, cuts_depths=True, lanes=64))
+    check(parse_model(*PRE_NORM), device, precision="fp16", tolerance=4e-3)

@@ -242,6 +242,12 @@ CASES = (
         for head, rows, keys in [(16, 50, 77), (32, 64, 64), (80, 19, 35)]
     ),
     Case(
+        "depthwise convolution inside a product",
+        "product",
+        "float[2, 24, 19, 30] x, float[72, 24, 1, 1] Mixing, float[72, 1, 3, 3] Filters",
+        "a = Conv(x, Mixing) b = Relu(a) y = Conv<group = 72, pads = [1, 1, 1, 1]>(b, Filters)",
+    ),
+    Case(
         "integer convolution",
         "product",
         "uint8[n, 48, 9, 7] x, int8[40, 48, 3, 3] Filters",
@@ -279,6 +285,12 @@ CASES = (
         "float[n, 2, 7, 48] q, float[n, 2, 64, 48] k, float[n, 2, 64, 32] v, bool[n, 1, 1, 64] mask",
         _attention(0.14, _LOWEST_MASK),
         ({"n": 1}, {"n": 3}),
+    ),
+    Case(
+        "attention with many heads",
+        "attention",
+        "float[36, 8, 70, 64] q, float[36, 8, 19, 64] k, float[36, 8, 19, 64] v",
+        _attention(0.125),
     ),
     Case(
         "odd attention",

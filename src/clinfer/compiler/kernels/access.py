@@ -17,6 +17,10 @@ class Run:
     aligned: bool = False
 
     @property
+    def space(self) -> str:
+        return "__local" if self.buffer.role == "local" else "__global"
+
+    @property
     def suffix(self) -> str:
         return str(self.width) if self.width > 1 else ""
 
@@ -48,7 +52,7 @@ def fetch(writer: KernelWriter, run: Run) -> tuple[str, str]:
     stored, pointer = writer.stored_type(dtype) + suffix, f"{name} + ({run.address})"
     if dtype == FLOAT16:
         if words := _as_words(writer, run):
-            return words, f"*(__global const {words}*)({pointer})"
+            return words, f"*({run.space} const {words}*)({pointer})"
         aligned = "a" * (run.width > 1 and _casts_pointer(writer, run))
         return f"float{suffix}", f"vload{aligned}_half{suffix}(0, {pointer})"
     if is_split(writer, run.buffer):
@@ -58,7 +62,7 @@ def fetch(writer: KernelWriter, run: Run) -> tuple[str, str]:
     if run.width == 1:
         return stored, f"{name}[{run.address}]"
     if _casts_pointer(writer, run):
-        return stored, f"*(__global const {stored}*)({pointer})"
+        return stored, f"*({run.space} const {stored}*)({pointer})"
     return stored, f"vload{suffix}(0, {pointer})"
 
 
@@ -81,7 +85,7 @@ def write(writer: KernelWriter, run: Run, value: str) -> str:
                 f"{writer.helper(_PACK)}({value}.s{low:x}, {value}.s{low + 1:x})"
                 for low in range(0, run.width, 2)
             )
-            return f"*(__global {words}*)({pointer}) = ({words})({', '.join(pairs)});"
+            return f"*({run.space} {words}*)({pointer}) = ({words})({', '.join(pairs)});"
         aligned = "a" * (run.width > 1 and _casts_pointer(writer, run))
         return f"vstore{aligned}_half{suffix}({value}, 0, {pointer});"
     if is_split(writer, run.buffer):
@@ -94,8 +98,12 @@ def write(writer: KernelWriter, run: Run, value: str) -> str:
         value = f"convert_uchar{suffix}({value} & 1)"
     if run.width == 1:
         return f"{name}[{run.address}] = {value};"
+    if run.buffer.role == "local" and run.width == 8:  # its rows are aligned to fours alone
+        return (
+            f"((__local float4*)({pointer}))[0] = {value}.lo, ((__local float4*)({pointer}))[1] = {value}.hi;"
+        )
     if _casts_pointer(writer, run):
-        return f"*(__global {writer.stored_type(dtype)}{suffix}*)({pointer}) = {value};"
+        return f"*({run.space} {writer.stored_type(dtype)}{suffix}*)({pointer}) = {value};"
     return f"vstore{suffix}({value}, 0, {pointer});"
 
 

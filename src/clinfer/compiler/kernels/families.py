@@ -61,6 +61,9 @@ class DeviceTarget:
     def stages_rows(self, format: Format, depth: int) -> bool:
         return self.multiplier(format).stages_rows(self.capabilities, format, depth)
 
+    def slides_window(self, product: Product) -> bool:
+        return self.multiplier(product.format).slides_window(self.capabilities, product)
+
     def fuses_attention(self, depth: int, features: int) -> bool:
         fuses = any(family.fuses_attention(self.capabilities, depth, features) for family in self.families)
         return fuses and max(depth, features) <= _LARGEST_HEAD

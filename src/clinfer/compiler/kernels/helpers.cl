@@ -369,6 +369,16 @@ float {{ name }}(float x, int flipped_bits) {
 }
 {% endmacro %}
 
+{# Two lanes each hold half of two runs. The even one is left with the first, so that a row's stores fill whole sectors. #}
+{% macro trade_pairs(name, T, N, writer) %}
+float4 {{ name }}(float2 first, float2 second) {
+    const bool is_odd = get_local_id(0) & 1;
+    const float2 given = is_odd ? first : second;
+    const float2 taken = (float2)({{ writer.helper("from_lane") }}(given.x, 1), {{ writer.helper("from_lane") }}(given.y, 1));
+    return (float4)(is_odd ? taken : first, is_odd ? second : taken);
+}
+{% endmacro %}
+
 {# The rough ones follow products of halves, whose own error is a hundred times theirs. #}
 {% macro rough_exp2(name, T, N, writer) %}
 {% if N %}

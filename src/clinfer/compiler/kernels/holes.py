@@ -1,7 +1,7 @@
 """What the templates of products and attention leave open: operand addresses, scores and the epilogue."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 
 import numpy as np
@@ -19,6 +19,8 @@ from clinfer.compiler.kernels.operations import literal
 from clinfer.compiler.kernels.writer import KernelWriter
 from clinfer.compiler.schedule.groups import DOT, LOG_TOTAL, PAIR, RESULT, Group, Product, Store, count
 from clinfer.compiler.schedule.operands import places_of
+
+_MOST_EARLY_LOADS = 3
 
 
 class _Epilogue:
@@ -38,6 +40,7 @@ class _Epilogue:
         self.sum_type = writer.computed_type(self._result.dtype)
         self._batch, self._rows, self._columns = batch, rows, columns
         self.batches, self.rows, self.columns = count(batch), count(rows), count(columns)
+        self._early: dict[tuple[str, Hashable], dict[Value, str]] = {}  # loads that have been made already
 
     def _at_row(self, out: Emitter, row: str) -> dict[Atom, Size]:
         places = places_of(out.variable("batch", self.batches), self._batch)
@@ -46,7 +49,37 @@ class _Epilogue:
     def widest(self, limit: int) -> int:
         return widest_dividing(self.columns, limit)
 
-    def finish(self, row: str, vector: str, width: int, results: Sequence[str], step: int = 1) -> str:
+    def fetch_early(
+        self, placing: str, row: str, column: str, width: int, result: str, slot: Hashable
+    ) -> str:
+        """Statements that read what `finish` needs for this result and slot. `placing` says where it lies."""
+        out, loads = Emitter(self._writer, width), loads_in(*(store.value for store in self._stores))
+        if self._paired or any(store.mask for store in self._stores) or self.widest(width) < width:
+            return ""
+        names = self._early[result, slot] = {
+            load: self._writer.fresh("early")
+            for load in loads[:_MOST_EARLY_LOADS]
+            if load.dtype == FLOAT32
+            and load.axes.issuperset(self._columns)
+            and not sizes.reads_data(load.index[0])
+        }
+        for name in names.values():
+            out.line(f"float{width} {name};")
+        with out.block():
+            out.line(placing)
+            out.line(f"const int own_row = min((int){row}, {self._writer.size(self.rows - 1)});")
+            out.line(
+                f"const int vector = min({column} / {width}, {self._writer.size(self.columns // width - 1)});"
+            )
+            first = out.variable("vector", self.columns // width) * width
+            places = self._at_row(out, "own_row") | places_of(first + out.lane, self._columns)
+            for load, name in names.items():
+                out.line(f"{name} = {out.widened(out.placed(load, places), width)};")
+        return out.text() * bool(names)
+
+    def finish(
+        self, row: str, vector: str, width: int, results: Sequence[str], step: int = 1, slot: Hashable = None
+    ) -> str:
         """Store whole vectors, all inside the matrix: the `vector`th of its row, and each `step` on."""
         dtype, lines, names = self._result.dtype, [], []
         for result in results:
@@ -64,7 +97,7 @@ class _Epilogue:
             places = self._at_row(out, row)
             with out.block():
                 for together in [[item] for item in vectors] if mask else [vectors]:
-                    self._store(out, stores, places, together, by_pairs)
+                    self._store(out, stores, places, together, by_pairs, slot)
             lines.append(out.text())
         return "\n".join(["{", *lines, "}"]) if len(lines) > 1 else lines[0]
 
@@ -82,6 +115,7 @@ class _Epilogue:
         row: dict[Atom, Size],
         vectors: Sequence[tuple[Size, str]],
         by_pairs: bool,
+        slot: Hashable,
     ) -> None:
         """Each vector is its first column, and the variable that holds it."""
         placed: list[Store] = []
@@ -98,6 +132,8 @@ class _Epilogue:
                     **dict(zip(PAIR, halves, strict=True)),
                 }
                 known[LOG_TOTAL] = out.hole("log_total", FLOAT32, vector=False)
+                for load, early in self._early.get((name, slot), {}).items():
+                    known[load] = out.hole(early, FLOAT32, vector=True)
                 column = places_of(start + odd + out.lane * (1 + by_pairs), self._columns)
                 placed += out.placed_stores(stores, row | column, known)
                 mask = margins
@@ -122,13 +158,20 @@ class _Epilogue:
         return out.text()
 
     def finish_runs(
-        self, row: str, column: str, runs: Sequence[str], length: int, spacing: int, tile: int
+        self,
+        row: str,
+        column: str,
+        runs: Sequence[str],
+        length: int,
+        spacing: int,
+        tile: int,
+        slot: Hashable = None,
     ) -> str:
         """Store vectors of `length` results from `column` on, `spacing` apart, in a tile `tile` wide."""
         width, first = self.widest(length), self._writer.fresh("vector")
         lines = [f"const int {first} = {column} / {width};"]
         if is_multiple(self.columns, tile) and width == length:
-            return "\n".join([*lines, self.finish(row, first, width, runs, spacing // width)])
+            return "\n".join([*lines, self.finish(row, first, width, runs, spacing // width, slot)])
         for number, run in enumerate(runs):
             for start in range(0, length, width):
                 part = (
@@ -139,7 +182,7 @@ class _Epilogue:
                 lines += [
                     f"if ({column} + {number * spacing + start} < {self._writer.size(self.columns)}) {{",
                     f"const int vector = {first} + {(number * spacing + start) // width};",
-                    self.finish(row, "vector", width, [part]),
+                    self.finish(row, "vector", width, [part], slot=slot),
                     "}",
                 ]
         return "\n".join(lines)
@@ -169,6 +212,20 @@ class ProductHoles(_Epilogue):
         """Statements that set `offset`, and `bound` with each bound's number in its braces."""
         out = Emitter(self._writer)
         return self._assign(out, substitute(self._row_parts, self._at_row(out, row)), offset, bound)
+
+    def locate_tile_row(self, first: str, row: str, height: int, offset: str, bound: str) -> str:
+        """The same for a row of the tile that starts at `first`. One past the end stands for the last."""
+        out, index = Emitter(self._writer), self._writer.index_type
+        if is_multiple(self.rows, height):
+            out.line(f"const {index} row_tile = (u{index}){first} / {height}, own_row = {row};")
+            flat = out.variable("row_tile", self.rows // height) * height + out.variable("own_row", height)
+        else:
+            out.line(
+                f"const {index} row = min({first} + {row}, ({index}){self._writer.size(self.rows - 1)});"
+            )
+            flat = out.variable("row", self.rows)
+        places = places_of(out.variable("batch", self.batches), self._batch) | places_of(flat, self._rows)
+        return self._assign(out, substitute(self._row_parts, places), offset, bound)
 
     def locate_depth(self, chunk: str, chunk_size: Size, offset: str, bound: str) -> str:
         """The same for the start of a chunk of the depth. `chunk_size` divides the channels."""

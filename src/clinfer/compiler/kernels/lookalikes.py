@@ -164,7 +164,8 @@ def _from_zero(group: Group, starts: Mapping[Buffer, int]) -> tuple[Group, dict[
             core.factors, scale=moved(core.factors.scale), zero=moved(core.factors.zero)
         )
         prologue = core.prologue and _from_zero(core.prologue, starts)[0]
-        core = replace(core, left=moved(core.left), factors=factors, prologue=prologue)
+        window = core.window and replace(core.window, pixel=moved(core.window.pixel))
+        core = replace(core, left=moved(core.left), factors=factors, prologue=prologue, window=window)
     elif isinstance(core, Attention):
         query, key, value, score = moved(core.expressions)
         core = replace(core, query=query, key=key, value=value, score=score)

@@ -106,4 +106,6 @@ def _is_short(group: Group, choice: Choice, capabilities: Capabilities, work: in
     alone = min(costs_of(group, capabilities, work).values())
     if isinstance(choice, FewRows):  # it reads its weights while the members before it run
         return work <= 2 * choice.rows and time <= min(_LONGEST_READING, alone + 3 * _SAVING)
-    return time <= min(_LONGEST, alone + _SAVING)
+    assert isinstance(group.core, Product)
+    # Windows keep a unit's few warps waiting for longer than the costs know.
+    return time <= min(_LONGEST / (1 + bool(group.core.window)), alone + _SAVING)

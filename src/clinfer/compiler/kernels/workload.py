@@ -1,5 +1,7 @@
 """The least arithmetic and memory traffic that a group needs: its place on the roofline."""
 
+from dataclasses import replace
+
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import MEANINGS, REDUCTIONS
 from clinfer.compiler.ir.rewriting import walk
@@ -11,6 +13,9 @@ from clinfer.compiler.schedule.groups import Buffer, Group, Product, Routine, bu
 
 def flops_of(group: Group) -> Size:
     core = group.core
+    if isinstance(core, Product) and core.window:
+        pixels = count((*core.rows, *core.columns))
+        return 2 * pixels * count(core.inner) + flops_of(replace(group, core=None))
     if isinstance(core, Product):
         return 2 * count(group.axes) * count(core.inner)
     if isinstance(core, Attention):

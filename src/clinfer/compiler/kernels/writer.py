@@ -176,6 +176,8 @@ class KernelWriter:
         return ("int" if dtype == BOOL else self.stored_type(dtype)) + (str(width) if width > 1 else "")
 
     def buffer(self, buffer: Buffer, *, written: bool = False) -> str:
+        if buffer.role == "local":
+            return "patch"
         if written:
             self._written.add(buffer)
         if buffer not in self._buffers:

@@ -1,12 +1,14 @@
 """The result of scheduling: fused groups over flat buffers. Here a load's source is a Buffer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32
+from clinfer.compiler.ir.indexing import ravel
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Call, Tensor
 from clinfer.compiler.ir.values import Mask, Value, loads_in
@@ -23,10 +25,11 @@ WIDEST_VECTOR = 16
 class Buffer:
     """`shared` buffers are whole arrays that the caller or a host step sees. Scratch is reused.
 
-    Counters, and the progress of a chain, start at 0, and each kernel leaves them so.
+    Counters, and the progress of a chain, start at 0, and each kernel leaves them so. A `local` one is a
+    work-group's own, and no argument.
     """
 
-    role: Literal["constant", "scratch", "shared", "counters", "progress"]
+    role: Literal["constant", "scratch", "shared", "counters", "progress", "local"]
     dtype: np.dtype
     size: Size
     contents: Tensor | None = None  # for a constant, with its axes in memory order
@@ -55,6 +58,30 @@ class Factors:
     zero: Value
 
 
+class Slide(NamedTuple):
+    """How a window moves along one axis of an image."""
+
+    stride: int
+    reach: int
+    padding: int  # before the first pixel
+
+
+@dataclass(frozen=True)
+class Window:
+    """The product's last two row axes are an image, of which only a pooling or a depthwise filter is kept.
+
+    The group's axes and stores are that one's. They read the image through `pixel_at`.
+    """
+
+    pixel: Value  # the product's epilogue
+    slides: tuple[Slide, ...]
+
+
+def pixel_at(line: Size, column: Size, channel: Size) -> Value:
+    """It is 0 outside the image."""
+    return Value("hole", ("pixel", line, column, channel), FLOAT32)
+
+
 @dataclass(frozen=True)
 class Product:
     """For each batch, row and column, the sum over `inner` of `left` times packed weights."""
@@ -70,6 +97,7 @@ class Product:
     factors: Factors | None = None
     paired: bool = False
     prologue: "Group | None" = None  # makes the left operand a row at a time, in each work-group's own memory
+    window: Window | None = None
     note: str = ""  # why quantised weights are widened first
 
     @property
@@ -93,7 +121,8 @@ class Product:
     @property
     def expressions(self) -> tuple[Value, ...]:
         left = self.prologue.stores[0].value if self.prologue else self.left
-        return left, self.packed, *((self.factors.scale, self.factors.zero) if self.factors else ())
+        factors = (self.factors.scale, self.factors.zero) if self.factors else ()
+        return left, self.packed, *factors, *([self.window.pixel] if self.window else [])
 
 
 @dataclass(frozen=True)
@@ -131,6 +160,11 @@ class Schedule:
 
 def count(axes: "tuple[Atom, ...] | list[Atom] | frozenset[Atom]") -> Size:
     return sizes.product(axis.extent for axis in axes)
+
+
+def flat_place(axes: Sequence[Atom]) -> Size:
+    """Of a point among all of them, with the last axis innermost."""
+    return ravel([*map(sizes.position, axes)], [axis.extent for axis in axes])
 
 
 def loads_of(group: Group) -> list[Value]:

@@ -25,6 +25,7 @@ from clinfer.compiler.ir.tensor import (
 )
 from clinfer.compiler.ir.values import loads_in
 from clinfer.compiler.schedule.attention import find_attention
+from clinfer.compiler.schedule.depths import cut_depths
 from clinfer.compiler.schedule.drafts import Draft, form_drafts
 from clinfer.compiler.schedule.epilogues import fuse_epilogues
 from clinfer.compiler.schedule.faint_columns import (
@@ -46,10 +47,10 @@ from clinfer.compiler.schedule.groups import (
 )
 from clinfer.compiler.schedule.layout import Layout, choose_layouts
 from clinfer.compiler.schedule.narrow_groups import join_narrow_groups
+from clinfer.compiler.schedule.neighbours import fuse_neighbours
 from clinfer.compiler.schedule.operands import prepare_attention, prepare_product
 from clinfer.compiler.schedule.pairs import pair_columns
 from clinfer.compiler.schedule.precision import find_wide, format_of, is_window, named_origins
-from clinfer.compiler.schedule.prologues import fuse_prologues
 from clinfer.compiler.schedule.quantised import use_codes
 from clinfer.compiler.schedule.ranges import watch_ranges
 from clinfer.compiler.schedule.recurrences import prepare_recurrences
@@ -97,6 +98,8 @@ def schedule(
         lift_subnormal_columns(tensor, peaks)
     faint = {tensor for tensor, peaks in exposed.items() if precision == "fp16" and is_faint_for_half(peaks)}
     prepare_recurrences(in_order(roots), target.traits, precision == "fp16", overflowed)
+    if fuse and precision == "fp16" and target.traits.cuts_depths:
+        cut_depths(roots, target.traits, faint)
     ranges = watch_ranges(roots if fuse else ())
     split_long_reductions(roots, target)
 
@@ -165,7 +168,7 @@ def schedule(
             for tensor in read
             if origins.get(program.notes.read_sizes[tensor][0].atom) is tensor  # type: ignore[union-attr, arg-type]
         ]
-    steps = fuse_prologues(steps, target) if fuse else steps
+    steps = fuse_neighbours(steps, target) if fuse else steps
     return Schedule(tuple(steps), tuple(map(buffer_of, program.inputs)), tuple(map(buffer_of, outputs)))
 
 

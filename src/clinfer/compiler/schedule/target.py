@@ -10,6 +10,7 @@ from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.formats import Format
+from clinfer.compiler.schedule.groups import Product
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Traits:
     vector: int = 1  # columns that a product multiplies at once, so that fewer waste lanes
     has_winograd: bool = False
     zeroes_subnormals: bool = False
+    cuts_depths: bool = (
+        False  # a small product of halves fills the device only if work-groups share its depth
+    )
 
 
 class Target(Protocol):
@@ -56,3 +60,6 @@ class Target(Protocol):
 
     def stages_rows(self, format: Format, depth: int) -> bool:
         """Whether a product can have a prologue."""
+
+    def slides_window(self, product: Product) -> bool:
+        """Whether it is better off with its window."""

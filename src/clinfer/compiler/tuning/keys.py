@@ -23,6 +23,7 @@ def describe(group: Group) -> str:
             f"product {core.packed.source.dtype} columns {_extents(core.columns)} "
             f"depth {_extents(core.inner)}"
         )
+        kind += f" window {core.window.slides}" if core.window else ""
     elif isinstance(core, Attention):
         kind = (
             f"attention {core.query.source.dtype} heads {_extents(core.axes[:-2])} "

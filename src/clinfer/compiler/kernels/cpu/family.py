@@ -52,6 +52,9 @@ class CpuFamily:
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
         return False
 
+    def slides_window(self, device: Capabilities, core: Product) -> bool:
+        return False
+
     def fuses_attention(self, device: Capabilities, depth: int, features: int) -> bool:
         return attention.QueryLanes.variant not in device.avoided_variants
 

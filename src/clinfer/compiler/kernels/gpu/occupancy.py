@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.kernels.gpu.words import Arithmetic, arithmetic_of
+from clinfer.compiler.kernels.patches import Sliding, bytes_of_patch
 from clinfer.compiler.schedule.groups import Group, Product, count
 from clinfer.device.capabilities import Capabilities
 
 REGISTERS = 65536  # in a compute unit
 _BYTES_A_UNIT = 30_000  # of memory bandwidth, each microsecond
+_INSTRUCTION, _WAITED_INSTRUCTION = 8.8e-6, 2.1e-3  # of one work-item, in a busy unit and in an idle one
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Problem:
     bits: int
     arithmetic: type[Arithmetic]
     capabilities: Capabilities
+    window: Sliding | None = None
 
     @staticmethod
     def of(group: Group, capabilities: Capabilities, work: int) -> "Problem":
@@ -40,7 +43,8 @@ class Problem:
         batches, columns, depth = (
             max(sizes.estimate(count(axes)), 1) for axes in (product.batch, product.columns, product.inner)
         )
-        epilogue = list(walk(*(store.value for store in group.stores)))
+        results = [product.window.pixel] if product.window else [store.value for store in group.stores]
+        epilogue = list(walk(*results))
         return Problem(
             batches,
             max(work // batches, 1),
@@ -57,6 +61,7 @@ class Problem:
             bits=product.format.bits,
             arithmetic=arithmetic_of(product.format, capabilities),
             capabilities=capabilities,
+            window=Sliding.of(group, capabilities) if product.window else None,
         )
 
     @property
@@ -68,11 +73,30 @@ class Problem:
     def lines(self) -> int:
         return self.words * self.arithmetic.lines_a_word
 
+    @property
+    def share_stored(self) -> float:
+        return 1 / (self.window.down.slide.stride * self.window.across.slide.stride) if self.window else 1
+
     def tiles(self, rows: int, columns: int) -> int:
-        return self.batches * math.ceil(self.rows / rows) * math.ceil(self.columns / columns)
+        down = self.window.patches(self.rows, rows) if self.window else math.ceil(self.rows / rows)
+        return self.batches * down * math.ceil(self.columns / columns)
+
+    def patch_bytes(self, rows: int, columns: int) -> int:
+        return bytes_of_patch(rows, columns) if self.window else 0
+
+    def sliding_times(self, rows: int, columns: int, threads: int) -> tuple[float, float]:
+        """How long a patch's windows keep a unit busy, and take alone."""
+        instructions = self.window.work(rows, columns, threads)[0] if self.window else 0
+        return instructions * threads * _INSTRUCTION, instructions * _WAITED_INSTRUCTION
 
     def time(self, groups: int, resident: float, busy: float, alone: float) -> float:
-        moved = self.batches * self.rows * self.columns * (1 + self.reads_residual) * self.item_size
+        moved = (
+            self.batches
+            * self.rows
+            * self.columns
+            * (self.share_stored + self.reads_residual)
+            * self.item_size
+        )
         computing = self.computing_time(groups, resident, busy, alone, relief=0.05)
         return soft_maximum(computing, moved / (_BYTES_A_UNIT * self.capabilities.compute_units)) + 1.5
 

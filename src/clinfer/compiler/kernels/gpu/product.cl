@@ -80,8 +80,12 @@ const int right_place = thread{{ ' + right_word * %d' % (columns // 4 * (right_l
 {{ index }} offset[{{ left_loads }}]{% for bound in range(holes.bounds) %}, row_bound{{ bound }}[{{ left_loads }}]{% endfor %};
 #pragma unroll
 for (int i = 0; i < {{ left_loads }}; ++i) {
+    {% if patches %}
+    {{ holes.locate_tile_row("first_row", "(left_row + i * %d) %% %d" % (left_step, rows), rows, "offset[i]", "row_bound{}[i]") }}
+    {% else %}
     const {{ index }} row = min(first_row + left_row + i * {{ left_step }}, ({{ index }}){{ size(holes.rows - 1) }});
     {{ holes.locate_row("row", "offset[i]", "row_bound{}[i]") }}
+    {% endif %}
 }
 {{ right_type }} const right = {{ first_right }} + batch * {{ size(words * right_pitch) }}
     + min(first_column / 4 + thread % {{ columns // 4 }}, {{ size(right_pitch - 1) }});
@@ -140,6 +144,9 @@ for (int step = 0; step < {{ size(steps) }}; ++step) {
     barrier(CLK_LOCAL_MEM_FENCE);
 }
 {{ math.check(sums | sum(start=[])) }}
+{% if patches %}
+__local float* const patch = (__local float*)tiles + {{ (slices > 1) * slices * rows * columns }};
+{% endif %}
 
 {% if slices > 1 %}
 __local {{ math.sum }}4* const shares = (__local {{ math.sum }}4*)tiles;
@@ -167,4 +174,7 @@ if ({{ "1" if whole_tiles else "row < " ~ size(holes.rows) }}) {
     {{ holes.finish_runs("row", "column", runs, 4, across * 4, columns) }}
 }
 {% endcall %}
+{% endif %}
+{% if patches %}
+{{ patches.slide("first_row / %d" % rows, "first_column / %d" % columns, "thread", threads) }}
 {% endif %}

@@ -22,6 +22,7 @@ from clinfer.compiler.kernels.gpu.words import (
     arithmetic_of,
 )
 from clinfer.compiler.kernels.holes import ProductHoles
+from clinfer.compiler.kernels.patches import Patches
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.formats import PIECE, Format
 from clinfer.compiler.schedule.groups import Group, count
@@ -118,13 +119,14 @@ class LocalTiles(_Tiles):
         """Words from four lines of the transposed left tile to the next, skewed across the banks."""
         return 4 * self.rows + max(128 // self.depth, 4)
 
-    @property
-    def local_memory(self) -> int:
+    def local_memory(self, problem: Problem) -> int:
+        operands = self.depth // 2 * self.chunk_pitch + 2 * self.depth * self.columns
         partial_sums = self.slices * self.rows * self.columns * (self.slices > 1)
-        return 4 * max(self.depth // 2 * self.chunk_pitch + 2 * self.depth * self.columns, partial_sums)
+        return max(4 * operands, 4 * partial_sums + problem.patch_bytes(self.rows, self.columns))
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
-        holes, device = ProductHoles(writer, group), writer.capabilities
+        patches = Patches.of(writer, group, self.rows, self.columns)
+        holes, device = ProductHoles(writer, patches.product if patches else group), writer.capabilities
         names = _shared_names(writer, holes, self.rows, self.columns, self)
         right_lines = names["format"].codes_a_word if names["format"].bits else names["math"].lines_a_word
         words = self.depth // right_lines
@@ -132,11 +134,12 @@ class LocalTiles(_Tiles):
             "gpu/product.cl",
             **names,
             sums=_sums(self.item_rows, self.item_columns),
+            patches=patches,
             step_words=words,
             right_lines=right_lines,
             threads=self.threads,
             chunk_pitch=self.chunk_pitch,
-            local_memory=self.local_memory,
+            local_memory=self.local_memory(Problem.of(group, device, 1)),
             steps=sizes.ceil_div(names["words"], words),
             whole_steps=is_multiple(names["words"], words) and not sizes.symbols_of(holes.depth),
             whole_tiles=is_multiple(holes.rows, self.rows),
@@ -177,13 +180,16 @@ class LocalTiles(_Tiles):
         held = (0.3 + problem.arithmetic.registers_a_sum) * sums + 40
         resident = min(
             REGISTERS / (self.threads * held + (self.rows + self.columns) * self.depth),
-            200_000 / self.local_memory,
+            200_000 / self.local_memory(problem),
         )
         busy, alone = (
             steps * step_busy + finish + 0.046,
             steps * step_alone + finish * 458 / self.threads + 0.74,
         )
-        return problem.time(problem.tiles(self.rows, self.columns), resident, busy, alone)
+        sliding = problem.sliding_times(self.rows, self.columns, self.threads)
+        return problem.time(
+            problem.tiles(self.rows, self.columns), resident, busy + sliding[0], alone + sliding[1]
+        )
 
 
 @dataclass(frozen=True)
@@ -343,7 +349,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         tiles
         for tiles in _LOCAL_TILES
         if tiles.threads <= capabilities.max_work_group
-        and tiles.local_memory <= capabilities.local_memory
+        and tiles.local_memory(problem) <= capabilities.local_memory
         and tiles.depth >= 4 * problem.arithmetic.lines_a_word
     ]
     # In the small ones, addresses take more instructions than the sums do. They are for want of registers.
@@ -372,6 +378,10 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
             for rows, across, slices in itertools.product((1, 2, 4), (2, 4, 8, 32), (1, 2, 8, 32, 64, 128))
             if 32 <= across * slices <= min(capabilities.max_work_group, 256)
             and rows * (16 * across * slices + staged) + 4096 * bool(staged) <= capabilities.local_memory
+        ]
+    if problem.window:
+        options = [
+            tiles for tiles in options if isinstance(tiles, LocalTiles) and problem.window.fits(tiles.rows)
         ]
     costs: Costs = {}
     for tiles in options:

@@ -39,6 +39,9 @@ class MatrixFamily(GpuFamily):
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
         return False
 
+    def slides_window(self, device: Capabilities, core: Product) -> bool:
+        return False
+
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
         if isinstance(group.core, Attention):
             yield few_queries.choices(group, device)

@@ -18,12 +18,13 @@ for (int part = thread; part < {{ count * padded // 8 }}; part += {{ threads }})
 {{ fetch("key", "tiles + (%s) * %d" % (stage, stage_bytes), keys, first, holes.keys, holes.depth, padded_depth, depth_pitch) }}
 {{ fetch("value", "tiles + (%s) * %d + %d" % (stage, stage_bytes, keys * depth_pitch), keys, first, holes.keys, holes.columns, padded_features, feature_pitch) }}
 {% endmacro %}
+{% macro pair(block, lower) %}(float2)(mixed[{{ block }}][{{ lower * 2 }}], mixed[{{ block }}][{{ lower * 2 + 1 }}]){% endmacro %}
 {{ local("uchar", "memory", local_memory, local_memory, 1024 if warpgroups else 16) }}
-const uint query_tile = (uint)(size_t)memory, tiles = query_tile + {{ rows * depth_pitch }};
+const uint tiles = (uint)(size_t)memory + {{ rows * depth_pitch * (1 + takes_all) }};
+uint query_tile = (uint)(size_t)memory;
 const int thread = get_local_id(0), warp = thread / 32, lane = thread % 32;
 const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
-const int first_row = get_group_id(0) % {{ size(strips) }} * {{ rows }};
-const int own_row = first_row + warp * 16 + lane / 4;
+int first_row = get_group_id(0) % {{ size(strips) }} * {{ rows }};
 
 {{ await_inputs() }}
 {{ fetch("query", "query_tile", rows, "first_row", holes.rows, holes.depth, padded_depth, depth_pitch) }}
@@ -31,6 +32,13 @@ if ({{ size(holes.keys) }} > 0) {
     {{ fetch_tile("0", "0") }}
 }
 {{ ptx.commit_copies() }}
+{% if takes_all %}
+// The keys and values are fetched once, and serve the head's queries strip by strip.
+#pragma nounroll
+for (; first_row < {{ size(holes.rows) }}; first_row += {{ rows }}) {
+const uint next_tile = 2 * (uint)(size_t)memory + {{ rows * depth_pitch }} - query_tile;
+{% endif %}
+const int own_row = first_row + warp * 16 + lane / 4;
 float mixed[{{ padded_features // 8 }}][4], greatest[2] = {-MAXFLOAT, -MAXFLOAT}, total[4] = {0.0f, 0.0f, 0.0f, 0.0f};
 #pragma unroll
 for (int n = 0; n < {{ padded_features // 2 }}; ++n) mixed[n / 4][n % 4] = 0.0f;
@@ -41,9 +49,15 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
     {{ ptx.late("fence.proxy.async.shared::cta") }}
     {% endif %}
     barrier(CLK_LOCAL_MEM_FENCE);
+    {% if takes_all %}
+    if (first_row + {{ rows }} < {{ size(holes.rows) }}) {
+        {{ fetch("query", "next_tile", rows, "first_row + %d" % rows, holes.rows, holes.depth, padded_depth, depth_pitch) }}
+    }
+    {% else %}
     if (first_key + {{ keys }} < {{ size(holes.keys) }}) {
         {{ fetch_tile("first_key + %d" % keys, "stage ^ 1") }}
     }
+    {% endif %}
     {{ ptx.commit_copies() }}
     {% if not warpgroups %}
     if (first_row + warp * 16 >= {{ size(holes.rows) }}) continue;
@@ -150,7 +164,7 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
     {% endif %}
 }
 
-const int column = lane % 4 * 2;
+const int column = {{ "lane % 4 * 2" if run_length == 2 else "lane % 2 * 8 + lane % 4 / 2 * 4" }};
 {% for lower in range(2) %}
 {
     const int row = own_row + {{ lower * 8 }};
@@ -158,10 +172,18 @@ const int column = lane % 4 * 2;
     const float scale = {{ holes.scale("float", "sum", "greatest[%d]" % lower) }};
     {{ holes.log_total("sum", "greatest[%d]" % lower) }}
     {% for run in runs %}
-    const float2 {{ run }} = (float2)(mixed[{{ loop.index0 }}][{{ lower * 2 }}], mixed[{{ loop.index0 }}][{{ lower * 2 + 1 }}]) * scale;
+    {% if run_length == 2 %}
+    const float2 {{ run }} = {{ pair(loop.index0, lower) }} * scale;
+    {% else %}
+    const float4 {{ run }} = {{ helper("trade_pairs") }}({{ pair(2 * loop.index0, lower) }}, {{ pair(2 * loop.index0 + 1, lower) }}) * scale;
+    {% endif %}
     {% endfor %}
     if (row < {{ size(holes.rows) }}) {
-        {{ holes.finish_runs("row", "column", runs, 2, 8, holes.columns) }}
+        {{ holes.finish_runs("row", "column", runs, run_length, 4 * run_length, holes.columns) }}
     }
 }
 {% endfor %}
+{% if takes_all %}
+query_tile = next_tile;
+}
+{% endif %}

@@ -32,27 +32,41 @@ class FlashTiles(Choice):
         """Bytes of a row in local memory: skewed across the banks, or else swizzled."""
         return 128 if self.warpgroups else 2 * int(sizes.round_up(length, 16)) + 16
 
-    def local_memory(self, attention: Attention) -> int:
+    def takes_all(self, attention: Attention, device: Capabilities) -> bool:
+        """Whether a work-group goes through all of a head's queries, as there are heads enough."""
+        has_one_tile = (
+            sizes.bounds(attention.keys.extent)[0] > 0 and sizes.bounds(attention.keys.extent)[1] <= self.keys
+        )
+        is_crowded = sizes.bounds(count(attention.axes[:-2]))[0] >= 2 * device.compute_units
+        return has_one_tile and is_crowded and sizes.bounds(attention.axes[-2].extent)[1] > self.rows
+
+    def local_memory(self, attention: Attention, device: Capabilities) -> int:
         depth, features = self.pitch(attention.depth.extent), self.pitch(attention.axes[-1].extent)
         stages = 1 if sizes.bounds(attention.keys.extent)[1] <= self.keys else 2
-        return self.rows * depth + stages * self.keys * (depth + features)
+        return (1 + self.takes_all(attention, device)) * self.rows * depth + stages * self.keys * (
+            depth + features
+        )
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = AttentionHoles(writer, group)
-        strips = sizes.ceil_div(holes.rows, self.rows)
+        takes_all = self.takes_all(holes.attention, writer.capabilities)
+        run_length = 4 if is_multiple(holes.columns, 16) else 2
+        strips = 1 if takes_all else sizes.ceil_div(holes.rows, self.rows)
         body = writer.render(
             "nvidia/attention.cl",
             **asdict(self),
             holes=holes,
             warpgroups=self.warpgroups,
             strips=strips,
-            local_memory=self.local_memory(holes.attention),
+            takes_all=takes_all,
+            run_length=run_length,
+            local_memory=self.local_memory(holes.attention, writer.capabilities),
             depth_pitch=self.pitch(holes.depth),
             feature_pitch=self.pitch(holes.columns),
             padded_depth=sizes.round_up(holes.depth, 16),
             padded_features=sizes.round_up(holes.columns, 16),
             whole_tiles=is_multiple(holes.keys, self.keys),
-            runs=[f"pair{run}" for run in range(int(holes.columns) // 8)],
+            runs=[f"run{run}" for run in range(int(holes.columns) // (4 * run_length))],
         )
         groups = holes.batches * strips
         return writer.finish(
@@ -91,7 +105,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         options += [WarpgroupFlashTiles(rows, size) for rows in (64, 128) for size in lengths]
     costs: Costs = {}
     for tiles in options:
-        if tiles.local_memory(attention) <= capabilities.local_memory:
+        if tiles.local_memory(attention, capabilities) <= capabilities.local_memory:
             waves = math.ceil(heads * math.ceil(work / tiles.rows) / capabilities.compute_units)
             busy = max(waves * (min(tiles.rows, work + 15) + 12), 128 + 1024 / tiles.rows)
             crowded = tiles.rows > 64 if tiles.warpgroups else tiles.rows * tiles.keys > 8192

@@ -27,7 +27,8 @@ class Rates:
     finish_threads: float  # with fewer work-items than this, the epilogue can't keep a unit busy
     group: float
     start: float
-    next_tile: float  # in place of `start`, for a persistent work-group
+    refill: float  # while a unit waits for a new work-group's first operands
+    crowding: float  # as a share of the copies, where work-groups share a unit
     share: float  # area, to hand over partial sums
     join: float
     join_area: float  # area of all the partial sums
@@ -38,17 +39,18 @@ class Rates:
 
 
 ALONE = Rates(
-    wgmma=0.065, mma=0.2, copy=0.11, taps=0.073, step=0.0073, issue=0.41, no_lag=0.17, latency=0.56,
-    store=0.94, residual=0.18, costly=0.84, finish_threads=41, group=0.014, start=0.26, next_tile=0.14,
-    share=2.1, join=1.2, join_area=0.62, residual_wait=0.63, written=0.43, read=0.24, launch=1.6,
+    wgmma=0.074, mma=0.27, copy=0.09, taps=0.079, step=0.007, issue=0.38, no_lag=0.17, latency=0.62,
+    store=1.3, residual=0.19, costly=0.7, finish_threads=38, group=0.015, start=0.22, refill=0.9,
+    crowding=0.1, share=2.8, join=1.2, join_area=0.68, residual_wait=0.7, written=0.39, read=0.24, launch=1.6,
 )  # fmt: skip
 CHAINED = Rates(
     wgmma=0.093, mma=0.27, copy=0.12, taps=0.07, step=0.055, issue=1.2, no_lag=0.21, latency=0.52, store=0.76,
-    residual=0.37, costly=0.92, finish_threads=250, group=0.042, start=0.51, next_tile=0.3, share=2.1,
-    join=1.1, join_area=0.49, residual_wait=0.41, written=0.8, read=0.28, launch=0.84,
+    residual=0.37, costly=0.92, finish_threads=250, group=0.042, start=0.51, refill=0, crowding=0,
+    share=2.1, join=1.1, join_area=0.49, residual_wait=0.41, written=0.8, read=0.28, launch=0.84,
 )  # fmt: skip
 
 _WIDENING = 0.1  # for 100 columns of codes
+_KEEPING = 0.25  # of the time that storing results takes, where they stay in local memory
 
 
 def expected_time(tiles: Tiling, problem: Problem, rates: Rates, most_resident: int = 32) -> float:
@@ -64,14 +66,20 @@ def expected_time(tiles: Tiling, problem: Problem, rates: Rates, most_resident: 
     finish = area * (
         rates.store + rates.residual * problem.reads_residual + rates.costly * problem.has_costly_epilogue
     )
+    finish *= _KEEPING if problem.window else 1
     is_split = tiles.splits > 1
     busy = steps * step_busy + finish + rates.group + is_split * area * rates.share
     alone = steps * step_alone + finish * rates.finish_threads / tiles.threads
-    alone += rates.next_tile if tiles.persistent else rates.start
+    sliding = problem.sliding_times(tiles.rows, tiles.columns, tiles.threads)
+    busy, alone = busy + sliding[0], alone + sliding[1]
+    alone += rates.start
     alone += is_split * (rates.join + rates.join_area * area * tiles.splits)
     alone += problem.reads_residual * rates.residual_wait * 2 * tiles.rows / tiles.threads
     groups, capabilities = problem.tiles(tiles.rows, tiles.columns) * tiles.splits, problem.capabilities
-    resident = min(tiles.resident(capabilities, problem.reads_residual), most_resident)
+    resident = min(tiles.resident(problem), most_resident)
+    busy += rates.refill / resident**2 * (not tiles.persistent) + steps * copying * rates.crowding * (
+        resident > 1
+    )
     computing = problem.computing_time(groups, resident, busy, alone, relief=0.3)
     read = problem.columns * problem.reads_residual + problem.depth / (9 if problem.has_taps else 1)
     moving = (
@@ -79,9 +87,11 @@ def expected_time(tiles: Tiling, problem: Problem, rates: Rates, most_resident: 
         * problem.item_size
         * problem.batches
         * problem.rows
-        * (problem.columns * rates.written + read * rates.read)
+        * (problem.columns * rates.written * problem.share_stored + read * rates.read)
     )
-    time = soft_maximum(computing + tiles.persistent * rates.start, moving * 132 / capabilities.compute_units)
+    time = soft_maximum(
+        computing + tiles.persistent * rates.refill, moving * 132 / capabilities.compute_units
+    )
     # The cache is what local memory leaves, and a narrow tile has the most to gain from it.
     gains = tiles.columns <= 64 and problem.rows > 128 * capabilities.compute_units
     return time * ((0.97 if gains else 1.01) if tiles.cached else 1) + rates.launch

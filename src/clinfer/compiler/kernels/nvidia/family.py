@@ -7,7 +7,7 @@ from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.ir.values import Value
-from clinfer.compiler.kernels import codes
+from clinfer.compiler.kernels import codes, patches
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.gpu import few_queries
 from clinfer.compiler.kernels.gpu.family import GpuFamily
@@ -18,6 +18,8 @@ from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
 
+_DEEPEST_REPEATED = 320
+
 
 class NvidiaFamily(GpuFamily):
     chain_threads = 128
@@ -26,7 +28,7 @@ class NvidiaFamily(GpuFamily):
         return device.tensor_cores
 
     def traits(self, device: Capabilities) -> Traits:
-        return replace(super().traits(device), half_sums=False)
+        return replace(super().traits(device), half_sums=False, cuts_depths=True)
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
         return format.left != FLOAT32 and product.WarpTiles.variant not in device.avoided_variants
@@ -44,9 +46,12 @@ class NvidiaFamily(GpuFamily):
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
         return can_stage(device, few_rows.FewRows.variant, format, 8 * depth)
 
+    def slides_window(self, device: Capabilities, core: Product) -> bool:
+        return patches.pays(core, _DEEPEST_REPEATED)
+
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
         if isinstance(group.core, Product):
-            yield few_rows.choices(group, device, work)
+            yield {} if group.core.window else few_rows.choices(group, device, work)
         elif group.core:
             yield few_queries.choices(group, device)
         if group.core:

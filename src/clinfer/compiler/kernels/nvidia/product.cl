@@ -8,24 +8,26 @@
 // copied into {{ stages }} stages of local memory. Packing has swizzled the weights, and ordered their columns so that each
 // work-item ends with runs of 8 neighbouring results.
 {% set stage_bytes = (rows + columns) * 128 %}
-{% set left_loads = rows * 8 // threads %}
-{% set row_step = threads // 8 %}
+{# So many work-items copy a row's 16-byte chunks. #}
+{% set sharing = [8 if quarters > 2 else 2 * quarters, threads // rows] | max %}
+{% set left_loads = rows * sharing // threads %}
+{% set row_step = threads // sharing %}
 {% set blocks = warp_columns // 8 %}
 {% set ahead = stages - 1 - lag %}
 {% macro fetch_left(step, stage) %}
 {
-    const int chunk = (first_step + {{ step }}) * 8 + thread % 8;
+    const int chunk = (first_step + {{ step }}) * 8 + thread % {{ sharing }};
     {{ index }} shift{% for bound in range(holes.bounds) %}, tap_bound{{ bound }}{% endfor %};
     {% if uniform_taps %}
     const int whole_step = first_step + {{ step }};
     {{ holes.locate_depth("whole_step", 8 * per_chunk, "shift", "tap_bound{}") }}
-    shift += thread % 8 * {{ per_chunk }};
+    shift += thread % {{ sharing }} * {{ per_chunk }};
     {% else %}
     {{ holes.locate_depth("chunk", per_chunk, "shift", "tap_bound{}") }}
     {% endif %}
     const uint target = tiles + ({{ stage }}) * {{ stage_bytes }};
     {% set in_depth = "" if whole_steps else "chunk < %s && " % size(holes.depth // per_chunk) %}
-    {% if quarters < 4 %}
+    {% if 2 * quarters < sharing %}
     if (chunk < {{ 2 * quarters }})
     {% endif %}
     {
@@ -84,7 +86,7 @@ for (int i = 0; i < {{ own_pieces }}; ++i) {
     {% if (i + 1) * threads > columns * 8 %}
     if (thread < {{ columns * 8 - i * threads }})
     {% endif %}
-    {{ ptx.copy("target + %d + thread * 16" % (rows * 128 + i * threads * 16), "weights + %d" % (i * threads), none if whole_panels else "first_column + thread / 8 + %d < %s" % (i * row_step, size(padded_columns))) }}
+    {{ ptx.copy("target + %d + thread * 16" % (rows * 128 + i * threads * 16), "weights + %d" % (i * threads), none if whole_panels else "tile_column + thread / 8 + %d < %s" % (i * threads // 8, size(padded_columns))) }}
     {% endfor %}
 }
 {% endif %}
@@ -95,19 +97,19 @@ for (int i = 0; i < {{ own_pieces }}; ++i) {
     {{ fetch_weights(step, stage) }}
 }
 {% endmacro %}
-{{ local("uchar", "memory", stages * stage_bytes, stages * stage_bytes, 1024) }}
+{{ local("uchar", "memory", local_memory, local_memory, 1024) }}
 {% if most_registers %}
 asm volatile("//HEAD .maxnreg {{ most_registers }}");  // or an epilogue may take the room of a second work-group
 {% endif %}
 const uint tiles = (uint)(size_t)memory;
 const int thread = get_local_id(0), warp = thread / 32, lane = thread % 32;
 const int warp_row = warp % {{ warps_down }} * 16, warp_column = warp / {{ warps_down }} * {{ warp_columns }};
-const uint left_place = thread / 8 * 128 + (thread % 8 ^ thread / 8 % 8) * 16, split = get_group_id(0) % {{ splits }};
+const uint left_place = thread / {{ sharing }} * 128 + (thread % {{ sharing }} ^ thread / {{ sharing }} % 8) * 16, split = get_group_id(0) % {{ splits }};
 const int first_step = split * {{ size(steps) }} / {{ splits }}, steps = (split + 1) * {{ size(steps) }} / {{ splits }} - first_step;
 uint tile = get_group_id(0) / {{ splits }};
 {{ index }} offset[{{ left_loads }}]{% for bound in range(holes.bounds) %}, row_bound{{ bound }}[{{ left_loads }}]{% endfor %};
-{% if format.bits %}
 int tile_column;
+{% if format.bits %}
 uint codes[{{ own_pieces }}][{{ format.bits }}], scales[{{ own_pieces * factor_parts }}], zeros[{{ own_pieces * factor_parts }}];
 {% else %}
 __global const uint4* right;
@@ -116,53 +118,88 @@ __global const uint4* right;
 int rows_left;  // rows past the end are not read: copies of one row would all queue at one slice of the cache
 {% endif %}
 {% macro place_tile() %}
-const {{ index }} batch = tile / {{ size(row_tiles * column_tiles) }};
+{# The end of a large operand was written last, and is still in the cache. #}
+const uint placed = {{ size(tile_count - 1) ~ " - " if backwards }}tile;
+const {{ index }} batch = placed / {{ size(row_tiles * column_tiles) }};
 {% if band > 1 %}
 // Tiles go down a band of rows before they go across, so those at work together share more of what they read.
-const uint own_tile = tile % {{ size(row_tiles * column_tiles) }}, in_band = own_tile % {{ size(band * column_tiles) }};
+const uint own_tile = placed % {{ size(row_tiles * column_tiles) }}, in_band = own_tile % {{ size(band * column_tiles) }};
 const uint top = own_tile / {{ size(band * column_tiles) }} * {{ band }}, height = min({{ size(row_tiles) }} - top, {{ band }}u);
 const {{ index }} first_row = (top + in_band % height) * {{ rows }};
 const int first_column = in_band / height * {{ columns }};
 {% else %}
-const {{ index }} first_row = tile / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ rows }};
-const int first_column = tile % {{ size(column_tiles) }} * {{ columns }};
+const {{ index }} first_row = placed / {{ size(column_tiles) }} % {{ size(row_tiles) }} * {{ rows }};
+const int first_column = placed % {{ size(column_tiles) }} * {{ columns }};
 {% endif %}
 {% endmacro %}
-{% set early = stages if all_in_stages else ahead %}
-{% macro start_tile() %}
+{% macro locate_tile() %}
 {
     {{ place_tile() }}
     {% if not whole_tiles %}
-    rows_left = min({{ size(holes.rows) }} - first_row, ({{ index }}){{ rows }}) - thread / 8;
+    rows_left = min({{ size(holes.rows) }} - first_row, ({{ index }}){{ rows }}) - thread / {{ sharing }};
     {% endif %}
     #pragma unroll
     for (int i = 0; i < {{ left_loads }}; ++i) {
-        const {{ index }} row = min(first_row + thread / 8 + i * {{ row_step }}, ({{ index }}){{ size(holes.rows - 1) }});
-        {{ holes.locate_row("row", "offset[i]", "row_bound{}[i]") }}
+        {{ holes.locate_tile_row("first_row", "thread / %d + i * %d" % (sharing, row_step), rows, "offset[i]", "row_bound{}[i]") }}
     }
-    {% if format.bits %}
     tile_column = first_column;
+    {% if format.bits %}
     {{ fetch_codes(0) }}
     {% else %}
     right = (__global const uint4*){{ holes.packed }} + batch * {{ size(steps * padded_columns * 8) }} + first_column * 8 + thread;
     {% endif %}
-    {% if early_weights %}
-    #pragma unroll
-    for (int step = 0; step < {{ early }}; ++step) if (step < steps) {{ fetch_weights("step", "step") }}
-    {% endif %}
-    {{ await_inputs() }}
-    #pragma unroll
-    for (int step = 0; step < {{ early }}; ++step) {
-        if (step < steps) {{ (fetch_left if early_weights else fetch)("step", "step") }}
-        {{ ptx.commit_copies() }}
-    }
 }
 {% endmacro %}
-{{ start_tile() }}
+{# Copies run ahead of the products, and on into the work-group's next tile. #}
+{% macro fetch_next(stage) %}
+if (fetched_tile < {{ size(tile_count) }}) {
+    {{ fetch("fetched_step", stage) }}
+    if (++fetched_step >= steps) {
+        const uint tile = min(fetched_tile += {{ resident_groups }}, (uint){{ size(tile_count - 1) }});
+        fetched_step = 0;
+        {{ locate_tile() }}
+    }
+}
+{{ ptx.commit_copies() }}
+{% endmacro %}
+{{ locate_tile() }}
 {% if resident_groups %}
-while (tile < {{ size(tile_count) }}) {
+uint fetched_tile = tile;
+int fetched_step = 0, stage = 0, free = {{ ahead }};
+#pragma nounroll
+for (int early = 0; early < {{ ahead }}; ++early) {
+    {{ fetch_next("early") }}
+}
+for (; tile < {{ size(tile_count) }}; tile += {{ resident_groups }}) {
+{% else %}
+{% set early = stages if all_in_stages else ahead %}
+{% if early_weights %}
+#pragma unroll
+for (int step = 0; step < {{ early }}; ++step) if (step < steps) {{ fetch_weights("step", "step") }}
+{% endif %}
+{{ await_inputs() }}
+#pragma unroll
+for (int step = 0; step < {{ early }}; ++step) {
+    if (step < steps) {{ (fetch_left if early_weights else fetch)("step", "step") }}
+    {{ ptx.commit_copies() }}
+}
 {% endif %}
 {{ place_tile() }}
+{% macro place_runs(first, band, lower) %}
+const {{ index }} row = first_row + {{ band * warps_down * 16 + lower * 8 }} + warp_row + lane / 4;
+const int column = first_column + warp_column + lane % 4 * 8 + {{ first * 32 }};
+{% endmacro %}
+{% if fetches_epilogue %}
+// What the epilogue reads makes its way from memory beside the operands.
+{% for run in runs %}
+{% set first = loop.index0 %}
+{% for band in range(bands) %}
+{% for lower in range(2) %}
+{{ holes.fetch_early(place_runs(first, band, lower), "row", "column", 8, run, (band, lower)) }}
+{% endfor %}
+{% endfor %}
+{% endfor %}
+{% endif %}
 {{ S }} sums[{{ bands }}][{{ blocks }}][4];
 {% if not first_step_clears %}
 #pragma unroll
@@ -218,10 +255,19 @@ for (int quarter = 0; quarter < {{ quarters }}; ++quarter) {
 }
 {% endfor %}
 {% else %}
+{% if resident_groups %}
+#pragma nounroll
+for (int step = 0; step < steps; ++step) {
+{% else %}
 for (int step = 0, stage = 0, free = {{ ahead }}; step < steps; ++step) {
+{% endif %}
     {% call multiply(ahead - 1) %}
+    {% if resident_groups %}
+    {{ fetch_next("free") }}
+    {% else %}
     if (step + {{ ahead }} < steps) {{ fetch("step + %d" % ahead, "free") }}
     {{ ptx.commit_copies() }}
+    {% endif %}
     {% endcall %}
     {% if warpgroups %}
     {{ ptx.late("wgmma.wait_group.sync.aligned %d" % lag) }}
@@ -267,11 +313,9 @@ for (int other = 0; other < {{ splits }}; ++other) {
     }
 }
 {% endif %}
-{% if resident_groups %}
-// The work-group stays for another tile, whose first operands arrive while this one is finished.
-tile += {{ resident_groups }};
+{% if patches %}
+__local float* const patch = (__local float*)memory;
 barrier(CLK_LOCAL_MEM_FENCE);
-if (tile < {{ size(tile_count) }}) {{ start_tile() }}
 {% endif %}
 
 {# What a column's rows share stays in registers between them. So where no test parts the rows, a run of each goes in turn. #}
@@ -280,19 +324,21 @@ if (tile < {{ size(tile_count) }}) {{ start_tile() }}
 {% for band in range(bands) %}
 {% for lower in range(2) %}
 {
-    const {{ index }} row = first_row + {{ band * warps_down * 16 + lower * 8 }} + warp_row + lane / 4;
-    const int column = first_column + warp_column + lane % 4 * 8 + {{ first * 32 }};
+    {{ place_runs(first, band, lower) }}
     {% for run in range(first, first + some | length) %}
     const {{ S }}8 run{{ run }} = ({{ S }}8)({% for n in range(8) %}sums[{{ band }}][{{ run * 4 + n // 2 }}][{{ lower * 2 + n % 2 }}]{{ ");" if loop.last else ", " }}{% endfor %}
 
     {% endfor %}
     if ({{ "1" if whole_tiles else "row < " ~ size(holes.rows) }}) {
-        {{ holes.finish_runs("row", "column", some, 8, 32, columns) }}
+        {{ holes.finish_runs("row", "column", some, 8, 32, columns, (band, lower)) }}
     }
 }
 {% endfor %}
 {% endfor %}
 {% endfor %}
+{% if patches %}
+{{ patches.slide("first_row / %d" % rows, "first_column / %d" % columns, "thread", threads) }}
+{% endif %}
 {% if resident_groups %}
 }
 {% endif %}

@@ -17,6 +17,7 @@ from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.nvidia.costs import ALONE, expected_time
 from clinfer.compiler.kernels.nvidia.tiling import STEP_WORDS, Tiling
+from clinfer.compiler.kernels.patches import Patches
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Buffer, Group, Product, count
@@ -24,6 +25,7 @@ from clinfer.compiler.schedule.target import Matrix
 from clinfer.device.capabilities import Capabilities
 
 _CACHED_WEIGHTS = 8 << 20  # bytes that stay in the cache while the rows stream past
+_FEW_SUMS = 32  # of a work-item, which leave room for what its epilogue reads
 _WIDTHS = (32, 64, 96, 128, 192, 256)
 
 
@@ -67,7 +69,8 @@ def pack(matrix: Matrix, format: Format) -> Tensor:
 @dataclass(frozen=True)
 class Tiles(Tiling):
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
-        holes = ProductHoles(writer, group)
+        patches = Patches.of(writer, group, self.rows, self.columns)
+        holes = ProductHoles(writer, patches.product if patches else group)
         per_chunk = 16 // holes.product.format.left.itemsize
         step = 8 * per_chunk
         steps = sizes.ceil_div(holes.depth, step)
@@ -78,7 +81,7 @@ class Tiles(Tiling):
         tiles, padded = holes.batches * row_tiles * column_tiles, sizes.round_up(holes.columns, 32)
         down, across = self.warps
         capabilities = writer.capabilities
-        resident = self.resident(capabilities, Problem.of(group, capabilities, 1).reads_residual)
+        resident = self.resident(problem := Problem.of(group, capabilities, 1))
         resident_groups = self.persistent * resident * capabilities.compute_units
         band = math.isqrt(resident * capabilities.compute_units * self.columns // self.rows)
         writer.is_rough = True
@@ -101,7 +104,6 @@ class Tiles(Tiling):
             first_step_clears=self.warpgroups and sizes.bounds(steps)[0] > 0,
             most_registers=self.warpgroups
             and not writer.chained
-            and resident > 1
             and REGISTERS // (resident * self.threads) // 8 * 8 % 256,
             band=band
             if sizes.estimate(holes.columns * holes.depth) * 16 // per_chunk > _CACHED_WEIGHTS
@@ -109,7 +111,11 @@ class Tiles(Tiling):
             resident_groups=resident_groups,
             tile_count=tiles,
             early_weights=writer.chained and holes.product.packed.source.role == "constant",
-            all_in_stages=steps == self.stages * self.splits,
+            all_in_stages=steps == self.stages * self.splits and not self.persistent,
+            backwards=not writer.chained and sizes.estimate(holes.channels) > sizes.estimate(holes.columns),
+            patches=patches,
+            local_memory=self.local_memory(problem),
+            fetches_epilogue=self.splits == 1 and self.rows * self.columns <= _FEW_SUMS * self.threads,
             threads=self.threads,
             warps_down=down,
             bands=self.rows // (16 * down),
@@ -155,7 +161,7 @@ class WarpgroupTiles(Tiles):
 
     @property
     def warps(self) -> tuple[int, int]:
-        return min(self.rows // 16, 8), 1
+        return 8 if self.rows == 256 else self.rows // 16, 1
 
 
 def _stage_counts(steps: int, splits: int, known_depth: bool) -> list[int]:
@@ -176,7 +182,7 @@ def _costs(problem: Problem, known_depth: bool) -> Costs:
         size for size in _WIDTHS if size < (2 * problem.columns if size % 64 == 0 else problem.columns + 32)
     ]
     kinds: list[tuple[type[Tiles], tuple[int, ...], int]] = [(WarpTiles, (32, 64, 128), 128 * 128)]
-    kinds += [(WarpgroupTiles, (64, 128, 256), 128 * 256)] * capabilities.warpgroup_mma
+    kinds += [(WarpgroupTiles, (64, 128, 192, 256), 192 * 192)] * capabilities.warpgroup_mma
     options: list[Tiles] = []
     for kind, heights, largest in kinds:
         for rows, columns, splits in itertools.product(heights, widths, (1, 2, 3, 4, 6, 8)):
@@ -188,12 +194,14 @@ def _costs(problem: Problem, known_depth: bool) -> Costs:
                     _stage_counts(steps, splits, known_depth), {False, problem.has_taps}
                 )
                 options += [kind(rows, columns, stages, splits, cached) for stages, cached in counts]
-    options = [item for item in options if item.local_memory <= capabilities.local_memory]
-    options += [
-        replace(item, persistent=True)
+            if rows * columns <= largest and splits == 1 and not problem.window:
+                counts = itertools.product((2, 3, 4, 5, 6), {False, problem.has_taps})
+                options += [kind(rows, columns, stages, 1, cached, True) for stages, cached in counts]
+    options = [
+        item
         for item in options
-        if item.splits == 1
+        if item.local_memory(problem) <= capabilities.local_memory
         and problem.tiles(item.rows, item.columns)
-        > item.resident(capabilities, problem.reads_residual) * capabilities.compute_units
+        > item.persistent * item.resident(problem) * capabilities.compute_units
     ]
     return {item: expected_time(item, problem, ALONE) for item in options}

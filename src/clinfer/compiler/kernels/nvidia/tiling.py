@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from clinfer.compiler.kernels.choice import Choice
-from clinfer.compiler.kernels.gpu.occupancy import REGISTERS
-from clinfer.device.capabilities import Capabilities
+from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
 
 STEP_WORDS = 32  # the depth of one tile: a row of it fills the 128 bytes that the swizzle spans
 
@@ -35,16 +34,21 @@ class Tiling(Choice):
         """With stages to spare, one step's products may still be running when the next step starts."""
         return int(self.warpgroups and self.stages >= 4)
 
-    @property
-    def local_memory(self) -> int:
-        return self.stages * (self.rows + self.columns) * 4 * STEP_WORDS
+    def local_memory(self, problem: Problem) -> int:
+        stages = self.stages * (self.rows + self.columns) * 4 * STEP_WORDS
+        return max(stages, problem.patch_bytes(self.rows, self.columns))
 
     def as_member(self, threads: int) -> Choice | None:
         return self if self.threads == threads and not self.persistent else None
 
-    def resident(self, capabilities: Capabilities, reads_residual: bool) -> int:
+    def resident(self, problem: Problem) -> int:
         """How many work-groups fit a unit at once."""
         sums = self.rows * self.columns // self.threads
-        registers = sums + 48 + 24 * self.persistent + 32 * (reads_residual and sums > 64)
-        by_memory = (capabilities.local_memory + 2048) // (self.local_memory + 1024)
+        registers = (
+            sums
+            + 48
+            + 24 * bool(self.persistent or problem.window)
+            + 32 * (problem.reads_residual and sums > 64)
+        )
+        by_memory = (problem.capabilities.local_memory + 2048) // (self.local_memory(problem) + 1024)
         return max(min(REGISTERS // (registers * self.threads), by_memory), 1)
