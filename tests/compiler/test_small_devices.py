@@ -12,15 +12,17 @@ import pytest
 import clinfer
 from clinfer.device import api
 from clinfer.device.drivers import find_library
+from clinfer.device.quirks import Quirk
 from clinfer.device.records import RECORDS
 from clinfer.engine.plans import Plans, Recipe
 from clinfer.models.sources import resolve_source
-from clinfer.runtime import signature
+from clinfer.runtime import executor, signature
 from clinfer.runtime.precautions import NONE
 from clinfer.tools.inspection import inspect_session
 from tests.compiler.ops.models import Graph, assert_like_onnx_runtime, normal, on_onnx_runtime, single
 from tests.device.rig import run_python
 from tests.networks import assert_close, assorted, encoder, mobilenet, weights
+from tests.small_models import make_feeds, parse_model
 
 
 def whole_mobilenet():
@@ -222,3 +224,11 @@ def test_rusticl_gives_right_answers(tmp_path, sample):
     library = find_library("libRusticlOpenCL.so.1") or pytest.skip("needs rusticl")
     options = {"CLINFER_DRIVERS": library, "RUSTICL_ENABLE": "llvmpipe"}
     assert check_in_another_process(tmp_path, sample, "", **options) == "rusticl"
+
+
+def test_a_limit_that_a_driver_gives_every_kernel_is_passed_over(cpu_device, monkeypatch, uncached_plans):
+    monkeypatch.setattr(api.BareKernel, "largest_group", lambda *_: 32)
+    monkeypatch.setattr(executor, "quirks_of", lambda _: [Quirk("", "", usual_kernel_limit=32)])
+    model = parse_model("float[997] x", "y = Relu(x)")
+    session = clinfer.InferenceSession(model, device=cpu_device.restricted(RECORDS["generic-gpu"]))
+    assert inspect_session(session, make_feeds(model, {}), repeats=1).kernels[0].work_group > 32

@@ -17,6 +17,7 @@ class Quirk:
     sets: Mapping[str, Any] = field(default_factory=dict)  # fields of Capabilities
     caps: Mapping[str, int] = field(default_factory=dict)  # upper bounds on fields of Capabilities
     reserved_local_memory: int = 0  # bytes of what the driver lists
+    usual_kernel_limit: int = 0  # on a kernel's work-group, which the driver gives whatever would launch
     kind: str = ""  # what the device really is
     preference: int = 0  # among devices of one kind, higher ranks first
     builds_in: Literal["", "turn", "processes"] = ""  # where threads can't build side by side
@@ -68,6 +69,11 @@ QUIRKS = (
         r"^NVIDIA CUDA",
         "NVIDIA's compiler adds local memory of its own to a kernel's, and pads that to the next alignment.",
         reserved_local_memory=1024,
+    ),
+    Quirk(
+        r"^NVIDIA CUDA",
+        "NVIDIA's driver limits every kernel to 256 work-items, and launches larger work-groups that fit.",
+        usual_kernel_limit=256,
     ),
     Quirk(
         r"^rusticl",

@@ -15,6 +15,7 @@ from clinfer.device import api
 from clinfer.device.array import DeviceArray
 from clinfer.device.launch import LaunchTable, Turn, work_of
 from clinfer.device.memory import Allocation
+from clinfer.device.quirks import quirks_of
 from clinfer.device.relays import Relays
 from clinfer.device.sources import Program
 from clinfer.device.transfer import Link
@@ -383,7 +384,9 @@ class Executor:
 def kernel_for(launch: Launch, program: Program, link: Link) -> api.BareKernel:
     kernel = api.BareKernel(program.handle, launch.name + program.suffix)
     limit = kernel.largest_group(link.context.handle)
-    if limit < launch.work_group:
+    if limit < launch.work_group and not any(
+        quirk.usual_kernel_limit == limit for quirk in quirks_of(link.context.listing)
+    ):
         raise WorkGroupTooLarge(limit, launch.choice)
     return kernel
 

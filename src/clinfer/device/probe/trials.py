@@ -78,7 +78,7 @@ def feature_trials(listing: Listing) -> Iterator[Trial]:
     if listing.compute_capability >= 70:
         yield Trial("chains", _RELAY, (bytes(4),), _packed("I", range(4096)), 128 * 4096, 128)
     if listing.compute_capability == 90:
-        yield _product_trial("warpgroup_mma", _WGMMA, rows=64, items=128)
+        yield _product_trial("warpgroup_mma", _WGMMA, rows=64, items=384)
 
 
 # What one work-group can address, by compute capability. NVIDIA's OpenCL reports 48 KB for all.
@@ -126,13 +126,14 @@ void probe(__global const ushort* left, __global const uint* right, __global flo
     output[0] = c0; output[1] = c1; output[64] = c2; output[65] = c3;
 }"""
 
-# Rows are 128 bytes apart, with their 16-byte chunks swizzled.
+# Rows are 128 bytes apart, with their 16-byte chunks swizzled. Three warpgroups each do all of it, since
+# that many must launch, whatever the driver says.
 _WGMMA = """
 #define DESCRIPTOR(address) ((ulong)(((address) & 0x3FFFF) >> 4) | (1ul << 16) | (64ul << 32) | (1ul << 62))
-__kernel __attribute__((reqd_work_group_size(128, 1, 1)))
+__kernel __attribute__((reqd_work_group_size(384, 1, 1)))
 void probe(__global const ushort* left, __global const ushort* right, __global float* output) {
     __local uchar tile[72 * 128] __attribute__((aligned(1024)));
-    uint base = (uint)(size_t)tile, item = get_local_id(0), row = item / 2;
+    uint base = (uint)(size_t)tile, item = get_local_id(0) % 128, row = item / 2;
     uint place = base + row * 128 + ((item % 2) ^ (row % 8)) * 16;
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(place), "l"(left + item * 8) : "memory");
     if (row < 8)

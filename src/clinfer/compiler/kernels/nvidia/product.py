@@ -201,6 +201,7 @@ def _costs(problem: Problem, known_depth: bool) -> Costs:
         item
         for item in options
         if item.local_memory(problem) <= capabilities.local_memory
+        and item.threads <= capabilities.max_work_group
         and problem.tiles(item.rows, item.columns)
         > item.persistent * item.resident(problem) * capabilities.compute_units
     ]
