@@ -12,7 +12,7 @@ from clinfer.compiler.ir.sizes import Atom, Expr, Size
 from clinfer.compiler.ir.values import Mask, Value
 
 Node = TypeVar("Node")
-_NODES = Value, Expr, Atom
+_NODES = {Value, Expr, Atom}
 _OPERANDS_DONE = object()
 
 
@@ -29,26 +29,31 @@ class Rewriter:
         replace: Callable[[Value], Value] | None = None,
         known: Mapping[Value, Value] | None = None,
     ) -> None:
-        self._places, self._known = dict(places or {}), dict(known or {})
+        self._places, self._known = dict(places or ()), dict(known or ())
+        self._replaced = frozenset(self._places)
         self._replace = replace
         self._knows_only_loads = not replace and all(value.op == "load" for value in self._known)
         self._done: dict[Any, Any] = {**self._places, **self._known}
 
     def __call__(self, node: Node) -> Node:
-        if not isinstance(node, _NODES):
+        if type(node) not in _NODES:
             return tuple(map(self, node)) if isinstance(node, tuple) else node  # type: ignore[return-value]
         if (done := self._done.get(node)) is None:
-            done = self._done[node] = self._rewrite(node)
+            done = self._done[node] = self._rewrite(node)  # type: ignore[arg-type]
         return done
 
     def _rewrite(self, node: Value | Expr | Atom) -> Any:
-        untouched = node.axes.isdisjoint(self._places) and node.symbols.isdisjoint(self._places)
+        untouched = self._replaced.isdisjoint(node.axes) and self._replaced.isdisjoint(node.symbols)
         if untouched and not self._may_replace_in(node):
             return node.expr if isinstance(node, Atom) else node
         if isinstance(node, Expr):
             if node.atom:
                 return self(node.atom)
-            return rejoin(sizes.weighted_total((factor, self(atoms)) for atoms, factor in node.terms.items()))  # type: ignore[arg-type]
+            terms = [
+                (self(atoms[0]) if len(atoms) == 1 else sizes.product(self(atoms)), factor)  # type: ignore[arg-type]
+                for atoms, factor in node.terms.items()
+            ]
+            return rejoin(sizes.weighted_total(terms))  # type: ignore[arg-type]
         if isinstance(node, Atom):
             return self._atom(node)
         rebuilt = self._reduction(node) if node.op in REDUCTIONS else _rebuild(node, self(node.args))

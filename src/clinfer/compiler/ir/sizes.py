@@ -23,6 +23,8 @@ TYPICAL_OPEN_SIZE = 64
 _LONGEST_TEXT = 200
 _BEYOND_ANY = 2**128  # keeps the bounds of nested products from growing to millions of digits
 
+NO_ATOMS: frozenset[Atom] = frozenset()
+
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[tuple, Atom] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
@@ -53,14 +55,13 @@ class Atom:
         self.serial = next(_serials)
         self.typical = TYPICAL_OPEN_SIZE  # what `estimate` takes a symbol for
         self.estimates: dict[tuple[int, ...], int] = {}  # by its symbols' typical values
-        inner = [arg for arg in args if not isinstance(arg, int | str)]
-        self.axes: frozenset[Atom] = frozenset().union(*(arg.axes for arg in inner))
-        self.symbols: frozenset[Atom] = frozenset().union(*(arg.symbols for arg in inner))
-        if kind == "axis":
-            self.axes, self.symbols = frozenset([self]), frozenset()
-        elif kind == "symbol":
-            self.symbols = frozenset([self])
-        self.reads_data: bool = kind == "lookup" or (kind != "axis" and any(arg.reads_data for arg in inner))
+        self.axes: frozenset[Atom] = frozenset([self]) if kind == "axis" else NO_ATOMS
+        self.symbols: frozenset[Atom] = frozenset([self]) if kind == "symbol" else NO_ATOMS
+        self.reads_data = kind == "lookup"
+        for arg in () if kind == "axis" else args:
+            if not isinstance(arg, (int, str)):
+                self.axes, self.symbols = self.axes | arg.axes, self.symbols | arg.symbols
+                self.reads_data |= arg.reads_data
         self.varies = bool(self.axes) or self.reads_data
 
     @Once
@@ -128,11 +129,11 @@ class Expr:
 
     @Once
     def axes(self) -> frozenset[Atom]:
-        return frozenset().union(*(atom.axes for atom in self.atoms))
+        return NO_ATOMS.union(*[atom.axes for atom in self.atoms])
 
     @Once
     def symbols(self) -> frozenset[Atom]:
-        return frozenset().union(*(atom.symbols for atom in self.atoms))
+        return NO_ATOMS.union(*[atom.symbols for atom in self.atoms])
 
     @Once
     def reads_data(self) -> bool:
@@ -153,6 +154,8 @@ class Expr:
 
     @Once
     def by_variable(self) -> dict[Monomial, Size]:
+        if not self.symbols:  # every atom varies
+            return {**self.terms}
         grouped: dict[Monomial, dict[Monomial, int]] = {}
         for monomial, factor in self.terms.items():
             variable = tuple(atom for atom in monomial if atom.varies)
@@ -242,7 +245,7 @@ def _serial(atom: Atom) -> int:
 
 
 def _is_size(candidate: object) -> bool:
-    return isinstance(candidate, int | Expr) or (
+    return isinstance(candidate, (int, Expr)) or (
         getattr(candidate, "shape", None) == () and hasattr(candidate, "__index__")
     )
 
@@ -268,10 +271,10 @@ def total(sizes: Iterable[Size]) -> Size:
     return from_terms(terms)
 
 
-def weighted_total(products: Iterable[tuple[int, Sequence[Size]]]) -> Size:
+def weighted_total(parts: Iterable[tuple[Size, int]]) -> Size:
     terms: dict[Monomial, int] = {}
-    for weight, factors in products:
-        _add_to(terms, product(factors), weight)
+    for size, weight in parts:
+        _add_to(terms, size, weight)
     return from_terms(terms)
 
 
@@ -313,11 +316,11 @@ def length_of(size: Size) -> int:
 
 
 def axes_of(size: Size) -> frozenset[Atom]:
-    return size.axes if isinstance(size, Expr) else frozenset()
+    return size.axes if isinstance(size, Expr) else NO_ATOMS
 
 
 def symbols_of(size: Size) -> frozenset[Atom]:
-    return size.symbols if isinstance(size, Expr) else frozenset()
+    return size.symbols if isinstance(size, Expr) else NO_ATOMS
 
 
 def reads_data(size: Size) -> bool:
@@ -361,6 +364,8 @@ def never_negative(size: Size) -> bool:
 
 
 def within(index: Size, extent: Size) -> bool:
+    if type(index) is Expr and type(extent) is int and not index.symbols:
+        return index.bounds[0] >= 0 and index.bounds[1] < extent
     return never_negative(index) and never_negative(extent - 1 - index)
 
 

@@ -15,13 +15,12 @@ from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, compu
 from clinfer.compiler.ir.indexing import Index, magnitude
 from clinfer.compiler.ir.notes import presume
 from clinfer.compiler.ir.once import Once
-from clinfer.compiler.ir.sizes import Atom, Expr, Size
+from clinfer.compiler.ir.sizes import NO_ATOMS, Atom, Expr, Size
 from clinfer.runtime.precautions import SHORT_SIZES
 
 Mask = tuple[Size, ...]  # holds where none of these is negative
 _interned: weakref.WeakValueDictionary[tuple, Value] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
-_NONE: frozenset[Atom] = frozenset()
 
 
 class Value(Arithmetic):
@@ -54,7 +53,7 @@ class Value(Arithmetic):
         if value is None:
             value = super().__new__(cls)
             value.op, value.args, value.dtype = op, args, dtype
-            value.parts, axes, symbols, reads_data = [], _NONE, _NONE, op in ("load", "hole", "checked")
+            value.parts, axes, symbols, reads_data = [], NO_ATOMS, NO_ATOMS, op in ("load", "hole", "checked")
             for arg in args:
                 for part in arg if type(arg) is tuple else (arg,):
                     if type(part) is Value or type(part) is Expr:
@@ -95,9 +94,12 @@ class Value(Arithmetic):
 
     @classmethod
     def combine(cls, op: str, *operands: Any) -> Value:
+        typed = operands[1:] if op == "where" else operands
+        first, last = typed[0], typed[-1]
+        if len(operands) <= 2 and type(first) is type(last) is Value and first.dtype == last.dtype:
+            return _simplified(op, operands, first.dtype)
         if any(isinstance(item, Arithmetic) and not isinstance(item, Value) for item in operands):
             return NotImplemented
-        typed = operands[1:] if op == "where" else operands
         dtypes = {item.dtype for item in typed if isinstance(item, Value)}
         if len(dtypes) > 1:
             raise TypeError(
@@ -105,14 +107,7 @@ class Value(Arithmetic):
             )
         dtype = dtypes.pop() if dtypes else FLOAT32 if any(isinstance(n, float) for n in typed) else INT64
         args = (*operands[: len(operands) - len(typed)], *(as_value(item, dtype) for item in typed))
-        result = result_type(op, dtype)
-        if all(arg.op == "const" for arg in args):
-            with np.errstate(all="ignore"):
-                return const(MEANINGS[op](*(np.asarray(arg.number, arg.dtype) for arg in args)), result)
-        simpler = _on_indices(op, args)
-        if simpler is None:
-            simpler = _without_identity(op, args)
-        return Value(op, args, result) if simpler is None else simpler
+        return _simplified(op, args, dtype)
 
     def cast(self, dtype: Any) -> Value:
         """Convert, rounding to half precision if that is asked for. Floats become integers by truncation."""
@@ -140,6 +135,17 @@ class Value(Arithmetic):
 
     def __repr__(self) -> str:
         return str(self.args[0]) if self.op in ("const", "index") else f"{self.op}{self.args}"
+
+
+def _simplified(op: str, args: tuple[Value, ...], dtype: np.dtype) -> Value:
+    result = result_type(op, dtype)
+    if args[0].op == "const" and all(arg.op == "const" for arg in args):
+        with np.errstate(all="ignore"):
+            return const(MEANINGS[op](*(np.asarray(arg.number, arg.dtype) for arg in args)), result)
+    simpler = _on_indices(op, args) if args[0].op in ("index", "const") else None
+    if simpler is None:
+        simpler = _without_identity(op, args)
+    return Value(op, args, result) if simpler is None else simpler
 
 
 def result_type(op: str, operands: Any) -> Any:
