@@ -79,6 +79,10 @@ class BareKernel:
             release(self.int_ptr)
 
 
+def set_buffer(kernel: int, position: int, argument: object) -> None:
+    check(set_argument(kernel, position, ctypes.sizeof(c_void_p), argument), "binding a buffer")
+
+
 def finish_building(program: pyopencl.Program) -> None:
     """Mali compiles, and Intel's CPU runtime links, at the first kernel. pyopencl would hold the GIL."""
     kernels, count = (c_void_p * program.num_kernels)(), c_uint()

@@ -1,6 +1,5 @@
 """The host's side of `relay.cl`: which launches go together, and the tables that describe them."""
 
-import ctypes
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -58,7 +57,7 @@ class Relays:
             self._replace(_COUNTERS, np.zeros((self._link.cores() + 1) * _COUNTERS_A_CORE, np.int32))
         for relay in self._relays:
             for position in range(len(relay.buffers), RELAY_BUFFERS):
-                _bind(relay, _FIRST_BUFFER + position, None)
+                api.set_buffer(relay.kernel.int_ptr, _FIRST_BUFFER + position, None)
             for buffer, position in relay.buffers.items():
                 yield relay.kernel.int_ptr, _FIRST_BUFFER + position, buffer
 
@@ -91,10 +90,5 @@ class Relays:
         allocation = self._link.memory.allocate(contents.nbytes, "The launches", contents)
         self._tables.pop(position, None)
         for relay in self._relays:
-            _bind(relay, position, allocation.argument)
+            api.set_buffer(relay.kernel.int_ptr, position, allocation.argument)
         self._tables[position] = allocation  # last, so that after an interrupt it is made and bound again
-
-
-def _bind(relay: _Relay, position: int, argument: object) -> None:
-    size = ctypes.sizeof(ctypes.c_void_p)
-    api.check(api.set_argument(relay.kernel.int_ptr, position, size, argument), "binding a buffer")
