@@ -3,14 +3,14 @@
 A warm start passes through here, so this module doesn't import onnx.
 """
 
+import bisect
 import contextlib
 import hashlib
 import io
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
@@ -20,6 +20,7 @@ import numpy as np
 from clinfer.errors import ClinferError
 from clinfer.models.folders import is_folder, model_in
 from clinfer.models.hub import HUB_PREFIX, fetch, fetch_if_present, split_address
+from clinfer.threads import Threads
 
 BUNDLE_MANIFEST = "clinfer-bundle.json"
 HEAD_BYTES = 256  # enough to recognise every format below
@@ -133,20 +134,29 @@ class ModelSource:
         self._hold_to(_hash_memory(memoryview(data)), None)
         return data
 
-    def read_weights(self, weights: Path, shift: int) -> np.ndarray:
-        """Read, not mapped: a mapping would change with the file, or end the process if that shrank."""
-        with self.reading(weights) as stream:
-            data = np.empty(shift + os.fstat(stream.fileno()).st_size, np.uint8)[shift:]
+    def read_weights(self, weights: Path, spans: Sequence[range]) -> tuple[list[np.ndarray], int]:
+        """As much of each span as the file has, and its size. The spans are in order, and don't overlap.
 
-            def read_piece(start: int) -> memoryview:
-                piece = data.data[start : start + _HASH_PIECE]
-                if os.preadv(stream.fileno(), [piece], start) < len(piece):
+        Read, not mapped: a mapping would change with the file, or end the process if that shrank.
+        """
+        with self.reading(weights) as stream:
+            size, ends = os.fstat(stream.fileno()).st_size, [span.stop for span in spans]
+            arrays = [np.empty(max(min(span.stop, size) - span.start, 0), np.uint8) for span in spans]
+
+            def read_piece(start: int) -> bytes:
+                piece = os.pread(stream.fileno(), _HASH_PIECE, start)
+                if (end := start + len(piece)) < min(start + _HASH_PIECE, size):
                     raise ModelChanged(f"The {self._name(weights)}")
+                for number in range(bisect.bisect(ends, start), len(spans)):
+                    if (first := spans[number].start) >= end:
+                        break
+                    room = arrays[number][max(start - first, 0) : end - first]
+                    room[:] = np.frombuffer(piece, np.uint8, room.size, max(first - start, 0))
                 return piece
 
-            digest = _hash_chunks(data.size, read_piece)
+            digest = _hash_chunks(size, read_piece)
         self._hold_to(digest, weights)
-        return data
+        return arrays, size
 
     def digest(self, weights: Path | None = None) -> str:
         """A hash of one file's content. A file and its bytes agree."""
@@ -373,5 +383,5 @@ def _hash_chunks(size: int, piece_at: Callable[[int], bytes | memoryview]) -> st
     starts = range(0, size, _HASH_CHUNK)
     if len(starts) <= 1:
         return hashlib.sha256(hash_chunk(0)).hexdigest()
-    with ThreadPoolExecutor(min(_HASH_THREADS, os.cpu_count() or 1)) as pool:
+    with Threads(min(_HASH_THREADS, os.cpu_count() or 1), "clinfer-hash") as pool:
         return hashlib.sha256(b"".join(pool.map(hash_chunk, starts))).hexdigest()

@@ -194,7 +194,7 @@ def test_a_bad_sparse_constant_is_refused(tensor, cause):
         load(model)
 
 
-def test_weights_behind_an_odd_tensor_are_not_copied(tmp_path):
+def test_each_external_weight_is_aligned_and_can_be_freed_alone(tmp_path):
     arrays = {"odd": np.ones(3, bool), "few": np.arange(5.0, dtype=np.float32), "odder": np.ones(2, bool)}
     arrays["w"] = np.arange(1 << 20, dtype=np.float32)
     model = parse("g () => (odd, few, odder, w) {}", **arrays)
@@ -202,4 +202,19 @@ def test_weights_behind_an_odd_tensor_are_not_copied(tmp_path):
     loaded = {name: weights_of(load(path), name) for name in arrays}
     for name, array in loaded.items():
         np.testing.assert_array_equal(array, arrays[name])
-    assert loaded["few"].flags.owndata and not loaded["w"].flags.owndata
+        assert array.flags.aligned and array.base.nbytes == array.nbytes
+
+
+def test_external_tensors_may_share_their_bytes_under_any_spelling_of_the_file(tmp_path):
+    whole = np.arange(1 << 20, dtype=np.float32)
+    model = parse("g () => (w, part) {}", w=whole, part=whole[:9])
+    path = save_external(model, tmp_path / "model.onnx")
+    model = onnx.load(path, load_external_data=False)
+    first, second = model.graph.initializer
+    second.ClearField("external_data")
+    for key, value in {"location": f"./{first.external_data[0].value}", "offset": "400"}.items():
+        second.external_data.add(key=key, value=value)
+    path.write_bytes(model.SerializeToString())
+    loaded = load(path)
+    np.testing.assert_array_equal(weights_of(loaded, "part"), whole[100:109])
+    assert np.shares_memory(weights_of(loaded, "part"), weights_of(loaded))

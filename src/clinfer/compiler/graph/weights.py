@@ -1,8 +1,10 @@
 """Check each stored tensor against its shape, and give it its data with at most one copy."""
 
+import bisect
 import functools
 import io
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -114,7 +116,7 @@ class WeightReader:
         self._stream = stream
         self._size = stream.seek(0, io.SEEK_END)
         self._paths: dict[str, Path] = {}
-        self._contents: dict[Path, np.ndarray] = {}
+        self._contents: dict[Path, tuple[list[np.ndarray], int]] = {}  # its spans' data, and its size
 
     @property
     def external_files(self) -> tuple[Path, ...]:
@@ -124,12 +126,11 @@ class WeightReader:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             return array_of(tensor)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        place = int(entries.get("offset", 0)), _byte_count(dtype, math.prod(tensor.dims))
-        if entries["location"] == IN_MODEL_FILE:
-            data = self._read_own(*place)
+        location, start, length = _place_of(tensor)
+        if location == IN_MODEL_FILE:
+            data = self._read_own(start, length)
         else:
-            data = self._read_external(tensor.name, entries["location"], *place)
+            data = self._read_external(tensor.name, location, start, length)
         if _bits_of(dtype) < 8:
             return array_of(
                 onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
@@ -148,32 +149,42 @@ class WeightReader:
         return data
 
     @functools.cached_property
-    def _shifts(self) -> dict[str, int]:
-        """Where in memory each file should start.
+    def _spans(self) -> dict[str, list[range]]:
+        """By file. Each gets an array of its own, which is aligned, and can be freed before the others."""
+        tensors = (tensor for _, tensor in _stored_tensors(self._bodies))
+        places = (_place_of(item) for item in tensors if item.data_location == onnx.TensorProto.EXTERNAL)
+        spans: dict[str, list[range]] = defaultdict(list)
+        for file, start, length in sorted((self._file_at(name), at, size) for name, at, size in places):
+            if (own := spans[file]) and start < own[-1].stop:  # tensors may share their bytes
+                own[-1] = range(own[-1].start, max(own[-1].stop, start + length))
+            else:
+                own.append(range(start, start + length))
+        return spans
 
-        PyTorch pads nothing, so one odd tensor misaligns all that follow it, and each would be copied.
-        """
-        aligned: dict[str, list[int]] = defaultdict(lambda: [0] * 8)
-        for _, tensor in _stored_tensors(self._bodies):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                entries = {entry.key: entry.value for entry in tensor.external_data}
-                step = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).alignment
-                for shift in range(-int(entries.get("offset", 0)) % step, 8, step):
-                    aligned[entries["location"]][shift] += math.prod(tensor.dims) * step
-        return {location: amounts.index(max(amounts)) for location, amounts in aligned.items()}
+    def _file_at(self, location: str) -> str:
+        return os.path.normpath(os.path.join(os.path.dirname(self._source.path or ""), location))
 
     def _read_external(self, name: str, location: str, start: int, length: int) -> np.ndarray:
         if location not in self._paths:
             self._paths[location] = weights_path(self._source, location)
-        path = self._paths[location]
+        path, spans = self._paths[location], self._spans[self._file_at(location)]
         if path not in self._contents:
-            self._contents[path] = self._source.read_weights(path, self._shifts[location])
-        content = self._contents[path]
-        if start + length > content.size:
-            meaning = describe_other_format(content[:HEAD_BYTES].tobytes())
+            self._contents[path] = self._source.read_weights(path, spans)
+        arrays, size = self._contents[path]
+        if start + length > size:
+            with self._source.open(path) as stream:
+                meaning = describe_other_format(stream.read(HEAD_BYTES))
             cause = f"It is {meaning}" if meaning else "It is truncated, or belongs to another model"
             raise ClinferError(
-                f"The weights file '{path}' has {content.size:,} bytes, but the tensor {name!r} of "
+                f"The weights file '{path}' has {size:,} bytes, but the tensor {name!r} of "
                 f"'{self._source.label}' ends at byte {start + length:,}. {cause}."
             )
-        return content[start : start + length]
+        number = bisect.bisect(spans, start, key=lambda span: span.start) - 1
+        return arrays[number][start - spans[number].start :][:length]
+
+
+def _place_of(tensor: onnx.TensorProto) -> tuple[str, int, int]:
+    """The location, offset and length of external data."""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    return entries["location"], int(entries.get("offset", 0)), _byte_count(dtype, math.prod(tensor.dims))

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -13,6 +12,7 @@ from clinfer.compiler.ir.sizes import Atom, position
 from clinfer.compiler.ir.tensor import Constant, Map, Tensor, compute, constant, new_axes
 from clinfer.compiler.ir.values import Value
 from clinfer.host import usable_cores
+from clinfer.threads import Threads
 
 _BYTES_A_PIECE = 4 << 20
 _known: dict[int, dict[tuple[int, ...], np.ndarray]] = {}  # by identity, for a stored array serves all plans
@@ -79,7 +79,7 @@ def _largest_on_all_cores(array: np.ndarray, axes: tuple[int, ...]) -> np.ndarra
     pieces = min(array.nbytes // _BYTES_A_PIECE, len(array))
     if pieces < 2:
         return _largest(array, axes)
-    with ThreadPoolExecutor(usable_cores(), "clinfer-peaks") as pool:
+    with Threads(usable_cores(), "clinfer-peaks") as pool:
         parts = np.concatenate([*pool.map(partial(_largest, axes=axes), np.array_split(array, pieces))])
     return _largest(parts, axes)
 
