@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from clinfer.collection import collection_paused
 from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.version import __version__ as __version__
 
@@ -42,7 +43,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"clinfer.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'clinfer' has no attribute {name!r}")
-    found = globals()[name] = getattr(importlib.import_module(f"clinfer.{_HOMES[name]}"), name)
+    with collection_paused():
+        found = globals()[name] = getattr(importlib.import_module(f"clinfer.{_HOMES[name]}"), name)
     return found
 
 

@@ -9,7 +9,7 @@ from clinfer import ClinferError, ClinferWarning
 from clinfer.device import drivers, verdicts
 from clinfer.device.discovery import candidates, devices, select_device
 from clinfer.device.drivers import Driver
-from clinfer.device.probe import process
+from clinfer.device.probe import process, survey
 from clinfer.device.probe.survey import Listed, Survey
 from clinfer.device.records import RECORDS
 from tests.device.rig import compile_driver, forwarding_library, listing, run_python
@@ -70,6 +70,13 @@ def test_with_no_driver_the_message_names_what_to_install(monkeypatch):
     assert devices() == []
     with pytest.raises(ClinferError, match="pocl-opencl-icd"):
         select_device("auto")
+
+
+def test_a_driver_that_crashes_in_the_process_that_was_to_be_kept_is_reported(tmp_path):
+    library, kept = compile_driver(tmp_path / "libcrashes.so", "ABORT_BUILD"), []
+    with process.Nursery() as nursery:
+        report = nursery.run_and_give_up(survey._TRY_DEVICE, (library, 0, 0), 60, kept.append)
+    assert report["failure"] == "crash" and not kept
 
 
 def test_a_warm_choice_starts_no_process(only_cpu, monkeypatch):

@@ -58,7 +58,7 @@ def test_many_sources_are_shared_among_processes_that_then_end(context, monkeypa
         started.append(Child(*arguments, **options))
         return started[-1]
 
-    monkeypatch.setattr(compilers, "Child", start)
+    monkeypatch.setattr("clinfer.child.Child", start)
     assert results(context, *range(8)) == ([*range(1, 9)], 8)
     assert [process.status is not None for process in started] == [True, True]
     assert results(context, *range(8)) == ([*range(1, 9)], 0)
@@ -67,7 +67,7 @@ def test_many_sources_are_shared_among_processes_that_then_end(context, monkeypa
 def test_a_gpu_gets_no_processes_but_those_that_the_caller_keeps(context, monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 2)
     monkeypatch.setattr(programs, "quirks_of", lambda listing: [Quirk("", "", builds_in="processes")])
-    monkeypatch.setattr(compilers, "Child", lambda *_, **__: pytest.fail("started a process"))
+    monkeypatch.setattr("clinfer.child.Child", lambda *_, **__: pytest.fail("started a process"))
     gpu = replace(context, listing=replace(context.listing, kind="gpu", memory_bytes=80 << 30))
     assert results(gpu, *range(8)) == ([*range(1, 9)], 8)
 

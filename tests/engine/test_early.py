@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import onnx
 import pytest
 
 from clinfer import ClinferError, InferenceSession, ort
+from clinfer.child import Child
 from clinfer.device import background, binaries, early
 from clinfer.device.compilers import Compilers
 from clinfer.device.probe.vendor import DriverError
@@ -107,7 +109,7 @@ def test_a_failed_build_in_the_background_is_logged_and_leaves_the_session_right
     compile_apart = Compilers.compile
 
     def crashing(compilers, text, *rest):
-        if "void attention(" in text:
+        if "void attention(" in text and compilers._niceness:
             raise DriverError("its compiler crashed")
         return compile_apart(compilers, text, *rest)
 
@@ -137,11 +139,42 @@ def test_a_later_kernel_whose_work_groups_prove_too_large_is_not_used(portable_d
 
 @pytest.mark.refuses_kernels
 def test_warming_up_builds_here_what_no_child_could(cpu_device, monkeypatch):
-    session = InferenceSession(encoder().model(), device=cpu_device)
     monkeypatch.setattr(sys, "executable", "/nowhere/python")
+    session = InferenceSession(encoder().model(), device=cpu_device)
+    assert "rough" in states(session)
     session.warm_up()
     assert states(session) == {"fast"}
     assert_right(session, encoder())
+
+
+@pytest.fixture
+def children(cpu_device, monkeypatch):
+    started, start = [], Child.__init__
+
+    def noting(child, *arguments, **options):
+        start(child, *arguments, **options)
+        started.append(child)
+
+    monkeypatch.setattr(Child, "__init__", noting)
+    monkeypatch.setenv("CLINFER_DRIVERS", cpu_device.library)
+    return started
+
+
+def test_on_two_cores_one_process_probes_and_then_builds_all(children, monkeypatch):
+    monkeypatch.setattr(background, "usable_cores", lambda: 2)
+    monkeypatch.setattr(binaries, "compile_here", lambda *_, **__: pytest.fail("built in this process"))
+    session = InferenceSession(encoder().model(), device="cpu")
+    session.warm_up()
+    assert states(session) == {"fast"} and len(children) == 1
+
+
+def test_a_probing_process_ends_if_nothing_is_built(children):
+    with pytest.raises(ClinferError, match="missing"):
+        InferenceSession(encoder().model(), device="cpu", shapes={"missing": (1,)})
+    for thread in threading.enumerate():
+        if thread.name == "clinfer-probe":
+            thread.join()
+    assert [child.status is not None for child in children] == [True]
 
 
 def test_no_session_of_a_pool_waits_for_the_fastest_kernels(cpu_device):
@@ -177,14 +210,14 @@ def test_short_programs_leave_no_child_and_reach_full_speed_at_their_third_start
 
 
 def test_a_kernel_with_much_to_do_is_optimised_from_the_start(cpu_device, monkeypatch):
-    graph, compile_here, optimised = Graph(), binaries.compile_here, {}
+    graph, compile_apart, optimised = Graph(), Compilers.compile, {}
 
-    def noting(context, batch, **options):
-        optimised.update({"void product(" in source.text: options["optimised"] for source in batch})
-        return compile_here(context, batch, **options)
+    def noting(compilers, text, options, *rest):
+        optimised["void product(" in text] = "-cl-opt-disable" not in options
+        return compile_apart(compilers, text, options, *rest)
 
     x = graph.add("MatMul", graph.input(normal(1100, 1024)), weights(1024, 1024, fan_in=1024))
     graph.add("Softmax", x, axis=-1)
-    monkeypatch.setattr(binaries, "compile_here", noting)
+    monkeypatch.setattr(Compilers, "compile", noting)
     assert_right(InferenceSession(graph.model(), device=cpu_device), graph)
     assert optimised == {True: True, False: False}

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import threading
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +12,12 @@ import onnx
 import pytest
 
 from clinfer import ClinferError, InferenceSession, progress
+from clinfer.compiler import constants
+from clinfer.compiler.graph.weights import WeightReader
 from clinfer.device import cache
+from clinfer.engine import chores
 from clinfer.engine.loading import Loader
+from tests.compiler.ops.models import Fixed, Graph
 from tests.small_models import assert_close, dense, make_feeds, normal, parse_model, reference, with_constants
 
 MODEL = dense()
@@ -51,7 +56,39 @@ print(session.stats.kernels_built, y.sum(), *sys.modules)"""
     assert float(total) == pytest.approx(
         reference(MODEL, {"x": np.ones((3, 8), np.float32)})[0].sum(), rel=1e-5
     )
-    assert not {"onnx", "jinja2", "onnxruntime"} & set(modules)
+    assert not {"onnx", "jinja2", "onnxruntime", "clinfer.child"} & set(modules)
+
+
+def test_a_thread_can_open_a_session_after_the_main_thread_has_ended(cpu_device, tmp_path):
+    onnx.save(MODEL, tmp_path / "model.onnx")
+    code = """import sys, threading, numpy, clinfer.device.staging
+def work():
+    threading.main_thread().join()
+    session = clinfer.InferenceSession(sys.argv[1], device="cpu")
+    print(len(session.run(None, {"x": numpy.ones((3, 8), "float32")})[0]))
+threading.Thread(target=work).start()"""
+    assert python(code, tmp_path / "model.onnx") == ["3"]
+
+
+def test_a_large_model_is_not_held_beside_its_packed_weights(cpu_device, own_cache, monkeypatch):
+    graph, stored, held, pack = Graph(), [], [], constants._packed
+    x = graph.input(normal(2, 64))
+    for layer in range(4):
+        x = graph.add("Relu", graph.add("MatMul", x, Fixed(normal(64, 64) + layer)))
+
+    def noting_stored(*arguments, read=WeightReader.read):
+        stored.append(weakref.ref((array := read(*arguments)).base))
+        return array
+
+    def noting_held(item):
+        held.append(sum(array() is not None for array in stored))
+        return pack(item)
+
+    monkeypatch.setattr(chores, "LARGE", 1)
+    monkeypatch.setattr(WeightReader, "read", noting_stored)
+    monkeypatch.setattr(constants, "_packed", noting_held)
+    InferenceSession(graph.model(), device=cpu_device)
+    assert held == [4, 3, 2, 1]
 
 
 def test_a_model_describes_itself_as_on_onnx_runtime(cpu_device):

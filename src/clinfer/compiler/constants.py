@@ -1,7 +1,8 @@
 """The weights of a plan, packed, each once."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,10 +16,22 @@ from clinfer.errors import ClinferError
 from clinfer.host import usable_cores
 from clinfer.runtime.plan import Weights
 from clinfer.runtime.serialisation import page_aligned
+from clinfer.threads import Threads
 
 Packed = Callable[[str], np.ndarray | None]  # what another of the model's plans has packed, by its digest
 WhilePacking = Callable[[Mapping[str, Future[np.ndarray]]], object]
 _BYTES_A_THREAD = 32 << 20
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    buffer: Buffer
+    is_table: bool
+    without_subnormals: bool
+
+    @property
+    def nbytes(self) -> int:
+        return _bytes_of(self.buffer)
 
 
 class Constants:
@@ -41,27 +54,11 @@ class Constants:
             self._numbers[buffer] = self._distinct[key][0]
         return self._numbers[buffer]
 
-    def pack(self, packed: Packed | None, meanwhile: WhilePacking) -> tuple[Weights, ...]:
-        """Without `packed`, they have only their sizes."""
-        buffers = {key: buffer for key, (_, buffer) in self._distinct.items()}
-        found = {
-            key: packed(key) if packed else np.broadcast_to(np.uint8(0), _bytes_of(buffer))
-            for key, buffer in buffers.items()
+    def unpacked(self) -> dict[str, Unpacked]:
+        return {
+            key: Unpacked(buffer, buffer in self.tables, buffer in self.without_subnormals)
+            for key, (_, buffer) in self._distinct.items()
         }
-        missing = sorted(
-            (key for key, data in found.items() if data is None), key=lambda key: -_bytes_of(buffers[key])
-        )
-        threads = min(usable_cores(), 1 + self._total // _BYTES_A_THREAD)
-        with ThreadPoolExecutor(threads, "clinfer-pack") as pool:
-            packing = {key: pool.submit(self._packed, buffers[key]) for key in missing}
-            try:
-                meanwhile(packing)
-                found |= {key: future.result() for key, future in packing.items()}
-            finally:
-                pool.shutdown(cancel_futures=True)
-        return tuple(
-            Weights(key, data, buffers[key] in self.tables) for key, data in found.items() if data is not None
-        )
 
     def _make_room(self, nbytes: int) -> None:
         self._total += nbytes
@@ -74,17 +71,38 @@ class Constants:
                 "Use precision='fp16', a quantised model or another device."
             )
 
-    def _packed(self, buffer: Buffer) -> np.ndarray:
-        assert buffer.contents is not None
-        data = page_aligned(_bytes_of(buffer))
-        room = data.view(buffer.dtype).reshape([*map(int, buffer.contents.shape)])
-        values = evaluate(buffer.contents, room=room)
-        if not np.may_share_memory(room, values):
-            with np.errstate(over="ignore"):
-                np.copyto(room, values, casting="unsafe")
-        if buffer in self.without_subnormals:
-            zero_subnormals(data.view(buffer.dtype))
-        return data
+
+def pack(
+    unpacked: dict[str, Unpacked], packed: Packed | None, meanwhile: WhilePacking
+) -> tuple[Weights, ...]:
+    """Empties `unpacked`, so that no weight need outlive its packing. Without `packed`, gives only sizes."""
+    tables = {key for key, item in unpacked.items() if item.is_table}
+    nbytes = {key: item.nbytes for key, item in unpacked.items()}
+    found = {key: packed(key) if packed else np.broadcast_to(np.uint8(0), nbytes[key]) for key in unpacked}
+    missing = sorted((key for key, data in found.items() if data is None), key=lambda key: -nbytes[key])
+    with Threads(min(usable_cores(), 1 + sum(nbytes.values()) // _BYTES_A_THREAD), "clinfer-pack") as pool:
+        packing = {key: pool.submit(_packed, unpacked.pop(key)) for key in missing}
+        unpacked.clear()
+        try:
+            meanwhile(packing)
+            found |= {key: future.result() for key, future in packing.items()}
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return tuple(Weights(key, data, key in tables) for key, data in found.items() if data is not None)
+
+
+def _packed(item: Unpacked) -> np.ndarray:
+    contents, dtype = item.buffer.contents, item.buffer.dtype
+    assert contents is not None
+    data = page_aligned(item.nbytes)
+    room = data.view(dtype).reshape([*map(int, contents.shape)])
+    values = evaluate(contents, room=room)
+    if not np.may_share_memory(room, values):
+        with np.errstate(over="ignore"):
+            np.copyto(room, values, casting="unsafe")
+    if item.without_subnormals:
+        zero_subnormals(data.view(dtype))
+    return data
 
 
 def _bytes_of(buffer: Buffer) -> int:

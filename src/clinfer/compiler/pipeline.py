@@ -19,7 +19,7 @@ from clinfer.compiler.ir.sizes import NeedsSizes
 from clinfer.compiler.ir.tensor import Program
 from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.compiler.ops.lowering import InputSpec, lower_model
-from clinfer.compiler.planner import Options, make_plan
+from clinfer.compiler.planner import Options, Planned, make_plan
 from clinfer.errors import ClinferError
 from clinfer.runtime.decoding import Step
 from clinfer.runtime.plan import Compiled, Needs, dtype_named
@@ -91,7 +91,7 @@ def lower_ahead(model: linked.Model, signature: Signature, *, fallback: bool) ->
     return None
 
 
-def compile_model(
+def plan_model(
     model: linked.Model,
     signature: Signature,
     options: Options,
@@ -99,7 +99,7 @@ def compile_model(
     fallback: bool,
     outputs: Sequence[str] | None = None,
     ahead: Lowered | None = None,
-) -> Compiled | Needs:
+) -> Planned | Needs:
     with deep_recursion():
         try:
             unassumed = options.precautions.unassumed
@@ -114,7 +114,7 @@ def compile_model(
             return Needs(sizes=tuple(sorted(symbol.args[0] for symbol in need.symbols)))
 
 
-def compile_step(model: linked.Model, step: Step, options: Options) -> Compiled | Needs:
+def plan_step(model: linked.Model, step: Step, options: Options) -> Planned | Needs:
     """An empty `Needs` if the model can't have such a plan."""
     taken = options.precautions
     in_half = options.precision == "fp16" and not taken.no_half and IN_PLACE not in taken.wide
@@ -125,6 +125,20 @@ def compile_step(model: linked.Model, step: Step, options: Options) -> Compiled 
             return make_plan(program, options, "a decoder's step has no batch of requests")
         except (Unsuited, NeedsInputs, NeedsSizes):
             return Needs()
+
+
+def compile_model(
+    model: linked.Model, signature: Signature, options: Options, *, fallback: bool
+) -> Compiled | Needs:
+    return _packed(plan_model(model, signature, options, fallback=fallback), options)
+
+
+def compile_step(model: linked.Model, step: Step, options: Options) -> Compiled | Needs:
+    return _packed(plan_step(model, step, options), options)
+
+
+def _packed(planned: Planned | Needs, options: Options) -> Compiled | Needs:
+    return planned if isinstance(planned, Needs) else planned.packed(options.packed)
 
 
 def check_sizes(model: linked.Model, signature: Signature, *, fallback: bool) -> None:

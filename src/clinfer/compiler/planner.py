@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.compiler.constants import Constants, Packed, WhilePacking
+from clinfer.compiler.constants import Constants, Packed, Unpacked, WhilePacking, pack
 from clinfer.compiler.formulas import Formulas
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Atom, Size
@@ -36,7 +36,22 @@ class Options:
     # With None, a plan is quick to make and can be read, but not run.
     packed: Packed | None = dict[str, np.ndarray]().get
     onlooker: plan.Onlooker | None = None
-    while_packing: WhilePacking = field(default=lambda _: None)
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A plan whose weights are yet to be packed. It holds nothing else of the model."""
+
+    _compiled: plan.Compiled
+    _unpacked: dict[str, Unpacked]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(item.nbytes for item in self._unpacked.values())
+
+    def packed(self, packed: Packed | None, meanwhile: WhilePacking = lambda _: None) -> plan.Compiled:
+        """Call it once."""
+        return replace(self._compiled, constants=pack(self._unpacked, packed, meanwhile))
 
 
 @dataclass
@@ -48,13 +63,13 @@ class _Pool:
     fallbacks: dict[str, str] = field(default_factory=dict)
 
 
-def make_plan(program: Program, options: Options, why_rows_mix: str | None) -> plan.Compiled:
+def make_plan(program: Program, options: Options, why_rows_mix: str | None) -> Planned:
     pool = _Pool(Constants(options.capabilities))
-    whole = _Planner(program, options, pool).make()
-    if options.onlooker:
-        options.onlooker.expect_no_more()
-    weights = pool.constants.pack(options.packed, options.while_packing)
-    return plan.Compiled(whole, tuple(pool.sources), weights, tuple(pool.fallbacks.items()), why_rows_mix)
+    when_written = options.onlooker.expect_no_more if options.onlooker else lambda: None
+    whole = _Planner(program, options, pool).make(when_written)
+    when_written()  # with the nested plans
+    compiled = plan.Compiled(whole, tuple(pool.sources), (), tuple(pool.fallbacks.items()), why_rows_mix)
+    return Planned(compiled, pool.constants.unpacked())
 
 
 def _kind_and_rows(groups: Sequence[Group], slot: Callable[[Size], int]) -> tuple[str, int | None]:
@@ -82,7 +97,7 @@ class _Planner:
         self._kernel_sizes: list[int] = []
         self._figures: dict[tuple[int, ...], tuple[Any, ...]] = {}  # by the identities of a launch's models
 
-    def make(self) -> plan.Plan:
+    def make(self, when_written: Callable[[], None] = lambda: None) -> plan.Plan:
         stretches: list[list[Group]] = [[]]
         breaks: list[Group | ReadSizes] = []
         for step in self._schedule.steps:
@@ -101,6 +116,7 @@ class _Planner:
                 RunWriter(groups, options.capabilities, options.tuned, self._tables, options.onlooker)
             )
             sizes_known.append(len(self._tables.sizes))
+        when_written()
         uses = [(number, use.buffers) for number, run in enumerate(runs) for use in run.uses]
         slots = assign_slots([buffers for _, buffers in uses], [number for number, _ in uses])
         self._places = {buffer: plan.Place("scratch", slot) for buffer, slot in slots.items()}

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from clinfer.child import Child
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context
 from clinfer.device.early import count_unfinished_start, start_key
@@ -17,6 +17,10 @@ from clinfer.device.probe.vendor import DriverError
 from clinfer.device.programs import Built, batches_of, compile_in_child, find_kept, most_processes
 from clinfer.device.sources import Batch, Source
 from clinfer.device.turns import turn
+from clinfer.host import usable_cores
+
+if TYPE_CHECKING:
+    from clinfer.child import Child
 
 _log = logging.getLogger("clinfer.engine")
 # On a CPU, a program that keeps the cores busy would otherwise starve what is to speed it up.
@@ -42,13 +46,12 @@ class _Builder:
         self._is_closed = False
 
     def submit(
-        self, context: Context, sources: Sequence[Source], key: str, spare: list[Child]
+        self, context: Context, sources: Sequence[Source], key: str, spare: list["Child"]
     ) -> set[Future[Built]]:
         """It takes the `spare` compilers that it has lanes for out of their list."""
-        on_cpu = context.listing.kind == "cpu"
-        niceness, most = (
-            (_NICENESS_ON_CPU, _MOST_PROCESSES_ON_CPU) if on_cpu else (_NICENESS, _MOST_PROCESSES)
-        )
+        niceness, most = _NICENESS, _MOST_PROCESSES
+        if context.listing.kind == "cpu":  # the runs need cores too, and each compiler much memory
+            niceness, most = _NICENESS_ON_CPU, min(-(-usable_cores() // 2), _MOST_PROCESSES_ON_CPU)
         with self._lock:
             if self._is_closed:
                 return set()
@@ -153,7 +156,7 @@ class Upgrade:
     """The programs that one plan is waiting for, out of all its `sources`."""
 
     def __init__(
-        self, context: Context, sources: Sequence[Source], due: Sequence[Source], spare: list[Child]
+        self, context: Context, sources: Sequence[Source], due: Sequence[Source], spare: list["Child"]
     ) -> None:
         self._builder = _builders.setdefault((context.identity, context.listing.device_index), _Builder())
         self._outcomes = self._builder.submit(context, due, start_key(context, sources), spare)

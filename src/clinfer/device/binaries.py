@@ -49,7 +49,7 @@ def compile_here(
     except cl.Error as error:
         raise BuildError(f"{context.listing.name} refused a kernel: {error}") from error
     if binary:
-        keep(context, batch, binary, rough=rough)
+        _keep(context, batch, binary, rough=rough)
     return _programs(context, handle, suffixes(batch), rough)
 
 
@@ -57,7 +57,7 @@ def build_uncached(context: Context, text: str) -> cl.Program:
     return _built(context, cl._cl._Program(context.cl, text))
 
 
-def keep(context: Context, batch: Batch, binary: bytes, *, rough: bool = False) -> None:
+def _keep(context: Context, batch: Batch, binary: bytes, *, rough: bool = False) -> None:
     """Each source of a batch gets an entry that leads to it, so other models find their share."""
     key = batch_key(context, batch, rough)
     cache.write(_KIND, key, [binary])
@@ -68,9 +68,14 @@ def keep(context: Context, batch: Batch, binary: bytes, *, rough: bool = False) 
             cache.remove(_KIND, _part_key(key))  # it may lead to a batch that is gone
 
 
-def load(context: Context, batch: Batch, binary: bytes) -> dict[Source, Program]:
-    """Empty if the driver refuses the binary."""
-    return _loaded(context, binary, suffixes(batch), rough=False)
+def adopt(
+    context: Context, batch: Batch, binary: bytes | None, *, rough: bool = False
+) -> dict[Source, Program]:
+    """Load and keep what another process has compiled. Empty if there is nothing that the driver takes."""
+    if not (binary and (programs := _loaded(context, binary, suffixes(batch), rough))):
+        return {}
+    _keep(context, batch, binary, rough=rough)
+    return programs
 
 
 def places_of(context: Context, sources: Iterable[Source], *, rough: bool) -> dict[str, dict[Source, str]]:
@@ -126,7 +131,7 @@ def batch_key(context: Context, batch: Batch, rough: bool = False) -> str:
 
 
 def _key(context: Context, source: Source, rough: bool = False) -> str:
-    options = _options(context, rough)
+    options = options_of(context, rough)
     return cache.cache_key(
         context.identity, options, str(source.exact_architecture), relay_template(), source.text
     )
@@ -136,7 +141,7 @@ def _part_key(key: str) -> str:
     return f"{key}-part"
 
 
-def _options(context: Context, rough: bool) -> str:
+def options_of(context: Context, rough: bool = False) -> str:
     return build_options(context.language) + " -cl-opt-disable -DROUGH" * rough
 
 
@@ -167,7 +172,7 @@ def _from_binary(context: Context, binary: bytes, rough: bool = False) -> cl.Pro
 def _built(context: Context, program: "cl._cl._Program", rough: bool = False) -> cl.Program:
     # Below Program.build, which adds a cache and options of its own, and warns about every build log.
     try:
-        program._build(options=_options(context, rough).encode(), devices=[context.handle])
+        program._build(options=options_of(context, rough).encode(), devices=[context.handle])
     except cl.Error as error:
         log = str(program.get_build_info(context.handle, cl.program_build_info.LOG)).strip()
         raise BuildError(

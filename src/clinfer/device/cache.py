@@ -101,11 +101,12 @@ def cache_key(*parts: str | bytes) -> str:
 def compiler_digest() -> str:
     """Plans depend on the code that made them, which a version number doesn't pin down in a checkout."""
     root, digest = Path(__file__).parents[1], hashlib.sha256()
-    files = [
-        path for folder in _COMPILER for path in (root / folder).rglob("*") if path.suffix in (".py", ".cl")
-    ]
-    for path in sorted(files):
-        digest.update(path.read_bytes())
+    for folder, inner, names in (found for top in _COMPILER for found in os.walk(root / top)):
+        inner[:] = sorted({*inner} - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".cl")):
+                with open(f"{folder}/{name}", "rb", buffering=0) as file:
+                    digest.update(file.read())
     return digest.hexdigest()
 
 

@@ -1,13 +1,15 @@
 """Compilers in child processes, for drivers that hold one lock while they compile."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
 import signal
 import threading
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from clinfer.child import Child
 from clinfer.device.probe.listing import Listing
 from clinfer.device.probe.vendor import (
     DriverError,
@@ -18,6 +20,9 @@ from clinfer.device.probe.vendor import (
     load_platforms,
 )
 from clinfer.errors import ClinferError
+
+if TYPE_CHECKING:
+    from clinfer.child import Child
 
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL)
 
@@ -32,14 +37,14 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
         self._lock = threading.Lock()
         self._closed = False
 
-    def compile(self, text: str, language: str, exact_architecture: bool) -> bytes | None:
+    def compile(self, text: str, options: str, exact_architecture: bool) -> bytes | None:
         """The binary, or None if the caller should build the source itself, to see the log or for want of
         a process. Raises DriverError where that would crash the caller, or is no longer wanted.
         """
         binary = None
         if child := self._take_child():
             with contextlib.suppress(ClinferError):
-                binary = child.call(_build, self._place, text, language, exact_architecture)
+                binary = child.call(_build, self._place, text, options, exact_architecture)
             if child.status is None:
                 self._idle.append(child)
             elif -child.status in _CRASHES:
@@ -50,9 +55,9 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
             raise DriverError("the build was abandoned")
         return binary or None
 
-    def start_one(self, language: str) -> None:
+    def start_one(self, options: str) -> None:
         with contextlib.suppress(DriverError):
-            self.compile("__kernel void nothing() {}", language, False)
+            self.compile("__kernel void nothing() {}", options, False)
 
     def give_up_idle(self) -> list[Child]:
         with self._lock:
@@ -66,6 +71,8 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
         return child
 
     def _take_child(self) -> Child | None:
+        from clinfer.child import Child  # a warm start needs no process
+
         with self._lock, contextlib.suppress(ClinferError, OSError):
             if self._closed:
                 return None
@@ -88,13 +95,14 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
 
 
 @functools.cache
-def _workbench(library: str, platform_index: int, device_index: int, language: str) -> Workbench:
+def _workbench(library: str, platform_index: int, device_index: int) -> Workbench:
     platform = Platform(load_platforms(library)[platform_index])
-    return Workbench(platform, platform.devices()[device_index], language)
+    return Workbench(platform, platform.devices()[device_index])
 
 
-def _build(place: tuple[str, int, int], text: str, language: str, exact_architecture: bool) -> bytes:
-    bench = _workbench(*place, language)
+def _build(place: tuple[str, int, int], text: str, options: str, exact_architecture: bool) -> bytes:
+    bench = _workbench(*place)
+    bench.options = options
     binary = bench.binary_of(text)
     if exact_architecture:
         binary = for_exact_architecture(binary)

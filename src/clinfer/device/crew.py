@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
-from clinfer.child import Child
 from clinfer.device import binaries
 from clinfer.device.compilers import Compilers
 from clinfer.device.context import Context
@@ -19,6 +19,10 @@ from clinfer.device.programs import (
 )
 from clinfer.device.sources import Source
 from clinfer.device.turns import turn
+from clinfer.threads import Threads
+
+if TYPE_CHECKING:
+    from clinfer.child import Child
 
 _FEWEST_SOURCES = 4  # fewer are built here before a process has started
 
@@ -35,7 +39,7 @@ class Crew(contextlib.ExitStack):
         self._offered: set[Source] = set()
         self._unstarted: list[Source] = []
         self._started: dict[Source, Future[Built]] = {}
-        self._hands: tuple[ThreadPoolExecutor, Compilers] | None = None
+        self._hands: tuple[Threads, Compilers] | None = None
 
     def offer(self, source: Source) -> None:
         if source in self._offered or not (self._may_start or self._hands):
@@ -71,12 +75,12 @@ class Crew(contextlib.ExitStack):
     def hire(self) -> None:
         may_start, self._may_start, context = self._may_start, False, self._context
         if may_start and self.enter_context(turn("compilers", 0.01, lambda: True)):
-            pool = ThreadPoolExecutor(most_processes(context), "clinfer-build")
+            pool = Threads(most_processes(context), "clinfer-build")
             compilers = self.enter_context(Compilers(context.library, context.listing))
             self.callback(pool.shutdown, wait=False, cancel_futures=True)
             self._hands = pool, compilers
             for _ in range(most_processes(context)):
-                pool.submit(compilers.start_one, context.language)
+                pool.submit(compilers.start_one, binaries.options_of(context))
 
-    def hand_over(self) -> list[Child]:
+    def hand_over(self) -> list["Child"]:
         return self._hands[1].give_up_idle() if self._hands else []

@@ -20,7 +20,9 @@ from clinfer.device.describe import KINDS, capabilities_of, kind_of, rank_of
 from clinfer.device.drivers import Driver
 from clinfer.device.probe.listing import Listing
 from clinfer.device.probe.survey import COMPILER_VARIABLES, Listed, Survey, Tried, variables
+from clinfer.device.quirks import builds_roughly
 from clinfer.device.records import within
+from clinfer.device.spare import Spare
 from clinfer.errors import ClinferError, ClinferWarning, install_extra
 
 if TYPE_CHECKING:
@@ -127,11 +129,14 @@ def devices() -> list[Device]:
 
 
 def select_device(
-    spec: Device | cl.CommandQueue | str | int | None = "auto", meanwhile: Iterable[object] | None = None
+    spec: Device | cl.CommandQueue | str | int | None = "auto",
+    meanwhile: Iterable[object] | None = None,
+    spare: Spare | None = None,
 ) -> Device:
     """A device by "auto", a kind, an index into `devices()`, part of a name, or a pyopencl queue.
 
-    Steps of `meanwhile` are taken for as long as there is a search to wait for.
+    Steps of `meanwhile` are taken for as long as there is a search to wait for. With a `spare`, a runtime
+    that builds roughly starts to load, and leaves there the process that it was tried in.
     """
     if isinstance(spec, Device):
         return spec
@@ -146,7 +151,7 @@ def select_device(
     if text.lower() == "auto" and (chosen := os.environ.get("CLINFER_DEVICE", "").strip()):
         text, asked = chosen, f"CLINFER_DEVICE={chosen}"
     wanted = text.lower()
-    found = _find_beside(wanted, meanwhile) if meanwhile else _find(wanted)
+    found = _find_beside(wanted, meanwhile, spare) if meanwhile else _find(wanted, spare)
     if found is None:
         raise _no_such_device(asked)
     if wanted == "auto" and found.kind == "cpu":
@@ -159,19 +164,19 @@ def select_device(
     return found
 
 
-def _find(wanted: str) -> Device | None:
+def _find(wanted: str, spare: Spare | None) -> Device | None:
     if wanted.removeprefix("-").isdecimal():
         return dict(enumerate(devices())).get(int(wanted[:20]))
-    return _best(lambda listing: _matches(listing, wanted)) if wanted else None
+    return _best(lambda listing: _matches(listing, wanted), spare) if wanted else None
 
 
-def _find_beside(wanted: str, meanwhile: Iterable[object]) -> Device | None:
+def _find_beside(wanted: str, meanwhile: Iterable[object], spare: Spare | None) -> Device | None:
     """In a daemon, since a pool's thread would hold up an exit for as long as a driver hangs."""
     found: Future[Device | None] = Future()
 
     def search() -> None:
         try:
-            found.set_result(_find(wanted))
+            found.set_result(_find(wanted, spare))
         except Exception as error:
             found.set_exception(error)
 
@@ -208,18 +213,25 @@ def make_device(driver: Driver, listing: Listing, tried: Tried) -> Device:
     return device.judged(fast_paths.load(identity, offered)) if device.needs_trial else device
 
 
-def _working(survey: Survey, chosen: Sequence[Candidate]) -> list[Device]:
-    outcomes = zip(chosen, survey.try_devices(chosen), strict=True)
+def _working(survey: Survey, chosen: Sequence[Candidate], spare: Spare | None = None) -> list[Device]:
+    outcomes = zip(chosen, survey.try_devices(chosen, spare), strict=True)
     return [make_device(*candidate, tried) for candidate, tried in outcomes if tried.failure is None]
 
 
-def _best(wanted: Callable[[Listing], bool], *, fresh: bool = False) -> Device | None:
+def _best(
+    wanted: Callable[[Listing], bool], spare: Spare | None = None, *, fresh: bool = False
+) -> Device | None:
     """Try the wanted devices in turn, so that no time goes on those that rank lower."""
     survey = Survey(fresh=fresh)
     for candidate in candidates(survey.list_drivers()):
-        if wanted(candidate[1]) and (working := _working(survey, [candidate])):
+        driver, listing = candidate
+        if not wanted(listing):
+            continue
+        if heir := spare if builds_roughly(listing) else None:
+            loading.start_loading(driver.library)  # its listing has shown that this much is safe
+        if working := _working(survey, [candidate], heir):
             return working[0]
-    return _best(wanted, fresh=True) if survey.recalled else None
+    return _best(wanted, spare, fresh=True) if survey.recalled else None
 
 
 def _matches(listing: Listing, wanted: str) -> bool:

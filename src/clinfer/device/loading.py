@@ -80,6 +80,13 @@ def note_driver_in_use() -> None:
     _driver_in_use = True
 
 
+def start_loading(library: str) -> None:
+    """Map it in another thread. `ctypes.CDLL` would keep Python's lock meanwhile, and so gain nothing."""
+    if not _driver_in_use and (load := getattr(ctypes.CDLL(None), "dlopen", None)):
+        arguments = os.fsencode(library), os.RTLD_NOW
+        threading.Thread(None, load, "clinfer-driver", arguments, daemon=False).start()
+
+
 def load_device(library: str, listing: Listing, also_register: Sequence[str] = ()) -> cl.Device:
     import pyopencl as cl
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 
@@ -14,6 +14,7 @@ from clinfer.device.context import Context
 from clinfer.device.probe.vendor import DriverError
 from clinfer.device.quirks import quirks_of
 from clinfer.device.sources import Batch, Program, Source, in_batches, suffixes
+from clinfer.threads import Threads
 
 Built = dict[Source, Program]
 Progress = Callable[[int, int], None]
@@ -127,9 +128,9 @@ def _compile(
 
 
 @contextmanager
-def _pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+def _pool(threads: int) -> Iterator[Threads]:
     """Even one build goes to another thread, which leaves this one free to take Ctrl-C."""
-    pool = ThreadPoolExecutor(threads, "clinfer-build")
+    pool = Threads(threads, "clinfer-build")
     try:
         yield pool
     finally:
@@ -166,11 +167,8 @@ def _in_parallel(
 def compile_in_child(context: Context, compilers: Compilers, batch: Batch) -> Built:
     """Empty where only a build in this process can go on. Raises DriverError as `Compilers.compile` does."""
     source = binaries.source_of(context, batch)
-    binary = compilers.compile(source.text, context.language, source.exact_architecture)
-    if binary and (programs := binaries.load(context, batch, binary)):
-        binaries.keep(context, batch, binary)
-        return programs
-    return {}
+    binary = compilers.compile(source.text, binaries.options_of(context), source.exact_architecture)
+    return binaries.adopt(context, batch, binary)
 
 
 def crashed_build(context: Context, error: DriverError) -> BuildError:

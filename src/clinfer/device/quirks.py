@@ -193,3 +193,7 @@ def quirks_of(listing: Listing) -> list[Quirk]:
         if quirk.only_kind in ("", listing.kind) and re.search(quirk.pattern, label, re.IGNORECASE)
         if listing.shares_host_memory or not quirk.only_integrated
     ]
+
+
+def builds_roughly(listing: Listing) -> bool:
+    return any(quirk.builds_roughly for quirk in quirks_of(listing))

@@ -3,22 +3,20 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import pyopencl as cl
 
 # As the compiler writes a kernel. A user's own statements could hold anything.
-_OURS = re.compile(r"^__kernel .*reqd_work_group_size.*\nvoid (?!user\()", re.MULTILINE)
+_OURS = re.compile(r"__kernel .*reqd_work_group_size.*\nvoid (?!user\()")
 _FUNCTION = re.compile(
     r"^(?!__kernel|typedef)(?:__attribute__\(\(\w+\)\) )?\w[\w *]*?(\w+)\((?:.*\{\n(?:[ #].*\n|\n)*\}\n)?",
     re.MULTILINE,
 )
 _TYPE = re.compile(r"^typedef .*?(\w+)(?: __attribute__.*)?;$", re.MULTILINE)
-_LONE_ITEM = re.compile(
-    r"^__kernel .*reqd_work_group_size\(1, 1, 1\).*\nvoid (\w+)\((.*)\) \{\n", re.MULTILINE
-)
-_SHARED_STATE = re.compile(r"__local|barrier|sub_group|get_(global|local)_size|image1d")
+_LONE_ITEM = re.compile(r"__kernel .*reqd_work_group_size\(1, 1, 1\).*\nvoid (\w+)\((.*)\) \{\n")
+_SHARED_STATE = "__local", "barrier", "sub_group", "get_global_size", "get_local_size", "image1d"
 # What a share of a kernel is told in place of its work-item's own place.
 _PLACES = {
     "get_group_id(0)": "share",
@@ -44,7 +42,7 @@ class Source:
     text: str
     exact_architecture: bool = False
 
-    @property
+    @cached_property
     def can_join(self) -> bool:
         return not self.exact_architecture and bool(_OURS.search(self.text))
 
@@ -53,7 +51,7 @@ class Source:
         """Whether its work-groups are plain calls of a function."""
         heading = _LONE_ITEM.search(self.text)
         asks_elsewhere = heading and re.search(r"get_(global|group|num)_", self.text[: heading.start()])
-        return bool(heading and not asks_elsewhere and not _SHARED_STATE.search(self.text))
+        return bool(heading and not asks_elsewhere and not any(word in self.text for word in _SHARED_STATE))
 
 
 Batch = tuple[Source, ...]

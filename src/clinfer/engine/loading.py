@@ -150,7 +150,8 @@ class Loader:
         return explained_wait(f"compiling a model for {self._link.context.listing.name!r}")
 
     def _early_builds(self) -> EarlyBuilds:
-        return EarlyBuilds(self._link.context, self._plans.device.capabilities, self._answers_early)
+        plans = self._plans
+        return EarlyBuilds(self._link.context, plans.device.capabilities, self._answers_early, plans.spare)
 
     def _build(
         self, signature: Signature | Step, taken: Precautions, failures: int = 0, ahead: _Ahead | None = None
@@ -158,7 +159,9 @@ class Loader:
         """What the driver's refusals teach is kept only if it leads to a plan that loads."""
         try:
             with nullcontext(ahead.early) if ahead else self._early_builds() as early:
-                compiled = (ahead and ahead.compiled) or self._plans.get(signature, taken, early)
+                compiled = (ahead and ahead.compiled) or self._plans.get(
+                    signature, taken, early, forgets_model=signature == self._general
+                )
                 if isinstance(compiled, Needs):
                     return compiled
                 loaded = self._load(compiled, taken, early)

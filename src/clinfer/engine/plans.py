@@ -16,6 +16,7 @@ from clinfer.device import cache
 from clinfer.device.cache import compiler_digest
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
+from clinfer.engine import chores
 from clinfer.engine.bundle_plans import BundledPlans
 from clinfer.engine.packs import Packs, read_entry, write_entry
 from clinfer.engine.reading import Reading
@@ -29,6 +30,7 @@ from clinfer.runtime.signature import Signature
 
 if TYPE_CHECKING:
     from clinfer.compiler.graph import linked
+    from clinfer.compiler.planner import Planned
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Plans:
         """`tuned` stands in for the device's stored tuning results."""
         self._reading = model if isinstance(model, Reading) else Reading(model)
         self.source = source = self._reading.source
+        self.spare = self._reading.spare
         self._learning = threading.Lock()
         self._is_experiment = tuned is not None or not recipe.fuse or recipe.outputs is not None
         self.tuned = results.load(device) if tuned is None else tuned
@@ -99,8 +102,13 @@ class Plans:
         taken: Precautions,
         onlooker: Onlooker | None = None,
         meanwhile: Callable[[], object] = lambda: None,
+        *,
+        forgets_model: bool = False,
     ) -> Compiled | Needs:
-        """`meanwhile` is called if there are weights to wait for, and may get another plan."""
+        """`meanwhile` is called if there are weights to wait for, and may get another plan.
+
+        If it `forgets_model`, each of a large one's weights is let go once it is packed.
+        """
         bundled = self._bundle and self._bundle.get(signature, self.precision, taken)
         if bundled and (self._recipe.fallback or isinstance(bundled, Needs) or not bundled.fallbacks):
             return bundled
@@ -108,10 +116,15 @@ class Plans:
         cached = not user_kernels.REGISTERED  # their shape functions can't be part of a key
         found = read_entry(key) if cached else None
         if isinstance(found, Compiled):
+            if onlooker:
+                onlooker.expect_kept((item.text, item.exact_architecture) for item in found.sources)
             found = found.with_weights(packs.find)
         if found is None:
             try:
-                found = self._compile(signature, taken, onlooker, meanwhile)
+                planned = self._plan(signature, taken, onlooker)
+                found = (
+                    planned if isinstance(planned, Needs) else self._pack(planned, meanwhile, forgets_model)
+                )
             finally:
                 packs.promised.clear()
             if (
@@ -121,36 +134,30 @@ class Plans:
                 write_entry(key, found.without_weights() if isinstance(found, Compiled) else found)
         return found
 
-    def _compile(
-        self,
-        signature: Signature | Step,
-        taken: Precautions,
-        onlooker: Onlooker | None,
-        meanwhile: Callable[[], object],
-    ) -> Compiled | Needs:
-        from clinfer.compiler.pipeline import compile_model, compile_step
-        from clinfer.compiler.planner import Options
-
+    def _pack(self, planned: "Planned", meanwhile: Callable[[], object], forgets_model: bool) -> Compiled:
         def while_packing(packing: Mapping[str, Future[np.ndarray]]) -> None:
             self._packs.promised.update(packing)
             meanwhile()
+
+        if forgets_model and planned.weight_bytes >= chores.LARGE:
+            self._reading.forget_model(at_once=True)
+        return planned.packed(self._packs.find, while_packing)
+
+    def _plan(
+        self, signature: Signature | Step, taken: Precautions, onlooker: Onlooker | None
+    ) -> "Planned | Needs":
+        from clinfer.compiler.pipeline import plan_model, plan_step
+        from clinfer.compiler.planner import Options
 
         recipe = self._recipe
         if onlooker:
             onlooker.expect(len(self.model().graph.nodes))
         options = Options(
-            self.capabilities(taken),
-            self.precision,
-            recipe.fuse,
-            self.tuned,
-            taken,
-            self._packs.find,
-            onlooker,
-            while_packing,
+            self.capabilities(taken), self.precision, recipe.fuse, self.tuned, taken, onlooker=onlooker
         )
         if isinstance(signature, Step):
-            return compile_step(self.model(), signature, options)
-        return compile_model(
+            return plan_step(self.model(), signature, options)
+        return plan_model(
             self.model(),
             signature,
             options,

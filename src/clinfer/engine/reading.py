@@ -4,18 +4,19 @@ import functools
 import gc
 import importlib
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from clinfer.collection import collection_paused
 from clinfer.device import cache
 from clinfer.device.cache import compiler_digest
+from clinfer.device.spare import Spare
 from clinfer.engine import chores
 from clinfer.engine.packs import read_entry, write_entry
 from clinfer.models.bundle_file import is_bundle
 from clinfer.models.sources import ModelSource, weights_match
 from clinfer.runtime.description import Description
 from clinfer.runtime.signature import general, has_known_ranks, with_shapes
+from clinfer.threads import Threads
 
 if TYPE_CHECKING:
     from clinfer.compiler.graph import linked
@@ -24,17 +25,18 @@ if TYPE_CHECKING:
 
 class Reading:
     def __init__(self, source: ModelSource) -> None:
-        self.source = source
+        self.source, self.spare = source, Spare()
         self._lowered: Lowered | None = None
         self._model: linked.Model | None = None
 
     def ahead(self, shapes: Mapping[str, Sequence[int]] | None, *, fallback: bool) -> Iterator[object]:
         """Step by step, the likeliest to be needed first. Without `shapes`, no general plan is wanted."""
         with collection_paused():
-            with ThreadPoolExecutor(1, "clinfer-hash") as pool:
-                hashed = None if is_bundle(self.source) else pool.submit(self.source.digest)
+            compiler_digest()  # here, since another thread would wait for Python's lock after each file
+            with Threads(1, "clinfer-hash") as pool:
+                kept = None if is_bundle(self.source) else pool.submit(self._kept_description)
                 importlib.import_module("clinfer.engine.runs")
-            if not (hashed and hashed.result() and self.description and self._model is not None):
+            if not (kept and (kept.result() or self.description) and self._model is not None):
                 return  # it is not new
             from clinfer.compiler.kernels.writer import load_usual_templates
             from clinfer.compiler.pipeline import lower_ahead
@@ -52,14 +54,19 @@ class Reading:
 
     @functools.cached_property
     def description(self) -> Description:
-        key = cache.cache_key(compiler_digest(), self.source.digest())
-        description = read_entry(key)
-        if description is None or not weights_match(self.source, description.external_weights):
+        if (description := self._kept_description()) is None:
             from clinfer.compiler.describe import describe
 
             description = describe(self.source, self.model())
-            write_entry(key, description)
+            write_entry(self._key(), description)
         return description
+
+    def _kept_description(self) -> Description | None:
+        found: Description | None = read_entry(self._key())
+        return found if found and weights_match(self.source, found.external_weights) else None
+
+    def _key(self) -> str:
+        return cache.cache_key(compiler_digest(), self.source.digest())
 
     def model(self) -> "linked.Model":
         if self._model is None:
@@ -68,7 +75,9 @@ class Reading:
             self._model = load_model(self.source)
         return self._model
 
-    def forget_model(self) -> None:
-        model, self._model = self._model, None
-        if model and model.weight_bytes >= chores.LARGE:  # the compiler's objects hold them, in cycles
+    def forget_model(self, *, at_once: bool = False) -> None:
+        held, self._model = self._model.weight_bytes if self._model else 0, None
+        if at_once:  # the compiler's objects hold its weights, in cycles
+            gc.collect()
+        elif held >= chores.LARGE:
             chores.later(gc.collect)

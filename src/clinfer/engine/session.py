@@ -75,23 +75,24 @@ class InferenceSession:
             )
         reading = model if isinstance(model, Reading) else Reading(resolve_source(model))
         ahead = reading.ahead((shapes or {}) if self._builds else None, fallback=fallback != "error")
-        chosen = select_device(device, ahead).up_to_date()
-        from clinfer.engine.plans import Plans, Recipe
-        from clinfer.engine.runs import Engine
+        with reading.spare:
+            chosen = select_device(device, ahead, reading.spare if self._answers_early else None).up_to_date()
+            from clinfer.engine.plans import Plans, Recipe
+            from clinfer.engine.runs import Engine
 
-        plans = Plans(reading, chosen, Recipe(permitted, fallback=fallback != "error"))
-        ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
-        self._engine = Engine(
-            plans,
-            ports,
-            plans.device,
-            warn=fallback == "warn",
-            sleeps=wait == "sleep",
-            memory_limit=limit,
-            builds=self._builds,
-            answers_early=self._answers_early,
-            threads=threads and int(threads),
-        )
+            plans = Plans(reading, chosen, Recipe(permitted, fallback=fallback != "error"))
+            ports = with_shapes(plans.description.inputs, {**plans.shapes, **(shapes or {})})
+            self._engine = Engine(
+                plans,
+                ports,
+                plans.device,
+                warn=fallback == "warn",
+                sleeps=wait == "sleep",
+                memory_limit=limit,
+                builds=self._builds,
+                answers_early=self._answers_early,
+                threads=threads and int(threads),
+            )
         if plans.device.steps_due:
             self._engine.after_first_run = functools.partial(_start_trial, plans.device)
         self._link = self._engine.link

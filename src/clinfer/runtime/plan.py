@@ -1,6 +1,6 @@
 """A plan is plain data. Sizes are numbers of slots, whose values follow from formulas at run time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
@@ -23,7 +23,10 @@ class Onlooker(Protocol):
         """A source has been written. A general one serves every size, with `flops` in a typical run."""
 
     def expect_no_more(self) -> None:
-        """Only the weights are left to pack."""
+        """The sources have been written, perhaps but for those of nested plans."""
+
+    def expect_kept(self, sources: Iterable[tuple[str, bool]]) -> None:
+        """A plan with these sources was in the cache. Only its weights are left to read."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from clinfer.device.probe.listing import read_listing
 from clinfer.device.probe.trials import Trial, basic_trial, feature_trials
-from clinfer.device.probe.vendor import DriverError, Platform, Workbench, load_platforms
+from clinfer.device.probe.vendor import DriverError, Platform, Workbench, build_options, load_platforms
 
 Report = dict[str, object]
 
@@ -48,7 +48,7 @@ def try_device(library: str, platform_index: int, device_index: int) -> Iterator
     for trial in trials:
         if trial.feature in found:
             continue
-        bench.language = trial.language
+        bench.options = build_options(trial.language)
         try:
             kernel = kernels.get(trial) or bench.build(
                 trial.source, exact_architecture=trial.exact_architecture

@@ -19,19 +19,38 @@ class Nursery(contextlib.AbstractContextManager["Nursery"]):
     """Forks its probes from one child, since an interpreter's start takes longer than most of them."""
 
     def __init__(self) -> None:
-        self._child = Child(quiet=True)
+        self._child: Child | None = None
 
     def run(self, task: str, calls: Sequence[Sequence[object]], seconds: float) -> list[Report]:
         """As `run_probes`, for a task whose module is safe to fork."""
+        self._child = child = self._child or Child(quiet=True)
         try:
             return list(
-                self._child.call(run_probes, task, calls, seconds, Fork, seconds=_ALL_PATIENCE * seconds + 5)
+                child.call(run_probes, task, calls, seconds, Fork, seconds=_ALL_PATIENCE * seconds + 5)
             )
         except Crashed as error:
             return [_failure(error) for _ in calls]
 
+    def run_and_give_up(
+        self, task: str, arguments: Sequence[object], seconds: float, heir: Callable[[Child], object]
+    ) -> Report:
+        """In the child itself, which can then fork no more. If the task doesn't fail, `heir` gets it."""
+        child, self._child, report = self._child or Child(quiet=True), None, Report()
+        try:
+            child.call(_steps, task, arguments, seconds, seconds=seconds, keep=True)
+            while text := child.call("__next__", seconds=seconds):
+                report |= json.loads(text)
+        except Crashed as error:
+            report |= _failure(_with_last_words(error, child))
+        if "failure" in report:
+            child.close()
+        else:
+            heir(child)
+        return report
+
     def __exit__(self, *_: object) -> None:
-        self._child.close()
+        if self._child:
+            self._child.close()
 
 
 def run_probes(
@@ -61,8 +80,12 @@ def reports_from(child: Child, while_waiting: Callable[[], object] = lambda: Non
         while text := child.answer(while_waiting):
             yield json.loads(text)
     except Crashed as error:
-        printed = bytes(child.printed).decode(errors="replace").strip()
-        raise type(error)(f"{error}: {printed}".strip(": ")) from None
+        raise _with_last_words(error, child) from None
+
+
+def _with_last_words(error: Crashed, child: Child) -> Crashed:
+    printed = bytes(child.printed).decode(errors="replace").strip()
+    return type(error)(f"{error}: {printed}".strip(": "))
 
 
 def _report_of(child: Child) -> Report:
@@ -80,8 +103,13 @@ def _failure(error: Crashed) -> Report:
 
 
 def _probe(channel: Channel) -> None:
-    task, arguments, seconds = channel.receive()
+    for text in _steps(*channel.receive()):
+        channel.send_out_of_turn(text)
+
+
+def _steps(task: str, arguments: Sequence[object], seconds: float) -> Iterator[str | None]:
+    """As JSON, to equal a report recalled from the cache, and then None."""
     signal.alarm(int(seconds * 10) + 5)  # ends an orphan whose driver hangs with Python's lock held
-    for report in pkgutil.resolve_name(task)(*arguments):
-        channel.send_out_of_turn(json.dumps(report))  # as JSON, to equal a report recalled from the cache
-    channel.send_out_of_turn(None)
+    yield from map(json.dumps, pkgutil.resolve_name(task)(*arguments))
+    signal.alarm(0)
+    yield None

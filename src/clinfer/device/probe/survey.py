@@ -9,13 +9,17 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from clinfer import host
 from clinfer.device import cache
 from clinfer.device.drivers import Driver, find_drivers, find_system_loader
 from clinfer.device.probe.listing import Listing
-from clinfer.device.probe.process import Nursery
+from clinfer.device.spare import Spare
 from clinfer.errors import ClinferError
+
+if TYPE_CHECKING:
+    from clinfer.device.probe.process import Nursery
 
 # Variables through which drivers are told what to list and how to compile.
 COMPILER_VARIABLES = (
@@ -99,7 +103,10 @@ class Survey:
                 listed.append(Listed(loader, others, None))
         return listed
 
-    def try_devices(self, candidates: Sequence[tuple[Driver, Listing]]) -> list[Tried]:
+    def try_devices(
+        self, candidates: Sequence[tuple[Driver, Listing]], spare: Spare | None = None
+    ) -> list[Tried]:
+        """`spare` gets the process that a lone candidate has worked in."""
         calls = [(driver.library, found.platform_index, found.device_index) for driver, found in candidates]
         subjects = [repr((driver.identity, listing)) for driver, listing in candidates]
         return [
@@ -108,7 +115,7 @@ class Survey:
                 dict(_with_prefix(report, "feature.")),
                 dict(_with_prefix(report, "refused.")),
             )
-            for report in self._ask(_TRY_DEVICE, calls, subjects)
+            for report in self._ask(_TRY_DEVICE, calls, subjects, spare)
         ]
 
     def _list(self, drivers: Sequence[Driver], beside: Sequence[str] = ()) -> list[Listed]:
@@ -122,15 +129,26 @@ class Survey:
             for driver, report in zip(drivers, reports, strict=True)
         ]
 
-    def _ask(self, task: str, calls: Sequence[Sequence[object]], subjects: Sequence[str]) -> list[dict]:
+    def _ask(
+        self,
+        task: str,
+        calls: Sequence[Sequence[object]],
+        subjects: Sequence[str],
+        spare: Spare | None = None,
+    ) -> list[dict]:
         keys = [cache.cache_key(self._circumstances, task, subject) for subject in subjects]
         reports = [{} if self._fresh else _recall(key, self.seconds) for key in keys]
         self.recalled |= any(reports)
         if missing := [index for index, report in enumerate(reports) if not report]:
             if self._nursery is None:
+                from clinfer.device.probe.process import Nursery  # a warm start needs no process
+
                 self._nursery = Nursery()
                 weakref.finalize(self, self._nursery.__exit__)
-            answers = self._nursery.run(task, [calls[index] for index in missing], self.seconds)
+            if spare and len(calls) == 1:
+                answers = [self._nursery.run_and_give_up(task, calls[0], self.seconds, spare.put)]
+            else:
+                answers = self._nursery.run(task, [calls[index] for index in missing], self.seconds)
             for index, answer in zip(missing, answers, strict=True):
                 reports[index] = answer
                 stored = answer | {"time": time.time(), "limit": self.seconds}

@@ -122,8 +122,8 @@ class Platform:
 class Workbench:
     """A context that builds and runs small kernels. The end of the process releases it."""
 
-    def __init__(self, platform: Platform, device: c_void_p, language: str = "CL1.2") -> None:
-        self._platform, self._device, self.language = platform, device, language
+    def __init__(self, platform: Platform, device: c_void_p) -> None:
+        self._platform, self._device, self.options = platform, device, build_options("CL1.2")
         self._context = platform.create("clCreateContext", None, 1, byref(device), None, None)
         self._queue = platform.create("clCreateCommandQueue", self._context, device, c_uint64(0))
 
@@ -174,7 +174,7 @@ class Workbench:
         return result.raw
 
     def _compile(self, program: c_void_p) -> None:
-        options = build_options(self.language).encode()
+        options = self.options.encode()
         try:
             self._platform.call("clBuildProgram", program, 1, byref(self._device), options, None, None)
         except DriverError as error:
