@@ -48,6 +48,19 @@ def test_a_damaged_entry_is_a_miss(folder, damage, size):
     assert cache.read("plans", "key") is None
 
 
+@pytest.mark.parametrize("size", [4 << 20, (4 << 20) + 1])
+def test_each_span_of_a_large_entry_is_checked(folder, monkeypatch, size):
+    monkeypatch.setattr(cache, "_SPAN", 1 << 20)
+    payload = os.urandom(size)
+    cache.write("plans", "key", [payload[:3], b"", payload[3:]])
+    assert cache.read("plans", "key") == payload
+    (path,) = files(folder)
+    whole = path.read_bytes()
+    for place in (*range(0, size, 1 << 20), size - 1):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        assert cache.read("plans", "key") is None
+
+
 def test_an_entry_under_the_wrong_name_is_a_miss(folder):
     cache.write("plans", "one", [b"payload"])
     (path,) = files(folder)

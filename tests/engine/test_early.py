@@ -17,7 +17,7 @@ from clinfer.device.compilers import Compilers
 from clinfer.device.probe.vendor import DriverError
 from clinfer.engine.session import engine_of
 from clinfer.tools.workbench import launched_choices
-from tests.compiler.ops.models import Graph, integers, normal
+from tests.compiler.ops.models import Graph, integers, normal, single
 from tests.device.rig import run_python
 from tests.networks import assert_right, assorted, encoder, mobilenet, weights
 
@@ -207,6 +207,30 @@ def test_short_programs_leave_no_child_and_reach_full_speed_at_their_third_start
         with pytest.raises(ProcessLookupError):
             os.kill(int(child), 0)
     assert not [*tmp_path.rglob("*.partial")]
+
+
+def test_a_warm_start_takes_the_programs_that_were_loaded_ahead(cpu_device, tmp_path):
+    """The last model has the first one's path, so the guess is wrong."""
+    code = f"""
+        import numpy, clinfer
+        from clinfer.device import preloading
+        taken, take = [], preloading.take_program
+
+        def once_loaded(*place):
+            for job in preloading._started.values():
+                job.result()
+            taken.append(take(*place))
+            return taken[-1]
+
+        preloading.take_program = once_loaded
+        session = clinfer.InferenceSession({str(tmp_path / "model.onnx")!r}, device="cpu")
+        print(any(taken), round(float(session.run(None, {{"in0": numpy.float32([-2])}})[0][0])))
+    """
+    starts = []
+    for operator in ("Abs", "Abs", "Relu"):
+        onnx.save(single(operator, normal(1)).model(), tmp_path / "model.onnx")
+        starts.append(run_python(code, CLINFER_DRIVERS=cpu_device.library))
+    assert starts == ["False 2", "True 2", "False 0"]
 
 
 def test_a_kernel_with_much_to_do_is_optimised_from_the_start(cpu_device, monkeypatch):

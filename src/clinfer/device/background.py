@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ from clinfer.device.context import Context
 from clinfer.device.early import count_unfinished_start, start_key
 from clinfer.device.probe.vendor import DriverError
 from clinfer.device.programs import Built, batches_of, compile_in_child, find_kept, most_processes
-from clinfer.device.sources import Batch, Source
+from clinfer.device.sources import Batch, Program, Source
 from clinfer.device.turns import turn
 from clinfer.host import usable_cores
 
@@ -175,6 +175,16 @@ class Upgrade:
     @property
     def busy_cores(self) -> int:
         return 0 if all(outcome.done() for outcome in self._outcomes) else self._builder.busy_cores
+
+    def when_built(self, tell: Callable[[list[Program]], object]) -> None:
+        """As each batch ends, `tell` gets all so far."""
+        outcomes = self._outcomes
+
+        def tell_all(_: object) -> None:
+            tell([program for item in outcomes if item.done() for program in item.result().values()])
+
+        for outcome in outcomes:
+            outcome.add_done_callback(tell_all)
 
     def wait(self) -> None:
         self._builder.hurry(self._outcomes)

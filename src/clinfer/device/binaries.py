@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import pyopencl as cl
 
-from clinfer.device import api, cache
+from clinfer.device import api, cache, preloading
 from clinfer.device.context import Context
 from clinfer.device.probe.vendor import build_options, for_exact_architecture
 from clinfer.device.quirks import quirks_of
@@ -50,7 +50,7 @@ def compile_here(
         raise BuildError(f"{context.listing.name} refused a kernel: {error}") from error
     if binary:
         _keep(context, batch, binary, rough=rough)
-    return _programs(context, handle, suffixes(batch), rough)
+    return _programs(context, handle, batch_key(context, batch, rough), suffixes(batch), rough)
 
 
 def build_uncached(context: Context, text: str) -> cl.Program:
@@ -72,7 +72,8 @@ def adopt(
     context: Context, batch: Batch, binary: bytes | None, *, rough: bool = False
 ) -> dict[Source, Program]:
     """Load and keep what another process has compiled. Empty if there is nothing that the driver takes."""
-    if not (binary and (programs := _loaded(context, binary, suffixes(batch), rough))):
+    key = batch_key(context, batch, rough)
+    if not (binary and (programs := _loaded(context, binary, key, suffixes(batch), rough))):
         return {}
     _keep(context, batch, binary, rough=rough)
     return programs
@@ -92,8 +93,10 @@ def places_of(context: Context, sources: Iterable[Source], *, rough: bool) -> di
 def load_kept(
     context: Context, key: str, members: dict[Source, str], *, rough: bool
 ) -> dict[Source, Program]:
+    if address := preloading.take_program(context.cl.int_ptr, key):
+        return _programs(context, cl.Program.from_int_ptr(address, retain=False), key, members, rough)
     binary = cache.read(_KIND, key) or _imported.get(key)
-    return _loaded(context, bytes(binary), members, rough) if binary else {}
+    return _loaded(context, bytes(binary), key, members, rough) if binary else {}
 
 
 def is_kept(context: Context, source: Source, *, rough: bool) -> bool:
@@ -146,21 +149,21 @@ def options_of(context: Context, rough: bool = False) -> str:
 
 
 def _loaded(
-    context: Context, binary: bytes, members: dict[Source, str], rough: bool
+    context: Context, binary: bytes, key: str, members: dict[Source, str], rough: bool
 ) -> dict[Source, Program]:
     try:
         api.finish_building(handle := _from_binary(context, binary, rough))
     except (BuildError, cl.Error):
         return {}
-    return _programs(context, handle, members, rough)
+    return _programs(context, handle, key, members, rough)
 
 
 def _programs(
-    context: Context, handle: cl.Program, members: dict[Source, str], rough: bool
+    context: Context, handle: cl.Program, key: str, members: dict[Source, str], rough: bool
 ) -> dict[Source, Program]:
     relays = not rough and has_relays(context)
     return {
-        source: Program(handle, suffix, rough, is_relayed=bool(relays and suffix and source.can_relay))
+        source: Program(handle, key, suffix, rough, is_relayed=bool(relays and suffix and source.can_relay))
         for source, suffix in members.items()
     }
 

@@ -21,6 +21,8 @@ from pathlib import Path
 from typing import Any
 
 from clinfer.errors import ClinferError
+from clinfer.host import usable_cores
+from clinfer.threads import Threads
 
 DEFAULT_LIMIT = 8 << 30
 KEPT_KIND = "tuning"  # costs minutes to make again, so it is never evicted
@@ -30,6 +32,8 @@ _TRAILER = struct.Struct("<8sIQI")  # magic, format version, payload size, CRC-3
 _MAGIC = b"clinfer\0"
 _VERSION = 1
 _BLOCK = 1 << 20
+_SPAN = 16 << 20  # each has a checksum of its own, so that several cores can check a large entry
+_MOST_THREADS = 8
 _ABANDONED_AFTER_S = 3600
 _COMPILER = ("compiler", "models/tflite", "runtime")
 _NAME = re.compile(r"[\w-]+", re.ASCII)
@@ -60,8 +64,7 @@ class MappedEntry(mmap.mmap):
         stamp = _stamp(os.fstat(self._descriptor))
         if stamp == self._stamp:
             return
-        block = memoryview(bytearray(_BLOCK))
-        if _trailer_of(self._descriptor, self._key, len(self), block) != self._trailer:
+        if _trailer_of(self._descriptor, self._key, len(self), _new_block(len(self))) != self._trailer:
             raise ClinferError(
                 f"The cache entry '{self._path}', which holds this model's weights, was overwritten while in "
                 "use. Open the model again."
@@ -122,17 +125,17 @@ def write(kind: str, key: str, chunks: Iterable[bytes | memoryview], root: Path 
     path = _entry_path(kind, key, root)
     limit = size_limit()
     partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
-    size, checksum = 0, zlib.crc32(key.encode())
+    size, checksums = 0, [zlib.crc32(key.encode())]
     try:
         path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(exist_ok=True)
         with open(partial, "xb") as file:
             for chunk in chunks:
-                size += file.write(chunk)
-                checksum = zlib.crc32(chunk, checksum)
+                file.write(chunk)
+                size = _add_to_checksums(checksums, size, chunk)
                 if size > limit and kind != KEPT_KIND:
                     return
-            file.write(_TRAILER.pack(_MAGIC, _VERSION, size, checksum))
+            file.write(_TRAILER.pack(_MAGIC, _VERSION, size, _combined(checksums)))
         os.replace(partial, path)
     except OSError:
         return
@@ -194,7 +197,7 @@ def _read_file(path: Path, key: str) -> memoryview | None:
             return None
         # Linux's own read-ahead makes pieces of megabytes, and one row read of a table then maps a whole one.
         _advise(descriptor, 0, 0, "POSIX_FADV_RANDOM")
-        block = memoryview(mmap.mmap(-1, min(size + 1, _BLOCK), access=mmap.ACCESS_COPY))  # whole pages
+        block = _new_block(size)
         if _trailer_of(descriptor, key, size, block) != os.pread(descriptor, _TRAILER.size, size):
             return None
         with contextlib.suppress(OSError):  # the modification time is left to tell of writes
@@ -206,16 +209,47 @@ def _read_file(path: Path, key: str) -> memoryview | None:
         return memoryview(mapped)
 
 
+def _new_block(size: int) -> memoryview:
+    return memoryview(mmap.mmap(-1, min(size + 1, _BLOCK), access=mmap.ACCESS_COPY))  # whole pages
+
+
 def _trailer_of(descriptor: int, key: str, size: int, block: memoryview) -> bytes | None:
-    """Read through one small block and not a mapping, which would make the whole entry resident."""
-    checksum = zlib.crc32(key.encode())
-    for start in range(0, size, _BLOCK):
-        part = block[: min(_BLOCK, size - start)]
-        _advise(descriptor, start + _BLOCK, 4 * _BLOCK, "POSIX_FADV_WILLNEED")
-        if os.preadv(descriptor, [part], start) != len(part):
-            return None
-        checksum = zlib.crc32(part, checksum)
-    return _TRAILER.pack(_MAGIC, _VERSION, size, checksum)
+    """Read through small blocks and not a mapping, which would make the whole entry resident."""
+
+    def checksum_from(first: int) -> int | None:
+        checksum, room = (0, _new_block(size)) if first else (zlib.crc32(key.encode()), block)
+        for start in range(first, min(first + _SPAN, size), _BLOCK):
+            part = room[: min(_BLOCK, size - start)]
+            _advise(descriptor, start + _BLOCK, 4 * _BLOCK, "POSIX_FADV_WILLNEED")
+            if os.preadv(descriptor, [part], start) != len(part):
+                return None
+            checksum = zlib.crc32(part, checksum)
+        return checksum
+
+    if size <= _SPAN:
+        found = [checksum_from(0)]
+    else:
+        with Threads(min(usable_cores(), _MOST_THREADS), "clinfer-check") as pool:
+            found = [*pool.map(checksum_from, range(0, size, _SPAN))]
+    checksums = [checksum for checksum in found if checksum is not None]
+    return _TRAILER.pack(_MAGIC, _VERSION, size, _combined(checksums)) if checksums == found else None
+
+
+def _add_to_checksums(checksums: list[int], size: int, chunk: bytes | memoryview) -> int:
+    """Gives the size with the chunk."""
+    rest = memoryview(chunk).cast("B") if len(chunk) else b""
+    while rest:
+        if size == len(checksums) * _SPAN:
+            checksums.append(0)
+        room = len(checksums) * _SPAN - size
+        part, rest = rest[:room], rest[room:]
+        checksums[-1], size = zlib.crc32(part, checksums[-1]), size + len(part)
+    return size
+
+
+def _combined(checksums: list[int]) -> int:
+    first, *others = checksums
+    return zlib.crc32(struct.pack(f"<{len(others)}I", *others), first)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """The one context, queue and lock that all models on a device share."""
 
-import os
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from typing import Any
 
 import pyopencl
 
-from clinfer.device import loading
+from clinfer.device import loading, preloading
 from clinfer.device.discovery import Device
 from clinfer.device.probe.listing import Listing
 from clinfer.device.quirks import quirks_of
@@ -47,8 +46,7 @@ def open_context(device: Device) -> Context:
             if found is None or found.ledger.is_lost:
                 found = _callers[queue.int_ptr] = _around(queue, device)
             return found
-        place = (os.path.realpath(device.library), device.listing.platform_index, device.listing.device_index)
-        if place not in _ours or _ours[place].ledger.is_lost:
+        if (place := device.place) not in _ours or _ours[place].ledger.is_lost:
             _ours[place] = _create(device)
         return _ours[place]
 
@@ -68,8 +66,8 @@ def queue_hints(listing: Listing) -> list[int]:
 
 def _create(device: Device) -> Context:
     try:
-        handle = device.handle
-        context = pyopencl.Context([handle])
+        made, handle = preloading.take_context(device), device.handle
+        context = pyopencl.Context.from_int_ptr(made) if made else pyopencl.Context([handle])
         hints: Any = queue_hints(device.listing) or 0  # pyopencl's stubs leave out the list form
         return _around(pyopencl.CommandQueue(context, handle, hints), device)
     except pyopencl.Error as error:

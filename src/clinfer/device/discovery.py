@@ -58,6 +58,10 @@ class Device:
         others = [entry.driver.library for entry in listed if entry.listings]
         return loading.load_device(self.library, self.listing, others)
 
+    @property
+    def place(self) -> tuple[str, int, int]:
+        return os.path.realpath(self.library), self.listing.platform_index, self.listing.device_index
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the device, its driver and its capability record."""
@@ -132,11 +136,13 @@ def select_device(
     spec: Device | cl.CommandQueue | str | int | None = "auto",
     meanwhile: Iterable[object] | None = None,
     spare: Spare | None = None,
+    when_found: Callable[[Device], object] = lambda _: None,
 ) -> Device:
     """A device by "auto", a kind, an index into `devices()`, part of a name, or a pyopencl queue.
 
     Steps of `meanwhile` are taken for as long as there is a search to wait for. With a `spare`, a runtime
-    that builds roughly starts to load, and leaves there the process that it was tried in.
+    that builds roughly starts to load, and leaves there the process that it was tried in. The search itself
+    calls `when_found`, in the middle of a step.
     """
     if isinstance(spec, Device):
         return spec
@@ -151,7 +157,13 @@ def select_device(
     if text.lower() == "auto" and (chosen := os.environ.get("CLINFER_DEVICE", "").strip()):
         text, asked = chosen, f"CLINFER_DEVICE={chosen}"
     wanted = text.lower()
-    found = _find_beside(wanted, meanwhile, spare) if meanwhile else _find(wanted, spare)
+
+    def search() -> Device | None:
+        if device := _find(wanted, spare):
+            when_found(device)
+        return device
+
+    found = _beside(search, meanwhile) if meanwhile else search()
     if found is None:
         raise _no_such_device(asked)
     if wanted == "auto" and found.kind == "cpu":
@@ -170,13 +182,13 @@ def _find(wanted: str, spare: Spare | None) -> Device | None:
     return _best(lambda listing: _matches(listing, wanted), spare) if wanted else None
 
 
-def _find_beside(wanted: str, meanwhile: Iterable[object], spare: Spare | None) -> Device | None:
+def _beside(find: Callable[[], Device | None], meanwhile: Iterable[object]) -> Device | None:
     """In a daemon, since a pool's thread would hold up an exit for as long as a driver hangs."""
     found: Future[Device | None] = Future()
 
     def search() -> None:
         try:
-            found.set_result(_find(wanted, spare))
+            found.set_result(find())
         except Exception as error:
             found.set_exception(error)
 
@@ -228,7 +240,7 @@ def _best(
         if not wanted(listing):
             continue
         if heir := spare if builds_roughly(listing) else None:
-            loading.start_loading(driver.library)  # its listing has shown that this much is safe
+            loading.start_mapping(driver.library)  # its listing has shown that this much is safe
         if working := _working(survey, [candidate], heir):
             return working[0]
     return _best(wanted, spare, fresh=True) if survey.recalled else None

@@ -80,11 +80,25 @@ def note_driver_in_use() -> None:
     _driver_in_use = True
 
 
-def start_loading(library: str) -> None:
-    """Map it in another thread. `ctypes.CDLL` would keep Python's lock meanwhile, and so gain nothing."""
-    if not _driver_in_use and (load := getattr(ctypes.CDLL(None), "dlopen", None)):
-        arguments = os.fsencode(library), os.RTLD_NOW
-        threading.Thread(None, load, "clinfer-driver", arguments, daemon=False).start()
+def claim_first_use() -> bool:
+    """Whether no driver has been in use, here or before a fork. From now on one is."""
+    global _driver_in_use
+    with _lock:
+        if _driver_in_use or _mapped_at_fork:
+            return False
+        _driver_in_use = True
+        return True
+
+
+def map_library(library: str) -> None:
+    """`ctypes.CDLL` would keep Python's lock meanwhile."""
+    if load := getattr(ctypes.CDLL(None), "dlopen", None):
+        load(os.fsencode(library), os.RTLD_NOW)
+
+
+def start_mapping(library: str) -> None:
+    if not _driver_in_use:
+        threading.Thread(None, map_library, "clinfer-driver", [library], daemon=False).start()
 
 
 def load_device(library: str, listing: Listing, also_register: Sequence[str] = ()) -> cl.Device:

@@ -24,6 +24,7 @@ class Quirk:
     joins_sources: bool = False  # several kernels go into one program
     relays: bool = False  # one launch runs several kernels of a program
     builds_roughly: bool = False  # programs that are not optimised give the first results
+    preloads: bool = False  # programs are loaded before pyopencl and its loader are
     throttles: bool = False  # the queue gets the low throttle hint, if the driver takes hints
 
 
@@ -63,6 +64,12 @@ QUIRKS = (
         "A launch costs as much as a small layer, and x86 cores see each other's stores in order.",
         only_kind="cpu",
         relays=True,
+    ),
+    Quirk(
+        r"^Intel\(R\) OpenCL \|",
+        "Loading a binary parses its whole source's bitcode twice, which takes longer than our imports.",
+        only_kind="cpu",
+        preloads=True,
     ),
     Quirk(r"^NVIDIA CUDA", "NVIDIA's driver builds one program at a time.", builds_in="processes"),
     Quirk(

@@ -62,6 +62,7 @@ class Program:
     """A source, built. It may share the driver's program with others."""
 
     handle: cl.Program
+    key: str  # of its binary, in the cache
     suffix: str = ""
     is_rough: bool = False  # it serves until a faster one is built
     is_relayed: bool = False

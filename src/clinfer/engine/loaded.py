@@ -27,6 +27,13 @@ class Loaded:
     def is_fastest(self) -> bool:
         return all(program and not program.is_rough for program in self.shared.programs)
 
+    def tell_fastest(self, tell: Callable[[list[str]], object]) -> None:
+        """The keys of the fastest programs' binaries: now, and as more are built."""
+        keys = [program.key for program in self.shared.programs if program and not program.is_rough]
+        tell(keys)
+        if self.upgrade:
+            self.upgrade.when_built(lambda built: tell([*keys, *(program.key for program in built)]))
+
     def take_upgrades(self, upgrade: Upgrade) -> None:
         """Between runs, under the context's lock."""
         shared = self.shared

@@ -165,6 +165,8 @@ class Loader:
                 if isinstance(compiled, Needs):
                     return compiled
                 loaded = self._load(compiled, taken, early)
+                if signature == self._general:
+                    loaded.tell_fastest(self._plans.preloading.remember)
         except WorkGroupTooLarge as error:  # a kernel with many registers has a lower limit
             remedy = Precautions(max_work_group=error.limit)
             if taken.cover(remedy):

@@ -52,7 +52,7 @@ class Plans:
         """`tuned` stands in for the device's stored tuning results."""
         self._reading = model if isinstance(model, Reading) else Reading(model)
         self.source = source = self._reading.source
-        self.spare = self._reading.spare
+        self.spare, self.preloading = self._reading.spare, self._reading.preloading
         self._learning = threading.Lock()
         self._is_experiment = tuned is not None or not recipe.fuse or recipe.outputs is not None
         self.tuned = results.load(device) if tuned is None else tuned

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from clinfer.collection import collection_paused
 from clinfer.device import cache
 from clinfer.device.cache import compiler_digest
+from clinfer.device.preloading import Preloading
 from clinfer.device.spare import Spare
 from clinfer.engine import chores
 from clinfer.engine.packs import read_entry, write_entry
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 class Reading:
     def __init__(self, source: ModelSource) -> None:
         self.source, self.spare = source, Spare()
+        self.preloading = Preloading(str(source.path or len(source.data)))
         self._lowered: Lowered | None = None
         self._model: linked.Model | None = None
 

@@ -76,7 +76,8 @@ class InferenceSession:
         reading = model if isinstance(model, Reading) else Reading(resolve_source(model))
         ahead = reading.ahead((shapes or {}) if self._builds else None, fallback=fallback != "error")
         with reading.spare:
-            chosen = select_device(device, ahead, reading.spare if self._answers_early else None).up_to_date()
+            spare = reading.spare if self._answers_early else None
+            chosen = select_device(device, ahead, spare, reading.preloading.start).up_to_date()
             from clinfer.engine.plans import Plans, Recipe
             from clinfer.engine.runs import Engine
 

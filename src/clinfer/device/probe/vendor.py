@@ -24,6 +24,8 @@ _SLOTS = {
     "clGetProgramInfo": 32,
     "clGetProgramBuildInfo": 33,
     "clCreateKernel": 34,
+    "clCreateKernelsInProgram": 35,
+    "clReleaseKernel": 37,
     "clSetKernelArg": 38,
     "clEnqueueReadBuffer": 48,
     "clEnqueueNDRangeKernel": 59,
@@ -124,8 +126,8 @@ class Workbench:
 
     def __init__(self, platform: Platform, device: c_void_p) -> None:
         self._platform, self._device, self.options = platform, device, build_options("CL1.2")
-        self._context = platform.create("clCreateContext", None, 1, byref(device), None, None)
-        self._queue = platform.create("clCreateCommandQueue", self._context, device, c_uint64(0))
+        self.context = platform.create("clCreateContext", None, 1, byref(device), None, None)
+        self._queue = platform.create("clCreateCommandQueue", self.context, device, c_uint64(0))
 
     def build(self, source: str, *, exact_architecture: bool = False) -> c_void_p:
         """The source's kernel, which must be named `probe`."""
@@ -142,10 +144,18 @@ class Workbench:
     def from_binary(self, binary: bytes) -> c_void_p:
         contents = byref(c_size_t(len(binary))), byref(c_char_p(binary))
         program = self._platform.create(
-            "clCreateProgramWithBinary", self._context, 1, byref(self._device), *contents, None
+            "clCreateProgramWithBinary", self.context, 1, byref(self._device), *contents, None
         )
         self._compile(program)
         return program
+
+    def finish_building(self, program: c_void_p) -> None:
+        """Intel's CPU runtime links a program at its first kernel."""
+        call, count = self._platform.call, c_uint32()
+        call("clCreateKernelsInProgram", program, 0, None, byref(count))
+        call("clCreateKernelsInProgram", program, count, kernels := (c_void_p * count.value)(), None)
+        for kernel in kernels:
+            call("clReleaseKernel", c_void_p(kernel))
 
     def release(self, program: c_void_p) -> None:
         self._platform.call("clReleaseProgram", program)
@@ -165,7 +175,7 @@ class Workbench:
         call, create = self._platform.call, self._platform.create
         for position, data in enumerate(buffers):
             size = c_size_t(len(data))
-            buffer = create("clCreateBuffer", self._context, c_uint64(_READ_WRITE_COPIED), size, data)
+            buffer = create("clCreateBuffer", self.context, c_uint64(_READ_WRITE_COPIED), size, data)
             call("clSetKernelArg", kernel, position, c_size_t(ctypes.sizeof(buffer)), byref(buffer))
         sizes = byref(c_size_t(items)), byref(c_size_t(group)) if group else None
         call("clEnqueueNDRangeKernel", self._queue, kernel, 1, None, *sizes, 0, None, None)
@@ -183,7 +193,7 @@ class Workbench:
 
     def _from_source(self, source: str) -> c_void_p:
         text = byref(c_char_p(source.encode()))
-        program = self._platform.create("clCreateProgramWithSource", self._context, 1, text, None)
+        program = self._platform.create("clCreateProgramWithSource", self.context, 1, text, None)
         self._compile(program)
         return program
 
