@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
 Candidate = tuple[Driver, Listing]
+
+_HEAD_START = 0.015  # seconds, in which a search recalls its answer or starts its probes
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,7 @@ def _beside(find: Callable[[], Device | None], meanwhile: Iterable[object]) -> D
             found.set_exception(error)
 
     threading.Thread(target=search, name="clinfer-probe", daemon=True).start()
+    wait([found], _HEAD_START)  # it would otherwise wait for Python's lock after each file that it reads
     for _ in meanwhile:
         if found.done():
             break
@@ -239,7 +242,8 @@ def _best(
         driver, listing = candidate
         if not wanted(listing):
             continue
-        if heir := spare if builds_roughly(listing) else None:
+        heir = spare if builds_roughly(listing) else None
+        if heir and not survey.recalled:
             loading.start_mapping(driver.library)  # its listing has shown that this much is safe
         if working := _working(survey, [candidate], heir):
             return working[0]

@@ -3,6 +3,7 @@
 The list is only a guess. A program is handed out by its binary's key, so a wrong guess just wastes the work.
 """
 
+import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
 
@@ -13,6 +14,7 @@ from clinfer.device.quirks import quirks_of
 from clinfer.host import usable_cores
 from clinfer.threads import Threads
 
+_starting = threading.Lock()  # starting a thread while a library is being mapped would stop all of Python
 _benches: dict[tuple[str, int, int], Future[Workbench]] = {}  # by a device's place
 _started: dict[str, Future[int | None]] = {}  # by a binary's key, until their context is taken
 _programs: dict[tuple[int, str], Future[int | None]] = {}  # by their context's address too
@@ -32,8 +34,9 @@ class Preloading:
         self._keys = bytes(cache.read("programs", self._entry) or b"").decode().split()
         if self._keys and loading.claim_first_use():
             pool = Threads(min(usable_cores(), len(self._keys)), "clinfer-build")
-            bench = _benches[device.place] = pool.submit(_open, device)
-            _started.update({key: pool.submit(_load, bench, key) for key in self._keys})
+            with _starting:
+                bench = _benches[device.place] = pool.submit(_open, device)
+                _started.update({key: pool.submit(_load, bench, key) for key in self._keys})
 
     def remember(self, keys: Iterable[str]) -> None:
         if self._entry and (new := sorted(set(keys))) != self._keys:
@@ -57,7 +60,8 @@ def take_program(context: int, key: str) -> int | None:
 
 
 def _open(device: Device) -> Workbench:
-    loading.map_library(device.library)
+    with _starting:
+        loading.map_library(device.library)
     platform = Platform(load_platforms(device.library)[device.listing.platform_index])
     bench = Workbench(platform, platform.devices()[device.listing.device_index])
     bench.options = build_options(device.capabilities.language)

@@ -12,7 +12,6 @@ from clinfer.device.cache import compiler_digest
 from clinfer.device.preloading import Preloading
 from clinfer.device.spare import Spare
 from clinfer.engine import chores
-from clinfer.engine.packs import read_entry, write_entry
 from clinfer.models.bundle_file import is_bundle
 from clinfer.models.sources import ModelSource, weights_match
 from clinfer.runtime.description import Description
@@ -34,7 +33,9 @@ class Reading:
     def ahead(self, shapes: Mapping[str, Sequence[int]] | None, *, fallback: bool) -> Iterator[object]:
         """Step by step, the likeliest to be needed first. Without `shapes`, no general plan is wanted."""
         with collection_paused():
-            compiler_digest()  # here, since another thread would wait for Python's lock after each file
+            # These can go on while a driver is being mapped, which holds up new threads and extensions.
+            compiler_digest()
+            importlib.import_module("clinfer.engine.packs")
             with Threads(1, "clinfer-hash") as pool:
                 kept = None if is_bundle(self.source) else pool.submit(self._kept_description)
                 importlib.import_module("clinfer.engine.runs")
@@ -58,12 +59,15 @@ class Reading:
     def description(self) -> Description:
         if (description := self._kept_description()) is None:
             from clinfer.compiler.describe import describe
+            from clinfer.engine.packs import write_entry
 
             description = describe(self.source, self.model())
             write_entry(self._key(), description)
         return description
 
     def _kept_description(self) -> Description | None:
+        from clinfer.engine.packs import read_entry
+
         found: Description | None = read_entry(self._key())
         return found if found and weights_match(self.source, found.external_weights) else None
 

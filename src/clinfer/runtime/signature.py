@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from clinfer.errors import ClinferError
 from clinfer.runtime.description import Port
-from clinfer.runtime.plan import Needs
+
+if TYPE_CHECKING:
+    from clinfer.runtime.plan import Needs
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def _resized(
     )
 
 
-def satisfying(signature: Signature, needs: Needs, inputs: Sequence[Any]) -> Signature:
+def satisfying(signature: Signature, needs: "Needs", inputs: Sequence[Any]) -> Signature:
     fixed = _resized(signature, inputs, lambda _, __, name, size: size if name in needs.sizes else name)
     return tuple(
         replace(slot, shape=item.shape, value=np.asarray(item).tobytes())
