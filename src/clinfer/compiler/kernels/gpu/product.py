@@ -30,6 +30,7 @@ from clinfer.compiler.schedule.target import Matrix
 from clinfer.device.capabilities import Capabilities
 
 _LANES = 16  # of a subgroup that reads blocks
+_LOCAL_BYTES_AN_ITEM = 128  # with more, 64 KiB leave a unit of four SIMDs under two waves on each
 _FEW_ROWS, _LARGE = 8, 1 << 16
 
 
@@ -123,6 +124,13 @@ class LocalTiles(_Tiles):
         operands = self.depth // 2 * self.chunk_pitch + 2 * self.depth * self.columns
         partial_sums = self.slices * self.rows * self.columns * (self.slices > 1)
         return max(4 * operands, 4 * partial_sums + problem.patch_bytes(self.rows, self.columns))
+
+    def holds_a_patch(self, problem: Problem) -> bool:
+        is_light = (
+            self.local_memory(problem) <= _LOCAL_BYTES_AN_ITEM * self.threads
+            or not problem.capabilities.registers
+        )
+        return is_light and problem.window is not None and problem.window.fits(self.rows)
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         patches = Patches.of(writer, group, self.rows, self.columns)
@@ -381,7 +389,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         ]
     if problem.window:
         options = [
-            tiles for tiles in options if isinstance(tiles, LocalTiles) and problem.window.fits(tiles.rows)
+            tiles for tiles in options if isinstance(tiles, LocalTiles) and tiles.holds_a_patch(problem)
         ]
     costs: Costs = {}
     for tiles in options:
