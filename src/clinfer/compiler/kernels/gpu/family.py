@@ -15,6 +15,7 @@ from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import HALF_SUMS
 
+_TOLERATED_SLOWNESS = 1.5  # of local tiles in the trial, beside the best family
 _DEEPEST_REPEATED = 64  # of a product whose pixels cost less to work out again than to store
 
 
@@ -46,6 +47,7 @@ class GpuFamily:
 
     def slides_window(self, device: Capabilities, core: Product) -> bool:
         has_tiles = device.fast_local_memory and product.LocalTiles.variant not in device.avoided_variants
+        has_tiles &= dict(device.tile_costs).get(product.LocalTiles.variant, 1) <= _TOLERATED_SLOWNESS
         has_room = device.local_memory >= 32 << 10 and device.max_work_group >= 128
         return has_tiles and has_room and patches.pays(core, _DEEPEST_REPEATED)
 
