@@ -31,12 +31,13 @@ def bytes_of_patch(rows: int, columns: int) -> int:
     return 4 * rows * (columns + _SKEW)
 
 
-def pays(product: Product, deepest: int) -> bool:
+def pays(product: Product, most_words: int) -> bool:
     """Whether patches beat a pass through memory. Where they overlap, the product must be shallow."""
     assert product.window
     overlaps = any(slide.reach > slide.stride for slide in product.window.slides)
     is_plain = is_float(product.format.sums) and not product.format.bits
-    return is_plain and (not overlaps or sizes.estimate(count(product.inner)) <= deepest)
+    words = sizes.estimate(count(product.inner)) * product.format.left.itemsize // 4
+    return is_plain and (not overlaps or words <= most_words)
 
 
 class Side(NamedTuple):

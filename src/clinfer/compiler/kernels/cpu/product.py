@@ -178,6 +178,7 @@ class RegisterTiles(Choice):
             holes,
             self.tile_rows,
             chunk,
+            unroll,
             is_dense=stride == 1,
             left=left,
             weights="const float" if format.bits else f"__global const {writer.stored_type(stored)}",
@@ -229,16 +230,12 @@ class _Pass(NamedTuple):
 
 
 def define_steps(
-    writer: KernelWriter, holes: ProductHoles, rows: int, steps: Size, **names: Hashable
+    writer: KernelWriter, holes: ProductHoles, rows: int, steps: Size, unroll: int, **names: Hashable
 ) -> None:
     """The function `add_steps`, of `steps.cl`."""
     width, vectors = panel_shape(holes.columns, writer.capabilities, format := holes.product.format)
     names |= {"width": width, "vectors": vectors, "passes": _passes(writer, format, width)}
-    names |= {
-        "rows": rows,
-        "unroll": steps_at_once(rows * vectors, steps),
-        "rough_unroll": steps_at_once(0, steps),
-    }
+    names |= {"rows": rows, "unroll": unroll, "rough_unroll": steps_at_once(0, steps)}
     writer.define(
         "add_steps",
         function_text("cpu/steps.cl", sum_type=holes.sum_type, product=itertools.product, **names),

@@ -57,6 +57,7 @@ class Patches(Choice):
             holes,
             self.tile_rows,
             holes.channels,
+            unroll,
             is_dense=True,
             left="const float",
             weights="__global const float",

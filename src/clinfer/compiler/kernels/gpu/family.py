@@ -16,7 +16,7 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import HALF_SUMS
 
 _TOLERATED_SLOWNESS = 1.5  # of local tiles in the trial, beside the best family
-_DEEPEST_REPEATED = 64  # of a product whose pixels cost less to work out again than to store
+_DEEPEST_REPEATED = 64  # words of a product whose pixels cost less to work out again than to store
 
 
 class GpuFamily:

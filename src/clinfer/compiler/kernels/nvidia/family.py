@@ -18,7 +18,7 @@ from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
 
-_DEEPEST_REPEATED = 320
+_DEEPEST_REPEATED = 160  # words of a product whose pixels cost less to work out again than to store
 
 
 class NvidiaFamily(GpuFamily):
