@@ -60,7 +60,7 @@ class _Epilogue:
             load: self._writer.fresh("early")
             for load in loads[:_MOST_EARLY_LOADS]
             if load.dtype == FLOAT32
-            and load.axes.issuperset(self._columns)
+            and {*self._columns} <= load.axes <= {*self._columns, *self._rows, *self._batch}
             and not sizes.reads_data(load.index[0])
         }
         for name in names.values():

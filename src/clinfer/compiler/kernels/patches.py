@@ -24,6 +24,7 @@ from clinfer.compiler.schedule.operands import places_of
 from clinfer.device.capabilities import Capabilities
 
 _SKEW = 4  # floats between two pixels, which would otherwise start in the same bank
+_LEAST_GUESS = 14  # at an open side's windows. Patches made for fewer would be mostly overlap
 _MOST_TERMS = 75  # of the windows that a work-item takes together
 
 
@@ -57,10 +58,17 @@ class Extent:
     windows: int
     is_known: bool
 
+    @staticmethod
+    def of(slide: Slide, pixels: Size, windows: Size) -> "Extent":
+        if isinstance(pixels, int) and isinstance(windows, int):
+            return Extent(slide, max(pixels, 1), max(windows, 1), True)
+        guess = max(sizes.estimate(windows), _LEAST_GUESS)
+        return Extent(slide, guess * slide.stride, guess, False)
+
     def side(self, windows: int) -> Side:
-        if self.is_known and windows >= self.windows:
-            return Side(self.windows, self.pixels, True)
-        return Side(windows, (windows - 1) * self.slide.stride + self.slide.reach, False)
+        reached = (windows - 1) * self.slide.stride + self.slide.reach
+        is_whole = self.is_known and windows == self.windows and self.pixels <= reached
+        return Side(windows, self.pixels if is_whole else reached, is_whole)
 
     def sides(self) -> list[Side]:
         """Those that cut it evenly."""
@@ -80,17 +88,8 @@ class Sliding:
     def of(group: Group, device: Capabilities) -> "Sliding":
         product = group.core
         assert isinstance(product, Product) and product.window
-        down, across = (
-            Extent(
-                slide,
-                max(sizes.estimate(pixels.extent), 1),
-                max(sizes.estimate(windows.extent), 1),
-                sizes.is_static([pixels.extent, windows.extent]),
-            )
-            for slide, pixels, windows in zip(
-                product.window.slides, product.rows[-2:], group.axes[-3:-1], strict=True
-            )
-        )
+        pixels, windows = ([axis.extent for axis in axes] for axes in (product.rows[-2:], group.axes[-3:-1]))
+        down, across = map(Extent.of, product.window.slides, pixels, windows)
         width = widest_dividing(group.axes[-1].extent, 2 if registers.are_few(device) else 4)
         return Sliding(down, across, width)
 
@@ -151,13 +150,9 @@ class Patches:
         patch, row = sizes.new_axis(sizes.product(self._grid)), sizes.new_axis(rows)
         image, *corner = unravel(position(patch), self._grid)
         within = row.expr // self._sides[1].pixels, row.expr % self._sides[1].pixels
-        places = (
-            places_of(image, core.rows[:-2])
-            | {
-                axis: sizes.clamp(origin + step, 0, axis.extent - 1)  # what lies outside is never read
-                for axis, origin, step in zip(core.rows[-2:], self._origins(corner), within, strict=True)
-            }
-        )
+        places = places_of(image, core.rows[:-2])
+        for axis, origin, step in zip(core.rows[-2:], self._origins(corner), within, strict=True):
+            places[axis] = sizes.clamp(origin + step, 0, axis.extent - 1)  # what lies outside is never read
         address = row.expr * (columns + _SKEW) + position(core.columns[0]) % columns
         self.product = Group(
             (patch, row, *core.columns),
@@ -179,37 +174,33 @@ class Patches:
             for place, side, slide in zip(corner, self._sides, self._slides, strict=True)
         ]
 
-    def slide(self, patch: str, panel: str, thread: str, threads: int) -> str:
-        """Statements for a whole work-group, which has stored the `panel`th columns of a patch in `patch`."""
-        out, (down, across), stores = (
-            Emitter(self._writer, self._sliding.width),
-            self._sides,
-            self._group.stores,
-        )
+    def slide(self, threads: int) -> str:
+        """Statements for each `thread`, once the tile at `first_row` and `first_column` is in `patch`."""
+        out, stores = Emitter(self._writer, self._sliding.width), self._group.stores
+        down, across = self._sides
         *images, line, column, channel = self._group.axes
         together = self._sliding.work(self._rows, self._columns, threads)[1]
         items = [math.ceil(down.windows / together), across.windows, self._columns // out.width]
         (window,) = (part for part in walk(*(store.value for store in stores)) if part.op in REDUCTIONS)
         out.line("barrier(CLK_LOCAL_MEM_FENCE);")
-        out.line(f"const {self._writer.index_type} own_patch = {patch}, own_panel = {panel};")
+        out.line(f"const {self._writer.index_type} own_patch = first_row / {self._rows};")
+        out.line(f"const int own_panel = first_column / {self._columns};")
         image, *corner = unravel(out.variable("own_patch", sizes.product(self._grid)), self._grid)
-        first_channel = (
-            out.variable("own_panel", sizes.ceil_div(channel.extent, self._columns)) * self._columns
-        )
+        panels = sizes.ceil_div(channel.extent, self._columns)
+        first_channel = out.variable("own_panel", panels) * self._columns
         top, left = self._origins(corner)
 
         def from_tile(value: Value) -> Value:
             if value.op != "hole" or value.args[0] != "pixel":
                 return value
             y, x, own_channel = value.args[1:]
-            address = (
-                ((y - top) * across.pixels + x - left) * (self._columns + _SKEW) + own_channel - first_channel
-            )
+            pixel = (y - top) * across.pixels + x - left
+            address = pixel * (self._columns + _SKEW) + own_channel - first_channel
             mask = (*values.inside((y, x), self._image), down.pixels - 1 - (y - top))
             return values.load(self._tile, [address], mask, FLOAT32)
 
         out.line("#pragma nounroll")
-        with out.loop("item", math.prod(items), thread, step=threads) as item:
+        with out.loop("item", math.prod(items), "thread", step=threads) as item:
             block, step, vector = unravel(item, items)
             x, first = corner[1] * across.windows + step, first_channel + vector * out.width
             if inside := out.condition(values.inside((x, first), (column.extent, channel.extent))):

@@ -176,5 +176,5 @@ if ({{ "1" if whole_tiles else "row < " ~ size(holes.rows) }}) {
 {% endcall %}
 {% endif %}
 {% if patches %}
-{{ patches.slide("first_row / %d" % rows, "first_column / %d" % columns, "thread", threads) }}
+{{ patches.slide(threads) }}
 {% endif %}

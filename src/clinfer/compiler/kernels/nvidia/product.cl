@@ -118,7 +118,6 @@ __global const uint4* right;
 int rows_left;  // rows past the end are not read: copies of one row would all queue at one slice of the cache
 {% endif %}
 {% macro place_tile() %}
-{# The end of a large operand was written last, and is still in the cache. #}
 const uint placed = {{ size(tile_count - 1) ~ " - " if backwards }}tile;
 const {{ index }} batch = placed / {{ size(row_tiles * column_tiles) }};
 {% if band > 1 %}
@@ -152,7 +151,7 @@ const int first_column = placed % {{ size(column_tiles) }} * {{ columns }};
 {% endmacro %}
 {# Copies run ahead of the products, and on into the work-group's next tile. #}
 {% macro fetch_next(stage) %}
-if (fetched_tile < {{ size(tile_count) }}) {
+if (steps > 0 && fetched_tile < {{ size(tile_count) }}) {
     {{ fetch("fetched_step", stage) }}
     if (++fetched_step >= steps) {
         const uint tile = min(fetched_tile += {{ resident_groups }}, (uint){{ size(tile_count - 1) }});
@@ -337,7 +336,7 @@ barrier(CLK_LOCAL_MEM_FENCE);
 {% endfor %}
 {% endfor %}
 {% if patches %}
-{{ patches.slide("first_row / %d" % rows, "first_column / %d" % columns, "thread", threads) }}
+{{ patches.slide(threads) }}
 {% endif %}
 {% if resident_groups %}
 }
