@@ -64,7 +64,12 @@ def parse_arguments() -> argparse.Namespace:
         help="tokens, image side, product size or rows, in place of the usual",
     )
     add("--peers", nargs="+", choices=[*_PEERS, "none"], default=_PEERS, help="default: each suite's own")
-    add("--against", type=os.path.abspath, metavar="SRC", help="another checkout's src, for `versions`")
+    add(
+        "--against",
+        type=os.path.abspath,
+        metavar="SRC",
+        help="another checkout's src, for `versions` and `start`",
+    )
     add("--portable", action="store_true", help="`versions` compares the portable GPU kernels alone")
     add("--exporter", choices=["dynamo", "script"], default="dynamo", help="which of PyTorch's two")
     add("--folder", type=Path, default=default_folder(), help="of models")

@@ -217,7 +217,7 @@ def _late(module: str, function: str) -> Callable[[Contender, Settings], Runner]
 ENGINES: dict[str, Callable[[Contender, Settings], Runner]] = {
     "clinfer": _clinfer,
     "clinfer-start": _late("probes", "process_start"),
-    "onnxruntime-start": _late("probes", "process_start"),
+    "earlier-start": _late("probes", "long_job"),
     "clinfer-gpu-start": _late("probes", "gpu_start"),
     "clinfer-shapes": _late("probes", "new_shapes"),
     "reference": _reference,

@@ -24,14 +24,13 @@ from benchmarks.catalog import MODELS
 from benchmarks.contenders import Contender, Runner, Settings
 from benchmarks.engines import open_session
 from benchmarks.files import model_path
-from clinfer.host import read_text
 
 _START = """
 import sys, time
 import numpy as np
 
 engine, model, device, folder, runs = sys.argv[1:]
-if engine == "onnxruntime-start":
+if engine == "onnxruntime":
     import onnxruntime
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
 else:
@@ -44,8 +43,20 @@ for _ in range(1, int(runs)):
     session.run(None, feeds)
 print(first, time.monotonic())
 np.savez(folder + "/outputs.npz", *outputs)
-if int(runs) > 1 and engine == "clinfer-start":
+if int(runs) > 1 and engine == "clinfer":
     session.warm_up()
+"""
+_BARE = """
+import sys, time
+from clinfer.device.discovery import select_device  # first, or every other driver would be loaded too
+import pyopencl as cl
+
+device = select_device(sys.argv[1])
+if sys.argv[2] == "build":
+    queue = cl.CommandQueue(context := cl.Context([device.handle]))
+    program = cl.Program(context, "kernel void fill(global int *out) { out[0] = 1; }").build(cache_dir=False)
+    program.fill(queue, (1,), None, cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)).wait()
+time.sleep(0.2)
 """
 _GPU_START = """
 import sys, time
@@ -61,7 +72,7 @@ session.warm_up()
 print(first - began, time.monotonic() - began)
 np.savez(folder + "/outputs.npz", *outputs)
 """
-_LONG_JOB, _STARTS = 200, 3
+_LONG_JOB, _STARTS = 200, 5
 _NEW_SHAPES = 100
 _SESSIONS = 9  # to each of which every shape is new
 
@@ -82,11 +93,14 @@ def _times_of(script: str, cache: Path, *arguments: object) -> list[float]:
 def _peak_bytes(work: Callable[[], object]) -> int:
     """Of the processes that it starts, together. A page that several share counts once."""
 
-    def held(pid: str) -> int:
-        children = (read_text(file).split() for file in Path(f"/proc/{pid}/task").glob("*/children"))
-        share = re.search(r"^Pss: +(\d+)", read_text(f"/proc/{pid}/smaps_rollup"), re.MULTILINE)
+    def held(pid: str, parents: tuple[str, ...] = ()) -> int:
+        command = Path(f"/proc/{pid}/cmdline").read_text()
+        if command in parents[:2]:  # between vfork and exec, it shows its parent's memory
+            return 0
+        children = (file.read_text().split() for file in Path(f"/proc/{pid}/task").glob("*/children"))
+        share = re.search(r"^Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.MULTILINE)
         own = 1024 * int(share[1]) if share and pid != "self" else 0
-        return own + sum(map(held, itertools.chain(*children)))
+        return own + sum(held(child, (*parents, command)) for child in itertools.chain(*children))
 
     peak = 0
     with ThreadPoolExecutor(1) as pool:
@@ -116,31 +130,52 @@ def gpu_start(contender: Contender, settings: Settings) -> Runner:
     return Runner(list, start, facts.copy)
 
 
-def process_start(contender: Contender, settings: Settings) -> Runner:
-    """From starting Python to the first result."""
-    folder, model = _with_inputs(contender, settings)
+def _start(
+    engine: str, model: Path, settings: Settings, folder: Path, cache: str, runs: int = 1
+) -> list[float]:
+    """From starting Python, to the first result and to the last."""
+    began = time.monotonic()
+    moments = _times_of(_START, folder / cache, engine, model, settings.device, folder, runs)
+    if cache == "cold":
+        shutil.rmtree(folder / cache, ignore_errors=True)
+    return [moment - began for moment in moments]
 
-    def start(cache: Path, runs: int = 1) -> list[float]:
-        began = time.monotonic()
-        moments = _times_of(_START, cache, contender.engine, model, settings.device, folder, runs)
-        return [moment - began for moment in moments]
+
+def process_start(contender: Contender, settings: Settings) -> Runner:
+    """ONNX Runtime's starts take turns with ours, since the machine's speed drifts."""
+    folder, model = _with_inputs(contender, settings)
+    ours, peer = (partial(_start, engine, model, settings, folder) for engine in ("clinfer", "onnxruntime"))
 
     def facts() -> dict[str, Any]:
-        _, job = start(folder / "warm", _LONG_JOB)
-        warm = [start(folder / "warm")[0] for _ in range(_STARTS)]
-        cold = [start(folder / f"cold-{number}")[0] for number in range(_STARTS)]
-        peak = _peak_bytes(partial(start, folder / "cold-watched", 2))
-        for cache in (*folder.glob("cold*"), folder / "warm"):
-            shutil.rmtree(cache, ignore_errors=True)
-        return {
-            "cold_bytes": peak,
-            "job_s": job,
-            "warm_s": statistics.median(warm),
-            "cold_s": statistics.median(cold),
+        jobs = {"peer_job_s": peer("cold", _LONG_JOB)[1], "job_s": ours("warm", _LONG_JOB)[1]}
+        turns = [(ours("cold")[0], peer("cold")[0], ours("warm")[0]) for _ in range(_STARTS)]
+        medians = dict(zip(("cold_s", "peer_s", "warm_s"), np.median(turns, 0).tolist(), strict=True))
+        built, idle = (
+            _peak_bytes(partial(_times_of, _BARE, folder / "warm", settings.device, work))
+            for work in ("build", "idle")
+        )
+        shutil.rmtree(folder / "warm", ignore_errors=True)
+        peaks = {
+            "cold_bytes": _peak_bytes(partial(ours, "cold", 2)),
+            "peer_bytes": _peak_bytes(partial(peer, "cold", 2)),
+            "runtime_bytes": built - idle,
         }
+        return jobs | medians | peaks
 
-    start(folder / "cold")
+    ours("cold")
     return Runner(list, lambda _: list(np.load(folder / "outputs.npz").values()), facts)
+
+
+def long_job(contender: Contender, settings: Settings) -> Runner:
+    """A cold start's last result alone, for a checkout that may be from before `warm_up`."""
+    folder, model = _with_inputs(contender, settings)
+    facts: dict[str, Any] = {}
+
+    def start(_: object) -> list[np.ndarray]:
+        facts["job_s"] = _start("earlier", model, settings, folder, "cold", _LONG_JOB)[1]
+        return list(np.load(folder / "outputs.npz").values())
+
+    return Runner(list, start, facts.copy)
 
 
 def new_shapes(contender: Contender, settings: Settings) -> Runner:

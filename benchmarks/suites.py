@@ -137,7 +137,6 @@ def accuracy(choice: Choice) -> Table:
 
 def start(choice: Choice) -> Table:
     """process start to first result on two cores, with an empty cache and a warm one"""
-    peer = "onnxruntime-start"
     models = (
         "resnet50",
         "mobilenetv2",
@@ -149,18 +148,32 @@ def start(choice: Choice) -> Table:
         "piper",
         "yolo",
     )
-    rows = [_versus(case, Contender("clinfer-start", case, cores=2), peer) for case in choice.cases(models)]
-    columns: dict[str, Column] = {}
-    for key, title in {"cold_s": "cold", "warm_s": "warm", "job_s": "200th result"}.items():
-        ours, theirs = fact("clinfer", key), fact(peer, key)
-        columns |= {f"{title}, s": ours, f"{title} ÷ peer": derived(operator.truediv, ours, theirs)}
-    columns |= {"cold MB": fact("clinfer", "cold_bytes", MEGA), "peer's MB": fact(peer, "cold_bytes", MEGA)}
+    rows = []
+    for case in choice.cases(models):
+        earlier = {"earlier": Contender("earlier-start", case, cores=2, source=choice.against)}
+        ours = {"clinfer": Contender("clinfer-start", case, cores=2)}
+        rows.append(Row(str(case), ours | earlier if choice.against else ours))
+    own = partial(fact, "clinfer")
+    megabytes = [own(key, MEGA) for key in ("cold_bytes", "peer_bytes", "runtime_bytes")]
+    columns = {
+        "cold, s": own("cold_s"),
+        "cold ÷ peer": derived(operator.truediv, own("cold_s"), own("peer_s")),
+        "warm, s": own("warm_s"),
+        "warm ÷ peer": derived(operator.truediv, own("warm_s"), own("peer_s")),
+        "200th result, s": own("job_s"),
+        "200th ÷ peer": derived(operator.truediv, own("job_s"), own("peer_job_s")),
+        "200th ÷ earlier": derived(operator.truediv, own("job_s"), fact("earlier", "job_s")),
+        **dict(zip(("cold MB", "peer's MB", "runtime's MB"), megabytes, strict=True)),
+        "MB ÷ allowed": derived(lambda ours, theirs, runtime: ours / (1.5 * theirs + runtime), *megabytes),
+    }
     targets = [
         Target("cold, s", 10, rows=(str(Case("resnet50")),)),
         Target("warm, s", 1.5, rows=(str(Case("resnet50")),)),
         Target("cold ÷ peer", 12),
         Target("cold ÷ peer", 6, mean=True),
         Target("warm ÷ peer", 1.3, mean=True),
+        *[Target("200th ÷ earlier", 1)] * bool(choice.against),
+        Target("MB ÷ allowed", 1),
     ]
     return Table("Start to first result, two cores", rows, columns, targets)
 
