@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from clinfer.compiler.graph import linked
     from clinfer.compiler.pipeline import Lowered
 
+_WORTH_COLLECTING = 2 << 20  # bytes of weights
+
 
 class Reading:
     def __init__(self, source: ModelSource) -> None:
@@ -85,5 +87,5 @@ class Reading:
         held, self._model = self._model.weight_bytes if self._model else 0, None
         if at_once:  # the compiler's objects hold its weights, in cycles
             gc.collect()
-        elif held >= chores.LARGE:
+        elif held >= _WORTH_COLLECTING:
             chores.later(gc.collect)

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import threading
-import weakref
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -16,6 +14,7 @@ from typing import Any, TypeAlias, overload
 
 import numpy as np
 
+from clinfer.compiler.ir.interning import Interned
 from clinfer.compiler.ir.once import Once
 
 LARGEST = 2**31 - 1
@@ -26,8 +25,7 @@ _BEYOND_ANY = 2**128  # keeps the bounds of nested products from growing to mill
 NO_ATOMS: frozenset[Atom] = frozenset()
 
 _serials = itertools.count()
-_interned: weakref.WeakValueDictionary[tuple, Atom] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interned: Interned[Atom] = Interned()
 
 
 class NeedsSizes(Exception):
@@ -92,11 +90,7 @@ class Atom:
 
 
 def interned_atom(kind: str, args: tuple[Any, ...], low: float, high: float) -> Expr:
-    found = _interned.get((kind, args))
-    if found is None:
-        atom = Atom(kind, args, low, high)
-        with _interning:  # another thread may have made it meanwhile
-            found = _interned.setdefault((kind, args), atom)
+    found = _interned.get((kind, args)) or _interned.add((kind, args), Atom(kind, args, low, high))
     return found.expr
 
 

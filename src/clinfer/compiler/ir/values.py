@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,14 +11,14 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import COMPARISONS, MEANINGS, REDUCTIONS, Arithmetic
 from clinfer.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, computed_in, highest, lowest
 from clinfer.compiler.ir.indexing import Index, magnitude
+from clinfer.compiler.ir.interning import Interned
 from clinfer.compiler.ir.notes import presume
 from clinfer.compiler.ir.once import Once
 from clinfer.compiler.ir.sizes import NO_ATOMS, Atom, Expr, Size
 from clinfer.runtime.precautions import SHORT_SIZES
 
 Mask = tuple[Size, ...]  # holds where none of these is negative
-_interned: weakref.WeakValueDictionary[tuple, Value] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interned: Interned[Value] = Interned()
 
 
 class Value(Arithmetic):
@@ -64,8 +62,7 @@ class Value(Arithmetic):
             if op in REDUCTIONS:
                 value.axes -= frozenset(args[1])
                 value.symbols = value.symbols.union(*(sizes.symbols_of(axis.extent) for axis in args[1]))
-            with _interning:  # another thread may have made it meanwhile
-                value = _interned.setdefault(key, value)
+            value = _interned.add(key, value)
         return value
 
     @Once
