@@ -1,6 +1,6 @@
 """Copies between host and device, which on some CPU runtimes are done in place."""
 
-import threading
+import _thread
 
 import numpy as np
 
@@ -28,8 +28,8 @@ def test_a_backlog_is_awaited_on_a_thread_unless_one_as_long_was_quick(cpu_devic
     feeds = {"x": session.to_device(np.ones(4, np.float32))}
     monkeypatch.setattr(transfer, "_LONG_WAIT", 3600)
     session.run(None, feeds)
-    started, start = [], threading.Thread.start
-    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread) or start(thread))
+    started, start = [], _thread.start_new_thread
+    monkeypatch.setattr(_thread, "start_new_thread", lambda *call: started.append(call) or start(*call))
 
     def threads_for(runs):
         started.clear()

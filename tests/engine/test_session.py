@@ -61,7 +61,7 @@ print(session.stats.kernels_built, y.sum(), *sys.modules)"""
 
 def test_a_thread_can_open_a_session_after_the_main_thread_has_ended(cpu_device, tmp_path):
     onnx.save(MODEL, tmp_path / "model.onnx")
-    code = """import sys, threading, numpy, clinfer.device.staging
+    code = """import sys, threading, numpy, clinfer
 def work():
     threading.main_thread().join()
     session = clinfer.InferenceSession(sys.argv[1], device="cpu")

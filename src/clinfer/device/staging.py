@@ -3,7 +3,6 @@
 import functools
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import cast
 
@@ -14,6 +13,7 @@ from clinfer import host
 from clinfer.device import api
 from clinfer.device.copying import copy_and_send, copy_bytes, has_helpers
 from clinfer.device.memory import Allocation, Memory
+from clinfer.threads import Threads
 
 SMALLEST, LARGEST = 1 << 16, 1 << 28  # bytes; the driver stages smaller copies as quickly itself
 _CHUNK = 1 << 21  # one is copied on the host while another travels
@@ -27,8 +27,8 @@ class Pinned:
 
 
 @functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(host.usable_cores(), _MOST_THREADS), "clinfer-copy")
+def _threads() -> Threads:
+    return Threads(min(host.usable_cores(), _MOST_THREADS), "clinfer-copy")
 
 
 def _in_chunks(nbytes: int, copy: Callable[[slice], None]) -> None:

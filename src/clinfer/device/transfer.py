@@ -1,8 +1,8 @@
 """Copies between host and device, and waiting for them."""
 
+import _thread
 import ctypes
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -235,9 +235,7 @@ class Link:
             _sleep_until(marker, started)
         elif self.expects_long_wait:
             # Python takes no signal inside the driver. Polling would idle a core that Intel's runtime uses.
-            waiter = threading.Thread(target=lambda: api.finish(self._queue), daemon=True)
-            waiter.start()
-            waiter.join()
+            self._finish_in_a_thread()
         self._check(api.finish(self._queue))
         ended = time.perf_counter()
         if self._runs_ahead > _SHORT_BACKLOG:  # waking from a long wait costs as much as a small model's run
@@ -246,6 +244,18 @@ class Link:
         self.expects_long_wait = ended - started > _LONG_WAIT
         self._has_waited_long |= self.expects_long_wait
         self._runs_ahead = 0
+
+    def _finish_in_a_thread(self) -> None:
+        """A bare one: Ctrl-C inside `Thread.start` can surface as a RuntimeError about its lock."""
+
+        def finish() -> None:
+            self._finish(self._queue)
+            running.release()
+
+        running = _thread.allocate_lock()
+        running.acquire()
+        _thread.start_new_thread(finish, ())
+        running.acquire()
 
     def adopt(self, array: Any) -> DeviceArray:
         """A pyopencl array as a DeviceArray on the same memory."""

@@ -200,15 +200,16 @@ class Executor:
         """Bind what never changes, and note the rest."""
         match buffer:
             case Place("constant", number):
-                _set_buffer(kernel, position, self._shared.constants[number])
+                api.set_buffer(kernel, position, self._shared.constants[number].argument)
             case Place("image", number):
-                _set_buffer(kernel, position, self._shared.constants[number].as_image(self._link.context))
+                image = self._shared.constants[number].as_image(self._link.context)
+                api.set_buffer(kernel, position, image.argument)
             case Place("shared", number):
                 bound.shared_arguments[number].append((kernel, position))
             case Place():
                 self._users[buffer].append((kernel, position))
             case "sizes" if self._sizes:
-                _set_buffer(kernel, position, self._sizes)
+                api.set_buffer(kernel, position, self._sizes.argument)
             case "status":
                 words = self._link.context.ledger.argument
                 api.check(api.set_argument(kernel, position, _POINTER, words), "binding the status words")
@@ -360,7 +361,7 @@ class Executor:
             zeros = np.zeros(max(size, 4), np.uint8) if place.kind != "scratch" else None
             allocation = memory.allocate(size if zeros is None else zeros.size, "This run", zeros)
             for handle, position in self._users[place]:
-                _set_buffer(handle, position, allocation)
+                api.set_buffer(handle, position, allocation.argument)
             self._scratch[place] = allocation  # last, so that after an interrupt it is made and bound again
 
     def release_scratch(self) -> None:
@@ -398,10 +399,6 @@ def _complaint(guard: Guard, values: Sequence[int]) -> str:
         return "?" if item is None else str(values[item])
 
     return guard.message.format(*map(text, guard.shown))
-
-
-def _set_buffer(kernel: int, position: int, allocation: Allocation) -> None:
-    api.check(api.set_argument(kernel, position, _POINTER, allocation.argument), "binding a buffer")
 
 
 class _Host:
