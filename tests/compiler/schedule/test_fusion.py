@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.tools.workbench import launched_choices
-from tests.small_models import NVIDIA, check, make_feeds, parse_model, plan
+from tests.small_models import NVIDIA, check, make_feeds, normal, parse_model, plan, with_constants
 
 
 def constants(**numbers):
@@ -225,7 +226,26 @@ def test_a_norm_adds_the_parts_of_a_small_deep_product():
     assert "a" in launches[2].nodes
 
 
-def test_the_parts_add_up(device, monkeypatch, uncached_plans):
+@pytest.fixture
+def cutting_device(device, monkeypatch, uncached_plans):
     traits = DeviceTarget(device.capabilities).traits
-    monkeypatch.setattr(DeviceTarget, "traits", replace(traits, cuts_depths=True, lanes=64))
-    check(parse_model(*PRE_NORM), device, precision="fp16", tolerance=4e-3)
+    monkeypatch.setattr(DeviceTarget, "traits", replace(traits, cuts_depths=True, lanes=64, half_sums=False))
+    return device
+
+
+def test_the_parts_add_up(cutting_device):
+    check(parse_model(*PRE_NORM), cutting_device, precision="fp16", tolerance=4e-3)
+
+
+def test_parts_that_cancel_lose_nothing(cutting_device):
+    half = np.abs(normal(384, 96)) / 2
+    weights = np.concatenate([half, -half]) + normal(768, 96) / 20
+    nodes = "a = MatMul(x, w) y = LayerNormalization(a, Scale)"
+    model = with_constants("float[40, 768] x, float[96] Scale", nodes, w=weights.astype("f2").astype("f4"))
+    feeds = {"x": (20 + 2 * normal(40, 768)).astype("f2").astype("f4")}
+    check(model, cutting_device, feeds=feeds, precision="fp16", tolerance=4e-3)
+
+
+def test_a_costly_input_is_not_worked_out_in_each_pass_of_its_norm(device):
+    nodes = "s = Tanh(x) n = LayerNormalization(s, Scale, Bias) m = MatMul(n, Weights) y = Add(m, s)"
+    assert "map" in kernels_of(check(parse_model(f"{ROWS}, float[32, 32] Weights", nodes), device))

@@ -17,8 +17,8 @@ def test_resnet50_takes_at_most_60_launches(record, precision, open_sizes):
     compiled = plan(resnet50("batch" if open_sizes else 1), record, precision=precision)
     for batch in (1, 32) if open_sizes else (1,):
         # 53 convolutions, the classifier, two poolings, and the input's change of layout.
-        # On tensor cores, the first pooling is inside the first convolution.
-        assert len(launches_of(compiled, (batch, 3, 224, 224))) == 57 - record.tensor_cores
+        # For one image, the first pooling is inside the first convolution.
+        assert len(launches_of(compiled, (batch, 3, 224, 224))) == 56 + open_sizes
 
 
 @settings

@@ -67,6 +67,10 @@ def test_the_window_takes_no_launch_with(name):
     assert not has_window_kernel(FUSED[name], NVIDIA, "fp16")
 
 
+def test_a_window_stays_apart_where_its_tiles_would_be_mostly_empty():
+    assert has_window_kernel(block("4096, 16, 2, 2", 64, depthwise(64)), GPU, "fp32")
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 4e-3)])
 @pytest.mark.parametrize("name", FUSED | APART)
 def test_the_values_are_right_with(name, precision, tolerance, device):

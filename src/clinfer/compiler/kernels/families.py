@@ -1,5 +1,6 @@
 """Which kernel family serves a group on a device, and which of its choices to build."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.cpu.family import CpuFamily
 from clinfer.compiler.kernels.family import Family
 from clinfer.compiler.kernels.gpu.family import GpuFamily
+from clinfer.compiler.kernels.gpu.occupancy import Problem
 from clinfer.compiler.kernels.matrix.family import MatrixFamily
 from clinfer.compiler.kernels.nvidia.family import NvidiaFamily
 from clinfer.compiler.schedule.formats import HALVES, Format
@@ -61,8 +63,15 @@ class DeviceTarget:
     def stages_rows(self, format: Format, depth: int) -> bool:
         return self.multiplier(format).stages_rows(self.capabilities, format, depth)
 
-    def slides_window(self, product: Product) -> bool:
-        return self.multiplier(product.format).slides_window(self.capabilities, product)
+    def slides_window(self, alone: Group, with_window: Group) -> bool:
+        assert isinstance(alone.core, Product)
+        device, work = self.capabilities, sizes.estimate(work_of(alone))
+        if not self.multiplier(alone.core.format).has_windows(device):
+            return False
+        apart, together = (
+            min(costs_of(item, device, work).values(), default=math.inf) for item in (alone, with_window)
+        )
+        return together <= apart + Problem.of(with_window, device, work).window_time
 
     def fuses_attention(self, depth: int, features: int) -> bool:
         fuses = any(family.fuses_attention(self.capabilities, depth, features) for family in self.families)

@@ -8,7 +8,7 @@ from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.schedule.formats import Format
-from clinfer.compiler.schedule.groups import Group, Product
+from clinfer.compiler.schedule.groups import Group
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
 
@@ -31,7 +31,7 @@ class Family(Protocol):
 
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool: ...
 
-    def slides_window(self, device: Capabilities, core: Product) -> bool: ...
+    def has_windows(self, device: Capabilities) -> bool: ...
 
     def fuses_attention(self, device: Capabilities, depth: int, features: int) -> bool:
         """Whether it does so in any format."""

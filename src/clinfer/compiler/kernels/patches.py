@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
-from clinfer.compiler.ir.dtypes import FLOAT32, is_float
+from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.indexing import unravel
 from clinfer.compiler.ir.rewriting import Rewriter, substitute, walk
 from clinfer.compiler.ir.sizes import Size, position
@@ -30,15 +30,6 @@ _MOST_TERMS = 75  # of the windows that a work-item takes together
 
 def bytes_of_patch(rows: int, columns: int) -> int:
     return 4 * rows * (columns + _SKEW)
-
-
-def pays(product: Product, most_words: int) -> bool:
-    """Whether patches beat a pass through memory. Where they overlap, the product must be shallow."""
-    assert product.window
-    overlaps = any(slide.reach > slide.stride for slide in product.window.slides)
-    is_plain = is_float(product.format.sums) and not product.format.bits
-    words = sizes.estimate(count(product.inner)) * product.format.left.itemsize // 4
-    return is_plain and (not overlaps or words <= most_words)
 
 
 class Side(NamedTuple):

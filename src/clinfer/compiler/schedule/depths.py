@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
+from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.indexing import Index
 from clinfer.compiler.ir.rewriting import substitute, walk
 from clinfer.compiler.ir.sizes import position
@@ -19,7 +20,9 @@ _TILE_ROWS, _TILE_COLUMNS, _STEP = 64, 64, 64  # of what a work-group does well
 _SHALLOWEST, _FEWEST_ROWS = 384, 32
 
 
-def cut_depths(outputs: Sequence[Tensor], traits: Traits, spared: Collection[Tensor]) -> None:
+def cut_depths(outputs: Sequence[Tensor], traits: Traits, spared: Collection[Tensor]) -> set[Tensor]:
+    """Gives the partial sums, which may cancel, and so must be stored in fp32."""
+    partial = set()
     tensors, readers = in_order(outputs), defaultdict[Tensor, list[Tensor]](list)
     for tensor in tensors:
         for source in tensor.sources:
@@ -29,7 +32,8 @@ def cut_depths(outputs: Sequence[Tensor], traits: Traits, spared: Collection[Ten
         if not isinstance(product, Contract) or tensor in spared:
             continue
         if (parts := _parts(product, traits)) > 1 and _ends_in_a_norm(tensor, readers, outputs):
-            _cut(tensor, product, parts)
+            partial.add(_cut(tensor, product, parts))
+    return partial
 
 
 def _parts(product: Contract, traits: Traits) -> int:
@@ -63,7 +67,7 @@ def _sums_rows_of(reader: Tensor, tensor: Tensor) -> bool:
     return lengths == [tensor.shape[-1]] and reader.size * lengths[0] == tensor.size
 
 
-def _cut(tensor: Tensor, product: Contract, parts: int) -> None:
+def _cut(tensor: Tensor, product: Contract, parts: int) -> Tensor:
     (depth,) = product.inner
 
     def operands(index: Index, inner: Index) -> tuple[Value, Value]:
@@ -71,7 +75,8 @@ def _cut(tensor: Tensor, product: Contract, parts: int) -> None:
         return substitute((product.left, product.right), places | {depth: index[0] * share + inner[0]})
 
     share = depth.extent // parts
-    sums = build.contract((parts, *tensor.shape), [share], operands, tensor.dtype)
+    sums = build.contract((parts, *tensor.shape), [share], operands, FLOAT32)
     sums.nodes = tensor.nodes
     first, *rest = (sums.at(part, *map(position, product.axes)) for part in range(parts))
     tensor.define(Map(product.axes, product.finished(sum(rest, first))))
+    return sums

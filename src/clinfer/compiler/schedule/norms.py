@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.indexing import stride_along
 from clinfer.compiler.ir.rewriting import Rewriter, substitute, walk
 from clinfer.compiler.ir.values import loads_in
@@ -11,6 +10,7 @@ from clinfer.compiler.schedule.groups import Group, Store, buffers_of, count, fl
 from clinfer.compiler.schedule.operands import places_of
 
 _MOST_BUFFERS = 16
+_CHEAP = ("load", "const", "cast", "add", "sub", "mul", "where", "holds")  # each pass over a row repeats them
 
 
 def norm_with_its_input(maker: Group, norm: Group) -> Group | None:
@@ -56,7 +56,7 @@ def _is_plain(maker: Group) -> bool:
     last, loads = maker.axes[-1], loads_in(made.value)
     return (
         made.address == flat_place(maker.axes)
-        and not any(part.op in REDUCTIONS for part in walk(made.value))
+        and all(part.op in _CHEAP for part in walk(made.value))
         and not any(sizes.reads_data(load.index[0]) or load.source is made.buffer for load in loads)
         and all(stride_along(load.index[0], last) in (0, 1) for load in loads)
     )

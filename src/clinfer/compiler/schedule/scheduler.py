@@ -98,13 +98,13 @@ def schedule(
         lift_subnormal_columns(tensor, peaks)
     faint = {tensor for tensor, peaks in exposed.items() if precision == "fp16" and is_faint_for_half(peaks)}
     prepare_recurrences(in_order(roots), target.traits, precision == "fp16", overflowed)
-    if fuse and precision == "fp16" and target.traits.cuts_depths:
-        cut_depths(roots, target.traits, faint)
+    is_cut = fuse and precision == "fp16" and target.traits.cuts_depths
+    partial = cut_depths(roots, target.traits, faint) if is_cut else set()
     ranges = watch_ranges(roots if fuse else ())
     split_long_reductions(roots, target)
 
     tensors = in_order(roots)
-    wide, folded = find_wide(tensors, overflowed, faint), _foldable(tensors)
+    wide, folded = find_wide(tensors, overflowed, faint) | partial, _foldable(tensors)
     heavy = [
         item for item in tensors if isinstance(item.definition, Contract | Attention) and item not in folded
     ]

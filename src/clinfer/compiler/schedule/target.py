@@ -10,7 +10,7 @@ from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.formats import Format
-from clinfer.compiler.schedule.groups import Product
+from clinfer.compiler.schedule.groups import Group
 
 
 @dataclass(frozen=True)
@@ -61,5 +61,5 @@ class Target(Protocol):
     def stages_rows(self, format: Format, depth: int) -> bool:
         """Whether a product can have a prologue."""
 
-    def slides_window(self, product: Product) -> bool:
-        """Whether it is better off with its window."""
+    def slides_window(self, alone: Group, with_window: Group) -> bool:
+        """Whether a product is better off with its window, than followed by it."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
-from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
+from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, is_float
 from clinfer.compiler.ir.indexing import ravel, stride_along
 from clinfer.compiler.ir.rewriting import Rewriter, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of, position
@@ -61,22 +61,18 @@ def product_with_window(first: Group, second: Group, target: Target) -> Group | 
     if read.index[0] != address or {*read.mask} != {*values.inside(place, (height, width))}:
         return None
     core = replace(product, window=Window(pixel.value, (down, across)))
-    if not target.slides_window(core):
-        return None
     from_chip = Rewriter(known={read: pixel_at(place[0], place[1], position(channel))})
-    return Group(
-        second.axes,
-        (),
-        core,
-        tuple(replace(store, value=from_chip(store.value)) for store in second.stores),
-        (*first.nodes, *second.nodes),
-    )
+    stores = tuple(replace(store, value=from_chip(store.value)) for store in second.stores)
+    both = Group(second.axes, (), core, stores, (*first.nodes, *second.nodes))
+    return both if target.slides_window(first, both) else None
 
 
 def _makes_images(product: Product, group: Group) -> bool:
     (pixel,) = group.stores
     return (
         not (product.batch or product.paired or product.winograd or product.prologue or product.window)
+        and is_float(product.format.sums)
+        and not product.format.bits
         and len(product.rows) >= 2
         and len(product.columns) == 1
         and isinstance(count(product.columns), int)

@@ -52,7 +52,7 @@ class CpuFamily:
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
         return False
 
-    def slides_window(self, device: Capabilities, core: Product) -> bool:
+    def has_windows(self, device: Capabilities) -> bool:
         return False
 
     def fuses_attention(self, device: Capabilities, depth: int, features: int) -> bool:

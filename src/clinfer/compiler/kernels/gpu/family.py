@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention, Tensor
 from clinfer.compiler.ir.values import Value
-from clinfer.compiler.kernels import codes, patches
+from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.dots import centre_of
 from clinfer.compiler.kernels.gpu import attention, few_queries, loops, product
@@ -14,9 +14,6 @@ from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import HALF_SUMS
-
-_TOLERATED_SLOWNESS = 1.5  # of local tiles in the trial, beside the best family
-_DEEPEST_REPEATED = 64  # words of a product whose pixels cost less to work out again than to store
 
 
 class GpuFamily:
@@ -45,11 +42,8 @@ class GpuFamily:
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
         return product.can_stage(device, product.FewRows.variant, format, depth)
 
-    def slides_window(self, device: Capabilities, core: Product) -> bool:
-        has_tiles = device.fast_local_memory and product.LocalTiles.variant not in device.avoided_variants
-        has_tiles &= dict(device.tile_costs).get(product.LocalTiles.variant, 1) <= _TOLERATED_SLOWNESS
-        has_room = device.local_memory >= 32 << 10 and device.max_work_group >= 128
-        return has_tiles and has_room and patches.pays(core, _DEEPEST_REPEATED)
+    def has_windows(self, device: Capabilities) -> bool:
+        return device.fast_local_memory and product.LocalTiles.variant not in device.avoided_variants
 
     def fuses_attention(self, device: Capabilities, depth: int, features: int) -> bool:
         is_avoided = attention.KeyTiles.variant in device.avoided_variants

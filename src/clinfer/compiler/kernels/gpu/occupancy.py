@@ -16,6 +16,7 @@ from clinfer.device.capabilities import Capabilities
 
 REGISTERS = 65536  # in a compute unit
 _BYTES_A_UNIT = 30_000  # of memory bandwidth, each microsecond
+_SHORTEST_LAUNCH = 3
 _INSTRUCTION, _WAITED_INSTRUCTION = 8.8e-6, 2.1e-3  # of one work-item, in a busy unit and in an idle one
 
 
@@ -88,6 +89,15 @@ class Problem:
         """How long a patch's windows keep a unit busy, and take alone."""
         instructions = self.window.work(rows, columns, threads)[0] if self.window else 0
         return instructions * threads * _INSTRUCTION, instructions * _WAITED_INSTRUCTION
+
+    @property
+    def window_time(self) -> float:
+        """Of its window as a launch of its own, which reaches half the bandwidth."""
+        assert self.window
+        pixels, units = self.rows * self.columns, self.capabilities.compute_units
+        moving = 2 * pixels * (1 + self.share_stored) * self.item_size / _BYTES_A_UNIT
+        terms = pixels * self.share_stored * self.window.down.slide.reach * self.window.across.slide.reach
+        return _SHORTEST_LAUNCH + soft_maximum(moving, 2 * terms * _INSTRUCTION) / units
 
     def time(self, groups: int, resident: float, busy: float, alone: float) -> float:
         moved = (

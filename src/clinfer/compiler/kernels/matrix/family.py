@@ -39,7 +39,7 @@ class MatrixFamily(GpuFamily):
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
         return False
 
-    def slides_window(self, device: Capabilities, core: Product) -> bool:
+    def has_windows(self, device: Capabilities) -> bool:
         return False
 
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:

@@ -7,7 +7,7 @@ from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor
 from clinfer.compiler.ir.values import Value
-from clinfer.compiler.kernels import codes, patches
+from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.gpu import few_queries
 from clinfer.compiler.kernels.gpu.family import GpuFamily
@@ -17,8 +17,6 @@ from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
 from clinfer.device.capabilities import Capabilities
-
-_DEEPEST_REPEATED = 160  # words of a product whose pixels cost less to work out again than to store
 
 
 class NvidiaFamily(GpuFamily):
@@ -31,7 +29,10 @@ class NvidiaFamily(GpuFamily):
         return replace(super().traits(device), half_sums=False, cuts_depths=True)
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
-        return format.left != FLOAT32 and product.WarpTiles.variant not in device.avoided_variants
+        has_warps = device.max_work_group >= self.chain_threads
+        return (
+            has_warps and format.left != FLOAT32 and product.WarpTiles.variant not in device.avoided_variants
+        )
 
     def operand_rules(self, device: Capabilities, format: Format) -> OperandRules:
         return replace(super().operand_rules(device, format), centre=0)
@@ -46,8 +47,8 @@ class NvidiaFamily(GpuFamily):
     def stages_rows(self, device: Capabilities, format: Format, depth: int) -> bool:
         return can_stage(device, few_rows.FewRows.variant, format, 8 * depth)
 
-    def slides_window(self, device: Capabilities, core: Product) -> bool:
-        return patches.pays(core, _DEEPEST_REPEATED)
+    def has_windows(self, device: Capabilities) -> bool:
+        return True
 
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
         if isinstance(group.core, Product):
