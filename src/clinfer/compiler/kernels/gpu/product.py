@@ -337,6 +337,13 @@ _LOCAL_TILES = [
         (32, 32, 128, 8, 4, 8), (32, 16, 64, 4, 4, 8), (32, 16, 128, 8, 4, 16), (64, 32, 32, 8, 4, 2),
     ]
 ]  # fmt: skip
+# A tall patch has the least overlap, and its product may be very shallow.
+_PATCH_TILES = [
+    *_LOCAL_TILES,
+    LocalTiles(128, 32, 8, 8, 4, 1),
+    LocalTiles(256, 32, 8, 8, 4, 1),
+    LocalTiles(256, 32, 16, 8, 4, 1),
+]
 
 
 def _has_few_rows(device: Capabilities, item_size: int) -> bool:
@@ -351,15 +358,19 @@ def can_stage(device: Capabilities, variant: str, format: Format, elements: int)
     return fits and serves and device.fast_local_memory and not is_avoided
 
 
-def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
-    problem = Problem.of(group, capabilities, work)
-    options: list[_Tiles] = [
+def _local_tiles(problem: Problem, shapes: list[LocalTiles]) -> list[LocalTiles]:
+    return [
         tiles
-        for tiles in _LOCAL_TILES
-        if tiles.threads <= capabilities.max_work_group
-        and tiles.local_memory(problem) <= capabilities.local_memory
+        for tiles in shapes
+        if tiles.threads <= problem.capabilities.max_work_group
+        and tiles.local_memory(problem) <= problem.capabilities.local_memory
         and tiles.depth >= 4 * problem.arithmetic.lines_a_word
     ]
+
+
+def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
+    problem = Problem.of(group, capabilities, work)
+    options: list[_Tiles] = [*_local_tiles(problem, _LOCAL_TILES)]
     # In the small ones, addresses take more instructions than the sums do. They are for want of registers.
     smallest = 0 if registers.are_few(capabilities) or not capabilities.registers else 32
     shapes = itertools.product((1, 2, 4), (4, 8))
@@ -388,9 +399,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
             and rows * (16 * across * slices + staged) + 4096 * bool(staged) <= capabilities.local_memory
         ]
     if problem.window:
-        options = [
-            tiles for tiles in options if isinstance(tiles, LocalTiles) and tiles.holds_a_patch(problem)
-        ]
+        options = [tiles for tiles in _local_tiles(problem, _PATCH_TILES) if tiles.holds_a_patch(problem)]
     costs: Costs = {}
     for tiles in options:
         arithmetic = tiles.arithmetic(problem.arithmetic, capabilities)
