@@ -9,7 +9,7 @@ from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.families import DeviceTarget, costs_of, least_work, work_of
 from clinfer.compiler.kernels.gpu.occupancy import Problem
 from clinfer.compiler.kernels.gpu.product import LocalTiles
-from clinfer.compiler.kernels.nvidia.costs import CHAINED, expected_time
+from clinfer.compiler.kernels.nvidia.costs import CHAINED, expected_times, pace_of
 from clinfer.compiler.kernels.nvidia.few_rows import FewRows
 from clinfer.compiler.kernels.nvidia.product import Tiles
 from clinfer.compiler.kernels.workload import flops_of
@@ -94,7 +94,9 @@ def _usual_work(group: Group) -> int:
 
 def _member_time(choice: Choice, problem: Problem) -> float:
     if isinstance(choice, Tiles):
-        return expected_time(choice, problem, CHAINED, most_resident=_RESIDENT)
+        return expected_times({choice: pace_of(choice, problem, CHAINED, _RESIDENT)}, problem, CHAINED)[
+            choice
+        ]
     assert isinstance(choice, LocalTiles | FewRows)
     return choice.cost(problem) + _LONGEST_READING * (
         isinstance(choice, FewRows) and choice.registers(problem.bits) > _MOST_REGISTERS

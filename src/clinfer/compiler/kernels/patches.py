@@ -84,6 +84,10 @@ class Sliding:
         width = widest_dividing(group.axes[-1].extent, 2 if registers.are_few(device) else 4)
         return Sliding(down, across, width)
 
+    @property
+    def taps(self) -> int:
+        return self.down.slide.reach * self.across.slide.reach
+
     def fits(self, rows: int) -> bool:
         return self.down.side(1).pixels * self.across.side(1).pixels <= rows
 

@@ -96,7 +96,7 @@ class Problem:
         assert self.window
         pixels, units = self.rows * self.columns, self.capabilities.compute_units
         moving = 2 * pixels * (1 + self.share_stored) * self.item_size / _BYTES_A_UNIT
-        terms = pixels * self.share_stored * self.window.down.slide.reach * self.window.across.slide.reach
+        terms = pixels * self.share_stored * self.window.taps
         return _SHORTEST_LAUNCH + soft_maximum(moving, 2 * terms * _INSTRUCTION) / units
 
     def time(self, groups: int, resident: float, busy: float, alone: float) -> float:

@@ -31,6 +31,7 @@ from clinfer.device.capabilities import Capabilities
 
 _LANES = 16  # of a subgroup that reads blocks
 _LOCAL_BYTES_AN_ITEM = 128  # with more, 64 KiB leave a unit of four SIMDs under two waves on each
+_MOST_TAPS = 9  # of a window, whose weights AMD's and Intel's compilers load all at once
 _FEW_ROWS, _LARGE = 8, 1 << 16
 
 
@@ -126,11 +127,10 @@ class LocalTiles(_Tiles):
         return max(4 * operands, 4 * partial_sums + problem.patch_bytes(self.rows, self.columns))
 
     def holds_a_patch(self, problem: Problem) -> bool:
-        is_light = (
-            self.local_memory(problem) <= _LOCAL_BYTES_AN_ITEM * self.threads
-            or not problem.capabilities.registers
-        )
-        return is_light and problem.window is not None and problem.window.fits(self.rows)
+        assert problem.window
+        is_light = self.local_memory(problem) <= _LOCAL_BYTES_AN_ITEM * self.threads
+        is_light &= problem.window.taps <= _MOST_TAPS
+        return problem.window.fits(self.rows) and (is_light or not problem.capabilities.registers)
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         patches = Patches.of(writer, group, self.rows, self.columns)

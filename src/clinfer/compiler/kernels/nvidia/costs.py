@@ -4,11 +4,16 @@ The rates were fitted to timings of many pairs of a tile shape and a layer on an
 of the depth, and for an `area` of 10,000 results or an `edge` of 100 rows and columns.
 """
 
+import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 from clinfer.compiler.kernels.gpu.occupancy import Problem, soft_maximum
 from clinfer.compiler.kernels.nvidia.tiling import Tiling
+
+Tiled = TypeVar("Tiled", bound=Tiling)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,15 @@ _WIDENING = 0.1  # for 100 columns of codes
 _KEEPING = 0.25  # of the time that storing results takes, where they stay in local memory
 
 
-def expected_time(tiles: Tiling, problem: Problem, rates: Rates, most_resident: int = 32) -> float:
+class Pace(NamedTuple):
+    """Of one work-group, whatever the number of rows. See `Problem.computing_time`."""
+
+    resident: int
+    busy: float
+    alone: float
+
+
+def pace_of(tiles: Tiling, problem: Problem, rates: Rates, most_resident: int = 32) -> Pace:
     area, edge = tiles.rows * tiles.columns / 1e4, (tiles.rows + tiles.columns) / 100
     steps = math.ceil(math.ceil(problem.words / 32) / tiles.splits)
     filled = min(math.ceil(problem.words / 8) / 4, 1)
@@ -75,23 +88,22 @@ def expected_time(tiles: Tiling, problem: Problem, rates: Rates, most_resident: 
     alone += rates.start
     alone += is_split * (rates.join + rates.join_area * area * tiles.splits)
     alone += problem.reads_residual * rates.residual_wait * 2 * tiles.rows / tiles.threads
-    groups, capabilities = problem.tiles(tiles.rows, tiles.columns) * tiles.splits, problem.capabilities
     resident = min(tiles.resident(problem), most_resident)
-    busy += rates.refill / resident**2 * (not tiles.persistent) + steps * copying * rates.crowding * (
-        resident > 1
-    )
-    computing = problem.computing_time(groups, resident, busy, alone, relief=0.3)
+    busy += rates.refill / resident**2 * (not tiles.persistent)
+    return Pace(resident, busy + steps * copying * rates.crowding * (resident > 1), alone)
+
+
+def expected_times(paces: Mapping[Tiled, Pace], problem: Problem, rates: Rates) -> dict[Tiled, float]:
+    units = problem.capabilities.compute_units
     read = problem.columns * problem.reads_residual + problem.depth / (9 if problem.has_taps else 1)
-    moving = (
-        1e-6
-        * problem.item_size
-        * problem.batches
-        * problem.rows
-        * (problem.columns * rates.written * problem.share_stored + read * rates.read)
-    )
-    time = soft_maximum(
-        computing + tiles.persistent * rates.refill, moving * 132 / capabilities.compute_units
-    )
-    # The cache is what local memory leaves, and a narrow tile has the most to gain from it.
-    gains = tiles.columns <= 64 and problem.rows > 128 * capabilities.compute_units
-    return time * ((0.97 if gains else 1.01) if tiles.cached else 1) + rates.launch
+    a_row = problem.columns * rates.written * problem.share_stored + read * rates.read
+    moving = 1e-6 * problem.item_size * problem.batches * problem.rows * a_row * 132 / units
+    count, times = functools.cache(problem.tiles), {}
+    for tiles, pace in paces.items():
+        groups = count(tiles.rows, tiles.columns) * tiles.splits
+        computing = problem.computing_time(groups, *pace, relief=0.3) + tiles.persistent * rates.refill
+        # The cache is what local memory leaves, and a narrow tile has the most to gain from it.
+        gains = tiles.columns <= 64 and problem.rows > 128 * units
+        factor = (0.97 if gains else 1.01) if tiles.cached else 1
+        times[tiles] = soft_maximum(computing, moving) * factor + rates.launch
+    return times

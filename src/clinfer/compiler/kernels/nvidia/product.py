@@ -3,6 +3,8 @@
 import functools
 import itertools
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 
 from clinfer.compiler.ir import sizes
@@ -15,7 +17,7 @@ from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
 from clinfer.compiler.kernels.holes import ProductHoles
-from clinfer.compiler.kernels.nvidia.costs import ALONE, expected_time
+from clinfer.compiler.kernels.nvidia.costs import ALONE, Pace, expected_times, pace_of
 from clinfer.compiler.kernels.nvidia.tiling import STEP_WORDS, Tiling
 from clinfer.compiler.kernels.patches import Patches
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
@@ -173,37 +175,46 @@ def _stage_counts(steps: int, splits: int, known_depth: bool) -> list[int]:
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     assert isinstance(group.core, Product)
-    return dict(_costs(Problem.of(group, capabilities, work), isinstance(count(group.core.inner), int)))
+    return dict(
+        _costs(Problem.of(group, capabilities, work), isinstance(count(group.core.inner), int)).items()
+    )
 
 
 @functools.lru_cache(1024)  # layers repeat
-def _costs(problem: Problem, known_depth: bool) -> Costs:
-    steps, capabilities = math.ceil(problem.words / STEP_WORDS), problem.capabilities
+def _costs(problem: Problem, known_depth: bool) -> Mapping[Tiles, float]:
+    units, layer, paces = problem.capabilities.compute_units, replace(problem, rows=1), {}
+    for shape, options in _shapes(layer, known_depth).items():
+        tiles = problem.tiles(*shape)
+        for item, pace in options:
+            leaves_room = item.splits == 1 or tiles * item.splits <= 2 * units
+            if leaves_room and tiles > item.persistent * pace.resident * units:
+                paces[item] = pace
+    return expected_times(paces, problem, ALONE)
+
+
+@functools.lru_cache(64)  # an open size is costed at a dozen values
+def _shapes(layer: Problem, known_depth: bool) -> dict[tuple[int, int], list[tuple[Tiles, Pace]]]:
+    """The choices that fit the device, by their rows and columns."""
+    steps, device = math.ceil(layer.words / STEP_WORDS), layer.capabilities
     widths = [
-        size for size in _WIDTHS if size < (2 * problem.columns if size % 64 == 0 else problem.columns + 32)
+        size for size in _WIDTHS if size < (2 * layer.columns if size % 64 == 0 else layer.columns + 32)
     ]
     kinds: list[tuple[type[Tiles], tuple[int, ...], int]] = [(WarpTiles, (32, 64, 128), 128 * 128)]
-    kinds += [(WarpgroupTiles, (64, 128, 192, 256), 192 * 192)] * capabilities.warpgroup_mma
-    options: list[Tiles] = []
-    for kind, heights, largest in kinds:
-        for rows, columns, splits in itertools.product(heights, widths, (1, 2, 3, 4, 6, 8)):
-            leaves_room = problem.tiles(rows, columns) * splits <= 2 * capabilities.compute_units
-            if rows * columns <= largest and (
-                splits == 1 or (known_depth and steps >= 3 * splits and leaves_room)
-            ):
-                counts = itertools.product(
-                    _stage_counts(steps, splits, known_depth), {False, problem.has_taps}
-                )
-                options += [kind(rows, columns, stages, splits, cached) for stages, cached in counts]
-            if rows * columns <= largest and splits == 1 and not problem.window:
-                counts = itertools.product((2, 3, 4, 5, 6), {False, problem.has_taps})
-                options += [kind(rows, columns, stages, 1, cached, True) for stages, cached in counts]
-    options = [
-        item
-        for item in options
-        if item.local_memory(problem) <= capabilities.local_memory
-        and item.threads <= capabilities.max_work_group
-        and problem.tiles(item.rows, item.columns)
-        > item.persistent * item.resident(problem) * capabilities.compute_units
+    kinds += [(WarpgroupTiles, (64, 128, 192, 256), 192 * 192)] * device.warpgroup_mma
+    pipelines = [
+        (stages, splits, False)
+        for splits in (1, 2, 3, 4, 6, 8)
+        if splits == 1 or (known_depth and steps >= 3 * splits)
+        for stages in _stage_counts(steps, splits, known_depth)
     ]
-    return {item: expected_time(item, problem, ALONE) for item in options}
+    pipelines += [(stages, 1, True) for stages in (2, 3, 4, 5, 6) if not layer.window]
+    found = defaultdict(list)
+    for kind, heights, largest in kinds:
+        for rows, columns, (stages, splits, persistent), cached in itertools.product(
+            heights, widths, pipelines, {False, layer.has_taps}
+        ):
+            item = kind(rows, columns, stages, splits, cached, persistent)
+            fits = item.local_memory(layer) <= device.local_memory and item.threads <= device.max_work_group
+            if fits and rows * columns <= largest:
+                found[rows, columns].append((item, pace_of(item, layer, ALONE)))
+    return found
