@@ -94,9 +94,8 @@ def _usual_work(group: Group) -> int:
 
 def _member_time(choice: Choice, problem: Problem) -> float:
     if isinstance(choice, Tiles):
-        return expected_times({choice: pace_of(choice, problem, CHAINED, _RESIDENT)}, problem, CHAINED)[
-            choice
-        ]
+        paces = {choice: pace_of(choice, problem, CHAINED, _RESIDENT)}
+        return expected_times(paces, problem, CHAINED)[choice]
     assert isinstance(choice, LocalTiles | FewRows)
     return choice.cost(problem) + _LONGEST_READING * (
         isinstance(choice, FewRows) and choice.registers(problem.bits) > _MOST_REGISTERS

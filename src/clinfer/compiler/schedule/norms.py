@@ -1,11 +1,13 @@
 """A norm works out and stores an input that others read too, such as a transformer's residual sum."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.indexing import stride_along
 from clinfer.compiler.ir.rewriting import Rewriter, substitute, walk
-from clinfer.compiler.ir.values import loads_in
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.groups import Group, Store, buffers_of, count, flat_place, loads_of
 from clinfer.compiler.schedule.operands import places_of
 
@@ -15,32 +17,40 @@ _CHEAP = ("load", "const", "cast", "add", "sub", "mul", "where", "holds")  # eac
 
 def norm_with_its_input(maker: Group, norm: Group) -> Group | None:
     (made,) = maker.stores
-    if maker.core or norm.core or len(norm.columns) != 1 or not _is_plain(maker):
+    if maker.core or norm.core or not norm.columns or not _is_plain(maker):
         return None
     loads = [load for load in loads_of(norm) if load.source is made.buffer]
+    if (
+        not _reads_own_rows(norm, maker, loads)
+        or len({*buffers_of(maker), *buffers_of(norm)}) > _MOST_BUFFERS
+    ):
+        return None
     *rows, column = norm.axes
-    is_whole = norm.columns == (column,) and count(norm.axes) == count(maker.axes) == made.buffer.size
-    if not (
-        is_whole
+    row, first = places_of(flat_place(rows), maker.axes[:-1]), flat_place(rows) * column.extent
+
+    def element(address: Size) -> Value:
+        return substitute(made.value, row | {maker.axes[-1]: address - first})
+
+    inline = Rewriter(known={load: element(load.index[0]) for load in loads})
+    stores = [replace(store, value=inline(store.value)) for store in norm.stores]
+    stores.append(Store(made.buffer, flat_place(norm.axes), element(flat_place(norm.axes))))
+    return replace(norm, stores=tuple(stores), nodes=(*maker.nodes, *norm.nodes))
+
+
+def _reads_own_rows(norm: Group, maker: Group, loads: Sequence[Value]) -> bool:
+    """Whether the norm has the maker's rows, and each load runs along one."""
+    if norm.columns != norm.axes[-1:]:
+        return False
+    *rows, column = norm.axes
+    is_alike = count(norm.axes) == count(maker.axes) == maker.stores[0].buffer.size
+    along = [getattr(load.index[0] - flat_place(rows) * column.extent, "atom", None) for load in loads]
+    return (
+        is_alike
         and column.extent == maker.axes[-1].extent
-        and flat_place(norm.axes) in (load.index[0] for load in loads)
-    ):
-        return None
-    first = flat_place(rows) * column.extent
-    along = [getattr(load.index[0] - first, "atom", None) for load in loads]
-    if any(load.mask for load in loads) or not all(
-        axis and axis.kind == "axis" and axis.extent == column.extent for axis in along
-    ):
-        return None
-    if len({*buffers_of(maker), *buffers_of(norm)}) > _MOST_BUFFERS:
-        return None
-    row = places_of(flat_place(rows), maker.axes[:-1])
-    known = {load: substitute(made.value, row | {maker.axes[-1]: load.index[0] - first}) for load in loads}
-    kept = Store(
-        made.buffer, flat_place(norm.axes), substitute(made.value, row | {maker.axes[-1]: column.expr})
+        and column in along
+        and all(axis and axis.kind == "axis" and axis.extent == column.extent for axis in along)
+        and not any(load.mask for load in loads)
     )
-    stores = (replace(store, value=Rewriter(known=known)(store.value)) for store in norm.stores)
-    return replace(norm, stores=(*stores, kept), nodes=(*maker.nodes, *norm.nodes))
 
 
 def _is_plain(maker: Group) -> bool:

@@ -34,18 +34,16 @@ class FlashTiles(Choice):
 
     def takes_all(self, attention: Attention, device: Capabilities) -> bool:
         """Whether a work-group goes through all of a head's queries, as there are heads enough."""
-        has_one_tile = (
-            sizes.bounds(attention.keys.extent)[0] > 0 and sizes.bounds(attention.keys.extent)[1] <= self.keys
-        )
+        fewest, most = sizes.bounds(attention.keys.extent)
         is_crowded = sizes.bounds(count(attention.axes[:-2]))[0] >= 2 * device.compute_units
-        return has_one_tile and is_crowded and sizes.bounds(attention.axes[-2].extent)[1] > self.rows
+        has_strips = sizes.bounds(attention.axes[-2].extent)[1] > self.rows
+        return is_crowded and has_strips and 0 < fewest <= most <= self.keys
 
     def local_memory(self, attention: Attention, device: Capabilities) -> int:
         depth, features = self.pitch(attention.depth.extent), self.pitch(attention.axes[-1].extent)
         stages = 1 if sizes.bounds(attention.keys.extent)[1] <= self.keys else 2
-        return (1 + self.takes_all(attention, device)) * self.rows * depth + stages * self.keys * (
-            depth + features
-        )
+        queries = self.rows * (1 + self.takes_all(attention, device))
+        return queries * depth + stages * self.keys * (depth + features)
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes = AttentionHoles(writer, group)

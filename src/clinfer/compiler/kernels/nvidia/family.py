@@ -29,10 +29,8 @@ class NvidiaFamily(GpuFamily):
         return replace(super().traits(device), half_sums=False, cuts_depths=True)
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
-        has_warps = device.max_work_group >= self.chain_threads
-        return (
-            has_warps and format.left != FLOAT32 and product.WarpTiles.variant not in device.avoided_variants
-        )
+        is_usable = product.WarpTiles.variant not in device.avoided_variants
+        return format.left != FLOAT32 and is_usable and device.max_work_group >= self.chain_threads
 
     def operand_rules(self, device: Capabilities, format: Format) -> OperandRules:
         return replace(super().operand_rules(device, format), centre=0)
