@@ -52,7 +52,7 @@ def fetch(writer: KernelWriter, run: Run) -> tuple[str, str]:
     stored, pointer = writer.stored_type(dtype) + suffix, f"{name} + ({run.address})"
     if dtype == FLOAT16:
         if words := _as_words(writer, run):
-            return words, f"*({run.space} const {words}*)({pointer})"
+            return words, f"*(__global const {words}*)({pointer})"
         aligned = "a" * (run.width > 1 and _casts_pointer(writer, run))
         return f"float{suffix}", f"vload{aligned}_half{suffix}(0, {pointer})"
     if is_split(writer, run.buffer):
@@ -85,7 +85,7 @@ def write(writer: KernelWriter, run: Run, value: str) -> str:
                 f"{writer.helper(_PACK)}({value}.s{low:x}, {value}.s{low + 1:x})"
                 for low in range(0, run.width, 2)
             )
-            return f"*({run.space} {words}*)({pointer}) = ({words})({', '.join(pairs)});"
+            return f"*(__global {words}*)({pointer}) = ({words})({', '.join(pairs)});"
         aligned = "a" * (run.width > 1 and _casts_pointer(writer, run))
         return f"vstore{aligned}_half{suffix}({value}, 0, {pointer});"
     if is_split(writer, run.buffer):

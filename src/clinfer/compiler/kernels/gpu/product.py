@@ -368,8 +368,9 @@ def _local_tiles(problem: Problem, shapes: list[LocalTiles]) -> list[LocalTiles]
     ]
 
 
-def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
-    problem = Problem.of(group, capabilities, work)
+def _options(problem: Problem, capabilities: Capabilities) -> list[_Tiles]:
+    if problem.window:
+        return [tiles for tiles in _local_tiles(problem, _PATCH_TILES) if tiles.holds_a_patch(problem)]
     options: list[_Tiles] = [*_local_tiles(problem, _LOCAL_TILES)]
     # In the small ones, addresses take more instructions than the sums do. They are for want of registers.
     smallest = 0 if registers.are_few(capabilities) or not capabilities.registers else 32
@@ -398,10 +399,13 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
             if 32 <= across * slices <= min(capabilities.max_work_group, 256)
             and rows * (16 * across * slices + staged) + 4096 * bool(staged) <= capabilities.local_memory
         ]
-    if problem.window:
-        options = [tiles for tiles in _local_tiles(problem, _PATCH_TILES) if tiles.holds_a_patch(problem)]
+    return options
+
+
+def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
+    problem = Problem.of(group, capabilities, work)
     costs: Costs = {}
-    for tiles in options:
+    for tiles in _options(problem, capabilities):
         arithmetic = tiles.arithmetic(problem.arithmetic, capabilities)
         own = problem if arithmetic is problem.arithmetic else replace(problem, arithmetic=arithmetic)
         if tiles.registers(own) <= registers.for_products(capabilities):
