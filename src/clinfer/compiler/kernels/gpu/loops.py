@@ -34,7 +34,7 @@ class Points(Choice):
 
     variant = "gpu-points"
     width: int
-    unroll: int  # neighbouring windows that are computed together, and share their loads
+    unroll: int  # points that are computed together
     group_size: int
 
     def as_member(self, threads: int) -> Choice:
@@ -43,9 +43,13 @@ class Points(Choice):
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         nest, out = Nest(group), Emitter(writer, self.width)
         span = nest.span(group.axes)
-        stepped = span.outer[-1] if self.unroll > 1 else None
+        stepped = _stepped_axis(nest, span, self.unroll) if self.unroll > 1 else None
         blocks = sizes.new_axis(sizes.ceil_div(stepped.extent, self.unroll)) if stepped else None
-        span = Span((*span.outer[:-1], blocks), span.run) if blocks else span
+        span = (
+            Span(tuple(blocks if axis is stepped else axis for axis in span.outer), span.run)
+            if blocks
+            else span
+        )
         items = count(span.outer) * (span.length // self.width)
         out.line(f"const {writer.index_type} item = get_global_id(0);")
         out.line(f"if (item >= {writer.size(items)}) return;")
@@ -78,6 +82,13 @@ class Points(Choice):
         return writer.finish(
             name, out.text(), sizes.ceil_div(items, self.group_size), self.group_size, preamble=preamble
         )
+
+
+def _stepped_axis(nest: Nest, span: Span, unroll: int) -> Atom | None:
+    """Neighbouring windows share loads. Gathers share their indices, and coalesce if they lie far apart."""
+    if nest.windowed:
+        return span.outer[-1]
+    return next((axis for axis in span.outer if is_multiple(axis.extent, unroll)), None)
 
 
 def _is_long(nest: Nest, device: Capabilities) -> bool:
@@ -360,6 +371,8 @@ def _points(nest: Nest, load: float, widest: int, largest: int, device: Capabili
             line = max(map(_line_of, nest.reductions))
             shared = [size for size in shared if 6 * (3 * size + 2 * line) <= registers.for_others(device)]
         unrolls = [*(size for size in shared if 2 * load >= size * fitting), 1, *shared]
+    elif not nest.reductions and nest.gathers(span) and _stepped_axis(nest, span, 4):
+        unrolls = [4, 1] if load > 4 * fitting and not device.registers else [1]
     options = itertools.product(
         (fitting, width, max(width // 2, 1)), unrolls, (256, 128) if load > 8 else (128, 256)
     )

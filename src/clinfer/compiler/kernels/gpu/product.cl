@@ -100,7 +100,7 @@ const int slice = thread / {{ across * down }};
 {{ math.word }}4 next_left[{{ left_loads }}];
 {{ right_word_type }}4 next_right[{{ right_loads }}];
 {% for i in range(item_rows) %}
-{{ math.sum }}4 {% for j in range(item_columns // 4) %}sum{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
+{{ math.sum }}4 {% for j in range(item_columns // 4) %}sum{{ i }}_{{ j }} = {{ math.nothing }}{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
 {{ await_inputs() }}
@@ -115,9 +115,9 @@ for (int step = 0; step < {{ size(steps) }}; ++step) {
     if (more) {{ fetch("step + 1") }}
     __local const {{ math.line }}4* const left_tile = tiles + step % 2 * {{ stage }} + slice * {{ left_fours // slices }} + y;
     __local const {{ math.line }}4* const right_tile = tiles + step % 2 * {{ stage }} + {{ left_fours }} + slice * {{ depth // slices * columns // 4 }} + x;
-    {% set stretch = [depth // slices, math.most_lines] | min %}
+    {% set stretch = [lines // slices, math.most_lines] | min %}
     #pragma unroll 1
-    for (int first = 0; first < {{ depth // slices // 4 }}; first += {{ stretch // 4 }}) {
+    for (int first = 0; first < {{ lines // slices // 4 }}; first += {{ stretch // 4 }}) {
     {{ math.begin(sums | sum(start=[])) }}
     #pragma unroll{{ " 1" if device.registers }}
     for (int own = 0; own < {{ stretch // 4 }}; ++own)

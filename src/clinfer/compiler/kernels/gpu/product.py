@@ -126,6 +126,10 @@ class LocalTiles(_Tiles):
         partial_sums = self.slices * self.rows * self.columns * (self.slices > 1)
         return max(4 * operands, 4 * partial_sums + problem.patch_bytes(self.rows, self.columns))
 
+    def lines_a_step(self, problem: Problem) -> int:
+        """A lone step stops at the end of the depth."""
+        return min(self.depth, math.ceil(problem.lines / 4) * 4) if self.slices == 1 else self.depth
+
     def holds_a_patch(self, problem: Problem) -> bool:
         assert problem.window
         is_light = self.local_memory(problem) <= _LOCAL_BYTES_AN_ITEM * self.threads
@@ -137,7 +141,8 @@ class LocalTiles(_Tiles):
         holes, device = ProductHoles(writer, patches.product if patches else group), writer.capabilities
         names = _shared_names(writer, holes, self.rows, self.columns, self)
         right_lines = names["format"].codes_a_word if names["format"].bits else names["math"].lines_a_word
-        words = self.depth // right_lines
+        words, problem = self.depth // right_lines, Problem.of(group, device, 1)
+        is_known = not sizes.symbols_of(holes.depth)
         body = writer.render(
             "gpu/product.cl",
             **names,
@@ -147,9 +152,10 @@ class LocalTiles(_Tiles):
             right_lines=right_lines,
             threads=self.threads,
             chunk_pitch=self.chunk_pitch,
-            local_memory=self.local_memory(Problem.of(group, device, 1)),
+            local_memory=self.local_memory(problem),
+            lines=self.lines_a_step(problem) if is_known else self.depth,
             steps=sizes.ceil_div(names["words"], words),
-            whole_steps=is_multiple(names["words"], words) and not sizes.symbols_of(holes.depth),
+            whole_steps=is_multiple(names["words"], words) and is_known,
             whole_tiles=is_multiple(holes.rows, self.rows),
             unrolled=registers.lines_at_once(device, 4),
         )
@@ -181,15 +187,15 @@ class LocalTiles(_Tiles):
         copying = (self.rows * (1 + problem.has_taps) + self.columns) * 3.4e-5
         if problem.arithmetic is HalfSums and sums > 32:  # twice that many registers leave too few warps
             arithmetic *= 1.15
-        steps, step_busy = math.ceil(problem.lines / self.depth), self.depth * (arithmetic + copying)
+        steps = math.ceil(problem.lines / self.depth)
+        step_busy = self.lines_a_step(problem) * (arithmetic + copying)
         step_alone = math.hypot(step_busy * max(1, 128 / self.threads) * 0.52 + 0.044, 0.53)
         joining = 0.19 * self.slices * (self.slices > 1)
         finish = area * (0.19 + 1.52 * problem.reads_residual + 0.5 * problem.has_costly_epilogue + joining)
-        held = (0.3 + problem.arithmetic.registers_a_sum) * sums + 40
-        resident = min(
-            REGISTERS / (self.threads * held + (self.rows + self.columns) * self.depth),
-            200_000 / self.local_memory(problem),
-        )
+        # With one step, no next tile is on its way, and no earlier sums are waiting.
+        held = self.threads * ((0.3 + (problem.arithmetic.registers_a_sum if steps > 1 else 1)) * sums + 40)
+        held += (self.rows + self.columns) * self.depth * (steps > 1)
+        resident = min(REGISTERS / held, 200_000 / self.local_memory(problem))
         busy, alone = (
             steps * step_busy + finish + 0.046,
             steps * step_alone + finish * 458 / self.threads + 0.74,

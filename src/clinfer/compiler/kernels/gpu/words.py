@@ -24,6 +24,7 @@ class Arithmetic:
     word: ClassVar[str] = "float"  # as stored
     line: ClassVar[str] = "float"  # as multiplied
     sum: ClassVar[str] = "float"
+    nothing: ClassVar[str] = "0"  # what a sum starts from
     registers_a_sum: ClassVar[int] = 1
     effort: ClassVar[float] = 1.0  # of a line, beside one of floats
     most_lines: ClassVar[int] = 1 << 30  # in one stretch
@@ -110,6 +111,7 @@ class HalfSums(Arithmetic):
     """Even and odd terms are added apart, as a pair of halves, and join the float after a short stretch."""
 
     per_word, word, line = 2, "uint", "uint"
+    nothing = "-0.0f"  # which a compiler need not add
     registers_a_sum, effort, most_lines = 2, 1.25, MOST_HALF_TERMS
 
     def begin(self, sums: Sequence[str]) -> str:
