@@ -462,6 +462,23 @@ void {{ name }}(__global uint* progress, uint groups) {
 }
 {% endmacro %}
 
+{# One instruction, on every GPU that has the tensor cores' kernels. A comparison and a choice take two or three. #}
+{% macro extreme_or_nan(name, N, op) %}
+float{{ N }} {{ name }}(float{{ N }} a, float{{ N }} b) {
+    float {% for lane in range(N | int(1)) %}lane{{ lane }}{{ ";" if loop.last else ", " }}{% endfor %}
+
+    {% for lane in range(N | int(1)) %}
+    {% set part = ".s%x" % lane if N else "" %}
+    asm("{{ op }}.NaN.f32 %0, %1, %2;" : "=f"(lane{{ lane }}) : "f"(a{{ part }}), "f"(b{{ part }}));
+    {% endfor %}
+    return (float{{ N }})({% for lane in range(N | int(1)) %}lane{{ lane }}{{ ", " if not loop.last }}{% endfor %});
+}
+{% endmacro %}
+
+{% macro max_or_nan(name, T, N, writer) %}{{ extreme_or_nan(name, N, "max") }}{% endmacro %}
+
+{% macro min_or_nan(name, T, N, writer) %}{{ extreme_or_nan(name, N, "min") }}{% endmacro %}
+
 {% macro prefetch_lines(name, T, N, writer) %}
 void {{ name }}(__global const uchar* data, int bytes, int item, int items) {
     #pragma unroll 1

@@ -96,6 +96,8 @@ def spell(writer: KernelWriter, value: Value, operands: list[str], width: int, p
         inverse = literal(writer, 1 / value.args[1])
         return f"{writer.helper('divide_by', scalar, width)}({first}, {last}, ({vector})({inverse}))"
     if op in ("min", "max"):
+        if dtype == FLOAT32 and writer.capabilities.tensor_cores:
+            return f"{writer.helper(f'{op}_or_nan', scalar, width)}({first}, {last})"
         return _extreme(value, first, last)
     if op == "not":
         return f"!{first}" if dtype == BOOL else f"~{first}"
