@@ -17,7 +17,8 @@
 #endif
 
 #define PIECE_BYTES (48 << 10)
-#define SENT_BYTES (3 << 19) /* at least, at a time */
+#define FIRST_SENT_BYTES (1 << 18) /* then as much again as has gone, up to: */
+#define SENT_BYTES (3 << 19)
 #define LINGER_NS 150000 /* for the next chunk or frame: waking a core takes about as long as a copy */
 
 struct plane { const char *source; size_t stride; const intptr_t *rows; char *target; size_t row_bytes, count; };
@@ -128,7 +129,8 @@ size_t copy_planes(const struct plane *planes, size_t plane_count, size_t bytes,
     while (take_piece()) {
         while (job.copied && atomic_load(job.copied + ready)) ++ready;
         size_t end = ready * share_of(&job, planes);
-        if (end < sent + SENT_BYTES || end > bytes) continue;
+        size_t least = sent < FIRST_SENT_BYTES ? FIRST_SENT_BYTES : sent < SENT_BYTES ? sent : SENT_BYTES;
+        if (end < sent + least || end > bytes) continue;
         if (!onward->write(onward->queue, onward->buffer, 0, sent, end - sent, planes->target + sent, 0, NULL, NULL)) sent = end;
         onward->flush(onward->queue);
     }

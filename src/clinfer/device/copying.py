@@ -17,7 +17,7 @@ Copy = tuple[np.ndarray, Rows, np.ndarray]  # a plane of bytes, its rows, and th
 
 _WORTH_SHARING = 1 << 19  # bytes; less is done before a helper wakes
 _BYTES_A_HELPER = 3 << 16
-_MOST_HELPERS = 7
+_MOST_HELPERS = 11
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def _compiled_copy() -> Callable[..., int] | None:
 
 @functools.cache
 def _helpers() -> int:
-    return min(host.usable_cores() // 2, _MOST_HELPERS)
+    return min(host.usable_cores() * 3 // 4, _MOST_HELPERS)
 
 
 def has_helpers() -> bool:

@@ -89,8 +89,8 @@ class Staging:
             write(sent, flat.size)
 
     def overlaps(self, nbytes: int) -> bool:
-        """Whether a copy is long enough to be worth a wait of its own."""
-        return nbytes > _CHUNK
+        """Whether a copy is worth a wait of its own: it is long, and another run is under way."""
+        return nbytes > _CHUNK and self._context.ledger.latest() is not None
 
     def send_beside(self, source: np.ndarray, pinned: Pinned) -> Allocation:
         """Copy on a second queue, while the device may be computing another thread's run."""
