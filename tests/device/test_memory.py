@@ -32,7 +32,7 @@ def test_a_warm_plans_weights_are_used_in_place_and_start_on_a_page(cpu_device, 
     model, given = parse(text, w=3 * np.eye(width, dtype=np.float32)), np.ones((2, width), np.float32)
     clinfer.InferenceSession(model, device=cpu_device)
     session = clinfer.InferenceSession(model, device=cpu_device)
-    (weights,) = session._engine.loader._constants.values()
+    (weights,) = session._engine.loader.loaded()[0].shared.constants
     assert is_wrapped(weights)
     assert weights.buffer.hostbuf.ctypes.data % 4096 == 0
     np.testing.assert_array_equal(session.run(None, {"x": given}), [3 * given])

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes
@@ -19,11 +19,12 @@ from clinfer.compiler.schedule.groups import Buffer, Group, Routine, buffers_of
 from clinfer.compiler.tuning import Results
 from clinfer.compiler.tuning.keys import preferences
 from clinfer.device.capabilities import Capabilities
-from clinfer.runtime.plan import Onlooker
+from clinfer.runtime.plan import Onlooker, Place
 
-_CHAIN_LENGTHS = range(10, 4, -1)  # the device is idle until the first chain's arguments are all handed over
+_CHAIN_LENGTHS = range(96, 84, -1)
+_MOST_FUNCTIONS = 10  # of a chain, which one core compiles, and which has the greediest one's registers
 _ANY_AMOUNT = 1 << 28  # of work, which no chain takes
-_MOST_ARGUMENTS = 124  # besides its own four; OpenCL promises room for 128
+_MOST_ARGUMENTS = 112  # besides its own; OpenCL promises room for 128
 _FEWEST_MEMBERS = 3  # a pair between long kernels is launched while those run
 
 
@@ -54,6 +55,12 @@ class _Chained:
     margin: Size  # not negative for the sizes at which the group is short
 
 
+@dataclass(frozen=True)
+class _Chain:
+    items: Sequence[_Chained]
+    chosen: Size
+
+
 class RunWriter:
     def __init__(
         self,
@@ -65,7 +72,8 @@ class RunWriter:
     ) -> None:
         self._onlooker = onlooker
         self.uses: list[Use] = []
-        self.launches: list[Written] = []
+        self.launches: list[Written] = []  # once the chains are written
+        self._launches: list[Written | _Chain] = []
         self._capabilities, self._tuned, self._tables = capabilities, tuned, tables
         self._members: dict[int, _Chained | None] = {}  # these three by the identity of a model
         self._kernels: dict[int, list[tuple[Kernel, str, Size]]] = {}
@@ -82,11 +90,18 @@ class RunWriter:
         for is_short, stretch in itertools.groupby(chained, lambda item: isinstance(item, _Chained)):
             if is_short:
                 for chain in _cut([item for item in stretch if isinstance(item, _Chained)]):
-                    self._write_chain(chain)
+                    self._add_chain(chain)
             else:
                 for item in stretch:
                     assert isinstance(item, Lookalike)
                     self._write_alone(item, 1)
+
+    def write_chains(self, place_of: Callable[[Buffer], Place]) -> None:
+        """Their arguments depend on the buffers' places, and those on `uses`."""
+        self.launches = [
+            item if isinstance(item, Written) else self._write_chain(item, place_of)
+            for item in self._launches
+        ]
 
     def _member(self, alike: Lookalike, threads: int) -> _Chained | None:
         if id(alike.model) not in self._members:
@@ -105,7 +120,7 @@ class RunWriter:
         margin = margin_of(group, member, limit, self._capabilities)
         return _Chained(alike, member, str(choice), margin) if sizes.bounds(margin)[1] >= 0 else None
 
-    def _write_chain(self, chain: Sequence[_Chained]) -> None:
+    def _add_chain(self, chain: Sequence[_Chained]) -> None:
         margin: Size = 0 if len(chain) > 1 else -1
         for item in chain:
             margin = sizes.minimum(margin, item.margin)
@@ -116,11 +131,14 @@ class RunWriter:
             if chosen != 0:
                 self.uses.append(Use(item.alike, (*item.member.buffers, PROGRESS), chosen, chosen == 1))
         if chosen != 0:
-            kernel = write_chain([item.member for item in chain], self._capabilities, self._tables)
-            self._offered(kernel, is_general=chosen == 1)
-            choices = "; ".join(item.choice for item in chain)
-            members = tuple(item.alike for item in chain)
-            self.launches.append(Written(members, kernel, choices, chosen, chosen == 1))
+            self._launches.append(_Chain(chain, chosen))
+
+    def _write_chain(self, chain: _Chain, place_of: Callable[[Buffer], Place]) -> Written:
+        items, is_general = chain.items, chain.chosen == 1
+        kernel = write_chain([item.member for item in items], self._capabilities, self._tables, place_of)
+        self._offered(kernel, is_general=is_general)
+        choices = "; ".join(item.choice for item in items)
+        return Written(tuple(item.alike for item in items), kernel, choices, chain.chosen, is_general)
 
     def _write_alone(self, alike: Lookalike, wanted: Size) -> None:
         if id(alike.model) not in self._kernels:
@@ -132,7 +150,7 @@ class RunWriter:
             kernel = alike.own(written) if alike.buffers else written
             chosen = sizes.minimum(serves, wanted) if wanted != 1 else serves
             self.uses.append(Use(alike, kernel.buffers, chosen, is_general))
-            self.launches.append(Written((alike,), kernel, choice, chosen, is_general))
+            self._launches.append(Written((alike,), kernel, choice, chosen, is_general))
 
     def _writer(self, alike: Lookalike) -> KernelWriter:
         return KernelWriter(self._capabilities, self._tables, buffers_of(alike.model), alike.starts.keys())
@@ -185,17 +203,22 @@ def _cut(stretch: Sequence[_Chained]) -> list[Sequence[_Chained]]:
 
     def cost(chains: list[Sequence[_Chained]]) -> int:
         distinct = {tuple(item.member.source for item in chain) for chain in chains}
-        return len(chains) + sum(map(len, distinct))
+        return len(chains) + sum(len({*sources}) for sources in distinct)
 
-    starts = range(len(stretch))
     if len(stretch) < _FEWEST_MEMBERS:
         return [[item] for item in stretch]
-    cuts = ([stretch[at : at + length] for at in starts[::length]] for length in _CHAIN_LENGTHS)
-    return min(([part for chain in cut for part in _within_arguments(chain)] for cut in cuts), key=cost)
+    return min(([*_chains(stretch, length)] for length in _CHAIN_LENGTHS), key=cost)
 
 
-def _within_arguments(chain: Sequence[_Chained]) -> list[Sequence[_Chained]]:
-    buffers = {buffer for item in chain for buffer in item.member.buffers}
-    if len(chain) == 1 or len(buffers) + sum(len(item.member.starts) for item in chain) <= _MOST_ARGUMENTS:
-        return [chain]
-    return [*_within_arguments(chain[: len(chain) // 2]), *_within_arguments(chain[len(chain) // 2 :])]
+def _chains(stretch: Sequence[_Chained], length: int) -> Iterator[Sequence[_Chained]]:
+    first, functions, buffers, starts = 0, set[str](), set[Buffer](), 0
+    for number, item in enumerate(stretch):
+        own = {buffer for buffer in item.member.buffers if buffer.role != "constant"}
+        functions.add(item.member.source)
+        buffers |= own
+        starts += len(item.member.starts)
+        is_full = len(functions) > _MOST_FUNCTIONS or len(buffers) + starts > _MOST_ARGUMENTS
+        if number > first and (is_full or number - first == length):
+            yield stretch[first:number]
+            first, functions, buffers, starts = number, {item.member.source}, own, len(item.member.starts)
+    yield stretch[first:]

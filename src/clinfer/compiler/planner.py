@@ -116,10 +116,12 @@ class _Planner:
                 RunWriter(groups, options.capabilities, options.tuned, self._tables, options.onlooker)
             )
             sizes_known.append(len(self._tables.sizes))
-        when_written()
         uses = [(number, use.buffers) for number, run in enumerate(runs) for use in run.uses]
         slots = assign_slots([buffers for _, buffers in uses], [number for number, _ in uses])
         self._places = {buffer: plan.Place("scratch", slot) for buffer, slot in slots.items()}
+        for run in runs:
+            run.write_chains(self._place)
+        when_written()
 
         inputs = self._arrays(self._schedule.inputs, self._program.inputs)
         self._known.update(*(tensor.symbols for tensor in self._program.inputs))
@@ -218,6 +220,7 @@ class _Planner:
                 replace(self._place(buffer), kind="image") if buffer in kernel.images else self._place(buffer)
                 for buffer in kernel.buffers
             ),
+            tuple(self._place(buffer).number for buffer in kernel.listed),
             kernel.reads_sizes,
             tuple(start for _, start in kernel.starts),
             tuple(replace(report, node=report.node or " + ".join(nodes[:8])) for report in kernel.reports),

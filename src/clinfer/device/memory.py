@@ -14,7 +14,7 @@ from clinfer.device.api import OutOfMemory
 from clinfer.device.cache import MappedEntry
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import Context
-from clinfer.device.loading import keep_in_forks
+from clinfer.device.loading import check_process, keep_in_forks
 from clinfer.errors import ClinferError
 from clinfer.readable import size_text
 
@@ -45,7 +45,18 @@ def _rounded(nbytes: int) -> int:
 class Allocation:
     """One OpenCL buffer. It stops counting against its owner when the last reference goes."""
 
-    __slots__ = ("__weakref__", "_freed", "_image", "argument", "buffer", "handle", "host", "nbytes")
+    __slots__ = (
+        "__weakref__",
+        "_freed",
+        "_image",
+        "_whole",
+        "argument",
+        "buffer",
+        "handle",
+        "host",
+        "nbytes",
+        "start",
+    )
 
     def __init__(self, buffer: cl.Buffer, nbytes: int, freed: deque[int] | None = None) -> None:
         self.buffer, self.nbytes, self._freed = buffer, nbytes, freed
@@ -53,7 +64,14 @@ class Allocation:
         self.host: memoryview | None = None  # the same memory, where the host can use it
         self.argument = ctypes.pointer(ctypes.c_void_p(self.handle))
         self._image: Allocation | None = None
+        self._whole: Allocation | None = None
+        self.start = 0  # in the whole
         keep_in_forks(self)
+
+    @property
+    def whole(self) -> "Allocation":
+        """The buffer that this one is a part of, or else itself."""
+        return self._whole or self
 
     def as_image(self, context: Context) -> "Allocation":
         if self._image is None:
@@ -133,8 +151,22 @@ class Memory:
                 self._note_wrapped(contents)
             return Allocation(buffer, nbytes, self._freed)
 
-    def check_wrapped(self) -> None:
-        """Raise if a cache entry whose weights the device reads in place has been overwritten."""
+    def part_of(self, whole: Allocation, start: int, contents: np.ndarray) -> Allocation:
+        """Copies `contents` there, and gives them as a buffer of their own."""
+        try:
+            if contents.size:
+                cl.enqueue_copy(self.context.queue, whole.buffer, contents, dst_offset=start)
+            part = Allocation(whole.buffer.get_sub_region(start, max(contents.nbytes, 1)), contents.nbytes)
+        except cl.Error as error:
+            raise OutOfMemory(
+                f"The model needs {size_text(whole.nbytes)}, and the driver refused: {error}"
+            ) from error
+        part._whole, part.start = whole, start
+        return part
+
+    def check_usable(self) -> None:
+        """Raise in a fork, or if a cache entry that the device reads in place has been overwritten."""
+        check_process()
         for reference in self._wrapped_entries:
             if (entry := reference()) is not None:
                 entry.check()

@@ -4,7 +4,6 @@ import functools
 import logging
 import threading
 import warnings
-import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +13,6 @@ from typing import Any
 from clinfer.device.background import Upgrade
 from clinfer.device.binaries import BuildError
 from clinfer.device.early import EarlyBuilds
-from clinfer.device.memory import Allocation
 from clinfer.device.sources import Program, Source
 from clinfer.device.transfer import Link
 from clinfer.engine import chores
@@ -23,6 +21,7 @@ from clinfer.engine.plans import Plans
 from clinfer.errors import ClinferError, ClinferWarning
 from clinfer.progress import build_progress, explained_wait
 from clinfer.runtime import signature as signatures
+from clinfer.runtime.arenas import Residents
 from clinfer.runtime.decoding import Step
 from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge
 from clinfer.runtime.faults import Faults, PlanReplaced
@@ -61,7 +60,7 @@ class Loader:
         self._taken = plans.precautions  # by the plans that are loaded
         self._loaded: dict[Signature | Step, Loaded | Needs] = {}
         self._usual: Loaded | None = None
-        self._constants: weakref.WeakValueDictionary[str, Allocation] = weakref.WeakValueDictionary()
+        self._residents = Residents(link)
         self._compiling = threading.RLock()
         self._answers_early = answers_early
 
@@ -191,9 +190,7 @@ class Loader:
         return self._build(signature, taken | remedy, failures + 1)
 
     def _load(self, compiled: Compiled, taken: Precautions, early: EarlyBuilds) -> Loaded:
-        memory = self._link.memory
-        missing = [item.data.nbytes for item in compiled.constants if item.digest not in self._constants]
-        memory.require(sum(missing), max(missing, default=0), "The model is too large: it")
+        self._residents.require_room(compiled.constants)
         context, sources = (
             self._link.context,
             [Source(item.text, item.exact_architecture) for item in compiled.sources],
@@ -205,14 +202,7 @@ class Loader:
             found, built = early.finish(sources, general, progress)
         programs: Sequence[Program | None] = [*map(found.get, sources)]
         self._link.kernels_built += built
-        constants = []
-        for weights in compiled.constants:
-            allocation = self._constants.get(weights.digest)
-            if allocation is None:
-                allocation = memory.allocate(weights.data.nbytes, "The model", weights.data, wrap=True)
-                self._constants[weights.digest] = allocation
-                self._link.bytes_to_device += weights.data.nbytes
-            constants.append(allocation)
+        constants = self._residents.place(compiled.constants)
         self._announce(compiled.fallbacks)
         shared = Shared(self._link, programs, constants)
         explain = functools.partial(self._faults.explain, shared.reports, taken)

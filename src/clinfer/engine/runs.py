@@ -91,8 +91,7 @@ class Engine:
 
     def start_step(self, loaded: Loaded, arrays: list[Any]) -> list[Any]:
         """Enqueue a run of one of a decoder's step plans."""
-        self.link.context.check_process()
-        self.link.memory.check_wrapped()
+        self.link.memory.check_usable()
         try:
             return self._first(self._launch(loaded, arrays, awaited=False)[0])
         except WrongSizes as wrong:
@@ -134,13 +133,16 @@ class Engine:
 
     def _start(self, feeds: Mapping[str, Any], held: list[np.ndarray] | None) -> tuple[list[Any], Outcome]:
         """With `held`, the caller keeps those arrays while it waits for the run."""
-        self.link.context.check_process()
-        self.link.memory.check_wrapped()
+        self.link.memory.check_usable()
         ports, inputs = self.check_inputs(feeds)
-        arrays = [
-            self.link.upload(item, held) if isinstance(item, np.ndarray) and port.dtype != "object" else item
-            for port, item in zip(ports, inputs, strict=True)
-        ]
+        arrays = inputs.copy()
+        for number, item in enumerate(inputs):
+            if (
+                type(item) is not DeviceArray
+                and isinstance(item, np.ndarray)
+                and ports[number].dtype != "object"
+            ):
+                arrays[number] = self.link.upload(item, held)
         signature = (ports is self.ports and self._general) or signatures.general(ports, inputs)
         taken, attempt, others = self.plans.precautions, signature, None
         while True:
@@ -175,13 +177,7 @@ class Engine:
         yield exact
 
     def _launch(self, loaded: Loaded, arrays: list[Any], awaited: bool) -> tuple[list[Any], Outcome]:
-        shared, ledger, self.why_rows_mix = loaded.shared, self._ledger, loaded.why_rows_mix
-        causes = [
-            cause
-            for item in arrays
-            if type(item) is DeviceArray and (cause := item._outcome) and (cause.explain or cause.error)
-        ]
-        explain = loaded.explain if shared.reports or causes else None
+        shared, ledger = loaded.shared, self._ledger
         with self.link.context.lock:
             if (upgrade := loaded.upgrade) and not upgrade.is_over:
                 loaded.take_upgrades(upgrade)
@@ -193,13 +189,13 @@ class Engine:
                     other.executor.release_scratch()
                 raise
             except Exception:  # a host step may have stumbled on values that a report explains
-                if shared.launches or causes:
-                    ledger.close(outcome := Outcome(ledger, shared.slot, shared.launches, causes, explain))
+                if (outcome := self._close(loaded, arrays)).launches or outcome.causes:
                     outcome.wait_and_verify(self.link.wait)
                 raise
             finally:
                 self.link.launches += shared.launches
-            ledger.close(outcome := Outcome(ledger, shared.slot, shared.launches, causes, explain))
+                self.why_rows_mix = loaded.why_rows_mix
+            outcome = self._close(loaded, arrays)
             if awaited:
                 ledger.request()
                 return outputs, outcome
@@ -209,6 +205,18 @@ class Engine:
             elif not any(output is item for item in arrays):
                 output._outcome = outcome
         return outputs, outcome
+
+    def _close(self, loaded: Loaded, arrays: list[Any]) -> Outcome:
+        """All that can wait until the device is at work is done here."""
+        causes = [
+            cause
+            for item in arrays
+            if type(item) is DeviceArray and (cause := item._outcome) and (cause.explain or cause.error)
+        ]
+        shared, ledger = loaded.shared, self._ledger
+        explain = loaded.explain if shared.reports or causes else None
+        ledger.close(outcome := Outcome(ledger, shared.slot, shared.launches, causes, explain))
+        return outcome
 
 
 def _refusal(signature: Signature, inputs: Sequence[Any], cause: str) -> ClinferError:

@@ -20,6 +20,7 @@ from clinfer.device.relays import Relays
 from clinfer.device.sources import Program
 from clinfer.device.transfer import Link
 from clinfer.errors import ClinferError
+from clinfer.runtime.arenas import table_of
 from clinfer.runtime.formulas import Step, evaluate_steps, steps_of
 from clinfer.runtime.plan import (
     Array,
@@ -82,6 +83,7 @@ class Bound:
     steps: list[Step]  # of its formulas
     is_cut: bool  # a launch may go in pieces
     whole: set[int] = field(default_factory=set)  # kernels that ask for their place in the grid
+    tables: list[Allocation | None] = field(default_factory=list)  # of its chains
     given: list[int] | None = None
     attached: dict[int, object] = field(default_factory=dict)
     created: list[tuple[int, tuple[int, ...], np.dtype]] = field(default_factory=list)
@@ -185,7 +187,9 @@ class Executor:
             bound.template.append((handle := bound.kernels[own].int_ptr, items, launch.work_group))
             if launch.name == "user" or launch.turn_items is not None:
                 bound.whole.add(handle)
-            buffers = [*launch.arguments, *["sizes"] * launch.reads_sizes, "status"]
+            listed = [self._shared.constants[number] for number in launch.listed]
+            bound.tables += (tables := table_of(listed, link.memory) if listed else [])
+            buffers = [*launch.arguments, *tables, *["sizes"] * launch.reads_sizes, "status"]
             numbers = [*launch.starts, *[first_report] * bool(launch.reports)]
             for position, buffer in enumerate(buffers):
                 self._connect(bound, handle, position, buffer)
@@ -208,6 +212,8 @@ class Executor:
                 bound.shared_arguments[number].append((kernel, position))
             case Place():
                 self._users[buffer].append((kernel, position))
+            case Allocation() | None:
+                api.set_buffer(kernel, position, buffer and buffer.argument)
             case "sizes" if self._sizes:
                 api.set_buffer(kernel, position, self._sizes.argument)
             case "status":

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,12 +44,19 @@ def as_array(item: Any, what: str, link: Link, dtype: np.dtype | None = None) ->
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+@dataclass(slots=True)
+class _Expected:
+    port: Port
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...] | None = None  # the last that was accepted
+
+
 class InputChecker:
     def __init__(self, ports: Sequence[Port], link: Link, overridable: Sequence[Port] = ()) -> None:
         self._declared, self._overridable = ports, overridable
-        self._ports = [(port, dtype_named(port.dtype)) for port in ports]
-        self._link = link
-        self._accepted: list[tuple[int, ...] | None] = [None] * len(ports)
+        self._ports = [_Expected(port, port.name, dtype_named(port.dtype)) for port in ports]
+        self._link, self._context = link, link.context
 
     def __call__(self, feeds: Mapping[str, Any]) -> tuple[Sequence[Port], list[Any]]:
         """The model's inputs, then the initializers that are fed, and their values."""
@@ -59,26 +67,37 @@ class InputChecker:
                 return InputChecker((*self._declared, *fed), self._link)(feeds)
             self._check_names(feeds)
         inputs = []
-        for number, (port, dtype) in enumerate(self._ports):
-            item = feeds.get(port.name)
-            if item is None:
-                self._check_names(feeds)
-            if port.dtype != "object":
-                if type(item) is not np.ndarray or not item.dtype.isnative:
-                    item = as_array(item, f"Input {port.name!r}", self._link, dtype)
-                if item.dtype != dtype:
-                    raise ClinferError(
-                        f"Input {port.name!r} is {item.dtype}, but the model takes {dtype}. "
-                        f"Convert it with .astype('{dtype}')."
-                    )
-                if item.shape != self._accepted[number]:
-                    _check_shape(port, item.shape)
-                    self._accepted[number] = item.shape
+        for expected in self._ports:
+            item: Any = feeds.get(expected.name)
+            kind = type(item)
+            if not (
+                (kind is np.ndarray or (kind is DeviceArray and item._link.context is self._context))
+                and item.dtype is expected.dtype
+                and item.shape == expected.shape
+            ):
+                item = self._checked(item, expected, feeds)
             inputs.append(item)
         return self._declared, inputs
 
+    def _checked(self, item: Any, expected: _Expected, feeds: Mapping[str, Any]) -> Any:
+        port, dtype = expected.port, expected.dtype
+        if item is None:
+            self._check_names(feeds)
+        if port.dtype == "object":
+            return item
+        if type(item) is not np.ndarray or not item.dtype.isnative:
+            item = as_array(item, f"Input {port.name!r}", self._link, dtype)
+        if item.dtype != dtype:
+            raise ClinferError(
+                f"Input {port.name!r} is {item.dtype}, but the model takes {dtype}. "
+                f"Convert it with .astype('{dtype}')."
+            )
+        _check_shape(port, item.shape)
+        expected.shape = item.shape
+        return item
+
     def _check_names(self, feeds: Mapping[str, Any]) -> None:
-        names = [port.name for port, _ in self._ports]
+        names = [port.name for port in self._declared]
         if not isinstance(feeds, Mapping):
             raise ClinferError(
                 f"Give the inputs as a dict with the keys {names}, not as {type(feeds).__name__}."
@@ -86,7 +105,7 @@ class InputChecker:
         for name in feeds:
             if name not in names:
                 raise ClinferError(f"The model has no input named {name!r}. Its inputs are {names}.")
-        for port, _ in self._ports:
+        for port in self._declared:
             if feeds.get(port.name) is None and not port.type.startswith("optional"):
                 raise ClinferError(f"Input {port.name!r} is missing. The model's inputs are {names}.")
 

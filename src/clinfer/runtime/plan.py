@@ -12,6 +12,9 @@ from clinfer.runtime.precautions import Report
 # ["div" | "mod" | "min" | "max" | "float32" | "float64", slot, slot]
 Formula = list[Any]
 
+# A chain finds each constant by a word: `ARENAS` times its start in units, plus its arena's number.
+ARENAS, ARENA_UNIT = 8, 512
+
 
 class Onlooker(Protocol):
     """Is told how a compile goes, so that building can start before it ends."""
@@ -51,6 +54,7 @@ class Launch:
     source: int
     name: str
     arguments: tuple[Place, ...]
+    listed: tuple[int, ...]  # the constants in its table. That and the arenas follow the other arguments
     reads_sizes: bool
     starts: tuple[int, ...]  # arguments by which layers that read at other places share a kernel
     reports: tuple[Report, ...]

@@ -52,6 +52,7 @@ class Kernel:
     images: frozenset[Buffer] = frozenset()  # the buffers that it takes as images
     written: frozenset[Buffer] = frozenset()
     starts: tuple[tuple[int, int], ...] = ()  # a buffer's number, and the element at which it begins
+    listed: tuple[Buffer, ...] = ()  # constants that it finds through a table, which follows its buffers
     turn: Size | None = None  # so many work-groups at a time are a launch of their own
 
 
@@ -267,11 +268,9 @@ class KernelWriter:
         work_group_size: int,
         *,
         preamble: str = "",
-        local_memory: int = 0,
         exact_architecture: bool = False,
         turn: Size | None = None,
     ) -> Kernel:
-        """`local_memory` is what the body declares without `local`."""
         # Without the hint, Intel's CPU compiler also vectorises across work-items, slowly and to no gain.
         hint = "__attribute__((vec_type_hint(float16))) " * (self.capabilities.family == "cpu")
         heading = f"__kernel {hint}__attribute__((reqd_work_group_size({work_group_size}, 1, 1)))"
@@ -298,7 +297,7 @@ class KernelWriter:
             tuple(self._reports),
             work_groups,
             work_group_size,
-            self._local_bytes + local_memory,
+            self._local_bytes,
             exact_architecture,
             frozenset(self._images),
             frozenset(self._written),
@@ -345,11 +344,15 @@ class KernelWriter:
         starts = self._start_parameters()
         return [
             *buffers,
+            *self._table_parameters(),
             *sizes,
             "__global int* status",
             *starts,
             *["int first_report"] * bool(self._reports),
         ]
+
+    def _table_parameters(self) -> list[str]:
+        return []
 
     def _start_parameters(self) -> list[str]:
         return [f"int {label}_start" for label in self._moved()]

@@ -58,10 +58,34 @@ def test_a_bad_index_inside_a_chain_is_reported(chaining_device):
     assert_close(session.run(None, feeds), reference(model, feeds))
 
 
-def test_repeated_layers_share_one_chain():
-    compiled = plan(layers(128, 40), CHAINING, precision="fp16")
-    assert len(launches_of(compiled)) <= 14
+def test_a_launch_names_few_buffers_however_many_layers_it_runs():
+    (launch,) = launches_of(plan(layers(128, 40), CHAINING, precision="fp16"))
+    assert len(launch.listed) == 81
+    assert len(launch.arguments) <= 6
+
+
+def test_very_many_layers_share_their_chains():
+    compiled = plan(layers(128, 300), CHAINING, precision="fp16")
+    assert len(launches_of(compiled)) <= 8
     assert len(compiled.sources) <= 3
+
+
+@pytest.mark.parametrize("rows", [37, "n"])
+def test_members_that_share_a_function_get_their_own_buffers(chaining_device, rows):
+    model = layers(rows, 7)
+    session, feeds = InferenceSession(model, device=chaining_device), {"ids": np.arange(37)}
+    session.warm_up()
+    assert_close(session.run(None, feeds), reference(model, feeds))
+    assert session.stats.launches == 1
+
+
+def test_weights_are_found_in_several_arenas(chaining_device):
+    model, feeds = layers(37, 7), {"ids": np.arange(37)}
+    device = chaining_device.restricted(replace(chaining_device.capabilities, max_allocation=40_000))
+    session = InferenceSession(model, device=device)
+    assert_close(session.run(None, feeds), reference(model, feeds))
+    (loaded,) = session._engine.loader.loaded()
+    assert len({part.whole for part in loaded.shared.constants}) == 4
 
 
 @pytest.mark.usefixtures("own_cache")

@@ -30,9 +30,15 @@ for (int first = 0; first < {{ count * length // width }}; first += {{ threads }
 {% macro pairs(even, odd) -%}
 (uint4)({% for lane in lanes %}{{ helper("pack_halves") }}({{ even }}.{{ lane }}, {{ odd }}.{{ lane }}){{ ")" if loop.last else ", " }}{% endfor %}
 {%- endmacro %}
-__local float4 queries[{{ holes.depth }}][{{ pitch }}], exchange[8][{{ pitch }}];
-__local {{ mixing.line }}4 weights[{{ lines }}][{{ pitch }}], value_tile[{{ lines }}][{{ padded_features // 4 }}];
-__local float key_tile[{{ holes.depth }}][{{ keys + 4 }}] __attribute__((aligned(16)));
+{% macro grid(type, name, height, width) %}
+typedef {{ type }} {{ name }}_line[{{ width }}];
+{{ local(name ~ "_line", name, height, height * width * (4 if type == "float" else 16), 16) }}
+{%- endmacro %}
+{{ grid("float4", "queries", holes.depth, pitch) }}
+{{ grid("float4", "exchange", 8, pitch) }}
+{{ grid(mixing.line ~ "4", "weights", lines, pitch) }}
+{{ grid(mixing.line ~ "4", "value_tile", lines, padded_features // 4) }}
+{{ grid("float", "key_tile", holes.depth, keys + 4) }}
 const int thread = get_local_id(0), x = thread % 8, y = thread / 8;
 const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
 const int first_row = get_group_id(0) % {{ size(strips) }} * {{ rows }};

@@ -59,15 +59,11 @@ class KeyTiles(Choice):
             feature_width=holes.widest(4),
             mixed=[[f"mixed{row}_{four}" for four in range(padded // 32)] for row in range(4)],
         )
-        local_memory = self.local_memory(holes.depth, padded)
-        return writer.finish(
-            "attention",
-            body,
-            holes.batches * strips,
-            self.threads,
-            local_memory=local_memory,
-            preamble=registers.at_most_full_width(writer.capabilities),
-        )
+        preamble = registers.at_most_full_width(writer.capabilities)
+        return writer.finish("attention", body, holes.batches * strips, self.threads, preamble=preamble)
+
+    def as_member(self, threads: int) -> Choice | None:
+        return self if self.threads == threads else None
 
 
 def fitting(depth: int, features: int, capabilities: Capabilities) -> list[KeyTiles]:

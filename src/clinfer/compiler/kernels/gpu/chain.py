@@ -6,8 +6,10 @@ need be resident at once: it is enough that the device starts work-groups in ord
 that, but nobody promises it, so a wait that runs out ends the model's use of chains.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.compiler.schedule.groups import Buffer
 from clinfer.device.capabilities import Capabilities
+from clinfer.runtime.plan import ARENA_UNIT, ARENAS, Place
 from clinfer.runtime.precautions import CHAIN, Precautions, Report
 
 _NAME = "MEMBER"
@@ -46,13 +49,14 @@ class MemberWriter(KernelWriter):
 
     def finish(
         self, name: str, body: str, work_groups: Size, work_group_size: int, *,
-        preamble: str = "", local_memory: int = 0, exact_architecture: bool = False, turn: Size | None = None,
+        preamble: str = "", exact_architecture: bool = False, turn: Size | None = None,
     ) -> Member:  # fmt: skip
         body = (
             self._with_closing(body)
             .replace("get_group_id(0)", "member_group")
             .replace("get_global_id(0)", f"(member_group * {work_group_size} + get_local_id(0))")
         )
+        self.size(work_groups)  # for the chain, which is written once the plan's sizes are all listed
         opening = [
             *self._prefetches(work_groups, work_group_size),
             *([] if self._awaits else [self.await_inputs()]),
@@ -96,73 +100,108 @@ class MemberWriter(KernelWriter):
         return buffer.role == "constant"  # other work-groups write the rest while this one waits
 
 
-def write_chain(members: Sequence[Member], capabilities: Capabilities, tables: Tables) -> Kernel:
-    writer = _ChainWriter(capabilities, tables, members)
-    functions: dict[str, str] = {}
-    branches, bounds = [], ["0", "0"]
-    groups: Size = 0
-    wait = writer.helper("await_groups", "uint")
-    stall = writer.word_of(STALL)
-    for member in members:
-        function = functions.setdefault(member.source, f"{member.name}{len(functions)}")
-        real = writer.size(groups + member.work_groups)
-        # With a work-group of each member on every unit, no unit comes to have two that work at once.
-        groups += sizes.round_up(member.work_groups, capabilities.compute_units)
-        nearly, first, end = *bounds[-2:], writer.size(groups)
-        arguments = [writer.buffer(buffer, written=buffer in member.written) for buffer in member.buffers]
-        for number, start in member.starts:
-            arguments[number] += f" + {writer.start(start)}"
-        arguments += ["sizes"] * member.reads_sizes + ["status", *writer.adopt(member.reports)]
-        arguments += ["chain_memory", writer.progress, f"group - {first}", first, nearly, stall]
-        branches.append(f"if (group < {real}) {function}({', '.join(arguments)});")
-        branches += [f"if (group < {end}) {wait}({writer.progress}, {first}, {nearly}, status, {stall});"] * (
-            end != real
-        )
-        bounds.append(end)
-    nbytes = max(*(member.local_memory for member in members), 16)
-    body = [
-        "// Each range of work-groups runs one member, once all the earlier work-groups have finished.",
-        writer.local("uchar", "chain_memory", nbytes, nbytes, 1024),
-        "const int group = get_group_id(0);",
-        "\nelse ".join(branches),
-        f"{writer.helper('finish_group', 'uint')}({writer.progress}, {bounds[-1]});",
-    ]
+def write_chain(
+    members: Sequence[Member], capabilities: Capabilities, tables: Tables, place_of: Callable[[Buffer], Place]
+) -> Kernel:
+    writer = _ChainWriter(capabilities, tables, place_of)
+    functions: dict[str, _Function] = {}
+    stall, rows = writer.word_of(STALL), []
+    for number, member in enumerate(members):
+        function = functions.setdefault(member.source, _Function(len(functions), member))
+        rows.append((function, *writer.next_numbers()))
+        function.arguments[number] = writer.arguments_of(member)
+    waves = (sizes.ceil_div(member.work_groups, capabilities.compute_units) for member in members)
+    starts: list[Size] = [*itertools.accumulate(waves, initial=0)]
+    body = writer.render(
+        "gpu/chain.cl",
+        functions=functions.values(),
+        rows=rows,
+        starts=starts if sizes.is_static(starts) else None,
+        local_memory=max(*(member.local_memory for member in members), 16),
+        stored_type=writer.stored_type,
+        progress=writer.progress,
+        stall=stall,
+        arenas=ARENAS,
+        unit=ARENA_UNIT,
+    )
     own = writer._definitions()
     definitions = [
         *dict.fromkeys(text for member in members for text in member.definitions if text not in own),
-        *(source.replace(_NAME, name, 1) for source, name in functions.items()),
+        *(source.replace(_NAME, item.name, 1) for source, item in functions.items()),
     ]
     kernel = writer.finish(
         "chain",
-        "\n".join(body),
-        groups,
+        body,
+        starts[-1] * capabilities.compute_units,
         members[0].work_group_size,
         preamble="\n".join(definitions),
         exact_architecture=any(member.exact_architecture for member in members),
     )
-    return replace(kernel, starts=tuple(enumerate(writer.starts)))
+    return replace(kernel, starts=tuple(enumerate(writer.starts)), listed=tuple(writer.listed))
+
+
+@dataclass(frozen=True)
+class _Function:
+    """It is called from one place for all its members, so that its code is there once."""
+
+    number: int
+    member: Member
+    arguments: dict[int, list[str]] = field(default_factory=dict)  # by the member's number
+
+    @property
+    def name(self) -> str:
+        return f"{self.member.name}{self.number}"
+
+    def argument(self, position: int) -> str:
+        options = {member: own[position] for member, own in self.arguments.items()}
+        usual = statistics.mode(options.values())
+        others = "".join(f"member == {member} ? {own} : " for member, own in options.items() if own != usual)
+        return f"({others}{usual})" if others else usual
 
 
 class _ChainWriter(KernelWriter):
-    def __init__(self, capabilities: Capabilities, tables: Tables, members: Sequence[Member]) -> None:
+    """Each buffer among a launch's arguments costs the host as much as a tenth of a member costs the device.
+
+    So buffers that share a place share an argument, and the weights are listed in a table.
+    """
+
+    def __init__(
+        self, capabilities: Capabilities, tables: Tables, place_of: Callable[[Buffer], Place]
+    ) -> None:
         super().__init__(capabilities, tables)
         self.progress = self.buffer(PROGRESS, written=True)
-        self._reads_sizes = any(member.reads_sizes for member in members)
         self.starts: list[int] = []
+        self.listed: list[Buffer] = []
+        self._place_of, self._tenants = place_of, dict[Place, Buffer]()
 
-    def start(self, element: int) -> str:
-        """A parameter that has this value."""
-        self.starts.append(element)
-        return f"start{len(self.starts)}"
+    def next_numbers(self) -> tuple[int, int]:
+        """Of the next member's first entry in the table, and of its first report."""
+        return len(self.listed), len(self._reports)
+
+    def arguments_of(self, member: Member) -> list[str]:
+        """Its buffers, and then their starts."""
+        constants = [buffer for buffer in member.buffers if buffer.role == "constant"]
+        buffers = [
+            f"WEIGHTS({constants.index(buffer)})" if buffer in constants else self._shared_argument(buffer)
+            for buffer in member.buffers
+        ]
+        starts = [f"start{len(self.starts) + number}" for number in range(len(member.starts))]
+        self.listed += constants
+        self.starts += (start for _, start in member.starts)
+        self._reports += member.reports
+        self._reads_sizes |= member.reads_sizes
+        return [*buffers, *starts]
+
+    def _shared_argument(self, buffer: Buffer) -> str:
+        first = self._tenants.setdefault(self._place_of(buffer), buffer)
+        return f"(__global void*){self.buffer(first, written=True)}"
+
+    def _table_parameters(self) -> list[str]:
+        arenas = (f"__global const uchar* restrict arena{number}" for number in range(ARENAS))
+        return ["__global const uint* restrict table", *arenas] * bool(self.listed)
 
     def _start_parameters(self) -> list[str]:
-        return [f"int start{number + 1}" for number in range(len(self.starts))]
-
-    def adopt(self, reports: Sequence[Report]) -> list[str]:
-        """The argument that numbers a member's reports, if it has any."""
-        first = f"first_report + {len(self._reports)}"
-        self._reports += reports
-        return [first] * bool(reports)
+        return [f"int start{number}" for number in range(len(self.starts))]
 
     def _is_unaliased(self, buffer: Buffer) -> bool:
-        return buffer not in self._written
+        return False

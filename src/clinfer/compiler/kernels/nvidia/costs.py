@@ -49,9 +49,9 @@ ALONE = Rates(
     crowding=0.1, share=2.8, join=1.2, join_area=0.68, residual_wait=0.7, written=0.39, read=0.24, launch=1.6,
 )  # fmt: skip
 CHAINED = Rates(
-    wgmma=0.093, mma=0.27, copy=0.12, taps=0.07, step=0.055, issue=1.2, no_lag=0.21, latency=0.52, store=0.76,
-    residual=0.37, costly=0.92, finish_threads=250, group=0.042, start=0.51, refill=0, crowding=0,
-    share=2.1, join=1.1, join_area=0.49, residual_wait=0.41, written=0.8, read=0.28, launch=0.84,
+    wgmma=0.076, mma=0.3, copy=0.09, taps=0.041, step=0.137, issue=1.25, no_lag=0.22, latency=0.26,
+    store=0.64, residual=0.14, costly=0.22, finish_threads=250, group=0.04, start=0.73, refill=0, crowding=0,
+    share=1.9, join=1.0, join_area=0.49, residual_wait=0.12, written=0.8, read=0.28, launch=0.49,
 )  # fmt: skip
 
 _WIDENING = 0.1  # for 100 columns of codes
