@@ -321,8 +321,9 @@ def _pair_up(mask: Sequence[Size]) -> tuple[list[Size], list[Size]]:
 class AttentionHoles(_Epilogue):
     """Rows are queries, and columns the features of a value."""
 
-    def __init__(self, writer: KernelWriter, group: Group) -> None:
+    def __init__(self, writer: KernelWriter, group: Group, *, marks_each_score: bool = True) -> None:
         assert isinstance(group.core, Attention)
+        self._marks_each_score = marks_each_score
         self.attention = attention = group.core
         *batch, row, feature = attention.axes
         super().__init__(writer, group, tuple(batch), (row,), (feature,))
@@ -420,5 +421,9 @@ class AttentionHoles(_Epilogue):
     def _score(self, out: Emitter, places: dict[Atom, Size], dot: str) -> None:
         score = out.placed(self.attention.score, places, {DOT: out.hole(dot, FLOAT32, vector=out.width > 1)})
         out.line(f"{dot} = {out.widened(score, out.width)};")
-        if self.attention.zeroes == "nan":  # NaN and infinity mark their row, and leave its sums finite
-            out.line(f"{dot} = {dot} < MAXFLOAT ? {dot} : MAXFLOAT;")
+        if self._marks_each_score and (marking := self.mark_nan(dot)):
+            out.line(marking)
+
+    def mark_nan(self, score: str) -> str:
+        """Where NaN and infinity are to zero their row, they mark it, and leave its sums finite."""
+        return f"{score} = {score} < MAXFLOAT ? {score} : MAXFLOAT;" * (self.attention.zeroes == "nan")

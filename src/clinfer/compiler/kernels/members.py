@@ -65,6 +65,8 @@ def member_choice(group: Group, capabilities: Capabilities, threads: int) -> tup
     is_open = not isinstance(work_of(group), int)
     work = _usual_work(group) if is_open else least_work(group)
     share = replace(capabilities, local_memory=capabilities.local_memory // _RESIDENT - 1024)
+    if group.columns and not group.core:  # a unit holds an eighth of the work-items that teams are sized for
+        share = replace(share, compute_units=max(share.compute_units // 8, 1))
     costs: Costs = {}
     for alone, cost in costs_of(group, share, work).items():
         if member := alone.as_member(threads):

@@ -118,13 +118,26 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
             for (int n = 0; n < {{ keys // 4 }}; ++n) if (n / 2 * 8 + n % 2 >= left_over) scores[n / 2][lower * 2 + n % 2] = -INFINITY;
         }
         {% endif %}
+        {% set marks = holes.attention.zeroes == "nan" %}
+        {% set greater = helper("max_or_nan") if marks else "fmax" %}
         #pragma unroll
-        for (int n = 0; n < {{ keys // 4 }}; ++n) top = fmax(top, scores[n / 2][lower * 2 + n % 2]);
-        top = fmax(top, {{ helper("from_lane") }}(top, 1));
-        top = fmax(top, {{ helper("from_lane") }}(top, 2));
+        for (int n = 0; n < {{ keys // 4 }}; ++n) top = {{ greater }}(top, scores[n / 2][lower * 2 + n % 2]);
+        top = {{ greater }}(top, {{ helper("from_lane") }}(top, 1));
+        top = {{ greater }}(top, {{ helper("from_lane") }}(top, 2));
+        // One multiply-add makes each exponent, unless the greatest score is so large that this would round.
+        float offset = top * -M_LOG2E_F;
+        if (!(fabs(top) < 512.0f)) {
+            offset = 0.0f;
+            {{ holes.mark_nan("top") }}
+            #pragma unroll
+            for (int n = 0; n < {{ keys // 4 }}; ++n) {
+                {{ holes.mark_nan("scores[n / 2][lower * 2 + n % 2]") }}
+                scores[n / 2][lower * 2 + n % 2] -= top;
+            }
+        }
         #pragma unroll
         for (int n = 0; n < {{ keys // 4 }}; ++n) {
-            scores[n / 2][lower * 2 + n % 2] = {{ helper("rough_exp") }}(scores[n / 2][lower * 2 + n % 2] - top);
+            scores[n / 2][lower * 2 + n % 2] = {{ helper("rough_exp2") }}(fma(scores[n / 2][lower * 2 + n % 2], M_LOG2E_F, offset));
         }
         const float fade = {{ helper("rough_exp") }}(greatest[lower] - top);
         greatest[lower] = top;

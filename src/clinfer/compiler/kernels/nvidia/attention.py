@@ -46,7 +46,7 @@ class FlashTiles(Choice):
         return queries * depth + stages * self.keys * (depth + features)
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
-        holes = AttentionHoles(writer, group)
+        holes = AttentionHoles(writer, group, marks_each_score=False)
         takes_all = self.takes_all(holes.attention, writer.capabilities)
         run_length = 4 if is_multiple(holes.columns, 16) else 2
         strips = 1 if takes_all else sizes.ceil_div(holes.rows, self.rows)

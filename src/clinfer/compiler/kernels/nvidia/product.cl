@@ -86,7 +86,7 @@ for (int i = 0; i < {{ own_pieces }}; ++i) {
     {% if (i + 1) * threads > columns * 8 %}
     if (thread < {{ columns * 8 - i * threads }})
     {% endif %}
-    {{ ptx.copy("target + %d + thread * 16" % (rows * 128 + i * threads * 16), "weights + %d" % (i * threads), none if whole_panels else "tile_column + thread / 8 + %d < %s" % (i * threads // 8, size(padded_columns))) }}
+    {{ ptx.copy("target + %d + thread * 16" % (rows * 128 + i * threads * 16), "weights + %d" % (i * threads), none if whole_panels else "tile_column + thread / 8 + %d < %s" % (i * threads // 8, size(padded_columns)), policy="soon_evicted" if chained else none) }}
     {% endfor %}
 }
 {% endif %}
@@ -113,6 +113,10 @@ int tile_column;
 uint codes[{{ own_pieces }}][{{ format.bits }}], scales[{{ own_pieces * factor_parts }}], zeros[{{ own_pieces * factor_parts }}];
 {% else %}
 __global const uint4* right;
+{% if chained %}
+ulong soon_evicted;  // or a model's weights would push its code out of the cache, and each member would wait for its own
+asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(soon_evicted));
+{% endif %}
 {% endif %}
 {% if not whole_tiles %}
 int rows_left;  // rows past the end are not read: copies of one row would all queue at one slice of the cache
@@ -172,6 +176,7 @@ for (int early = 0; early < {{ ahead }}; ++early) {
 for (; tile < {{ size(tile_count) }}; tile += {{ resident_groups }}) {
 {% else %}
 {% set early = stages if all_in_stages else ahead %}
+{% set early_weights = chained and holes.product.packed.source.role == "constant" %}
 {% if early_weights %}
 #pragma unroll
 for (int step = 0; step < {{ early }}; ++step) if (step < steps) {{ fetch_weights("step", "step") }}

@@ -112,7 +112,7 @@ class Tiles(Tiling):
             else 1,
             resident_groups=resident_groups,
             tile_count=tiles,
-            early_weights=writer.chained and holes.product.packed.source.role == "constant",
+            chained=writer.chained,
             all_in_stages=steps == self.stages * self.splits and not self.persistent,
             # A narrowing layer reads what a widening one has just written, whose end is still in the cache.
             backwards=not writer.chained and sizes.estimate(holes.channels) > sizes.estimate(holes.columns),

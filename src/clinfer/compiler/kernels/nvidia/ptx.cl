@@ -1,12 +1,10 @@
 {# The PTX instructions that the tensor-core kernels use. Local memory is addressed by 32-bit offsets. #}
 
 {# Copy 16 bytes to local memory in the background, or write zeros there and read nothing. #}
-{% macro copy(target, source, wanted=none, reused=false) -%}
-{% if wanted is none or wanted == "1" -%}
-asm volatile("cp.async.{{ 'ca' if reused else 'cg' }}.shared.global [%0], [%1], 16;" :: "r"({{ target }}), "l"({{ source }}) : "memory");
-{%- else -%}
-asm volatile("cp.async.{{ 'ca' if reused else 'cg' }}.shared.global [%0], [%1], 16, %2;" :: "r"({{ target }}), "l"({{ source }}), "r"({{ wanted }} ? 16 : 0) : "memory");
-{%- endif %}
+{% macro copy(target, source, wanted=none, reused=false, policy=none) -%}
+{% set is_masked = wanted not in (none, "1") %}
+{% set operands = [("r", target), ("l", source)] + [("r", wanted ~ " ? 16 : 0")] * is_masked + [("l", policy)] * (policy is not none) %}
+asm volatile("cp.async.{{ 'ca' if reused else 'cg' }}.shared.global{{ '.L2::cache_hint' if policy }} [%0], [%1], 16{% for n in range(2, operands | length) %}, %{{ n }}{% endfor %};" :: {% for kind, value in operands %}"{{ kind }}"({{ value }}){{ ", " if not loop.last }}{% endfor %} : "memory");
 {%- endmacro %}
 
 {% macro commit_copies() -%}
