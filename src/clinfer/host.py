@@ -1,5 +1,6 @@
 """Facts about this machine that OpenCL doesn't report, or reports wrongly."""
 
+import ctypes
 import functools
 import os
 import re
@@ -77,6 +78,12 @@ def memory_bytes() -> int:
     limits = map(read_text, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def release_free_memory() -> None:
+    """glibc keeps what each thread has freed, which after a compile is as much as a model's weights."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def byte_dot() -> str:

@@ -17,7 +17,7 @@ from clinfer.device.probe.vendor import DriverError
 from clinfer.device.programs import Built, batches_of, compile_in_child, find_kept, most_processes
 from clinfer.device.sources import Batch, Program, Source
 from clinfer.device.turns import turn
-from clinfer.host import usable_cores
+from clinfer.host import release_free_memory, usable_cores
 
 if TYPE_CHECKING:
     from clinfer.child import Child
@@ -100,6 +100,7 @@ class _Builder:
         with turn(f"builder-{number}", _LONGEST_TURN, lambda: bool(self._waiting)), compilers:
             while job := self._next(number):
                 context, batch, outcome = job
+                release_free_memory()
                 try:
                     built = find_kept(context, batch)
                     built |= self._build(

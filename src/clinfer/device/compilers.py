@@ -20,6 +20,7 @@ from clinfer.device.probe.vendor import (
     load_platforms,
 )
 from clinfer.errors import ClinferError
+from clinfer.host import release_free_memory
 
 if TYPE_CHECKING:
     from clinfer.child import Child
@@ -108,4 +109,5 @@ def _build(place: tuple[str, int, int], text: str, options: str, exact_architect
         binary = for_exact_architecture(binary)
     if is_ptx(binary):  # the driver assembles it on loading, and keeps the result for the parent to find
         bench.release(bench.from_binary(binary))
+    release_free_memory()
     return binary

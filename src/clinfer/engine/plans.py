@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from clinfer import host
 from clinfer.compiler import user_kernels
 from clinfer.compiler.tuning import results
 from clinfer.device import cache
@@ -127,6 +128,7 @@ class Plans:
                 )
             finally:
                 packs.promised.clear()
+            host.release_free_memory()
             if (
                 cached and self._recipe.outputs is None
             ):  # probes, with all the weights, would crowd out real plans
