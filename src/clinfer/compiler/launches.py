@@ -22,7 +22,7 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.plan import Onlooker, Place
 
 _CHAIN_LENGTHS = range(96, 84, -1)
-_MOST_FUNCTIONS = 10  # of a chain, which one core compiles, and which has the greediest one's registers
+_MOST_FUNCTIONS = 12  # of a chain, which one core compiles, and which has the greediest one's registers
 _ANY_AMOUNT = 1 << 28  # of work, which no chain takes
 _MOST_ARGUMENTS = 112  # besides its own; OpenCL promises room for 128
 _FEWEST_MEMBERS = 3  # a pair between long kernels is launched while those run

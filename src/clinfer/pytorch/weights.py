@@ -9,12 +9,12 @@ import threading
 import warnings
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from clinfer.errors import ClinferWarning
+from clinfer.threads import Threads
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CALLS_IN_A_ROW = 5  # one slow check may be noise
@@ -88,7 +88,7 @@ def _are_equal(weights: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]) 
     if threads < 2:
         return not _any_differs(pieces)
     pieces.sort(key=lambda piece: piece[2])  # for even shares
-    with ThreadPoolExecutor(threads) as pool:
+    with Threads(threads, "clinfer-weights") as pool:
         return not any(pool.map(_any_differs, [pieces[share::threads] for share in range(threads)]))
 
 

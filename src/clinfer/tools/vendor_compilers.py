@@ -8,7 +8,6 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from clinfer.device import cache
 from clinfer.device.probe.vendor import build_options
 from clinfer.device.records import RECORDS
 from clinfer.errors import ClinferError
+from clinfer.threads import Threads
 from clinfer.tools import vendor_reports
 from clinfer.tools.vendor_reports import Report
 
@@ -91,7 +91,7 @@ def compile_each(
 ) -> dict[str, Report]:
     """On all cores."""
     distinct, reports = list(dict.fromkeys(sources)), {}
-    with ThreadPoolExecutor(host.usable_cores()) as pool:
+    with Threads(host.usable_cores(), "clinfer-build") as pool:
         for source, report in zip(
             distinct, pool.map(functools.partial(compile_for, target), distinct), strict=True
         ):

@@ -11,7 +11,7 @@ from clinfer.compiler.decoding.chats import Chats
 from clinfer.compiler.decoding.tables import Tables
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.dtypes import FLOAT32
-from clinfer.compiler.ir.indexing import Index, ravel
+from clinfer.compiler.ir.indexing import Index, flat_place
 from clinfer.compiler.ir.rewriting import masked, substitute
 from clinfer.compiler.ir.sizes import Size, position
 from clinfer.compiler.ir.tensor import Attention, Map, Tensor, compute
@@ -67,7 +67,7 @@ def for_one_query(
     totals = compute(parts.shape, lambda *at: Value("log_total", (parts.load(at),), FLOAT32))
 
     own, page = sizes.new_axis(chats.count), sizes.new_axis(tables.most_pages)
-    head = ravel([*map(position, heads)], [axis.extent for axis in heads])
+    head = flat_place(heads)
     first, last = tables.of_chat(own.expr, ChatColumn.FIRST_PAGE), tables.pages.shape[0] - 1
     at = (
         sizes.minimum(first + page.expr, last),

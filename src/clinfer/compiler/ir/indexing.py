@@ -10,6 +10,7 @@ from clinfer.compiler.ir.sizes import (
     from_terms,
     maximum,
     minimum,
+    position,
     product,
     terms_of,
     total,
@@ -29,6 +30,11 @@ def offset_of(index: Sequence[Size], strides: Sequence[Size]) -> Size:
 
 def ravel(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     return offset_of(index, row_major_strides(shape))
+
+
+def flat_place(axes: Sequence[Atom]) -> Size:
+    """Of a point among all of them, with the last axis innermost."""
+    return ravel([*map(position, axes)], [axis.extent for axis in axes])
 
 
 def unravel(flat: Size, shape: Sequence[Size]) -> Index:

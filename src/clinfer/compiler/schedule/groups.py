@@ -1,6 +1,5 @@
 """The result of scheduling: fused groups over flat buffers. Here a load's source is a Buffer."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,7 +7,6 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32
-from clinfer.compiler.ir.indexing import ravel
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Call, Tensor
 from clinfer.compiler.ir.values import Mask, Value, loads_in
@@ -160,11 +158,6 @@ class Schedule:
 
 def count(axes: "tuple[Atom, ...] | list[Atom] | frozenset[Atom]") -> Size:
     return sizes.product(axis.extent for axis in axes)
-
-
-def flat_place(axes: Sequence[Atom]) -> Size:
-    """Of a point among all of them, with the last axis innermost."""
-    return ravel([*map(sizes.position, axes)], [axis.extent for axis in axes])
 
 
 def loads_of(group: Group) -> list[Value]:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.indexing import stride_along
+from clinfer.compiler.ir.indexing import flat_place, stride_along
 from clinfer.compiler.ir.rewriting import Rewriter, substitute, walk
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.values import Value, loads_in
-from clinfer.compiler.schedule.groups import Group, Store, buffers_of, count, flat_place, loads_of
+from clinfer.compiler.schedule.groups import Group, Store, buffers_of, count, loads_of
 from clinfer.compiler.schedule.operands import places_of
 
 _MOST_BUFFERS = 16

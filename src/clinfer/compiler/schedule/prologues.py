@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
-from clinfer.compiler.ir.indexing import stride_along
+from clinfer.compiler.ir.indexing import flat_place, stride_along
 from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.ir.values import loads_in
-from clinfer.compiler.schedule.groups import Group, Product, buffers_of, count, flat_place
+from clinfer.compiler.schedule.groups import Group, Product, buffers_of, count
 from clinfer.compiler.schedule.target import Target
 
 _FEW_ROWS, _SHORTEST = 16, 64

@@ -5,7 +5,7 @@ from dataclasses import replace
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, is_float
-from clinfer.compiler.ir.indexing import ravel, stride_along
+from clinfer.compiler.ir.indexing import flat_place, ravel, stride_along
 from clinfer.compiler.ir.rewriting import Rewriter, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of, position
 from clinfer.compiler.ir.values import Value, loads_in
@@ -15,7 +15,6 @@ from clinfer.compiler.schedule.groups import (
     Slide,
     Window,
     count,
-    flat_place,
     pixel_at,
 )
 from clinfer.compiler.schedule.target import Target

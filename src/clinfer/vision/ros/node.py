@@ -5,11 +5,11 @@ import importlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from clinfer.engine.session import InferenceSession
 from clinfer.errors import ClinferError
+from clinfer.threads import Threads
 from clinfer.vision.frames.messages import frame_from_message, stamp_of
 from clinfer.vision.postprocessing.detect import Detect
 from clinfer.vision.power.adaptive import AdaptiveSession
@@ -57,7 +57,7 @@ def run_node(
             else:
                 publish(std_msgs.String(data=messages.as_json(result)))
 
-    with contextlib.closing(middleware(name, ros_arguments)) as ros, ThreadPoolExecutor(1) as thread:
+    with contextlib.closing(middleware(name, ros_arguments)) as ros, Threads(1, "clinfer-ros") as thread:
         for subject, choice in (pipeline.chosen | {"output": kind.__name__}).items():
             ros.inform(f"{subject}: {choice}")
         work = thread.submit(publish_all, ros.publisher(output_topic, kind))

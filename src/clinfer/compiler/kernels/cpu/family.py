@@ -23,7 +23,7 @@ class CpuFamily:
         return device.family == "cpu"
 
     def traits(self, device: Capabilities) -> Traits:
-        has_winograd = winograd.Patches.variant not in device.avoided_variants
+        has_winograd = winograd.WinogradTiles.variant not in device.avoided_variants
         # Half activations would be converted again for every panel.
         return Traits(
             device.compute_units,

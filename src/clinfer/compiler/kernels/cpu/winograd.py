@@ -34,7 +34,7 @@ _TRANSFORM_COST = 400  # of one vector of a patch, in multiplications
 
 
 @dataclass(frozen=True)
-class Patches(Choice):
+class WinogradTiles(Choice):
     variant = "cpu-winograd"
     tile_rows: int  # patches whose sums are in registers together
     strip_tiles: int  # such tiles for one work-item, at most
@@ -161,5 +161,5 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         panel = _POINTS * channels * (max(multiplying, fetch) + fetch / 4) * (1.1 if overflows else 1)
         transforms = longest * tile_rows * (channels / width + panels // parts * vectors) * _TRANSFORM_COST
         waves = -(-strips * parts // capabilities.compute_units) + 0.1
-        costs[Patches(tile_rows, strip_tiles, parts)] = waves * (panels // parts * panel + transforms)
+        costs[WinogradTiles(tile_rows, strip_tiles, parts)] = waves * (panels // parts * panel + transforms)
     return costs
