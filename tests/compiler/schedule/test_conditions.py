@@ -114,9 +114,8 @@ def test_fused_attention_has_nans_just_where_the_model_has(device, guard, precis
     session = assert_same(
         model, device, feeds, atol=1e-4 if precision == "fp32" else 1e-2, precision=precision
     )
-    assert "attention" in [
-        launch.name for launch in launches_in(session._engine.loader.loaded()[0].executor.plan)
-    ]
+    launches = launches_in(session._engine.loader.loaded()[0].executor.plan)
+    assert any(launch.kind == "attention" for launch in launches)
     no_keys = feeds | {"k": normal(2, 16, 0), "v": normal(2, 0, 16), "mask": normal(5, 0)}
     assert_close(session.run(None, no_keys), [np.zeros((2, 5, 16), np.float32)])
 

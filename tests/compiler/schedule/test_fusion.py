@@ -247,5 +247,6 @@ def test_parts_that_cancel_lose_nothing(cutting_device):
 
 
 def test_a_costly_input_is_not_worked_out_in_each_pass_of_its_norm(device):
+    device = device.restricted(replace(device.capabilities, chains=False))
     nodes = "s = Tanh(x) n = LayerNormalization(s, Scale, Bias) m = MatMul(n, Weights) y = Add(m, s)"
     assert "map" in kernels_of(check(parse_model(f"{ROWS}, float[32, 32] Weights", nodes), device))

@@ -481,6 +481,7 @@ float{{ N }} {{ name }}(float{{ N }} a, float{{ N }} b) {
 
 {% macro prefetch_lines(name, T, N, writer) %}
 void {{ name }}(__global const uchar* data, int bytes, int item, int items) {
+    if (item >= items) return;
     #pragma unroll 1
     for (int at = item * 128; at < bytes; at += items * 128) asm volatile("prefetch.global.L2 [%0];" :: "l"(data + at));
 }

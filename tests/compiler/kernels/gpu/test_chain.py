@@ -5,6 +5,8 @@ import pytest
 
 from clinfer import ClinferError, InferenceSession
 from clinfer.device.programs import build_programs
+from tests.compiler.kernels.test_lookalikes import unrolled
+from tests.compiler.ops.models import assert_like_onnx_runtime
 from tests.small_models import NVIDIA, assert_close, launches_of, make_feeds, parse_model, plan, reference
 
 CHAINING = replace(NVIDIA, chains=True)
@@ -77,6 +79,19 @@ def test_members_that_share_a_function_get_their_own_buffers(chaining_device, ro
     session.warm_up()
     assert_close(session.run(None, feeds), reference(model, feeds))
     assert session.stats.launches == 1
+
+
+def test_members_that_share_a_function_keep_their_own_starts(chaining_device):
+    assert_like_onnx_runtime(unrolled(5), chaining_device)
+
+
+def test_members_with_one_source_keep_their_own_numbers_of_work_groups(chaining_device):
+    inputs = ", ".join(f"float[{n}, 16, 32] {name}{n}" for n in (2, 5, 3) for name in "ab")
+    nodes = " ".join(f'p{n} = Einsum<equation = "bik,bjk->bij">(a{n}, b{n})' for n in (2, 5, 3))
+    peaks = " ".join(f"m{n} = ReduceMax(p{n})" for n in (2, 5, 3))
+    model = parse_model(inputs, f"{nodes} {peaks} y = Sum(m2, m5, m3)")
+    session, feeds = InferenceSession(model, device=chaining_device), make_feeds(model, {})
+    assert_close(session.run(None, feeds), reference(model, feeds))
 
 
 def test_weights_are_found_in_several_arenas(chaining_device):

@@ -27,14 +27,11 @@ const int function = members[member][0], entry = members[member][1], report = me
 {% for function in functions %}
 {% set own = function.member %}
 {{ "else " if not loop.first }}if (function == {{ function.number }} && group - first < {{ size(own.work_groups) }}) {
-    {% for buffer in own.buffers %}
-    {% set pointer = "__global %s%s*" % ("const " if buffer not in own.written else "", stored_type(buffer.dtype)) %}
-    {{ pointer }} buffer{{ loop.index0 }} = ({{ pointer }}){{ function.argument(loop.index0) }};
+    {{ function.name }}(
+    {% for buffer in function.buffers %}
+    {{ buffer }},
     {% endfor %}
-    {% for number, _ in own.starts %}
-    buffer{{ number }} += {{ function.argument(own.buffers | length + loop.index0) }};
-    {% endfor %}
-    {{ function.name }}({% for buffer in own.buffers %}buffer{{ loop.index0 }}, {% endfor %}{{ "sizes, " if own.reads_sizes }}status, {{ "first_report + report, " if own.reports }}chain_memory, {{ progress }}, group - first, first, nearly, {{ stall }});
+    {{ "sizes, " if own.reads_sizes }}status, {{ "first_report + report, " if own.reports }}chain_memory, {{ progress }}, group - first, first, nearly, {{ stall }});
 }
 {% endfor %}
 else {{ helper("await_groups", "uint") }}({{ progress }}, first, nearly, status, {{ stall }});

@@ -8,7 +8,7 @@ that, but nobody promises it, so a wait that runs out ends the model's use of ch
 
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -84,11 +84,12 @@ class MemberWriter(KernelWriter):
         )
 
     def _prefetches(self, work_groups: Size, threads: int) -> list[str]:
-        """Together the member's work-groups bring its weights into the cache."""
+        """Its first work-groups bring its weights into the cache: the others may start only at its turn."""
+        fetchers = sizes.minimum(work_groups, self.capabilities.compute_units // 2) * threads
         return [
             f"{self.helper('prefetch_lines', 'uchar')}((__global const uchar*){label}, "
             f"{min(nbytes, _MOST_PREFETCHED)}, member_group * {threads} + get_local_id(0), "
-            f"{self.size(work_groups * threads)});"
+            f"{self.size(fetchers)});"
             for buffer, label in self._buffers.items()
             if buffer.role == "constant"
             and self.capabilities.ptx
@@ -104,10 +105,11 @@ def write_chain(
     members: Sequence[Member], capabilities: Capabilities, tables: Tables, place_of: Callable[[Buffer], Place]
 ) -> Kernel:
     writer = _ChainWriter(capabilities, tables, place_of)
-    functions: dict[str, _Function] = {}
+    functions: dict[tuple[str, Size], _Function] = {}
     stall, rows = writer.word_of(STALL), []
     for number, member in enumerate(members):
-        function = functions.setdefault(member.source, _Function(len(functions), member))
+        key = member.source, member.work_groups
+        function = functions.setdefault(key, _Function(len(functions), member))
         rows.append((function, *writer.next_numbers()))
         function.arguments[number] = writer.arguments_of(member)
     waves = (sizes.ceil_div(member.work_groups, capabilities.compute_units) for member in members)
@@ -118,7 +120,6 @@ def write_chain(
         rows=rows,
         starts=starts if sizes.is_static(starts) else None,
         local_memory=max(*(member.local_memory for member in members), 16),
-        stored_type=writer.stored_type,
         progress=writer.progress,
         stall=stall,
         arenas=ARENAS,
@@ -127,7 +128,7 @@ def write_chain(
     own = writer._definitions()
     definitions = [
         *dict.fromkeys(text for member in members for text in member.definitions if text not in own),
-        *(source.replace(_NAME, item.name, 1) for source, item in functions.items()),
+        *(item.member.source.replace(_NAME, item.name, 1) for item in functions.values()),
     ]
     kernel = writer.finish(
         "chain",
@@ -152,11 +153,12 @@ class _Function:
     def name(self) -> str:
         return f"{self.member.name}{self.number}"
 
-    def argument(self, position: int) -> str:
-        options = {member: own[position] for member, own in self.arguments.items()}
-        usual = statistics.mode(options.values())
-        others = "".join(f"member == {member} ? {own} : " for member, own in options.items() if own != usual)
-        return f"({others}{usual})" if others else usual
+    @property
+    def buffers(self) -> Iterator[str]:
+        """An expression for each, which depends on the `member`."""
+        for options in zip(*self.arguments.values(), strict=True):
+            usual, pairs = statistics.mode(options), zip(self.arguments, options, strict=True)
+            yield "".join(f"member == {member} ? {own} : " for member, own in pairs if own != usual) + usual
 
 
 class _ChainWriter(KernelWriter):
@@ -179,22 +181,20 @@ class _ChainWriter(KernelWriter):
         return len(self.listed), len(self._reports)
 
     def arguments_of(self, member: Member) -> list[str]:
-        """Its buffers, and then their starts."""
-        constants = [buffer for buffer in member.buffers if buffer.role == "constant"]
-        buffers = [
-            f"WEIGHTS({constants.index(buffer)})" if buffer in constants else self._shared_argument(buffer)
-            for buffer in member.buffers
-        ]
-        starts = [f"start{len(self.starts) + number}" for number in range(len(member.starts))]
-        self.listed += constants
-        self.starts += (start for _, start in member.starts)
+        first_entry, starts, arguments = len(self.listed), dict(member.starts), []
+        for number, buffer in enumerate(member.buffers):
+            if buffer.role == "constant":
+                pointer = f"WEIGHTS({len(self.listed) - first_entry})"
+                self.listed.append(buffer)
+            else:
+                pointer = self.buffer(self._tenants.setdefault(self._place_of(buffer), buffer), written=True)
+            if number in starts:
+                pointer += f" + start{len(self.starts)}"
+                self.starts.append(starts[number])
+            arguments.append(f"(__global {self.stored_type(buffer.dtype)}*){pointer}")
         self._reports += member.reports
         self._reads_sizes |= member.reads_sizes
-        return [*buffers, *starts]
-
-    def _shared_argument(self, buffer: Buffer) -> str:
-        first = self._tenants.setdefault(self._place_of(buffer), buffer)
-        return f"(__global void*){self.buffer(first, written=True)}"
+        return arguments
 
     def _table_parameters(self) -> list[str]:
         arenas = (f"__global const uchar* restrict arena{number}" for number in range(ARENAS))
