@@ -41,9 +41,7 @@ class Traits:
     vector: int = 1  # columns that a product multiplies at once, so that fewer waste lanes
     has_winograd: bool = False
     zeroes_subnormals: bool = False
-    cuts_depths: bool = (
-        False  # a small product of halves fills the device only if work-groups share its depth
-    )
+    cuts_depths: bool = False  # a small product of halves fills the device only if its depth is shared
 
 
 class Target(Protocol):

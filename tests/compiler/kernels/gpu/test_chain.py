@@ -86,10 +86,8 @@ def test_members_that_share_a_function_keep_their_own_starts(chaining_device):
 
 
 def test_members_with_one_source_keep_their_own_numbers_of_work_groups(chaining_device):
-    inputs = ", ".join(f"float[{n}, 16, 32] {name}{n}" for n in (2, 5, 3) for name in "ab")
-    nodes = " ".join(f'p{n} = Einsum<equation = "bik,bjk->bij">(a{n}, b{n})' for n in (2, 5, 3))
-    peaks = " ".join(f"m{n} = ReduceMax(p{n})" for n in (2, 5, 3))
-    model = parse_model(inputs, f"{nodes} {peaks} y = Sum(m2, m5, m3)")
+    inputs = ", ".join(f"float[{n}, 16, 32] a{n}, float[{n}, 32, 16] b{n}" for n in (2, 5, 3))
+    model = parse_model(inputs, " ".join(f"y{n} = MatMul(a{n}, b{n})" for n in (2, 5, 3)), "y2, y5, y3")
     session, feeds = InferenceSession(model, device=chaining_device), make_feeds(model, {})
     assert_close(session.run(None, feeds), reference(model, feeds))
 
