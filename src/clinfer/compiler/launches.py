@@ -11,7 +11,7 @@ from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.choice import Choice
 from clinfer.compiler.kernels.families import choices_by_size, work_of
 from clinfer.compiler.kernels.gpu.chain import PROGRESS, Member, MemberWriter, write_chain
-from clinfer.compiler.kernels.lookalikes import Lookalike, find_lookalikes
+from clinfer.compiler.kernels.lookalikes import AnyKernel, Lookalike, find_lookalikes
 from clinfer.compiler.kernels.members import margin_of, member_choice, member_threads
 from clinfer.compiler.kernels.workload import flops_of
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
@@ -107,7 +107,7 @@ class RunWriter:
         if id(alike.model) not in self._members:
             self._members[id(alike.model)] = self._write_member(alike, threads)
         first = self._members[id(alike.model)]
-        return first and replace(first, alike=alike, member=alike.own(first.member))
+        return first and replace(first, alike=alike, member=_blaming(alike.own(first.member), alike.group))
 
     def _write_member(self, alike: Lookalike, threads: int) -> _Chained | None:
         group = alike.model
@@ -147,7 +147,7 @@ class RunWriter:
         for number, (written, choice, serves) in enumerate(ways, 1):
             # A routine's kernels all run. Otherwise the last is the one with no limit.
             is_general = isinstance(alike.group.core, Routine) or number == len(ways)
-            kernel = alike.own(written) if alike.buffers else written
+            kernel = _blaming(alike.own(written) if alike.buffers else written, alike.group)
             chosen = sizes.minimum(serves, wanted) if wanted != 1 else serves
             self.uses.append(Use(alike, kernel.buffers, chosen, is_general))
             self._launches.append(Written((alike,), kernel, choice, chosen, is_general))
@@ -188,6 +188,12 @@ class RunWriter:
         yield general, str(last), 1 - served
 
 
+def _blaming(kernel: AnyKernel, group: Group) -> AnyKernel:
+    """With the group's nodes in the reports that name none."""
+    nodes = " + ".join(group.nodes[:8])
+    return replace(kernel, reports=tuple(replace(item, node=item.node or nodes) for item in kernel.reports))
+
+
 def _likely(amount: Size) -> int:
     """In a first run. Where several sizes are open, most are often 1."""
     least = sizes.estimate(at_open_sizes_of_one(amount))
@@ -202,8 +208,8 @@ def _cut(stretch: Sequence[_Chained]) -> list[Sequence[_Chained]]:
     """Into few chains that leave little to compile: where layers repeat, so should the chains."""
 
     def cost(chains: list[Sequence[_Chained]]) -> int:
-        distinct = {tuple(item.member.source for item in chain) for chain in chains}
-        return len(chains) + sum(len({*sources}) for sources in distinct)
+        distinct = {tuple(item.member.function for item in chain) for chain in chains}
+        return len(chains) + sum(len({*functions}) for functions in distinct)
 
     if len(stretch) < _FEWEST_MEMBERS:
         return [[item] for item in stretch]
@@ -211,14 +217,14 @@ def _cut(stretch: Sequence[_Chained]) -> list[Sequence[_Chained]]:
 
 
 def _chains(stretch: Sequence[_Chained], length: int) -> Iterator[Sequence[_Chained]]:
-    first, functions, buffers, starts = 0, set[str](), set[Buffer](), 0
+    first, functions, buffers, starts = 0, set[object](), set[Buffer](), 0
     for number, item in enumerate(stretch):
         own = {buffer for buffer in item.member.buffers if buffer.role != "constant"}
-        functions.add(item.member.source)
+        functions.add(item.member.function)
         buffers |= own
         starts += len(item.member.starts)
         is_full = len(functions) > _MOST_FUNCTIONS or len(buffers) + starts > _MOST_ARGUMENTS
         if number > first and (is_full or number - first == length):
             yield stretch[first:number]
-            first, functions, buffers, starts = number, {item.member.source}, own, len(item.member.starts)
+            first, functions, buffers, starts = number, {item.member.function}, own, len(item.member.starts)
     yield stretch[first:]

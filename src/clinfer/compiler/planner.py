@@ -223,7 +223,7 @@ class _Planner:
             tuple(self._place(buffer).number for buffer in kernel.listed),
             kernel.reads_sizes,
             tuple(start for _, start in kernel.starts),
-            tuple(replace(report, node=report.node or " + ".join(nodes[:8])) for report in kernel.reports),
+            kernel.reports,
             slot(kernel.work_groups * kernel.work_group_size * item.chosen),
             slot(kernel.work_groups * kernel.work_group_size) if item.is_general else None,
             kernel.work_group_size,

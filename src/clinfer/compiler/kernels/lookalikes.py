@@ -14,7 +14,7 @@ from clinfer.compiler.kernels.writer import Kernel
 from clinfer.compiler.schedule.groups import WIDEST_VECTOR, Buffer, Group, Product, Routine, Store
 from clinfer.runtime.precautions import Report
 
-Written = TypeVar("Written", bound=Kernel)
+AnyKernel = TypeVar("AnyKernel", bound=Kernel)
 
 
 class _Outline:
@@ -89,7 +89,7 @@ class Lookalike:
     names: Mapping[str, str]
     starts: Mapping[Buffer, int]  # by the model's buffers, for those that its kernels are told where to start
 
-    def own(self, kernel: Written) -> Written:
+    def own(self, kernel: AnyKernel) -> AnyKernel:
         """The model's kernel, for this group."""
         buffers = {
             item: self.buffers.get(item) or (replace(item) if item.role == "scratch" else item)

@@ -5,6 +5,8 @@ import pytest
 
 from clinfer import ClinferError, InferenceSession
 from clinfer.device.programs import build_programs
+from clinfer.device.records import RECORDS
+from clinfer.runtime.precautions import HALF_SUMS
 from tests.compiler.kernels.test_lookalikes import unrolled
 from tests.compiler.ops.models import assert_like_onnx_runtime
 from tests.small_models import NVIDIA, assert_close, launches_of, make_feeds, parse_model, plan, reference
@@ -90,6 +92,23 @@ def test_members_with_one_source_keep_their_own_numbers_of_work_groups(chaining_
     model = parse_model(inputs, " ".join(f"y{n} = MatMul(a{n}, b{n})" for n in (2, 5, 3)), "y2, y5, y3")
     session, feeds = InferenceSession(model, device=chaining_device), make_feeds(model, {})
     assert_close(session.run(None, feeds), reference(model, feeds))
+
+
+def test_a_chain_has_few_functions_even_where_their_sources_are_equal():
+    batches = range(2, 32)
+    inputs = ", ".join(f"float[{n}, 16, 32] a{n}, float[{n}, 32, 16] b{n}" for n in batches)
+    nodes = " ".join(f"y{n} = MatMul(a{n}, b{n})" for n in batches)
+    compiled = plan(parse_model(inputs, nodes, ", ".join(f"y{n}" for n in batches)), CHAINING)
+    assert max(source.text.count("if (function == ") for source in compiled.sources) == 12
+
+
+def test_a_member_whose_half_sums_overflow_blames_its_own_nodes():
+    compiled = plan(layers(37, 6), replace(RECORDS["amd-vega"], chains=True), precision="fp16")
+    (launch,) = launches_of(compiled)
+    blamed = [
+        report.node for report in launch.reports if report.remedy and HALF_SUMS in report.remedy.avoided
+    ]
+    assert [node.split(" + ")[0] for node in blamed] == [f"p{n}" for n in range(6)]
 
 
 def test_weights_are_found_in_several_arenas(chaining_device):

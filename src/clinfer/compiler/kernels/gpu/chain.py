@@ -33,6 +33,11 @@ class Member(Kernel):
 
     definitions: tuple[str, ...] = ()
 
+    @property
+    def function(self) -> tuple[str, Size]:
+        """Equal for members that can share one."""
+        return self.source, self.work_groups
+
 
 class MemberWriter(KernelWriter):
     chained = True
@@ -108,8 +113,7 @@ def write_chain(
     functions: dict[tuple[str, Size], _Function] = {}
     stall, rows = writer.word_of(STALL), []
     for number, member in enumerate(members):
-        key = member.source, member.work_groups
-        function = functions.setdefault(key, _Function(len(functions), member))
+        function = functions.setdefault(member.function, _Function(len(functions), member))
         rows.append((function, *writer.next_numbers()))
         function.arguments[number] = writer.arguments_of(member)
     waves = (sizes.ceil_div(member.work_groups, capabilities.compute_units) for member in members)
