@@ -27,6 +27,7 @@ _MANY_CODES = 8 << 20  # bytes
 _LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it
 _LONGEST_READING = 40.0
 _SAVING = 2.0  # microseconds that a member may be slower than the best kernel of its own
+_LARGE_TILES = 1.3  # their time over what the costs say
 
 
 def member_threads(groups: Sequence[Group], capabilities: Capabilities) -> int:
@@ -110,5 +111,8 @@ def _is_short(group: Group, choice: Choice, capabilities: Capabilities, work: in
     if isinstance(choice, FewRows):  # it reads its weights while the members before it run
         return work <= 2 * choice.rows and time <= min(_LONGEST_READING, alone + 3 * _SAVING)
     assert isinstance(group.core, Product)
-    # Windows keep a unit's few warps waiting for longer than the costs know.
-    return time <= min(_LONGEST / (1 + bool(group.core.window)), alone + _SAVING)
+    if group.core.window:  # they keep a unit's few warps waiting for longer than the costs know
+        return time <= min(_LONGEST / 2, alone + _SAVING)
+    # The costs were fitted to small tiles, whose epilogues find what they read already fetched.
+    is_large = isinstance(choice, Tiles) and choice.rows * choice.columns > 32 * choice.threads
+    return time * (_LARGE_TILES if is_large else 1) <= min(_LONGEST, alone + _SAVING)

@@ -68,6 +68,15 @@ def test_a_launch_names_few_buffers_however_many_layers_it_runs():
     assert len(launch.arguments) <= 6
 
 
+@pytest.mark.parametrize(("rows", "launches"), [(196, 1), (6272, 5)])
+def test_layers_that_need_large_tiles_are_launched_apart(rows, launches):
+    weights = ", ".join(f"float[256, 1024] Up{n}, float[1024, 256] Down{n}" for n in range(2))
+    body = " ".join(f"u{n} = MatMul(x{n}, Up{n}) x{n + 1} = MatMul(u{n}, Down{n})" for n in range(2))
+    model = parse_model(f"float[{rows}, 256] x0, {weights}", f"{body} y = Relu(x2)")
+    record = replace(CHAINING, compute_units=132, local_memory=226 << 10)
+    assert len(launches_of(plan(model, record, precision="fp16"))) == launches
+
+
 def test_very_many_layers_share_their_chains():
     compiled = plan(layers(128, 300), CHAINING, precision="fp16")
     assert len(launches_of(compiled)) <= 8
