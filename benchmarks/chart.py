@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 # The suite, its column of ratios, and the panel's title.
 _PANELS = (
-    ("fp16", "÷ compile", "H200, fp16: time ÷ torch.compile's under a CUDA graph"),
+    ("fp16", "÷ compile", "H100, fp16: time ÷ torch.compile's under a CUDA graph"),
     ("cpu", "÷ onnxruntime", "Two CPU cores, fp32: time ÷ ONNX Runtime's"),
 )
 _FASTER, _SLOWER = "#2a78b5", "#d9822b"
