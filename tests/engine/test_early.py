@@ -28,6 +28,7 @@ def _answers_early(own_cache, monkeypatch):
     monkeypatch.setattr(InferenceSession, "_answers_early", True)
     monkeypatch.setattr(early, "FEWEST_SOURCES", 1)
     monkeypatch.setattr(background, "_HEAD_START", 60)
+    monkeypatch.setattr(background, "_RUNS_ALONE", 1 << 30)
     monkeypatch.setattr(background, "_builders", {})
     yield
     background._close_builders()
@@ -79,6 +80,17 @@ def test_general_kernels_serve_every_size_until_the_others_take_over(portable_de
         assert_right(session, normalised(1))
     assert launched_choices(engine_of(session)) != choices[0]
     assert session.stats.kernels_built == built
+
+
+def test_the_fastest_kernels_are_begun_once_the_first_run_is_over(cpu_device, monkeypatch):
+    monkeypatch.setattr(background, "_RUNS_ALONE", 1)
+    graph, begun = normalised(), []
+    session = InferenceSession(graph.model(), device=cpu_device)
+    (builder,) = background._builders.values()
+    for _ in range(2):
+        session.run(None, graph.feeds)
+        begun.append(builder.is_awaited.is_set())
+    assert begun == [False, True]
 
 
 def test_a_session_for_onnx_runtime_programs_can_be_warmed_up(cpu_device):

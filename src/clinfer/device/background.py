@@ -26,7 +26,7 @@ _log = logging.getLogger("clinfer.engine")
 # On a CPU, a program that keeps the cores busy would otherwise starve what is to speed it up.
 _NICENESS, _NICENESS_ON_CPU = 10, 1
 _MOST_PROCESSES, _MOST_PROCESSES_ON_CPU = 8, 4
-_HEAD_START = 0.5  # seconds in which the first run has the cores to itself
+_HEAD_START, _RUNS_ALONE = 0.5, 1  # seconds in which so many runs have the cores to themselves
 _LONGEST_TURN = 60  # seconds to wait for another program's compiler
 
 Job = tuple[Context, Batch, Future[Built]]
@@ -161,7 +161,7 @@ class Upgrade:
     ) -> None:
         self._builder = _builders.setdefault((context.identity, context.listing.device_index), _Builder())
         self._outcomes = self._builder.submit(context, due, start_key(context, sources), spare)
-        self._due = due
+        self._due, self._runs = due, 0
         for child in spare:
             child.close()
 
@@ -194,7 +194,10 @@ class Upgrade:
 
     @contextmanager
     def taking(self) -> Iterator[Built]:
-        """Those that are new. After an interrupt they are given again."""
+        """Those that are new, before each run. After an interrupt they are given again."""
+        self._runs += 1
+        if self._runs > _RUNS_ALONE:
+            self._builder.is_awaited.set()
         ready = {outcome for outcome in self._outcomes if outcome.done()}
         yield {source: program for outcome in ready for source, program in outcome.result().items()}
         self._outcomes = self._outcomes - ready

@@ -20,7 +20,7 @@ from clinfer.threads import Threads
 if TYPE_CHECKING:
     from clinfer.child import Child
 
-_FEWEST_A_BATCH, _MOST_A_BATCH = 14, 80  # what its kernels have in common takes as long as a dozen of them
+_FEWEST_A_BATCH, _MOST_A_BATCH = 10, 80  # what its kernels have in common takes as long as a dozen of them
 _MANY_FLOPS = 2 << 30  # for one rough kernel, they take longer than it would to optimise it
 
 
