@@ -209,3 +209,12 @@ def test_an_nvidia_gpu_ranks_first_and_passes_the_trials_of_its_generation(nvidi
     assert (record.ptx, record.tensor_cores) == (generation >= 70, generation >= 80)
     assert record.warpgroup_mma == (generation == 90)
     assert generation != 90 or record.local_memory >= 224 << 10
+
+
+def test_the_system_loader_is_not_asked_for_a_named_device_that_a_driver_lists(cpu_device, monkeypatch):
+    asked = []
+    monkeypatch.setattr("clinfer.device.probe.survey.find_system_loader", lambda: asked.append(True))
+    assert select_device(cpu_device.platform).platform == cpu_device.platform
+    assert not asked
+    Survey().list_drivers(lambda _: False)
+    assert asked

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import os
 import sys
@@ -19,7 +20,7 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.device.describe import KINDS, capabilities_of, kind_of, rank_of
 from clinfer.device.drivers import Driver
 from clinfer.device.probe.listing import Listing
-from clinfer.device.probe.survey import COMPILER_VARIABLES, Listed, Survey, Tried, variables
+from clinfer.device.probe.survey import COMPILER_VARIABLES, Listed, Survey, Tried, is_gpu, variables
 from clinfer.device.quirks import builds_roughly
 from clinfer.device.records import within
 from clinfer.device.spare import Spare
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
 Candidate = tuple[Driver, Listing]
+_Test = Callable[[Listing], bool]
 
 _HEAD_START = 0.015  # seconds, in which a search recalls its answer or starts its probes
 
@@ -181,7 +183,8 @@ def select_device(
 def _find(wanted: str, spare: Spare | None) -> Device | None:
     if wanted.removeprefix("-").isdecimal():
         return dict(enumerate(devices())).get(int(wanted[:20]))
-    return _best(lambda listing: _matches(listing, wanted), spare) if wanted else None
+    matches = functools.partial(_matches, wanted=wanted)
+    return _best(matches, spare, is_gpu if wanted in ("auto", *KINDS) else matches) if wanted else None
 
 
 def _beside(find: Callable[[], Device | None], meanwhile: Iterable[object]) -> Device | None:
@@ -234,11 +237,11 @@ def _working(survey: Survey, chosen: Sequence[Candidate], spare: Spare | None = 
 
 
 def _best(
-    wanted: Callable[[Listing], bool], spare: Spare | None = None, *, fresh: bool = False
+    wanted: _Test, spare: Spare | None = None, suffices: _Test = is_gpu, *, fresh: bool = False
 ) -> Device | None:
     """Try the wanted devices in turn, so that no time goes on those that rank lower."""
     survey = Survey(fresh=fresh)
-    for candidate in candidates(survey.list_drivers()):
+    for candidate in candidates(survey.list_drivers(suffices)):
         driver, listing = candidate
         if not wanted(listing):
             continue
@@ -247,7 +250,7 @@ def _best(
             loading.start_mapping(driver.library)  # its listing has shown that this much is safe
         if working := _working(survey, [candidate], heir):
             return working[0]
-    return _best(wanted, spare, fresh=True) if survey.recalled else None
+    return _best(wanted, spare, suffices, fresh=True) if survey.recalled else None
 
 
 def _matches(listing: Listing, wanted: str) -> bool:

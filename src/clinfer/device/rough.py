@@ -87,11 +87,12 @@ class RoughBuilds:
         for batch in in_batches(sources, -(-len(sources) // _MOST_A_BATCH)):
             for is_heavy in (False, True):
                 if part := tuple(source for source in batch if (source in self._heavy) == is_heavy):
-                    self._started[part] = self._pool.submit(self._build, part, optimised=is_heavy)
+                    # Joined here: on another thread it would take turns with the writing of later sources.
+                    text = binaries.source_of(self._context, part, rough=True).text
+                    self._started[part] = self._pool.submit(self._build, part, text, optimised=is_heavy)
 
-    def _build(self, batch: Batch, *, optimised: bool) -> Built:
+    def _build(self, batch: Batch, text: str, *, optimised: bool) -> Built:
         context = self._context
-        text = binaries.source_of(context, batch, rough=True).text
         with self._compiling:
             binary = self._compilers.compile(text, binaries.options_of(context, rough=not optimised), False)
         self._compiled.add(batch)

@@ -95,7 +95,7 @@ def _helper_macro(function: str) -> Any:
 
 def load_usual_templates() -> Iterator[object]:
     """One at each step, for a caller with time to spare and no device yet."""
-    names = "cpu/product", "cpu/steps", "cpu/tiles", "cpu/finish_row"
+    names = "cpu/product", "cpu/steps", "cpu/tiles", "cpu/finish_row", "cpu/winograd", "cpu/winograd_parts"
     return (_templates().get_template(f"{name}.cl") for name in names)
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -71,6 +71,10 @@ def variables(prefixes: tuple[str, ...]) -> str:
     return repr(sorted(chosen))
 
 
+def is_gpu(listing: Listing) -> bool:
+    return listing.kind == "gpu"
+
+
 class Survey:
     """One look at the machine. With `fresh`, nothing remembered is believed."""
 
@@ -90,13 +94,13 @@ class Survey:
             variables(_DRIVER_VARIABLES),
         )
 
-    def list_drivers(self) -> list[Listed]:
+    def list_drivers(self, suffices: Callable[[Listing], bool] = is_gpu) -> list[Listed]:
         listed = self._list(find_drivers())
         sound = not any(entry.failure and entry.failure.stage == "hang" for entry in listed)
         known = {listing.platform for entry in listed for listing in entry.listings}
-        has_gpu = any(listing.kind == "gpu" for entry in listed for listing in entry.listings)
+        is_enough = any(suffices(listing) for entry in listed for listing in entry.listings)
         # The loader loads every driver again, so it is asked only when something may have been missed.
-        if sound and not has_gpu and (loader := find_system_loader()):
+        if sound and not is_enough and (loader := find_system_loader()):
             (seen,) = self._list([loader], beside=[entry.driver.identity for entry in listed])
             others = tuple(listing for listing in seen.listings if listing.platform not in known)
             if others:
