@@ -72,7 +72,6 @@ class RunWriter:
     ) -> None:
         self._onlooker = onlooker
         self.uses: list[Use] = []
-        self.launches: list[Written] = []  # once the chains are written
         self._launches: list[Written | _Chain] = []
         self._capabilities, self._tuned, self._tables = capabilities, tuned, tables
         self._members: dict[int, _Chained | None] = {}  # these three by the identity of a model
@@ -96,9 +95,9 @@ class RunWriter:
                     assert isinstance(item, Lookalike)
                     self._write_alone(item, 1)
 
-    def write_chains(self, place_of: Callable[[Buffer], Place]) -> None:
-        """Their arguments depend on the buffers' places, and those on `uses`."""
-        self.launches = [
+    def finish(self, place_of: Callable[[Buffer], Place]) -> list[Written]:
+        """Chains are written last: their arguments depend on the buffers' places, and those on `uses`."""
+        return [
             item if isinstance(item, Written) else self._write_chain(item, place_of)
             for item in self._launches
         ]

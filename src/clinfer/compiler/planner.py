@@ -14,7 +14,7 @@ from clinfer.compiler.ir.tensor import Attention, Program, Tensor
 from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.compiler.kernels.workload import bytes_of, flops_of, tables_of
 from clinfer.compiler.kernels.writer import Tables
-from clinfer.compiler.launches import RunWriter, Written
+from clinfer.compiler.launches import RunWriter, Use, Written
 from clinfer.compiler.schedule.groups import Buffer, Group, Product, ReadSizes, Routine, buffers_of, count
 from clinfer.compiler.schedule.reuse import assign_slots
 from clinfer.compiler.schedule.scheduler import schedule
@@ -119,8 +119,7 @@ class _Planner:
         uses = [(number, use.buffers) for number, run in enumerate(runs) for use in run.uses]
         slots = assign_slots([buffers for _, buffers in uses], [number for number, _ in uses])
         self._places = {buffer: plan.Place("scratch", slot) for buffer, slot in slots.items()}
-        for run in runs:
-            run.write_chains(self._place)
+        written = [run.finish(self._place) for run in runs]
         when_written()
 
         inputs = self._arrays(self._schedule.inputs, self._program.inputs)
@@ -128,7 +127,7 @@ class _Planner:
         segments, between = [], []
         for number, run in enumerate(runs):
             following = breaks[number] if number < len(breaks) else None
-            segments.append(self._segment(run, sizes_known[number], following))
+            segments.append(self._segment(run.uses, written[number], sizes_known[number], following))
             between += [self._break(following)] if following else []
         outputs = self._arrays(self._schedule.outputs, self._program.outputs)
         return plan.Plan(
@@ -154,7 +153,11 @@ class _Planner:
         )
 
     def _segment(
-        self, run: RunWriter, kernel_sizes_end: int, following: Group | ReadSizes | None
+        self,
+        uses: Sequence[Use],
+        written: Sequence[Written],
+        kernel_sizes_end: int,
+        following: Group | ReadSizes | None,
     ) -> plan.Segment:
         slot = self._formulas.slot
         due = [guard for guard in self._guards if sizes.symbols_of(guard.margin) <= self._known]
@@ -166,7 +169,7 @@ class _Planner:
             for guard in due
         )
         needs: dict[plan.Need, None] = {}
-        for item in run.uses:
+        for item in uses:
             own = set(item.alike.buffers.values() or buffers_of(item.alike.group))
             for buffer in item.buffers:
                 if buffer.role != "constant":
@@ -175,7 +178,7 @@ class _Planner:
                     need = plan.Need(self._place(buffer), slot(size), slot(early), buffer.dtype.itemsize)
                     needs[need] = None
         # An empty array has no kernel, yet must exist by the time that it is handed over.
-        wanted = [*(buffer for item in run.uses for buffer in item.buffers), *self._handed_over(following)]
+        wanted = [*(buffer for item in uses for buffer in item.buffers), *self._handed_over(following)]
         new = [
             buffer
             for buffer in dict.fromkeys(wanted)
@@ -183,7 +186,7 @@ class _Planner:
         ]
         self._created.update(new)
         created = self._arrays(new, [buffer.contents for buffer in new if buffer.contents is not None])
-        launches = tuple(map(self._launch, run.launches))
+        launches = tuple(map(self._launch, written))
         self._kernel_sizes += map(slot, list(self._tables.sizes)[len(self._kernel_sizes) : kernel_sizes_end])
         if isinstance(following, Group) and isinstance(
             following.core, Routine
