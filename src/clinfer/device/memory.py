@@ -14,7 +14,7 @@ from clinfer.device.api import OutOfMemory
 from clinfer.device.cache import MappedEntry
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import Context
-from clinfer.device.loading import check_process, keep_in_forks
+from clinfer.device.loading import keep_in_forks
 from clinfer.errors import ClinferError
 from clinfer.readable import size_text
 
@@ -40,6 +40,10 @@ def _rounded(nbytes: int) -> int:
     """Up by at most an eighth, so that like sizes share a buffer."""
     step = 1 << max(nbytes.bit_length() - 4, 0)
     return max(-(-nbytes // step) * step, _SMALLEST)
+
+
+def _refusal(purpose: str, nbytes: int, error: cl.Error) -> OutOfMemory:
+    return OutOfMemory(f"{purpose} needs {size_text(nbytes)}, and the driver refused: {error}")
 
 
 class Allocation:
@@ -143,9 +147,7 @@ class Memory:
                     self.context.cl, flags, nbytes, contents if flags != cl.mem_flags.READ_WRITE else None
                 )
             except cl.Error as error:
-                raise OutOfMemory(
-                    f"{purpose} needs {size_text(nbytes)}, and the driver refused: {error}"
-                ) from error
+                raise _refusal(purpose, nbytes, error) from error
             self._allocated += nbytes
             if flags & cl.mem_flags.USE_HOST_PTR:
                 self._note_wrapped(contents)
@@ -158,15 +160,13 @@ class Memory:
                 cl.enqueue_copy(self.context.queue, whole.buffer, contents, dst_offset=start)
             part = Allocation(whole.buffer.get_sub_region(start, max(contents.nbytes, 1)), contents.nbytes)
         except cl.Error as error:
-            raise OutOfMemory(
-                f"The model needs {size_text(whole.nbytes)}, and the driver refused: {error}"
-            ) from error
+            raise _refusal("The model", whole.nbytes, error) from error
         part._whole, part.start = whole, start
         return part
 
     def check_usable(self) -> None:
         """Raise in a fork, or if a cache entry that the device reads in place has been overwritten."""
-        check_process()
+        self.context.check_process()
         for reference in self._wrapped_entries:
             if (entry := reference()) is not None:
                 entry.check()

@@ -137,11 +137,7 @@ class Engine:
         ports, inputs = self.check_inputs(feeds)
         arrays = inputs.copy()
         for number, item in enumerate(inputs):
-            if (
-                type(item) is not DeviceArray
-                and isinstance(item, np.ndarray)
-                and ports[number].dtype != "object"
-            ):
+            if type(item) is np.ndarray and ports[number].dtype != "object":
                 arrays[number] = self.link.upload(item, held)
         signature = (ports is self.ports and self._general) or signatures.general(ports, inputs)
         taken, attempt, others = self.plans.precautions, signature, None
