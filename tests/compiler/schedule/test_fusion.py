@@ -7,7 +7,17 @@ import pytest
 
 from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.tools.workbench import launched_choices
-from tests.small_models import NVIDIA, check, make_feeds, normal, parse_model, plan, with_constants
+from tests.small_models import (
+    GPU,
+    NVIDIA,
+    check,
+    launches_of,
+    make_feeds,
+    normal,
+    parse_model,
+    plan,
+    with_constants,
+)
 
 
 def constants(**numbers):
@@ -250,3 +260,25 @@ def test_a_costly_input_is_not_worked_out_in_each_pass_of_its_norm(device):
     device = device.restricted(replace(device.capabilities, chains=False))
     nodes = "s = Tanh(x) n = LayerNormalization(s, Scale, Bias) m = MatMul(n, Weights) y = Add(m, s)"
     assert "map" in kernels_of(check(parse_model(f"{ROWS}, float[32, 32] Weights", nodes), device))
+
+
+def joined_slices(first, second):
+    cuts = " ".join(
+        f"""s{n} = Constant<value_ints = [{start}]>() e{n} = Constant<value_ints = [{end}]>()
+        part{n} = Slice(a, s{n}, e{n}, axes)"""
+        for n, (start, end) in enumerate((first, second))
+    )
+    return parse_model(
+        "float[2, 7, 16] x, float[16] Scale",
+        f"""a = LayerNormalization(x, Scale) axes = Constant<value_ints = [1]>() {cuts}
+        y = Concat<axis = 1>(part0, part1)""",
+    )
+
+
+@pytest.mark.parametrize("cuts", [((3, 7), (0, 3)), ((0, 3), (3, 7)), ((2, 6), (0, 3)), ((3, 7), (1, 4))])
+def test_two_slices_are_joined_as_they_were_cut(device, cuts):
+    check(joined_slices(*cuts), device)
+
+
+def test_a_roll_costs_no_launch():
+    assert len(launches_of(plan(joined_slices((3, 7), (0, 3)), GPU))) == 1

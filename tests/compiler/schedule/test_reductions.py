@@ -48,8 +48,10 @@ def test_a_norm_along_the_channels_stays_one_launch():
     assert [launch.name for launch in launches_of(plan(model, GPU))] == ["product", "reduce"]
 
 
-@pytest.mark.parametrize(("side", "groups"), [("9", 4), ("60", 4), ("side", 24)])
-def test_a_group_norm_reads_its_input_once_for_its_statistics(device, side, groups):
+@pytest.mark.parametrize(
+    ("side", "groups", "launches"), [("5", 4, 3), ("9", 4, 2), ("60", 4, 3), ("side", 24, 3)]
+)
+def test_a_group_norm_reads_its_input_once_for_its_statistics(device, side, groups, launches):
     def moved_by(offset):
         return parse_model(
             f"float[2, 3, {side}, {side}] x, float[24, 3, 1, 1] W, float[24] Scale, float[24] Bias",
@@ -64,7 +66,7 @@ def test_a_group_norm_reads_its_input_once_for_its_statistics(device, side, grou
         InferenceSession(model, device=device).run(None, feeds), reference(moved_by(0.0), feeds), 1e-4
     )
     used = launches_of(plan(model, GPU), feeds["x"].shape)
-    assert sum("y" in launch.nodes for launch in used) == 3
+    assert sum("y" in launch.nodes for launch in used) == launches
 
 
 def test_a_window_s_mean_and_variance_may_share_a_kernel(device):

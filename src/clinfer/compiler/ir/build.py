@@ -23,6 +23,7 @@ from clinfer.compiler.ir.tensor import (
 from clinfer.compiler.ir.values import Value
 
 SHORTEST_LINE, _MANY_PIXELS = 16, 3000
+WHOLE_AXES_TERMS = 64  # a reduction with so many along whole axes is no window, whatever else it slides over
 
 
 def full(shape: Sequence[Size], fill: Any, dtype: Any) -> Tensor:
@@ -108,7 +109,36 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
             choose(index, second, middle), choose(index, first, start)
         )
 
-    return parts[0] if len(parts) == 1 else compute(shape, lambda *at: choose(at, parts, 0), parts[0].dtype)
+    if (view := parts[0] if len(parts) == 1 else _rolled(parts, axis)) is not None:
+        return view
+    return compute(shape, lambda *at: choose(at, parts, 0), parts[0].dtype)
+
+
+def _rolled(parts: Sequence[Tensor], axis: int) -> Tensor | None:
+    """A tensor's tail and then its head are a view of it, unless that would break up the last axis's runs."""
+    tail, head = parts[0], parts[-1]
+    view, lengths = head.definition, [tail.shape[axis], head.shape[axis]]
+    if len(parts) != 2 or axis == tail.rank - 1 or not sizes.is_static(lengths):
+        return None
+    if not isinstance(view, Map) or view.body.op != "load":
+        return None
+    whole: Tensor = view.body.source
+    if whole.shape != replaced(tail.shape, axis, sum(lengths)) or whole.dtype != tail.dtype:
+        return None
+
+    def is_slice(part: Tensor, first: Size) -> bool:
+        own = part.definition
+        index = [*map(sizes.position, own.axes)] if isinstance(own, Map) else []
+        return isinstance(own, Map) and own.body is whole.at(*replaced(index, axis, first + index[axis]))
+
+    def element(*index: Size) -> Value:
+        return whole.at(*replaced(index, axis, (index[axis] + lengths[1]) % sum(lengths)))
+
+    return (
+        compute(whole.shape, element, whole.dtype)
+        if is_slice(head, 0) and is_slice(tail, lengths[1])
+        else None
+    )
 
 
 def reduce(

@@ -22,6 +22,8 @@ from clinfer.compiler.ops.arguments import (
 from clinfer.compiler.ops.reductions import average, total
 from clinfer.compiler.ops.registry import Node, operator
 
+_MOST_TERMS = 8192  # of a group that one work-group sweeps alone
+
 
 def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """The values, their mean, and the inverse of their deviation."""
@@ -75,15 +77,34 @@ def batch_normalization(
     return x * factor + (bias - mean * factor), *running
 
 
+def _standardised_in_groups(x: Tensor, groups: Size, epsilon: float) -> Tensor:
+    members = x.shape[1] // groups
+    extents = [*x.shape[2:], members]
+
+    def mean_of(term: Callable[[Value, Index], Value]) -> Tensor:
+        def member(group: Index, inner: Index) -> Value:
+            return term(x.at(group[0], group[1] * members + inner[-1], *inner[:-1]), group)
+
+        return build.reduce("sum", [x.shape[0], groups], extents, member, x.dtype) / sizes.product(extents)
+
+    def element(item: Size, channel: Size, *pixel: Size) -> Value:
+        group = item, channel // members
+        return (x.at(item, channel, *pixel) - mean.at(*group)) * inverse.at(*group)
+
+    mean = mean_of(lambda value, _: value)
+    inverse = 1 / (mean_of(lambda value, group: (value - mean.at(*group)) ** 2) + epsilon).sqrt()
+    return compute(x.shape, element, x.dtype)
+
+
 def _group_norm(x: Tensor, groups: Size, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     """Each channel, or each line of a large one, gets its own mean and variance, which are then combined.
 
-    That is one pass, in order whether channels come first or last. `scale` and `bias` have a value for each
-    channel, or for each group.
+    That is one pass, in order whether channels come first or last. A small group needs no such parts.
+    `scale` and `bias` have a value for each channel, or for each group.
     """
     channels, pixels = x.shape[1], range(2, x.rank)
-    members = channels // groups
-    by_lines = len(pixels) > 1 and build.are_many_pixels(sizes.product(x.shape[2:]))
+    members, area = channels // groups, sizes.product(x.shape[2:])
+    by_lines = len(pixels) > 1 and build.are_many_pixels(area)
     part = pixels[-1:] if by_lines and sizes.bounds(x.shape[-1])[1] >= build.SHORTEST_LINE else pixels
 
     def over_the_group(term: Callable[[Index, Index], Value]) -> Tensor:
@@ -107,6 +128,10 @@ def _group_norm(x: Tensor, groups: Size, scale: Tensor, bias: Tensor, epsilon: f
 
     if members == 1 and part == pixels:
         result = standardised(x, pixels, epsilon)[0]
+    elif sizes.is_static([members, area]) and build.WHOLE_AXES_TERMS <= area <= _MOST_TERMS // max(
+        members, 1
+    ):
+        result = _standardised_in_groups(x, groups, epsilon)
     else:
         means = average(x, part)
         variances = average((x - means) ** 2, part)

@@ -5,10 +5,11 @@ from enum import IntEnum
 
 import numpy as np
 
-from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
 from clinfer.compiler.ir.rewriting import walk
+from clinfer.compiler.ir.sizes import axes_of
 from clinfer.compiler.ir.tensor import Attention, Constant, Contract, Input, Map, Tensor
 from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.formats import BYTES, HALVES, SINGLES, Format
@@ -25,6 +26,10 @@ LARGEST_HALF = 65504.0
 FAINTEST_WEIGHTS = 2.0**-12  # with a lower peak, most are subnormal as halves
 _FAINT = 2.0**-16  # a factor that leaves an ordinary value few of its digits as a half
 _SMALL = 4.0  # a value that provably stays below this is a weight or a gate, and no position
+_FAINT_WITH_THEIR_OPERANDS = (
+    "where", "min", "max", "abs", "neg",
+    "erf", "expm1", "log1p", "sin", "sinh", "tan", "tanh", "asin", "asinh", "atan", "atanh",
+)  # fmt: skip
 _GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "product")
 
 
@@ -128,7 +133,9 @@ def is_window(reduction: Value) -> bool:
     if any(isinstance(axis.extent, int) and axis.extent > LONGEST_WINDOW for axis in inner):
         return False
     places = [place for part in walk(reduction.args[0]) if part.op == "load" for place in part.index]
-    return any(not isinstance(place, int) and place.axes & inner and place.axes - inner for place in places)
+    sliding = {axis for place in places if axes_of(place) - inner for axis in axes_of(place) & inner}
+    whole = sizes.product(axis.extent for axis in inner - sliding)
+    return bool(sliding) and sizes.bounds(whole)[0] < build.WHOLE_AXES_TERMS
 
 
 def _range_of(
@@ -176,6 +183,9 @@ def _is_faint(value: Value, operands: Sequence[_Range], tensors: Mapping[Tensor,
         )
     if value.op == "div" and value.args[1].op == "const" and abs(value.args[1].number) > 1 / _FAINT:
         return operands[0] <= _Range.TAME
+    if value.op in _FAINT_WITH_THEIR_OPERANDS:  # a constant beside them is a bound or a padding
+        chosen = [*zip(value.args, operands, strict=True)][value.op == "where" :]
+        return {own for arg, own in chosen if arg.op != "const" or own == _Range.WIDE} == {_Range.FAINT}
     factors = operands if value.op == "mul" else operands[:1] if value.op == "div" else ()
     return _Range.FAINT in factors and max(factors) <= _Range.TAME
 

@@ -26,7 +26,7 @@ def split_long_reductions(outputs: Sequence[Tensor], target: Target) -> None:
             continue
         if (axis := _channel_axis(definition, channels)) is not None:
             channels[tensor] = definition.axes.index(axis)
-        found = [part for part in walk(definition.body) if part.op in REDUCTIONS]
+        found = _reductions_of(definition)
         if isinstance(definition, Contract) or len(found) != 1 or is_window(found[0]):
             continue
         axes, results = found[0].args[1], sizes.estimate(tensor.size)
@@ -41,6 +41,10 @@ def split_long_reductions(outputs: Sequence[Tensor], target: Target) -> None:
             _split_evenly(tensor, definition, found[0])
 
 
+def _reductions_of(definition: Map | Contract) -> list[Value]:
+    return [part for part in walk(definition.body) if part.op in REDUCTIONS]
+
+
 def _channel_axis(definition: Map | Contract, channels: Mapping[Tensor, int]) -> Atom | None:
     """The axis that will probably come last in memory: a product's columns, through the steps after it."""
     if isinstance(definition, Contract):
@@ -49,6 +53,8 @@ def _channel_axis(definition: Map | Contract, channels: Mapping[Tensor, int]) ->
         load.index[channels[load.source]] for load in loads_in(definition.body) if load.source in channels
     )
     moving = next(map(sizes.axes_of, places), frozenset())
+    if not moving <= {*definition.axes} and not any(map(is_window, _reductions_of(definition))):
+        return None  # runs of channels are reduced, as in a group norm
     return next((axis for axis in reversed(definition.axes) if axis in moving), None)
 
 
