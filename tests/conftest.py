@@ -123,6 +123,13 @@ def chaining_cpu(gpu_family_device):
     return replace(gpu_family_device, capabilities=record)
 
 
+@pytest.fixture(params=["chaining_cpu", pytest.param("nvidia_device", marks=pytest.mark.nvidia)])
+def chaining_device(request):
+    device = request.getfixturevalue(request.param)
+    assert device.capabilities.chains
+    return device
+
+
 @pytest.fixture(scope="session")
 def pocl_device():
     found = _first(lambda device: device.platform == "Portable Computing Language" and device.kind == "cpu")

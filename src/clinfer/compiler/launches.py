@@ -11,6 +11,7 @@ from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.choice import Choice
 from clinfer.compiler.kernels.families import choices_by_size, work_of
 from clinfer.compiler.kernels.gpu.chain import PROGRESS, Member, MemberWriter, write_chain
+from clinfer.compiler.kernels.gpu.levels import levels_of
 from clinfer.compiler.kernels.lookalikes import AnyKernel, Lookalike, find_lookalikes
 from clinfer.compiler.kernels.members import margin_of, member_choice, member_threads
 from clinfer.compiler.kernels.workload import flops_of
@@ -53,6 +54,7 @@ class _Chained:
     member: Member
     choice: str
     margin: Size  # not negative for the sizes at which the group is short
+    level: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,10 @@ class RunWriter:
         chained = [(threads and self._member(alike, threads)) or alike for alike in lookalikes]
         for is_short, stretch in itertools.groupby(chained, lambda item: isinstance(item, _Chained)):
             if is_short:
-                for chain in _cut([item for item in stretch if isinstance(item, _Chained)]):
+                short = [item for item in stretch if isinstance(item, _Chained)]
+                levels = levels_of([item.member for item in short], capabilities.compute_units)
+                short = [replace(item, level=level) for item, level in zip(short, levels, strict=True)]
+                for chain in _cut(sorted(short, key=lambda item: item.level)):
                     self._add_chain(chain)
             else:
                 for item in stretch:
@@ -124,17 +129,20 @@ class RunWriter:
         for item in chain:
             margin = sizes.minimum(margin, item.margin)
         chosen = sizes.maximum(margin + 1, 0)
-        for item in chain:
-            if chosen != 1:
-                self._write_alone(item.alike, 1 - chosen)
-            if chosen != 0:
-                self.uses.append(Use(item.alike, (*item.member.buffers, PROGRESS), chosen, chosen == 1))
+        for level in _by_level(chain):
+            alive = tuple(buffer for item in level for buffer in item.member.buffers)
+            for item in level:
+                if chosen != 1:
+                    self._write_alone(item.alike, 1 - chosen)
+                if chosen != 0:
+                    self.uses.append(Use(item.alike, (*alive, PROGRESS), chosen, chosen == 1))
         if chosen != 0:
             self._launches.append(_Chain(chain, chosen))
 
     def _write_chain(self, chain: _Chain, place_of: Callable[[Buffer], Place]) -> Written:
         items, is_general = chain.items, chain.chosen == 1
-        kernel = write_chain([item.member for item in items], self._capabilities, self._tables, place_of)
+        levels = [[item.member for item in level] for level in _by_level(items)]
+        kernel = write_chain(levels, self._capabilities, self._tables, place_of)
         self._offered(kernel, is_general=is_general)
         choices = "; ".join(item.choice for item in items)
         return Written(tuple(item.alike for item in items), kernel, choices, chain.chosen, is_general)
@@ -201,6 +209,10 @@ def _likely(amount: Size) -> int:
 
 def _is_empty(group: Group) -> bool:
     return all(store.buffer.size == 0 for store in group.stores)
+
+
+def _by_level(chain: Sequence[_Chained]) -> list[list[_Chained]]:
+    return [[*items] for _, items in itertools.groupby(chain, lambda item: item.level)]
 
 
 def _cut(stretch: Sequence[_Chained]) -> list[Sequence[_Chained]]:

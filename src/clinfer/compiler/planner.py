@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from clinfer.device.capabilities import Capabilities
 from clinfer.runtime import plan
 from clinfer.runtime.description import Precision
 from clinfer.runtime.precautions import NONE, Precautions
+
+_REUSED: tuple[Literal["scratch", "counters"], ...] = ("scratch", "counters")
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,9 @@ class _Planner:
             )
             sizes_known.append(len(self._tables.sizes))
         uses = [(number, use.buffers) for number, run in enumerate(runs) for use in run.uses]
-        slots = assign_slots([buffers for _, buffers in uses], [number for number, _ in uses])
-        self._places = {buffer: plan.Place("scratch", slot) for buffer, slot in slots.items()}
+        for role in _REUSED:
+            slots = assign_slots([buffers for _, buffers in uses], [number for number, _ in uses], role)
+            self._places |= {buffer: plan.Place(role, slot) for buffer, slot in slots.items()}
         written = [run.finish(self._place) for run in runs]
         when_written()
 
@@ -143,7 +146,7 @@ class _Planner:
         assert buffer.role != "local"
         if buffer not in self._places:
             number = self._pool.constants.number(buffer) if buffer.role == "constant" else len(self._places)
-            self._places[buffer] = plan.Place(buffer.role, 0 if buffer.role == "counters" else number)
+            self._places[buffer] = plan.Place(buffer.role, number)
         return self._places[buffer]
 
     def _arrays(self, buffers: Sequence[Buffer], tensors: Sequence[Tensor]) -> tuple[plan.Array, ...]:

@@ -64,5 +64,6 @@ def test_cases_reach_every_variant_of_the_family(device):
         expected |= (
             {"nvidia-mma", "nvidia-attention", "nvidia-few-rows"} if capabilities.tensor_cores else set()
         )
-        expected |= {"nvidia-wgmma", "nvidia-wgmma-attention"} if capabilities.warpgroup_mma else set()
+        if capabilities.warpgroup_mma:
+            expected |= {"nvidia-wgmma", "nvidia-wgmma-halo", "nvidia-wgmma-attention"}
     assert reached >= expected

@@ -227,6 +227,13 @@ CASES = (
         ({"n": 1, "h": 1, "w": 2}, {"n": 2, "h": 9, "w": 13}),
     ),
     Case(
+        "convolution of images in strips",
+        "product",
+        "float[n, 128, 11, 24] x, float[72, 128, 3, 3] Filters, float[72] Bias",
+        "y = Conv<pads = [1, 1, 1, 1]>(x, Filters, Bias)",
+        ({"n": 1}, {"n": 3}),
+    ),
+    Case(
         "strided convolution, channels last",
         "product",
         "float[2, 13, 11, 48] x, float[80, 48, 3, 3] Filters, float[80] Bias",
@@ -239,7 +246,7 @@ CASES = (
             f"float[1, 2, {rows}, {head}] q, float[1, 2, {keys}, {head}] k, float[1, 2, {keys}, {head}] v",
             _attention(head**-0.5),
         )
-        for head, rows, keys in [(16, 50, 77), (32, 64, 64), (80, 19, 35)]
+        for head, rows, keys in [(16, 50, 77), (30, 21, 40), (32, 64, 64), (80, 19, 35)]
     ),
     Case(
         "depthwise convolution inside a product",
@@ -325,6 +332,7 @@ TYPICAL = (
     "depthwise convolution, channels last",
     "whole tiles",
     "open convolution",
+    "convolution of images in strips",
     "open attention, with one sequence all padding",
     "integer convolution",
 )

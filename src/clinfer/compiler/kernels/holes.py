@@ -50,12 +50,29 @@ class _Epilogue:
         return widest_dividing(self.columns, limit)
 
     def fetch_early(
-        self, placing: str, row: str, column: str, width: int, result: str, slot: Hashable
+        self, placing: str, row: str, column: str, length: int, result: str, slot: Hashable
     ) -> str:
         """Statements that read what `finish` needs for this result and slot. `placing` says where it lies."""
-        out, loads = Emitter(self._writer, width), loads_in(*(store.value for store in self._stores))
-        if self._paired or any(store.mask for store in self._stores) or self.widest(width) < width:
+        if self._paired or any(store.mask for store in self._stores):
             return ""
+        parts = self._parts_of(result, length)
+        return "".join(
+            self._fetch_early(placing, row, f"({column} + {start})", self.widest(length), part, slot)
+            for start, part in parts
+        )
+
+    def _parts_of(self, run: str, length: int) -> list[tuple[int, str]]:
+        """The vectors in which a run of results is stored, each with its first column."""
+        width = self.widest(length)
+        lanes = ("".join(f"{start + lane:x}" for lane in range(width)) for start in range(0, length, width))
+        return [
+            (number * width, f"{run}.s{own}" if width < length else run) for number, own in enumerate(lanes)
+        ]
+
+    def _fetch_early(
+        self, placing: str, row: str, column: str, width: int, result: str, slot: Hashable
+    ) -> str:
+        out, loads = Emitter(self._writer, width), loads_in(*(store.value for store in self._stores))
         names = self._early[result, slot] = {
             load: self._writer.fresh("early")
             for load in loads[:_MOST_EARLY_LOADS]
@@ -64,7 +81,7 @@ class _Epilogue:
             and not sizes.reads_data(load.index[0])
         }
         for name in names.values():
-            out.line(f"float{width} {name};")
+            out.line(f"{self._writer.computed_type(FLOAT32, width)} {name};")
         with out.block():
             out.line(placing)
             out.line(f"const int own_row = min((int){row}, {self._writer.size(self.rows - 1)});")
@@ -87,6 +104,7 @@ class _Epilogue:
             lines += [f"const {self._writer.computed_type(dtype, width)} {name} = {result};"] * (
                 name != result
             )
+            self._early[name, slot] = self._early.get((result, slot), {})
         parts: dict[tuple[Mask, bool], list[Store]] = defaultdict(list)
         for store in self._stores:
             parts[store.mask, self._goes_by_pairs(store)].append(store)
@@ -133,7 +151,7 @@ class _Epilogue:
                 }
                 known[LOG_TOTAL] = out.hole("log_total", FLOAT32, vector=False)
                 for load, early in self._early.get((name, slot), {}).items():
-                    known[load] = out.hole(early, FLOAT32, vector=True)
+                    known[load] = out.hole(early, FLOAT32, vector=out.width > 1)
                 column = places_of(start + odd + out.lane * (1 + by_pairs), self._columns)
                 placed += out.placed_stores(stores, row | column, known)
                 mask = margins
@@ -173,12 +191,7 @@ class _Epilogue:
         if is_multiple(self.columns, tile) and width == length:
             return "\n".join([*lines, self.finish(row, first, width, runs, spacing // width, slot)])
         for number, run in enumerate(runs):
-            for start in range(0, length, width):
-                part = (
-                    run
-                    if width == length
-                    else f"{run}.s{''.join(f'{start + lane:x}' for lane in range(width))}"
-                )
+            for start, part in self._parts_of(run, length):
                 lines += [
                     f"if ({column} + {number * spacing + start} < {self._writer.size(self.columns)}) {{",
                     f"const int vector = {first} + {(number * spacing + start) // width};",

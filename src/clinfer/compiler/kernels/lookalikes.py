@@ -92,7 +92,7 @@ class Lookalike:
     def own(self, kernel: AnyKernel) -> AnyKernel:
         """The model's kernel, for this group."""
         buffers = {
-            item: self.buffers.get(item) or (replace(item) if item.role == "scratch" else item)
+            item: self.buffers.get(item) or (replace(item) if item.role in ("scratch", "counters") else item)
             for item in kernel.buffers
         }
         return replace(

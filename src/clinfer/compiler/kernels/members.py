@@ -7,6 +7,8 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.families import DeviceTarget, costs_of, least_work, work_of
+from clinfer.compiler.kernels.gpu.levels import RESIDENT
+from clinfer.compiler.kernels.gpu.loops import Points
 from clinfer.compiler.kernels.gpu.occupancy import Problem
 from clinfer.compiler.kernels.gpu.product import LocalTiles
 from clinfer.compiler.kernels.nvidia.costs import CHAINED, expected_times, pace_of
@@ -14,11 +16,11 @@ from clinfer.compiler.kernels.nvidia.few_rows import FewRows
 from clinfer.compiler.kernels.nvidia.product import Tiles
 from clinfer.compiler.kernels.workload import flops_of
 from clinfer.compiler.kernels.writer import Kernel
+from clinfer.compiler.schedule.formats import BYTES
 from clinfer.compiler.schedule.groups import Group, Product, Routine, buffers_of, count
 from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.precautions import CHAIN
 
-_RESIDENT = 2  # work-groups on a unit: one that works, and one that fetches its weights and waits
 _MOST_BUFFERS = 52
 _MOST_REGISTERS = 140  # a chain has those of its greediest member
 _MOST_GROUPS = 6  # for each unit
@@ -27,7 +29,7 @@ _MANY_CODES = 8 << 20  # bytes
 _LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it
 _LONGEST_READING = 40.0
 _SAVING = 2.0  # microseconds that a member may be slower than the best kernel of its own
-_LARGE_TILES = 1.3  # their time over what the costs say
+_CROWDING = 0.5  # microseconds that the next member loses, where it finds no room to get ready in
 
 
 def member_threads(groups: Sequence[Group], capabilities: Capabilities) -> int:
@@ -65,7 +67,7 @@ def member_choice(group: Group, capabilities: Capabilities, threads: int) -> tup
         return None
     is_open = not isinstance(work_of(group), int)
     work = _usual_work(group) if is_open else least_work(group)
-    share = replace(capabilities, local_memory=capabilities.local_memory // _RESIDENT - 1024)
+    share = replace(capabilities, local_memory=capabilities.local_memory // RESIDENT - 1024)
     if group.columns and not group.core:  # a unit holds an eighth of the work-items that teams are sized for
         share = replace(share, compute_units=max(share.compute_units // 8, 1))
     costs: Costs = {}
@@ -81,6 +83,8 @@ def member_choice(group: Group, capabilities: Capabilities, threads: int) -> tup
     if any(name in capabilities.avoided_variants for name in choice.names):
         return None
     if not isinstance(group.core, Product):
+        if isinstance(choice, Points) and not is_open:
+            choice = choice.within(group, RESIDENT * capabilities.compute_units)
         return sizes.LARGEST, choice
     limit = 0
     while limit < sizes.bounds(work_of(group))[1] and _is_short(group, choice, capabilities, work):
@@ -97,8 +101,11 @@ def _usual_work(group: Group) -> int:
 
 def _member_time(choice: Choice, problem: Problem) -> float:
     if isinstance(choice, Tiles):
-        paces = {choice: pace_of(choice, problem, CHAINED, _RESIDENT)}
-        return expected_times(paces, problem, CHAINED)[choice]
+        paces = {choice: pace_of(choice, problem, CHAINED, RESIDENT)}
+        crowds = (
+            problem.tiles(choice.rows, choice.columns) * choice.splits > problem.capabilities.compute_units
+        )
+        return expected_times(paces, problem, CHAINED)[choice] + crowds * _CROWDING
     assert isinstance(choice, LocalTiles | FewRows)
     return choice.cost(problem) + _LONGEST_READING * (
         isinstance(choice, FewRows) and choice.registers(problem.bits) > _MOST_REGISTERS
@@ -111,8 +118,7 @@ def _is_short(group: Group, choice: Choice, capabilities: Capabilities, work: in
     if isinstance(choice, FewRows):  # it reads its weights while the members before it run
         return work <= 2 * choice.rows and time <= min(_LONGEST_READING, alone + 3 * _SAVING)
     assert isinstance(group.core, Product)
-    if group.core.window:  # they keep a unit's few warps waiting for longer than the costs know
+    # Windows and the epilogues of bytes keep a unit's few warps waiting for longer than the costs know.
+    if group.core.window or group.core.format == BYTES:
         return time <= min(_LONGEST / 2, alone + _SAVING)
-    # The costs were fitted to small tiles, whose epilogues find what they read already fetched.
-    is_large = isinstance(choice, Tiles) and choice.rows * choice.columns > 32 * choice.threads
-    return time * (_LARGE_TILES if is_large else 1) <= min(_LONGEST, alone + _SAVING)
+    return time <= min(_LONGEST, alone + _SAVING)

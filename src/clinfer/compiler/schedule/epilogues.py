@@ -44,14 +44,18 @@ def fuse_epilogues(drafts: Sequence[Draft], kept: set[Tensor], origins: Mapping[
             else:
                 fused.append(draft)
         made_by |= dict.fromkeys(whole.writes, max(home[0] if home else len(fused) - 1 for _, home in homes))
-    readers = Counter(tensor for draft in fused for tensor in draft.reads)
-    for draft in reversed(fused):
+    return without_unread(fused, kept)
+
+
+def without_unread(drafts: Sequence[Draft], kept: set[Tensor]) -> list[Draft]:
+    readers = Counter(tensor for draft in drafts for tensor in draft.reads)
+    for draft in reversed(drafts):
         readers.subtract(draft.reads)
         draft.stores = {
             tensor: store for tensor, store in draft.stores.items() if readers[tensor] or tensor in kept
         }
         readers.update(draft.reads if draft.writes else ())
-    return [draft for draft in fused if draft.writes]
+    return [draft for draft in drafts if draft.writes]
 
 
 def _in_parts(whole: Draft, find_home: Callable[[Draft], _Home]) -> list[tuple[Draft, _Home]]:

@@ -6,8 +6,8 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.schedule.groups import Buffer
 
 
-def assign_slots(uses: Sequence[Sequence[Buffer]], segments: Sequence[int]) -> dict[Buffer, int]:
-    """`uses` has the buffers of each step, and `segments` its segment.
+def assign_slots(uses: Sequence[Sequence[Buffer]], segments: Sequence[int], role: str) -> dict[Buffer, int]:
+    """For the buffers with this role. `uses` has those of each step, and `segments` its segment.
 
     A slot may grow whenever a segment starts, which loses its contents. So a buffer that lives through such
     a start has a slot that no other segment uses.
@@ -15,7 +15,7 @@ def assign_slots(uses: Sequence[Sequence[Buffer]], segments: Sequence[int]) -> d
     lives: dict[Buffer, tuple[int, int]] = {}
     for step, buffers in enumerate(uses):
         for buffer in buffers:
-            if buffer.role == "scratch":
+            if buffer.role == role:
                 lives[buffer] = lives.get(buffer, (step,))[0], step
     tenants: list[list[tuple[int, int]]] = []
     slots = {}

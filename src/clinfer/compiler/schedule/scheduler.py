@@ -25,16 +25,18 @@ from clinfer.compiler.ir.tensor import (
 )
 from clinfer.compiler.ir.values import loads_in
 from clinfer.compiler.schedule.attention import find_attention
+from clinfer.compiler.schedule.branches import copy_from_sources, put_shortcuts_first
+from clinfer.compiler.schedule.channels import add_spare_channels
 from clinfer.compiler.schedule.depths import cut_depths
 from clinfer.compiler.schedule.drafts import Draft, form_drafts
-from clinfer.compiler.schedule.epilogues import fuse_epilogues
+from clinfer.compiler.schedule.epilogues import fuse_epilogues, without_unread
 from clinfer.compiler.schedule.faint_columns import (
     exposed_products,
     is_faint_for_half,
     level_columns,
     lift_subnormal_columns,
 )
-from clinfer.compiler.schedule.formats import HALVES, Format
+from clinfer.compiler.schedule.formats import HALVES, SINGLES, Format
 from clinfer.compiler.schedule.groups import (
     Buffer,
     Group,
@@ -88,11 +90,14 @@ def schedule(
         find_attention(roots, target)
     widened = use_codes(roots, target)
     orient_products(roots)
+    alignment = target.operand_rules(HALVES if precision == "fp16" else SINGLES).alignment
     if fuse:
         fold_scales_and_biases(roots)
         merge_sibling_products(roots)
         pair_columns(roots, [*program.placed])
-    join_narrow_groups(roots, target.traits.vector)
+        if alignment:
+            add_spare_channels([*roots, *program.placed], alignment)
+    join_narrow_groups(roots, max(target.traits.vector, alignment))
     exposed = exposed_products(roots) if precision == "fp16" or target.traits.zeroes_subnormals else {}
     for tensor, peaks in exposed.items() if target.traits.zeroes_subnormals else ():
         lift_subnormal_columns(tensor, peaks)
@@ -118,6 +123,8 @@ def schedule(
     cores = {tensor: _prepare(tensor, target, formats[tensor], widened.get(tensor, "")) for tensor in heavy}
     read_tied_tables(in_order(roots), cores, target)
 
+    if fuse and target.traits.has_levels:
+        put_shortcuts_first(in_order(roots))
     tensors = _in_run_order(roots, origins.get)
     folded = _foldable(tensors) - set(outputs)
     calls = dict.fromkeys(item.definition.call for item in tensors if isinstance(item.definition, Result))
@@ -135,7 +142,10 @@ def schedule(
     )
     drafts, layouts = choose_layouts(drafts, target, pinned, wide, formats, precision)
     if fuse:
-        drafts = fuse_epilogues(drafts, shared | {*ranges.watched}, origins)
+        drafts = fuse_epilogues(drafts, kept := shared | {*ranges.watched}, origins)
+        if target.traits.has_levels:
+            copy_from_sources(drafts)
+            drafts = without_unread(drafts, kept)
     computed = {ranges.words, *(tensor for draft in drafts for tensor in draft.writes)}
     narrowed = {
         place.target: (IN_PLACE,)

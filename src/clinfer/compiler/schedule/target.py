@@ -42,6 +42,7 @@ class Traits:
     has_winograd: bool = False
     zeroes_subnormals: bool = False
     cuts_depths: bool = False  # a small product of halves fills the device only if its depth is shared
+    has_levels: bool = False  # short kernels that need nothing of each other run side by side
 
 
 class Target(Protocol):

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +13,6 @@ from tests.compiler.ops.models import assert_like_onnx_runtime
 from tests.small_models import NVIDIA, assert_close, launches_of, make_feeds, parse_model, plan, reference
 
 CHAINING = replace(NVIDIA, chains=True)
-
-
-@pytest.fixture(params=["chaining_cpu", pytest.param("nvidia_device", marks=pytest.mark.nvidia)])
-def chaining_device(request):
-    device = request.getfixturevalue(request.param)
-    assert device.capabilities.chains
-    return device
 
 
 def layers(rows, repeats):
@@ -144,3 +138,46 @@ def test_a_chain_whose_wait_runs_out_is_given_up_for_good(chaining_device, monke
         assert_close(session.run(None, feeds), reference(model, feeds))
         assert session._engine.plans.precautions.avoided == ("gpu-chain",)
     assert session.stats.launches == 9
+
+
+def branches(depth):
+    weights = ", ".join(f"float[{depth}, {64 + 8 * n}] W{n}, float[{64 + 8 * n}, 64] V{n}" for n in range(3))
+    body = " ".join(
+        f"s{n} = Softmax(x{n}) a{n} = MatMul(s{n}, W{n}) b{n} = MatMul(a{n}, V{n})" for n in range(3)
+    )
+    inputs = ", ".join(f"float[70, {depth}] x{n}" for n in range(3))
+    return parse_model(f"{inputs}, {weights}", f"{body} all = Sum(b0, b1, b2) y = Softmax(all)")
+
+
+def test_branches_run_side_by_side():
+    (launch,) = launches_of(plan(branches(64), CHAINING, precision="fp16"))
+    assert launch.nodes[:6] == ("s0", "s1", "s2", "a0", "a1", "a2")
+
+
+@pytest.mark.parametrize("depth", [64, 1024], ids=["whole", "with shared depths"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 4e-3)])
+def test_members_of_one_level_leave_each_other_alone(chaining_device, depth, precision, tolerance):
+    model = branches(depth)
+    session = InferenceSession(model, device=chaining_device, precision=precision)
+    for seed in range(4):
+        random = np.random.default_rng(seed)
+        feeds = {f"x{n}": 4 * random.standard_normal((70, depth), np.float32) for n in range(3)}
+        assert_close(session.run(None, feeds), reference(model, feeds), tolerance)
+
+
+@pytest.mark.parametrize("filters", ["Filters", "filters"], ids=["stored", "given"])
+def test_a_member_copies_nothing_but_constants_before_it_waits(filters):
+    model = parse_model(
+        f"float[1, 64, 28, 28] x, float[64, 64, 3, 3] {filters}, float[64, 64, 1, 1] Next",
+        f"a = Conv<pads = [1, 1, 1, 1]>(x, {filters}) b = Relu(a) y = Conv(b, Next)",
+    )
+    compiled = plan(model, replace(CHAINING, compute_units=132, local_memory=226 << 10), precision="fp16")
+    (launch,) = launches_of(compiled)
+    members = compiled.sources[launch.source].text.split("always_inline)) void tensor_product")[1:]
+    early = [member[: member.index("await_groups")] for member in members]
+    copied = [
+        re.search(r"right = \(__global const uint4\*\)([a-z]+)", text)[1]
+        for text in early
+        if "cp.async" in text
+    ]
+    assert copied == ["weights"] * (2 if filters == "Filters" else 1)

@@ -26,6 +26,7 @@ INSTRUCTIONS = {
     "deep product": ["mma.sync", "wgmma.mma_async", "cp.async", "ldmatrix"],
     "open convolution": ["mma.sync", "wgmma.mma_async"],
     "open attention, with one sequence all padding": ["mma.sync", "wgmma.mma_async", "ex2.approx"],
+    "convolution of images in strips": ["cp.async.bulk", "mbarrier.try_wait"],
     "layer norm": ["shfl.sync"],
     "deep integer product": ["mma.sync.aligned.m16n8k32", "wgmma.mma_async"],
     "few rows of 4-bit weights": ["mma.sync", "ld.global.cs"],

@@ -1,6 +1,6 @@
 """Several short kernels as one launch, since a launch costs the host more than each costs the device.
 
-The members' work-groups are numbered one after another. Each waits until those of the earlier members have
+The members' work-groups are numbered one after another. Each waits until those of the earlier levels have
 finished, and may fetch its weights meanwhile. A work-group waits only for ones with lower numbers, so nothing
 need be resident at once: it is enough that the device starts work-groups in order. A probe checks
 that, but nobody promises it, so a wait that runs out ends the model's use of chains.
@@ -107,8 +107,12 @@ class MemberWriter(KernelWriter):
 
 
 def write_chain(
-    members: Sequence[Member], capabilities: Capabilities, tables: Tables, place_of: Callable[[Buffer], Place]
+    levels: Sequence[Sequence[Member]],
+    capabilities: Capabilities,
+    tables: Tables,
+    place_of: Callable[[Buffer], Place],
 ) -> Kernel:
+    members = [member for level in levels for member in level]
     writer = _ChainWriter(capabilities, tables, place_of)
     functions: dict[tuple[str, Size], _Function] = {}
     stall, rows = writer.word_of(STALL), []
@@ -116,12 +120,15 @@ def write_chain(
         function = functions.setdefault(member.function, _Function(len(functions), member))
         rows.append((function, *writer.next_numbers()))
         function.arguments[number] = writer.arguments_of(member)
-    waves = (sizes.ceil_div(member.work_groups, capabilities.compute_units) for member in members)
+    work_groups = (sizes.total(member.work_groups for member in level) for level in levels)
+    waves = (sizes.ceil_div(own, capabilities.compute_units) for own in work_groups)
     starts: list[Size] = [*itertools.accumulate(waves, initial=0)]
     body = writer.render(
         "gpu/chain.cl",
         functions=functions.values(),
         rows=rows,
+        levels=levels,
+        leaders=[*itertools.accumulate(map(len, levels), initial=0)],
         starts=starts if sizes.is_static(starts) else None,
         local_memory=max(*(member.local_memory for member in members), 16),
         progress=writer.progress,

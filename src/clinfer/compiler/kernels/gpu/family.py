@@ -24,7 +24,12 @@ class GpuFamily:
 
     def traits(self, device: Capabilities) -> Traits:
         half_sums = device.half_sums and not device.half_dot and HALF_SUMS not in device.avoided_variants
-        return Traits(2 * device.compute_units, half_activations=True, half_sums=half_sums)
+        return Traits(
+            2 * device.compute_units,
+            half_activations=True,
+            half_sums=half_sums,
+            has_levels=device.chains,
+        )
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
         return True

@@ -24,6 +24,7 @@ from clinfer.device.capabilities import Capabilities
 
 _WARP = 32
 _MOST_IN_REGISTERS = 48  # elements of a row that one work-item keeps from one pass over it to the next
+_MOST_LOADS = 72  # of points that are computed together
 _SUBGROUPS = "#ifdef cl_khr_subgroups\n#pragma OPENCL EXTENSION cl_khr_subgroups : enable\n#endif"
 Places = dict[Atom, Size]
 
@@ -39,6 +40,15 @@ class Points(Choice):
 
     def as_member(self, threads: int) -> Choice:
         return replace(self, group_size=threads)
+
+    def within(self, group: Group, work_groups: int) -> "Points":
+        """With more points to each work-item, if that leaves no more than so many work-groups."""
+        least = math.ceil(sizes.estimate(count(group.axes)) / (work_groups * self.group_size * self.width))
+        if least <= self.unroll or not (span := (nest := Nest(group)).span(group.axes)).outer:
+            return self
+        most = min(_MOST_LOADS // max(nest.terms * len(nest.loads), 1), 8)
+        fitting = (unroll for unroll in range(least, most + 1) if _stepped_axis(nest, span, unroll))
+        return replace(self, unroll=next(fitting, self.unroll))
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         nest, out = Nest(group), Emitter(writer, self.width)
@@ -392,6 +402,7 @@ def _teams(nest: Nest, load: float, widest: int, largest: int, capabilities: Cap
         team = power_of_two_at_most(min(width / load, nest.terms / 4))
     most = largest if nest.along_columns else max(largest // 4, 1)
     teams = [min(max(int(team * factor), 1), most) for factor in (1, 2, 0.5, 4, 0.25)]
+    teams.append(min(teams[-1], 128))  # which every chain can take
     options: list[Choice] = [
         Teams(width, size, min(max(size, 128), largest) if nest.along_columns else largest) for size in teams
     ]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.kernels.gpu.words import Arithmetic, arithmetic_of
+from clinfer.compiler.kernels.halos import Plane
 from clinfer.compiler.kernels.patches import Sliding, bytes_of_patch
 from clinfer.compiler.schedule.groups import Group, Product, count
 from clinfer.device.capabilities import Capabilities
@@ -36,6 +37,7 @@ class Problem:
     arithmetic: type[Arithmetic]
     capabilities: Capabilities
     window: Sliding | None = None
+    image: Plane | None = None  # where tiles can have halos
 
     @staticmethod
     def of(group: Group, capabilities: Capabilities, work: int) -> "Problem":
@@ -46,6 +48,9 @@ class Problem:
         )
         results = [product.window.pixel] if product.window else [store.value for store in group.stores]
         epilogue = list(walk(*results))
+        # Such tiles fetch their weights at once, so no earlier member of a chain may be making them.
+        is_plain = product.packed.source.role == "constant" and not product.window
+        may_have_halos = capabilities.warpgroup_mma and is_plain
         return Problem(
             batches,
             max(work // batches, 1),
@@ -63,6 +68,7 @@ class Problem:
             arithmetic=arithmetic_of(product.format, capabilities),
             capabilities=capabilities,
             window=Sliding.of(group, capabilities) if product.window else None,
+            image=Plane.of(product) if may_have_halos else None,
         )
 
     @property

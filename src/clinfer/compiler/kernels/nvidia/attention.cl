@@ -6,12 +6,22 @@
 {# A row's total is one more product, with a column of ones: it adds the weights as rounded, which cancels half their error. #}
 {% set ones = "0x3c003c00u" %}
 {% macro fetch(name, target, count, first, limit, length, padded, pitch) %}
+{# A work-item keeps its place in a row, so that only its first address takes much arithmetic. #}
+{% set piece = holes.alignment(name) %}
+{% set pieces = padded // piece %}
 #pragma unroll
-for (int part = thread; part < {{ count * padded // 8 }}; part += {{ threads }}) {
-    const int place = part / {{ padded // 8 }}, chunk = part % {{ padded // 8 }};
+for (int turn = 0; turn < {{ (count * pieces + threads - 1) // threads }}; ++turn) {
+    {% if threads % pieces == 0 %}
+    const int place = thread / {{ pieces }} + turn * {{ threads // pieces }}, piece = thread % {{ pieces }};
+    {% else %}
+    const int place = (thread + turn * {{ threads }}) / {{ pieces }}, piece = (thread + turn * {{ threads }}) % {{ pieces }};
+    {% endif %}
+    {% if count * pieces % threads %}
+    if (place >= {{ count }}) break;
+    {% endif %}
     const int position = min({{ first }} + place, {{ size(limit - 1) }});
     {{ holes.point(name, "position", "__global const half* source") }}
-    {{ ptx.copy("%s + place * %d + %s * 16" % (target, pitch, "(chunk ^ place % 8)" if warpgroups else "chunk"), "source + chunk * 8", "%s + place < %s" % (first, size(limit)) ~ ("" if length == padded else " && chunk < %d" % (length // 8))) }}
+    {{ ptx.copy("%s + place * %d + %s * %d" % (target, pitch, "(piece ^ place % 8)" if warpgroups else "piece", 2 * piece), "source + piece * %d" % piece, "%s + place < %s" % (first, size(limit)) ~ ("" if length == padded else " && piece < %d" % (length // piece)), bytes=2 * piece) }}
 }
 {% endmacro %}
 {% macro fetch_tile(first, stage) %}
@@ -23,6 +33,9 @@ for (int part = thread; part < {{ count * padded // 8 }}; part += {{ threads }})
 const uint tiles = (uint)(size_t)memory + {{ rows * depth_pitch * (1 + takes_all) }};
 uint query_tile = (uint)(size_t)memory;
 const int thread = get_local_id(0), warp = thread / 32, lane = thread % 32;
+{% if warpgroups %}
+{{ ptx.team("team", threads) }}
+{% endif %}
 const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
 int first_row = get_group_id(0) % {{ size(strips) }} * {{ rows }};
 
@@ -49,6 +62,7 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
     {{ ptx.late("fence.proxy.async.shared::cta") }}
     {% endif %}
     barrier(CLK_LOCAL_MEM_FENCE);
+    {% set fetching %}
     {% if takes_all %}
     if (first_row + {{ rows }} < {{ size(holes.rows) }}) {
         {{ fetch("query", "next_tile", rows, "first_row + %d" % rows, holes.rows, holes.depth, padded_depth, depth_pitch) }}
@@ -59,7 +73,9 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
     }
     {% endif %}
     {{ ptx.commit_copies() }}
+    {% endset %}
     {% if not warpgroups %}
+    {{ fetching }}
     if (first_row + warp * 16 >= {{ size(holes.rows) }}) continue;
     {% endif %}
     const uint key_tile = tiles + stage * {{ stage_bytes }}, value_tile = key_tile + {{ keys * depth_pitch }};
@@ -68,11 +84,9 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
     #pragma unroll
     for (int n = 0; n < {{ keys // 2 }}; ++n) scores[n / 4][n % 4] = 0.0f;
     {% if warpgroups %}
-    const ulong queries = {{ ptx.tile_descriptor("query_tile + warp / 4 * 8192") }};
-    const ulong key_rows = {{ ptx.tile_descriptor("key_tile") }}, value_rows = {{ ptx.tile_descriptor("value_tile") }};
-    {% call ptx.warpgroup_products("scores", keys // 8) %}
+    {% call ptx.warpgroup_products("scores", keys // 8, fetching) %}
     {% for quarter in range(padded_depth // 16) %}
-    {{ ptx.warpgroup_multiply("scores", keys // 8, "queries + %d" % (2 * quarter), "key_rows + %d" % (2 * quarter)) }}
+    {{ ptx.warpgroup_multiply("scores", keys // 8, ptx.tile_descriptor("query_tile / 16 + team * 512 + %d" % (2 * quarter)), ptx.tile_descriptor("key_tile / 16 + %d" % (2 * quarter))) }}
     {% endfor %}
     {% endcall %}
     {% else %}
@@ -158,7 +172,7 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
     {% endfor %}
     {% call ptx.warpgroup_products("mixed", 8) %}
     {% for part in range(keys // 16) %}
-    {{ ptx.warpgroup_multiply_registers("mixed", 8, "shares[%d]" % part, "value_rows + %d" % (128 * part)) }}
+    {{ ptx.warpgroup_multiply_registers("mixed", 8, "shares[%d]" % part, ptx.tile_descriptor("value_tile / 16 + %d" % (128 * part)), transposed=true) }}
     {% endfor %}
     {% endcall %}
     {% else %}
@@ -192,7 +206,7 @@ const int column = {{ "lane % 4 * 2" if run_length == 2 else "lane % 2 * 8 + lan
     {% endif %}
     {% endfor %}
     if (row < {{ size(holes.rows) }}) {
-        {{ holes.finish_runs("row", "column", runs, run_length, 4 * run_length, holes.columns) }}
+        {{ holes.finish_runs("row", "column", runs, run_length, 4 * run_length, 4 * run_length * runs | length) }}
     }
 }
 {% endfor %}

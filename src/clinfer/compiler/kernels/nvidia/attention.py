@@ -12,6 +12,7 @@ from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.holes import AttentionHoles
+from clinfer.compiler.kernels.nests import widest_dividing
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Group, count
 from clinfer.device.capabilities import Capabilities
@@ -64,7 +65,7 @@ class FlashTiles(Choice):
             padded_depth=sizes.round_up(holes.depth, 16),
             padded_features=sizes.round_up(holes.columns, 16),
             whole_tiles=is_multiple(holes.keys, self.keys),
-            runs=[f"run{run}" for run in range(int(holes.columns) // (4 * run_length))],
+            runs=[f"run{run}" for run in range(math.ceil(int(holes.columns) / (4 * run_length)))],
         )
         groups = holes.batches * strips
         return writer.finish(
@@ -84,13 +85,15 @@ class WarpgroupFlashTiles(FlashTiles):
 
 
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
-    """None unless the operands are halves that can be copied 16 bytes at a time."""
+    """None unless the operands are halves that can be copied in pairs."""
     attention = group.core
     assert isinstance(attention, Attention)
     depth, feature = attention.depth, attention.axes[-1]
+    alignment = 8
     for load, along in zip(attention.expressions, (depth, depth, feature), strict=False):
-        aligned = is_multiple(substitute(load.index[0], {along: 0}), 8) and is_multiple(along.extent, 8)
-        if load.source.dtype != FLOAT16 or not aligned or along.extent > _MOST_FEATURES:
+        for size in (substitute(load.index[0], {along: 0}), along.extent):
+            alignment = widest_dividing(size, alignment)
+        if load.source.dtype != FLOAT16 or alignment == 1 or along.extent > _MOST_FEATURES:
             return {}
     heads, keys = sizes.estimate(count(attention.axes[:-2])), sizes.estimate(attention.keys.extent)
     # Tiles that divide a known number of keys evenly waste the least.
@@ -99,7 +102,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     ]
     lengths = sorted({32, 64, 128, *(size for size in even if 0 < size <= _MOST_KEYS)})
     options = [FlashTiles(rows, size) for rows in (16, 32, 64, 128) for size in lengths]
-    if capabilities.warpgroup_mma and depth.extent <= 64 == feature.extent:
+    if capabilities.warpgroup_mma and alignment == 8 and depth.extent <= 64 == feature.extent:
         options += [WarpgroupFlashTiles(rows, size) for rows in (64, 128) for size in lengths]
     costs: Costs = {}
     for tiles in options:

@@ -21,6 +21,9 @@ class Rates:
     wgmma: float  # area
     mma: float  # area
     copy: float  # edge
+    halo: float  # for 10 kB, once
+    halo_rows: float  # to read 100 from it
+    halo_step: float  # what a work-group with a halo can't hide
     taps: float  # rows, where they are gathered from a window
     step: float  # what a work-group can't hide by itself: fixed,
     issue: float  # for the copies that each work-item starts,
@@ -47,14 +50,17 @@ ALONE = Rates(
     wgmma=0.074, mma=0.27, copy=0.09, taps=0.079, step=0.007, issue=0.38, no_lag=0.17, latency=0.62,
     store=1.3, residual=0.19, costly=0.7, finish_threads=38, group=0.015, start=0.22, refill=0.9,
     crowding=0.1, share=2.8, join=1.2, join_area=0.68, residual_wait=0.7, written=0.39, read=0.24, launch=1.6,
+    halo=0.25, halo_rows=0.1, halo_step=0.043,
 )  # fmt: skip
 CHAINED = Rates(
-    wgmma=0.076, mma=0.3, copy=0.09, taps=0.041, step=0.137, issue=1.25, no_lag=0.22, latency=0.26,
-    store=0.64, residual=0.14, costly=0.22, finish_threads=250, group=0.04, start=0.73, refill=0, crowding=0,
-    share=1.9, join=1.0, join_area=0.49, residual_wait=0.12, written=0.8, read=0.28, launch=0.49,
+    wgmma=0.062, mma=0.24, copy=0.07, taps=0.1, step=0.12, issue=1.3, no_lag=0.21, latency=0.39,
+    store=1.4, residual=0.12, costly=0.36, finish_threads=250, group=0.041, start=0.86, refill=0, crowding=0,
+    share=1.5, join=1.2, join_area=0.56, residual_wait=0.11, written=0.44, read=0.25, launch=0.46,
+    halo=0.25, halo_rows=0.1, halo_step=0.043,
 )  # fmt: skip
 
 _WIDENING = 0.1  # for 100 columns of codes
+_HALO_AREA, _BULK_COPY = 0.11, 0.15  # area, and 100 columns
 _KEEPING = 0.25  # of the time that storing results takes, where they stay in local memory
 
 
@@ -66,16 +72,28 @@ class Pace(NamedTuple):
     alone: float
 
 
-def pace_of(tiles: Tiling, problem: Problem, rates: Rates, most_resident: int = 32) -> Pace:
+def _streaming_step(tiles: Tiling, problem: Problem, rates: Rates, steps: int) -> tuple[float, float, float]:
+    """How long its copies take, how long it keeps a unit busy, and how long it takes alone."""
     area, edge = tiles.rows * tiles.columns / 1e4, (tiles.rows + tiles.columns) / 100
-    steps = math.ceil(math.ceil(problem.words / 32) / tiles.splits)
     filled = min(math.ceil(problem.words / 8) / 4, 1)
     copying = edge * rates.copy + tiles.rows / 100 * problem.has_taps * rates.taps
     copying += tiles.columns / 100 * _WIDENING * bool(problem.bits)
-    step_busy = filled * (area * (rates.wgmma if tiles.warpgroups else rates.mma) + copying)
+    busy = filled * (area * (rates.wgmma if tiles.warpgroups else rates.mma) + copying)
     in_flight = tiles.stages if steps <= tiles.stages else tiles.stages - 1 - tiles.lag
-    unhidden = rates.step + rates.issue * edge / tiles.threads + step_busy * rates.no_lag * (not tiles.lag)
-    step_alone = math.hypot(step_busy + unhidden, rates.latency / in_flight)
+    unhidden = rates.step + rates.issue * edge / tiles.threads + busy * rates.no_lag * (not tiles.lag)
+    return copying, busy, math.hypot(busy + unhidden, rates.latency / in_flight)
+
+
+def _halo_step(tiles: Tiling, problem: Problem, rates: Rates, steps: int) -> tuple[float, float, float]:
+    multiplying = tiles.rows / 100 * (rates.halo_rows + tiles.columns / 100 * _HALO_AREA)
+    busy = soft_maximum(multiplying, tiles.columns / 100 * _BULK_COPY * max(1 - tiles.stages / steps, 0))
+    return 0, busy, math.hypot(busy + rates.halo_step, rates.latency / tiles.stages * (steps > tiles.stages))
+
+
+def pace_of(tiles: Tiling, problem: Problem, rates: Rates, most_resident: int = 32) -> Pace:
+    area, steps = tiles.rows * tiles.columns / 1e4, math.ceil(math.ceil(problem.words / 32) / tiles.splits)
+    halo = tiles.halo_bytes(problem) / 1e4
+    copying, step_busy, step_alone = (_halo_step if halo else _streaming_step)(tiles, problem, rates, steps)
     finish = area * (
         rates.store + rates.residual * problem.reads_residual + rates.costly * problem.has_costly_epilogue
     )
@@ -85,7 +103,7 @@ def pace_of(tiles: Tiling, problem: Problem, rates: Rates, most_resident: int = 
     alone = steps * step_alone + finish * rates.finish_threads / tiles.threads
     sliding = problem.sliding_times(tiles.rows, tiles.columns, tiles.threads)
     busy, alone = busy + sliding[0], alone + sliding[1]
-    alone += rates.start
+    busy, alone = busy + halo * rates.halo, alone + halo * rates.halo + rates.start
     alone += is_split * (rates.join + rates.join_area * area * tiles.splits)
     alone += problem.reads_residual * rates.residual_wait * 2 * tiles.rows / tiles.threads
     resident = min(tiles.resident(problem), most_resident)

@@ -1,5 +1,6 @@
 {% import "nvidia/ptx.cl" as ptx %}
 {% import "nvidia/pieces.cl" as pieces %}
+{% import "nvidia/sums.cl" as tile_sums with context %}
 {% set S = holes.sum_type %}
 {% set exact = S == "int" %}
 {% set factor_parts = format.bits and (1 if holes.product.factors.size % 64 == 0 else 2) %}
@@ -78,6 +79,12 @@ for (int i = 0; i < {{ own_pieces }}; ++i) {
         {{ fetch_codes(step ~ " + 1") }}
     }
 }
+{% elif bulk %}
+if (thread == 0) {
+    const uint signal = landed + ({{ stage }}) * 8, bytes = {{ columns if whole_panels else "min(%d, %s - tile_column)" % (columns, size(padded_columns)) }} * 128;
+    {{ ptx.expect_bytes("signal", "bytes") }}
+    {{ ptx.copy_bulk("tiles + (%s) * %d + %d" % (stage, stage_bytes, rows * 128), "right + (%s)(first_step + %s) * %s" % (index, step, size(padded_columns * 8)), "bytes", "signal") }}
+}
 {% else %}
 {
     const uint target = tiles + ({{ stage }}) * {{ stage_bytes }};
@@ -105,8 +112,16 @@ const uint tiles = (uint)(size_t)memory;
 const int thread = get_local_id(0), warp = thread / 32, lane = thread % 32;
 const int warp_row = warp % {{ warps_down }} * 16, warp_column = warp / {{ warps_down }} * {{ warp_columns }};
 const uint left_place = thread / {{ sharing }} * 128 + (thread % {{ sharing }} ^ thread / {{ sharing }} % 8) * 16, split = get_group_id(0) % {{ splits }};
-const int first_step = split * {{ size(steps) }} / {{ splits }}, steps = (split + 1) * {{ size(steps) }} / {{ splits }} - first_step;
+const int first_step = split * {{ size(steps) }} / {{ splits }};
+const int steps = {{ stages if all_in_stages else "(split + 1) * %s / %d - first_step" % (size(steps), splits) }};
 uint tile = get_group_id(0) / {{ splits }};
+{% if warpgroups %}
+{{ ptx.team("team", threads) }}
+{% endif %}
+{% if bulk %}
+{{ ptx.signals("landed", stages, "tiles + %d" % local_memory) }}
+uint phase = 0;
+{% endif %}
 {{ index }} offset[{{ left_loads }}]{% for bound in range(holes.bounds) %}, row_bound{{ bound }}[{{ left_loads }}]{% endfor %};
 int tile_column;
 {% if format.bits %}
@@ -114,8 +129,7 @@ uint codes[{{ own_pieces }}][{{ format.bits }}], scales[{{ own_pieces * factor_p
 {% else %}
 __global const uint4* right;
 {% if chained %}
-ulong soon_evicted;  // or a model's weights would push its code out of the cache, and each member would wait for its own
-asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(soon_evicted));
+{{ ptx.evict_first("soon_evicted") }}
 {% endif %}
 {% endif %}
 {% if not whole_tiles %}
@@ -149,7 +163,7 @@ const int first_column = placed % {{ size(column_tiles) }} * {{ columns }};
     {% if format.bits %}
     {{ fetch_codes(0) }}
     {% else %}
-    right = (__global const uint4*){{ holes.packed }} + batch * {{ size(steps * padded_columns * 8) }} + first_column * 8 + thread;
+    right = (__global const uint4*){{ holes.packed }} + batch * {{ size(steps * padded_columns * 8) }} + first_column * 8{{ " + thread" if not bulk }};
     {% endif %}
 }
 {% endmacro %}
@@ -189,51 +203,38 @@ for (int step = 0; step < {{ early }}; ++step) {
 }
 {% endif %}
 {{ place_tile() }}
-{% macro place_runs(first, band, lower) %}
-const {{ index }} row = first_row + {{ band * warps_down * 16 + lower * 8 }} + warp_row + lane / 4;
-const int column = first_column + warp_column + lane % 4 * 8 + {{ first * 32 }};
-{% endmacro %}
-{% if fetches_epilogue %}
-// What the epilogue reads makes its way from memory beside the operands.
-{% for run in runs %}
-{% set first = loop.index0 %}
-{% for band in range(bands) %}
-{% for lower in range(2) %}
-{{ holes.fetch_early(place_runs(first, band, lower), "row", "column", 8, run, (band, lower)) }}
-{% endfor %}
-{% endfor %}
-{% endfor %}
-{% endif %}
+{{ tile_sums.fetch_early() }}
 {{ S }} sums[{{ bands }}][{{ blocks }}][4];
 {% if not first_step_clears %}
 #pragma unroll
 for (int n = 0; n < {{ bands * blocks * 4 }}; ++n) sums[n / {{ blocks * 4 }}][n / 4 % {{ blocks }}][n % 4] = 0;
 {% endif %}
 
-{% macro multiply(pending) %}
+{# A warp waits to start its later products, so what it has to do `meanwhile` comes after the first two. #}
+{% macro multiply(step, stage, pending, meanwhile="") %}
 {{ ptx.await_copies(pending) }}
 {% if warpgroups %}
 {{ ptx.late("fence.proxy.async.shared::cta") }}
 {% endif %}
+{% if bulk %}
+{{ ptx.await_signal("landed + stage * 8", "phase") }}
+{% endif %}
 barrier(CLK_LOCAL_MEM_FENCE);
-const uint left_tile = tiles + stage * {{ stage_bytes }}, right_tile = left_tile + {{ rows * 128 }};
 {% if warpgroups %}
-const ulong left = {{ ptx.tile_descriptor("left_tile + warp / 4 * 8192") }};
-const ulong weights = {{ ptx.tile_descriptor("right_tile") }};
 {{ ptx.late("wgmma.fence.sync.aligned") }}
 {% for quarter in range(quarters) %}
+{% set start = "tiles / 16 + %s * %d + %d" % (stage, stage_bytes // 16, quarter * 2) %}
 {% for band in range(bands) %}
-{{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, "left + %d" % (band * warps_down * 128 + quarter * 2), "weights + %d" % (quarter * 2), exact, "step" if first_step_clears and not quarter else "1") }}
+{{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, ptx.tile_descriptor("%s + team * 512 + %d" % (start, band * warps_down * 128)), ptx.tile_descriptor("%s + %d" % (start, rows * 8)), exact, step if first_step_clears and not quarter else "1") }}
 {% endfor %}
-{# A warp waits to start its later products, so what it does after them would not be hidden. #}
-{{ caller() if quarter == 1 and quarters > 2 }}
+{{ meanwhile if quarter == [1, quarters - 1] | min }}
 {% endfor %}
 {{ ptx.late("wgmma.commit_group.sync.aligned") }}
-{{ caller() if quarters <= 2 }}
 {% else %}
-{{ caller() }}
+{{ meanwhile }}
 #pragma unroll
 for (int quarter = 0; quarter < {{ quarters }}; ++quarter) {
+    const uint left_tile = tiles + {{ stage }} * {{ stage_bytes }}, right_tile = left_tile + {{ rows * 128 }};
     uint left[{{ bands }}][4], weights[4];
     #pragma unroll
     for (int band = 0; band < {{ bands }}; ++band) {
@@ -253,30 +254,29 @@ for (int quarter = 0; quarter < {{ quarters }}; ++quarter) {
 {% endmacro %}
 {% if all_in_stages %}
 {% for step in range(stages) %}
-{
-    const int step = {{ step }}, stage = step;
-    {% call multiply(stages - 1 - step) %}{% endcall %}
-}
+{{ multiply(step, step, stages - 1 - step) }}
 {% endfor %}
 {% else %}
+{% set fetching %}
+{% if resident_groups %}
+{{ fetch_next("free") }}
+{% else %}
+if (step + {{ ahead }} < steps) {{ fetch("step + %d" % ahead, "free") }}
+{{ ptx.commit_copies() }}
+{% endif %}
+{% endset %}
 {% if resident_groups %}
 #pragma nounroll
 for (int step = 0; step < steps; ++step) {
 {% else %}
 for (int step = 0, stage = 0, free = {{ ahead }}; step < steps; ++step) {
 {% endif %}
-    {% call multiply(ahead - 1) %}
-    {% if resident_groups %}
-    {{ fetch_next("free") }}
-    {% else %}
-    if (step + {{ ahead }} < steps) {{ fetch("step + %d" % ahead, "free") }}
-    {{ ptx.commit_copies() }}
-    {% endif %}
-    {% endcall %}
+    {{ multiply("step", "stage", ahead - 1, fetching) }}
     {% if warpgroups %}
     {{ ptx.late("wgmma.wait_group.sync.aligned %d" % lag) }}
     {% endif %}
     stage = stage == {{ stages - 1 }} ? 0 : stage + 1;
+    {{ "phase ^= stage == 0;" if bulk }}
     free = free == {{ stages - 1 }} ? 0 : free + 1;
 }
 {% endif %}
@@ -287,62 +287,7 @@ for (int step = 0, stage = 0, free = {{ ahead }}; step < steps; ++step) {
 {% endfor %}
 {% endif %}
 
-{% if splits > 1 %}
-// {{ splits }} work-groups share the depth. The last to arrive adds up their sums, in a fixed order, and finishes.
-{% set fours = bands * blocks %}
-__global {{ S }}4* const shares = (__global {{ S }}4*){{ shares }} + ({{ index }})tile * {{ splits * fours * threads }} + thread;
-#pragma unroll
-for (int n = 0; n < {{ fours }}; ++n) {
-    const {{ S }}* const four = sums[n / {{ blocks }}][n % {{ blocks }}];
-    shares[(split * {{ fours }} + n) * {{ threads }}] = ({{ S }}4)(four[0], four[1], four[2], four[3]);
-}
-barrier(CLK_GLOBAL_MEM_FENCE);
-volatile __local uint* const earlier = (volatile __local uint*)memory;
-if (thread == 0) {
-    uint count;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], {{ splits - 1 }};" : "=r"(count) : "l"({{ arrivals }} + tile) : "memory");
-    *earlier = count;
-}
-barrier(CLK_LOCAL_MEM_FENCE);
-if (*earlier != {{ splits - 1 }}) return;
-#pragma unroll
-for (int other = 0; other < {{ splits }}; ++other) {
-    #pragma unroll
-    for (int n = 0; n < {{ fours }}; ++n) {
-        float share[4];
-        {{ S }}* const four = sums[n / {{ blocks }}][n % {{ blocks }}];
-        asm volatile("ld.global.cg.v4.f32 { %0, %1, %2, %3}, [%4];" : "=f"(share[0]), "=f"(share[1]), "=f"(share[2]), "=f"(share[3]) : "l"(shares + (other * {{ fours }} + n) * {{ threads }}));
-        #pragma unroll
-        for (int part = 0; part < 4; ++part) four[part] = other ? four[part] + as_{{ S }}(share[part]) : as_{{ S }}(share[part]);
-    }
-}
-{% endif %}
-{% if patches %}
-__local float* const patch = (__local float*)memory;
-barrier(CLK_LOCAL_MEM_FENCE);
-{% endif %}
-
-{# What a column's rows share stays in registers between them. So where no test parts the rows, a run of each goes in turn. #}
-{% for some in (runs | batch(1) if whole_tiles else [runs]) %}
-{% set first = loop.index0 %}
-{% for band in range(bands) %}
-{% for lower in range(2) %}
-{
-    {{ place_runs(first, band, lower) }}
-    {% for run in range(first, first + some | length) %}
-    const {{ S }}8 run{{ run }} = ({{ S }}8)({% for n in range(8) %}sums[{{ band }}][{{ run * 4 + n // 2 }}][{{ lower * 2 + n % 2 }}]{{ ");" if loop.last else ", " }}{% endfor %}
-
-    {% endfor %}
-    if ({{ "1" if whole_tiles else "row < " ~ size(holes.rows) }}) {
-        {{ holes.finish_runs("row", "column", some, 8, 32, columns, (band, lower)) }}
-    }
-}
-{% endfor %}
-{% endfor %}
-{% endfor %}
-{% if patches %}
-{{ patches.slide(threads) }}
-{% endif %}
+{{ tile_sums.finish() }}
 {% if resident_groups %}
 }
 {% endif %}

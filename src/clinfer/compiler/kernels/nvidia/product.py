@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from clinfer.compiler.ir import sizes
@@ -16,6 +16,7 @@ from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Costs
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
+from clinfer.compiler.kernels.halos import Halo, strip_for
 from clinfer.compiler.kernels.holes import ProductHoles
 from clinfer.compiler.kernels.nvidia.costs import ALONE, Pace, expected_times, pace_of
 from clinfer.compiler.kernels.nvidia.tiling import STEP_WORDS, Tiling
@@ -29,6 +30,8 @@ from clinfer.device.capabilities import Capabilities
 _CACHED_WEIGHTS = 8 << 20  # bytes that stay in the cache while the rows stream past
 _FEW_SUMS = 32  # of a work-item, which leave room for what its epilogue reads
 _WIDTHS = (32, 64, 96, 128, 192, 256)
+_SPLITS = (1, 2, 3, 4, 6, 8)
+_MOST_WRITTEN_STEPS = 24
 
 
 def pack(matrix: Matrix, format: Format) -> Tensor:
@@ -72,7 +75,8 @@ def pack(matrix: Matrix, format: Format) -> Tensor:
 class Tiles(Tiling):
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         patches = Patches.of(writer, group, self.rows, self.columns)
-        holes = ProductHoles(writer, patches.product if patches else group)
+        halo = Halo(writer, group, self.rows) if isinstance(self, HaloTiles) else None
+        holes = ProductHoles(writer, patches.product if patches else halo.group if halo else group)
         per_chunk = 16 // holes.product.format.left.itemsize
         step = 8 * per_chunk
         steps = sizes.ceil_div(holes.depth, step)
@@ -86,6 +90,7 @@ class Tiles(Tiling):
         resident = self.resident(problem := Problem.of(group, capabilities, 1))
         resident_groups = self.persistent * resident * capabilities.compute_units
         band = math.isqrt(resident * capabilities.compute_units * self.columns // self.rows)
+        all_in_stages = steps == self.stages * self.splits and not self.persistent
         writer.is_rough = True
         names = asdict(self)
         if self.splits > 1:
@@ -96,7 +101,7 @@ class Tiles(Tiling):
                 "arrivals": writer.buffer(arrivals, written=True),
             }
         body = writer.render(
-            "nvidia/product.cl",
+            "nvidia/halo.cl" if halo else "nvidia/product.cl",
             **names,
             holes=holes,
             format=holes.product.format,
@@ -113,10 +118,12 @@ class Tiles(Tiling):
             resident_groups=resident_groups,
             tile_count=tiles,
             chained=writer.chained,
-            all_in_stages=steps == self.stages * self.splits and not self.persistent,
             # A narrowing layer reads what a widening one has just written, whose end is still in the cache.
             backwards=not writer.chained and sizes.estimate(holes.channels) > sizes.estimate(holes.columns),
             patches=patches,
+            halo=halo,
+            all_in_stages=all_in_stages,
+            bulk=self.warpgroups and down > 4 and self.columns >= 128 and not (all_in_stages or problem.bits),
             local_memory=self.local_memory(problem),
             fetches_epilogue=self.splits == 1 and self.rows * self.columns <= _FEW_SUMS * self.threads,
             threads=self.threads,
@@ -167,6 +174,42 @@ class WarpgroupTiles(Tiles):
         return 8 if self.rows == 256 else self.rows // 16, 1
 
 
+@dataclass(frozen=True)
+class HaloTiles(Tiles):
+    """For a convolution. Where several work-groups share a tile, each takes a range of the channels."""
+
+    variant = "nvidia-wgmma-halo"
+    warpgroups = True
+    teams: int = 1  # of four warps
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        return 4 * self.teams, 1
+
+    @property
+    def lag(self) -> int:
+        return 1
+
+    def halo_bytes(self, problem: Problem) -> int:
+        assert problem.image
+        pixel = problem.depth // problem.image.taps * problem.item_size // self.splits
+        return strip_for(problem.image, self.rows)[0] * (pixel + 16)
+
+
+def _halo_tiles(layer: Problem, widths: Sequence[int], steps: int) -> Iterator[Tiles]:
+    """An instruction takes 32 bytes of one pixel, and a work-group's share of it is whole steps."""
+    pixel = layer.depth // layer.image.taps * layer.item_size if layer.image else 0
+    if not pixel or pixel % 32 or layer.bits or steps < 2:
+        return
+    for teams, bands, columns, splits in itertools.product((1, 2, 3), (1, 2), widths, _SPLITS):
+        own, share = steps // splits, pixel / splits
+        is_short = own <= _MOST_WRITTEN_STEPS or share % 256 == 0  # else no loop can take a tap at a turn
+        fits = columns <= 128 and bands * (columns // 2 + 32) <= (112 if teams == 3 else 192)  # registers
+        if is_short and fits and (splits == 1 or share % 128 == 0):
+            for stages in {min(number, own) for number in (4, 6, 8, 12, 18)}:
+                yield HaloTiles(64 * teams * bands, columns, stages, splits, teams=teams)
+
+
 def _stage_counts(steps: int, splits: int, known_depth: bool) -> list[int]:
     own = math.ceil(steps / splits)
     all_at_once = [own] * (known_depth and own * splits == steps and own <= 12)
@@ -203,18 +246,21 @@ def _shapes(layer: Problem, known_depth: bool) -> dict[tuple[int, int], list[tup
     kinds += [(WarpgroupTiles, (64, 128, 192, 256), 192 * 192)] * device.warpgroup_mma
     pipelines = [
         (stages, splits, False)
-        for splits in (1, 2, 3, 4, 6, 8)
+        for splits in _SPLITS
         if splits == 1 or (known_depth and steps >= 3 * splits)
         for stages in _stage_counts(steps, splits, known_depth)
     ]
     pipelines += [(stages, 1, True) for stages in (2, 3, 4, 5, 6) if not layer.window]
-    found = defaultdict(list)
-    for kind, heights, largest in kinds:
+    streaming = (
+        kind(rows, columns, stages, splits, cached, persistent)
+        for kind, heights, largest in kinds
         for rows, columns, (stages, splits, persistent), cached in itertools.product(
             heights, widths, pipelines, {False, layer.has_taps}
-        ):
-            item = kind(rows, columns, stages, splits, cached, persistent)
-            fits = item.local_memory(layer) <= device.local_memory and item.threads <= device.max_work_group
-            if fits and rows * columns <= largest:
-                found[rows, columns].append((item, pace_of(item, layer, ALONE)))
+        )
+        if rows * columns <= largest
+    )
+    found = defaultdict(list)
+    for item in (*streaming, *_halo_tiles(layer, widths, steps)):
+        if item.local_memory(layer) <= device.local_memory and item.threads <= device.max_work_group:
+            found[item.rows, item.columns].append((item, pace_of(item, layer, ALONE)))
     return found

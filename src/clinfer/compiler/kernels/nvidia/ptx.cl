@@ -1,11 +1,17 @@
 {# The PTX instructions that the tensor-core kernels use. Local memory is addressed by 32-bit offsets. #}
 
-{# Copy 16 bytes to local memory in the background, or write zeros there and read nothing. #}
-{% macro copy(target, source, wanted=none, reused=false, policy=none) -%}
+{# Copy 4, 8 or 16 bytes to local memory in the background, or write zeros there and read nothing. #}
+{% macro copy(target, source, wanted=none, reused=false, policy=none, bytes=16) -%}
 {% set is_masked = wanted not in (none, "1") %}
-{% set operands = [("r", target), ("l", source)] + [("r", wanted ~ " ? 16 : 0")] * is_masked + [("l", policy)] * (policy is not none) %}
-asm volatile("cp.async.{{ 'ca' if reused else 'cg' }}.shared.global{{ '.L2::cache_hint' if policy }} [%0], [%1], 16{% for n in range(2, operands | length) %}, %{{ n }}{% endfor %};" :: {% for kind, value in operands %}"{{ kind }}"({{ value }}){{ ", " if not loop.last }}{% endfor %} : "memory");
+{% set operands = [("r", target), ("l", source)] + [("r", "%s ? %d : 0" % (wanted, bytes))] * is_masked + [("l", policy)] * (policy is not none) %}
+asm volatile("cp.async.{{ 'ca' if reused or bytes < 16 else 'cg' }}.shared.global{{ '.L2::cache_hint' if policy }} [%0], [%1], {{ bytes }}{% for n in range(2, operands | length) %}, %{{ n }}{% endfor %};" :: {% for kind, value in operands %}"{{ kind }}"({{ value }}){{ ", " if not loop.last }}{% endfor %} : "memory");
 {%- endmacro %}
+
+{# Declares a policy for a chain's weights, which would else push its code out of the cache. #}
+{% macro evict_first(name) %}
+ulong {{ name }};
+asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"({{ name }}));
+{% endmacro %}
 
 {% macro commit_copies() -%}
 asm volatile("cp.async.commit_group;" ::: "memory");
@@ -35,23 +41,55 @@ asm volatile("mma.sync.aligned.{{ 'm16n8k32.row.col.s32.u8.s8.s32' if exact else
 asm volatile("//LATE { .reg .pred p; setp.ne.b32 p, %{{ 4 * blocks + 2 }}, 0; wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}{{ 'k32.s32.u8.s8' if exact else 'k16.f32.f16.f16' }} { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks }}, %{{ 4 * blocks + 1 }}, p{{ "" if exact else ", 1, 1, 0, 0" }}; }" : {{ sums_of(sums, blocks, exact) }} : "l"({{ left }}), "l"({{ right }}), "r"({{ adds }}) : "memory");
 {%- endmacro %}
 
-{# The same with the left operand in registers, and a right one whose rows run along the columns of the sums. #}
-{% macro warpgroup_multiply_registers(sums, blocks, left, right) -%}
-asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}k16.f32.f16.f16 { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, { {% for n in range(4) %}%{{ 4 * blocks + n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks + 4 }}, 1, 1, 1, 1;" : {{ sums_of(sums, blocks) }} : {% for n in range(4) %}"r"({{ left }}[{{ n }}]), {% endfor %}"l"({{ right }}) : "memory");
+{# The same with the left operand in registers. A `transposed` right one has its rows along the columns of the sums. #}
+{% macro warpgroup_multiply_registers(sums, blocks, left, right, exact=false, transposed=false) -%}
+asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}{{ 'k32.s32.u8.s8' if exact else 'k16.f32.f16.f16' }} { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, { {% for n in range(4) %}%{{ 4 * blocks + n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks + 4 }}, 1{{ "" if exact else ", 1, 1, %d" % transposed }};" : {{ sums_of(sums, blocks, exact) }} : {% for n in range(4) %}"r"({{ left }}[{{ n }}]), {% endfor %}"l"({{ right }}) : "memory");
 {%- endmacro %}
 
 {# Starts the caller's products, and waits for their sums. #}
-{% macro warpgroup_products(sums, blocks) -%}
+{% macro warpgroup_products(sums, blocks, meanwhile="") -%}
 {{ hold(sums, blocks) }}
 {{ late("wgmma.fence.sync.aligned") }}
 {{ caller() }}
 {{ late("wgmma.commit_group.sync.aligned") }}
+{{ meanwhile }}
 {{ late("wgmma.wait_group.sync.aligned 0") }}
 {{ hold(sums, blocks) }}
 {% endmacro %}
 
-{% macro tile_descriptor(address) -%}
-(ulong)((({{ address }}) & 0x3FFFF) >> 4) | 1ul << 16 | 64ul << 32 | 1ul << 62
+{# Declares `count` signals, 8 bytes apart, that end at `end`. Each tells that a bulk copy has landed, and then serves the next. #}
+{% macro signals(name, count, end) %}
+const uint {{ name }} = {{ end }} - {{ 8 * count }};
+if (get_local_id(0) < {{ count }}) asm volatile("//LATE mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"({{ name }} + 8 * (uint)get_local_id(0)) : "memory");
+{{ late("fence.proxy.async.shared::cta") }}
+barrier(CLK_LOCAL_MEM_FENCE);
+{% endmacro %}
+
+{# One work-item says how much a signal is to wait for, and has the copy engine bring that to local memory. #}
+{% macro expect_bytes(signal, bytes) -%}
+asm volatile("//LATE mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"({{ signal }}), "r"({{ bytes }}) : "memory");
+{%- endmacro %}
+
+{% macro copy_bulk(target, source, bytes, signal, policy=none) -%}
+asm volatile("//LATE cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes{{ '.L2::cache_hint' if policy }} [%0], [%1], %2, [%3]{{ ', %4' if policy }};" :: "r"({{ target }}), "l"({{ source }}), "r"({{ bytes }}), "r"({{ signal }}){{ ', "l"(%s)' % policy if policy }} : "memory");
+{%- endmacro %}
+
+{# `phase` is odd for a signal's second use, and so on. A copy that never lands ends the kernel. #}
+{% macro await_signal(signal, phase) -%}
+asm volatile("//LATE { .reg .pred p; .reg .u32 n; mov.u32 n, 0; LOOK: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni LANDED; add.u32 n, n, 1; setp.lt.u32 p, n, 0x100000; @p bra.uni LOOK; trap; LANDED: }" :: "r"({{ signal }}), "r"({{ phase }}) : "memory");
+{%- endmacro %}
+
+{# Declares which four warps these are. After a shuffle the compiler knows that their lanes agree, and describes tiles once for all. #}
+{% macro team(name, threads) %}
+uint {{ name }} = 0;
+{% if threads > 128 %}
+asm("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"({{ name }}) : "r"((uint)get_local_id(0) / 128));
+{% endif %}
+{% endmacro %}
+
+{# Of a tile that starts so many times 16 bytes into local memory. #}
+{% macro tile_descriptor(start) -%}
+as_ulong((uint2)({{ start }} + (1 << 16), 64 | 1 << 30))
 {%- endmacro %}
 
 {% macro late(instruction) -%}

@@ -8,6 +8,7 @@ from clinfer.compiler.kernels.choice import Choice
 from clinfer.compiler.kernels.gpu.occupancy import REGISTERS, Problem
 
 STEP_WORDS = 32  # the depth of one tile: a row of it fills the 128 bytes that the swizzle spans
+_SIGNALS = 128  # bytes
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,16 @@ class Tiling(Choice):
     @property
     def lag(self) -> int:
         """With stages to spare, one step's products may still be running when the next step starts."""
-        return int(self.warpgroups and self.stages >= 4)
+        return int(self.warpgroups and self.stages >= 4 + (self.threads == 128))
+
+    def halo_bytes(self, problem: Problem) -> int:
+        """Of the left operand, if that is copied before the first step and not in stages."""
+        return 0
 
     def local_memory(self, problem: Problem) -> int:
-        stages = self.stages * (self.rows + self.columns) * 4 * STEP_WORDS
-        return max(stages, problem.patch_bytes(self.rows, self.columns))
+        halo = self.halo_bytes(problem)
+        stages = self.stages * (self.rows * (not halo) + self.columns) * 4 * STEP_WORDS
+        return max(halo + stages, problem.patch_bytes(self.rows, self.columns)) + _SIGNALS * self.warpgroups
 
     def as_member(self, threads: int) -> Choice | None:
         return self if self.threads == threads and not self.persistent else None
@@ -48,6 +54,7 @@ class Tiling(Choice):
             sums
             + 48
             + 24 * bool(self.persistent or problem.window)
+            + 64 * self.rows // self.threads * bool(self.halo_bytes(problem))
             + 32 * (problem.reads_residual and sums > 64)
         )
         by_memory = (problem.capabilities.local_memory + 2048) // (self.local_memory(problem) + 1024)
