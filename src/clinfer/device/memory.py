@@ -187,6 +187,10 @@ class Memory:
     def borrow(self, nbytes: int, purpose: str) -> Allocation:
         """From the pool. Append it to `returned` afterwards: the queue is in order, so at once will do."""
         with self._lock:
+            if self.returned:  # as a rule by the run before, of the same sizes
+                if nbytes <= (last := self.returned.pop()).nbytes <= _rounded(nbytes):
+                    return last
+                self.returned.append(last)
             idle = self._idle
             while self.returned:
                 idle.append(self.returned.popleft())

@@ -86,7 +86,7 @@ class Bound:
     tables: list[Allocation | None] = field(default_factory=list)  # of its chains
     given: list[int] | None = None
     attached: dict[int, object] = field(default_factory=dict)
-    created: list[tuple[int, tuple[int, ...], np.dtype]] = field(default_factory=list)
+    created: list[tuple[int, int, tuple[int, ...], np.dtype]] = field(default_factory=list)  # bytes first
 
 
 class Executor:
@@ -319,13 +319,11 @@ class Executor:
             functools.partial(bound.relays.merge, cores=self._link.cores(spared)) if bound.relays else None
         )
         bound.table.fill(rows, works, [self.turn_of(item) for item in cut], merge)
-        created = [
-            (item.place.number, tuple(values[slot] for slot in item.shape), dtype_named(item.dtype))
-            for item in segment.created
-        ]
-        bound.created = sorted(
-            created, key=lambda item: -math.prod(item[1]) * item[2].itemsize
-        )  # best for the pool
+        created = []
+        for item in segment.created:
+            shape, dtype = tuple(values[slot] for slot in item.shape), dtype_named(item.dtype)
+            created.append((math.prod(shape) * dtype.itemsize, item.place.number, shape, dtype))
+        bound.created = sorted(created, reverse=True)  # best for the pool
         bound.given = given
 
     def _reserve(self, segment: Segment) -> None:
@@ -376,16 +374,17 @@ class Executor:
         self._scratch.clear()
 
     def _attach(self, bound: Bound, arrays: dict[int, Any]) -> None:
-        for number, shape, dtype in bound.created:
-            arrays[number] = self._link.empty(shape, dtype, "An output")
+        link, attached = self._link, bound.attached
+        for nbytes, number, shape, dtype in bound.created:  # `link.empty` would work out the bytes again
+            arrays[number] = DeviceArray(link, link.memory.borrow(nbytes, "An output"), shape, dtype)
         for number, users in bound.shared_arguments.items():
             argument = arrays[number]._allocation.argument
-            if bound.attached.get(number) is not argument:  # most come back from run to run
-                bound.attached[number] = None
+            if attached.get(number) is not argument:  # most come back from run to run
+                attached[number] = None
                 for handle, position in users:
                     if status := api.set_argument(handle, position, _POINTER, argument):
                         api.check(status, "binding an input or output")
-                bound.attached[number] = argument
+                attached[number] = argument
 
 
 def kernel_for(launch: Launch, program: Program, link: Link) -> api.BareKernel:
