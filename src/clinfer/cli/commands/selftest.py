@@ -61,6 +61,10 @@ def _print_speeds(result: "SelfTest") -> None:
     ]
     if rows:
         print_table(("path", "layer", ">GFLOP/s", ">of the measured peak"), rows)
+    if any(item.share and item.share > 1 for item in result.speeds):
+        print_text(
+            "A convolution can pass 100%: its sums count in full, though Winograd's method saves most."
+        )
     for item in result.speeds:
         if item.failure:
             print_text(f"{item.path} could not be timed: {item.failure:.300}")
