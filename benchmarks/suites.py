@@ -11,7 +11,7 @@ from benchmarks.catalog import MODELS, Case
 from benchmarks.contenders import Contender
 from benchmarks.engines import FRAMES_A_SECOND
 from benchmarks.references import sums_saturate
-from benchmarks.tables import Column, Row, Table, Target, derived, fact, ms, paired_ratio, ratio
+from benchmarks.tables import Column, Results, Row, Table, Target, derived, fact, ms, paired_ratio, ratio
 
 MEGA = 1e-6
 
@@ -53,7 +53,13 @@ def _times(*names: str) -> dict[str, Column]:
 
 
 def _over_best(*peers: str) -> Column:
-    return derived(lambda ours, *theirs: ours / min(theirs), ms("clinfer"), *map(ms, peers))
+    """Of those that were asked for."""
+
+    def best(results: Results) -> float | None:
+        times = [ms(name)(results) for name in peers if name in results]
+        return None if None in times else min(times, default=None)
+
+    return derived(lambda ours, theirs: ours / theirs, ms("clinfer"), best)
 
 
 def _cpu_ms(name: str = "clinfer") -> Column:
