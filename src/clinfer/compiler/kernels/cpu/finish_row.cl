@@ -1,7 +1,11 @@
-{# The epilogue for one `row` of one `panel`, whose vectors are at `results`. #}
+{# The epilogue for one `row` of one `panel`, whose vectors are at `results`. A loop is less to write and to build. #}
+{% from "cpu/tiles.cl" import each %}
 const int first_vector = panel * {{ vectors }};
 {% if whole_panels %}
-{{ holes.finish("row", "first_vector", width, results) }}
+{{ each("j", vectors) }} {
+    const int vector = first_vector + j;
+    {{ holes.finish("row", "vector", width, ["results[j]"]) }}
+}
 {% else %}
 for (int vector = first_vector; vector < min(first_vector + {{ vectors }}, {{ size(holes.columns // width) }}); ++vector) {
     {{ holes.finish("row", "vector", width, ["results[vector - first_vector]"]) }}

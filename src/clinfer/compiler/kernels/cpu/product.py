@@ -90,7 +90,6 @@ def panel_names(holes: ProductHoles, capabilities: Capabilities) -> dict[str, An
         "panels": sizes.ceil_div(holes.columns, width * vectors),
         "whole_panels": is_multiple(holes.columns, width * vectors),
         "tail_width": holes.widest(width),
-        "results": [f"results[{vector}]" for vector in range(vectors)],
     }
 
 
