@@ -1,6 +1,7 @@
 """The first results come from rough or general kernels, and faster ones take over between runs."""
 
 import os
+import re
 import sys
 import threading
 import time
@@ -52,7 +53,29 @@ def normalised(rows=3):
     return graph
 
 
-@pytest.mark.parametrize("make", [lambda: (mobilenet(), ()), lambda: (encoder(), ()), assorted])
+def windows_and_strides(width):
+    """Windows over rows of this `width`, Winograd's tiles, and products whose depth is not dense."""
+    graph = Graph()
+    image, rows = graph.input(normal(1, 32, 21, 21), [1, 32, 21, width]), graph.input(normal(24, 13))
+    mixed = graph.add("Conv", image, weights(32, 32, 3, 3, fan_in=288), pads=[1] * 4)
+    outputs = [
+        graph.add("Conv", mixed, weights(32, 1, 5, 5, fan_in=25), pads=[2] * 4, strides=[1, 2], group=32),
+        graph.add("MaxPool", mixed, kernel_shape=[3, 3], pads=[1] * 4),
+        graph.add("Gemm", rows, weights(24, 64, fan_in=24), transA=1),
+    ]
+    return graph, outputs
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (mobilenet(), ()),
+        lambda: (encoder(), ()),
+        assorted,
+        lambda: windows_and_strides(21),
+        lambda: windows_and_strides("width"),
+    ],
+)
 def test_rough_kernels_give_the_bits_that_optimised_ones_do(cpu_device, make):
     graph, outputs = make()
     session = InferenceSession(graph.model(*outputs), device=cpu_device)
@@ -64,6 +87,48 @@ def test_rough_kernels_give_the_bits_that_optimised_ones_do(cpu_device, make):
         np.testing.assert_array_equal(before, after)
     later = InferenceSession(graph.model(*outputs), device=cpu_device)
     assert (states(later), later.stats.kernels_built) == ({"fast"}, 0)
+
+
+@pytest.fixture
+def rough_programs(monkeypatch):
+    """The source of each, as its compiler sees it."""
+    seen, compile_apart = [], Compilers.compile
+
+    def noting(compilers, text, options, *rest):
+        if "-DROUGH" in options:
+            rough = re.sub(r"(?s)(#ifdef ROUGH(?:(?!#endif).)*?)#else.*?#endif", r"\1", text)
+            seen.append(re.sub(r"(?s)#ifndef ROUGH.*?#endif", "", rough))
+        return compile_apart(compilers, text, options, *rest)
+
+    monkeypatch.setattr(Compilers, "compile", noting)
+    return seen
+
+
+@pytest.mark.parametrize("make", [mobilenet, encoder, lambda: windows_and_strides("width")[0]])
+def test_a_rough_build_gets_loops_where_an_optimised_one_gets_long_code(cpu_device, rough_programs, make):
+    InferenceSession(make().model(), device=cpu_device)
+    kernels = re.findall(r"(?ms)^void (product|window|reduce|attention)\((.*?)^}", "".join(rough_programs))
+    assert kernels and not any("prefetch" in body or "round0_0" in body for _, body in kernels)
+    for name, body in kernels:
+        if name != "attention":
+            assert len(re.findall(r"\*\)\(in\d|vload\d+\(0, in\d", body)) <= 8
+
+
+def test_tiles_of_every_height_share_a_rough_inner_loop(cpu_device, rough_programs, monkeypatch):
+    monkeypatch.setattr(early, "FEWEST_SOURCES", 3)
+    graph = Graph()
+    products = [
+        graph.add("MatMul", graph.input(normal(rows, 32)), weights(32, 16, fan_in=32)) for rows in (2, 3, 5)
+    ]
+    InferenceSession(graph.model(*products), device=cpu_device)
+    (text,) = rough_programs
+    assert (text.count("void add_steps("), text.count("void add_steps_roughly(")) == (3, 1)
+
+
+def test_an_idle_compiler_starts_on_the_first_few_kernels(cpu_device, rough_programs, monkeypatch):
+    monkeypatch.setattr(early, "FEWEST_SOURCES", 2)
+    InferenceSession(mobilenet().model(), device=cpu_device)
+    assert 2 in [text.count("__kernel") for text in rough_programs]
 
 
 def test_general_kernels_serve_every_size_until_the_others_take_over(portable_device):

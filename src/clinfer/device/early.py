@@ -59,9 +59,9 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
         source = Source(text, exact_architecture)
         if is_general or not self._answers_early:
             self._crew.offer(source)
-        if self._rough and is_general:
-            self._rough.offer(source, flops)
-        elif self._rough:  # the general ones are written first
+        if self._rough:
+            if is_general:
+                self._rough.offer(source, flops)
             self._rough.start_if_idle(FEWEST_SOURCES)
 
     def finish(

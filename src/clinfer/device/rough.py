@@ -20,7 +20,7 @@ from clinfer.threads import Threads
 if TYPE_CHECKING:
     from clinfer.child import Child
 
-_FEWEST_A_BATCH, _MOST_A_BATCH = 10, 80  # what its kernels have in common takes as long as a dozen of them
+_MOST_A_BATCH = 80
 _MANY_FLOPS = 2 << 30  # for one rough kernel, they take longer than it would to optimise it
 
 
@@ -49,7 +49,6 @@ class RoughBuilds:
             self._heavy.add(source)
         if not any(binaries.is_kept(self._context, source, rough=rough) for rough in (False, True)):
             self._unstarted.append(source)
-        self.start_if_idle(_FEWEST_A_BATCH)
 
     def start_if_idle(self, fewest: int) -> None:
         if len(self._unstarted) >= fewest and len(self._compiled) == len(self._started):

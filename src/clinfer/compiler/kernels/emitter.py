@@ -39,7 +39,7 @@ class Emitter:
         self.lane: Size = sizes.position(self._lane)
         self._lines: list[str] = []
         self._names: dict[Any, str] = {}  # of what has been computed in the blocks that are open
-        self._precise = False
+        self._precise, self._unrolls = False, True
 
     def text(self) -> str:
         """The statements since the last call."""
@@ -56,6 +56,12 @@ class Emitter:
         yield
         self.line("}")
         self._names = outer
+
+    @contextmanager
+    def without_unrolling(self) -> Iterator[None]:
+        self._unrolls = False
+        yield
+        self._unrolls = True
 
     def variable(self, name: str, extent: Size) -> Size:
         """An index that a C variable holds, and that is below `extent`."""
@@ -100,7 +106,7 @@ class Emitter:
         def write_out(value: Value) -> Value:
             return (
                 Rewriter(replace=simplify)(unrolled(value))
-                if value.op in REDUCTIONS and is_unrolled(value)
+                if value.op in REDUCTIONS and self._unrolls and is_unrolled(value)
                 else simplify(value)
             )
 

@@ -7,6 +7,18 @@
 {% set log_total = holes.log_total("((const float*)total)[row - first_row]", "((const float*)greatest)[row - first_row]") %}
 {% macro transpose(source, target) %}
 {% set rounds = width.bit_length() - 1 %}
+#ifdef ROUGH
+{{ V }} rounds[{{ rounds + 1 }}][{{ width }}];
+for (int i = 0; i < {{ width }}; ++i) rounds[0][i] = {{ source.format(i="i") }};
+for (int round = 0; round < {{ rounds }}; ++round) {
+    for (int i = 0; i < {{ width // 2 }}; ++i) {
+        const {{ V }} left = rounds[round][2 * i], right = rounds[round][2 * i + 1];
+        rounds[round + 1][i] = ({{ V }})(left.even, right.even);
+        rounds[round + 1][i + {{ width // 2 }}] = ({{ V }})(left.odd, right.odd);
+    }
+}
+for (int i = 0; i < {{ width }}; ++i) {{ target.format(i="i") }} = rounds[{{ rounds }}][i];
+#else
 {% for i in range(width) %}
 const {{ V }} round0_{{ i }} = {{ source.format(i=i) }};
 {% endfor %}
@@ -19,6 +31,7 @@ const {{ V }} round{{ round + 1 }}_{{ i }} = ({{ V }})(round{{ round }}_{{ pair 
 {% for i in range(width) %}
 {{ target.format(i=i) }} = round{{ rounds }}_{{ i }};
 {% endfor %}
+#endif
 {% endmacro %}
 const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
 const int first_row = get_group_id(0) % {{ size(strips) }} * {{ width * vectors }};
@@ -51,6 +64,7 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
         {{ holes.point("key", "position%d" % i, "__global const float* key%d" % i) }}
         {% endfor %}
         {% if device.has_prefetch %}
+        #ifndef ROUGH
         // Rows lie too far apart for the hardware to foresee. These keys' values, and later keys, arrive meanwhile.
         #pragma nounroll
         for (int position = position0; position <= position{{ tile - 1 }}; ++position) {
@@ -61,6 +75,7 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
             {% for line in range(0, length, 16) %}__builtin_prefetch({{ name }} + {{ line }}){{ ";" if loop.last else ", " }}{% endfor +%}
             {% endfor %}
         }
+        #endif
         {% endif %}
         {{ declare_sums(V, "0.0f", tile, vectors) }}
         #pragma unroll {{ 4 if tile * vectors < 16 else 1 }}

@@ -1,6 +1,7 @@
 """Elementwise work and reductions on a CPU. A work-item takes thousands of elements, in vectors."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes
@@ -9,8 +10,16 @@ from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom, axes_of
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels.choice import Choice, Costs, ranked
-from clinfer.compiler.kernels.cpu.sweeps import SHARE, Places, margins_in, sweep, tasks_in_shares, width_for
-from clinfer.compiler.kernels.emitter import Emitter
+from clinfer.compiler.kernels.cpu.sweeps import (
+    SHARE,
+    Places,
+    margins_in,
+    sweep,
+    tasks_in_shares,
+    unless_rough,
+    width_for,
+)
+from clinfer.compiler.kernels.emitter import Emitter, is_unrolled
 from clinfer.compiler.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_dividing
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Group, Store, count
@@ -21,6 +30,7 @@ _SHORT_RUN = 256  # elements; finding where such a run starts costs about as muc
 _STRIP = 16  # a cache line of floats
 _TURNS = (2, 3, 4)  # runs that a shuffle interleaves
 _FEWEST_LANES = 8
+_MANY_TERMS = 8  # from here on, a rough build loops over them
 _BATCH = 128  # terms of a long sum that are added up apart, so that rounding errors don't pile up
 
 
@@ -120,7 +130,13 @@ def _has_open_batch(rows: Span) -> bool:
 def _row(out: Emitter, nest: Nest, places: Places) -> None:
     group = nest.group
     if not (nest.along_columns or group.columns or any(map(_is_long_sum, nest.reductions))):
-        return out.store(out.placed_stores(group.stores, places))
+
+        def store() -> None:
+            out.store(out.placed_stores(group.stores, places))
+
+        is_long = any(map(is_unrolled, nest.reductions)) and nest.terms >= _MANY_TERMS
+        with unless_rough(out, store) if is_long else nullcontext():
+            return store()
     known: dict[Value, Value] = {}
 
     def each(axes: tuple[Atom, ...], visit: Callable[[Places], None]) -> None:

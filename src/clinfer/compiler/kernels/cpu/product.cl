@@ -76,10 +76,12 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
         #pragma nounroll
         for ({{ index }} panel = first_panel; panel < first_panel + panels; ++panel) {
             {% if fetch_row %}
+            #ifndef ROUGH
             // What the epilogue reads and writes arrives while the sums are made.
             if (last) for ({{ index }} row = first_row; row < first_row + {{ tile_rows }}; ++row) {
                 {{ fetch_row }}
             }
+            #endif
             {% endif %}
             {{ V }} tile[{{ tile_sums }}];
             {{ over_tile("tile[{n}] = 0", tile_sums) }}

@@ -48,6 +48,18 @@ def sweep(out: Emitter, length: Size, part: tuple[str, int] | None, visit: Calla
     return None
 
 
+@contextmanager
+def unless_rough(out: Emitter, write_briefly: Callable[[], None]) -> Iterator[None]:
+    """A rough build takes the brief form in place of this block, since its time goes with the length."""
+    out.line("#ifdef ROUGH")
+    with out.block(), out.without_unrolling():
+        write_briefly()
+    out.line("#else")
+    with out.block():
+        yield
+    out.line("#endif")
+
+
 def width_for(length: Size, widest: int) -> int:
     """A narrower vector that leaves nothing over can beat the widest."""
     dividing, typical = widest_dividing(length, widest), sizes.estimate(length)

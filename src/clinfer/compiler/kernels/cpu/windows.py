@@ -2,6 +2,7 @@
 
 A work-item walks along rows of the image in blocks of neighbouring windows, which share their loads and test
 no column. The blocks at the edges have code of their own. In a row of open length, they are single windows.
+In a rough build, all are.
 """
 
 import itertools
@@ -15,7 +16,14 @@ from clinfer.compiler.ir.rewriting import Rewriter, substitute
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.kernels.choice import Choice, Costs, ranked
-from clinfer.compiler.kernels.cpu.sweeps import Places, margins_in, sweep, tasks_in_shares, width_for
+from clinfer.compiler.kernels.cpu.sweeps import (
+    Places,
+    margins_in,
+    sweep,
+    tasks_in_shares,
+    unless_rough,
+    width_for,
+)
 from clinfer.compiler.kernels.emitter import Emitter, is_unrolled
 from clinfer.compiler.kernels.nests import Nest, Span
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
@@ -69,22 +77,27 @@ class Windows(Choice):
                 ]
                 return [*corners, end - self.block - first]
 
+            def singly() -> None:
+                with out.loop("x", end) as x:
+                    windows(x, 1, body)
+
             start = task % walks * walk
             end = sizes.minimum(start + walk, column.extent)
             inner = _assuming(body, sides, True)
             if known := _known_blocks(end, self.block, margins):
-                for first, blocks in known:
-                    if blocks:
-                        with out.loop("block", blocks) as block:
-                            windows(first + block * self.block, self.block, inner)
-                    else:
-                        with out.block():
-                            windows(first, min(self.block, int(end) - first), body)
+                with unless_rough(out, singly):
+                    for first, blocks in known:
+                        if blocks:
+                            with out.loop("block", blocks) as block:
+                                windows(first + block * self.block, self.block, inner)
+                        else:
+                            with out.block():
+                                windows(first, min(self.block, int(end) - first), body)
             else:
                 with out.block(f"for ({writer.index_type} x = {out.index(start)}; x < {out.index(end)};)"):
                     x = out.variable("x", column.extent)
-                    clear = f"if ({out.condition(values.tidy_mask(margins(x))) or 1})"
-                    for header, number, term in ((clear, self.block, inner), ("else", 1, body)):
+                    clear = f"#ifndef ROUGH\nif ({out.condition(values.tidy_mask(margins(x))) or 1})"
+                    for header, number, term in ((clear, self.block, inner), ("else\n#endif\n", 1, body)):
                         with out.block(header):
                             windows(x, number, term)
                             out.line(f"x += {number};")
