@@ -6,6 +6,8 @@ import os
 import re
 from pathlib import Path
 
+_M_MMAP_THRESHOLD = -3
+
 
 def read_text(path: str | Path) -> str:
     """A small system file's text, or nothing if it can't be read."""
@@ -84,6 +86,12 @@ def release_free_memory() -> None:
     """glibc keeps what each thread has freed, which after a compile is as much as a model's weights."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def map_large_blocks() -> None:
+    """For a process of our own. glibc would learn to keep them in its heap, where they leave holes."""
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_M_MMAP_THRESHOLD, 64 << 10)
 
 
 def byte_dot() -> str:

@@ -57,7 +57,7 @@ static int list_platforms(unsigned room, void **out, unsigned *count) {
     table[1] = platform_info, table[2] = list_devices, table[3] = device_info;
     table[4] = table[9] = table[14] = table[26] = table[34] = create;
     table[30] = build, table[33] = build_log;
-    table[38] = table[48] = table[59] = succeed;
+    table[29] = table[37] = table[38] = table[48] = table[59] = succeed;
     return list_devices(0, 0, room, out, count);
 }
 

@@ -13,7 +13,7 @@ from clinfer.device.context import open_context
 from clinfer.device.programs import build_programs, export_binaries
 from clinfer.device.quirks import Quirk
 from clinfer.device.sources import Source, joined
-from tests.device.rig import adding, compile_driver, output_of, result_of, start_python
+from tests.device.rig import adding, compile_driver, output_of, result_of, run_python, start_python
 
 
 @pytest.fixture
@@ -265,3 +265,28 @@ def test_a_relay_borrows_most_of_its_kernels_or_none(cpu_device, folder):
     first, second = range(12), range(9, 21)
     assert [*map(built, (first, second, first, second))] == [(12, 1), (12, 1), (0, 1), (0, 1)]
     assert built(range(11, 23)) == (2, 2)
+
+
+def test_a_cpu_compiler_keeps_no_trial_and_no_large_block_in_its_heap(cpu_device):
+    code = f"""
+        import ctypes
+        from clinfer.device import compilers
+        from clinfer.device.probe import child, vendor
+        calls, place = [], {(cpu_device.library, *cpu_device.place[1:])}
+
+        def noting(method):
+            return lambda platform, name, *rest: (method(platform, name, *rest), calls.append(name))[0]
+
+        vendor.Platform.call = noting(vendor.Platform.call)
+        vendor.Platform.create = noting(vendor.Platform.create)
+        list(child.try_device(*place))
+        made = [sum(name.startswith("clCreate" + kind) for name in calls) for kind in ("Program", "Kernel")]
+        print(made == [calls.count("clReleaseProgram"), calls.count("clReleaseKernel")] != [0, 0])
+
+        compilers._workbench(*place)
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.malloc(30 << 20)))  # glibc would learn from this
+        print(bool(ctypes.c_size_t.from_address(libc.malloc(20 << 20) - 8).value & 2))  # it is mapped apart
+    """
+    assert run_python(code).split() == ["True", "True"]

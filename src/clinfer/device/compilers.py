@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from clinfer.device.probe.listing import Listing
+from clinfer.device.probe.listing import Listing, read_listing
 from clinfer.device.probe.vendor import (
     DriverError,
     Platform,
@@ -20,7 +20,7 @@ from clinfer.device.probe.vendor import (
     load_platforms,
 )
 from clinfer.errors import ClinferError
-from clinfer.host import release_free_memory
+from clinfer.host import map_large_blocks, release_free_memory
 
 if TYPE_CHECKING:
     from clinfer.child import Child
@@ -98,7 +98,10 @@ class Compilers(contextlib.AbstractContextManager["Compilers"]):
 @functools.cache
 def _workbench(library: str, platform_index: int, device_index: int) -> Workbench:
     platform = Platform(load_platforms(library)[platform_index])
-    return Workbench(platform, platform.devices()[device_index])
+    device = platform.devices()[device_index]
+    if read_listing(platform, device, platform_index, device_index).kind == "cpu":
+        map_large_blocks()
+    return Workbench(platform, device)
 
 
 def _build(place: tuple[str, int, int], text: str, options: str, exact_architecture: bool) -> bytes:

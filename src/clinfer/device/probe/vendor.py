@@ -135,11 +135,10 @@ class Workbench:
             program = self.from_binary(for_exact_architecture(self.binary_of(source)))
         else:
             program = self._from_source(source)
-        return self._platform.create("clCreateKernel", program, b"probe")
+        return self._kernels(program, ["probe"])[0]
 
     def build_all(self, source: str, names: Sequence[str]) -> list[c_void_p]:
-        program = self._from_source(source)
-        return [self._platform.create("clCreateKernel", program, name.encode()) for name in names]
+        return self._kernels(self._from_source(source), names)
 
     def from_binary(self, binary: bytes) -> c_void_p:
         contents = byref(c_size_t(len(binary))), byref(c_char_p(binary))
@@ -171,7 +170,7 @@ class Workbench:
         return binary.raw
 
     def run(self, kernel: c_void_p, buffers: Sequence[bytes], items: int, group: int | None) -> bytes:
-        """Launch with one buffer for each argument, and return what the last then holds."""
+        """Launch with one buffer for each argument, release the kernel, and return what the last holds."""
         call, create = self._platform.call, self._platform.create
         for position, data in enumerate(buffers):
             size = c_size_t(len(data))
@@ -181,7 +180,14 @@ class Workbench:
         call("clEnqueueNDRangeKernel", self._queue, kernel, 1, None, *sizes, 0, None, None)
         result = ctypes.create_string_buffer(size.value)
         call("clEnqueueReadBuffer", self._queue, buffer, 1, c_size_t(0), size, result, 0, None, None)
+        call("clReleaseKernel", kernel)
         return result.raw
+
+    def _kernels(self, program: c_void_p, names: Sequence[str]) -> list[c_void_p]:
+        """The program ends with them: it holds megabytes, and the process may go on as a compiler."""
+        kernels = [self._platform.create("clCreateKernel", program, name.encode()) for name in names]
+        self.release(program)
+        return kernels
 
     def _compile(self, program: c_void_p) -> None:
         options = self.options.encode()
