@@ -107,3 +107,10 @@ def test_a_size_that_names_the_last_one_twice_in_each_of_many_layers_stays_cheap
         size = sizes.maximum(size // 2, 3) + sizes.minimum(size % 5, 2)
     assert sizes.estimate(size) == 5
     assert len(repr(size)) < 500
+
+
+def test_expressions_share_their_sets_of_atoms():
+    length = sizes.symbol("length")
+    index = sizes.new_axis(length).expr
+    assert (index * 3 + length).axes is (index // 2).axes is index.axes
+    assert (index * 3 + length).symbols is (length // 2).symbols is length.symbols

@@ -24,7 +24,7 @@ class Interned(Generic[_Item]):
 
     def add(self, parts: Hashable, item: _Item) -> _Item:
         """Gives an equal one, if another thread has added that meanwhile."""
-        vars(item)["_key"] = key = frozenset((parts,))
+        item._key = key = frozenset((parts,))  # type: ignore[attr-defined]
         with self._adding:
             place, own = weakref.ref(key, self._forget), weakref.ref(item)
             if (other := self._items.setdefault(place, own)()) is not None:

@@ -13,5 +13,5 @@ class Once(Generic[Found]):
         self._find, self._name = find, find.__name__
 
     def __get__(self, owner: Any, kind: type | None = None) -> Found:
-        found = owner.__dict__[self._name] = self._find(owner)
+        setattr(owner, self._name, found := self._find(owner))  # asking for its `__dict__` would make one
         return found

@@ -9,7 +9,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias, overload
 
 import numpy as np
@@ -36,6 +36,11 @@ class NeedsSizes(Exception):
         self.symbols = symbols
 
 
+def both(first: frozenset[Atom], second: frozenset[Atom]) -> frozenset[Atom]:
+    """Most expressions have the very set of an operand, and sets take more memory than all else of them."""
+    return first if second <= first else second if first <= second else first | second
+
+
 class Atom:
     """A factor that is not a polynomial. Equal atoms are one object.
 
@@ -58,7 +63,7 @@ class Atom:
         self.reads_data = kind == "lookup"
         for arg in () if kind == "axis" else args:
             if not isinstance(arg, (int, str)):
-                self.axes, self.symbols = self.axes | arg.axes, self.symbols | arg.symbols
+                self.axes, self.symbols = both(self.axes, arg.axes), both(self.symbols, arg.symbols)
                 self.reads_data |= arg.reads_data
         self.varies = bool(self.axes) or self.reads_data
 
@@ -123,11 +128,11 @@ class Expr:
 
     @Once
     def axes(self) -> frozenset[Atom]:
-        return NO_ATOMS.union(*[atom.axes for atom in self.atoms])
+        return reduce(both, [atom.axes for atom in self.atoms])
 
     @Once
     def symbols(self) -> frozenset[Atom]:
-        return NO_ATOMS.union(*[atom.symbols for atom in self.atoms])
+        return reduce(both, [atom.symbols for atom in self.atoms])
 
     @Once
     def reads_data(self) -> bool:

@@ -14,7 +14,7 @@ from clinfer.compiler.ir.indexing import Index, magnitude
 from clinfer.compiler.ir.interning import Interned
 from clinfer.compiler.ir.notes import presume
 from clinfer.compiler.ir.once import Once
-from clinfer.compiler.ir.sizes import NO_ATOMS, Atom, Expr, Size
+from clinfer.compiler.ir.sizes import NO_ATOMS, Atom, Expr, Size, both
 from clinfer.runtime.precautions import SHORT_SIZES
 
 Mask = tuple[Size, ...]  # holds where none of these is negative
@@ -56,7 +56,7 @@ class Value(Arithmetic):
                 for part in arg if type(arg) is tuple else (arg,):
                     if type(part) is Value or type(part) is Expr:
                         value.parts.append(part)
-                        axes, symbols = _both(axes, part.axes), _both(symbols, part.symbols)
+                        axes, symbols = both(axes, part.axes), both(symbols, part.symbols)
                         reads_data = reads_data or part.reads_data
             value.axes, value.symbols, value.reads_data = axes, symbols, reads_data
             if op in REDUCTIONS:
@@ -238,11 +238,6 @@ def holds(*conditions: Size) -> Value:
     for condition in tidy_mask(conditions):
         result &= Value("holds", (condition,), BOOL) if isinstance(condition, Expr) else const(False, BOOL)
     return result
-
-
-def _both(first: frozenset[Atom], second: frozenset[Atom]) -> frozenset[Atom]:
-    """Most values have the very set of an operand, and sets take more memory than all else of them."""
-    return first if second <= first else second if first <= second else first | second
 
 
 def loads_in(*roots: Any) -> list[Value]:
