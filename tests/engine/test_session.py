@@ -50,7 +50,7 @@ def test_a_warm_start_builds_nothing_and_imports_no_compiler(cpu_device, tmp_pat
 session = clinfer.InferenceSession(sys.argv[1], device="cpu")
 (y,) = session.run(None, {"x": numpy.ones((3, 8), "float32")})
 print(session.stats.kernels_built, y.sum(), *sys.modules)"""
-    python(code, tmp_path / "model.onnx")
+    assert "clinfer.models.tflite" not in python(code, tmp_path / "model.onnx")
     built, total, *modules = python(code, tmp_path / "model.onnx")
     assert built == "0"
     assert float(total) == pytest.approx(
@@ -324,3 +324,16 @@ def test_large_constants_of_one_name_in_two_branches_stay_apart(cpu_device):
     session, x = InferenceSession(model, device=cpu_device), np.ones((1, 1100), np.float32)
     results = [session.run(None, {"first": np.array(flag), "x": x})[0] for flag in (True, False)]
     assert (results[0] == 1).all() and (results[1] == 2).all()
+
+
+@pytest.mark.parametrize(("change", "copies"), [(0, 1), (1, 2)])
+def test_equal_weights_under_two_names_reach_the_device_once(cpu_device, change, copies):
+    first = np.random.default_rng(0).standard_normal((8, 1 << 14), np.float32)
+    second = first.copy()
+    second[0, 1] += change  # no sample shows it
+    model = with_constants(
+        "float[2, 8] x", "p = MatMul(x, v) q = Neg(x) r = MatMul(q, w) y = Max(p, r)", v=first, w=second
+    )
+    session, feeds = InferenceSession(model, device=cpu_device), {"x": np.float32([[-9] * 8, [9] * 8])}
+    assert session.stats.bytes_to_device // first.nbytes == copies
+    assert_close(session.run(None, feeds), reference(model, feeds))

@@ -21,7 +21,7 @@ class Value:
     declared: onnx.TypeProto | None = field(default=None, repr=False)
     producer: Node | None = field(default=None, repr=False)
     constant: np.ndarray | None = field(default=None, repr=False)
-    number: int = 0  # among its model's constants, whose names may recur in other branches
+    number: int = 0  # among its model's constants, whose names may recur; equal tables share theirs
     uses: list[tuple[Node, int]] = field(default_factory=list, repr=False)  # each with the input's position
 
     @property

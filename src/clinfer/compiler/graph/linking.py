@@ -12,7 +12,7 @@ from onnx import AttributeProto, helper
 from clinfer.compiler.graph.limits import MAX_FUNCTION_CALLS, MAX_NESTING, MAX_NODES, InvalidModel, PastLimit
 from clinfer.compiler.graph.linked import Attribute, Graph, Node, Value
 from clinfer.compiler.graph.order import sorted_nodes
-from clinfer.compiler.graph.tidying import drop_dead_nodes, name_nodes, note_uses
+from clinfer.compiler.graph.tidying import drop_dead_nodes, name_nodes, note_uses, number_constants
 from clinfer.compiler.graph.walk import Body
 
 _CONSTANT_TYPES: dict[int, Any] = {
@@ -56,11 +56,11 @@ class Linker:
         name_nodes(graph)
         drop_dead_nodes(graph)
         note_uses(graph)
-        constants = (value for inner in graph.nested() for value in inner.initializers.values())
-        for number, value in enumerate(constants):
-            value.number = number
+        constants = [value for inner in graph.nested() for value in inner.initializers.values()]
+        for value in constants:
             if value.constant is None:
                 value.constant = self._read(self._stored[value])
+        number_constants(constants)
         return graph
 
     def _graph(self, body: onnx.GraphProto, around: _Place, depth: int, absent: Iterable[str] = ()) -> Graph:

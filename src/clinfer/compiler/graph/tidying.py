@@ -1,6 +1,14 @@
-"""What a linked graph needs before it is lowered: names, no dead nodes, and each value's readers."""
+"""What a linked graph needs before it is lowered: names, numbers, no dead nodes, each value's readers."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
 
 from clinfer.compiler.graph.linked import Graph, Value
+
+_SAMPLES = 61
 
 
 def name_nodes(graph: Graph) -> None:
@@ -37,3 +45,19 @@ def note_uses(graph: Graph) -> None:
         for position, value in enumerate(node.inputs):
             if value:
                 value.uses.append((node, position))
+
+
+def number_constants(constants: Sequence[Value]) -> None:
+    """Exporters repeat tables under other names. Only those that agree in a sample are read whole."""
+    alike: dict[object, list[tuple[Value, np.ndarray]]] = defaultdict(list)
+    for number, value in enumerate(constants):
+        value.number, array = number, value.constant
+        if array is not None and array.size > _SAMPLES and not array.dtype.hasobject:
+            sample = array.flat[:: array.size // _SAMPLES].tobytes()
+            alike[array.dtype, array.shape, sample].append((value, array))
+    for group in alike.values():
+        numbers: dict[bytes, int] = {}
+        for value, array in group if len(group) > 1 else ():
+            value.number = numbers.setdefault(
+                hashlib.sha256(array.ravel().view(np.uint8).data).digest(), value.number
+            )

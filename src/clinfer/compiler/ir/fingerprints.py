@@ -9,7 +9,7 @@ from clinfer.compiler.ir.sizes import Atom, Expr
 from clinfer.compiler.ir.tensor import Constant, Contract, Map, Tensor, in_order
 from clinfer.compiler.ir.values import Value
 
-_QUICK_TO_HASH = 4 << 20  # bytes. Exporters repeat such tables under other names.
+_QUICK_TO_HASH = 16 << 10  # bytes
 
 
 def digest(*parts: object) -> str:

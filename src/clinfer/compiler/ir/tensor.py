@@ -43,7 +43,7 @@ class Input:
 @dataclass(frozen=True, eq=False)
 class Constant:
     array: np.ndarray
-    name: str = ""  # unique in its model, if it has one
+    name: str = ""  # in its model, only equal constants have this name
 
 
 @dataclass(frozen=True, eq=False)

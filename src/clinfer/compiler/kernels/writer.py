@@ -69,6 +69,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        optimized=False,  # it would take a sixth of the time to compile them, and finds little
     )
 
 
