@@ -282,3 +282,9 @@ def test_two_slices_are_joined_as_they_were_cut(device, cuts):
 
 def test_a_roll_costs_no_launch():
     assert len(launches_of(plan(joined_slices((3, 7), (0, 3)), GPU))) == 1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_an_output_may_be_a_product_of_constants(device, precision):
+    model = parse_model("float[2] x, float[27, 9] Left, float[9, 33] Right", "y = MatMul(Left, Right)")
+    check(model, device, precision=precision, tolerance=2e-3 if precision == "fp16" else 2e-5)

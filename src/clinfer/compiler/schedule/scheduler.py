@@ -109,7 +109,7 @@ def schedule(
     split_long_reductions(roots, target)
 
     tensors = in_order(roots)
-    wide, folded = find_wide(tensors, overflowed, faint) | partial, _foldable(tensors)
+    wide, folded = find_wide(tensors, overflowed, faint) | partial, _foldable(tensors) - set(outputs)
     heavy = [
         item for item in tensors if isinstance(item.definition, Contract | Attention) and item not in folded
     ]
