@@ -11,7 +11,7 @@ from benchmarks.catalog import MODELS, Case
 from benchmarks.contenders import Contender
 from benchmarks.engines import FRAMES_A_SECOND
 from benchmarks.references import sums_saturate
-from benchmarks.tables import Column, Results, Row, Table, Target, derived, fact, ms, paired_ratio, ratio
+from benchmarks.tables import Column, Row, Table, Target, derived, fact, ms, paired_ratio, ratio
 
 MEGA = 1e-6
 
@@ -53,13 +53,7 @@ def _times(*names: str) -> dict[str, Column]:
 
 
 def _over_best(*peers: str) -> Column:
-    """Of those that were asked for."""
-
-    def best(results: Results) -> float | None:
-        times = [ms(name)(results) for name in peers if name in results]
-        return None if None in times else min(times, default=None)
-
-    return derived(lambda ours, theirs: ours / theirs, ms("clinfer"), best)
+    return derived(lambda ours, *theirs: ours / min(theirs), ms("clinfer"), *map(ms, peers))
 
 
 def _cpu_ms(name: str = "clinfer") -> Column:
@@ -92,7 +86,7 @@ def cpu(choice: Choice) -> Table:
 def sweep(choice: Choice) -> Table:
     """many architectures beside the best peer, the worst first: fp32 on a CPU, and fp16 on a CUDA GPU"""
     on_cpu = choice.kind == "cpu"
-    peers = ("onnxruntime", "openvino") if on_cpu else ("cuda-graph", "compile")
+    peers = ("onnxruntime", "openvino") if on_cpu else ("compile",)
     options = {} if on_cpu else {"precision": "fp16", "on_device": True}
     rows = [_versus(case, _ours(case, **options), *peers) for case in choice.cases(catalog.SWEEP)]
     columns = _times("clinfer", *peers) | {
