@@ -9,7 +9,7 @@ UNITS = {
     "plain": "b = Relu(a) y = Conv(b, Down)",
     "gated": "gate = Sigmoid(a) b = Mul(a, gate) y = Conv(b, Down)",
     "depthwise": "b = Relu(a) c = Conv<group = 22, pads = [1, 1, 1, 1]>(b, Filters, Bias) y = Conv(c, Down)",
-    "with no value at 0": "b = Reciprocal(a) c = Tanh(b) y = Conv(c, Down)",
+    "with no value at 0": "b = Abs(a) c = Div(b, b) d = Mul(c, a) y = Conv(d, Down)",
     "padded": "b = Relu(a) y = Conv<pads = [1, 1, 1, 1]>(b, Wide)",
 }
 
@@ -22,8 +22,6 @@ def unit(nodes):
 @pytest.mark.parametrize("name", UNITS)
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 4e-3)])
 def test_spare_channels_change_no_result(device, name, precision, tolerance):
-    if name == "with no value at 0" and precision == "fp16":
-        pytest.skip("a sign near 0 is beyond half")
     check(unit(UNITS[name]), device, precision=precision, tolerance=tolerance)
 
 
