@@ -134,6 +134,10 @@ def masked(value: Value, mask: Mask) -> Value:
     )
 
 
+def reductions_in(*roots: Any) -> list[Value]:
+    return [part for part in walk(*roots) if part.op in REDUCTIONS]
+
+
 def walk(*roots: Any) -> Iterator[Value]:
     """Every value under these values and indices once, operands first."""
     seen: set[Any] = set()

@@ -331,6 +331,12 @@ def _pair_up(mask: Sequence[Size]) -> tuple[list[Size], list[Size]]:
     return indices, limits
 
 
+def alignment_of(load: Value, along: Atom) -> int:
+    """How many neighbours along this axis can be read at once."""
+    start = substitute(load.index[0], {along: 0})
+    return min(widest_dividing(size, 8) for size in (start, along.extent))
+
+
 class AttentionHoles(_Epilogue):
     """Rows are queries, and columns the features of a value."""
 
@@ -370,8 +376,7 @@ class AttentionHoles(_Epilogue):
     def alignment(self, name: str) -> int:
         """How many features of a query, key or value can be read at once."""
         load, _, along = self._operand(name)
-        start = substitute(load.index[0], {along: 0})
-        return min(widest_dividing(size, 8) for size in (start, along.extent))
+        return alignment_of(load, along)
 
     def point(self, name: str, position: str, target: str) -> str:
         """Statements that point `target` at one query, key or value, whose features are neighbours."""

@@ -6,10 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from clinfer.compiler.ir import sizes, values
-from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import is_byte
 from clinfer.compiler.ir.indexing import Index
-from clinfer.compiler.ir.rewriting import Rewriter, masked, substitute, walk
+from clinfer.compiler.ir.rewriting import Rewriter, masked, reductions_in, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, position
 from clinfer.compiler.ir.tensor import Attention, Call, Contract, Input, Map, Result, Tensor, is_costly
 from clinfer.compiler.ir.values import Mask, Value, loads_in
@@ -97,7 +96,9 @@ def form_drafts(
             for source in draft.reads:
                 readers[source][draft] = None
     for draft in drafts:
-        if draft.columns and not any(map(_reductions, draft.expressions)):  # it stayed in a draft of its own
+        if draft.columns and not any(
+            map(reductions_in, draft.expressions)
+        ):  # it stayed in a draft of its own
             draft.columns = None
     return drafts[::-1]
 
@@ -115,16 +116,12 @@ def _requantised(tensors: Sequence[Tensor], cores: Collection[Tensor]) -> set[Te
     }
 
 
-def _reductions(value: Value) -> list[Value]:
-    return [part for part in walk(value) if part.op in REDUCTIONS]
-
-
 def _reduced_lengths(tensors: Sequence[Tensor]) -> dict[Tensor, Size]:
     """For a reduction, and for what follows from it element by element, how many terms each element has."""
     lengths: dict[Tensor, Size] = {}
     for tensor in tensors:
         if isinstance(tensor.definition, Map):
-            own = [count(part.args[1]) for part in _reductions(tensor.definition.body)]
+            own = [count(part.args[1]) for part in reductions_in(tensor.definition.body)]
             own += [lengths[item] for item in tensor.sources if item in lengths and item.size == tensor.size]
             if own:
                 lengths[tensor] = own[0]
@@ -142,7 +139,7 @@ def _own_draft(tensor: Tensor, core: Product | Attention | None, pinned: bool) -
     index = tuple(axis.expr if axis in axes else 0 for axis in definition.axes)
     draft = Draft(axes, {}, core, list(tensor.nodes))
     if isinstance(definition, Map):
-        draft.columns = () if _reductions(definition.body) else None
+        draft.columns = () if reductions_in(definition.body) else None
         draft.stores[tensor] = index, with_shared_axes(definition.body, draft)
     else:
         draft.stores[tensor] = (
@@ -156,7 +153,7 @@ def _own_draft(tensor: Tensor, core: Product | Attention | None, pinned: bool) -
 
 def with_shared_axes(body: Value, draft: Draft) -> Value:
     """Reductions of one shape run over the same axes, so that what they have in common is computed once."""
-    found = _reductions(body)
+    found = reductions_in(body)
     if len(found) != 1:
         return body
     term, axes = found[0].args
@@ -212,7 +209,7 @@ def _fits(tensor: Tensor, draft: Draft, loads: list[Value], length: Size | None)
     assert isinstance(tensor.definition, Map)
     own_axes = tensor.definition.axes
     distinct = count([axis for axis, varies in zip(own_axes, tensor.varies, strict=True) if varies])
-    reduces = bool(_reductions(tensor.definition.body))
+    reduces = bool(reductions_in(tensor.definition.body))
     if length is not None and draft.core is None and len(loads) == 1 and not loads[0].mask:
         used = loads[0].axes
         columns = tuple(axis for axis in draft.axes if axis not in used)

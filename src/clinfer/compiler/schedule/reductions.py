@@ -4,9 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from clinfer.compiler.ir import build, sizes, values
-from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.indexing import Index, unravel
-from clinfer.compiler.ir.rewriting import Rewriter, masked, substitute, walk
+from clinfer.compiler.ir.rewriting import Rewriter, masked, reductions_in, substitute
 from clinfer.compiler.ir.sizes import Atom, Size, position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, in_order, new_axes
 from clinfer.compiler.ir.values import Value, loads_in
@@ -26,7 +25,7 @@ def split_long_reductions(outputs: Sequence[Tensor], target: Target) -> None:
             continue
         if (axis := _channel_axis(definition, channels)) is not None:
             channels[tensor] = definition.axes.index(axis)
-        found = _reductions_of(definition)
+        found = reductions_in(definition.body)
         if isinstance(definition, Contract) or len(found) != 1 or is_window(found[0]):
             continue
         axes, results = found[0].args[1], sizes.estimate(tensor.size)
@@ -41,10 +40,6 @@ def split_long_reductions(outputs: Sequence[Tensor], target: Target) -> None:
             _split_evenly(tensor, definition, found[0])
 
 
-def _reductions_of(definition: Map | Contract) -> list[Value]:
-    return [part for part in walk(definition.body) if part.op in REDUCTIONS]
-
-
 def _channel_axis(definition: Map | Contract, channels: Mapping[Tensor, int]) -> Atom | None:
     """The axis that will probably come last in memory: a product's columns, through the steps after it."""
     if isinstance(definition, Contract):
@@ -53,7 +48,7 @@ def _channel_axis(definition: Map | Contract, channels: Mapping[Tensor, int]) ->
         load.index[channels[load.source]] for load in loads_in(definition.body) if load.source in channels
     )
     moving = next(map(sizes.axes_of, places), frozenset())
-    if not moving <= {*definition.axes} and not any(map(is_window, _reductions_of(definition))):
+    if not moving <= {*definition.axes} and not any(map(is_window, reductions_in(definition.body))):
         return None  # runs of channels are reduced, as in a group norm
     return next((axis for axis in reversed(definition.axes) if axis in moving), None)
 

@@ -7,12 +7,10 @@ from typing import ClassVar
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT16
 from clinfer.compiler.ir.indexing import is_multiple
-from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Attention
 from clinfer.compiler.kernels.choice import Choice, Costs
-from clinfer.compiler.kernels.holes import AttentionHoles
-from clinfer.compiler.kernels.nests import widest_dividing
+from clinfer.compiler.kernels.holes import AttentionHoles, alignment_of
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Group, count
 from clinfer.device.capabilities import Capabilities
@@ -91,8 +89,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     depth, feature = attention.depth, attention.axes[-1]
     alignment = 8
     for load, along in zip(attention.expressions, (depth, depth, feature), strict=False):
-        for size in (substitute(load.index[0], {along: 0}), along.extent):
-            alignment = widest_dividing(size, alignment)
+        alignment = min(alignment, alignment_of(load, along))
         if load.source.dtype != FLOAT16 or alignment == 1 or along.extent > _MOST_FEATURES:
             return {}
     heads, keys = sizes.estimate(count(attention.axes[:-2])), sizes.estimate(attention.keys.extent)
