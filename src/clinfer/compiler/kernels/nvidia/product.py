@@ -186,10 +186,6 @@ class HaloTiles(Tiles):
     def warps(self) -> tuple[int, int]:
         return 4 * self.teams, 1
 
-    @property
-    def lag(self) -> int:
-        return 1
-
     def halo_bytes(self, problem: Problem) -> int:
         assert problem.image
         pixel = problem.depth // problem.image.taps * problem.item_size // self.splits

@@ -32,7 +32,10 @@ class Tiling(Choice):
 
     @property
     def lag(self) -> int:
-        """With stages to spare, one step's products may still be running when the next step starts."""
+        """With stages to spare, one step's products may still be running when the next step starts.
+
+        That takes a stage from the copies in flight, of which a lone warpgroup needs more.
+        """
         return int(self.warpgroups and self.stages >= 4 + (self.threads == 128))
 
     def halo_bytes(self, problem: Problem) -> int:
