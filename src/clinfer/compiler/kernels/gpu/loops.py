@@ -34,6 +34,7 @@ class Points(Choice):
     """Each work-item computes its results alone."""
 
     variant = "gpu-points"
+    placing = ("unroll", "group_size")
     width: int
     unroll: int  # points that are computed together
     group_size: int
