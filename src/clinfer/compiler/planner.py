@@ -1,18 +1,16 @@
 """From a lowered program to a plan: schedule it, write its kernels, and give each buffer a place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from clinfer.compiler.arrival import Pieces, bytes_in, in_pieces
 from clinfer.compiler.constants import Constants, Packed, Unpacked, WhilePacking, pack
 from clinfer.compiler.formulas import Formulas
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Program, Tensor
-from clinfer.compiler.kernels.choice import Choice
 from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.compiler.kernels.workload import bytes_of, flops_of, tables_of
 from clinfer.compiler.kernels.writer import Tables
@@ -70,7 +68,7 @@ class _Pool:
 def make_plan(program: Program, options: Options, why_rows_mix: str | None) -> Planned:
     pool = _Pool(Constants(options.capabilities))
     when_written = options.onlooker.expect_no_more if options.onlooker else lambda: None
-    whole = _Planner(program, options, pool).make(when_written, is_outermost=True)
+    whole = _Planner(program, options, pool).make(when_written)
     when_written()  # with the nested plans
     compiled = plan.Compiled(whole, tuple(pool.sources), (), tuple(pool.fallbacks.items()), why_rows_mix)
     return Planned(compiled, pool.constants.unpacked())
@@ -101,9 +99,7 @@ class _Planner:
         self._kernel_sizes: list[int] = []
         self._figures: dict[tuple[int, ...], tuple[Any, ...]] = {}  # by the identities of a launch's models
 
-    def make(
-        self, when_written: Callable[[], None] = lambda: None, *, is_outermost: bool = False
-    ) -> plan.Plan:
+    def make(self, when_written: Callable[[], None] = lambda: None) -> plan.Plan:
         stretches: list[list[Group]] = [[]]
         breaks: list[Group | ReadSizes] = []
         for step in self._schedule.steps:
@@ -115,15 +111,13 @@ class _Planner:
         if DeviceTarget(self._options.capabilities).traits.zeroes_subnormals:
             every = [step for step in self._schedule.steps if isinstance(step, Group)]
             self._pool.constants.without_subnormals |= weights_and_biases(every)
-        runs, sizes_known = [], []
+        options, runs, sizes_known = self._options, [], []
         for groups in stretches:
             self._pool.constants.tables.update(*map(tables_of, groups))
-            runs.append(self._writer(groups))
+            runs.append(
+                RunWriter(groups, options.capabilities, options.tuned, self._tables, options.onlooker)
+            )
             sizes_known.append(len(self._tables.sizes))
-        pieces = self._pieces(stretches[0], runs[0]) if is_outermost and not breaks else None
-        first = pieces and self._writer([*pieces.choices], pieces.choices)
-        if first:  # what the pieces leave must outlast the launches that they replace
-            runs[0].uses[:0] = first.uses
         uses = [(number, use.buffers) for number, run in enumerate(runs) for use in run.uses]
         for role in _REUSED:
             slots = assign_slots([buffers for _, buffers in uses], [number for number, _ in uses], role)
@@ -133,7 +127,6 @@ class _Planner:
 
         inputs = self._arrays(self._schedule.inputs, self._program.inputs)
         self._known.update(*(tensor.symbols for tensor in self._program.inputs))
-        arrival = self._arrival(pieces, first.finish(self._place)) if pieces and first else None
         segments, between = [], []
         for number, run in enumerate(runs):
             following = breaks[number] if number < len(breaks) else None
@@ -147,28 +140,6 @@ class _Planner:
             tuple(self._kernel_sizes),
             tuple(segments),
             tuple(between),
-            arrival,
-        )
-
-    def _writer(self, groups: Sequence[Group], choices: Mapping[Group, Choice] | None = None) -> RunWriter:
-        options = self._options
-        return RunWriter(groups, options.capabilities, options.tuned, self._tables, options.onlooker, choices)
-
-    def _pieces(self, groups: Sequence[Group], run: RunWriter) -> Pieces | None:
-        """Of the largest input."""
-        device, schedule = self._options.capabilities, self._schedule
-        sources = [buffer for buffer in schedule.inputs if buffer not in schedule.outputs]
-        if device.shares_host_memory or not sources or any(item.symbols for item in self._program.inputs):
-            return None
-        return in_pieces(groups, run.lone_choices(), max(sources, key=bytes_in), device)
-
-    def _arrival(self, pieces: Pieces, written: Sequence[Written]) -> plan.Arrival:
-        self._created.update(pieces.landings)
-        launches, length = tuple(map(self._launch, written)), len(written) // len(pieces.landings)
-        return plan.Arrival(
-            self._schedule.inputs.index(pieces.source),
-            tuple(self._place(buffer).number for buffer in pieces.landings),
-            tuple(launches[first : first + length] for first in range(0, len(launches), length)),
         )
 
     def _place(self, buffer: Buffer) -> plan.Place:

@@ -92,23 +92,16 @@ class Staging:
         """Whether a copy is worth a wait of its own: it is long, and another run is under way."""
         return nbytes > _CHUNK and self._context.ledger.latest() is not None
 
-    def send_beside(self, source: np.ndarray, pinned: Pinned, *, waits: bool = True) -> Allocation:
-        """Copy on a second queue, beside the kernels. Unless the host `waits`, the first queue does."""
+    def send_beside(self, source: np.ndarray, pinned: Pinned) -> Allocation:
+        """Copy on a second queue, while the device may be computing another thread's run."""
         if pinned.landing is None or pinned.landing.nbytes < source.nbytes:
             pinned.landing = None
             pinned.landing = self._memory.allocate(source.nbytes, "An input")
         queue = self.side_queue.int_ptr
         try:
             self.send(source, pinned, pinned.landing, queue)
-            if not waits:
-                arrived = cl.enqueue_marker(self.side_queue)
-                api.flush(queue)
-                cl.enqueue_barrier(self._context.queue, [arrived])
-                return pinned.landing
-        except BaseException:
-            api.finish(queue)  # it may still read the pinned memory
-            raise
-        api.check(api.finish(queue), "copying an input")
+        finally:
+            api.check(api.finish(queue), "copying an input")
         return pinned.landing
 
     def receive(self, pinned: Pinned, result: np.ndarray) -> None:

@@ -5,7 +5,7 @@ import ctypes
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,19 +92,6 @@ class Link:
         if held is None:
             self.download([], kept)
         return target
-
-    def sends_in_pieces(self, array: object) -> bool:
-        """Behind another run a whole copy is hidden too, and its kernels are faster."""
-        is_idle = self.context.ledger.latest() is None
-        return is_idle and type(array) is np.ndarray and array.nbytes <= staging.LARGEST
-
-    def upload_in_pieces(self, array: np.ndarray, count: int, held: list[Any]) -> Iterator[DeviceArray]:
-        """Each travels while the device works on those before it. Pass `held` to `download`."""
-        self.bytes_to_device += array.nbytes
-        for piece in np.ascontiguousarray(array).reshape(count, -1):
-            held.append(pinned := self._staging.take(piece.nbytes))
-            landing = self._staging.send_beside(piece, pinned, waits=False)
-            yield DeviceArray(self, landing, piece.shape, piece.dtype, pooled=False)
 
     def download(self, arrays: Sequence[DeviceArray], held: list[Any] | None = None) -> list[np.ndarray]:
         self.context.check_process()

@@ -1,9 +1,8 @@
 """One plan on its device, and the handover to faster kernels as they arrive."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from clinfer.device.background import Upgrade
 from clinfer.device.sources import Program, Source
@@ -27,12 +26,6 @@ class Loaded:
     @property
     def is_fastest(self) -> bool:
         return all(program and not program.is_rough for program in self.shared.programs)
-
-    def late_input(self, inputs: Sequence[Any]) -> int | None:
-        """The number of the one that the run can start without."""
-        number, shared = self.executor.late_input, self.shared
-        is_late = number is not None and not shared.watcher and shared.link.sends_in_pieces(inputs[number])
-        return number if is_late else None
 
     def tell_fastest(self, tell: Callable[[list[str]], object]) -> None:
         """The keys of the fastest programs' binaries: now, and as more are built."""

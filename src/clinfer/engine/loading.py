@@ -64,10 +64,6 @@ class Loader:
         self._compiling = threading.RLock()
         self._answers_early = answers_early
 
-    def usual(self) -> Loaded | None:
-        """The general plan, if it is loaded and still good."""
-        return self._usual if self._taken is self._plans.precautions else None
-
     def resolve(self, signature: Signature, inputs: Sequence[Any]) -> Loaded:
         if signature is self._general and self._taken is self._plans.precautions and (usual := self._usual):
             return usual

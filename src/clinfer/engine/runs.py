@@ -135,13 +135,10 @@ class Engine:
         """With `held`, the caller keeps those arrays while it waits for the run."""
         self.link.memory.check_usable()
         ports, inputs = self.check_inputs(feeds)
-        arrays, usual = inputs.copy(), self.loader.usual()
-        late = usual.late_input(inputs) if usual and held is not None and ports is self.ports else None
+        arrays = inputs.copy()
         for number, item in enumerate(inputs):
-            if type(item) is np.ndarray and ports[number].dtype != "object" and number != late:
+            if type(item) is np.ndarray and ports[number].dtype != "object":
                 arrays[number] = self.link.upload(item, held)
-        if usual and late is not None:
-            return self._launch(usual, arrays, True, held)
         signature = (ports is self.ports and self._general) or signatures.general(ports, inputs)
         taken, attempt, others = self.plans.precautions, signature, None
         while True:
@@ -175,19 +172,14 @@ class Engine:
             yield loose
         yield exact
 
-    def _launch(
-        self, loaded: Loaded, arrays: list[Any], awaited: bool, held: list[Any] | None = None
-    ) -> tuple[list[Any], Outcome]:
-        """With `held`, the plan's late input is still on the host."""
+    def _launch(self, loaded: Loaded, arrays: list[Any], awaited: bool) -> tuple[list[Any], Outcome]:
         shared, ledger = loaded.shared, self._ledger
         with self.link.context.lock:
             if (upgrade := loaded.upgrade) and not upgrade.is_over:
                 loaded.take_upgrades(upgrade)
             shared.slot, shared.launches = ledger.open(), 0
             try:
-                outputs = (
-                    loaded.executor(arrays) if held is None else loaded.executor.as_it_arrives(arrays, held)
-                )
+                outputs = loaded.executor(arrays)
             except OutOfMemory:
                 for other in self.loader.loaded():
                     other.executor.release_scratch()

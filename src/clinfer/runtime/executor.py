@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -102,9 +102,8 @@ class Executor:
         self._scratch: dict[Place, Allocation] = {}
         self._users: dict[Place, list[tuple[int, int]]] = defaultdict(list)
         self._first_report = len(shared.reports)
-        self._parts = *plan.segments, *_in_pieces(plan)
         shared.reports += (
-            report for part in self._parts for item in part.launches for report in item.reports
+            report for part in plan.segments for item in part.launches for report in item.reports
         )
         self._take_programs()
         self._steps = {id(step): self._open(step) for step in plan.between if isinstance(step, HostStep)}
@@ -147,27 +146,6 @@ class Executor:
             self._shared.launches += bound.table.count
         return [arrays[array.place.number] for array in plan.outputs]
 
-    def as_it_arrives(self, inputs: Sequence[Any], held: list[Any]) -> list[Any]:
-        """Like a call, with the `late_input` still on the host. The caller keeps `held` till the end."""
-        if self._programs is not self._shared.programs:
-            self._take_programs()
-        if self.segments[0].given is None:
-            self._bind(0, [])
-        arrival = self.plan.arrival
-        assert arrival
-        arrays = dict(zip(self._input_numbers, inputs, strict=True))
-        pieces = self._link.upload_in_pieces(inputs[arrival.input], len(arrival.landings), held)
-        for bound, landing in itertools.zip_longest(self._arriving, arrival.landings):
-            if landing is not None:
-                arrays[landing] = next(pieces)
-            if bound.given is None:
-                self._fill(bound, [])
-            self._attach(bound, arrays)
-            bound.table.replay(self._shared.slot)
-            self._shared.launches += bound.table.count
-            api.flush(self._link.context.queue.int_ptr)
-        return [arrays[array.place.number] for array in self.plan.outputs]
-
     def active(self, bound: Bound) -> list[int]:
         """The launches that serve the present sizes."""
         rows = zip(bound.kernels, bound.template, strict=True)
@@ -184,13 +162,11 @@ class Executor:
         self._scratch.clear()
         self._users.clear()
         segments, first_formula, first_report = [], 0, self._first_report
-        for segment in self._parts:
+        for segment in self.plan.segments:
             segments.append(self._load(segment, first_formula, first_report))
             first_formula = segment.formulas_end
             first_report += sum(len(launch.reports) for launch in segment.launches)
-        own = len(self.plan.segments)
-        self.segments, self._arriving = segments[:own], segments[own:]
-        self.late_input = self.plan.arrival.input if self.plan.arrival and not self._is_early else None
+        self.segments = segments
         self._programs = self._shared.programs  # last, so that after an interrupt all is done again
 
     def _load(self, segment: Segment, first_formula: int, first_report: int) -> Bound:
@@ -331,10 +307,6 @@ class Executor:
             if max(read) > _LARGEST or min(read) < -_LARGEST:
                 read = [min(max(size, -_LARGEST), _LARGEST) for size in read]
             self._link.write_later(self._sizes, np.array(read, np.int32), 4 * first)
-        self._fill(bound, given)
-
-    def _fill(self, bound: Bound, given: list[int]) -> None:
-        segment, values = bound.segment, self.values
         held, spared = self._link.work_items, self._shared.spared_cores
         rows = [
             (kernel, values[slot] if kernel in bound.whole else held(values[slot], group, spared), group)
@@ -413,15 +385,6 @@ class Executor:
                     if status := api.set_argument(handle, position, _POINTER, argument):
                         api.check(status, "binding an input or output")
                 attached[number] = argument
-
-
-def _in_pieces(plan: Plan) -> list[Segment]:
-    """Each piece of the arrival and then the rest. The plan's own segment has their needs."""
-    if not plan.arrival:
-        return []
-    (whole,) = plan.segments
-    pieces = [replace(whole, launches=launches, created=()) for launches in plan.arrival.launches]
-    return [*pieces, replace(whole, launches=whole.launches[len(pieces[0].launches) :])]
 
 
 def kernel_for(launch: Launch, program: Program, link: Link) -> api.BareKernel:

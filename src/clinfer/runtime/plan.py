@@ -125,15 +125,6 @@ class HostStep:
 
 
 @dataclass(frozen=True)
-class Arrival:
-    """Launches for each piece of an input from the host, in place of as many at the start of a plan."""
-
-    input: int
-    landings: tuple[int, ...]  # the shared buffers that they read in its place
-    launches: tuple[tuple[Launch, ...], ...]
-
-
-@dataclass(frozen=True)
 class Plan:
     inputs: tuple[Array, ...]
     outputs: tuple[Array, ...]
@@ -141,7 +132,6 @@ class Plan:
     kernel_sizes: tuple[int, ...]  # the slots that kernels read
     segments: tuple[Segment, ...]
     between: tuple[Read | HostStep, ...]  # one fewer than the segments
-    arrival: Arrival | None = None  # only with fixed sizes and one segment
 
 
 @dataclass(frozen=True)
@@ -199,7 +189,6 @@ def launches_in(item: Any) -> Iterator[Launch]:
     """Those of a plan and of the plans nested in it."""
     if isinstance(item, Plan):
         yield from (launch for segment in item.segments for launch in segment.launches)
-        yield from (launch for piece in item.arrival.launches for launch in piece) if item.arrival else ()
         item = [[*step.options.values()] for step in item.between if isinstance(step, HostStep)]
     for part in item if isinstance(item, list | tuple) else ():
         yield from launches_in(part)

@@ -1,6 +1,6 @@
 """A choice is one way to write a group's kernel: a template with its tile sizes."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import ClassVar
 
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
@@ -10,7 +10,6 @@ from clinfer.compiler.schedule.groups import Group
 @dataclass(frozen=True)
 class Choice:
     variant: ClassVar[str]  # the name under which the self-test checks it
-    placing: ClassVar[tuple[str, ...]] = ()  # the settings that only say where and when a result is computed
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         raise NotImplementedError
@@ -18,11 +17,6 @@ class Choice:
     def as_member(self, threads: int) -> "Choice | None":
         """This choice, or its like, as a member of a chain whose work-groups have this size."""
         return None
-
-    def sums_like(self, other: "Choice") -> bool:
-        """Whether the two add the same terms in the same order."""
-        placed = {name: getattr(self, name) for name in self.placing}
-        return type(other) is type(self) and replace(other, **placed) == self
 
     @property
     def names(self) -> tuple[str, ...]:

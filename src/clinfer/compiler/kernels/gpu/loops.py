@@ -34,7 +34,6 @@ class Points(Choice):
     """Each work-item computes its results alone."""
 
     variant = "gpu-points"
-    placing = ("unroll", "group_size")
     width: int
     unroll: int  # points that are computed together
     group_size: int

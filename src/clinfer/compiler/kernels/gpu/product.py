@@ -105,7 +105,6 @@ class _Tiles(Choice):
 @dataclass(frozen=True)
 class LocalTiles(_Tiles):
     variant = "gpu-local-tiles"
-    placing = ("rows", "columns", "item_rows", "item_columns")
     rows: int
     columns: int
     depth: int  # in lines
@@ -210,7 +209,6 @@ class LocalTiles(_Tiles):
 @dataclass(frozen=True)
 class RegisterTiles(_Tiles):
     variant = "gpu-register-tiles"
-    placing = ("item_rows", "item_columns")
     item_rows: int
     item_columns: int
 

@@ -41,7 +41,6 @@ def pack(matrix: Matrix, unit: Unit, format: Format) -> Tensor:
 @dataclass(frozen=True)
 class UnitTiles(Choice):
     variant = "matrix-product"
-    placing = ("rows", "columns", "down", "across")
     rows: int  # of a subgroup
     columns: int
     down: int  # subgroups in a work-group

@@ -179,7 +179,6 @@ class HaloTiles(Tiles):
     """For a convolution. Where several work-groups share a tile, each takes a range of the channels."""
 
     variant = "nvidia-wgmma-halo"
-    placing = (*Tiles.placing, "teams")
     warpgroups = True
     teams: int = 1  # of four warps
 

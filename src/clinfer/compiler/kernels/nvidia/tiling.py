@@ -14,7 +14,6 @@ _SIGNALS = 128  # bytes
 @dataclass(frozen=True)
 class Tiling(Choice):
     warpgroups: ClassVar[bool]
-    placing: ClassVar[tuple[str, ...]] = ("rows", "columns", "stages", "cached", "persistent")
     rows: int
     columns: int
     stages: int
