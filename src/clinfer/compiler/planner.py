@@ -8,12 +8,13 @@ import numpy as np
 
 from clinfer.compiler.constants import Constants, Packed, Unpacked, WhilePacking, pack
 from clinfer.compiler.formulas import Formulas
+from clinfer.compiler.halving import halved_inputs
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Program, Tensor
 from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.compiler.kernels.workload import bytes_of, flops_of, tables_of
-from clinfer.compiler.kernels.writer import Tables
+from clinfer.compiler.kernels.writer import Tables, function_text
 from clinfer.compiler.launches import RunWriter, Use, Written
 from clinfer.compiler.schedule.groups import Buffer, Group, Product, ReadSizes, Routine, buffers_of, count
 from clinfer.compiler.schedule.reuse import assign_slots
@@ -68,9 +69,12 @@ class _Pool:
 def make_plan(program: Program, options: Options, why_rows_mix: str | None) -> Planned:
     pool = _Pool(Constants(options.capabilities))
     when_written = options.onlooker.expect_no_more if options.onlooker else lambda: None
-    whole = _Planner(program, options, pool).make(when_written)
+    planner = _Planner(program, options, pool)
+    whole, halving = planner.make(when_written), planner.halving()
     when_written()  # with the nested plans
-    compiled = plan.Compiled(whole, tuple(pool.sources), (), tuple(pool.fallbacks.items()), why_rows_mix)
+    compiled = plan.Compiled(
+        whole, tuple(pool.sources), (), tuple(pool.fallbacks.items()), why_rows_mix, halving
+    )
     return Planned(compiled, pool.constants.unpacked())
 
 
@@ -141,6 +145,12 @@ class _Planner:
             tuple(segments),
             tuple(between),
         )
+
+    def halving(self) -> plan.Halving | None:
+        if self._options.capabilities.shares_host_memory or not (inputs := halved_inputs(self._schedule)):
+            return None
+        source, sources = plan.KernelSource(function_text("gpu/widening.cl"), False), self._pool.sources
+        return plan.Halving(inputs, sources.setdefault(source, len(sources)))
 
     def _place(self, buffer: Buffer) -> plan.Place:
         assert buffer.role != "local"

@@ -3,6 +3,7 @@
  * The caller starts at once, and helpers take pieces as they wake, so a late helper costs nothing.
  */
 #define _GNU_SOURCE
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
@@ -13,7 +14,7 @@
 #include <string.h>
 #include <time.h>
 #ifdef __SSE2__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 #define PIECE_BYTES (48 << 10)
@@ -22,11 +23,12 @@
 #define LINGER_NS 150000 /* for the next chunk or frame: waking a core takes about as long as a copy */
 
 struct plane { const char *source; size_t stride; const intptr_t *rows; char *target; size_t row_bytes, count; };
-struct job { const struct plane *planes; size_t plane_count, pieces; atomic_char *copied; };
+struct job { const struct plane *planes; size_t plane_count, pieces; atomic_char *copied; atomic_int *overflowed; };
 struct onward {
     int (*write)(void *, void *, unsigned, size_t, size_t, const void *, unsigned, const void *, void *);
     int (*flush)(void *);
     void *queue, *buffer;
+    atomic_int *overflowed; /* if there is one, the plane is a row of floats that become halves */
 };
 
 static struct job shared; /* read only by whoever holds an unfinished piece of it */
@@ -49,6 +51,30 @@ static void copy_past_cache(char *target, const char *source, size_t bytes) {
     memcpy(target + at, source + at, bytes - at);
 }
 
+#ifdef __SSE2__
+/* Past the cache too. Gives whether a finite float became infinite. */
+__attribute__((target("avx,f16c"))) static int halve(uint16_t *target, const float *source, size_t count) {
+    const __m256 sign = _mm256_set1_ps(-0.0f), too_large = _mm256_set1_ps(65520), endless = _mm256_set1_ps(INFINITY);
+    __m256 lost = _mm256_setzero_ps();
+    for (size_t at = 0; at < count; at += 8) {
+        const size_t own = count - at < 8 ? count - at : 8;
+        __m256 floats;
+        if (own == 8) floats = _mm256_loadu_ps(source + at);
+        else {
+            float last[8] = {0};
+            floats = _mm256_loadu_ps(memcpy(last, source + at, 4 * own));
+        }
+        const __m256 size = _mm256_andnot_ps(sign, floats);
+        lost = _mm256_or_ps(lost, _mm256_and_ps(_mm256_cmp_ps(size, too_large, _CMP_GE_OQ), _mm256_cmp_ps(size, endless, _CMP_LT_OQ)));
+        const __m128i halves = _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT);
+        if (own == 8 && (uintptr_t)target % 16 == 0) _mm_stream_si128((__m128i *)(target + at), halves);
+        else memcpy(target + at, &(__m128i[]){halves}, 2 * own);
+    }
+    _mm_sfence();
+    return _mm256_movemask_ps(lost);
+}
+#endif
+
 static size_t share_of(const struct job *job, const struct plane *plane) {
     return (plane->count * plane->row_bytes / job->pieces + 64) & ~(size_t)63;
 }
@@ -58,6 +84,13 @@ static void copy_piece(const struct job *job, size_t piece) {
     for (const struct plane *plane = job->planes; plane < job->planes + job->plane_count; ++plane) {
         size_t total = plane->count * plane->row_bytes, share = share_of(job, plane);
         size_t at = piece * share, end = at + share < total ? at + share : total;
+#ifdef __SSE2__
+        if (job->overflowed) {
+            if (at < end && halve((uint16_t *)(plane->target + at), (const float *)(plane->source + 2 * at), (end - at) / 2))
+                atomic_store(job->overflowed, 1);
+            return;
+        }
+#endif
         while (at < end) {
             size_t row = at / plane->row_bytes, column = at % plane->row_bytes;
             size_t bytes = plane->row_bytes - column < end - at ? plane->row_bytes - column : end - at;
@@ -110,7 +143,7 @@ static void start_helpers(int wanted) {
 
 /* With `onward`, a lone plane's start is sent on to a device while the helpers copy the rest. Gives its length. */
 size_t copy_planes(const struct plane *planes, size_t plane_count, size_t bytes, int wanted_helpers, const struct onward *onward) {
-    struct job job = {planes, plane_count, 1, NULL};
+    struct job job = {planes, plane_count, 1, NULL, onward ? onward->overflowed : NULL};
     if (!wanted_helpers || atomic_flag_test_and_set(&in_use)) { /* they are busy with another thread's copy */
         copy_piece(&job, 0);
         return 0;

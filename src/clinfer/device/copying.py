@@ -65,12 +65,24 @@ def copy_bytes(source: np.ndarray, target: np.ndarray) -> None:
     copy_rows([(source[None], None, target[None])])
 
 
+def can_halve() -> bool:
+    return "f16c" in host.instruction_sets() and _compiled_copy() is not None
+
+
 def copy_and_send(source: np.ndarray, target: np.ndarray, queue: int, buffer: int) -> int:
-    """Gives the number of bytes, from the start, whose write to the buffer has been queued too."""
+    """Gives the number of bytes, from the start, whose write to the buffer has been queued too.
+
+    A target half as long takes floats as halves. That raises OverflowError if a finite one doesn't fit.
+    """
     functions = (ctypes.cast(function, ctypes.c_void_p).value for function in (api.write_buffer, api.flush))
-    return copy_rows(
-        [(source[None], None, target[None])], onward=struct.pack("4P", *functions, queue, buffer)
+    overflowed = ctypes.c_int()
+    halving = ctypes.addressof(overflowed) if target.size < source.size else 0
+    sent = copy_rows(
+        [(source[None], None, target[None])], onward=struct.pack("5P", *functions, queue, buffer, halving)
     )
+    if overflowed:
+        raise OverflowError
+    return sent
 
 
 def _copy_with_numpy(plane: np.ndarray, rows: Rows, target: np.ndarray) -> None:

@@ -11,7 +11,7 @@ from clinfer.device import api
 from clinfer.device.array import DeviceArray
 from clinfer.device.memory import Allocation
 from clinfer.device.programs import build_programs
-from clinfer.device.sources import Source
+from clinfer.device.sources import Program, Source
 from clinfer.device.transfer import Link
 from clinfer.errors import ClinferError
 
@@ -37,10 +37,12 @@ def upload_table(link: Link, table: np.ndarray) -> Allocation:
 class Kernel:
     """The session's stats count its work. No ledger slot does: verify the runs that made its inputs."""
 
-    def __init__(self, link: Link, source: str, name: str) -> None:
+    def __init__(self, link: Link, source: str | Program, name: str) -> None:
         self._link, self._context = link, link.context
-        (self._program,), built = build_programs(self._context, [Source(source)])
-        link.kernels_built += built
+        if isinstance(source, str):
+            (source,), built = build_programs(self._context, [Source(source)])
+            link.kernels_built += built
+        self._program = source
         try:
             self._kernel = self._program.kernel(name)
         except cl.Error:

@@ -70,7 +70,8 @@ class Staging:
         except cl.Error:
             return np.empty(nbytes, np.uint8)
 
-    def send(self, source: np.ndarray, pinned: Pinned, target: Allocation, queue: int) -> None:
+    def send(self, source: np.ndarray, pinned: Pinned, nbytes: int, target: Allocation, queue: int) -> None:
+        """In half as many bytes as they have, floats go as halves."""
         flat, start = _bytes_of(source), pinned.bytes.ctypes.data
 
         def write(first: int, end: int) -> None:
@@ -83,23 +84,23 @@ class Staging:
             pinned.bytes[chunk] = flat[chunk]
             write(chunk.start, chunk.stop)
 
-        if not has_helpers():
+        if not has_helpers() and nbytes == flat.size:
             _in_chunks(flat.size, copy)
-        elif (sent := copy_and_send(flat, pinned.bytes[: flat.size], queue, target.handle)) < flat.size:
-            write(sent, flat.size)
+        elif (sent := copy_and_send(flat, pinned.bytes[:nbytes], queue, target.handle)) < nbytes:
+            write(sent, nbytes)
 
     def overlaps(self, nbytes: int) -> bool:
         """Whether a copy is worth a wait of its own: it is long, and another run is under way."""
         return nbytes > _CHUNK and self._context.ledger.latest() is not None
 
-    def send_beside(self, source: np.ndarray, pinned: Pinned) -> Allocation:
+    def send_beside(self, source: np.ndarray, pinned: Pinned, nbytes: int) -> Allocation:
         """Copy on a second queue, while the device may be computing another thread's run."""
-        if pinned.landing is None or pinned.landing.nbytes < source.nbytes:
+        if pinned.landing is None or pinned.landing.nbytes < nbytes:
             pinned.landing = None
-            pinned.landing = self._memory.allocate(source.nbytes, "An input")
+            pinned.landing = self._memory.allocate(nbytes, "An input")
         queue = self.side_queue.int_ptr
         try:
-            self.send(source, pinned, pinned.landing, queue)
+            self.send(source, pinned, nbytes, pinned.landing, queue)
         finally:
             api.check(api.finish(queue), "copying an input")
         return pinned.landing

@@ -18,6 +18,7 @@ from clinfer.device.memory import Allocation, Memory
 from clinfer.errors import ClinferError
 from clinfer.host import usable_cores
 
+_HALF = np.dtype(np.float16)
 _LONG_WAIT = 0.25  # seconds; past this the wait must leave Python free to take Ctrl-C
 _SHORT_BACKLOG = 8  # runs that nobody has waited for, until a longer backlog has been seen to be quick
 
@@ -63,12 +64,18 @@ class Link:
             self, self.memory.borrow(math.prod(shape) * dtype.itemsize, purpose), tuple(shape), dtype
         )
 
-    def upload(self, array: np.ndarray, held: list[Any] | None = None) -> DeviceArray:
-        """Waits for the copy, unless `held` is given: then pass that to `download`, which does."""
+    def upload(
+        self, array: np.ndarray, held: list[Any] | None = None, *, as_halves: bool = False
+    ) -> DeviceArray:
+        """Waits for the copy, unless `held` is given: then pass that to `download`, which does.
+
+        `as_halves` is for a card and a large array of floats. It raises OverflowError if one doesn't fit.
+        """
         self.context.check_process()
-        nbytes, kept = array.nbytes, [] if held is None else held
+        dtype = _HALF if as_halves else array.dtype
+        nbytes, kept = array.size * dtype.itemsize, [] if held is None else held
         self.bytes_to_device += nbytes
-        if held is not None and self._in_place and not (self.expects_long_wait or self._sleeps):
+        if held is not None and self._in_place and not (self.expects_long_wait or self._sleeps or as_halves):
             target = self.empty(array.shape, array.dtype, "An input")
             if (host := target._allocation.host) is not None:
                 self._check(api.finish(self._queue))  # an earlier run may still read it
@@ -79,11 +86,11 @@ class Link:
         kept.append(buffer or source)
         if buffer and held is not None and self._staging.overlaps(nbytes):
             return DeviceArray(
-                self, self._staging.send_beside(source, buffer), array.shape, array.dtype, pooled=False
+                self, self._staging.send_beside(source, buffer, nbytes), array.shape, dtype, pooled=False
             )
-        target = self.empty(array.shape, array.dtype, "An input")
+        target = self.empty(array.shape, dtype, "An input")
         if buffer:
-            self._staging.send(source, buffer, target._allocation, self._queue)
+            self._staging.send(source, buffer, nbytes, target._allocation, self._queue)
         elif nbytes:
             status = api.write_buffer(
                 self._queue, target._allocation.handle, 0, 0, nbytes, source.ctypes.data, 0, None, None

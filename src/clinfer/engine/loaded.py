@@ -9,6 +9,7 @@ from clinfer.device.sources import Program, Source
 from clinfer.device.status import Outcome
 from clinfer.errors import ClinferError
 from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge, kernel_for
+from clinfer.runtime.halves import Halver
 from clinfer.runtime.plan import launches_in
 
 _log = logging.getLogger("clinfer.engine")
@@ -22,6 +23,7 @@ class Loaded:
     explain: Callable[[Outcome, int], ClinferError]
     why_rows_mix: str | None
     upgrade: Upgrade | None  # if it started without its fastest programs
+    halvers: dict[int, Halver]  # by the numbers of their inputs
 
     @property
     def is_fastest(self) -> bool:

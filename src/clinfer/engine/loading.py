@@ -25,6 +25,7 @@ from clinfer.runtime.arenas import Residents
 from clinfer.runtime.decoding import Step
 from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge
 from clinfer.runtime.faults import Faults, PlanReplaced
+from clinfer.runtime.halves import Halver
 from clinfer.runtime.plan import Compiled, Needs, launches_in
 from clinfer.runtime.precautions import CHAIN, Precautions
 from clinfer.runtime.signature import Signature
@@ -63,6 +64,11 @@ class Loader:
         self._residents = Residents(link)
         self._compiling = threading.RLock()
         self._answers_early = answers_early
+
+    def halvers(self) -> dict[int, Halver]:
+        """Those of the general plan, while that is loaded and still good."""
+        usual = self._usual
+        return usual.halvers if usual and self._taken is self._plans.precautions else {}
 
     def resolve(self, signature: Signature, inputs: Sequence[Any]) -> Loaded:
         if signature is self._general and self._taken is self._plans.precautions and (usual := self._usual):
@@ -198,6 +204,8 @@ class Loader:
         general = {
             sources[item.source] for item in launches_in(compiled.plan) if item.early_items is not None
         }
+        if halving := compiled.halving:
+            general.add(sources[halving.source])
         with build_progress() as progress:
             found, built = early.finish(sources, general, progress)
         programs: Sequence[Program | None] = [*map(found.get, sources)]
@@ -209,7 +217,12 @@ class Loader:
         executor = Executor(compiled.plan, shared)
         due = [source for source, found in zip(sources, programs, strict=True) if not found or found.is_rough]
         upgrade = Upgrade(context, sources, due, early.hand_over()) if due else None
-        return Loaded(executor, shared, sources, explain, compiled.why_rows_mix, upgrade)
+        halvers = (
+            dict.fromkeys(halving.inputs, Halver(self._link, found[sources[halving.source]]))
+            if halving
+            else {}
+        )
+        return Loaded(executor, shared, sources, explain, compiled.why_rows_mix, upgrade, halvers)
 
     def _announce(self, fallbacks: Sequence[tuple[str, str]]) -> None:
         new = {node: reason for node, reason in fallbacks if node not in self.fallback_nodes}

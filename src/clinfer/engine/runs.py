@@ -135,10 +135,10 @@ class Engine:
         """With `held`, the caller keeps those arrays while it waits for the run."""
         self.link.memory.check_usable()
         ports, inputs = self.check_inputs(feeds)
-        arrays = inputs.copy()
+        arrays, halvers = inputs.copy(), self.loader.halvers() if ports is self.ports else {}
         for number, item in enumerate(inputs):
             if type(item) is np.ndarray and ports[number].dtype != "object":
-                arrays[number] = self.link.upload(item, held)
+                arrays[number] = halvers.get(number, self.link).upload(item, held)
         signature = (ports is self.ports and self._general) or signatures.general(ports, inputs)
         taken, attempt, others = self.plans.precautions, signature, None
         while True:

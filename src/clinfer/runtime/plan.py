@@ -14,6 +14,7 @@ Formula = list[Any]
 
 # A chain finds each constant by a word: `ARENAS` times its start in units, plus its arena's number.
 ARENAS, ARENA_UNIT = 8, 512
+LEAST_HALVED = 1 << 19  # elements; fewer cross the bus in the time that it takes to widen them
 
 
 class Onlooker(Protocol):
@@ -155,6 +156,14 @@ class Pack:
 
 
 @dataclass(frozen=True)
+class Halving:
+    """These inputs may come from the host as halves, which the kernel in this source widens."""
+
+    inputs: tuple[int, ...]
+    source: int
+
+
+@dataclass(frozen=True)
 class Compiled:
     """A plan, and what it shares with the plans nested in it."""
 
@@ -163,6 +172,7 @@ class Compiled:
     constants: tuple[Weights, ...]
     fallbacks: tuple[tuple[str, str], ...]  # each node that runs on the host, and why
     why_rows_mix: str | None  # None if each row of a batch is proved to get the answer that it gets alone
+    halving: Halving | None = None
 
     def with_weights(self, find: Callable[[str], np.ndarray | None]) -> "Compiled | None":
         """Each as `find` has it, by its digest. None if it lacks one."""
