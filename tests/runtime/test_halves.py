@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from clinfer import InferenceSession, host
+from clinfer import ClinferError, InferenceSession, host
 from clinfer.assess.selftest.cases import parse_model
 from clinfer.device import copying
+from clinfer.device.staging import Pinned
+from clinfer.runtime import halves
 from tests.small_models import GPU, assert_close, normal, plan, reference
 
 IMAGES = "float[n, 3, 101, 103] x, float[8, 3, 3, 3] Stem"
@@ -45,9 +47,9 @@ def test_half_the_bytes_give_the_same_bits(card, run, images, share):
 def test_the_host_rounds_every_float_as_a_cast_does(card, helpers, monkeypatch):
     monkeypatch.setattr(copying, "_helpers", lambda: helpers)
     session = InferenceSession(parse_model("float[n] x", CAST), device=card)
-    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    every = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
     around = np.array([0, 1, 0xFFF, 0x1000, 0x1001, 0x1FFF], np.uint32)  # the ties and their neighbours
-    x = (halves.view(np.uint32) + around[:, None]).view(np.float32).ravel()
+    x = (every.view(np.uint32) + around[:, None]).view(np.float32).ravel()
     with np.errstate(all="ignore"):
         x = np.resize(x[~np.isfinite(x) | (abs(x) < 65520)], 1_000_003)
         sent, y = sent_and_given(session, x)
@@ -62,6 +64,37 @@ def test_a_value_too_large_for_a_half_is_answered_in_floats(card, place, own_cac
     session = InferenceSession(model, device=card, precision="fp16")
     assert_close(session.run(None, {"x": x}), reference(model, {"x": x}), 1e-3)
     assert sent_and_given(session, x)[0] == 1
+
+
+def test_a_plan_for_other_sizes_gets_the_digits_that_it_reads(card):
+    model = parse_model("float[n, s, 64] x, float[m, 64, t] k", "y = MatMul(x, k)")
+    session = InferenceSession(model, device=card, precision="fp16")
+    feeds = {"x": normal(8, 1024, 64), "k": normal(1, 64, 1)}
+    on_device = {name: session.to_device(array) for name, array in feeds.items()}
+    np.testing.assert_array_equal(session.run(None, feeds), session.run(None, on_device))
+
+
+def test_halves_need_no_more_memory_than_floats(card, monkeypatch):
+    model, x = parse_model(IMAGES, CONVOLVED), normal(MANY, 3, 101, 103)
+    with monkeypatch.context() as patch:
+        patch.setattr(halves, "LEAST_HALVED", 1 << 30)
+        plain = InferenceSession(model, device=card, precision="fp16")
+        expected = plain.run(None, {"x": x})
+    session = InferenceSession(model, device=card, precision="fp16", memory_limit=plain.stats.device_bytes)
+    for _ in range(3):
+        np.testing.assert_array_equal(session.run(None, {"x": x}), expected)
+
+
+def test_pinned_memory_outlives_a_failed_upload(card, monkeypatch):
+    def fail(*_, **__):
+        raise ClinferError("no launch")
+
+    session, kept = InferenceSession(parse_model(IMAGES, CONVOLVED), device=card, precision="fp16"), []
+    monkeypatch.setattr(halves.Kernel, "launch", fail)
+    monkeypatch.setattr(halves.Link, "hold", lambda link, *items: (link.drain(), kept.extend(items)))
+    with pytest.raises(ClinferError, match="no launch"):
+        session.run_on_device(None, {"x": normal(MANY, 3, 101, 103)})
+    assert [type(item) for item in kept] == [Pinned]
 
 
 def test_threads_get_their_own_answers(card):
@@ -93,3 +126,9 @@ def test_threads_get_their_own_answers(card):
 )
 def test_other_inputs_keep_their_digits(inputs, nodes, record, precision):
     assert plan(parse_model(inputs, nodes), record, precision=precision).halving is None
+
+
+def test_a_choice_between_two_casts_keeps_the_digits_that_its_test_reads():
+    casts = "g = Cast<to=10>(x) a = Cast<to=1>(g) h = Cast<to=10>(w) b = Cast<to=1>(h) "
+    model = parse_model("float[n] x, float[n] w", casts + "p = Greater(x, a) y = Where(p, a, b)")
+    assert plan(model, GPU).halving.inputs == (1,)

@@ -8,8 +8,6 @@ from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.groups import Buffer, Group, Schedule, Store, buffers_of
 from clinfer.runtime.plan import LEAST_HALVED
 
-_ROUNDED = Value("hole", ("rounded",), FLOAT32)
-
 
 def halved_inputs(schedule: Schedule) -> tuple[int, ...]:
     """The numbers of those that can be large, and whose every reader would only round them itself."""
@@ -25,9 +23,11 @@ def halved_inputs(schedule: Schedule) -> tuple[int, ...]:
 
 
 def _only_rounds(group: Group, source: Buffer) -> bool:
+    holes: dict[Value, Value] = {}  # one for each, or a choice between two would lose its test
+
     def without_casts(value: Value) -> Value:
         is_cast = value.op == "round_to" and value.args[1] == FLOAT16 and _passes_on(value.args[0], source)
-        return _ROUNDED if is_cast else value
+        return holes.setdefault(value, Value("hole", (f"cast{len(holes)}",), FLOAT32)) if is_cast else value
 
     def is_rounded(store: Store) -> bool:
         value = Rewriter(replace=without_casts)(store.value)

@@ -187,32 +187,38 @@ class Memory:
     def borrow(self, nbytes: int, purpose: str) -> Allocation:
         """From the pool. Append it to `returned` afterwards: the queue is in order, so at once will do."""
         with self._lock:
-            if self.returned:  # as a rule by the run before, of the same sizes
-                if nbytes <= (last := self.returned.pop()).nbytes <= _rounded(nbytes):
-                    return last
-                self.returned.append(last)
-            idle = self._idle
-            while self.returned:
-                idle.append(self.returned.popleft())
-            best = None
-            for allocation in idle:
-                if nbytes <= allocation.nbytes and (best is None or allocation.nbytes < best.nbytes):
-                    best = allocation
-                    if best.nbytes <= _rounded(nbytes):  # a new one would be no smaller
-                        break
-            if best is not None:
-                idle.remove(best)
-                del idle[: -(self.returned.maxlen or 0)]
-                return best
-            # Sizes are growing. What this request has outgrown would only pile up.
-            if idle:
-                idle.remove(max(idle, key=lambda allocation: allocation.nbytes))
+            if found := self._from_pool(nbytes):
+                return found
             allocation = self.allocate(
                 min(_rounded(nbytes), max(nbytes, self.capabilities.max_allocation)), purpose
             )
             if self.capabilities.maps_in_place:
                 allocation.host = self._mapped(allocation)
             return allocation
+
+    def _from_pool(self, nbytes: int) -> Allocation | None:
+        """Apart from `borrow`, whose variables would keep alive what a full device must let go."""
+        if self.returned:  # as a rule by the run before, of the same sizes
+            if nbytes <= (last := self.returned.pop()).nbytes <= _rounded(nbytes):
+                return last
+            self.returned.append(last)
+        idle = self._idle
+        while self.returned:
+            idle.append(self.returned.popleft())
+        best = None
+        for allocation in idle:
+            if nbytes <= allocation.nbytes and (best is None or allocation.nbytes < best.nbytes):
+                best = allocation
+                if best.nbytes <= _rounded(nbytes):  # a new one would be no smaller
+                    break
+        if best is not None:
+            idle.remove(best)
+            del idle[: -(self.returned.maxlen or 0)]
+            return best
+        # Sizes are growing. What this request has outgrown would only pile up.
+        if idle:
+            idle.remove(max(idle, key=lambda allocation: allocation.nbytes))
+        return None
 
     def _mapped(self, allocation: Allocation) -> memoryview | None:
         queue, nbytes = self.context.queue, allocation.nbytes

@@ -143,7 +143,12 @@ class Engine:
         taken, attempt, others = self.plans.precautions, signature, None
         while True:
             try:
-                return self._launch(self.loader.resolve(attempt, inputs), arrays, held is not None)
+                loaded = self.loader.resolve(attempt, inputs)
+                if halvers and halvers is not loaded.halvers:  # this plan may want all the digits
+                    for number in halvers.keys() - loaded.halvers.keys():
+                        if type(inputs[number]) is np.ndarray:
+                            arrays[number] = self.link.upload(inputs[number], held)
+                return self._launch(loaded, arrays, held is not None)
             except WrongSizes as wrong:
                 self._learn_from(wrong, taken)
                 complaint = str(wrong)

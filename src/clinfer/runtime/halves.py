@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.device.api import OutOfMemory
 from clinfer.device.array import DeviceArray
 from clinfer.device.copying import can_halve
 from clinfer.device.kernel import Kernel, ints
@@ -16,19 +17,28 @@ from clinfer.runtime.plan import LEAST_HALVED
 class Halver:
     def __init__(self, link: Link, widening: Program) -> None:
         self._link, self._kernel = link, Kernel(link, widening, "widen")
+        self._is_on = can_halve()
 
     def upload(self, array: np.ndarray, held: list[Any] | None) -> DeviceArray:
         """As a link's."""
         link, kept = self._link, [] if held is None else held
-        if array.size < LEAST_HALVED or array.nbytes > LARGEST or not can_halve():
+        if not self._is_on or array.size < LEAST_HALVED or array.nbytes > LARGEST:
             return link.upload(array, held)
         try:
-            halves = link.upload(array, kept, as_halves=True)
-        except OverflowError:  # the plan's own rounding must meet that value, and report it
-            floats = link.upload(array, kept)
-        else:
-            floats = link.empty(array.shape, array.dtype, "An input")
-            self._kernel.launch(array.size // 4 + 1, halves, floats, ints(array.size))
+            floats = self._by_halves(array, kept) or link.upload(array, kept)
+        except BaseException:
+            link.hold(*kept)
+            raise
         if held is None:
             link.download([], kept)
+        return floats
+
+    def _by_halves(self, array: np.ndarray, held: list[Any]) -> DeviceArray | None:
+        try:
+            floats = self._link.empty(array.shape, array.dtype, "An input")
+            halves = self._link.upload(array, held, as_halves=True)
+        except (OverflowError, OutOfMemory):  # the plan's own rounding must meet such a value, and report it
+            self._is_on = False
+            return None
+        self._kernel.launch(array.size // 4 + 1, halves, floats, ints(array.size))
         return floats
