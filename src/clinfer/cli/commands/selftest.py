@@ -61,7 +61,7 @@ def _print_speeds(result: "SelfTest") -> None:
     ]
     if rows:
         print_table(("path", "layer", ">GFLOP/s", ">of the measured peak"), rows)
-    if any(item.share and item.share > 1 for item in result.speeds):
+    if any((item.share or 0) > 1 and "convolution" in item.layer for item in result.speeds):
         print_text(
             "A convolution can pass 100%: its sums count in full, though Winograd's method saves most."
         )
