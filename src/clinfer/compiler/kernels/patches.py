@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from clinfer.compiler.ir import sizes, values
-from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.indexing import unravel
-from clinfer.compiler.ir.rewriting import Rewriter, substitute, walk
+from clinfer.compiler.ir.rewriting import Rewriter, reductions_in, substitute
 from clinfer.compiler.ir.sizes import Size, position
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels import registers
@@ -176,7 +175,7 @@ class Patches:
         *images, line, column, channel = self._group.axes
         together = self._sliding.work(self._rows, self._columns, threads)[1]
         items = [math.ceil(down.windows / together), across.windows, self._columns // out.width]
-        (window,) = (part for part in walk(*(store.value for store in stores)) if part.op in REDUCTIONS)
+        (window,) = reductions_in(*(store.value for store in stores))
         out.line("barrier(CLK_LOCAL_MEM_FENCE);")
         out.line(f"const {self._writer.index_type} own_patch = first_row / {self._rows};")
         out.line(f"const int own_panel = first_column / {self._columns};")

@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from clinfer.compiler.ir import build, sizes
-from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.indexing import Index
-from clinfer.compiler.ir.rewriting import substitute, walk
+from clinfer.compiler.ir.rewriting import reductions_in, substitute
 from clinfer.compiler.ir.sizes import position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, in_order
 from clinfer.compiler.ir.values import Value
@@ -63,7 +62,7 @@ def _ends_in_a_norm(
 
 def _sums_rows_of(reader: Tensor, tensor: Tensor) -> bool:
     assert isinstance(reader.definition, Map)
-    lengths = [count(part.args[1]) for part in walk(reader.definition.body) if part.op in REDUCTIONS]
+    lengths = [count(part.args[1]) for part in reductions_in(reader.definition.body)]
     return lengths == [tensor.shape[-1]] and reader.size * lengths[0] == tensor.size
 
 

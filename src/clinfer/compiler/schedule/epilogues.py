@@ -7,7 +7,7 @@ from dataclasses import replace
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.indexing import Index, is_multiple
-from clinfer.compiler.ir.rewriting import Rewriter, masked, substitute, walk
+from clinfer.compiler.ir.rewriting import Rewriter, masked, reductions_in, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Call, Tensor
 from clinfer.compiler.ir.values import Mask, Value, loads_in
@@ -117,9 +117,7 @@ def _sweep_alike(first: Draft, second: Draft) -> bool:
     """Whether each reduces the same shape of one tensor to a result, as a mean and a variance do."""
     if first.core or first.columns != () or second.columns != () or first.parts or second.parts:
         return False
-    ours, theirs = (
-        [part for part in walk(*draft.expressions) if part.op in REDUCTIONS] for draft in (first, second)
-    )
+    ours, theirs = (reductions_in(*draft.expressions) for draft in (first, second))
     swept = [
         {
             load.source

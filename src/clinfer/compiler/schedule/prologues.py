@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.indexing import flat_place, stride_along
-from clinfer.compiler.ir.rewriting import walk
+from clinfer.compiler.ir.rewriting import reductions_in
 from clinfer.compiler.ir.values import loads_in
 from clinfer.compiler.schedule.groups import Group, Product, buffers_of, count
 from clinfer.compiler.schedule.target import Target
@@ -40,7 +39,7 @@ def _makes_rows(norm: Group, product: Product) -> bool:
 
 def _runs_along(norm: Group) -> bool:
     """Whether it sums over whole rows, as they lie in memory."""
-    reductions = [part.args for part in walk(norm.stores[0].value) if part.op in REDUCTIONS]
+    reductions = [part.args for part in reductions_in(norm.stores[0].value)]
     return (
         bool(reductions)
         and all(

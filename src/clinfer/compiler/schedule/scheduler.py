@@ -5,10 +5,9 @@ from dataclasses import replace
 from functools import cache
 
 from clinfer.compiler.ir import build, sizes, values
-from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16
 from clinfer.compiler.ir.indexing import offset_of
-from clinfer.compiler.ir.rewriting import Node, Rewriter, replace_loads, substitute, walk
+from clinfer.compiler.ir.rewriting import Node, Rewriter, reductions_in, replace_loads, substitute
 from clinfer.compiler.ir.tensor import (
     Attention,
     Call,
@@ -246,7 +245,7 @@ def _foldable(tensors: Sequence[Tensor]) -> set[Tensor]:
             and isinstance(definition, Map | Contract)
             and folded.issuperset(tensor.sources)
         ):
-            terms = [count(part.args[1]) for part in walk(definition.body) if part.op in REDUCTIONS]
+            terms = [count(part.args[1]) for part in reductions_in(definition.body)]
             work = count([axis for axis in definition.axes if axis in definition.body.axes]) * max(
                 terms, default=1
             )
@@ -302,7 +301,7 @@ def _flatten(
         Store(buffer_of(tensor), address(tensor, index), flat(value), draft.masks.get(tensor, ()))
         for tensor, (index, value) in draft.stores.items()
     )
-    windows = {is_window(part) for part in walk(*draft.expressions) if part.op in REDUCTIONS}
+    windows = {is_window(part) for part in reductions_in(*draft.expressions)}
     nodes = tuple(dict.fromkeys(draft.nodes))
     windowed = windows == {True} and not draft.columns
     group = Group(draft.axes, draft.columns or (), core, stores, nodes, windowed=windowed)
