@@ -65,13 +65,12 @@ class Loader:
         self._compiling = threading.RLock()
         self._answers_early = answers_early
 
-    def halvers(self) -> dict[int, Halver]:
-        """Those of the general plan, while that is loaded and still good."""
-        usual = self._usual
-        return usual.halvers if usual and self._taken is self._plans.precautions else {}
+    def usual(self) -> Loaded | None:
+        """The general plan, while it is loaded and still good."""
+        return self._usual if self._taken is self._plans.precautions else None
 
     def resolve(self, signature: Signature, inputs: Sequence[Any]) -> Loaded:
-        if signature is self._general and self._taken is self._plans.precautions and (usual := self._usual):
+        if signature is self._general and (usual := self.usual()):
             return usual
         found = self.obtain(signature)
         if isinstance(found, Loaded):

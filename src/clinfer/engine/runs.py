@@ -135,7 +135,8 @@ class Engine:
         """With `held`, the caller keeps those arrays while it waits for the run."""
         self.link.memory.check_usable()
         ports, inputs = self.check_inputs(feeds)
-        arrays, halvers = inputs.copy(), self.loader.halvers() if ports is self.ports else {}
+        arrays, usual = inputs.copy(), self.loader.usual()
+        halvers = usual.halvers if usual and ports is self.ports else {}
         for number, item in enumerate(inputs):
             if type(item) is np.ndarray and ports[number].dtype != "object":
                 arrays[number] = halvers.get(number, self.link).upload(item, held)
@@ -144,10 +145,9 @@ class Engine:
         while True:
             try:
                 loaded = self.loader.resolve(attempt, inputs)
-                if halvers and halvers is not loaded.halvers:  # this plan may want all the digits
-                    for number in halvers.keys() - loaded.halvers.keys():
-                        if type(inputs[number]) is np.ndarray:
-                            arrays[number] = self.link.upload(inputs[number], held)
+                for number in halvers:  # this plan may want all the digits
+                    if number not in loaded.halvers and type(inputs[number]) is np.ndarray:
+                        arrays[number] = self.link.upload(inputs[number], held)
                 return self._launch(loaded, arrays, held is not None)
             except WrongSizes as wrong:
                 self._learn_from(wrong, taken)

@@ -17,12 +17,12 @@ from clinfer.runtime.plan import LEAST_HALVED
 class Halver:
     def __init__(self, link: Link, widening: Program) -> None:
         self._link, self._kernel = link, Kernel(link, widening, "widen")
-        self._is_on = can_halve()
+        self._has_failed = False
 
     def upload(self, array: np.ndarray, held: list[Any] | None) -> DeviceArray:
         """As a link's."""
         link, kept = self._link, [] if held is None else held
-        if not self._is_on or array.size < LEAST_HALVED or array.nbytes > LARGEST:
+        if self._has_failed or array.size < LEAST_HALVED or array.nbytes > LARGEST or not can_halve():
             return link.upload(array, held)
         try:
             floats = self._by_halves(array, kept) or link.upload(array, kept)
@@ -38,7 +38,7 @@ class Halver:
             floats = self._link.empty(array.shape, array.dtype, "An input")
             halves = self._link.upload(array, held, as_halves=True)
         except (OverflowError, OutOfMemory):  # the plan's own rounding must meet such a value, and report it
-            self._is_on = False
+            self._has_failed = True
             return None
         self._kernel.launch(array.size // 4 + 1, halves, floats, ints(array.size))
         return floats
