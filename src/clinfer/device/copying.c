@@ -3,23 +3,26 @@
  * The caller starts at once, and helpers take pieces as they wake, so a late helper costs nothing.
  */
 #define _GNU_SOURCE
+#include <linux/futex.h>
 #include <math.h>
 #include <pthread.h>
 #include <sched.h>
-#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 #ifdef __SSE2__
 #include <immintrin.h>
 #endif
 
 #define PIECE_BYTES (48 << 10)
 #define FIRST_SENT_BYTES (1 << 18) /* then as much again as has gone, up to: */
-#define SENT_BYTES (3 << 19)
+#define SENT_BYTES (3 << 20)
+#define AHEAD_BYTES 2048 /* a core's own prefetcher stops at each page's end */
 #define LINGER_NS 150000 /* for the next chunk or frame: waking a core takes about as long as a copy */
 
 struct plane { const char *source; size_t stride; const intptr_t *rows; char *target; size_t row_bytes, count; };
@@ -35,8 +38,8 @@ static struct job shared; /* read only by whoever holds an unfinished piece of i
 static atomic_size_t unclaimed, unfinished;
 static atomic_flag in_use = ATOMIC_FLAG_INIT;
 static atomic_int sleepers;
+static atomic_uint jobs; /* so far; helpers sleep on it, since one call can then wake any number */
 static int helpers;
-static sem_t wake;
 
 static void copy(char *target, const char *source, size_t bytes) { memcpy(target, source, bytes); }
 
@@ -44,8 +47,10 @@ static void copy(char *target, const char *source, size_t bytes) { memcpy(target
 static void copy_past_cache(char *target, const char *source, size_t bytes) {
     size_t at = 0;
 #ifdef __SSE2__
-    for (; (uintptr_t)target % 16 == 0 && at + 16 <= bytes; at += 16)
+    for (; (uintptr_t)target % 16 == 0 && at + 16 <= bytes; at += 16) {
+        __builtin_prefetch(source + at + AHEAD_BYTES);
         _mm_stream_si128((__m128i *)(target + at), _mm_loadu_si128((const __m128i *)(source + at)));
+    }
     _mm_sfence();
 #endif
     memcpy(target + at, source + at, bytes - at);
@@ -58,6 +63,7 @@ __attribute__((target("avx,f16c"))) static int halve(uint16_t *target, const flo
     __m256 lost = _mm256_setzero_ps();
     for (size_t at = 0; at < count; at += 8) {
         const size_t own = count - at < 8 ? count - at : 8;
+        __builtin_prefetch((const char *)(source + at) + AHEAD_BYTES);
         __m256 floats;
         if (own == 8) floats = _mm256_loadu_ps(source + at);
         else {
@@ -119,13 +125,16 @@ static int64_t nanoseconds(void) {
 }
 
 static void *help(void *unused) {
-    for (;;) {
-        for (int64_t last = nanoseconds(); ;)
-            if (take_piece()) last = nanoseconds();
-            else if (nanoseconds() - last >= LINGER_NS) break;
-            else sched_yield();
-        atomic_fetch_add(&sleepers, 1);
-        while (sem_wait(&wake)) {}
+    for (int64_t last = nanoseconds(); ;) {
+        const unsigned seen = atomic_load(&jobs);
+        if (take_piece()) last = nanoseconds();
+        else if (nanoseconds() - last < LINGER_NS) sched_yield();
+        else {
+            atomic_fetch_add(&sleepers, 1);
+            syscall(SYS_futex, &jobs, FUTEX_WAIT_PRIVATE, seen, NULL);
+            atomic_fetch_sub(&sleepers, 1);
+            last = nanoseconds();
+        }
     }
     return unused;
 }
@@ -135,7 +144,6 @@ static void start_helpers(int wanted) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    if (!helpers) sem_init(&wake, 0, 0);
     for (pthread_t thread; helpers < wanted; ++helpers)
         if (!pthread_create(&thread, NULL, help, NULL)) pthread_detach(thread); /* a missing one only slows */
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -149,15 +157,14 @@ size_t copy_planes(const struct plane *planes, size_t plane_count, size_t bytes,
         return 0;
     }
     job.pieces = bytes / PIECE_BYTES + 1;
-    job.copied = onward && bytes > SENT_BYTES ? calloc(job.pieces + 1, 1) : NULL;
+    job.copied = onward && bytes > SENT_BYTES / 2 ? calloc(job.pieces + 1, 1) : NULL;
     shared = job;
     atomic_store(&unfinished, job.pieces);
     atomic_store(&unclaimed, job.pieces);
     if (helpers < wanted_helpers) start_helpers(wanted_helpers);
-    for (int awake = helpers - atomic_load(&sleepers); awake < wanted_helpers; ++awake) {
-        atomic_fetch_sub(&sleepers, 1);
-        sem_post(&wake);
-    }
+    atomic_fetch_add(&jobs, 1);
+    const int missing = wanted_helpers - helpers + atomic_load(&sleepers);
+    if (missing > 0) syscall(SYS_futex, &jobs, FUTEX_WAKE_PRIVATE, missing);
     size_t ready = 0, sent = 0;
     while (take_piece()) {
         while (job.copied && atomic_load(job.copied + ready)) ++ready;
