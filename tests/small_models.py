@@ -20,7 +20,13 @@ from clinfer.runtime.signature import general
 GPU = RECORDS["generic-gpu"]
 CPU = replace(GPU, family="cpu", compute_units=4, vector_width=16, vector_registers=32)
 NVIDIA = replace(
-    GPU, compute_units=132, local_memory=227 << 10, ptx=True, tensor_cores=True, warpgroup_mma=True
+    GPU,
+    compute_units=132,
+    local_memory=227 << 10,
+    ptx=True,
+    tensor_cores=True,
+    warpgroup_mma=True,
+    tensor_maps=True,
 )
 
 

@@ -208,6 +208,7 @@ def test_an_nvidia_gpu_ranks_first_and_passes_the_trials_of_its_generation(nvidi
     assert devices()[0] == nvidia_device
     assert (record.ptx, record.tensor_cores) == (generation >= 70, generation >= 80)
     assert record.warpgroup_mma == (generation == 90)
+    assert record.tensor_maps == (generation == 90)
     assert generation != 90 or record.local_memory >= 224 << 10
 
 

@@ -45,5 +45,6 @@ class Capabilities:
     ptx: bool = False  # inline PTX builds: warp shuffles and fences
     tensor_cores: bool = False  # mma.sync, ldmatrix and cp.async
     warpgroup_mma: bool = False  # wgmma, through PTX reloaded for the exact architecture
+    tensor_maps: bool = False  # a kernel can describe a matrix to the copy engine
     chains: bool = False  # work-groups start in order, and one can wait for earlier ones
     avoided_variants: tuple[str, ...] = ()  # kernel variants that failed the self-test here

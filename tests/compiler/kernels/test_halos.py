@@ -4,19 +4,16 @@ import random
 import numpy as np
 import pytest
 
-from clinfer.compiler.graph import load_model
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.kernels.families import costs_of
 from clinfer.compiler.kernels.halos import Halo, Plane
-from clinfer.compiler.kernels.nvidia.product import HaloTiles
+from clinfer.compiler.kernels.nvidia.tiles import HaloTiles
 from clinfer.compiler.kernels.writer import KernelWriter, Tables
-from clinfer.compiler.schedule.groups import Product, count
+from clinfer.compiler.schedule.groups import count
 from clinfer.compiler.schedule.operands import places_of
 from clinfer.compiler.tuning.trial import Trial, agree
-from clinfer.models.sources import resolve_source
-from clinfer.runtime.signature import general
-from clinfer.tools.workbench import groups_of
-from tests.small_models import NVIDIA, describe, make_feeds, parse_model
+from tests.compiler.kernels.layers import product_of
+from tests.small_models import NVIDIA, parse_model
 
 CONVOLUTIONS = {
     "whole lines": ("3, 64, 7, 7", "40, 64, 3, 3", "pads = [1, 1, 1, 1]"),
@@ -33,15 +30,6 @@ CONVOLUTIONS = {
     "lines alone": ("2, 64, 9, 16", "64, 64, 1, 7", "pads = [0, 3, 0, 3]"),
     "frames": ("1, 32, 3, 6, 8", "32, 32, 1, 3, 3", "pads = [0, 1, 1, 0, 1, 1]"),
 }
-
-
-def product_of(model, capabilities=NVIDIA):
-    source = resolve_source(model)
-    loaded, shapes = load_model(source), [array.shape for array in make_feeds(model, {"w": 9}).values()]
-    groups = groups_of(
-        loaded, general(describe(source, loaded).inputs), shapes, capabilities, precision="fp16"
-    )
-    return next(item for item in groups if isinstance(item.group.core, Product))
 
 
 def convolution(image, filters, attributes):

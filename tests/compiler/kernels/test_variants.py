@@ -66,4 +66,6 @@ def test_cases_reach_every_variant_of_the_family(device):
         )
         if capabilities.warpgroup_mma:
             expected |= {"nvidia-wgmma", "nvidia-wgmma-halo", "nvidia-wgmma-attention"}
+        if capabilities.tensor_maps:
+            expected.add("nvidia-wgmma-mapped")
     assert reached >= expected

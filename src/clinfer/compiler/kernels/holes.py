@@ -8,7 +8,7 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, is_float
-from clinfer.compiler.ir.indexing import is_multiple, separate, stride_along
+from clinfer.compiler.ir.indexing import flat_place, is_multiple, separate, stride_along
 from clinfer.compiler.ir.rewriting import substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.tensor import Attention
@@ -41,6 +41,7 @@ class _Epilogue:
         self._batch, self._rows, self._columns = batch, rows, columns
         self.batches, self.rows, self.columns = count(batch), count(rows), count(columns)
         self._early: dict[tuple[str, Hashable], dict[Value, str]] = {}  # loads that have been made already
+        self._tables: dict[Value, str] = {}  # those whose values lie in local memory, by column
 
     def _at_row(self, out: Emitter, row: str) -> dict[Atom, Size]:
         places = places_of(out.variable("batch", self.batches), self._batch)
@@ -60,6 +61,22 @@ class _Epilogue:
             self._fetch_early(placing, row, f"({column} + {start})", self.widest(length), part, slot)
             for start, part in parts
         )
+
+    def take_tables(self, places: Sequence[str]) -> list[str]:
+        """Where some of the epilogue's rows of floats, one for each column, start in global memory.
+
+        The caller copies each to local memory, where the column's number added to its place finds a value.
+        """
+        starts: list[str] = []
+        for load in () if self._paired else loads_in(*(store.value for store in self._stores)):
+            start = load.index[0] - flat_place(self._columns)
+            if load.source.dtype != FLOAT32 or load.mask or not isinstance(start, int):
+                continue
+            is_whole = 0 <= start <= sizes.bounds(load.source.size - self.columns)[0]  # not a sibling's part
+            if is_whole and start % 4 == 0 and self.widest(4) == 4 and len(starts) < len(places):
+                self._tables[load] = places[len(starts)]
+                starts.append(f"{self._writer.buffer(load.source)} + {start}")
+        return starts
 
     def _parts_of(self, run: str, length: int) -> list[tuple[int, str]]:
         """The vectors in which a run of results is stored, each with its first column."""
@@ -152,6 +169,9 @@ class _Epilogue:
                 known[LOG_TOTAL] = out.hole("log_total", FLOAT32, vector=False)
                 for load, early in self._early.get((name, slot), {}).items():
                     known[load] = out.hole(early, FLOAT32, vector=out.width > 1)
+                for load, table in self._tables.items():
+                    address = f"(__local const float{out.width}*)({table} + ({out.index(start)}))"
+                    known[load] = out.hole(f"(*{address})", FLOAT32, vector=True)
                 column = places_of(start + odd + out.lane * (1 + by_pairs), self._columns)
                 placed += out.placed_stores(stores, row | column, known)
                 mask = margins

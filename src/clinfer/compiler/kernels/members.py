@@ -13,7 +13,7 @@ from clinfer.compiler.kernels.gpu.occupancy import Problem
 from clinfer.compiler.kernels.gpu.product import LocalTiles
 from clinfer.compiler.kernels.nvidia.costs import CHAINED, expected_times, pace_of
 from clinfer.compiler.kernels.nvidia.few_rows import FewRows
-from clinfer.compiler.kernels.nvidia.product import Tiles
+from clinfer.compiler.kernels.nvidia.tiles import Tiles
 from clinfer.compiler.kernels.workload import flops_of
 from clinfer.compiler.kernels.writer import Kernel
 from clinfer.compiler.schedule.formats import BYTES

@@ -7,6 +7,7 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import FLOAT32, INT32
+from clinfer.compiler.ir.indexing import flat_place, stride_along
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Attention, Call, Tensor
 from clinfer.compiler.ir.values import Mask, Value, loads_in
@@ -115,6 +116,18 @@ class Product:
         """Of weights, times rows that are each one run of memory."""
         is_plain = len(self.inner) == 1 and not self.left.mask and count(self.batch) == 1
         return is_plain and self.packed.source.role == "constant"
+
+    @property
+    def dense_left(self) -> tuple[Size, Size] | None:
+        """Where the first row starts, and the pitch, if rows are runs of memory at equal distances."""
+        if not self.is_one_matrix or not self.rows or self.prologue:
+            return None
+        address = self.left.index[0]
+        pitch = stride_along(address, self.rows[-1])
+        if pitch is None or sizes.bounds(pitch - count(self.inner))[0] < 0:
+            return None
+        start = address - flat_place(self.rows) * pitch - flat_place(self.inner)
+        return None if sizes.axes_of(start) or sizes.reads_data(start) else (start, pitch)
 
     @property
     def expressions(self) -> tuple[Value, ...]:

@@ -44,7 +44,7 @@ def try_device(library: str, platform_index: int, device_index: int) -> Iterator
         return
     yield {"works": True}
     found, trials = set(), [*feature_trials(read_listing(platform, device, 0, 0))]
-    kernels = _built_together(bench, [trial for trial in trials if trial.is_plain])
+    kernels = _built_together(bench, trials, False) | _built_together(bench, trials, True)
     for trial in trials:
         if trial.feature in found:
             continue
@@ -62,16 +62,20 @@ def try_device(library: str, platform_index: int, device_index: int) -> Iterator
             yield {f"feature.{trial.feature}": trial.value}
 
 
-def _built_together(bench: Workbench, trials: list[Trial]) -> dict[Trial, ctypes.c_void_p]:
+def _built_together(
+    bench: Workbench, trials: list[Trial], exact_architecture: bool
+) -> dict[Trial, ctypes.c_void_p]:
     """Most of a tiny build is its fixed cost. If one is refused, each is built apart, to show which."""
+    trials = [trial for trial in trials if trial.is_plain and trial.exact_architecture == exact_architecture]
     names = [f"probe{number}" for number in range(len(trials))]
     sources = (
         trial.source.replace(" probe(", f" {name}(") for trial, name in zip(trials, names, strict=True)
     )
     try:
-        return dict(zip(trials, bench.build_all("\n".join(sources), names), strict=True)) if trials else {}
+        kernels = bench.build_all("\n".join(sources), names, exact_architecture) if trials else []
     except DriverError:
         return {}
+    return dict(zip(trials, kernels, strict=True))
 
 
 def _is_right(bench: Workbench, kernel: ctypes.c_void_p, trial: Trial) -> bool:

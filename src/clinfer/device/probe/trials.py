@@ -24,7 +24,7 @@ class Trial:
     @property
     def is_plain(self) -> bool:
         """It may share a program with the others: it needs no options, and is not expected to be refused."""
-        return self.language == "CL1.2" and not self.exact_architecture and self.feature != "local_memory"
+        return self.language == "CL1.2" and self.feature != "local_memory"
 
 
 def _packed(code: str, values: Iterable[float]) -> bytes:
@@ -79,6 +79,7 @@ def feature_trials(listing: Listing) -> Iterator[Trial]:
         yield Trial("chains", _RELAY, (bytes(4),), _packed("I", range(4096)), 128 * 4096, 128)
     if listing.compute_capability == 90:
         yield _product_trial("warpgroup_mma", _WGMMA, rows=64, items=384)
+        yield _tensor_map_trial()
 
 
 # What one work-group can address, by compute capability. NVIDIA's OpenCL reports 48 KB for all.
@@ -154,6 +155,46 @@ void probe(__global const ushort* left, __global const ushort* right, __global f
     output += item / 32 * 128 + item % 32 * 2;
     output[0] = c0; output[1] = c1; output[64] = c2; output[65] = c3;
 }"""
+
+# Two rows of 32 bytes, 48 apart, into a tile of two by 128. Some assemblers count that pitch in sixteens.
+_TENSOR_MAP = """
+#define SET(field, value) "//LATE tensormap.replace.tile." field " [%0], " value ";\\n"
+#define SET32(field, value) SET(field ".shared::cta.b1024.b32", value)
+__kernel __attribute__((reqd_work_group_size(32, 1, 1)))
+void probe(__global const uchar* matrix, __global uint* map, __global uint* output) {
+    __local uint tile[128] __attribute__((aligned(1024)));
+    uint base = (uint)(size_t)tile, lane = get_local_id(0);
+    tile[64 + lane] = 0;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (lane == 0)
+        asm volatile(SET("global_address.shared::cta.b1024.b64", "%1")
+                     SET("global_stride.shared::cta.b1024.b64", "0, %2") SET32("rank", "1")
+                     SET32("global_dim", "0, 32") SET32("global_dim", "1, 2") SET32("box_dim", "0, 128")
+                     SET32("box_dim", "1, 2") SET32("element_stride", "0, 1") SET32("element_stride", "1, 1")
+                     SET32("elemtype", "0") SET32("swizzle_mode", "3")
+                     "//LATE mbarrier.init.shared::cta.b64 [%0 + 128], 1; fence.proxy.async;"
+                     :: "r"(base + 256), "l"(matrix), "l"(48ul) : "memory");
+    barrier(CLK_LOCAL_MEM_FENCE);
+    asm volatile("//LATE tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu"
+                 ".sync.aligned [%0], [%1], 128; fence.proxy.tensormap::generic.acquire.gpu [%0], 128;"
+                 "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+                 :: "l"(map), "r"(base + 256) : "memory");
+    if (lane == 0)
+        asm volatile("//LATE mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0 + 384], 256;"
+                     "cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %2}], [%0 + 384];" :: "r"(base), "l"(map), "r"(0) : "memory");
+    uint landed = 0;
+    for (int look = 0; look < 1000 && !landed; ++look)
+        asm volatile("//LATE { .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0;"
+                     "selp.u32 %0, 1, 0, p; }" : "+r"(landed) : "r"(base + 384) : "memory");
+    vstore2(vload2(lane, tile), lane, output);
+}"""
+
+
+def _tensor_map_trial() -> Trial:
+    matrix = bytes(range(1, 129)) * 8
+    tile = matrix[:32] + bytes(96) + matrix[64:80] + matrix[48:64] + bytes(96)  # the second row is swizzled
+    return Trial("tensor_maps", _TENSOR_MAP, (matrix, bytes(128)), tile, 32, 32, exact_architecture=True)
 
 
 def _product_trial(feature: str, source: str, *, rows: int, items: int) -> Trial:

@@ -131,13 +131,11 @@ class Workbench:
 
     def build(self, source: str, *, exact_architecture: bool = False) -> c_void_p:
         """The source's kernel, which must be named `probe`."""
-        if exact_architecture:
-            program = self.from_binary(for_exact_architecture(self.binary_of(source)))
-        else:
-            program = self._from_source(source)
-        return self._kernels(program, ["probe"])[0]
+        return self.build_all(source, ["probe"], exact_architecture)[0]
 
-    def build_all(self, source: str, names: Sequence[str]) -> list[c_void_p]:
+    def build_all(self, source: str, names: Sequence[str], exact_architecture: bool) -> list[c_void_p]:
+        if exact_architecture:
+            return self._kernels(self.from_binary(for_exact_architecture(self.binary_of(source))), names)
         return self._kernels(self._from_source(source), names)
 
     def from_binary(self, binary: bytes) -> c_void_p:

@@ -11,19 +11,24 @@ import pytest
 
 from clinfer.assess.selftest import checks
 from clinfer.assess.selftest.cases import CASES
+from clinfer.compiler.kernels.families import costs_of
+from clinfer.compiler.kernels.writer import KernelWriter, Tables
 from clinfer.device.probe.vendor import build_options, for_exact_architecture
-from tests.small_models import NVIDIA, plan
+from clinfer.device.sources import Source
+from tests.compiler.kernels.layers import product_of
+from tests.compiler.kernels.nvidia.test_mapped_tiles import LAYERS
+from tests.small_models import NVIDIA, parse_model, plan
 
 LIBRARY = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")  # libclc's built-in functions
 HOPPER = replace(NVIDIA, chains=True, byte_dot="nvidia-dp4a")
 # Outside a driver, ptxas allows more than 48 KB of local memory only for sm_90a.
-AMPERE = replace(HOPPER, warpgroup_mma=False, local_memory=48 << 10)
+AMPERE = replace(HOPPER, warpgroup_mma=False, tensor_maps=False, local_memory=48 << 10)
 TURING = replace(AMPERE, tensor_cores=False)
 RECORDS = {75: TURING, 86: AMPERE, 90: HOPPER}
 
 # What each variant must come to, in the cases that CI assembles.
 INSTRUCTIONS = {
-    "deep product": ["mma.sync", "wgmma.mma_async", "cp.async", "ldmatrix"],
+    "deep product": ["mma.sync", "wgmma.mma_async", "cp.async", "ldmatrix", "cp.async.bulk.tensor"],
     "open convolution": ["mma.sync", "wgmma.mma_async"],
     "open attention, with one sequence all padding": ["mma.sync", "wgmma.mma_async", "ex2.approx"],
     "convolution of images in strips": ["cp.async.bulk", "mbarrier.try_wait"],
@@ -39,13 +44,30 @@ def run(*command):
     return done.stdout
 
 
+def tool(package, name):
+    return next(file.locate() for file in metadata.files(f"nvidia-cuda-{package}") if file.name == name)
+
+
+def early_reads(machine_code):
+    """The instructions that take a warpgroup's sums between its last product and the wait for them."""
+    pending, found = set(), []
+    for instruction in re.findall(r"/\*[0-9a-f]+\*/ +(.*?) *;", machine_code.decode()):
+        if product := re.search(r"GMMA\.64x(\d+)x\S+ R(\d+)", instruction):
+            pending |= set(range(int(product[2]), int(product[2]) + int(product[1]) // 2))
+        elif "DEPBAR.LE gsb0, 0x0" in instruction:
+            pending = set()
+        elif pending & set(map(int, re.findall(r"\bR(\d+)", instruction))):
+            found.append(instruction)
+    return found
+
+
 @pytest.fixture
 def assemble(tmp_path):
     """Gives the PTX of sources that assembled."""
     clang = shutil.which("clang-15")
     if not (clang and LIBRARY.exists()):
         pytest.skip("needs clang-15 and libclc-15")
-    ptxas = next(file.locate() for file in metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
+    ptxas = tool("nvcc", "ptxas")
 
     def assemble_one(source, architecture):
         (tmp_path / "kernel.cl").write_text(source.text)
@@ -60,6 +82,8 @@ def assemble(tmp_path):
         (tmp_path / "kernel.ptx").write_bytes(ptx)
         name = f"sm_{architecture}{'a' * (architecture == 90)}"
         run(ptxas, "--gpu-name", name, "--output-file", tmp_path / "kernel.cubin", tmp_path / "kernel.ptx")
+        if b"wgmma" in ptx:
+            assert early_reads(run(tool("nvdisasm", "nvdisasm"), "-c", tmp_path / "kernel.cubin")) == []
         return re.sub(r"//.*", "", ptx.decode())
 
     return lambda sources, architecture: "".join(assemble_one(item, architecture) for item in sources)
@@ -79,6 +103,23 @@ def test_every_variant_assembles_for_hopper(cpu_device, assemble, monkeypatch, c
     checks.build_checks(checks.list_checks(case, "fp16", device, 2), device)
     ptx = assemble(dict.fromkeys(sources), 90)
     assert [name for name in [".entry", *INSTRUCTIONS.get(case.name, [])] if name not in ptx] == []
+
+
+def sources_of_each_warpgroup_variant(model):
+    sized = product_of(model, HOPPER)
+    deep = (item for item in costs_of(sized.group, HOPPER, sized.work) if item.lag and item.splits == 1)
+    choices = {item.variant: item for item in deep if item.rows == item.columns == 128 or item.columns == 64}
+    kernels = (item.write(KernelWriter(HOPPER, Tables()), sized.group) for item in choices.values())
+    return [Source(kernel.source, exact_architecture=True) for kernel in kernels]
+
+
+def test_sums_that_are_cast_at_once_are_awaited_first(assemble):
+    sources = sources_of_each_warpgroup_variant(parse_model(*LAYERS["cast"]))
+    assert len(sources) == 2
+    assemble(sources, 90)
+    unguarded = [replace(item, text=item.text.replace("@p trap;", "")) for item in sources]
+    with pytest.raises(AssertionError, match="F2FP"):  # or the check is blind
+        assemble(unguarded, 90)
 
 
 @pytest.mark.parametrize("architecture", RECORDS)

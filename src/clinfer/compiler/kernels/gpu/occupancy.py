@@ -38,6 +38,7 @@ class Problem:
     capabilities: Capabilities
     window: Sliding | None = None
     image: Plane | None = None  # where tiles can have halos
+    can_be_mapped: bool = False  # the copy engine can fetch the left operand's tiles
 
     @staticmethod
     def of(group: Group, capabilities: Capabilities, work: int) -> "Problem":
@@ -69,6 +70,7 @@ class Problem:
             capabilities=capabilities,
             window=Sliding.of(group, capabilities) if product.window else None,
             image=Plane.of(product) if may_have_halos else None,
+            can_be_mapped=may_have_halos and capabilities.tensor_maps and product.dense_left is not None,
         )
 
     @property

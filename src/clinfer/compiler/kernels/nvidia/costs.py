@@ -70,6 +70,7 @@ class Pace(NamedTuple):
     resident: int
     busy: float
     alone: float
+    once: float  # however many tiles it takes
 
 
 def _streaming_step(tiles: Tiling, problem: Problem, rates: Rates, steps: int) -> tuple[float, float, float]:
@@ -108,7 +109,22 @@ def pace_of(tiles: Tiling, problem: Problem, rates: Rates, most_resident: int = 
     alone += problem.reads_residual * rates.residual_wait * 2 * tiles.rows / tiles.threads
     resident = min(tiles.resident(problem), most_resident)
     busy += rates.refill / resident**2 * (not tiles.persistent)
-    return Pace(resident, busy + steps * copying * rates.crowding * (resident > 1), alone)
+    return Pace(
+        resident,
+        busy + steps * copying * rates.crowding * (resident > 1),
+        alone,
+        tiles.persistent * rates.refill,
+    )
+
+
+def mapped_pace(tiles: Tiling, problem: Problem, alternate: bool) -> Pace:
+    """Fitted to such tiles' times over the best of the others, on an H200."""
+    area, edge = tiles.rows * tiles.columns / 1e4, (tiles.rows + tiles.columns) / 100
+    products = math.ceil(problem.words / 32) * (0.137 * area + 0.058 * edge)
+    # A test of the columns keeps each read of a residual from starting before the last store.
+    residual = problem.reads_residual * (3 if problem.columns % tiles.columns else 0.5)
+    finish = area * (0.95 + residual + 0.85 * problem.has_costly_epilogue + 0.35 * (problem.item_size == 1))
+    return Pace(1, products + finish * (0.62 if alternate else 1), 0, 2.3 + 0.41 * finish * alternate)
 
 
 def expected_times(paces: Mapping[Tiled, Pace], problem: Problem, rates: Rates) -> dict[Tiled, float]:
@@ -119,7 +135,9 @@ def expected_times(paces: Mapping[Tiled, Pace], problem: Problem, rates: Rates) 
     count, times = functools.cache(problem.tiles), {}
     for tiles, pace in paces.items():
         groups = count(tiles.rows, tiles.columns) * tiles.splits
-        computing = problem.computing_time(groups, *pace, relief=0.3) + tiles.persistent * rates.refill
+        computing = (
+            problem.computing_time(groups, pace.resident, pace.busy, pace.alone, relief=0.3) + pace.once
+        )
         # The cache is what local memory leaves, and a narrow tile has the most to gain from it.
         gains = tiles.columns <= 64 and problem.rows > 128 * units
         factor = (0.97 if gains else 1.01) if tiles.cached else 1

@@ -13,6 +13,7 @@ from clinfer.compiler.kernels.gpu import few_queries
 from clinfer.compiler.kernels.gpu.family import GpuFamily
 from clinfer.compiler.kernels.gpu.product import can_stage
 from clinfer.compiler.kernels.nvidia import attention, few_rows, product
+from clinfer.compiler.kernels.nvidia.tiles import WarpTiles
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Group, Product
 from clinfer.compiler.schedule.target import Matrix, OperandRules, Traits
@@ -29,7 +30,7 @@ class NvidiaFamily(GpuFamily):
         return replace(super().traits(device), half_sums=False, cuts_depths=True)
 
     def multiplies(self, device: Capabilities, format: Format) -> bool:
-        is_usable = product.WarpTiles.variant not in device.avoided_variants
+        is_usable = WarpTiles.variant not in device.avoided_variants
         return format.left != FLOAT32 and is_usable and device.max_work_group >= self.chain_threads
 
     def operand_rules(self, device: Capabilities, format: Format) -> OperandRules:

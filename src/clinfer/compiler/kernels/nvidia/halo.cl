@@ -128,7 +128,7 @@ for (int turn = 0; turn < {{ turns }}; ++turn) {
     {% endif %}
     {% endfor %}
 }
-{{ ptx.late("wgmma.wait_group.sync.aligned 0") }}
+{{ ptx.await_products() }}
 {% for band in range(bands) %}
 {{ ptx.hold("sums[%d]" % band, blocks, exact) }}
 {% endfor %}

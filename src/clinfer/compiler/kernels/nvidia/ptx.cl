@@ -46,6 +46,11 @@ asm volatile("//LATE { .reg .pred p; setp.ne.b32 p, %{{ 4 * blocks + 2 }}, 0; wg
 asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}{{ 'k32.s32.u8.s8' if exact else 'k16.f32.f16.f16' }} { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, { {% for n in range(4) %}%{{ 4 * blocks + n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks + 4 }}, 1{{ "" if exact else ", 1, 1, %d" % transposed }};" : {{ sums_of(sums, blocks, exact) }} : {% for n in range(4) %}"r"({{ left }}[{{ n }}]), {% endfor %}"l"({{ right }}) : "memory");
 {%- endmacro %}
 
+{# The branch is never taken. Without it, the assembler may move a conversion of the sums to before the wait. #}
+{% macro await_products() -%}
+asm volatile("//LATE wgmma.wait_group.sync.aligned 0; { .reg .pred p; .reg .u32 n; mov.u32 n, %%nctaid.z; setp.eq.u32 p, n, 0; @p trap; }" ::: "memory");
+{%- endmacro %}
+
 {# Starts the caller's products, and waits for their sums. #}
 {% macro warpgroup_products(sums, blocks, meanwhile="") -%}
 {{ hold(sums, blocks) }}
@@ -53,17 +58,30 @@ asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}{{ 'k32.s3
 {{ caller() }}
 {{ late("wgmma.commit_group.sync.aligned") }}
 {{ meanwhile }}
-{{ late("wgmma.wait_group.sync.aligned 0") }}
+{{ await_products() }}
 {{ hold(sums, blocks) }}
 {% endmacro %}
 
-{# Declares `count` signals, 8 bytes apart, that end at `end`. Each tells that a bulk copy has landed, and then serves the next. #}
-{% macro signals(name, count, end) %}
+{# Declares `count` signals, 8 bytes apart, that end at `end`. Each goes off after so many arrivals, and then serves again. #}
+{% macro signals(name, count, end, arrivals="1") %}
 const uint {{ name }} = {{ end }} - {{ 8 * count }};
-if (get_local_id(0) < {{ count }}) asm volatile("//LATE mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"({{ name }} + 8 * (uint)get_local_id(0)) : "memory");
+if (get_local_id(0) < {{ count }}) asm volatile("//LATE mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"({{ name }} + 8 * (uint)get_local_id(0)), "r"({{ arrivals }}) : "memory");
 {{ late("fence.proxy.async.shared::cta") }}
 barrier(CLK_LOCAL_MEM_FENCE);
 {% endmacro %}
+
+{% macro meet_in_warp() -%}
+asm volatile("bar.warp.sync -1;" ::: "memory");
+{%- endmacro %}
+
+{% macro arrive(signal) -%}
+asm volatile("//LATE mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"({{ signal }}) : "memory");
+{%- endmacro %}
+
+{# The signal also waits for this work-item's copies so far. That must be said before its last arrival. #}
+{% macro signal_copies(signal) -%}
+asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" :: "r"({{ signal }}) : "memory");
+{%- endmacro %}
 
 {# One work-item says how much a signal is to wait for, and has the copy engine bring that to local memory. #}
 {% macro expect_bytes(signal, bytes) -%}
@@ -72,6 +90,32 @@ asm volatile("//LATE mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: 
 
 {% macro copy_bulk(target, source, bytes, signal, policy=none) -%}
 asm volatile("//LATE cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes{{ '.L2::cache_hint' if policy }} [%0], [%1], %2, [%3]{{ ', %4' if policy }};" :: "r"({{ target }}), "l"({{ source }}), "r"({{ bytes }}), "r"({{ signal }}){{ ', "l"(%s)' % policy if policy }} : "memory");
+{%- endmacro %}
+
+{# A warp describes a matrix of bytes to the copy engine, for swizzled tiles 128 wide. It drafts the map in 128 bytes of local memory. #}
+{% macro map_matrix(map, draft, start, rows, width, pitch, tile_rows) %}
+asm volatile("st.shared.b32 [%0], 0;" :: "r"({{ draft }} + 4 * lane) : "memory");
+{{ meet_in_warp() }}
+if (lane == 0) {
+    {% for field, value in [("global_address.shared::cta.b1024.b64 [%0]", start), ("global_stride.shared::cta.b1024.b64 [%0], 0", pitch)] %}
+    asm volatile("//LATE tensormap.replace.tile.{{ field }}, %1;" :: "r"({{ draft }}), "l"((ulong)({{ value }})) : "memory");
+    {% endfor %}
+    {% for extent in (width, rows) %}
+    asm volatile("//LATE tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], {{ loop.index0 }}, %1;" :: "r"({{ draft }}), "r"((uint)({{ extent }})) : "memory");
+    {% endfor %}
+    {% for field, value in [("rank", 1), ("box_dim", "0, 128"), ("box_dim", "1, %d" % tile_rows), ("element_stride", "0, 1"), ("element_stride", "1, 1"), ("elemtype", 0), ("swizzle_mode", 3)] %}
+    asm volatile("//LATE tensormap.replace.tile.{{ field }}.shared::cta.b1024.b32 [%0], {{ value }};" :: "r"({{ draft }}) : "memory");
+    {% endfor %}
+}
+{{ meet_in_warp() }}
+asm volatile("//LATE tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;" :: "l"({{ map }}), "r"({{ draft }}) : "memory");
+asm volatile("//LATE fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" :: "l"({{ map }}) : "memory");
+{{ late("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0") }}  // some assemblers let a copy pass that fence
+{% endmacro %}
+
+{# What lies outside the matrix arrives as zeros, and counts as landed. #}
+{% macro copy_tile(target, map, byte, row, signal) -%}
+asm volatile("//LATE cp.async.bulk.tensor.2d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [%0], [%1, { %2, %3}], [%4];" :: "r"({{ target }}), "l"({{ map }}), "r"({{ byte }}), "r"((int){{ row }}), "r"({{ signal }}) : "memory");
 {%- endmacro %}
 
 {# `phase` is odd for a signal's second use, and so on. A copy that never lands ends the kernel. #}
