@@ -16,7 +16,7 @@ from clinfer.compiler.kernels.writer import KernelWriter, Tables
 from clinfer.device.probe.vendor import build_options, for_exact_architecture
 from clinfer.device.sources import Source
 from tests.compiler.kernels.layers import product_of
-from tests.compiler.kernels.nvidia.test_mapped_tiles import LAYERS
+from tests.compiler.kernels.nvidia.test_mapped_tiles import LAYERS, mapped_choices
 from tests.small_models import NVIDIA, parse_model, plan
 
 LIBRARY = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")  # libclc's built-in functions
@@ -40,7 +40,7 @@ INSTRUCTIONS = {
 
 def run(*command):
     done = subprocess.run(command, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()[:3000]
+    assert done.returncode == 0 and b"are serialized" not in done.stderr, done.stderr.decode()[:3000]
     return done.stdout
 
 
@@ -81,7 +81,15 @@ def assemble(tmp_path):
             ptx = for_exact_architecture(ptx)
         (tmp_path / "kernel.ptx").write_bytes(ptx)
         name = f"sm_{architecture}{'a' * (architecture == 90)}"
-        run(ptxas, "--gpu-name", name, "--output-file", tmp_path / "kernel.cubin", tmp_path / "kernel.ptx")
+        run(
+            ptxas,
+            "-v",
+            "--gpu-name",
+            name,
+            "--output-file",
+            tmp_path / "kernel.cubin",
+            tmp_path / "kernel.ptx",
+        )
         if b"wgmma" in ptx:
             assert early_reads(run(tool("nvdisasm", "nvdisasm"), "-c", tmp_path / "kernel.cubin")) == []
         return re.sub(r"//.*", "", ptx.decode())
@@ -117,9 +125,21 @@ def test_sums_that_are_cast_at_once_are_awaited_first(assemble):
     sources = sources_of_each_warpgroup_variant(parse_model(*LAYERS["cast"]))
     assert len(sources) == 2
     assemble(sources, 90)
-    unguarded = [replace(item, text=item.text.replace("@p trap;", "")) for item in sources]
+    unguarded = [replace(item, text=item.text.replace("pmevent 0;", "")) for item in sources]
     with pytest.raises(AssertionError, match="F2FP"):  # or the check is blind
-        assemble(unguarded, 90)
+        assemble(unguarded[-1:], 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_mapped_tiles_assemble_with_their_products_in_flight(assemble, name):
+    few_units = replace(HOPPER, compute_units=3)
+    sized = product_of(parse_model(*LAYERS[name]), few_units, open_size=211)
+    kernels = [
+        item.write(KernelWriter(few_units, Tables()), sized.group)
+        for item in mapped_choices(sized, few_units)
+    ]
+    assert "setmaxnreg" in assemble([Source(item.source, exact_architecture=True) for item in kernels], 90)
 
 
 @pytest.mark.parametrize("architecture", RECORDS)

@@ -26,11 +26,11 @@ LAYERS = {
         "a = Gemm(x, Weights, Bias) y = Add(a, rest)",
     ),
     "open rows": (
-        "float[w, 3, 256] x, float[256, 391] Weights, float[391] Bias",
+        "float[w, 3, 320] x, float[320, 391] Weights, float[391] Bias",
         "a = MatMul(x, Weights) y = Add(a, Bias)",
     ),
     "three tables": (
-        "float[900, 256] x, float[256, 264] Weights, float[264] Bias, float[264] Scale, float[264] Shift",
+        "float[900, 320] x, float[320, 264] Weights, float[264] Bias, float[264] Scale, float[264] Shift",
         "a = Gemm(x, Weights, Bias) b = Tanh(a) c = Mul(b, Scale) y = Add(c, Shift)",
     ),
     "gate": (
@@ -38,14 +38,14 @@ LAYERS = {
         "a = MatMul(x, Up) b = MatMul(x, Gate) c = Sigmoid(b) y = Mul(a, c)",
     ),
     "siblings": (
-        "float[640, 256] x, float[256, 128] First, float[256, 192] Second, "
-        "float[256, 64] Third, float[192] Scale",
+        "float[640, 320] x, float[320, 128] First, float[320, 192] Second, "
+        "float[320, 64] Third, float[192] Scale",
         "a = MatMul(x, First) r = Relu(a) b = MatMul(x, Second) c = Tanh(b) "
         "z = Mul(c, Scale) u = MatMul(x, Third) y = Concat<axis = 1>(u, z, r)",
     ),
     "part of each row": ("float16[600, 320] x, float16[264, 192] Weights", SLICED),
     "pixels": (
-        "float[2, 256, 19, 20] x, float[192, 256, 1, 1] Filters, float[192] Bias",
+        "float[2, 320, 19, 20] x, float[192, 320, 1, 1] Filters, float[192] Bias",
         "y = Conv(x, Filters, Bias)",
     ),
     "bytes": ("uint8[700, 656] x, int8[656, 264] Weights", "y = MatMulInteger(x, Weights)"),
@@ -58,7 +58,7 @@ def mapped_choices(sized, capabilities):
 
 @pytest.mark.parametrize(
     ("name", "start", "pitch"),
-    [("cast", 0, 1024), ("open rows", 0, 256), ("part of each row", 8, 320), ("pixels", 0, 256)],
+    [("cast", 0, 1024), ("open rows", 0, 320), ("part of each row", 8, 320), ("pixels", 0, 320)],
 )
 def test_a_map_is_of_the_rows_as_they_lie(name, start, pitch):
     assert product_of(parse_model(*LAYERS[name])).group.core.dense_left == (start, pitch)
@@ -68,8 +68,8 @@ def test_a_map_is_of_the_rows_as_they_lie(name, start, pitch):
     "layer",
     [
         ("float[2, 256, 20, 20] x, float[192, 256, 3, 3] Filters", "y = Conv(x, Filters)"),
-        ("float[2, 512, 256] x, float[2, 256, 256] Weights", "y = MatMul(x, Weights)"),
-        ("float16[3, 320, 256] x, float16[256, 192] Weights", SLICED),
+        ("float[2, 512, 320] x, float[2, 320, 256] Weights", "y = MatMul(x, Weights)"),
+        ("float16[3, 320, 384] x, float16[384, 192] Weights", SLICED),
     ],
     ids=["taps", "batches", "gaps between runs of rows"],
 )

@@ -87,7 +87,7 @@ def _halo_tiles(layer: Problem, widths: Sequence[int], steps: int) -> Iterator[T
 
 def _mapped_tiles(layer: Problem, widths: Sequence[int], steps: int) -> Iterator[MappedTiles]:
     """With as many stages as fit. A shallow or narrow layer waits for memory, and would gain nothing."""
-    if not layer.can_be_mapped or layer.bits or steps < 4 or layer.columns <= 64:
+    if not layer.can_be_mapped or layer.bits or steps < 5 or layer.columns <= 64:
         return
     shapes = [(*shape, False) for shape in _MAPPED] + [(128, 128, 2, True)]
     if layer.item_size == 2 and not layer.reads_residual:  # else the epilogue has too few registers

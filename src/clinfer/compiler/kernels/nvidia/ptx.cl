@@ -46,9 +46,9 @@ asm volatile("//LATE { .reg .pred p; setp.ne.b32 p, %{{ 4 * blocks + 2 }}, 0; wg
 asm volatile("//LATE wgmma.mma_async.sync.aligned.m64n{{ 8 * blocks }}{{ 'k32.s32.u8.s8' if exact else 'k16.f32.f16.f16' }} { {% for n in range(4 * blocks) %}%{{ n }}{{ ", " if not loop.last }}{% endfor %} }, { {% for n in range(4) %}%{{ 4 * blocks + n }}{{ ", " if not loop.last }}{% endfor %} }, %{{ 4 * blocks + 4 }}, 1{{ "" if exact else ", 1, 1, %d" % transposed }};" : {{ sums_of(sums, blocks, exact) }} : {% for n in range(4) %}"r"({{ left }}[{{ n }}]), {% endfor %}"l"({{ right }}) : "memory");
 {%- endmacro %}
 
-{# The branch is never taken. Without it, the assembler may move a conversion of the sums to before the wait. #}
+{# The assembler may move a conversion of the sums to before the wait, but moves nothing past a profiler's event. #}
 {% macro await_products() -%}
-asm volatile("//LATE wgmma.wait_group.sync.aligned 0; { .reg .pred p; .reg .u32 n; mov.u32 n, %%nctaid.z; setp.eq.u32 p, n, 0; @p trap; }" ::: "memory");
+{{ late("wgmma.wait_group.sync.aligned 0; pmevent 0") }}
 {%- endmacro %}
 
 {# Starts the caller's products, and waits for their sums. #}
