@@ -1,11 +1,15 @@
 """Copies between host and device, which on some CPU runtimes are done in place."""
 
 import _thread
+import gc
+import weakref
 
 import numpy as np
+import pytest
 
 from clinfer import InferenceSession
-from clinfer.device import transfer
+from clinfer.device import api, transfer
+from clinfer.engine.session import engine_of
 from tests.small_models import parse_model
 
 
@@ -43,3 +47,19 @@ def test_a_backlog_is_awaited_on_a_thread_unless_one_as_long_was_quick(cpu_devic
     threads_for(12)
     monkeypatch.setattr(transfer, "_LONG_WAIT", 3600)
     assert [threads_for(runs) for runs in (1, 12)] == [1, 1]
+
+
+def test_an_interrupted_upload_keeps_what_its_queued_copy_reads(cpu_device, monkeypatch):
+    link = engine_of(InferenceSession(parse_model("float[4] x", "y = Relu(x)"), device=cpu_device)).link
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(api, "check", interrupt)  # just after the write has been queued
+    array = np.ones(1 << 20, np.float32)
+    is_kept = weakref.ref(array)
+    with pytest.raises(KeyboardInterrupt):
+        link.upload(array)
+    del array
+    gc.collect()
+    assert is_kept() is not None

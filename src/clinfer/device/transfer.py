@@ -5,7 +5,8 @@ import ctypes
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ class Link:
         """
         self.context.check_process()
         dtype = _HALF if as_halves else array.dtype
-        nbytes, kept = array.size * dtype.itemsize, [] if held is None else held
+        nbytes = array.size * dtype.itemsize
         self.bytes_to_device += nbytes
         if held is not None and self._in_place and not (self.expects_long_wait or self._sleeps or as_halves):
             target = self.empty(array.shape, array.dtype, "An input")
@@ -83,22 +84,32 @@ class Link:
                 return target
         source = array if array.flags.c_contiguous else np.ascontiguousarray(array)
         buffer = self._pinned(nbytes)
-        kept.append(buffer or source)
-        if buffer and held is not None and self._staging.overlaps(nbytes):
-            return DeviceArray(
-                self, self._staging.send_beside(source, buffer, nbytes), array.shape, dtype, pooled=False
-            )
-        target = self.empty(array.shape, dtype, "An input")
-        if buffer:
-            self._staging.send(source, buffer, nbytes, target._allocation, self._queue)
-        elif nbytes:
-            status = api.write_buffer(
-                self._queue, target._allocation.handle, 0, 0, nbytes, source.ctypes.data, 0, None, None
-            )
-            api.check(status, "copying an input")
+        with self.keeping(held) as kept:
+            kept.append(buffer or source)
+            if buffer and held is not None and self._staging.overlaps(nbytes):
+                landing = self._staging.send_beside(source, buffer, nbytes)
+                return DeviceArray(self, landing, array.shape, dtype, pooled=False)
+            target = self.empty(array.shape, dtype, "An input")
+            if buffer:
+                self._staging.send(source, buffer, nbytes, target._allocation, self._queue)
+            elif nbytes:
+                status = api.write_buffer(
+                    self._queue, target._allocation.handle, 0, 0, nbytes, source.ctypes.data, 0, None, None
+                )
+                api.check(status, "copying an input")
+        return target
+
+    @contextmanager
+    def keeping(self, held: list[Any] | None) -> Iterator[list[Any]]:
+        """A list for what queued copies read, which outlives an interrupt. Without `held`, leaving waits."""
+        kept = [] if held is None else held
+        try:
+            yield kept
+        except BaseException:
+            self.hold(*kept)
+            raise
         if held is None:
             self.download([], kept)
-        return target
 
     def download(self, arrays: Sequence[DeviceArray], held: list[Any] | None = None) -> list[np.ndarray]:
         self.context.check_process()

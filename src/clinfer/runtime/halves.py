@@ -21,17 +21,11 @@ class Halver:
 
     def upload(self, array: np.ndarray, held: list[Any] | None) -> DeviceArray:
         """As a link's."""
-        link, kept = self._link, [] if held is None else held
+        link = self._link
         if self._has_failed or array.size < LEAST_HALVED or array.nbytes > LARGEST or not can_halve():
             return link.upload(array, held)
-        try:
-            floats = self._by_halves(array, kept) or link.upload(array, kept)
-        except BaseException:
-            link.hold(*kept)
-            raise
-        if held is None:
-            link.download([], kept)
-        return floats
+        with link.keeping(held) as kept:
+            return self._by_halves(array, kept) or link.upload(array, kept)
 
     def _by_halves(self, array: np.ndarray, held: list[Any]) -> DeviceArray | None:
         try:
