@@ -68,12 +68,11 @@ class _Epilogue:
         The caller copies each to local memory, where the column's number added to its place finds a value.
         """
         starts: list[str] = []
-        for load in () if self._paired else loads_in(*(store.value for store in self._stores)):
+        whole = [store.value for store in self._stores if not store.mask]  # a part's row may end early
+        for load in loads_in(*whole) if self.widest(4) == 4 and not self._paired else ():
             start = load.index[0] - flat_place(self._columns)
-            if load.source.dtype != FLOAT32 or load.mask or not isinstance(start, int):
-                continue
-            is_whole = 0 <= start <= sizes.bounds(load.source.size - self.columns)[0]  # not a sibling's part
-            if is_whole and start % 4 == 0 and self.widest(4) == 4 and len(starts) < len(places):
+            is_row = load.source.dtype == FLOAT32 and not load.mask and isinstance(start, int)
+            if is_row and start % 4 == 0 and len(starts) < len(places):
                 self._tables[load] = places[len(starts)]
                 starts.append(f"{self._writer.buffer(load.source)} + {start}")
         return starts

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from clinfer.assess.selftest.cases import CASES
 from clinfer.compiler.kernels.families import costs_of
 from clinfer.compiler.kernels.nvidia.tiles import MappedTiles
 from clinfer.compiler.kernels.writer import KernelWriter, Tables
@@ -88,6 +89,28 @@ def test_whole_aligned_rows_of_constants_are_fetched_before_the_products(name, t
     sized = product_of(parse_model(*LAYERS[name]), open_size=211)
     kernel = mapped_choices(sized, NVIDIA)[0].write(KernelWriter(NVIDIA, Tables()), sized.group)
     assert kernel.source.count("(size_t)(tables + ") == tables
+
+
+def test_a_row_that_only_some_columns_read_is_not_fetched_for_all():
+    model = parse_model(
+        "float[640, 320] x, float[320, 512] Weights, float[1024] scales",
+        """a = MatMul(x, Weights) sizes = Constant<value_ints = [128, 384]>() b, z = Split<axis = 1>(a, sizes)
+        parts = Constant<value_ints = [128, 896]>() scale, others = Split(scales, parts)
+        c = Tanh(b) y = Mul(c, scale)""",
+        "y, z",
+    )
+    sized = product_of(model)
+    assert [bool(store.mask) for store in sized.group.stores] == [True, True]
+    assert (
+        "tables"
+        not in mapped_choices(sized, NVIDIA)[0].write(KernelWriter(NVIDIA, Tables()), sized.group).source
+    )
+
+
+def test_the_self_tests_small_products_make_both_teams_take_a_turn():
+    sized = product_of(next(case for case in CASES if case.name == "whole tiles").model())
+    choice = next(item for item in mapped_choices(sized, NVIDIA) if item.alternate)
+    assert choice.write(KernelWriter(NVIDIA, Tables()), sized.group).work_groups == 2  # for four tiles
 
 
 @pytest.mark.nvidia

@@ -120,8 +120,9 @@ def _costs(problem: Problem, known_depth: bool) -> Mapping[Tiles, float]:
         tiles = problem.tiles(*shape)
         for item, pace in options:
             leaves_room = item.splits == 1 or tiles * item.splits <= 2 * units
-            needs_rounds = item.alternate if isinstance(item, MappedTiles) else item.persistent
-            if leaves_room and tiles > needs_rounds * pace.resident * units:
+            if isinstance(item, MappedTiles):  # teams that alternate get a tile each, even if units then idle
+                paces[item] = pace._replace(busy=2 * pace.busy) if item.alternate and tiles <= units else pace
+            elif leaves_room and tiles > item.persistent * pace.resident * units:
                 paces[item] = pace
     return expected_times(paces, problem, ALONE)
 

@@ -183,7 +183,9 @@ class MappedTiles(Tiles):
 
     def _groups(self, tiles: Size, most: int) -> int:
         """As few as end at the same time. They then stay in step, and share more of what they read."""
-        return math.ceil(tiles / math.ceil(tiles / most)) if isinstance(tiles, int) and tiles else most
+        if not isinstance(tiles, int) or not tiles:
+            return most
+        return math.ceil(tiles / max(math.ceil(tiles / most), 1 + self.alternate))
 
     def _own_names(self, writer: KernelWriter, holes: ProductHoles, groups: int) -> dict[str, Any]:
         maps = Buffer("scratch", INT32, groups * _MAP_BYTES // INT32.itemsize)
