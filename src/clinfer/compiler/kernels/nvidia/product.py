@@ -115,7 +115,8 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
 
 @functools.lru_cache(1024)  # layers repeat
 def _costs(problem: Problem, known_depth: bool) -> Mapping[Tiles, float]:
-    units, layer, paces = problem.capabilities.compute_units, replace(problem, rows=1), {}
+    units, layer = problem.capabilities.compute_units, replace(problem, rows=1)
+    paces: dict[Tiles, Pace] = {}
     for shape, options in _shapes(layer, known_depth).items():
         tiles = problem.tiles(*shape)
         for item, pace in options:
