@@ -23,7 +23,7 @@ _LISTED_LOCAL_MEMORY = 47 << 10  # what NVIDIA's driver admits to, less its comp
 
 def portable_record(real: Any) -> Any:
     """Without all that goes beyond documented OpenCL on NVIDIA's GPUs."""
-    changes = dict.fromkeys(("ptx", "tensor_cores", "warpgroup_mma", "tensor_maps", "chains"), False)
+    changes = dict.fromkeys(("ptx", "tensor_cores", "warpgroup_mma", "chains"), False)
     if hasattr(real, "half_sums"):  # the checkout at --against may be older
         changes["half_sums"] = True
     local_memory = min(real.local_memory, _LISTED_LOCAL_MEMORY) if real.ptx else real.local_memory

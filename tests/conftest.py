@@ -148,9 +148,7 @@ def portable_device(request):
     gpu = _first(lambda device: device.kind == "gpu")
     if gpu is None:
         return request.getfixturevalue("gpu_family_device")
-    portable = replace(
-        gpu.capabilities, ptx=False, tensor_cores=False, warpgroup_mma=False, tensor_maps=False, chains=False
-    )
+    portable = replace(gpu.capabilities, ptx=False, tensor_cores=False, warpgroup_mma=False, chains=False)
     return gpu.restricted(replace(portable, local_memory=capabilities_of(gpu.listing, {}).local_memory))
 
 

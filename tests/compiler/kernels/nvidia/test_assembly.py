@@ -22,7 +22,7 @@ from tests.small_models import NVIDIA, parse_model, plan
 LIBRARY = Path("/usr/lib/clc/nvptx64--nvidiacl.bc")  # libclc's built-in functions
 HOPPER = replace(NVIDIA, chains=True, byte_dot="nvidia-dp4a")
 # Outside a driver, ptxas allows more than 48 KB of local memory only for sm_90a.
-AMPERE = replace(HOPPER, warpgroup_mma=False, tensor_maps=False, local_memory=48 << 10)
+AMPERE = replace(HOPPER, warpgroup_mma=False, local_memory=48 << 10)
 TURING = replace(AMPERE, tensor_cores=False)
 RECORDS = {75: TURING, 86: AMPERE, 90: HOPPER}
 
