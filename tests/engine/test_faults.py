@@ -213,6 +213,27 @@ def test_a_forked_child_gets_clear_errors_and_exits_and_its_parent_goes_on(reque
     assert run_python(PRELUDE + FORK, DEVICE=runtime) == "True " * 5 + "7 True"
 
 
+def test_a_child_lives_though_a_thread_was_loading_a_library_at_the_fork(tmp_path):
+    """As PoCL's threads do for each kernel. Such a child finds the C library's loader half way, or locked."""
+    (tmp_path / "empty.c").write_text("int nothing;")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "empty.so", tmp_path / "empty.c"], check=True)
+    code = """
+import ctypes, os, signal, threading
+os.register_at_fork(after_in_child=lambda: signal.alarm(10))
+from clinfer.device import loading
+loading.note_driver_in_use()
+libc, done = ctypes.CDLL(None), threading.Event()
+libc.dlopen.restype, libc.dlclose.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+def load():
+    while not done.is_set():
+        libc.dlclose(libc.dlopen(os.fsencode(os.environ["LIBRARY"]), os.RTLD_NOW))
+threading.Thread(target=load, daemon=True).start()
+print(any(os.waitpid(os.fork() or os._exit(0), 0)[1] for _ in range(300)))
+done.set()
+"""
+    assert run_python(code, LIBRARY=str(tmp_path / "empty.so")) == "False"
+
+
 def test_a_child_forked_before_the_model_is_opened_works(folder):
     code = """
 clinfer.devices(), clinfer.InferenceSession

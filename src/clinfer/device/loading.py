@@ -7,6 +7,7 @@ the loader, which passes calls on through each object's own dispatch table.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -23,6 +24,8 @@ from clinfer.errors import ClinferError
 if TYPE_CHECKING:
     import pyopencl as cl
 
+# Opened now: a child that was forked while a driver's thread loaded a library would end at its next `dlopen`.
+_libc = ctypes.CDLL(None)
 _lock = threading.Lock()
 _owners: weakref.WeakSet[object] = weakref.WeakSet()
 _driver_in_use = False
@@ -36,7 +39,7 @@ def _after_fork() -> None:
     _forked_from_a_user = _driver_in_use
     if _driver_in_use:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_owners]))
-        _skip_library_destructors()
+        atexit.register(_skip_library_destructors)  # not now: a lost thread may hold the C library's lock
     if "pyopencl" in sys.modules and not _driver_in_use:
         with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
             _mapped_at_fork = maps.read()
@@ -47,10 +50,9 @@ def _skip_library_destructors() -> None:
 
     C's exit handlers run after Python has shut down, the last registered first.
     """
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):  # musl lacks it
-        libc.on_exit(libc._exit, None)  # a handler's first argument is the exit status
-        libc.__cxa_atexit(libc.fflush, None, None)
+    if hasattr(_libc, "on_exit"):  # musl lacks it
+        _libc.on_exit(_libc._exit, None)  # a handler's first argument is the exit status
+        _libc.__cxa_atexit(_libc.fflush, None, None)
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -92,7 +94,7 @@ def claim_first_use() -> bool:
 
 def map_library(library: str) -> None:
     """`ctypes.CDLL` would keep Python's lock meanwhile."""
-    if load := getattr(ctypes.CDLL(None), "dlopen", None):
+    if load := getattr(_libc, "dlopen", None):
         load(os.fsencode(library), os.RTLD_NOW)
 
 
