@@ -281,7 +281,7 @@ def memory(choice: Choice) -> Table:
         "OpenCL runtime MB": runtime,
         "ours less that ÷ theirs": share,
     }
-    return Table("Peak resident memory", rows, columns, [Target("ours less that ÷ theirs", 1.1)])
+    return Table("Peak resident memory", rows, columns, [Target("ours less that ÷ theirs", 1)])
 
 
 def host(choice: Choice) -> Table:
