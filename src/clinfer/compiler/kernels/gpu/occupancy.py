@@ -51,7 +51,7 @@ class Problem:
         epilogue = list(walk(*results))
         # Such tiles fetch their weights at once, so no earlier member of a chain may be making them.
         is_plain = product.packed.source.role == "constant" and not product.window
-        may_have_halos = capabilities.warpgroup_mma and is_plain
+        may_copy_in_bulk = capabilities.warpgroup_mma and is_plain
         return Problem(
             batches,
             max(work // batches, 1),
@@ -69,8 +69,8 @@ class Problem:
             arithmetic=arithmetic_of(product.format, capabilities),
             capabilities=capabilities,
             window=Sliding.of(group, capabilities) if product.window else None,
-            image=Plane.of(product) if may_have_halos else None,
-            can_be_mapped=may_have_halos and capabilities.tensor_maps and product.dense_left is not None,
+            image=Plane.of(product) if may_copy_in_bulk else None,
+            can_be_mapped=may_copy_in_bulk and capabilities.tensor_maps and product.dense_left is not None,
         )
 
     @property

@@ -128,8 +128,5 @@ for (int turn = 0; turn < {{ turns }}; ++turn) {
     {% endif %}
     {% endfor %}
 }
-{{ ptx.await_products() }}
-{% for band in range(bands) %}
-{{ ptx.hold("sums[%d]" % band, blocks, exact) }}
-{% endfor %}
+{{ tile_sums.await_products() }}
 {{ tile_sums.finish() }}

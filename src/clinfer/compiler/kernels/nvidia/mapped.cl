@@ -2,7 +2,6 @@
 {% import "nvidia/operands.cl" as operands with context %}
 {% import "nvidia/sums.cl" as tile_sums with context %}
 {% set S = holes.sum_type %}
-{% set exact = S == "int" %}
 {% set blocks = warp_columns // 8 %}
 {% set stage_bytes = operands.stage_bytes %}
 {% set start, pitch = holes.product.dense_left %}
@@ -80,14 +79,7 @@ for (uint earlier = {{ "team" if alternate else 0 }}, tile; (tile = get_group_id
     for (int step = 0; step < steps; ++step) {
         {{ ptx.await_signal("landed + stage * 8", "phase") }}
         if (!earlier && step < {{ copied_steps }}) {{ ptx.late("fence.proxy.async.shared::cta") }}
-        {{ ptx.late("wgmma.fence.sync.aligned") }}
-        {% for quarter in range(quarters) %}
-        {% set start = "tiles / 16 + stage * %d + %d" % (stage_bytes // 16, quarter * 2) %}
-        {% for band in range(bands) %}
-        {{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, ptx.tile_descriptor("%s + %s + %d" % (start, 0 if alternate else "team * 512", band * warps_down * 128)), ptx.tile_descriptor("%s + %d" % (start, rows * 8)), exact, "1" if quarter else "step") }}
-        {% endfor %}
-        {% endfor %}
-        {{ ptx.late("wgmma.commit_group.sync.aligned") }}
+        {{ tile_sums.start_products("tiles / 16 + stage * %d" % (stage_bytes // 16), 0 if alternate else "team * 512", "step") }}
         {{ ptx.late("wgmma.wait_group.sync.aligned 1") }}
         if (step && lane == 0) {{ ptx.arrive("freed + previous * 8") }}
         previous = stage;
@@ -96,10 +88,7 @@ for (uint earlier = {{ "team" if alternate else 0 }}, tile; (tile = get_group_id
     {% if alternate %}
     if (lane == 0) {{ ptx.arrive("turns + (team ^ 1) * 8") }}
     {% endif %}
-    {{ ptx.await_products() }}
-    {% for band in range(bands) %}
-    {{ ptx.hold("sums[%d]" % band, blocks, exact) }}
-    {% endfor %}
+    {{ tile_sums.await_products() }}
     if (lane == 0) {{ ptx.arrive("freed + previous * 8") }}
     {% if tables %}
     asm volatile("cp.async.wait_all;" ::: "memory");

@@ -6,7 +6,7 @@
 // A work-group multiplies {{ rows }} rows by {{ columns }} columns on the tensor cores, {{ 8 * per_chunk }} deep at a time, while the next tiles are
 // copied into {{ stages }} stages of local memory. Packing has swizzled the weights, and ordered their columns so that each
 // work-item ends with runs of 8 neighbouring results.
-{% set stage_bytes = (rows + columns) * 128 %}
+{% set stage_bytes = operands.stage_bytes %}
 {% set blocks = warp_columns // 8 %}
 {% set ahead = stages - 1 - lag %}
 {{ local("uchar", "memory", local_memory, local_memory, 1024) }}
@@ -71,7 +71,6 @@ for (int step = 0; step < {{ early }}; ++step) {
 for (int n = 0; n < {{ bands * blocks * 4 }}; ++n) sums[n / {{ blocks * 4 }}][n / 4 % {{ blocks }}][n % 4] = 0;
 {% endif %}
 
-{# A warp waits to start its later products, so what it has to do `meanwhile` comes after the first two. #}
 {% macro multiply(step, stage, pending, meanwhile="") %}
 {{ ptx.await_copies(pending) }}
 {% if warpgroups %}
@@ -82,15 +81,7 @@ for (int n = 0; n < {{ bands * blocks * 4 }}; ++n) sums[n / {{ blocks * 4 }}][n 
 {% endif %}
 barrier(CLK_LOCAL_MEM_FENCE);
 {% if warpgroups %}
-{{ ptx.late("wgmma.fence.sync.aligned") }}
-{% for quarter in range(quarters) %}
-{% set start = "tiles / 16 + %s * %d + %d" % (stage, stage_bytes // 16, quarter * 2) %}
-{% for band in range(bands) %}
-{{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, ptx.tile_descriptor("%s + team * 512 + %d" % (start, band * warps_down * 128)), ptx.tile_descriptor("%s + %d" % (start, rows * 8)), exact, step if first_step_clears and not quarter else "1") }}
-{% endfor %}
-{{ meanwhile if quarter == [1, quarters - 1] | min }}
-{% endfor %}
-{{ ptx.late("wgmma.commit_group.sync.aligned") }}
+{{ tile_sums.start_products("tiles / 16 + %s * %d" % (stage, stage_bytes // 16), "team * 512", step if first_step_clears else "1", meanwhile) }}
 {% else %}
 {{ meanwhile }}
 #pragma unroll
@@ -142,10 +133,7 @@ for (int step = 0, stage = 0, free = {{ ahead }}; step < steps; ++step) {
 }
 {% endif %}
 {% if warpgroups %}
-{{ ptx.await_products() }}
-{% for band in range(bands) %}
-{{ ptx.hold("sums[%d]" % band, blocks, exact) }}
-{% endfor %}
+{{ tile_sums.await_products() }}
 {% endif %}
 
 {{ tile_sums.finish() }}

@@ -25,13 +25,8 @@ from clinfer.device.capabilities import Capabilities
 _WIDTHS = (32, 64, 96, 128, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_WRITTEN_STEPS = 24
-_MAPPED = (
-    (128, 64, 2),
-    (128, 192, 2),
-    (128, 256, 2),
-    (192, 128, 3),
-    (192, 192, 3),
-)  # rows, columns and teams
+# Rows, columns and teams.
+_MAPPED = ((128, 64, 2), (128, 192, 2), (128, 256, 2), (192, 128, 3), (192, 192, 3))
 
 
 def pack(matrix: Matrix, format: Format) -> Tensor:

@@ -1,9 +1,31 @@
-{# What becomes of a tile's sums on the tensor cores. It is imported with the context. #}
+{# How a tile's sums are made on the tensor cores, and what becomes of them. It is imported with the context. #}
+{% import "nvidia/ptx.cl" as ptx %}
 {% set S = holes.sum_type %}
 {% set blocks = warp_columns // 8 %}
 {% macro place_runs(first, band, lower) %}
 const {{ index }} row = first_row + {{ band * warps_down * 16 + lower * 8 }} + warp_row + lane / 4;
 const int column = first_column + warp_column + lane % 4 * 8 + {{ first * 32 }};
+{% endmacro %}
+
+{# One step by warpgroups, from the stage that starts so many times 16 bytes into local memory. Unless it `adds`, it starts the sums. #}
+{# A warp waits to start its later products, so what it has to do `meanwhile` comes after the first two. #}
+{% macro start_products(stage_start, team_start, adds, meanwhile="") %}
+{{ ptx.late("wgmma.fence.sync.aligned") }}
+{% for quarter in range(quarters) %}
+{% set start = "%s + %d" % (stage_start, quarter * 2) %}
+{% for band in range(bands) %}
+{{ ptx.warpgroup_multiply("sums[%d]" % band, blocks, ptx.tile_descriptor("%s + %s + %d" % (start, team_start, band * warps_down * 128)), ptx.tile_descriptor("%s + %d" % (start, rows * 8)), S == "int", "1" if quarter else adds) }}
+{% endfor %}
+{{ meanwhile if quarter == [1, quarters - 1] | min }}
+{% endfor %}
+{{ ptx.late("wgmma.commit_group.sync.aligned") }}
+{% endmacro %}
+
+{% macro await_products() %}
+{{ ptx.await_products() }}
+{% for band in range(bands) %}
+{{ ptx.hold("sums[%d]" % band, blocks, S == "int") }}
+{% endfor %}
 {% endmacro %}
 
 {% macro fetch_early() %}

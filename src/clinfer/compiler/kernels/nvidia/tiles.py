@@ -197,5 +197,4 @@ class MappedTiles(Tiles):
             "table_room": _TABLES * self.columns,
             "copiers": 128,
             "bulk": True,
-            "fetches_epilogue": False,
         }
