@@ -426,24 +426,33 @@ bool {{ name }}(uint looks, __global int* status, int stall) {
 }
 {% endmacro %}
 
-{# A member of a chain. One work-item watches the count, less keenly while the member before has yet to start. #}
+{# How many of a chain's work-groups have finished. What those wrote can then be read. #}
+{% macro finished_groups(name, T, N, writer) %}
+uint {{ name }}(__global uint* progress) {
+    {% if writer.capabilities.ptx %}
+    uint done;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"(progress) : "memory");
+    return done;
+    {% else %}
+    return atomic_add(progress, 0);
+    {% endif %}
+}
+{% endmacro %}
+
+{# One work-item watches the count, which it last saw at `done`, and less keenly while the level before has yet to start. #}
 {% macro await_groups(name, T, N, writer) %}
-void {{ name }}(__global uint* progress, uint wanted, uint nearly, __global int* status, int stall) {
-    if (get_local_id(0) == 0 && wanted) {
-        uint done = 0, looks = 0;
+void {{ name }}(__global uint* progress, uint done, uint wanted, uint nearly, __global int* status, int stall) {
+    if (get_local_id(0) == 0) {
         nearly = min(nearly, wanted - 1);
-        while (done < wanted) {
+        for (uint looks = 1; done < wanted && !{{ writer.helper('gives_up', 'uint') }}(looks, status, stall); ++looks) {
             {% if writer.capabilities.ptx %}
             if (done < nearly) {
                 asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"(progress) : "memory");
                 if ((done = min(done, nearly)) < nearly) asm volatile("nanosleep.u32 500;");
-            } else {
-                asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"(progress) : "memory");
+                continue;
             }
-            {% else %}
-            done = atomic_add(progress, 0);
             {% endif %}
-            if ({{ writer.helper('gives_up', 'uint') }}(++looks, status, stall)) break;
+            done = {{ writer.helper('finished_groups', 'uint') }}(progress);
         }
     }
     barrier(CLK_GLOBAL_MEM_FENCE);

@@ -3,8 +3,6 @@
 {{ local("uchar", "chain_memory", local_memory, local_memory, 1024) }}
 // Each member's function, its first entry in the table of weights, and its first report.
 __constant ushort members[][3] = { {% for function, entry, report in rows %}{ {{- function.number }}, {{ entry }}, {{ report -}} }, {% endfor %}};
-#define ARENA(word) ({% for number in range(1, arenas) %}word % {{ arenas }} == {{ number }} ? arena{{ number }} : {% endfor %}arena0)
-#define WEIGHTS(n) (ARENA(table[entry + n]) + (size_t)(table[entry + n] / {{ arenas }}) * {{ unit }})
 
 // A level takes whole waves. With a work-group of each on every unit, no unit comes to have two that work at once.
 const int group = get_group_id(0), wave = (uint)group / {{ units }};
@@ -35,6 +33,21 @@ first *= {{ units }}, nearly *= {{ units }}, own_group = group - first;
 {{ look_up }}
 {% endif %}
 
+// A work-group that found no room until its turn had come is awaited by all. So what it must ask of memory travels together.
+{% for n in range(most_weights) %}
+const uint word{{ n }} = table[min(entry + {{ n }}, {{ entries - 1 }})];
+{% endfor %}
+const uint seen = get_local_id(0) == 0 && first ? {{ helper("finished_groups", "uint") }}({{ progress }}) : 0;
+{% if most_weights %}
+__global const uchar {% for n in range(most_weights) %}*base{{ n }} = arena0{{ ";" if loop.last else ", " }}{% endfor +%}
+if (arena1) {
+    {% for n in range(most_weights) %}
+    base{{ n }} = {% for number in range(1, arenas) %}word{{ n }} % {{ arenas }} == {{ number }} ? arena{{ number }} : {% endfor %}arena0;
+    {% endfor %}
+}
+#define WEIGHTS(n) (base##n + (size_t)(word##n / {{ arenas }}) * {{ unit }})
+{% endif %}
+
 {% for function in functions %}
 {% set own = function.member %}
 {{ "else " if not loop.first }}if (function == {{ function.number }} && own_group < {{ size(own.work_groups) }}) {
@@ -42,8 +55,8 @@ first *= {{ units }}, nearly *= {{ units }}, own_group = group - first;
     {% for buffer in function.buffers %}
     {{ buffer }},
     {% endfor %}
-    {{ "sizes, " if own.reads_sizes }}status, {{ "first_report + report, " if own.reports }}chain_memory, {{ progress }}, own_group, first, nearly, {{ stall }});
+    {{ "sizes, " if own.reads_sizes }}status, {{ "first_report + report, " if own.reports }}chain_memory, {{ progress }}, own_group, seen, first, nearly, {{ stall }});
 }
 {% endfor %}
-else {{ helper("await_groups", "uint") }}({{ progress }}, first, first, status, {{ stall }});
+else {{ helper("await_groups", "uint") }}({{ progress }}, seen, first, first, status, {{ stall }});
 {{ helper("finish_group", "uint") }}({{ progress }}, get_num_groups(0));

@@ -45,7 +45,8 @@ class MemberWriter(KernelWriter):
 
     def await_inputs(self) -> str:
         self._awaits = True
-        return f"{self.helper('await_groups', 'uint')}(progress, earlier_groups, nearly, status, stall);"
+        wait = self.helper("await_groups", "uint")
+        return f"{wait}(progress, seen, earlier_groups, nearly, status, stall);"
 
     def local(self, c_type: str, name: str, length: int, nbytes: int, alignment: int = 0) -> str:
         start = -(-self._local_bytes // max(alignment, 64)) * max(alignment, 64)
@@ -68,10 +69,7 @@ class MemberWriter(KernelWriter):
         ]
         parameters = [*self._parameters(), "__local uchar* chain_memory", "__global uint* progress"]
         parameters += [
-            "const int member_group",
-            "const int earlier_groups",
-            "const int nearly",
-            "const int stall",
+            f"const int {number}" for number in ("member_group", "seen", "earlier_groups", "nearly", "stall")
         ]
         heading = f"__attribute__((always_inline)) void {_NAME}({', '.join(parameters)})"
         return Member(
@@ -133,6 +131,8 @@ def write_chain(
         local_memory=max(*(member.local_memory for member in members), 16),
         progress=writer.progress,
         stall=stall,
+        most_weights=max(sum(buffer.role == "constant" for buffer in member.buffers) for member in members),
+        entries=len(writer.listed),
         arenas=ARENAS,
         unit=ARENA_UNIT,
     )
