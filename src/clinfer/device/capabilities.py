@@ -46,5 +46,5 @@ class Capabilities:
     tensor_cores: bool = False  # mma.sync, ldmatrix and cp.async
     warpgroup_mma: bool = False  # wgmma, through PTX reloaded for the exact architecture
     tensor_maps: bool = False  # a kernel can describe a matrix to the copy engine
-    chains: bool = False  # work-groups start in order, and one can wait for earlier ones
+    chains: bool = False  # every unit runs a work-group at once, and those can wait for each other
     avoided_variants: tuple[str, ...] = ()  # kernel variants that failed the self-test here

@@ -18,7 +18,7 @@ _MESSAGES = {
     "integer": "Node {} met an integer beyond 32 bits, and this device has no wider ones. "
     "Give it smaller numbers, such as times since a recent start, or use another device.",
     "overflow": "Node {} gave a value that is too large for fp16.",
-    "stall": "The device didn't start a kernel's work-groups in order.",
+    "stall": "The device didn't run a kernel's work-groups side by side.",
 }
 
 

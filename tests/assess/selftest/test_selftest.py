@@ -89,7 +89,7 @@ def test_chains_are_checked_and_can_be_avoided(chaining_cpu):
     assert measured.launched
     assert measured.error <= TOLERANCES["fp32"]
     unchained = plan(case.model(), replace(record, avoided_variants=(check.variant,)))
-    assert len(launches_of(unchained)) == 4
+    assert len(launches_of(unchained)) == 19
 
 
 def test_the_checks_reach_subgroups(cpu_device):

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -21,22 +22,21 @@ SHUFFLE = parse_model(
 )
 
 
-def waves_of(model):
-    """A level takes one, where its members have so few work-groups."""
+def levels_and_members(model):
     compiled = plan(model, replace(CHAINING, compute_units=132), precision="fp16")
     (launch,) = launches_of(compiled)
-    return compiled.plan.formulas[launch.work_items][1][0] // (132 * launch.work_group), launch.choice.count(
-        ";"
-    ) + 1
+    table = re.search(r"members\[\]\[4\] = .*", compiled.sources[launch.source].text)[0]
+    opens = re.findall(r"(\d)\},", table)
+    return opens.count("1"), len(opens)
 
 
 def test_a_shortcut_runs_beside_its_block():
-    levels, members = waves_of(BLOCK)
+    levels, members = levels_and_members(BLOCK)
     assert levels == members - 1 == 5
 
 
 def test_a_copy_runs_beside_the_concatenation_that_it_is_cut_from():
-    levels, members = waves_of(SHUFFLE)
+    levels, members = levels_and_members(SHUFFLE)
     assert (levels, members) == (5, 7)
 
 

@@ -321,8 +321,14 @@ CASES = (
     Case(
         "short layers in a row",
         "chain",
-        "float[37, 64] x, float[64, 64] First, float[64, 64] Second, float[64] Scale",
-        "a = MatMul(x, First) b = LayerNormalization(a, Scale) c = MatMul(b, Second) y = Softmax(c)",
+        # So many side by side that a large GPU's tracks each take several work-groups.
+        ", ".join(f"float[370, 64] x{n}" for n in range(6))
+        + ", float[64, 64] First, float[64, 64] Second, float[64] Scale",
+        " ".join(
+            f"a{n} = MatMul(x{n}, First) b{n} = LayerNormalization(a{n}, Scale) c{n} = MatMul(b{n}, Second)"
+            for n in range(6)
+        )
+        + " all = Concat<axis = 0>(c0, c1, c2, c3, c4, c5) y = Softmax(all)",
     ),
 )
 

@@ -11,6 +11,7 @@ from clinfer.compiler.kernels.gpu.levels import RESIDENT
 from clinfer.compiler.kernels.gpu.loops import Points
 from clinfer.compiler.kernels.gpu.occupancy import Problem
 from clinfer.compiler.kernels.gpu.product import LocalTiles
+from clinfer.compiler.kernels.nests import Nest
 from clinfer.compiler.kernels.nvidia.costs import CHAINED, expected_times, pace_of
 from clinfer.compiler.kernels.nvidia.few_rows import FewRows
 from clinfer.compiler.kernels.nvidia.tiles import Tiles
@@ -29,7 +30,8 @@ _MANY_CODES = 8 << 20  # bytes
 _LONGEST = 16.0  # microseconds of a product; past that its launch is hidden behind it
 _LONGEST_READING = 40.0
 _SAVING = 2.0  # microseconds that a member may be slower than the best kernel of its own
-_CROWDING = 0.5  # microseconds that the next member loses, where it finds no room to get ready in
+_LATENESS = 0.5  # microseconds that the next member loses, where it finds no free track to get ready on
+_CROWDING = _LATENESS + 0.8  # and that the rates miss, where two tiles of a member share a unit
 
 
 def member_threads(groups: Sequence[Group], capabilities: Capabilities) -> int:
@@ -76,7 +78,7 @@ def member_choice(group: Group, capabilities: Capabilities, threads: int) -> tup
             costs[member] = min(cost, costs.get(member, cost))
     if isinstance(group.core, Product):
         problem = Problem.of(group, capabilities, work)
-        costs = {member: _member_time(member, problem) for member in costs}
+        costs = {member: _member_time(member, problem, _CROWDING) for member in costs}
     if not costs:
         return None
     choice = min(costs, key=costs.__getitem__)
@@ -84,12 +86,19 @@ def member_choice(group: Group, capabilities: Capabilities, threads: int) -> tup
         return None
     if not isinstance(group.core, Product):
         if isinstance(choice, Points) and not is_open:
-            choice = choice.within(group, RESIDENT * capabilities.compute_units)
+            choice = _in_one_round(group, choice, capabilities.compute_units)
         return sizes.LARGEST, choice
     limit = 0
     while limit < sizes.bounds(work_of(group))[1] and _is_short(group, choice, capabilities, work):
         limit, work = work * 3 // 2, 2 * work
     return (limit, choice) if limit else None
+
+
+def _in_one_round(group: Group, choice: Points, units: int) -> Points:
+    """With more to each work-item, so that no track takes two work-groups. A map leaves one free."""
+    if not Nest(group).reductions and (fitted := choice.within(group, units)) != choice:
+        return fitted
+    return choice.within(group, RESIDENT * units)
 
 
 def _usual_work(group: Group) -> int:
@@ -99,13 +108,13 @@ def _usual_work(group: Group) -> int:
     return least if sizes.bounds(work_of(group))[1] <= 16 * least else usual
 
 
-def _member_time(choice: Choice, problem: Problem) -> float:
+def _member_time(choice: Choice, problem: Problem, crowding: float) -> float:
     if isinstance(choice, Tiles):
         paces = {choice: pace_of(choice, problem, CHAINED, RESIDENT)}
         crowds = (
             problem.tiles(choice.rows, choice.columns) * choice.splits > problem.capabilities.compute_units
         )
-        return expected_times(paces, problem, CHAINED)[choice] + crowds * _CROWDING
+        return expected_times(paces, problem, CHAINED)[choice] + crowds * crowding
     assert isinstance(choice, LocalTiles | FewRows)
     return choice.cost(problem) + _LONGEST_READING * (
         isinstance(choice, FewRows) and choice.registers(problem.bits) > _MOST_REGISTERS
@@ -113,7 +122,7 @@ def _member_time(choice: Choice, problem: Problem) -> float:
 
 
 def _is_short(group: Group, choice: Choice, capabilities: Capabilities, work: int) -> bool:
-    time = _member_time(choice, Problem.of(group, capabilities, work))
+    time = _member_time(choice, Problem.of(group, capabilities, work), _LATENESS)
     alone = min(costs_of(group, capabilities, work).values())
     if isinstance(choice, FewRows):  # it reads its weights while the members before it run
         return work <= 2 * choice.rows and time <= min(_LONGEST_READING, alone + 3 * _SAVING)

@@ -129,6 +129,7 @@ def _shared_out(body: str, work_groups: str, size: int, first_item: str) -> str:
 
 class KernelWriter:
     chained = False  # the kernel is a member of a chain
+    cleared = ""  # follows the declaration of an array that some paths leave unset
 
     def __init__(
         self,
@@ -245,6 +246,7 @@ class KernelWriter:
             "helper": self.helper,
             "local": self.local,
             "await_inputs": self.await_inputs,
+            "cleared": self.cleared,
             "index": self.index_type,
             "device": self.capabilities,
             "few_registers": registers.are_tight(self.capabilities),

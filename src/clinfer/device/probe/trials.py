@@ -76,7 +76,8 @@ def feature_trials(listing: Listing) -> Iterator[Trial]:
         # The driver keeps a few bytes for itself, and alignment rounds those up.
         yield from (_local_memory_trial(size << 10) for size in (limit, limit - 1, limit - 3))
     if listing.compute_capability >= 70:
-        yield Trial("chains", _RELAY, (bytes(4),), _packed("I", range(4096)), 128 * 4096, 128)
+        units = listing.compute_units
+        yield Trial("chains", _MEETING, (bytes(4),), _packed("I", [units] * units), 256 * units, 256)
     if listing.compute_capability == 90:
         yield _product_trial("warpgroup_mma", _WGMMA, rows=64, items=384)
         yield _tensor_map_trial()
@@ -93,15 +94,15 @@ __kernel void probe(__global uint* output) {
     output[lane] = other;
 }"""
 
-# Far more work-groups than are resident, each of which waits for all before it. A wait that runs out shows.
-_RELAY = """
-__kernel void probe(__global uint* finished, __global uint* output) {
-    uint group = get_group_id(0), seen = 0;
+# A work-group for each unit, and each waits for all. A wait that runs out shows.
+_MEETING = """
+__kernel void probe(__global uint* arrived, __global uint* output) {
+    uint seen = 0;
     if (get_local_id(0)) return;
-    for (int looks = 0; seen < group && looks < 1 << 18; ++looks)
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(finished) : "memory");
-    output[group] = seen;
-    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(finished) : "memory");
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(arrived) : "memory");
+    for (int looks = 0; seen < get_num_groups(0) && looks < 1 << 18; ++looks)
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrived) : "memory");
+    output[get_group_id(0)] = seen;
 }"""
 
 # Both products multiply left[rows][16] by right[8][16] transposed, in half precision.

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from clinfer import ClinferError, InferenceSession
+from clinfer.compiler import launches
+from clinfer.compiler.kernels.gpu.chain import write_chain
 from clinfer.device.programs import build_programs
 from clinfer.device.records import RECORDS
 from clinfer.runtime.precautions import HALF_SUMS
@@ -62,13 +64,13 @@ def test_a_launch_names_few_buffers_however_many_layers_it_runs():
     assert len(launch.arguments) <= 6
 
 
-@pytest.mark.parametrize(("rows", "launches"), [(196, 1), (6272, 5)])
-def test_layers_that_need_large_tiles_are_launched_apart(rows, launches):
+@pytest.mark.parametrize(("rows", "count"), [(196, 1), (6272, 5)])
+def test_layers_that_need_large_tiles_are_launched_apart(rows, count):
     weights = ", ".join(f"float[256, 1024] Up{n}, float[1024, 256] Down{n}" for n in range(2))
     body = " ".join(f"u{n} = MatMul(x{n}, Up{n}) x{n + 1} = MatMul(u{n}, Down{n})" for n in range(2))
     model = parse_model(f"float[{rows}, 256] x0, {weights}", f"{body} y = Relu(x2)")
     record = replace(CHAINING, compute_units=132, local_memory=226 << 10)
-    assert len(launches_of(plan(model, record, precision="fp16"))) == launches
+    assert len(launches_of(plan(model, record, precision="fp16"))) == count
 
 
 def test_very_many_layers_share_their_chains():
@@ -126,7 +128,7 @@ def test_weights_are_found_in_several_arenas(chaining_device):
 @pytest.mark.usefixtures("own_cache")
 def test_a_chain_whose_wait_runs_out_is_given_up_for_good(chaining_device, monkeypatch):
     def backwards(context, sources, progress):
-        order = "int group = get_group_id(0)", "int group = get_num_groups(0) - 1 - get_group_id(0)"
+        order = "units + get_group_id(0)", "units + units - 1 - get_group_id(0)"
         return build_programs(
             context, [replace(item, text=item.text.replace(*order)) for item in sources], progress
         )
@@ -138,6 +140,28 @@ def test_a_chain_whose_wait_runs_out_is_given_up_for_good(chaining_device, monke
         assert_close(session.run(None, feeds), reference(model, feeds))
         assert session._engine.plans.precautions.avoided == ("gpu-chain",)
     assert session.stats.launches == 9
+
+
+@pytest.mark.usefixtures("own_cache")
+@pytest.mark.parametrize("rows", [300, "n"])
+def test_one_track_can_take_every_work_group_in_turn(chaining_cpu, monkeypatch, rows):
+    monkeypatch.setattr(launches, "write_chain", lambda *given: replace(write_chain(*given), work_groups=1))
+    model, feeds = layers(rows, 3), {"ids": np.arange(300) % 50}
+    session = InferenceSession(model, device=chaining_cpu)
+    session.warm_up()
+    for _ in range(2):
+        assert_close(session.run(None, feeds), reference(model, feeds))
+    assert session.stats.launches == 2
+
+
+@pytest.mark.parametrize(("rows", "tracks"), [(128, 2), (3000, 3)])
+def test_a_unit_takes_one_work_group_with_a_third_track_only_for_long_levels(rows, tracks):
+    record = replace(CHAINING, compute_units=132, local_memory=226 << 10)
+    compiled = plan(layers(rows, 20), record, precision="fp16")
+    (launch,) = launches_of(compiled)
+    assert launch.work_group == 128 * tracks
+    memory = re.search(r"chain_memory\[(\d+)\]", compiled.sources[launch.source].text)
+    assert record.local_memory / 2 < int(memory[1]) <= record.local_memory
 
 
 def branches(depth):

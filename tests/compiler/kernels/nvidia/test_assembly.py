@@ -1,5 +1,6 @@
 """With no GPU, clang turns NVIDIA's kernels into PTX and NVIDIA's `ptxas` assembles that. Nothing runs."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -77,6 +78,8 @@ def assemble(tmp_path):
         options += ["-Xclang", "-cl-ext=+cl_khr_fp16"]
         ptx = run(clang, *options, *target, *linked, "-o-", tmp_path / "kernel.cl")
         ptx = re.sub(rb"\.version .*\n\.target .*", b".version 8.4\n.target sm_%d" % architecture, ptx)
+        if (size := re.search(r"reqd_work_group_size\((\d+)", source.text)) and "//HEAD" not in source.text:
+            ptx = re.sub(rb"\.entry[^{]*", rb"\g<0>.reqntid %d\n" % int(size[1]), ptx)  # as the driver does
         if source.exact_architecture:
             ptx = for_exact_architecture(ptx)
         (tmp_path / "kernel.ptx").write_bytes(ptx)
@@ -90,8 +93,12 @@ def assemble(tmp_path):
             tmp_path / "kernel.cubin",
             tmp_path / "kernel.ptx",
         )
-        if b"wgmma" in ptx:
-            assert early_reads(run(tool("nvdisasm", "nvdisasm"), "-c", tmp_path / "kernel.cubin")) == []
+        if b"wgmma" in ptx or b"cache_hint" in ptx:
+            machine_code = run(tool("nvdisasm", "nvdisasm"), "-c", tmp_path / "kernel.cubin")
+            assert early_reads(machine_code) == []
+            assert (
+                re.findall(rb"desc\[UR\d*[13579]\]", machine_code) == []
+            )  # no pair of registers starts there
         return re.sub(r"//.*", "", ptx.decode())
 
     return lambda sources, architecture: "".join(assemble_one(item, architecture) for item in sources)
@@ -147,6 +154,39 @@ def test_a_chain_assembles_for_each_generation(assemble, architecture):
     (case,) = (case for case in CASES if case.kind == "chain")
     ptx = assemble(plan(case.model(), RECORDS[architecture], precision="fp16").sources, architecture)
     assert "ld.acquire" in ptx and ("mma.sync" in ptx or "wgmma" in ptx) == (architecture >= 80)
+
+
+def chain_of(model):
+    (source,) = plan(
+        model, replace(HOPPER, compute_units=132, local_memory=226 << 10), precision="fp16"
+    ).sources
+    return source
+
+
+def widening_layers(rows):
+    widths = [384, 1536, 384, 1152, 768, 2048]
+    weights = ", ".join(f"float[{a}, {b}] W{n}" for n, (a, b) in enumerate(itertools.pairwise(widths)))
+    body = " ".join(f"p{n} = MatMul(x{n}, W{n}) x{n + 1} = Relu(p{n})" for n in range(5))
+    return parse_model(f"float[{rows}, 384] x0, {weights}", f"{body} y = Softmax(x5)")
+
+
+def test_a_track_copies_its_weights_by_legal_instructions(assemble):
+    source = chain_of(widening_layers(700))
+    assemble([source], 90)
+    with pytest.raises(AssertionError, match="desc"):  # or the check is blind
+        assemble([replace(source, text=source.text.replace("and.b32 %0, %0, 0xffffff;", ""))], 90)
+
+
+@pytest.mark.parametrize("rows", [3, 700])
+def test_members_leave_their_registers_to_each_other(assemble, tmp_path, rows):
+    def registers(source):
+        assemble([source], 90)
+        listing = run(tool("nvdisasm", "nvdisasm"), "-c", tmp_path / "kernel.cubin")
+        return max(map(int, re.findall(rb"\bR(\d+)", listing)))
+
+    source = chain_of(widening_layers(rows))
+    uncleared = replace(source, text=re.sub(r"((sums|halves|left)(\[\d+\])+) = \{0\}", r"\1", source.text))
+    assert registers(source) + 32 < registers(uncleared)
 
 
 def test_bytes_take_the_dot_product_where_there_are_no_tensor_cores(assemble):

@@ -1,9 +1,9 @@
 """Several short kernels as one launch, since a launch costs the host more than each costs the device.
 
-The members' work-groups are numbered one after another. Each waits until those of the earlier levels have
-finished, and may fetch its weights meanwhile. A work-group waits only for ones with lower numbers, so nothing
-need be resident at once: it is enough that the device starts work-groups in order. A probe checks
-that, but nobody promises it, so a wait that runs out ends the model's use of chains.
+A chain has one work-group on each unit, which is split into two or three tracks. The members' work-groups are
+numbered one after another, and dealt out to the tracks, so each level is spread evenly over the units. Each
+waits until those of the earlier levels have finished, and may fetch its weights meanwhile. Nobody promises
+that all tracks run at once, so a wait that runs out ends the model's use of chains.
 """
 
 import itertools
@@ -15,7 +15,8 @@ import numpy as np
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
+from clinfer.compiler.kernels.gpu.levels import RESIDENT
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables, function_text
 from clinfer.compiler.schedule.groups import Buffer
 from clinfer.device.capabilities import Capabilities
 from clinfer.runtime.plan import ARENA_UNIT, ARENAS, Place
@@ -23,6 +24,7 @@ from clinfer.runtime.precautions import CHAIN, Precautions, Report
 
 _NAME = "MEMBER"
 _MOST_PREFETCHED = 10 << 20  # bytes; a larger buffer may be a table, of which a few rows are read
+_MOST_THREADS = 384  # of all tracks, which leaves each work-item 168 registers
 PROGRESS = Buffer("progress", np.dtype(np.uint32), 1)
 STALL = Report("stall", "", Precautions(avoided=(CHAIN,)))
 
@@ -41,6 +43,7 @@ class Member(Kernel):
 
 class MemberWriter(KernelWriter):
     chained = True
+    cleared = " = {0}"  # or its registers would count as taken all round the chain's loop
     _awaits = False
 
     def await_inputs(self) -> str:
@@ -118,17 +121,22 @@ def write_chain(
         function = functions.setdefault(member.function, _Function(len(functions), member))
         rows.append((function, *writer.next_numbers()))
         function.arguments[number] = writer.arguments_of(member)
-    work_groups = (sizes.total(member.work_groups for member in level) for level in levels)
-    waves = (sizes.ceil_div(own, capabilities.compute_units) for own in work_groups)
-    starts: list[Size] = [*itertools.accumulate(waves, initial=0)]
+    threads, lengths = members[0].work_group_size, [member.work_groups for member in members]
+    work_groups = sizes.total(lengths)
+    track_memory = sizes.round_up(max(*(member.local_memory for member in members), 1), 1024)
+    if (tracks := _tracks(levels, int(track_memory), capabilities)) > 1:
+        writer.define("tracks", function_text("gpu/tracks.cl", threads=threads))
     body = writer.render(
         "gpu/chain.cl",
         functions=functions.values(),
         rows=rows,
-        levels=levels,
+        members=members,
         leaders=[*itertools.accumulate(map(len, levels), initial=0)],
-        starts=starts if sizes.is_static(starts) else None,
-        local_memory=max(*(member.local_memory for member in members), 16),
+        is_fixed=sizes.is_static(lengths),
+        tracks=tracks,
+        track_memory=track_memory,
+        # With over half of it, no unit can take two work-groups while another has none.
+        local_memory=max(tracks * track_memory, capabilities.local_memory // 2 + 1024),
         progress=writer.progress,
         stall=stall,
         most_weights=max(sum(buffer.role == "constant" for buffer in member.buffers) for member in members),
@@ -144,12 +152,24 @@ def write_chain(
     kernel = writer.finish(
         "chain",
         body,
-        starts[-1] * capabilities.compute_units,
-        members[0].work_group_size,
+        # A CPU that stands in for a GPU can't run all units at once, but starts work-groups in order.
+        sizes.minimum(work_groups, capabilities.compute_units) if capabilities.ptx else work_groups,
+        tracks * threads,
         preamble="\n".join(definitions),
         exact_architecture=any(member.exact_architecture for member in members),
     )
     return replace(kernel, starts=tuple(enumerate(writer.starts)), listed=tuple(writer.listed))
+
+
+def _tracks(levels: Sequence[Sequence[Member]], local_memory: int, device: Capabilities) -> int:
+    """A third costs registers, so only where a level would find no room beside the one before."""
+    if not device.ptx:  # nothing else has barriers for a part of a work-group
+        return 1
+    threads = levels[0][0].work_group_size
+    lengths = [sizes.bounds(sizes.total(member.work_groups for member in level))[1] for level in levels]
+    is_crowded = any(sum(pair) > RESIDENT * device.compute_units for pair in itertools.pairwise(lengths))
+    wanted = max(_MOST_THREADS // threads * is_crowded, RESIDENT)
+    return min(wanted, device.local_memory // local_memory, device.max_work_group // threads)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from clinfer.compiler.kernels.writer import Kernel
 from clinfer.compiler.schedule.groups import Buffer
 
-RESIDENT = 2  # work-groups on a unit: as a rule one that works, and one that fetches its weights and waits
+RESIDENT = 2  # tracks on a unit: as a rule one that works, and one that fetches its weights and waits
 
 
 def levels_of(members: Sequence[Kernel], units: int) -> list[int]:

@@ -60,10 +60,11 @@ const int thread = get_local_id(0), warp = (uint)thread / 32 % {{ warps }}, lane
 const {{ index }} batch = 0, first_row = get_group_id(0) % {{ size(row_tiles) }} * {{ rows }};
 const int first_column = (get_group_id(0) / {{ size(row_tiles) }} & 0xffffff) * {{ columns }};
 {% if bits %}
-uint codes[{{ ahead }}][{{ 2 * J }}][2][{{ bits // 2 }}], scales[{{ ahead * 2 * J * parts }}], zeros[{{ ahead * 2 * J * parts }}];
+uint codes[{{ ahead }}][{{ 2 * J }}][2][{{ bits // 2 }}]{{ cleared }}, scales[{{ ahead * 2 * J * parts }}]{{ cleared }}, zeros[{{ ahead * 2 * J * parts }}]{{ cleared }};
 {% else %}
-uint4 halves[{{ ahead }}][{{ 2 * J }}][4];
+uint4 halves[{{ ahead }}][{{ 2 * J }}][4]{{ cleared }};
 {% endif %}
+uint4 left[{{ left_ahead }}][{{ I }}][4]{{ cleared }};
 {% call each_first_turn() %}
 {{ unrolled("eight", 2 * J) }} {{ fetch_weights("turn", "eight") }}
 {% endcall %}
@@ -79,7 +80,6 @@ uint4 halves[{{ ahead }}][{{ 2 * J }}][4];
 }
 float sums[{{ I }}][{{ J }}][4] = {0};
 {{ staging() if staged_pitch else await_inputs() }}
-uint4 left[{{ left_ahead }}][{{ I }}][4];
 {% if not staged_pitch %}
 {% call each_first_turn() %}
 if (slot < {{ left_ahead }}) {

@@ -128,5 +128,9 @@ for (int turn = 0; turn < {{ turns }}; ++turn) {
     {% endif %}
     {% endfor %}
 }
+{% if chained %}
+{{ "barrier(CLK_LOCAL_MEM_FENCE);" if not is_resident }}
+{{ ptx.end_signals("landed", signals) }}
+{% endif %}
 {{ tile_sums.await_products() }}
 {{ tile_sums.finish() }}

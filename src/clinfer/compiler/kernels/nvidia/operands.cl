@@ -134,13 +134,14 @@ if (thread == 0) {
 }
 {% else %}
 {
-    const uint target = tiles + ({{ stage }}) * {{ stage_bytes }};
+    uint target = tiles + ({{ stage }}) * {{ stage_bytes }} + {{ rows * 128 }} + thread * 16;
+    {{ ptx.in_one_piece("target") if chained }}
     __global const uint4* const weights = right + ({{ index }})(first_step + {{ step }}) * {{ size(padded_columns * 8) }};
     {% for i in range((columns * 8 + copiers - 1) // copiers) %}
     {% if (i + 1) * copiers > columns * 8 %}
     if (thread < {{ columns * 8 - i * copiers }})
     {% endif %}
-    {{ ptx.copy("target + %d + thread * 16" % (rows * 128 + i * copiers * 16), "weights + %d" % (i * copiers), none if whole_panels else "tile_column + thread / 8 + %d < %s" % (i * copiers // 8, size(padded_columns)), policy="soon_evicted" if chained else none) }}
+    {{ ptx.copy("target + %d" % (i * copiers * 16), "weights + %d" % (i * copiers), none if whole_panels else "tile_column + thread / 8 + %d < %s" % (i * copiers // 8, size(padded_columns)), policy="soon_evicted" if chained else none) }}
     {% endfor %}
 }
 {% endif %}

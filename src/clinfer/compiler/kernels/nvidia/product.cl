@@ -65,7 +65,7 @@ for (int step = 0; step < {{ early }}; ++step) {
 {% endif %}
 {{ operands.place_tile() }}
 {{ tile_sums.fetch_early() }}
-{{ S }} sums[{{ bands }}][{{ blocks }}][4];
+{{ S }} sums[{{ bands }}][{{ blocks }}][4]{{ cleared }};
 {% if not first_step_clears %}
 #pragma unroll
 for (int n = 0; n < {{ bands * blocks * 4 }}; ++n) sums[n / {{ blocks * 4 }}][n / 4 % {{ blocks }}][n % 4] = 0;

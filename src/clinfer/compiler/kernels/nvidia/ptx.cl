@@ -13,6 +13,11 @@ ulong {{ name }};
 asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"({{ name }}));
 {% endmacro %}
 
+{# For the target of a copy with a policy. CUDA 13's assembler makes that illegal if it can split off a part that a warp shares. #}
+{% macro in_one_piece(address) -%}
+asm("and.b32 %0, %0, 0xffffff;" : "+r"({{ address }}));
+{%- endmacro %}
+
 {% macro commit_copies() -%}
 asm volatile("cp.async.commit_group;" ::: "memory");
 {%- endmacro %}
@@ -69,6 +74,11 @@ if (get_local_id(0) < {{ count }}) asm volatile("//LATE mbarrier.init.shared::ct
 {{ late("fence.proxy.async.shared::cta") }}
 barrier(CLK_LOCAL_MEM_FENCE);
 {% endmacro %}
+
+{# A chain's next member takes the same local memory. A barrier must have followed the last wait for them. #}
+{% macro end_signals(name, count) -%}
+if (get_local_id(0) < {{ count }}) asm volatile("//LATE mbarrier.inval.shared::cta.b64 [%0];" :: "r"({{ name }} + 8 * (uint)get_local_id(0)) : "memory");
+{%- endmacro %}
 
 {% macro meet_in_warp() -%}
 asm volatile("bar.warp.sync -1;" ::: "memory");
