@@ -22,7 +22,7 @@
 #define PIECE_BYTES (48 << 10)
 #define FIRST_SENT_BYTES (1 << 18) /* then as much again as has gone, up to: */
 #define SENT_BYTES (3 << 20)
-#define AHEAD_BYTES 2048 /* a core's own prefetcher stops at each page's end */
+#define AHEAD_BYTES 6144 /* a core's own prefetcher stops at each page's end */
 #define LINGER_NS 150000 /* for the next chunk or frame: waking a core takes about as long as a copy */
 
 struct plane { const char *source; size_t stride; const intptr_t *rows; char *target; size_t row_bytes, count; };
@@ -48,7 +48,7 @@ static void copy_past_cache(char *target, const char *source, size_t bytes) {
     size_t at = 0;
 #ifdef __SSE2__
     for (; (uintptr_t)target % 16 == 0 && at + 16 <= bytes; at += 16) {
-        __builtin_prefetch(source + at + AHEAD_BYTES);
+        __builtin_prefetch(source + at + AHEAD_BYTES, 0, 2);
         _mm_stream_si128((__m128i *)(target + at), _mm_loadu_si128((const __m128i *)(source + at)));
     }
     _mm_sfence();
@@ -57,27 +57,29 @@ static void copy_past_cache(char *target, const char *source, size_t bytes) {
 }
 
 #ifdef __SSE2__
-/* Past the cache too. Gives whether a finite float became infinite. */
+/* Past the cache too, a line of floats at a time. Gives whether a finite one became infinite. */
 __attribute__((target("avx,f16c"))) static int halve(uint16_t *target, const float *source, size_t count) {
-    const __m256 sign = _mm256_set1_ps(-0.0f), too_large = _mm256_set1_ps(65520), endless = _mm256_set1_ps(INFINITY);
-    __m256 lost = _mm256_setzero_ps();
-    for (size_t at = 0; at < count; at += 8) {
-        const size_t own = count - at < 8 ? count - at : 8;
-        __builtin_prefetch((const char *)(source + at) + AHEAD_BYTES);
-        __m256 floats;
-        if (own == 8) floats = _mm256_loadu_ps(source + at);
-        else {
-            float last[8] = {0};
-            floats = _mm256_loadu_ps(memcpy(last, source + at, 4 * own));
+    const __m256 sign = _mm256_set1_ps(-0.0f), endless = _mm256_set1_ps(INFINITY);
+    __m256 peak = _mm256_setzero_ps();
+    for (size_t at = 0; at < count; at += 16) {
+        __builtin_prefetch((const char *)(source + at) + AHEAD_BYTES, 0, 2);
+        const int is_whole = at + 16 <= count && (uintptr_t)target % 16 == 0;
+        const size_t own = count - at < 16 ? count - at : 16;
+        float last[16];
+        __m128i halves[2];
+        const float *floats = is_whole ? source + at : memcpy(memset(last, 0, sizeof last), source + at, 4 * own);
+#pragma GCC unroll 2
+        for (int part = 0; part < 2; ++part) {
+            const __m256 eight = _mm256_loadu_ps(floats + 8 * part), size = _mm256_andnot_ps(sign, eight);
+            peak = _mm256_max_ps(peak, _mm256_and_ps(size, _mm256_cmp_ps(size, endless, _CMP_LT_OQ)));
+            const __m128i rounded = _mm256_cvtps_ph(eight, _MM_FROUND_TO_NEAREST_INT);
+            if (is_whole) _mm_stream_si128((__m128i *)(target + at) + part, rounded);
+            else halves[part] = rounded;
         }
-        const __m256 size = _mm256_andnot_ps(sign, floats);
-        lost = _mm256_or_ps(lost, _mm256_and_ps(_mm256_cmp_ps(size, too_large, _CMP_GE_OQ), _mm256_cmp_ps(size, endless, _CMP_LT_OQ)));
-        const __m128i halves = _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT);
-        if (own == 8 && (uintptr_t)target % 16 == 0) _mm_stream_si128((__m128i *)(target + at), halves);
-        else memcpy(target + at, &(__m128i[]){halves}, 2 * own);
+        if (!is_whole) memcpy(target + at, halves, 2 * own);
     }
     _mm_sfence();
-    return _mm256_movemask_ps(lost);
+    return _mm256_movemask_ps(_mm256_cmp_ps(peak, _mm256_set1_ps(65520), _CMP_GE_OQ));
 }
 #endif
 
