@@ -127,13 +127,13 @@ def test_weights_are_found_in_several_arenas(chaining_device):
 
 @pytest.mark.usefixtures("own_cache")
 def test_a_chain_whose_wait_runs_out_is_given_up_for_good(chaining_device, monkeypatch):
-    def backwards(context, sources, progress):
-        order = "units + get_group_id(0)", "units + units - 1 - get_group_id(0)"
+    def without_the_first(context, sources, progress):
+        skipping = "units + get_group_id(0)", "units + get_group_id(0) + 1"
         return build_programs(
-            context, [replace(item, text=item.text.replace(*order)) for item in sources], progress
+            context, [replace(item, text=item.text.replace(*skipping)) for item in sources], progress
         )
 
-    monkeypatch.setattr("clinfer.device.early.build_programs", backwards)
+    monkeypatch.setattr("clinfer.device.early.build_programs", without_the_first)
     model, feeds = layers(300, 4), {"ids": np.arange(300) % 50}
     for _ in range(2):
         session = InferenceSession(model, device=chaining_device)
