@@ -77,7 +77,7 @@ def feature_trials(listing: Listing) -> Iterator[Trial]:
         yield from (_local_memory_trial(size << 10) for size in (limit, limit - 1, limit - 3))
     if listing.compute_capability >= 70:
         units = listing.compute_units
-        yield Trial("chains", _MEETING, (bytes(4),), _packed("I", [units] * units), 256 * units, 256)
+        yield Trial("chains", _MEETING, (bytes(4),), _packed("I", [units] * units), 512 * units, 512)
     if listing.compute_capability == 90:
         yield _product_trial("warpgroup_mma", _WGMMA, rows=64, items=384)
         yield _tensor_map_trial()
@@ -94,9 +94,10 @@ __kernel void probe(__global uint* output) {
     output[lane] = other;
 }"""
 
-# A work-group for each unit, and each waits for all. A wait that runs out shows.
+# A work-group of a chain's largest size for each unit, and each waits for all. A wait that runs out shows.
 _MEETING = """
-__kernel void probe(__global uint* arrived, __global uint* output) {
+__kernel __attribute__((reqd_work_group_size(512, 1, 1)))
+void probe(__global uint* arrived, __global uint* output) {
     uint seen = 0;
     if (get_local_id(0)) return;
     asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(arrived) : "memory");

@@ -12,7 +12,16 @@ from clinfer.device.records import RECORDS
 from clinfer.runtime.precautions import HALF_SUMS
 from tests.compiler.kernels.test_lookalikes import unrolled
 from tests.compiler.ops.models import assert_like_onnx_runtime
-from tests.small_models import NVIDIA, assert_close, launches_of, make_feeds, parse_model, plan, reference
+from tests.small_models import (
+    NVIDIA,
+    assert_close,
+    launches_of,
+    make_feeds,
+    parse_model,
+    plan,
+    reference,
+    sizes_of,
+)
 
 CHAINING = replace(NVIDIA, chains=True)
 
@@ -160,8 +169,33 @@ def test_a_unit_takes_one_work_group_with_a_third_track_only_for_long_levels(row
     compiled = plan(layers(rows, 20), record, precision="fp16")
     (launch,) = launches_of(compiled)
     assert launch.work_group == 128 * tracks
+    assert sizes_of(compiled)[launch.work_items] == 132 * launch.work_group
     memory = re.search(r"chain_memory\[(\d+)\]", compiled.sources[launch.source].text)
     assert record.local_memory / 2 < int(memory[1]) <= record.local_memory
+
+
+def members_of(model):
+    compiled = plan(model, replace(CHAINING, compute_units=132, local_memory=226 << 10), precision="fp16")
+    chains = (source.text.split("__kernel")[0] for source in compiled.sources if "void chain" in source.text)
+    return [member for chain in chains for member in chain.split("always_inline)) void ")[1:]]
+
+
+def test_a_member_ends_the_signals_that_it_has_begun():
+    model = parse_model(
+        "float[1, 64, 28, 28] x, float[64, 64, 3, 3] First, float[64, 64, 1, 1] Next",
+        "a = Conv<pads = [1, 1, 1, 1]>(x, First) b = Relu(a) y = Conv(b, Next)",
+    )
+    counts = {(text.count("mbarrier.init"), text.count("mbarrier.inval")) for text in members_of(model)}
+    assert counts == {(0, 0), (1, 1)}
+
+
+def test_attention_to_no_keys_starts_no_copy_that_would_outlive_it():
+    model = parse_model(
+        "float[1, 12, 512, 64] q, float[1, 12, 64, n] k, float[1, 12, n, 64] v, float[64, 64] Next",
+        "s = MatMul(q, k) p = Softmax(s) a = MatMul(p, v) y = MatMul(a, Next)",
+    )
+    (text,) = (text for text in members_of(model) if text.startswith("tensor_attention"))
+    assert re.search(r"if \(size\d+ > 0\)", text).start() < text.index("cp.async")
 
 
 def branches(depth):

@@ -1,6 +1,6 @@
 """Several short kernels as one launch, since a launch costs the host more than each costs the device.
 
-A chain has one work-group on each unit, which is split into two or three tracks. The members' work-groups are
+A chain has one work-group on each unit, which is split into up to three tracks. The members' work-groups are
 numbered one after another, and dealt out to the tracks, so each level is spread evenly over the units. Each
 waits until those of the earlier levels have finished, and may fetch its weights meanwhile. Nobody promises
 that all tracks run at once, so a wait that runs out ends the model's use of chains.
@@ -24,7 +24,7 @@ from clinfer.runtime.precautions import CHAIN, Precautions, Report
 
 _NAME = "MEMBER"
 _MOST_PREFETCHED = 10 << 20  # bytes; a larger buffer may be a table, of which a few rows are read
-_MOST_THREADS = 384  # of all tracks, which leaves each work-item 168 registers
+_MOST_THREADS = 384  # with a third track, which leaves each work-item 168 registers
 PROGRESS = Buffer("progress", np.dtype(np.uint32), 1)
 STALL = Report("stall", "", Precautions(avoided=(CHAIN,)))
 

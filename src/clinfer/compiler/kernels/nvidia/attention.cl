@@ -40,8 +40,9 @@ const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
 int first_row = get_group_id(0) % {{ size(strips) }} * {{ rows }};
 
 {{ await_inputs() }}
-{{ fetch("query", "query_tile", rows, "first_row", holes.rows, holes.depth, padded_depth, depth_pitch) }}
+{# With no keys nothing would await a copy, and it could land in the memory of a chain's next member. #}
 if ({{ size(holes.keys) }} > 0) {
+    {{ fetch("query", "query_tile", rows, "first_row", holes.rows, holes.depth, padded_depth, depth_pitch) }}
     {{ fetch_tile("0", "0") }}
 }
 {{ ptx.commit_copies() }}

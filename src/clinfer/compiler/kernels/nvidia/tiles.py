@@ -45,7 +45,7 @@ class Tiles(Tiling):
         resident_groups = self._groups(tiles, resident * capabilities.compute_units) * self.persistent
         band = math.isqrt(resident * capabilities.compute_units * self.columns // self.rows)
         all_in_stages = steps == self.stages * self.splits and not self.persistent
-        writer.is_rough = True
+        is_wide, writer.is_rough = down > 4 and self.columns >= 128, True
         names = asdict(self)
         if self.splits > 1:
             shares = Buffer("scratch", FLOAT32, tiles * self.splits * self.rows * self.columns)
@@ -78,7 +78,7 @@ class Tiles(Tiling):
             patches=patches,
             halo=halo,
             all_in_stages=all_in_stages,
-            bulk=self.warpgroups and down > 4 and self.columns >= 128 and not (all_in_stages or problem.bits),
+            bulk=self.warpgroups and is_wide and not (all_in_stages or problem.bits or writer.chained),
             local_memory=self.local_memory(problem),
             fetches_epilogue=self.splits == 1 and self.rows * self.columns <= _FEW_SUMS * self.threads,
             threads=self.threads,
