@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from clinfer.engine.session import WarmSession
+from clinfer.host import release_free_memory
 
 RUNS, SHAPES, OPENINGS = 100_000, 1_000, 200
 ALLOWED_HOST_GROWTH = 4 << 20  # allocators settle slowly; 50 bytes lost in each run would pass this
@@ -57,6 +58,7 @@ def growth_over(step: Callable[[int], object], repeats: int, device_bytes: Calla
     def state() -> np.ndarray:
         while gc.collect():  # what one pass finalises may free more
             pass
+        release_free_memory()  # what glibc keeps of it depends on which thread happened to free it
         with open("/proc/self/statm") as pages:
             resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         counts = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]
