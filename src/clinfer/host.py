@@ -66,11 +66,6 @@ def vector_registers(width: int) -> int:
     return 32 if width == 16 or os.uname().machine in ("aarch64", "arm64") else 16
 
 
-def adds_apart() -> bool:
-    """Whether additions leave the multipliers free. These two features tell AMD's cores from Zen 5 on."""
-    return {"sse4a", "avx512_vp2intersect"} <= {*instruction_sets()}
-
-
 def core_cache_bytes() -> int | None:
     """The size of the second-level cache."""
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):

@@ -16,9 +16,6 @@ class Capabilities:
     max_work_group: int
     vector_width: int = 4  # floats in one register of a CPU
     vector_registers: int = 16
-    adds_apart: bool = (
-        False  # a CPU core has as many adders of 16 floats as multipliers, and runs all at once
-    )
     cache_bytes: int = 1 << 20  # the largest cache that a CPU core has to itself
     shares_host_memory: bool = False
     wraps_host_pointers: bool = False  # USE_HOST_PTR shares an array with no copy, reliably

@@ -66,6 +66,5 @@ def _with_host_cpu(record: Capabilities, listing: Listing) -> Capabilities:
         max_allocation=min(record.max_allocation, memory),
         vector_width=width,
         vector_registers=host.vector_registers(width),
-        adds_apart=width == 16 and host.adds_apart(),
         cache_bytes=host.core_cache_bytes() or record.cache_bytes,
     )

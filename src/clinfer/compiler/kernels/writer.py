@@ -18,7 +18,6 @@ from clinfer.compiler.kernels import registers
 from clinfer.compiler.schedule.groups import Buffer
 from clinfer.device.capabilities import Capabilities
 from clinfer.errors import UnsupportedError
-from clinfer.host import adds_apart
 from clinfer.runtime.precautions import Precautions, Report
 
 _C_TYPES = {
@@ -98,8 +97,7 @@ def _helper_macro(function: str) -> Any:
 def load_usual_templates() -> Iterator[object]:
     """One at each step, for a caller with time to spare and no device yet."""
     names = "cpu/product", "cpu/steps", "cpu/tiles", "cpu/finish_row", "cpu/winograd", "cpu/winograd_parts"
-    crossed = ("cpu/crossed", "cpu/crossed_steps", "cpu/levelling") * adds_apart()
-    return (_templates().get_template(f"{name}.cl") for name in (*names, *crossed))
+    return (_templates().get_template(f"{name}.cl") for name in names)
 
 
 def indented(text: str) -> str:

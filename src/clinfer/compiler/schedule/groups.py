@@ -93,7 +93,6 @@ class Product:
     packed: Value  # the first element of the packed right operand
     format: Format
     winograd: bool = False  # the weights are packed for each point of Winograd's transform
-    is_level: bool = False  # its columns are dense and of one size, so that their terms may be crossed
     factors: Factors | None = None
     paired: bool = False
     prologue: "Group | None" = None  # makes the left operand a row at a time, in each work-group's own memory

@@ -8,7 +8,7 @@ from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.indexing import is_multiple, separate, stride_along, unravel
 from clinfer.compiler.ir.rewriting import masked, substitute
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of, position
-from clinfer.compiler.ir.tensor import Attention, Blocks, Contract, Map, Tensor, compute
+from clinfer.compiler.ir.tensor import Attention, Blocks, Contract, Tensor, compute
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.formats import SINGLES, Format
 from clinfer.compiler.schedule.groups import Factors, Product, count
@@ -22,18 +22,6 @@ _SHORT_RUN = 16  # with fewer channels than this, stepping from tap to tap costs
 
 def places_of(flat: Size, axes: Sequence[Atom]) -> dict[Atom, Size]:
     return dict(zip(axes, unravel(flat, [axis.extent for axis in axes]), strict=True))
-
-
-def rows_of(contract: Contract) -> tuple[Atom, ...]:
-    others = {*contract.right.axes, *contract.columns}
-    return tuple(axis for axis in contract.axes if axis not in others and axis.extent != 1)
-
-
-def _with_factors_spelled(weights: Value) -> Value:
-    """Scaled weights are then packed in one pass, and are never whole in between."""
-    scaled = weights.source.definition if weights.op == "load" and weights.source.is_constant else None
-    is_scaled = isinstance(scaled, Map) and scaled.body.op == "div" and not weights.mask
-    return weights.source.inlined(weights.index) if is_scaled else weights
 
 
 def prepare_product(contract: Contract, target: Target, format: Format) -> Product:
@@ -54,7 +42,7 @@ def prepare_product(contract: Contract, target: Target, format: Format) -> Produ
         contract = _with_runs_stored(contract, max(alignment, 1), short and not fits_a_word)
     columns = contract.columns
     batch = tuple(axis for axis in contract.axes if axis in contract.right.axes and axis not in columns)
-    rows, right = rows_of(contract), _with_factors_spelled(contract.right)
+    rows = tuple(axis for axis in contract.axes if axis not in batch + columns and axis.extent != 1)
     may_transform = target.traits.has_winograd and format == SINGLES and not batch
     if may_transform and (filters := transformed_filters(contract, rows, columns)) is not None:
         points, depth, width = filters.shape
@@ -65,7 +53,7 @@ def prepare_product(contract: Contract, target: Target, format: Format) -> Produ
     def element(batch_index: Size, depth: Size, column: Size) -> Value:
         places = places_of(batch_index, batch) | places_of(depth, contract.inner) | places_of(column, columns)
         mask = values.inside((depth, column), (count(contract.inner), count(columns)))
-        return masked(substitute(right, places), mask)
+        return masked(substitute(contract.right, places), mask)
 
     packed = target.pack(Matrix(count(batch), count(contract.inner), count(columns), element), format)
     first = packed.load((0,) * packed.rank)

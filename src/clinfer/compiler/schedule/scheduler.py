@@ -26,7 +26,6 @@ from clinfer.compiler.ir.values import loads_in
 from clinfer.compiler.schedule.attention import find_attention
 from clinfer.compiler.schedule.branches import copy_from_sources, put_shortcuts_first
 from clinfer.compiler.schedule.channels import add_spare_channels
-from clinfer.compiler.schedule.crossing import level_for_crossing
 from clinfer.compiler.schedule.depths import cut_depths
 from clinfer.compiler.schedule.drafts import Draft, form_drafts
 from clinfer.compiler.schedule.epilogues import fuse_epilogues, without_unread
@@ -120,12 +119,7 @@ def schedule(
             formats[tensor] = HALVES.summed_in(FLOAT16)
         elif formats[tensor] == HALVES and isinstance(tensor.definition, Attention):
             tensor.definition = replace(tensor.definition, half_sums=True)
-    singles = [tensor for tensor in heavy if formats[tensor] == SINGLES]
-    level = level_for_crossing(singles) if target.traits.crosses_terms else set()
-    cores = {
-        tensor: _prepare(tensor, target, formats[tensor], widened.get(tensor, ""), is_level=tensor in level)
-        for tensor in heavy
-    }
+    cores = {tensor: _prepare(tensor, target, formats[tensor], widened.get(tensor, "")) for tensor in heavy}
     read_tied_tables(in_order(roots), cores, target)
 
     if fuse and target.traits.has_levels:
@@ -210,16 +204,14 @@ def _has_weights(tensor: Tensor) -> bool:
     }
 
 
-def _prepare(
-    tensor: Tensor, target: Target, format: Format, note: str, *, is_level: bool
-) -> Product | Attention:
+def _prepare(tensor: Tensor, target: Target, format: Format, note: str) -> Product | Attention:
     definition = tensor.definition
     assert isinstance(definition, Contract | Attention)
     if isinstance(definition, Attention):
         core: Product | Attention = prepare_attention(definition)
         reads = loads_in(*core.expressions)
     else:
-        core = replace(prepare_product(definition, target, format), note=note, is_level=is_level)
+        core = replace(prepare_product(definition, target, format), note=note)
         reads = loads_in(*core.expressions, *definition.finishing)
     tensor.sources = tuple(dict.fromkeys(load.source for load in reads))
     return core

@@ -42,22 +42,17 @@ def _transforms() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 OF_PATCH, OF_FILTER, OF_SUMS = _transforms()
 
 
-def has_its_shape(contract: Contract, rows: tuple[Atom, ...], columns: tuple[Atom, ...]) -> bool:
-    """Whether this is such a convolution, and the transforms pay."""
-    if len(rows) < 2 or len(columns) != 1 or not (_slides(contract, rows[-2:]) and _pays(rows)):
-        return False
-    channels, width = contract.inner[-1].extent, columns[0].extent
-    is_fixed = is_constant(contract.right) and sizes.is_static([channels, width])
-    return is_fixed and channels in _CHANNELS and width >= _LEAST_COLUMNS
-
-
 def transformed_filters(
     contract: Contract, rows: tuple[Atom, ...], columns: tuple[Atom, ...]
 ) -> Tensor | None:
-    """By point or plain tap, channel and column, if the shape and the values suit."""
-    if not has_its_shape(contract, rows, columns):
+    """By point or plain tap, channel and column, if this is such a convolution and the transforms pay."""
+    if len(rows) < 2 or len(columns) != 1 or not (_slides(contract, rows[-2:]) and _pays(rows)):
         return None
     channels, width = contract.inner[-1].extent, columns[0].extent
+    if not is_constant(contract.right) or not sizes.is_static([channels, width]):
+        return None
+    if channels not in _CHANNELS or width < _LEAST_COLUMNS:
+        return None
     plain = tabulated(contract.right, (*contract.inner, *columns))
     filters = evaluate(plain).reshape(TAPS * TAPS, -1)
     if (filters == np.rint(filters)).all():  # sums of whole numbers are exact, and must stay so
