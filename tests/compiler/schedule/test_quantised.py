@@ -161,7 +161,8 @@ def test_a_dynamic_range_takes_no_pass_of_its_own():
     assert "reduce" not in [launch.name for launch in launches_of(plan(dynamic_product().model(), GPU))]
 
 
-PATHS = ["cpu", "no instruction", "arm", "portable", "amd-rdna", "amd-rdna3", "amd-cdna3", "intel-arc"]
+WITHOUT_DOTS = {"skylake": (16, 32), "avx2": (8, 16), "neon": (4, 32)}  # a vector's lanes, and the registers
+PATHS = ["cpu", *WITHOUT_DOTS, "arm", "portable", "amd-rdna", "amd-rdna3", "amd-cdna3", "intel-arc"]
 
 
 @pytest.fixture(params=[*PATHS, pytest.param("nvidia", marks=pytest.mark.nvidia)])
@@ -172,8 +173,10 @@ def each_path(request, cpu_device, monkeypatch):
         monkeypatch.setitem(BYTE_DOTS, "like-sdot", ByteDot(statement, signed_only=True))
         record = replace(cpu_device.capabilities, byte_dot="like-sdot", vector_width=4)
         return replace(cpu_device, capabilities=record)
-    if request.param == "no instruction":
-        return replace(cpu_device, capabilities=replace(cpu_device.capabilities, byte_dot=""))
+    if request.param in WITHOUT_DOTS:
+        width, registers = WITHOUT_DOTS[request.param]
+        record = replace(cpu_device.capabilities, byte_dot="", vector_width=width, vector_registers=registers)
+        return replace(cpu_device, capabilities=record)
     if request.param in RECORDS:
         return cpu_device.restricted(RECORDS[request.param])
     return request.getfixturevalue(f"{request.param}_device")

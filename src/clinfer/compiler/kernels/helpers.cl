@@ -325,30 +325,27 @@ uint {{ name }}(uint x, int lane) {
 {% endmacro %}
 
 {# OpenCL C has no vector of 32 shorts, so 512 bits go in halves. #}
-{% macro in_shorts(name, N, parameters, expression) %}
-{% set half = [N | int, 8] | min %}
-int{{ half }} {{ name }}_part(int{{ half }} {{ parameters | join(", int%d " % half) }}) {
-    {{ expression | replace("SHORTS", "short%d" % (2 * half)) | replace("WIDE", "int%d" % (2 * half)) | replace("INTS", "int%d" % half) }}
-}
-int{{ N }} {{ name }}(int{{ N }} {{ parameters | join(", int%s " % N) }}) {
-    {% if half == N | int %}
-    return {{ name }}_part({{ parameters | join(", ") }});
+{% macro widened_pairs(name, T, N, writer) %}
+int{{ N }} {{ name }}(__global const char* bytes) {
+    {% if N == "16" %}
+    const int8 words = *(__global const int8*)bytes;
+    return (int16)(as_int8(convert_short16(as_char16(words.lo))), as_int8(convert_short16(as_char16(words.hi))));
     {% else %}
-    return (int16)({{ name }}_part({{ parameters | join(".lo, ") }}.lo), {{ name }}_part({{ parameters | join(".hi, ") }}.hi));
+    return as_int{{ N }}(convert_short{{ 2 * N | int }}(vload{{ 2 * N | int }}(0, bytes)));
     {% endif %}
 }
 {% endmacro %}
 
-{% macro even_bytes(name, T, N, writer) %}
-{{ in_shorts(name, N, ["a"], "return as_INTS(as_SHORTS(a) << 8 >> 8);") }}
-{% endmacro %}
-
-{% macro odd_bytes(name, T, N, writer) %}
-{{ in_shorts(name, N, ["a"], "return as_INTS(as_SHORTS(a) >> 8);") }}
-{% endmacro %}
-
 {% macro dots_of_pairs(name, T, N, writer) %}
-{{ in_shorts(name, N, ["a", "b"], "const WIDE terms = convert_WIDE(as_SHORTS(a)) * convert_WIDE(as_SHORTS(b));\nreturn terms.even + terms.odd;") }}
+{% set half, twice = writer.helper("dots_of_pairs", T, 8) if N == "16", 2 * N | int %}
+int{{ N }} {{ name }}(int{{ N }} a, int{{ N }} b) {
+    {% if half %}
+    return (int16)({{ half }}(a.lo, b.lo), {{ half }}(a.hi, b.hi));
+    {% else %}
+    const int{{ twice }} terms = convert_int{{ twice }}(as_short{{ twice }}(a)) * convert_int{{ twice }}(as_short{{ twice }}(b));
+    return terms.even + terms.odd;
+    {% endif %}
+}
 {% endmacro %}
 
 {# The caches drop it first, and keep what is read again. #}

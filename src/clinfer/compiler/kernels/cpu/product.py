@@ -1,6 +1,5 @@
 """Matrix products and convolutions on a CPU."""
 
-import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -60,10 +59,16 @@ def panel_shape(columns: Size, capabilities: Capabilities, format: Format = SING
     return width, min(options, key=cost)
 
 
+def _in_pairs(format: Format, capabilities: Capabilities) -> bool:
+    """Without a dot product of bytes, they are multiplied as pairs of 16-bit numbers."""
+    return format == BYTES and not capabilities.byte_dot
+
+
 def pack(matrix: Matrix, format: Format, capabilities: Capabilities) -> Tensor:
     """[panel][word of the depth][column]."""
     width, vectors = panel_shape(matrix.columns, capabilities, format)
-    across, per_word = width * vectors, 4 if format == BYTES else 1
+    across = width * vectors
+    per_word = 2 if _in_pairs(format, capabilities) else 4 if format == BYTES else 1
     panels = sizes.ceil_div(matrix.columns, across)
     if format.bits:
         words = codes.as_words(matrix, format)
@@ -93,9 +98,11 @@ def panel_names(holes: ProductHoles, capabilities: Capabilities) -> dict[str, An
     }
 
 
-def tallest_tile(vectors: int, capabilities: Capabilities) -> int:
+def tallest_tile(vectors: int, capabilities: Capabilities, format: Format = SINGLES) -> int:
+    # Besides the sums: the weights, a row's term, and with pairs a product that is not yet added.
+    others = vectors + 1 + _in_pairs(format, capabilities)
     # Each row also takes a general register for its pointer.
-    return min((capabilities.vector_registers - vectors - 1) // vectors, 8)
+    return min((capabilities.vector_registers - others) // vectors, 8)
 
 
 def step_cost(tile_rows: int, vectors: int) -> float:
@@ -219,41 +226,37 @@ class RegisterTiles(Choice):
         return writer.finish("product", body, holes.batches * strips * bands, 1)
 
 
-class _Pass(NamedTuple):
-    """Over a word: how a row's word and a vector's become operands, and how they join a sum."""
+class _Term(NamedTuple):
+    """How a row's word becomes an operand, and how its product with a vector joins a sum."""
 
     scalar_type: str
     scalar: str
-    vector: str
     added: str
 
 
 def define_steps(
     writer: KernelWriter, holes: ProductHoles, rows: int, steps: Size, unroll: int, **names: Hashable
 ) -> None:
-    """The function `add_steps`, of `steps.cl`."""
-    width, vectors = panel_shape(holes.columns, writer.capabilities, format := holes.product.format)
-    names |= {"width": width, "vectors": vectors, "passes": _passes(writer, format, width)}
-    names |= {"rows": rows, "unroll": unroll, "rough_unroll": steps_at_once(0, steps)}
+    """The function `add_steps`."""
+    device, format = writer.capabilities, holes.product.format
+    width, vectors = panel_shape(holes.columns, device, format)
+    tile = {"width": width, "vectors": vectors, "rows": rows}
+    if _in_pairs(format, device):
+        helpers = {name: writer.helper(name, "int", width) for name in ("widened_pairs", "dots_of_pairs")}
+        writer.define("add_steps", function_text("cpu/pair_steps.cl", **tile, **helpers))
+        return
+    term = _Term(f"float{width}", "{}", "({scalar} * {vector} + {sum})")
+    if format == BYTES:
+        added = f"{add_dots(writer, width)}({{sum}}, {{scalar}}, {{vector}})"
+        term = _Term("uint", centred("{}", centre_of(device)), added)
+    names |= {
+        "unroll": unroll,
+        "rough_unroll": steps_at_once(0, steps),
+        # Inlined, the loop would spill its sums to keep the constants that widen the codes.
+        "stands_apart": bool(format.bits) and device.vector_registers < 32,
+    }
     writer.define(
-        "add_steps",
-        function_text("cpu/steps.cl", sum_type=holes.sum_type, product=itertools.product, **names),
-    )
-
-
-def _passes(writer: KernelWriter, format: Format, width: int) -> tuple[_Pass, ...]:
-    device = writer.capabilities
-    if format != BYTES:
-        return (_Pass(f"float{width}", "{}", "{}", "({scalar} * {vector} + {sum})"),)
-    if device.byte_dot:
-        add = f"{add_dots(writer, width)}({{sum}}, {{scalar}}, {{vector}})"
-        return (_Pass("uint", centred("{}", centre_of(device)), "{}", add),)
-    # Even bytes and then odd ones, as 16-bit numbers. A pair of their products fits 32 bits.
-    add = f"{{sum}} + {writer.helper('dots_of_pairs', 'int', width)}({{scalar}}, {{vector}})"
-    low, high = (writer.helper(f"{part}_bytes", "int", width) for part in ("even", "odd"))
-    return tuple(
-        _Pass(f"int{width}", f"(int{width})(as_int({{}})){shift} & 0x00ff00ff", f"{part}({{}})", add)
-        for shift, part in (("", low), (" >> 8", high))
+        "add_steps", function_text("cpu/steps.cl", sum_type=holes.sum_type, term=term, **tile, **names)
     )
 
 
@@ -287,7 +290,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     batches = sizes.estimate(count(product.batch))
     rows = max(work // batches, 1)
     panels = batches * sizes.ceil_div(sizes.estimate(count(product.columns)), width * vectors)
-    tallest = tallest_tile(vectors, capabilities)
+    tallest = tallest_tile(vectors, capabilities, product.format)
     costs: Costs = {}
     known = isinstance(count(product.rows), int)
     for tile_rows in range(1, tallest + 1) if known else (1, tallest):

@@ -1,18 +1,17 @@
 {% from "cpu/tiles.cl" import declare_sums, each_sum %}
 {% set V = sum_type ~ width %}
 {% set whole = "vload_half%d({}, weights)" % width if weights.endswith("half") else "((%s%d*)weights)[{}]" % (weights, width) %}
-{% macro take_vectors(parts) %}
-{% for turn, part in parts %}
-{% set n = loop.index0 %}
-const {{ V }} {% for j in range(vectors) %}vector{{ n }}_{{ j }} = {{ part.vector.format(whole.format(turn * vectors + j)) }}{{ ";" if loop.last else ", " }}{% endfor +%}
+{% macro take_vectors(turns) %}
+{% for turn in turns %}
+const {{ V }} {% for j in range(vectors) %}vector{{ turn }}_{{ j }} = {{ whole.format(turn * vectors + j) }}{{ ";" if loop.last else ", " }}{% endfor +%}
 {% endfor %}
 {% endmacro %}
-{% macro add_to_row(i, parts, place, total) %}
-const {{ passes[0].scalar_type }} {% for turn, part in parts %}scalar{{ loop.index0 }}_{{ i }} = {{ part.scalar.format("left%d[%s]" % (i, place.format(turn))) }}{{ ";" if loop.last else ", " }}{% endfor +%}
+{% macro add_to_row(i, turns, place, total) %}
+const {{ term.scalar_type }} {% for turn in turns %}scalar{{ turn }}_{{ i }} = {{ term.scalar.format("left%d[%s]" % (i, place.format(turn))) }}{{ ";" if loop.last else ", " }}{% endfor +%}
 {% for j in range(vectors) %}
 {% set sum = namespace(so_far=total.format(i=i, j=j)) %}
-{% for _, part in parts %}
-{% set sum.so_far = part.added.format(sum=sum.so_far, scalar="scalar%d_%d" % (loop.index0, i), vector="vector%d_%d" % (loop.index0, j)) %}
+{% for turn in turns %}
+{% set sum.so_far = term.added.format(sum=sum.so_far, scalar="scalar%d_%d" % (turn, i), vector="vector%d_%d" % (turn, j)) %}
 {% endfor %}
 {{ total.format(i=i, j=j) }} = {{ sum.so_far }};
 {% endfor %}
@@ -22,22 +21,21 @@ const {{ passes[0].scalar_type }} {% for turn, part in parts %}scalar{{ loop.ind
 // Without optimising, each variable lies in memory, so a sum takes several terms in one statement.
 // It serves tiles of any height.
 void add_steps_roughly({{ parameters }}, int rows) {
-    {% set parts = product(range(rough_unroll), passes) | list %}
     {% set strided = " * stride" * (not is_dense) %}
     {{ left }}** const end = lefts + rows;
     for (size_t step = 0; step < steps; step += {{ rough_unroll }}, weights += {{ rough_unroll * width * vectors }}) {
-        {{ take_vectors(parts) }}
+        {{ take_vectors(range(rough_unroll)) }}
         {{ V }}* sums = tile;
         for ({{ left }}** row = lefts; row < end; ++row, sums += {{ vectors }}) {
             {{ left }}* const left0 = *row + step{{ strided }};
-            {{ add_to_row(0, parts, "{}" ~ strided, "sums[{j}]") }}
+            {{ add_to_row(0, range(rough_unroll), "{}" ~ strided, "sums[{j}]") }}
         }
     }
 }
 #endif
 
 // Takes a tile of {{ rows }} x {{ vectors }} vectors of sums so many steps along the depth, in registers.
-__attribute__((always_inline)) void add_steps({{ parameters }}, __global const char* ahead, int pace) {
+__attribute__(({{ "noinline" if stands_apart else "always_inline" }})) void add_steps({{ parameters }}, __global const char* ahead, int pace) {
     #ifdef ROUGH
     add_steps_roughly(tile, lefts, stride, weights, steps, {{ rows }});
     #else
@@ -52,13 +50,9 @@ __attribute__((always_inline)) void add_steps({{ parameters }}, __global const c
         __builtin_prefetch(ahead + {{ 64 * line }}, 0, 2);
         {% endfor %}
         {% for turn in range(unroll) %}
-        {% for part in passes %}
-        {
-            {{ take_vectors([(turn, part)]) }}
-            {% for i in range(rows) %}
-            {{ add_to_row(i, [(turn, part)], "(step + {}) * stride", "sum{i}_{j}") }}
-            {% endfor %}
-        }
+        {{ take_vectors([turn]) }}
+        {% for i in range(rows) %}
+        {{ add_to_row(i, [turn], "(step + {}) * stride", "sum{i}_{j}") }}
         {% endfor %}
         {% endfor %}
     }
