@@ -1,5 +1,6 @@
-// A work-item multiplies {{ tile_rows }} rows by one panel of codes. A shift and a mask make a float of a code plus a power of two.
-// That power and the zero point come off once for each {{ piece }} weights, which share their scale.
+{% set places = 2 %}
+// A work-item multiplies {{ tile_rows }} rows by one panel of codes. One shift serves {{ places }} codes: each is masked where it lies,
+// and joins the sum for its place. Places, zero point and scale come off once for each {{ piece }} weights.
 {% from "cpu/tiles.cl" import declare_sums, each_sum %}
 {% set V = "float" ~ width %}
 {% set format = holes.product.format %}
@@ -22,7 +23,7 @@ __global const float* left{{ i }};
 {{ each_sum("totals[{i}][{j}] = 0.0f", tile_rows, vectors) }}
 #pragma nounroll
 for (int line = 0; line < {{ holes.depth }}; line += {{ piece }}) {
-    {{ declare_sums(V, "0.0f", tile_rows, vectors) }}
+    {{ declare_sums(V, "0.0f", tile_rows, vectors * places) }}
     #pragma nounroll
     for (int first = line; first < line + {{ piece }}; first += {{ format.codes_a_word }}, codes += {{ width * vectors }}) {
         {% for j in J %}
@@ -31,12 +32,12 @@ for (int line = 0; line < {{ holes.depth }}; line += {{ piece }}) {
         __builtin_prefetch(codes + {{ 1024 + j * width }}, 0, 2);
         {% endif %}
         {% endfor %}
-        {% for shift in codes.shifts(format) %}
-        {% set part = loop.index0 %}
+        {% for shift in codes.shifts(format) | sort %}
+        {% set part, place = codes.shifts(format).index(shift), loop.index0 % places %}
         {% for j in J %}
         {
-            const {{ V }} code = {{ codes.raised("words%d" % j, shift, format, width) }};
-            {% for i in I %}sum{{ i }}_{{ j }} += left{{ i }}[first + {{ part }}] * code{{ ";" if loop.last else ", " }}{% endfor %}
+            const {{ V }} code = convert_{{ V }}(as_int{{ width }}(words{{ j }} >> {{ shift - place * format.bits }}) & {{ (2 ** format.bits - 1) * 2 ** (place * format.bits) }});
+            {% for i in I %}sum{{ i }}_{{ j * places + place }} += left{{ i }}[first + {{ part }}] * code{{ ";" if loop.last else ", " }}{% endfor %}
 
         }
         {% endfor %}
@@ -54,7 +55,7 @@ for (int line = 0; line < {{ holes.depth }}; line += {{ piece }}) {
         {{ holes.prefetch_factors("line / %d" % holes.product.factors.size, "(panel * %d + %d) * %d" % (vectors, j, width), 512) if device.has_prefetch }}
         {{ holes.factors("line / %d" % holes.product.factors.size, "panel * %d + %d" % (vectors, j), width, "scale", "zero") }}
         {% for i in I %}
-        totals[{{ i }}][{{ j }}] += (sum{{ i }}_{{ j }} - (zero + {{ 2 ** format.bits }}.0f) * all{{ i }}) * scale;
+        totals[{{ i }}][{{ j }}] += ({% for place in range(places) %}sum{{ i }}_{{ j * places + place }} * 0x1p-{{ place * format.bits }}f {{ '-' if loop.last else '+' }} {% endfor %}zero * all{{ i }}) * scale;
         {% endfor %}
     }
     {% endfor %}

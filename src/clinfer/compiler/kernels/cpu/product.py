@@ -253,7 +253,7 @@ def define_steps(
         "unroll": unroll,
         "rough_unroll": steps_at_once(0, steps),
         # Inlined, the loop would spill its sums to keep the constants that widen the codes.
-        "stands_apart": bool(format.bits) and device.vector_registers < 32,
+        "stands_apart": bool(format.bits),
     }
     writer.define(
         "add_steps", function_text("cpu/steps.cl", sum_type=holes.sum_type, term=term, **tile, **names)
