@@ -33,6 +33,51 @@ const {{ V }} round{{ round + 1 }}_{{ i }} = ({{ V }})(round{{ round }}_{{ pair 
 {% endfor %}
 #endif
 {% endmacro %}
+{% macro take_plane(number) %}
+{
+    const int top_row = min(first_row + j * {{ width }}, {{ size(holes.rows - 1) }});
+    int done = 0;
+    #ifndef ROUGH
+    #pragma nounroll
+    for (; done + {{ width }} <= keys; done += {{ width }}) {
+        const int vector = (first_key + done) / {{ width }};
+        {{ V }} lines[{{ width }}];
+        #pragma nounroll
+        for (int lane = 0; lane < {{ width }}; ++lane) {
+            const int row = min(top_row + lane, {{ size(holes.rows - 1) }});
+            {{ holes.plane_of_query(number, "row", "vector", width, "lines[lane]") }}
+        }
+        {{ transpose("lines[{i}]", "planes[%d][done + {i}][j]" % number) }}
+    }
+    #endif
+    #pragma nounroll
+    for (; done < keys; ++done) {
+        const int position = first_key + done;
+        {{ holes.plane_of_key(number, "top_row", "position", width, "planes[%d][done][j]" % number) }}
+    }
+}
+{% endmacro %}
+{% macro skip_hidden_keys() %}
+// The block ends after the last key that any of these queries sees. The others would weigh exactly 0.
+#pragma nounroll
+for (; may_skip && keys; --keys, has_skipped = true) {
+    const int position = first_key + keys - 1;
+    int{{ width }} is_hidden = -1;
+    #pragma unroll
+    for (int j = 0; j < {{ vectors }}; ++j) {
+        const int row = min(first_row + j * {{ width }}, {{ size(holes.rows - 1) }});
+        {{ V }} offset;
+        {{ holes.offset("row", "position", width, "offset", "planes[{}][keys - 1][j]") }}
+        is_hidden &= offset <= -1e30f;
+    }
+    if (!all(is_hidden)) break;
+    {% for name, length in (("key", holes.depth), ("value", features)) %}
+    {{ holes.point(name, "position", "__global const float* " ~ name) }}
+    for (int n = 0; n < {{ length // width }}; ++n) skipped_peak = max(skipped_peak, as_uint{{ width }}(fabs(vload{{ width }}(n, {{ name }}))));
+    for (int n = {{ length // width * width }}; n < {{ length }}; ++n) skipped_peak = max(skipped_peak, as_uint(fabs({{ name }}[n])));
+    {% endfor %}
+}
+{% endmacro %}
 const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
 const int first_row = get_group_id(0) % {{ size(strips) }} * {{ width * vectors }};
 const int rows = min({{ width * vectors }}, {{ size(holes.rows) }} - first_row);
@@ -52,12 +97,34 @@ for (int j = 0; j < {{ vectors }}; ++j) {
     for (int square = 0; square < {{ holes.depth // width }}; ++square) {
         {{ transpose("vload%d(square, lanes[{i}])" % width, "queries[square * %d + {i}][j]" % width) }}
     }
+}
+
+{% if holes.may_hide %}
+bool may_skip = true, has_skipped = false;
+uint{{ width }} skipped_peak = 0;
+again:
+{% endif %}
+for (int j = 0; j < {{ vectors }}; ++j) {
     greatest[j] = -MAXFLOAT, total[j] = 0.0f;
     for (int feature = 0; feature < {{ padded_features }}; ++feature) mixed[feature][j] = 0.0f;
 }
-
 for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ block }}) {
-    const int keys = min({{ block }}, {{ size(holes.keys) }} - first_key);
+    int keys = min({{ block }}, {{ size(holes.keys) }} - first_key);
+    {% if holes.planes %}
+    {{ V }} planes[{{ holes.planes | length }}][{{ block }}][{{ vectors }}];
+    #pragma nounroll
+    for (int j = 0; j < {{ vectors }}; ++j) {
+        {% for number in range(holes.planes | length) %}
+        {{ take_plane(number) }}
+        {% endfor %}
+    }
+    {% endif %}
+    {% if holes.may_hide %}
+    #ifndef ROUGH
+    {{ skip_hidden_keys() }}
+    if (!keys) continue;
+    #endif
+    {% endif %}
     for (int done = 0; done < keys; done += {{ tile }}) {
         {% for i in I %}
         const int position{{ i }} = first_key + min(done + {{ i }}, keys - 1);
@@ -91,7 +158,7 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
         for (int done = 0; done < keys; ++done) {
             const int position = first_key + done;
             {{ V }} score = weights[done][j];
-            {{ holes.score("row", "position", width, "score") }}
+            {{ holes.scores("row", "position", width, "score", "planes[{}][done][j]") }}
             weights[done][j] = score;
             top = score > top ? score : top;
         }
@@ -116,6 +183,15 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
         {{ each_sum("mixed[feature + {i}][{j}] = {sum}", tile, vectors) }}
     }
 }
+{% if holes.may_hide %}
+if (has_skipped) {
+    // A hidden key counts after all where a query sees no other, or where it holds a huge number or a NaN.
+    int{{ width }} counts = skipped_peak >= as_uint(1e12f);
+    for (int j = 0; j < {{ vectors }}; ++j) counts |= !(greatest[j] > -1e28f);
+    may_skip = has_skipped = false;
+    if (any(counts)) goto again;
+}
+{% endif %}
 
 #pragma nounroll
 for (int j = 0; j * {{ width }} < rows; ++j) {

@@ -1,11 +1,13 @@
 """Attention on a CPU."""
 
+import math
 from dataclasses import dataclass
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.tensor import Attention
 from clinfer.compiler.kernels.choice import Choice, Costs
 from clinfer.compiler.kernels.cpu.few_queries import feature_lanes
+from clinfer.compiler.kernels.cpu.masks import MaskedHoles
 from clinfer.compiler.kernels.holes import AttentionHoles
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Group
@@ -19,7 +21,7 @@ class QueryLanes(Choice):
     tile: int  # keys, or features, whose sums are in registers together
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
-        holes, width = AttentionHoles(writer, group), writer.capabilities.vector_width
+        holes, width = MaskedHoles(writer, group), writer.capabilities.vector_width
         strips = sizes.ceil_div(holes.rows, width * self.vectors)
         body = writer.render(
             "cpu/attention.cl",
@@ -27,7 +29,7 @@ class QueryLanes(Choice):
             width=width,
             vectors=self.vectors,
             tile=self.tile,
-            block=sizes.round_up(64, self.tile),
+            block=sizes.round_up(64, math.lcm(self.tile, width if holes.planes else 1)),
             strips=strips,
             padded_features=sizes.round_up(holes.columns, self.tile),
         )
