@@ -58,6 +58,7 @@ def test_cases_reach_every_variant_of_the_family(device):
     capabilities = device.capabilities
     expected = {"cpu-loops", "cpu-product", "cpu-attention", "cpu-windows", "cpu-winograd"}
     expected |= {"cpu-few-queries", "cpu-one-query", "cpu-block-rows"}
+    expected |= {"cpu-nonzeros"} if capabilities.vector_width >= 8 else set()
     if capabilities.family == "gpu":
         expected = {"gpu-points", "gpu-teams", "gpu-local-tiles", "gpu-register-tiles", "gpu-attention"}
         expected |= {"gpu-few-rows", "gpu-few-queries"}

@@ -194,6 +194,12 @@ CASES = (
         "a = MatMul(x, Weights) b = Add(a, rest) y = Relu(b)",
     ),
     Case(
+        "product after a ReLU",
+        "product",
+        "float[101, 1120] x, float[1120, 250] Weights",
+        "a = Relu(x) y = MatMul(a, Weights)",
+    ),
+    Case(
         "open rows",
         "product",
         "float[n, m, 200] x, float[200, 296] Weights",
@@ -317,6 +323,12 @@ CASES = (
         "attention",
         "float[2, 2, 21, 40] q, float[2, 2, 70, 40] k, float[2, 2, 70, 24] v, bool[21, 70] mask",
         _attention(0.16, _INFINITE_MASK, _NAN_TO_ZERO).replace("MatMul(weights", "MatMul(kept"),
+    ),
+    Case(
+        "causal attention",
+        "attention",
+        "float[1, 2, 83, 32] q, float[1, 2, 83, 32] k, float[1, 2, 83, 32] v, bool[83, 83] some",
+        _attention(0.18, "mask = Trilu<upper = 0>(some)" + _LOWEST_MASK),
     ),
     Case(
         "short layers in a row",

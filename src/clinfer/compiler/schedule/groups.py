@@ -93,6 +93,7 @@ class Product:
     packed: Value  # the first element of the packed right operand
     format: Format
     winograd: bool = False  # the weights are packed for each point of Winograd's transform
+    skips_zeros: bool = False  # many of the left operand's elements are likely to be 0, and add nothing
     factors: Factors | None = None
     paired: bool = False
     prologue: "Group | None" = None  # makes the left operand a row at a time, in each work-group's own memory

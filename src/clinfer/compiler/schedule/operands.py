@@ -16,6 +16,7 @@ from clinfer.compiler.schedule.target import Matrix, Target
 from clinfer.compiler.schedule.views import dimension_along, through_views
 from clinfer.compiler.schedule.weights import tabulated
 from clinfer.compiler.schedule.winograd import transformed_filters
+from clinfer.compiler.schedule.zeros import may_skip_zeros
 
 _SHORT_RUN = 16  # with fewer channels than this, stepping from tap to tap costs more than a copy
 
@@ -60,6 +61,8 @@ def prepare_product(contract: Contract, target: Target, format: Format) -> Produ
     product = Product(
         batch, rows, columns, contract.inner, contract.left, first, format, paired=contract.paired
     )
+    if target.traits.skips_zeros and format == SINGLES and may_skip_zeros(contract):
+        return replace(product, skips_zeros=True)
     return (
         replace(product, factors=_factors(contract.blocks, target.traits.panel))
         if contract.blocks

@@ -40,6 +40,7 @@ class Traits:
     panel: int = 16  # columns whose blocks' scales lie side by side
     vector: int = 1  # columns that a product multiplies at once, so that fewer waste lanes
     has_winograd: bool = False
+    skips_zeros: bool = False  # a product of floats is faster where its activations are 0
     zeroes_subnormals: bool = False
     cuts_depths: bool = False  # a small product of halves fills the device only if its depth is shared
     has_levels: bool = False  # short kernels that need nothing of each other run side by side

@@ -3,7 +3,6 @@
 import math
 import os
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from clinfer.tools.workbench import launched_choices
 from tests.compiler.ops.models import Graph, normal, on_onnx_runtime
 from tests.networks import assert_close, encoder, weights
 
-REGISTERS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32)}
 VARIANTS = {
     "depthwise": "cpu-windows",
     "pool": "cpu-windows",
@@ -21,13 +19,6 @@ VARIANTS = {
     "winograd": "cpu-winograd",
 }
 SEEDS = int(os.environ.get("CLINFER_TEST_SEEDS", "1"))  # for a deeper run
-
-
-@pytest.fixture(params=REGISTERS)
-def shaped_device(request, cpu_device):
-    width, registers = REGISTERS[request.param]
-    record = replace(cpu_device.capabilities, vector_width=width, vector_registers=registers)
-    return replace(cpu_device, capabilities=record)
 
 
 def random_layer(graph, kind, draw):

@@ -8,7 +8,16 @@ from clinfer.compiler.ir.tensor import Attention, Tensor
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels import codes
 from clinfer.compiler.kernels.choice import Costs
-from clinfer.compiler.kernels.cpu import attention, block_rows, few_queries, loops, product, windows, winograd
+from clinfer.compiler.kernels.cpu import (
+    attention,
+    block_rows,
+    few_queries,
+    loops,
+    nonzeros,
+    product,
+    windows,
+    winograd,
+)
 from clinfer.compiler.kernels.dots import centre_of
 from clinfer.compiler.schedule.formats import BYTES, PIECE, Format
 from clinfer.compiler.schedule.groups import Group, Product
@@ -30,6 +39,7 @@ class CpuFamily:
             panel=product.block_panel(device),
             vector=device.vector_width,
             has_winograd=has_winograd,
+            skips_zeros=device.vector_width >= 8,
             zeroes_subnormals=True,
         )
 
@@ -61,7 +71,8 @@ class CpuFamily:
     def choices(self, device: Capabilities, group: Group, work: int) -> Iterator[Costs]:
         if isinstance(group.core, Product):
             yield block_rows.choices(group, device, work)
-            yield (winograd if group.core.winograd else product).choices(group, device, work)
+            plain = (winograd if group.core.winograd else product).choices(group, device, work)
+            yield plain | nonzeros.choices(group, device, work)
         elif isinstance(group.core, Attention):
             yield few_queries.choices(group, device)
             yield attention.choices(group, device, work)

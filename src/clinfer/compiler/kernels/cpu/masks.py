@@ -32,7 +32,9 @@ class MaskedHoles(AttentionHoles):
         with out.block():
             key = out.variable(vector, sizes.maximum(self.keys // width, 2)) * width + out.lane
             places = self._at(out, self._rows[0], row) | {self.attention.keys: key}
-            out.line(f"{target} = {out.widened(out.placed(self.planes[number].cast(FLOAT32), places), width)};")
+            out.line(
+                f"{target} = {out.widened(out.placed(self.planes[number].cast(FLOAT32), places), width)};"
+            )
         return out.text()
 
     def plane_of_key(self, number: int, first_row: str, key: str, width: int, target: str) -> str:

@@ -18,7 +18,13 @@ const {{ index }} strip = item % {{ size(strips) }}, band = item / {{ size(strip
 const {{ index }} least = {{ size(tiles // strips) }}, longer = {{ size(tiles % strips) }};
 const {{ index }} first_tile = strip * least + min(strip, longer);
 const int tiles = least + (strip < longer);
+{% if skips_zeros %}
+{% include "cpu/nonzeros.cl" %}
+#pragma nounroll
+for ({{ index }} first_panel = band * {{ item_panels }}; first_panel < (band + 1) * {{ item_panels }}; first_panel += {{ band_panels }}) {
+{% else %}
 const {{ index }} first_panel = band * {{ band_panels }};
+{% endif %}
 const int panels = {{ band_panels if whole_bands else "min((%s)%d, %s - first_panel)" % (index, band_panels, size(panels)) }};
 {% if format.bits %}
 {% set piece = [holes.product.factors.size, 32] | min %}
@@ -131,3 +137,7 @@ for (int block = 0; block < {{ size(blocks) }}; ++block) {
         }
     }
 }
+{% if skips_zeros %}
+}
+done:;
+{% endif %}

@@ -115,7 +115,7 @@ def steps_at_once(sums: int, steps: Size) -> int:
     return next(number for number in (4, 3, 2, 1) if is_multiple(steps, number)) if sums < 16 else 1
 
 
-def _with_longest_run(product: Product) -> Product:
+def with_longest_run(product: Product) -> Product:
     """Taps that follow each other in memory, as in an image whose padding is stored, join the channels."""
     last = product.inner[-2:]
     if len(last) < 2 or any(not axes_of(margin).isdisjoint(last) for margin in product.left.mask):
@@ -124,14 +124,18 @@ def _with_longest_run(product: Product) -> Product:
     left = substitute(product.left, places_of(run.expr, last))
     if stride_along(left.index[0], run) is None:
         return product
-    return _with_longest_run(replace(product, inner=(*product.inner[:-2], run), left=left))
+    return with_longest_run(replace(product, inner=(*product.inner[:-2], run), left=left))
 
 
-def _chunk_of(channels: Size, multiple: int) -> Size:
+def chunk_of(product: Product) -> Size:
     """How many words the innermost loop takes. It divides those of the channels."""
+    channels = product.inner[-1].extent // (4 if product.format == BYTES else 1)
+    multiple = PIECE if product.format.bits else 1
     if not isinstance(channels, int):
         return channels
-    chunk = max(size for size in range(multiple, _LONGEST_CHUNK + 1, multiple) if channels % size == 0)
+    dividing = [size for size in range(multiple, _LONGEST_CHUNK + 1, multiple) if channels % size == 0]
+    in_vectors = [size for size in dividing if product.skips_zeros and size % 16 == 0 and size >= 128]
+    chunk = max(in_vectors or dividing)  # zeros are looked for a vector at a time
     return chunk if chunk >= 32 else channels
 
 
@@ -143,13 +147,13 @@ class RegisterTiles(Choice):
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         assert isinstance(group.core, Product)
-        product = _with_longest_run(group.core)
+        product = with_longest_run(group.core)
         holes = ProductHoles(writer, replace(group, core=product))
         device = writer.capabilities
         names = panel_names(holes, device)
         format = product.format
         per_word = 4 if format == BYTES else 1
-        chunk = _chunk_of(holes.channels // per_word, PIECE if format.bits else 1)
+        chunk = chunk_of(product)
         chunks = count(product.inner[:-1]) * (holes.channels // per_word // chunk)
         block_chunks = max(1, _LONGEST_CHUNK // sizes.estimate(chunk))
         blocks = sizes.maximum(sizes.ceil_div(chunks, block_chunks), 1)
@@ -166,8 +170,7 @@ class RegisterTiles(Choice):
             if blocks == 1 and not format.bits
             else 1
         )
-        bands = sizes.ceil_div(panels, band_panels)
-        strips = _strips(tiles, self.strip_tiles, holes.batches * bands, device)
+        shares = self.share_out(writer, holes, tiles, band_panels)
         row_step = stride_along(product.left.index[0], product.rows[-1]) if product.rows else None
         streams = weight_bytes <= device.cache_bytes // 6 and isinstance(chunk, int) and stride == 1
         if not (streams and device.has_prefetch and isinstance(row_step, int)):
@@ -193,14 +196,12 @@ class RegisterTiles(Choice):
         body = writer.render(
             "cpu/product.cl",
             **names,
+            **shares,
             tile_rows=self.tile_rows,
             strip_tiles=self.strip_tiles,
             whole_tiles=is_multiple(holes.rows, self.tile_rows),
             tiles=tiles,
-            strips=strips,
-            bands=bands,
-            band_panels=band_panels,
-            whole_bands=is_multiple(panels, band_panels),
+            whole_bands=is_multiple(panels, shares["band_panels"]),
             batches_first=is_grouped
             and weight_bytes * sizes.estimate(holes.batches) <= device.cache_bytes // 2,
             bands_first=weight_bytes <= device.cache_bytes // 2,
@@ -223,7 +224,15 @@ class RegisterTiles(Choice):
             from_registers=cheap and names["whole_panels"] and sizes.estimate(holes.depth) <= _SHALLOW,
             zeros=writer.buffer(zeros(int(chunk * stride))) if holes.bounds else "",  # type: ignore[operator]
         )
-        return writer.finish("product", body, holes.batches * strips * bands, 1)
+        return writer.finish("product", body, holes.batches * shares["strips"] * shares["bands"], 1)
+
+    def share_out(
+        self, writer: KernelWriter, holes: ProductHoles, tiles: Size, band_panels: int
+    ) -> dict[str, Any]:
+        """How the tiles and panels are dealt to work-items, for the template."""
+        bands = sizes.ceil_div(panel_names(holes, writer.capabilities)["panels"], band_panels)
+        strips = _strips(tiles, self.strip_tiles, holes.batches * bands, writer.capabilities)
+        return {"skips_zeros": False, "band_panels": band_panels, "bands": bands, "strips": strips}
 
 
 class _Term(NamedTuple):
