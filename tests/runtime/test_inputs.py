@@ -8,8 +8,9 @@ import pyopencl.array
 import pytest
 
 import clinfer
-from clinfer import ClinferError
-from tests.compiler.ops.models import normal, on_onnx_runtime
+from clinfer import ClinferError, InferenceSession
+from clinfer.device import api
+from tests.compiler.ops.models import Graph, normal, on_onnx_runtime
 from tests.networks import assert_close, perceptron
 
 GRAPH = perceptron()
@@ -120,3 +121,17 @@ def test_arrays_that_cannot_be_shared_are_refused(session, cpu_device):
     for view in (larger[1:], larger.T):
         with pytest.raises(ClinferError, match="C-contiguous"):
             session.run(None, {"in0": view})
+
+
+def test_many_arrays_of_one_size_keep_their_buffers_from_run_to_run(cpu_device, monkeypatch):
+    graph = Graph()
+    session = InferenceSession(
+        graph.model(*(graph.add("Neg", normal(64)) for _ in range(9))), device=cpu_device
+    )
+    session.warm_up()
+    for _ in range(2):
+        session.run(None, graph.feeds)
+    bound, bind = [], api.set_argument
+    monkeypatch.setattr(api, "set_argument", lambda *arguments: bound.append(arguments) or bind(*arguments))
+    np.testing.assert_array_equal(session.run(None, graph.feeds), -np.array([*graph.feeds.values()]))
+    assert not bound

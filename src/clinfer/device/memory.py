@@ -20,6 +20,7 @@ from clinfer.readable import size_text
 
 _SMALLEST = 256
 _POOL_SLACK = 16
+_FEW_ARRAYS = 4
 _TEXEL_BYTES = 16
 
 
@@ -198,13 +199,17 @@ class Memory:
 
     def _from_pool(self, nbytes: int) -> Allocation | None:
         """Apart from `borrow`, whose variables would keep alive what a full device must let go."""
-        if self.returned:  # as a rule by the run before, of the same sizes
+        if 0 < len(self.returned) <= _FEW_ARRAYS:  # as a rule by the run before, of the same sizes
             if nbytes <= (last := self.returned.pop()).nbytes <= _rounded(nbytes):
                 return last
             self.returned.append(last)
         idle = self._idle
-        while self.returned:
-            idle.append(self.returned.popleft())
+        if self.returned:
+            while self.returned:
+                idle.append(self.returned.popleft())
+            del idle[: -(self.returned.maxlen or 0)]
+            # In a fixed order, each array of a run gets the buffer it had before, which is still bound.
+            idle.sort(key=id)
         best = None
         for allocation in idle:
             if nbytes <= allocation.nbytes and (best is None or allocation.nbytes < best.nbytes):
@@ -213,7 +218,6 @@ class Memory:
                     break
         if best is not None:
             idle.remove(best)
-            del idle[: -(self.returned.maxlen or 0)]
             return best
         # Sizes are growing. What this request has outgrown would only pile up.
         if idle:
