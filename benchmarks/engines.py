@@ -119,7 +119,7 @@ def _reference(contender: Contender, settings: Settings) -> Runner:
         session = unrounded_session(path, threads)
     else:
         # Its optimiser changes a quantised model's answer: MiniLM's by 7% of the largest output.
-        # QLinear operators keep theirs, and without VNNI it is the optimiser that stops their sums saturating.
+        # QLinear operators keep theirs, and without VNNI only the optimiser stops their sums saturating.
         session = onnxruntime_session(path, threads, as_written=case.scheme in ("qdq", "dynamic"))
     feeds = feeds_of(case, settings.folder)
     if case.scheme != "dynamic":  # whose ranges come from the whole batch

@@ -26,7 +26,9 @@ def answer(graph, device):
 def thinning(*shape):
     """Its first rows are all positive and its last all negative, so work-items take either way."""
     rows = normal(*shape).reshape(-1, shape[-1])
-    return (rows + np.linspace(4, -6, len(rows), dtype=np.float32)[:, None]).reshape(shape)
+    return (
+        rows + np.linspace(-0.5 if len(rows) == 1 else 4, -6, len(rows), dtype=np.float32)[:, None]
+    ).reshape(shape)
 
 
 def product(rows, depth, columns, shape=None):
@@ -48,6 +50,7 @@ def convolution(channels, columns, group):
 LAYERS = {
     "a short last piece": lambda: product(301, 176, 128),
     "blocks and a ragged panel": lambda: product(257, 1584, 250),
+    "one row": lambda: product(1, 1280, 512),
     "open rows": lambda: product(401, 256, 192, ["rows", 256]),
     "padded taps": lambda: convolution(80, 96, 1),
     "groups": lambda: convolution(64, 256, 2),

@@ -34,9 +34,9 @@ __attribute__((noinline)) void add_nonzeros({{ V }}* sums, bool is_first, {{ V }
     #pragma nounroll
     for (int first = 0; first < steps; first += {{ piece }}, weights += {{ piece * vectors }}, is_first = false) {
         {% if has_prefetch %}
-        // The rows fetch the next piece's weights between them.
+        // The rows fetch the next piece's weights between them. One alone would fetch what it doesn't need.
         __global const {{ V }}* ahead = weights + min(steps - first, {{ piece }}) * {{ vectors }};
-        const int pace = ({{ piece * vectors * width // 16 }} + rows - 1) / rows;
+        const int pace = rows == 1 ? 0 : ({{ piece * vectors * width // 16 }} + rows - 1) / rows;
         {% endif %}
         ulong later = nonzeros_of(lefts[0] + first, steps - first);
         #pragma nounroll

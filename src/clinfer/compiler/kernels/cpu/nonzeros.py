@@ -15,6 +15,7 @@ from clinfer.compiler.schedule.groups import Group, Product, count
 from clinfer.device.capabilities import Capabilities
 
 _VECTORS = range(4, 12 + 1)  # of a row's sums: fewer wait for each other, and more gain nothing
+_FEWEST_ROWS = 32  # fewer wait for the weights, and between them need most. One alone reads only its own
 _LEAST_DEPTH = 128  # a shallower product waits for its results to be stored
 _PIECE_BYTES = 32 << 10  # of weights, which must fit the nearest cache
 _DENSEST = 65  # percent of the activations that aren't zero, up to which it pays
@@ -62,18 +63,20 @@ def choices(group: Group, device: Capabilities, work: int) -> Costs:
         return {}
     panels, batches = -(-int(count(product.columns)) // (width * vectors)), int(count(product.batch))
     rows, tallest = max(work // batches, 1), dense.tallest_tile(vectors, device)
+    if 1 < rows < _FEWEST_ROWS or width < 8:
+        return {}
     is_known = isinstance(count(product.rows), int)
     costs: Costs = {}
     for item_panels, tile_rows, strip_tiles in itertools.product(
         (size for size in range(1, _VECTORS.stop) if panels % size == 0 and size * vectors in _VECTORS),
-        range(tallest - 1, tallest + 1) if is_known else [tallest],
+        [1] if rows == 1 else [tallest - 1, tallest] if is_known else [tallest],
         (18, 9, 5) if is_known else [12],
     ):
         tiles = -(-rows // tile_rows)
         strips = -(-tiles // strip_tiles)
         waves = -(-batches * strips * panels // item_panels // device.compute_units) + 0.15
-        # Fetching the weights takes as long as eight rows do, and a narrow row is slower.
-        item = item_panels * (tiles / strips + 8 / tile_rows) * (1 + 0.8 / (item_panels * vectors))
+        fetching = 0.3 if rows == 1 else 8 / tile_rows  # the weights, in tiles
+        item = item_panels * (tiles / strips + fetching) * (1 + 0.8 / (item_panels * vectors))
         cost = waves * item * dense.step_cost(tile_rows, vectors) * _USUAL_SHARE
         costs[NonzeroTiles(tile_rows, strip_tiles, item_panels)] = cost
-    return costs if width >= 8 and rows >= 32 else {}
+    return costs
