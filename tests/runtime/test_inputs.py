@@ -123,10 +123,11 @@ def test_arrays_that_cannot_be_shared_are_refused(session, cpu_device):
             session.run(None, {"in0": view})
 
 
-def test_many_arrays_of_one_size_keep_their_buffers_from_run_to_run(cpu_device, monkeypatch):
+@pytest.mark.parametrize("count", [1, 9])
+def test_arrays_of_one_size_keep_their_buffers_from_run_to_run(cpu_device, monkeypatch, count):
     graph = Graph()
     session = InferenceSession(
-        graph.model(*(graph.add("Neg", normal(64)) for _ in range(9))), device=cpu_device
+        graph.model(*(graph.add("Neg", normal(64)) for _ in range(count))), device=cpu_device
     )
     session.warm_up()
     for _ in range(2):

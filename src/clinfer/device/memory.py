@@ -20,7 +20,6 @@ from clinfer.readable import size_text
 
 _SMALLEST = 256
 _POOL_SLACK = 16
-_FEW_ARRAYS = 4
 _TEXEL_BYTES = 16
 
 
@@ -199,10 +198,6 @@ class Memory:
 
     def _from_pool(self, nbytes: int) -> Allocation | None:
         """Apart from `borrow`, whose variables would keep alive what a full device must let go."""
-        if 0 < len(self.returned) <= _FEW_ARRAYS:  # as a rule by the run before, of the same sizes
-            if nbytes <= (last := self.returned.pop()).nbytes <= _rounded(nbytes):
-                return last
-            self.returned.append(last)
         idle = self._idle
         if self.returned:
             while self.returned:

@@ -7,7 +7,8 @@ from clinfer import InferenceSession
 from tests.compiler.ops.models import Graph, normal
 from tests.small_models import CPU, plan
 
-QUERIES, KEYS, LOWEST = 75, 139, np.finfo(np.float32).min
+QUERIES, KEYS = 75, 139
+LOW, LOWEST = np.float32(-1e30), np.finfo(np.float32).min
 ROW, KEY = np.ogrid[KEYS - QUERIES : KEYS, :KEYS]
 SEEN = {
     "causal": KEY <= ROW,
@@ -16,7 +17,14 @@ SEEN = {
     "one late key": (KEY < 9) | (KEY == 131) & (ROW == 100),
     "blind queries": (KEY <= ROW) & (ROW > 80),
 }
+EXTREMES = [  # which of the query, key, value and bias, where, and what
+    [],
+    [(1, (0, 135, 23), np.nan), (2, (1, 120, 36), np.inf)],
+    [(3, (0, 2, 130), np.nan), (3, (1, 5, 137), -np.inf)],
+    [(0, (0, 3, 1), 1e25), (1, (0, 133, 1), 1e9)],
+]
 MASKINGS = {
+    "low": (lambda graph, scores, seen: graph.add("Add", scores, graph.add("Where", seen, 0.0, LOW))),
     "lowest": (lambda graph, scores, seen: graph.add("Add", scores, graph.add("Where", seen, 0.0, LOWEST))),
     "replaced": (lambda graph, scores, seen: graph.add("Where", seen, scores, -np.inf)),
 }
@@ -27,7 +35,7 @@ def attention(masking, seen):
     query = graph.input(normal(2, QUERIES, 24), [2, "queries", 24])
     key, value = (graph.input(normal(2, KEYS, size), [2, "keys", size]) for size in (24, 37))
     dots = graph.add("MatMul", query, graph.add("Transpose", key, perm=[0, 2, 1]))
-    scores = graph.add("Add", dots, graph.input(normal(2, QUERIES, KEYS), shape))
+    scores = graph.add("Div", graph.add("Sub", dots, graph.input(normal(2, QUERIES, KEYS), shape)), 2.0)
     masked = MASKINGS[masking](graph, scores, graph.input(seen, shape[1:]))
     graph.add("MatMul", graph.add("Softmax", masked), value)
     return graph
@@ -35,10 +43,9 @@ def attention(masking, seen):
 
 def by_numpy(masking, query, key, value, bias, seen):
     with np.errstate(all="ignore"):
-        scores = query @ key.transpose(0, 2, 1) + bias
-        scores = (
-            scores + np.where(seen, 0, LOWEST) if masking == "lowest" else np.where(seen, scores, -np.inf)
-        )
+        scores = (query @ key.transpose(0, 2, 1) - bias) / 2
+        added = np.where(seen, 0, LOW if masking == "low" else LOWEST)
+        scores = np.where(seen, scores, -np.inf) if masking == "replaced" else scores + added
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         return weights / weights.sum(-1, keepdims=True) @ value
 
@@ -48,12 +55,12 @@ def test_hidden_keys_count_only_where_they_would_unskipped(shaped_device, maskin
     graph = attention(masking, SEEN["causal"])
     session = InferenceSession(graph.model(), device=shaped_device, fallback="error")
     session.warm_up()  # a rough build skips nothing
-    query, key, value, bias, _ = graph.feeds.values()
-    spoilt_key, spoilt_value = key.copy(), value.copy()
-    spoilt_key[0, 135, 23], spoilt_value[1, 120, 36] = np.nan, np.inf
+    *usual, _ = graph.feeds.values()
     for name, seen in SEEN.items():
-        for keys, values in ((key, value), (spoilt_key, spoilt_value)):
-            arrays = query, keys, values, bias, np.ascontiguousarray(seen)
+        for extremes in EXTREMES:
+            arrays = [*map(np.copy, usual), np.ascontiguousarray(seen)]
+            for number, place, extreme in extremes:
+                arrays[number][place] = extreme
             (result,) = session.run(None, dict(zip(graph.feeds, arrays, strict=True)))
             expected = by_numpy(masking, *arrays)
             finite = np.isfinite(expected)

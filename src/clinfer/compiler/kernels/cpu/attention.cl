@@ -58,7 +58,8 @@ const {{ V }} round{{ round + 1 }}_{{ i }} = ({{ V }})(round{{ round }}_{{ pair 
 }
 {% endmacro %}
 {% macro skip_hidden_keys() %}
-// The block ends after the last key that any of these queries sees. The others would weigh exactly 0.
+// The block ends after the last key that any of these queries sees. The others' scores are so low, whatever their dot
+// products, that they would weigh exactly 0.
 #pragma nounroll
 for (; may_skip && keys; --keys, has_skipped = true) {
     const int position = first_key + keys - 1;
@@ -66,9 +67,13 @@ for (; may_skip && keys; --keys, has_skipped = true) {
     #pragma unroll
     for (int j = 0; j < {{ vectors }}; ++j) {
         const int row = min(first_row + j * {{ width }}, {{ size(holes.rows - 1) }});
-        {{ V }} offset;
-        {{ holes.offset("row", "position", width, "offset", "planes[{}][keys - 1][j]") }}
-        is_hidden &= offset <= -1e30f;
+        {% for sign in "+-" %}
+        {
+            {{ V }} score = {{ sign }}{{ holes.depth }}e20f;
+            {{ holes.scores("row", "position", width, "score", "planes[{}][keys - 1][j]") }}
+            is_hidden &= score < -1e29f;
+        }
+        {% endfor %}
     }
     if (!all(is_hidden)) break;
     {% for name, length in (("key", holes.depth), ("value", features)) %}
@@ -184,13 +189,17 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ bloc
     }
 }
 {% if holes.may_hide %}
+#ifndef ROUGH
 if (has_skipped) {
-    // A hidden key counts after all where a query sees no other, or where it holds a huge number or a NaN.
-    int{{ width }} counts = skipped_peak >= as_uint(1e12f);
+    // A hidden key counts after all where a query sees no other, or where either holds a huge number or a NaN.
+    #pragma nounroll
+    for (int n = 0; n < {{ holes.depth * vectors }}; ++n) skipped_peak = max(skipped_peak, as_uint{{ width }}(fabs(queries[n / {{ vectors }}][n % {{ vectors }}])));
+    int{{ width }} counts = skipped_peak >= as_uint(1e10f);
     for (int j = 0; j < {{ vectors }}; ++j) counts |= !(greatest[j] > -1e28f);
     may_skip = has_skipped = false;
     if (any(counts)) goto again;
 }
+#endif
 {% endif %}
 
 #pragma nounroll

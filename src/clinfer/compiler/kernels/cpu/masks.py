@@ -1,6 +1,6 @@
 """Attention's masks and biases, for a kernel that has a query in each lane."""
 
-from clinfer.compiler.ir import sizes, values
+from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import BOOL, FLOAT32
 from clinfer.compiler.ir.indexing import stride_along
 from clinfer.compiler.ir.rewriting import walk
@@ -10,6 +10,13 @@ from clinfer.compiler.kernels.holes import AttentionHoles
 from clinfer.compiler.kernels.writer import KernelWriter
 from clinfer.compiler.schedule.groups import DOT, Group
 
+# In which of their operands.
+_MONOTONE = {
+    **dict.fromkeys(("add", "sub", "mul", "min", "max"), (0, 1)),
+    **dict.fromkeys(("div", "tanh", "round_to", "after"), (0,)),
+    "where": (1, 2),
+}
+
 
 class MaskedHoles(AttentionHoles):
     """A *plane* is a mask or bias that lies along the keys. The kernel transposes it into `planes`."""
@@ -17,8 +24,9 @@ class MaskedHoles(AttentionHoles):
     def __init__(self, writer: KernelWriter, group: Group) -> None:
         super().__init__(writer, group)
         self.planes = [load for load in loads_in(self.attention.score) if self._is_plane(load)]
-        self._offset = offset_of(self.attention.score)
-        self.may_hide = self._offset.op != "const"
+        self.may_hide = self.attention.keys in self.attention.score.axes and _is_monotone(
+            self.attention.score
+        )
 
     def _is_plane(self, load: Value) -> bool:
         (address,), row = load.index, self._rows[0]
@@ -46,9 +54,6 @@ class MaskedHoles(AttentionHoles):
         score = self._across_queries(self.attention.score, first_row, key, width, dot, planes)
         return f"{score}\n{self.mark_nan(dot)}"
 
-    def offset(self, first_row: str, key: str, width: int, target: str, planes: str) -> str:
-        return self._across_queries(self._offset, first_row, key, width, target, planes)
-
     def _across_queries(
         self, value: Value, first_row: str, key: str, width: int, target: str, planes: str = ""
     ) -> str:
@@ -64,15 +69,11 @@ class MaskedHoles(AttentionHoles):
         return out.text()
 
 
-def offset_of(score: Value) -> Value:
-    """What masks and biases add to a score, or put in its place. It is known before the product is."""
-    if DOT not in walk(score):
-        return score
-    match score.op, score.args:
-        case "where", (test, if_true, if_false) if DOT not in walk(test):
-            return test.where(offset_of(if_true), offset_of(if_false))
-        case (("add" | "max") as op, operands):
-            return Value.combine(op, *map(offset_of, operands))
-        case (("after" | "round_to"), (inner, _)):
-            return offset_of(inner)
-    return values.const(0, FLOAT32)
+def _is_monotone(score: Value) -> bool:
+    """Then, for a range of dot products, it is greatest at one of the ends."""
+    while score is not DOT:
+        places = [number for number, arg in enumerate(score.args) if DOT in walk(arg)]
+        if len(places) != 1 or places[0] not in _MONOTONE.get(score.op, ()):
+            return False
+        score = score.args[places[0]]
+    return True

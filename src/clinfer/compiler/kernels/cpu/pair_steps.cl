@@ -3,6 +3,7 @@
 {% set piece = 64 %}
 // Takes a tile of {{ rows }} x {{ vectors }} vectors of sums so many words along the depth, where no instruction multiplies bytes.
 // They are widened to 16 bits, and a pair of their products fits 32. The loop needs every register, so it is a function apart.
+// A row of bytes is always one run, so `stride` is 1.
 __attribute__((noinline)) void add_steps({{ V }}* tile, __global const uint** lefts, size_t stride, __global const int* words, size_t steps, __global const char* ahead, int pace) {
     __global const char* weights = (__global const char*)words;
     {{ declare_sums(V, "tile[{i} * %d + {j}]" % vectors, rows, vectors) }}
