@@ -44,8 +44,12 @@ def prepare_product(contract: Contract, target: Target, format: Format) -> Produ
     columns = contract.columns
     batch = tuple(axis for axis in contract.axes if axis in contract.right.axes and axis not in columns)
     rows = tuple(axis for axis in contract.axes if axis not in batch + columns and axis.extent != 1)
+    skips_zeros = target.traits.skips_zeros and format == SINGLES and may_skip_zeros(contract)
     may_transform = target.traits.has_winograd and format == SINGLES and not batch
-    if may_transform and (filters := transformed_filters(contract, rows, columns)) is not None:
+    if (
+        may_transform
+        and (filters := transformed_filters(contract, rows, columns, skips_zeros=skips_zeros)) is not None
+    ):
         points, depth, width = filters.shape
         packed = target.pack(Matrix(points, depth, width, filters.padded), format)
         first = packed.load((0,) * packed.rank)
@@ -61,7 +65,7 @@ def prepare_product(contract: Contract, target: Target, format: Format) -> Produ
     product = Product(
         batch, rows, columns, contract.inner, contract.left, first, format, paired=contract.paired
     )
-    if target.traits.skips_zeros and format == SINGLES and may_skip_zeros(contract):
+    if skips_zeros:
         return replace(product, skips_zeros=True)
     return (
         replace(product, factors=_factors(contract.blocks, target.traits.panel))

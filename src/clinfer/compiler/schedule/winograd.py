@@ -26,6 +26,8 @@ _CHANNELS = range(16, 512 + 1, 8)  # fewer don't repay the transforms; more over
 _LEAST_COLUMNS = 16
 _LARGEST_WEIGHT = 2.0**40  # times the largest pixel that is transformed, it is far from overflowing
 _TILES_FOR_A_FETCH = 16  # the weights grow fourfold, and reading them takes as long as this many tiles
+# Transformed, these come from memory. For few tiles, a plain sum that leaves out zeros is then faster.
+_LARGE_FILTERS = 256 * 256
 
 
 def _samples(terms: int) -> np.ndarray:
@@ -43,15 +45,17 @@ OF_PATCH, OF_FILTER, OF_SUMS = _transforms()
 
 
 def transformed_filters(
-    contract: Contract, rows: tuple[Atom, ...], columns: tuple[Atom, ...]
+    contract: Contract, rows: tuple[Atom, ...], columns: tuple[Atom, ...], *, skips_zeros: bool
 ) -> Tensor | None:
     """By point or plain tap, channel and column, if this is such a convolution and the transforms pay."""
-    if len(rows) < 2 or len(columns) != 1 or not (_slides(contract, rows[-2:]) and _pays(rows)):
+    if len(rows) < 2 or len(columns) != 1 or not _slides(contract, rows[-2:]):
         return None
     channels, width = contract.inner[-1].extent, columns[0].extent
     if not is_constant(contract.right) or not sizes.is_static([channels, width]):
         return None
     if channels not in _CHANNELS or width < _LEAST_COLUMNS:
+        return None
+    if not _pays(rows, is_rivalled=skips_zeros and int(channels * width) >= _LARGE_FILTERS):
         return None
     plain = tabulated(contract.right, (*contract.inner, *columns))
     filters = evaluate(plain).reshape(TAPS * TAPS, -1)
@@ -76,7 +80,7 @@ def _slides(contract: Contract, image: tuple[Atom, ...]) -> bool:
     )
 
 
-def _pays(rows: tuple[Atom, ...]) -> bool:
+def _pays(rows: tuple[Atom, ...], *, is_rivalled: bool) -> bool:
     """An image whose size is open is taken to be large, and a batch to be one image."""
     *batch, height, width = rows
     if not sizes.is_static([height.extent, width.extent]):
@@ -84,4 +88,6 @@ def _pays(rows: tuple[Atom, ...]) -> bool:
     images = max(int(at_open_sizes_of_one(count(batch))), 1)
     tiles = images * int(sizes.ceil_div(height.extent, TILE) * sizes.ceil_div(width.extent, TILE))
     direct = images * int(height.extent * width.extent) * TAPS * TAPS
+    if is_rivalled and tiles <= _TILES_FOR_A_FETCH:
+        return False
     return 1.5 * max(tiles, _TILES_FOR_A_FETCH) * PATCH * PATCH < direct

@@ -107,3 +107,14 @@ def test_only_products_that_are_likely_to_meet_zeros_look_for_them(step):
     graph, (add, looks) = Graph(), STEPS[step]
     graph.add("MatMul", add(graph, normal(200, 256)), weights(256, 256, fan_in=256))
     assert any(VARIANT in launch.choice for launch in launches_of(plan(graph.model(), CPU))) == looks
+
+
+@pytest.mark.parametrize(
+    ("images", "step", "variant"),
+    [(1, "Relu", VARIANT), (8, "Relu", "cpu-winograd"), (1, "Gelu", "cpu-winograd")],
+)
+def test_large_filters_are_transformed_unless_one_small_image_has_zeros(images, step, variant):
+    graph = Graph()
+    x = graph.add(step, normal(images, 256, 14, 14))
+    graph.add("Conv", x, weights(256, 256, 3, 3, fan_in=2304), pads=[1] * 4)
+    assert variant in {launch.choice.split()[0] for launch in launches_of(plan(graph.model(), CPU))}
