@@ -20,6 +20,7 @@ SKIPS_ALLOWED_IN_CI = {
     "needs an NVIDIA GPU": "CI has no GPU",
     "needs a Hopper GPU": "CI has no GPU",
     "`make test-ray` runs it, in a network of its own": "CI runs that too",
+    "needs x86-64": "CI may run on Arm",
     "needs F16C": "CI may run on Arm",
     "needs CLINFER_CASES": "recorded cases are the user's own files",
     "/proc/stat counts nothing here": "some sandboxes hide the machine's load",

@@ -4,6 +4,8 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from clinfer.runtime.saturation import unsaturated
+
 Engine = Callable[[Sequence[Any]], list[Any]]
 
 
@@ -17,7 +19,7 @@ def open_onnx_runtime(model: bytes) -> Any:
 
 
 def _onnx_runtime(model: bytes) -> Engine:
-    session = open_onnx_runtime(model)
+    session = open_onnx_runtime(unsaturated(model))
     names = [item.name for item in session.get_inputs()]
     return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 

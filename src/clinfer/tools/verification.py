@@ -6,7 +6,7 @@ graph in two, and asks only for the values that cross the cut. What lies before 
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from clinfer.errors import ClinferError, import_extra
 from clinfer.models.bundle_file import is_bundle
 from clinfer.models.sources import is_tflite
 from clinfer.progress import build_progress
+from clinfer.runtime.saturation import may_saturate, unsaturated
 from clinfer.tools.workbench import open_engine
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
@@ -112,9 +113,13 @@ def compare(name: str, ours: Any, theirs: Any, tolerance: float) -> Difference:
 
 def _original(plans: Plans) -> str | bytes:
     """The user's own file where possible, so that our loader is checked too."""
-    if is_bundle(plans.source) or is_tflite(plans.source):
-        return plans.model().to_proto().SerializeToString()
+    if is_bundle(plans.source) or is_tflite(plans.source) or may_saturate(_operators(plans)):
+        return unsaturated(plans.model().to_proto().SerializeToString())
     return str(plans.source.path) if plans.source.path else plans.source.read()
+
+
+def _operators(plans: Plans) -> Iterator[str]:
+    yield from (node.op_type for graph in plans.model().graph.nested() for node in graph.nodes)
 
 
 def _on_onnx_runtime(model: str | bytes, inputs: Mapping[str, Any]) -> list[Any]:
@@ -182,7 +187,7 @@ class _Search:
         self._kernels[cut] = [launch.nodes for segment in segments for launch in segment.launches]
         del self._proto.graph.output[:]
         self._proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        theirs = _on_onnx_runtime(self._proto.SerializeToString(), self._inputs)
+        theirs = _on_onnx_runtime(unsaturated(self._proto.SerializeToString()), self._inputs)
         return [compare(*items, self._tolerance) for items in zip(names, ours, theirs, strict=True)]
 
 
