@@ -1,5 +1,6 @@
 """Measurements of clinfer that are not the time of a repeated call."""
 
+import compileall
 import contextlib
 import dataclasses
 import itertools
@@ -20,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+import clinfer
 from benchmarks.catalog import MODELS
 from benchmarks.contenders import Contender, Runner, Settings
 from benchmarks.engines import open_session
@@ -113,6 +115,7 @@ def _peak_bytes(work: Callable[[], object]) -> int:
 
 
 def _with_inputs(contender: Contender, settings: Settings) -> tuple[Path, Path]:
+    compileall.compile_dir(clinfer.__path__[0], quiet=2)  # as pip has for the peer; a checkout may have none
     folder = Path(tempfile.mkdtemp(dir=settings.scratch))
     np.savez(folder / "inputs.npz", **contender.case.feeds())
     return folder, model_path(contender.case, settings.folder)
