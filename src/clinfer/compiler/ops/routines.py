@@ -53,7 +53,8 @@ def least_positions(keys: Tensor, count: Size) -> Tensor:
     rows = keys.shape[0]
     if 0 in (rows, count):
         return build.full((rows, count), 0, INT32)
-    order, _ = build.routine("sort", [keys], [((rows, count), INT32), (keys.shape, INT32)], [0] * 3)
+    scratch = (rows, 2 * keys.shape[1]), INT32
+    order, _ = build.routine("sort", [keys], [((rows, count), INT32), scratch], [0] * 3)
     return order
 
 

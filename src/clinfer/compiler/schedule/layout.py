@@ -10,7 +10,7 @@ from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.compiler.ir.indexing import offset_of, stride_along
-from clinfer.compiler.ir.rewriting import substitute, walk
+from clinfer.compiler.ir.rewriting import replace_loads, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.tensor import Attention, Call, Input, Tensor, compute
 from clinfer.compiler.ir.values import Value, loads_in
@@ -19,6 +19,7 @@ from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Product
 from clinfer.compiler.schedule.precision import is_window
 from clinfer.compiler.schedule.recurrences import halved_input
+from clinfer.compiler.schedule.samples import Sampling, sampling_in
 from clinfer.compiler.schedule.target import Target
 from clinfer.compiler.schedule.views import dimension_along
 from clinfer.runtime.description import Precision
@@ -86,7 +87,10 @@ class _Planner:
         self._copies: dict[tuple[Tensor, Layout], Tensor] = {}
 
     def plan(self, drafts: Sequence[Draft]) -> None:
+        samplings = {draft: sampling_in(draft) for draft in drafts if self._target.traits.vector > 1}
         for draft in reversed(drafts):
+            if (sampling := samplings.get(draft)) and sampling.repays_copy:
+                self._wanted.setdefault(sampling.image, _Need("", sampling.dimension, None, False))
             for need in _needs(draft, self._target, self._formats):
                 self._wanted[getattr(draft.core, need.field).source] = need
             if isinstance(draft.core, Call) and (driven := halved_input(draft.core, self._wide)) is not None:
@@ -94,8 +98,10 @@ class _Planner:
         for draft in drafts:
             for need in _needs(draft, self._target, self._formats):
                 self._satisfy(draft, need)
+            if (sampling := samplings.get(draft)) and sampling.repays_copy:
+                self._turn_image(draft, sampling)
             if not isinstance(draft.core, Call):
-                self._place(draft)
+                self._place(draft, sampling.channel if sampling else None)
             self.drafts.append(draft)
 
     def _satisfy(self, draft: Draft, need: _Need) -> None:
@@ -108,6 +114,20 @@ class _Planner:
         wanted = Layout(present.with_innermost(need.innermost).order, need.dtype or present.dtype)
         if wanted == present or (wanted.dtype == present.dtype and not need.strict):
             return
+        operand: dict[str, Any] = {need.field: self._copy(source, wanted).load(load.index, load.mask)}
+        draft.core = replace(draft.core, **operand)
+
+    def _turn_image(self, draft: Draft, sampling: Sampling) -> None:
+        present = self.layouts.get(sampling.image)  # a constant has none yet, and gets the one that suits
+        if present and sampling.dimension in present.order[:-1]:
+            copy = self._copy(sampling.image, present.with_innermost(sampling.dimension))
+
+            def from_copy(load: Value) -> Value:
+                return copy.load(load.index, load.mask) if load.source is sampling.image else load
+
+            draft.rewrite(lambda value: replace_loads(value, from_copy))
+
+    def _copy(self, source: Tensor, wanted: Layout) -> Tensor:
         if (source, wanted) not in self._copies:
             copy = self._copies[source, wanted] = compute(
                 source.shape, lambda *at: source.load(at), source.dtype
@@ -118,10 +138,9 @@ class _Planner:
                 index = tuple(axes[axis].expr if axis in wanted.order else 0 for axis in range(source.rank))
                 order = tuple(axes[axis] for axis in wanted.order)
                 self.drafts.append(Draft(order, {copy: (index, source.load(index))}))
-        operand: dict[str, Any] = {need.field: self._copies[source, wanted].load(load.index, load.mask)}
-        draft.core = replace(draft.core, **operand)
+        return self._copies[source, wanted]
 
-    def _place(self, draft: Draft) -> None:
+    def _place(self, draft: Draft, innermost: Atom | None) -> None:
         ((tensor, (index, value)),) = draft.stores.items()
         dimension = {place.atom: axis for axis, place in enumerate(index) if not isinstance(place, int)}
         core = draft.core
@@ -130,6 +149,7 @@ class _Planner:
             order = (*((*core.rows, *core.batch) if grouped else (*core.batch, *core.rows)), *core.columns)
         else:
             order = draft.axes if core else self._order_of_reads(draft, value)
+            order = tuple(sorted(order, key=lambda axis: axis is innermost))
         if tensor not in self.layouts:
             need = self._wanted.get(tensor)
             layout = Layout(tuple(dimension[axis] for axis in order), self._storage(tensor, draft, value))
@@ -140,7 +160,7 @@ class _Planner:
             self.layouts[tensor] = layout
         if core is None and draft.columns is None:
             order = tuple(sorted(order, key=lambda axis: self.layouts[tensor].order.index(dimension[axis])))
-        draft.axes = order
+        draft.axes = order = tuple(sorted(order, key=lambda axis: axis is innermost))
         for load in loads_in(*draft.expressions):
             if load.source not in self.layouts:
                 self.layouts[load.source] = _constant_layout(load, order[-1] if order else None)

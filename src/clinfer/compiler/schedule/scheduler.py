@@ -56,6 +56,7 @@ from clinfer.compiler.schedule.quantised import use_codes
 from clinfer.compiler.schedule.ranges import watch_ranges
 from clinfer.compiler.schedule.recurrences import prepare_recurrences
 from clinfer.compiler.schedule.reductions import split_long_reductions
+from clinfer.compiler.schedule.samples import takes_samples
 from clinfer.compiler.schedule.siblings import merge_sibling_products
 from clinfer.compiler.schedule.splitting import split_divided_axes
 from clinfer.compiler.schedule.target import Target
@@ -135,6 +136,8 @@ def schedule(
     pinned |= {load.source for core in products for load in loads_in(*core.expressions[1:])}
     operands = {load.source for core in cores.values() for load in core.expressions[:3] if load.op == "load"}
     stored = pinned | operands | {*ranges.watched} if fuse else set(tensors)
+    if target.traits.vector > 1:
+        stored |= {*filter(takes_samples, tensors)}
 
     drafts = form_drafts(
         [tensor for tensor in tensors if tensor not in folded], cores, stored, pinned, ranges.free

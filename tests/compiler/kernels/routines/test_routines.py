@@ -121,3 +121,19 @@ def test_random_numbers_have_their_distribution_and_follow_their_seed(cpu_device
     for first, second in ((bell[1:], bell[:-1]), (bell, again), (flat, other)):
         assert abs(np.corrcoef(first, second)[0, 1]) < 0.04
     assert_all_same([same], [bell], 0)
+
+
+@pytest.mark.parametrize("inner", [2, 24, 64])
+def test_running_sums_of_neighbouring_lines_stay_apart(device, inner):
+    assert_like_onnx_runtime(single("CumSum", normal(3, 70, inner), 1), device, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_sorting_most_of_a_long_row_keeps_signs_and_ties_in_order(cpu_device, dtype, largest):
+    keys = np.stack([normal(900) * 3, normal(900) * 1e8, np.full(900, -7)]).round().astype(dtype) + dtype(0)
+    keys *= dtype(1 << 30 if dtype == np.int64 else 1)
+    for count in (900, 100):
+        order = np.argsort(-keys if largest else keys, kind="stable")[:, :count]
+        graph = single("TopK", keys, np.array([count]), largest=largest, outputs=2)
+        assert_all_same(run(graph, cpu_device), [np.take_along_axis(keys, order, 1), order], 0)

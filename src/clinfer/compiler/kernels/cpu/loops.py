@@ -115,7 +115,7 @@ def _in_strips(group: Group) -> Group:
     *outer, last = group.axes
     address = next(load.index[0] for load in nest.loads if last in load.axes)
     down = next((axis for axis in outer if stride_along(address, axis) == 1), None)
-    if down is None or not is_multiple(last.extent, _STRIP) or sizes.estimate(last.extent) < 4 * _STRIP:
+    if down is None or not is_multiple(last.extent, _STRIP):
         return group
     split = split_axis(group, last, _STRIP)
     *_, strip, across = split.axes

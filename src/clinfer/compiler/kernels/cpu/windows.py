@@ -31,7 +31,7 @@ from clinfer.compiler.schedule.groups import Group, count
 from clinfer.compiler.schedule.operands import places_of
 from clinfer.device.capabilities import Capabilities
 
-_WIDEST_WINDOW = 15
+_WIDEST_UNROLLED = 15
 _MOST_PARTS = 4
 _LARGEST_BLOCK = 8
 _AHEAD = 2048  # elements
@@ -51,8 +51,9 @@ class Windows(Choice):
         body, taps = reduction.args
         sides = _side_margins(body, column, taps[-1])
         has_rows = len(taps) > 1 and lines
-        walk = column.extent if has_rows else sizes.minimum(column.extent, _SHORTEST_WALK * self.block)
-        walks = 1 if walk == column.extent else sizes.ceil_div(column.extent, _SHORTEST_WALK * self.block)
+        longest = self.block * (2 if _is_wide(taps[-1]) else _SHORTEST_WALK)
+        walk = column.extent if has_rows else sizes.minimum(column.extent, longest)
+        walks = 1 if walk == column.extent else sizes.ceil_div(column.extent, longest)
         rows = Span(tuple(lines), span.run)
 
         with tasks_in_shares(out, count(lines) * walks, walk * span.length * count(taps) // 4) as (
@@ -97,7 +98,13 @@ class Windows(Choice):
                 with out.block(f"for ({writer.index_type} x = {out.index(start)}; x < {out.index(end)};)"):
                     x = out.variable("x", column.extent)
                     clear = f"#ifndef ROUGH\nif ({out.condition(values.tidy_mask(margins(x))) or 1})"
-                    for header, number, term in ((clear, self.block, inner), ("else\n#endif\n", 1, body)):
+                    fits = f"else if ({out.index(end - self.block - x)} >= 0)"
+                    for header, number, term in (
+                        (clear, self.block, inner),
+                        *[(fits, self.block, body)]
+                        * _is_wide(taps[-1]),  # its edges are long, its code short
+                        ("else\n#endif\n", 1, body),
+                    ):
                         with out.block(header):
                             windows(x, number, term)
                             out.line(f"x += {number};")
@@ -145,6 +152,10 @@ def _assuming(body: Value, margins: Sequence[Size], hold: bool) -> Value:
     return Rewriter(replace=settle)(body)
 
 
+def _is_wide(tap: Atom) -> bool:
+    return int(tap.extent) > _WIDEST_UNROLLED
+
+
 def _adds_nothing(reduction: Value, term: Value) -> bool:
     factors = term.args if term.op == "mul" and reduction.op == "sum" else (term,)
     return any(factor is values.neutral_element(reduction.op, reduction.dtype) for factor in factors)
@@ -161,6 +172,8 @@ def _slide(
 ) -> None:
     """A line of the windows that lies in the padding is skipped whole."""
     *lines, last = reduction.args[1]
+    if _is_wide(last):  # each tap is a line then, and the windows share its weight alone
+        lines, last = [*lines, last], sizes.new_axis(1)
     edges = [
         margin
         for margin in margins_in(term)
@@ -172,7 +185,7 @@ def _slide(
     totals = [out.accumulator(reduction, vector=in_vectors) for _ in points]
     steps = _steps(term, column, last)
     if len(points) > 1:
-        if out.writer.capabilities.has_prefetch:
+        if out.writer.capabilities.has_prefetch and not _is_wide(reduction.args[1][-1]):
             # The other pixels came with the row above or the window before, if the strides are alike.
             fresh = range(min(max(steps[0] // max(steps[1], 1), 1), 2))
             for back, tap in itertools.product(fresh if lines else [0], fresh):
@@ -224,10 +237,15 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     span, (body, taps) = nest.span(nest.rows), nest.reductions[0].args
     last = taps[-1].extent
     masks_lanes = any(not axes_of(margin).isdisjoint(span.run) for margin in margins_in(body))
-    if nest.lookups_along(span):
+    if nest.lookups_along(span) or any(sizes.reads_data(load.index[0]) for load in loads_in(body)):
         return {}
-    if not span.outer or masks_lanes or not isinstance(last, int) or last > _WIDEST_WINDOW:
+    if not span.outer or masks_lanes or not isinstance(last, int):
         return {}
+    if _is_wide(taps[-1]):
+        along_row, along_taps = _steps(body, span.outer[-1], taps[-1])
+        if not 0 < along_row <= 2 * along_taps:  # windows that barely overlap have no load to share
+            return {}
+        last = 1
     # Each window's total takes a register, and so does each weight of a line.
     length, most = (
         span.outer[-1].extent,
@@ -236,6 +254,6 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     if isinstance(length, int):
         blocks = sorted(range(1, most + 1), key=lambda size: (-(-length // size), size))
     else:
-        blocks = [most if last > 3 else 4, 4, 2]
+        blocks = [most if taps[-1].extent > 3 else 4, 4, 2]
     width = width_for(span.length, capabilities.vector_width)
     return ranked([Windows(width, block) for block in blocks[:3]])

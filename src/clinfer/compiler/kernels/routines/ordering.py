@@ -18,6 +18,7 @@ def write_sort(writer: KernelWriter, routine: Routine) -> Kernel:
         length=length,
         count=routine.call.results[0].shape[1],
         lanes=lanes,
+        key_bytes=keys.dtype.itemsize if writer.capabilities.has_int64 else 4,
     )
     return writer.finish("sort", body, rows, lanes)
 

@@ -1,3 +1,13 @@
+{% if width > 1 %}
+// Running totals. One work-item walks a vector of neighbouring lines.
+const {{ index }} line = get_global_id(0) * {{ width }};
+{{ index }} at = line / {{ size(inner) }} * {{ size(length) }} * {{ size(inner) }} + line % {{ size(inner) }};
+{{ type }}{{ width }} total = {{ neutral }};
+for ({{ index }} step = 0; step < {{ size(length) }}; step++, at += {{ size(inner) }}) {
+total = {{ result.combined(op, "total", "vload%d(0, %s + at)" % (width, source)) }};
+vstore{{ width }}(total, 0, {{ result }} + at);
+}
+{% else %}
 {% if lanes == 1 %}
 // A running total. One work-item walks one line.
 const {{ index }} line = get_global_id(0);
@@ -25,3 +35,4 @@ for ({{ index }} step = first; step < end; step++) {
 total = {{ result.combined(op, "total", source.at("start + step * " ~ size(inner))) }};
 {{ result.put("start + step * " ~ size(inner), "total") }}
 }
+{% endif %}

@@ -1,6 +1,7 @@
 """Running totals, and writes at computed places."""
 
 from clinfer.compiler.ir import sizes
+from clinfer.compiler.kernels.nests import widest_dividing
 from clinfer.compiler.kernels.routines.launch import independent_items, lanes_for, name_buffers
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Routine
@@ -13,7 +14,10 @@ _CPU_COLUMNS = 256
 def write_scan(writer: KernelWriter, routine: Routine) -> Kernel:
     (source,) = routine.call.inputs
     outer, length, inner = source.shape
-    lines = outer * inner
+    width = 1
+    if writer.capabilities.family == "cpu" and source.dtype.kind == "f":  # neighbouring lines go together
+        width = widest_dividing(inner, writer.capabilities.vector_width)
+    lines = outer * inner // width
     shared = sizes.bounds(length)[1] > _SHORT_LINE and sizes.estimate(lines) < _ENOUGH_LINES
     lanes = lanes_for(writer, length) if shared else 1
     adds = routine.call.options["op"] == "add"
@@ -27,8 +31,10 @@ def write_scan(writer: KernelWriter, routine: Routine) -> Kernel:
         length=length,
         inner=inner,
         lanes=lanes,
+        width=width,
     )
-    return writer.finish("scan", body, *((lines, lanes) if shared else independent_items(writer, lines)))
+    grid = (lines, lanes) if shared or width > 1 else independent_items(writer, lines)
+    return writer.finish("scan", body, *grid)
 
 
 def write_scatter(writer: KernelWriter, routine: Routine) -> Kernel:

@@ -1,0 +1,28 @@
+"""Depthwise filters and poolings with too many taps in a row to write out."""
+
+import pytest
+
+from tests.compiler.ops.models import Fixed, Graph, assert_like_onnx_runtime_with_one_plan, normal
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize(
+    ("op", "taps", "options"),
+    [
+        ("Conv", [31], {"pads": [15, 15]}),
+        ("Conv", [17], {"pads": [32, 0], "dilations": [2], "strides": [2]}),
+        ("Conv", [3, 19], {"pads": [1, 9, 1, 9]}),
+        ("MaxPool", [21], {"pads": [10, 10]}),
+        ("AveragePool", [25], {"pads": [12, 12]}),
+    ],
+)
+def test_they_are_right_at_both_edges(shaped_device, is_open, op, taps, options):
+    graph, leading = Graph(), [2, 8, *[4] * (len(taps) - 1)]
+    x = graph.input(normal(*leading, 75), [*leading, "length" if is_open else 75])
+    x = graph.add("Conv", x, Fixed(normal(32, 8, *[1] * len(taps))))
+    if op == "Conv":
+        graph.add(op, x, Fixed(normal(32, 1, *taps) / 8), group=32, **options)
+    else:
+        graph.add(op, x, kernel_shape=taps, **options)
+    feeds = [{"in0": normal(*leading, length)} for length in ((75, 3, 40) if is_open else (75,))]
+    assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, shaped_device, 1e-4)
