@@ -1,5 +1,7 @@
 """Images that are read at places which come from data."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -50,3 +52,10 @@ def test_a_cpu_reads_whole_vectors_of_channels_at_each_place(graph):
     launches = launches_of(compiled, *(array.shape for array in graph.feeds.values()))
     (sampler,) = [item for item in launches if "floor(" in compiled.sources[item.source].text]
     assert compiled.sources[sampler.source].text.count("*(__global const float16*)") >= 4
+
+
+def test_a_cpu_finds_the_places_of_few_channels_in_vectors():
+    graph = warped(3)
+    compiled = plan(graph.model(), CPU)
+    (sampler,) = launches_of(compiled, *(array.shape for array in graph.feeds.values()))
+    assert re.search(r"const float16 \w+ = floor\(", compiled.sources[sampler.source].text)

@@ -5,19 +5,21 @@ An expression that depends on the emitter's `lane` axis becomes a vector. Everyt
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
-from clinfer.compiler.ir.dtypes import BOOL, FLOAT16
+from clinfer.compiler.ir.dtypes import BOOL, FLOAT16, INT32
 from clinfer.compiler.ir.indexing import is_multiple, stride_along
 from clinfer.compiler.ir.rewriting import Node, Rewriter, substitute, unrolled, walk
 from clinfer.compiler.ir.sizes import Atom, Expr, Size, axes_of
-from clinfer.compiler.ir.values import Mask, Value
+from clinfer.compiler.ir.values import Mask, Value, as_value
 from clinfer.compiler.kernels import access, long_integers, operations, shuffles
 from clinfer.compiler.kernels.access import Run
+from clinfer.compiler.kernels.lookups import vector_lookups
 from clinfer.compiler.kernels.writer import KernelWriter
 from clinfer.compiler.schedule.groups import Store, count
 from clinfer.compiler.schedule.precision import may_overflow
@@ -301,6 +303,7 @@ class Emitter:
         if run is None and self._only_ends_are_masked(load):
             return self._load_across_edges(load)
         if run is None or run.width != self._width(load):
+            load = self._with_places_found(load)
             sign = "-" * (load.dtype == BOOL)
             lanes = [sign + self.value(self._in_lane(load, lane)) for lane in range(self.width)]
             return f"({self.writer.computed_type(load.dtype, self.width)})({', '.join(lanes)})"
@@ -310,6 +313,20 @@ class Emitter:
         if access.decode(self.writer, run, "raw") == "raw":
             return text
         return access.decode(self.writer, run, self._declare(c_type, text, "raw"))
+
+    def _with_places_found(self, load: Value) -> Value:
+        """A CPU works out the places that it looks up in vectors, and only reads lane by lane."""
+        if self.writer.capabilities.family != "cpu" or self.writer.index_type != "int":
+            return load
+        strides = vector_lookups(load, {self._lane})
+        if not strides:
+            return load
+        offset = reduce(
+            Value.__add__, (atom.args[0] * as_value(step, INT32) for atom, step in strides.items())
+        )
+        found = values.trusted_lookup(self.hole(self.value(offset), INT32, vector=True), load.source.size)
+        rest = load.index[0] - sizes.total(atom.expr * step for atom, step in strides.items())
+        return values.load(load.source, [rest + found], load.mask, load.dtype)
 
     def _only_ends_are_masked(self, load: Value) -> bool:
         """Whether its lanes are neighbours, and only a vector at an edge has some of them masked."""

@@ -12,6 +12,7 @@ from clinfer.compiler.ir.rewriting import substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.kernels.emitter import LONGEST_UNROLLED, is_unrolled
+from clinfer.compiler.kernels.lookups import lookups_in
 from clinfer.compiler.schedule.groups import Group, count
 from clinfer.compiler.schedule.layout import average_step
 from clinfer.compiler.schedule.operands import places_of
@@ -126,8 +127,7 @@ class Nest:
 
     def lookups_along(self, span: Span) -> int:
         """How many values go into indices that differ from lane to lane. Each lane works out its own."""
-        atoms = (atom for load in self.loads for atom in getattr(load.index[0], "atoms", ()))
-        own = [atom.expr for atom in atoms if atom.reads_data and not atom.axes.isdisjoint(span.run)]
+        own = [atom.expr for load in self.loads for atom in lookups_in(load, {*span.run})]
         return sum(1 for _ in walk(*own)) * (self.terms if self.terms <= LONGEST_UNROLLED else 1)
 
     @property

@@ -10,7 +10,7 @@ from clinfer.compiler.schedule.drafts import Draft
 from clinfer.compiler.schedule.groups import count
 from clinfer.compiler.schedule.views import dimension_along
 
-_FEWEST_CHANNELS = 4  # for a vector
+_FEWEST_CHANNELS = 4  # with fewer, vectors lie along the places
 _ELEMENTS_A_READ = 8  # as many are transposed in the time of one read that goes alone
 
 
@@ -41,10 +41,11 @@ def sampling_in(draft: Draft) -> Sampling | None:
     if not channels:
         return None
     channel = max(channels, key=channels.__getitem__)
+    if sizes.estimate(channel.extent) < _FEWEST_CHANNELS:
+        return None
     taken = sum(sizes.estimate(count(load.axes)) for load in reads)
     is_dense = _ELEMENTS_A_READ * taken >= sizes.estimate(first.source.size)
-    is_wide = sizes.estimate(channel.extent) >= _FEWEST_CHANNELS
-    return Sampling(first.source, channels[channel], channel, is_dense and is_wide)
+    return Sampling(first.source, channels[channel], channel, is_dense)
 
 
 def _samples_in(*expressions: Value) -> list[Value]:

@@ -9,7 +9,7 @@ from clinfer.compiler.ir.indexing import is_multiple, stride_along
 from clinfer.compiler.ir.rewriting import substitute
 from clinfer.compiler.ir.sizes import Atom, axes_of
 from clinfer.compiler.ir.values import Value
-from clinfer.compiler.kernels.choice import Choice, Costs, ranked
+from clinfer.compiler.kernels.choice import Choice, Costs, power_of_two_at_most, ranked
 from clinfer.compiler.kernels.cpu.sweeps import (
     SHARE,
     Places,
@@ -20,6 +20,7 @@ from clinfer.compiler.kernels.cpu.sweeps import (
     width_for,
 )
 from clinfer.compiler.kernels.emitter import Emitter, is_unrolled
+from clinfer.compiler.kernels.lookups import lookups_in, vector_lookups
 from clinfer.compiler.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_dividing
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Group, Store, count
@@ -30,6 +31,7 @@ _SHORT_RUN = 256  # elements; finding where such a run starts costs about as muc
 _STRIP = 16  # a cache line of floats
 _TURNS = (2, 3, 4)  # runs that a shuffle interleaves
 _FEWEST_LANES = 8
+_MOST_GATHERS = 16
 _MANY_TERMS = 8  # from here on, a rough build loops over them
 _BATCH = 128  # terms of a long sum that are added up apart, so that rounding errors don't pile up
 
@@ -222,11 +224,19 @@ def _width_between_seams(nest: Nest, span: Span, widest: int) -> int:
     return min(widest_dividing(size, widest) for size in (span.length, *seams))
 
 
+def _finds_in_vectors(nest: Nest, span: Span) -> bool:
+    """Whether it works out in vectors where to read, and has few enough such reads to write out."""
+    lanes = {*span.run}
+    gathers = [load for load in nest.loads if lookups_in(load, lanes)]
+    return len(gathers) * nest.terms <= _MOST_GATHERS and all(vector_lookups(load, lanes) for load in gathers)
+
+
 def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     nest, widest = Nest(_rearranging(group)), capabilities.vector_width
     span = nest.inner_span(nest.reductions[0].args[1]) if nest.along_columns else nest.span(nest.rows)
     if nest.lookups_along(span) > min(MOST_LOOKUPS, len(nest.values) // 2):  # then little is left for vectors
-        return ranked([Loops(1)])
+        width = power_of_two_at_most(min(max(sizes.estimate(span.length), 1), widest))
+        return ranked([Loops(width if _finds_in_vectors(nest, span) else 1)])
     width = _width_between_seams(nest, span, widest)
     if span.run and _is_steady(nest, span.run[-1]):  # only the vectors on a seam go lane by lane
         is_faster = width < 4 or (width < _FEWEST_LANES and sizes.estimate(span.length) >= 4 * widest)

@@ -49,7 +49,7 @@ class Windows(Choice):
         (reduction,), span = nest.reductions, nest.span(nest.rows)
         *lines, column = span.outer
         body, taps = reduction.args
-        sides = _side_margins(body, column, taps[-1])
+        sides = [] if _is_wide(taps[-1]) else _side_margins(body, column, taps[-1])
         has_rows = len(taps) > 1 and lines
         longest = self.block * (2 if _is_wide(taps[-1]) else _SHORTEST_WALK)
         walk = column.extent if has_rows else sizes.minimum(column.extent, longest)
@@ -98,13 +98,7 @@ class Windows(Choice):
                 with out.block(f"for ({writer.index_type} x = {out.index(start)}; x < {out.index(end)};)"):
                     x = out.variable("x", column.extent)
                     clear = f"#ifndef ROUGH\nif ({out.condition(values.tidy_mask(margins(x))) or 1})"
-                    fits = f"else if ({out.index(end - self.block - x)} >= 0)"
-                    for header, number, term in (
-                        (clear, self.block, inner),
-                        *[(fits, self.block, body)]
-                        * _is_wide(taps[-1]),  # its edges are long, its code short
-                        ("else\n#endif\n", 1, body),
-                    ):
+                    for header, number, term in ((clear, self.block, inner), ("else\n#endif\n", 1, body)):
                         with out.block(header):
                             windows(x, number, term)
                             out.line(f"x += {number};")
@@ -172,8 +166,6 @@ def _slide(
 ) -> None:
     """A line of the windows that lies in the padding is skipped whole."""
     *lines, last = reduction.args[1]
-    if _is_wide(last):  # each tap is a line then, and the windows share its weight alone
-        lines, last = [*lines, last], sizes.new_axis(1)
     edges = [
         margin
         for margin in margins_in(term)
@@ -184,8 +176,8 @@ def _slide(
     in_vectors = any(axes_of(place) & axes_of(out.lane) for place in points[0].values())
     totals = [out.accumulator(reduction, vector=in_vectors) for _ in points]
     steps = _steps(term, column, last)
-    if len(points) > 1:
-        if out.writer.capabilities.has_prefetch and not _is_wide(reduction.args[1][-1]):
+    if len(points) > 1 and not _is_wide(last):
+        if out.writer.capabilities.has_prefetch:
             # The other pixels came with the row above or the window before, if the strides are alike.
             fresh = range(min(max(steps[0] // max(steps[1], 1), 1), 2))
             for back, tap in itertools.product(fresh if lines else [0], fresh):
@@ -202,7 +194,9 @@ def _slide(
         taps = places_of(line, lines)
         if inside := out.condition(values.tidy_mask(substitute(tuple(edges), points[0] | taps))):
             out.line(f"if (!({inside})) continue;")
-        for number, tap in uses:
+        if _is_wide(last):
+            _tap_by_tap(out, reduction, term, totals, [places | taps for places in points], column)
+        for number, tap in () if _is_wide(last) else uses:
             placed = out.placed(term, points[number] | taps | {last: tap})
             if not _adds_nothing(reduction, placed):
                 out.accumulate(reduction.op, totals[number], placed)
@@ -213,6 +207,25 @@ def _slide(
             for store in out.placed_stores(group.stores, places, {reduction: total})
         ]
     )
+
+
+def _tap_by_tap(
+    out: Emitter, reduction: Value, term: Value, totals: list[Value], points: list[Places], column: Atom
+) -> None:
+    """A loop along a wide window's line. Only the taps at which the block crosses an edge test each pixel."""
+    last = reduction.args[1][-1]
+    sides = _side_margins(term, column, last)
+    with out.loop("tap", last.extent) as tap:
+        ends = {side: [substitute(side, points[end] | {last: tap}) for end in (0, -1)] for side in sides}
+        for side, margins in ends.items():
+            outside = out.condition(values.tidy_mask(-1 - margin for margin in margins))
+            if _adds_nothing(reduction, _assuming(term, [side], False)):
+                out.line(f"if ({outside or 1}) continue;")
+        clear = out.condition(values.tidy_mask(itertools.chain(*ends.values())))
+        for header, form in (f"if ({clear or 1})", _assuming(term, sides, True)), ("else", term):
+            with out.block(header):
+                for total, places in zip(totals, points, strict=True):
+                    out.accumulate(reduction.op, total, out.placed(form, places | {last: tap}))
 
 
 def _steps(term: Value, *axes: Atom) -> list[int]:
