@@ -210,6 +210,10 @@ MODELS = {
     "upscaler": Model(_images, 96),
     "denoiser": Model(_images, 32, batch=2),
     "gru": Model(_spectra, 100, batch=8),
+    "separable": Model(_spectra, 400),
+    "deformable": Model(_images, 320),
+    "regions": Model(_images, 320),
+    "warper": Model(_images, 384),
     # Single kernels.
     "one-node": Model(_rows, 16, "synthetic"),
     "tiny-loop": Model(_rows, 16, "synthetic"),
@@ -271,5 +275,6 @@ SWEEP = (
     *LIGHT,
     *("squeezenet", "resnet18", "resnext", "inception", "densenet", "convnext", "mobilevit", "swin"),
     *("yolo", "unet", "upscaler", "denoiser", "lstm", "gru", "distilbert", "clip-text", "whisper-encoder"),
+    *("separable", "deformable", "regions", "warper"),
 )
 REAL = ("ocr-det", "ocr-rec", "piper", "minilm-int8", "detr", "yolo", "clip-image", "clip-text")

@@ -6,7 +6,8 @@ from torch import nn
 
 from benchmarks.catalog import MODELS, RECURRENT, Case
 from benchmarks.detector import Detector
-from benchmarks.small_networks import Denoiser, Recogniser, Recurrent, Tagger, UNet, Upscaler
+from benchmarks.sampling_networks import DeformableDecoder, RegionHead, Warper
+from benchmarks.small_networks import Denoiser, Recogniser, Recurrent, Separable, Tagger, UNet, Upscaler
 
 _OWN = {
     "yolo": Detector,
@@ -15,6 +16,10 @@ _OWN = {
     "gru": Tagger,
     "upscaler": Upscaler,
     "denoiser": Denoiser,
+    "separable": Separable,
+    "deformable": DeformableDecoder,
+    "regions": RegionHead,
+    "warper": Warper,
 }
 _TORCHVISION = {"shufflenet": "shufflenet_v2_x1_0", "squeezenet": "squeezenet1_1"}
 # The model's class and its configuration's, with the arguments that the first takes.

@@ -138,3 +138,14 @@ class Denoiser(nn.Module):
         for up in self.up:
             features = up(torch.cat([functional.interpolate(features, scale_factor=2), levels.pop()], 1))
         return self.leave(features)
+
+
+class Separable(nn.Sequential):
+    """QuartzNet's kind of speech model: long filters for each channel, between products."""
+
+    def __init__(self) -> None:
+        blocks = (
+            (nn.Conv1d(256, 256, taps, padding=taps // 2, groups=256), nn.Conv1d(256, 256, 1), nn.ReLU())
+            for taps in (33, 39, 51, 63, 75)
+        )
+        super().__init__(nn.Conv1d(80, 256, 1), *itertools.chain(*blocks), nn.Conv1d(256, 29, 1))
