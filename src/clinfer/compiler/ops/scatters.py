@@ -44,14 +44,22 @@ def scatter_elements(
     if 0 in indices.shape:
         return data
     shape = build.replaced(data.shape, axis, indices.shape[axis])  # the indices may cover only a corner
+    trailing = data.shape[axis + 1 :]
+    # PyTorch spells a scatter of whole slices by expanding its indices.
+    in_slices = (
+        sizes.is_static(trailing)
+        and indices.shape[axis + 1 :] == trailing
+        and not any(indices.varies[axis + 1 :])
+    )
+    marked = (*shape[: axis + 1], *[1] * len(trailing)) if in_slices else shape
 
     def place(*index: Size) -> Value:
         mask = values.inside(index, indices.shape)
         found = checked_index(indices.at(*index, mask=mask), data.shape[axis], mask=mask)
         return values.holds(*mask).where(as_value(found, INT32), -1)
 
-    places = build.reshape(compute(shape, place), around(shape, axis))
-    updates = build.reshape(compute(shape, updates.padded, updates.dtype), places.shape)
+    places = build.reshape(compute(marked, place), around(marked, axis))
+    updates = build.reshape(compute(shape, updates.padded, updates.dtype), around(shape, axis))
     lines = build.reshape(data, around(data.shape, axis))
     return build.reshape(_combined(lines, places, updates, reduction), data.shape)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import clinfer
+from clinfer.compiler.ir.tensor import Result, in_order
 from tests.compiler.ops.models import (
     Fixed,
     Graph,
@@ -12,6 +13,7 @@ from tests.compiler.ops.models import (
     assert_like_onnx_runtime_with_one_plan,
     floats,
     integers,
+    lowered,
     normal,
     run,
     single,
@@ -137,3 +139,27 @@ def test_sorting_most_of_a_long_row_keeps_signs_and_ties_in_order(cpu_device, dt
         order = np.argsort(-keys if largest else keys, kind="stable")[:, :count]
         graph = single("TopK", keys, np.array([count]), largest=largest, outputs=2)
         assert_all_same(run(graph, cpu_device), [np.take_along_axis(keys, order, 1), order], 0)
+
+
+@pytest.mark.parametrize(("most", "overlap"), [(1000, 0.5), (1000, 0.0), (1000, 1.0), (17, 0.25)])
+def test_suppression_of_many_boxes_keeps_ties_in_order(device, most, overlap):
+    corner, extent = integers(0, 40, 1, 500, 2), integers(0, 9, 1, 2, 500).transpose(0, 2, 1)
+    boxes = np.concatenate([corner, corner + extent], -1).astype(np.float32)
+    scores = integers(0, 30, 1, 2, 500, dtype=np.float32)
+    assert_like_onnx_runtime(single("NonMaxSuppression", boxes, scores, [most], [overlap]), device)
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+def test_a_scatter_with_expanded_indices_moves_whole_slices(device, reduction):
+    graph = Graph()
+    indices = graph.add("Expand", integers(-9, 9, 2, 30, 1, 1), [2, 30, 4, 5])
+    graph.add(
+        "ScatterElements", normal(3, 9, 4, 5), indices, normal(2, 30, 4, 5), axis=1, reduction=reduction
+    )
+    assert_like_onnx_runtime(graph, device)
+    (call,) = {
+        item.definition.call
+        for item in in_order(lowered(graph.model()).outputs)
+        if isinstance(item.definition, Result)
+    }
+    assert (3, 30, 1) in [item.shape for item in call.inputs]

@@ -27,11 +27,12 @@ def write_suppress(writer: KernelWriter, routine: Routine) -> Kernel:
     batch, classes, count = routine.call.inputs[1].shape
     lanes = lanes_for(writer, count)
     body = writer.render(
-        "routines/suppress.cl",
+        "routines/suppress_in_order.cl" if writer.capabilities.family == "cpu" else "routines/suppress.cl",
         **name_buffers(writer, routine, ["corners", "keys", "threshold"], ["picks", "scratch"]),
         classes=classes,
         count=count,
         limit=routine.call.results[0].shape[2],
+        width=writer.capabilities.vector_width,
         lanes=lanes,
     )
     return writer.finish("suppress", body, batch * classes, lanes)
