@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 from clinfer import InferenceSession, host
+from clinfer.engine.session import engine_of
 from clinfer.tools import verification
 from tests.compiler.ops.models import MICROSOFT, Fixed, Graph, floats, integers, normal, single
 
@@ -119,3 +120,18 @@ def test_verify_judges_by_unsigned_weights_without_vnni(cpu_device, monkeypatch)
     model = onnx.load_from_string(judged[0]).graph
     types = {tensor.name: tensor.data_type for tensor in model.initializer}
     assert types[model.node[-1].input[1]] == onnx.TensorProto.UINT8
+
+
+@pytest.mark.parametrize("why", ["fed weights", "too large", "unsigned"])
+def test_verify_keeps_to_the_users_file_where_a_copy_is_no_use(cpu_device, monkeypatch, why):
+    weights = WEIGHTS.view(np.uint8) if why == "unsigned" else WEIGHTS
+    graph = single("MatMulInteger", CODES // 4, Fixed(weights))
+    if why == "fed weights":
+        graph.inputs.append(onnx.helper.make_tensor_value_info("weight0", onnx.TensorProto.INT8, [64, 16]))
+        graph.feeds["weight0"] = -WEIGHTS
+    if why == "too large":
+        monkeypatch.setattr(verification, "_LARGEST_PROTO", 100)
+    session = InferenceSession(saved := graph.model().SerializeToString(), device=cpu_device)
+    monkeypatch.setattr(host, "byte_dot", lambda: "")
+    assert verification._original(engine_of(session).plans, graph.feeds) == saved
+    assert verification.verify(session, graph.feeds).agrees

@@ -64,7 +64,7 @@ def verify(
         raise ClinferError(f"The tolerance is {tolerance}. Give a share of the largest value, such as 1e-3.")
     plans, names = engine_of(session).plans, [output.name for output in session.get_outputs()]
     ours = session.run(None, inputs)
-    theirs = _on_onnx_runtime(_original(plans), inputs)
+    theirs = _on_onnx_runtime(_original(plans, inputs), inputs)
     if tolerance is None:
         coarse = any("float16" in item.type for item in (*session.get_inputs(), *session.get_outputs()))
         tolerance = TOLERANCES["fp16" if coarse else plans.precision]
@@ -111,10 +111,17 @@ def compare(name: str, ours: Any, theirs: Any, tolerance: float) -> Difference:
     )
 
 
-def _original(plans: Plans) -> str | bytes:
+def _original(plans: Plans, inputs: Mapping[str, Any]) -> str | bytes:
     """The user's own file where possible, so that our loader is checked too."""
-    if is_bundle(plans.source) or is_tflite(plans.source) or may_saturate(_operators(plans)):
+    if is_bundle(plans.source) or is_tflite(plans.source):
         return unsaturated(plans.model().to_proto().SerializeToString())
+    if may_saturate(_operators(plans)):
+        model = plans.model()
+        feeds_weights = any(value.name in inputs for value in model.overridable)  # our copy has them fixed
+        if model.weight_bytes <= _LARGEST_PROTO and not feeds_weights:
+            written = model.to_proto().SerializeToString()
+            if (exact := unsaturated(written)) != written:
+                return exact
     return str(plans.source.path) if plans.source.path else plans.source.read()
 
 
