@@ -50,6 +50,7 @@ if (lane == {{ width }} || rank == {{ size(limit) }}) break;
 picks[rank++] = boxes[lane++];
 }
 const float4 pick = vload4(picks[met], corners);
+if (!any((right > pick.x) & (left < pick.z) & (bottom > pick.y) & (top < pick.w))) continue;
 const float pick_area = (pick.z - pick.x) * (pick.w - pick.y);
 const {{ V }} across = fmax(fmin(right, pick.z) - fmax(left, pick.x), 0.0f);
 const {{ V }} down = fmax(fmin(bottom, pick.w) - fmax(top, pick.y), 0.0f);
