@@ -16,7 +16,7 @@ def lookups_in(load: Value, lanes: Set[Atom]) -> list[Atom]:
 def vector_lookups(load: Value, lanes: Set[Atom]) -> dict[Atom, Size]:
     """Each with its stride, if all of them can be worked out in vectors. A check goes lane by lane."""
     own, strides = lookups_in(load, lanes), {}
-    for variable, stride in sizes.by_variable(load.index[0]).items() if own else ():
+    for variable, stride in sizes.by_variable(load.index[0]).items():
         if any(atom in own for atom in variable):
             is_plain = len(variable) == 1 and variable[0].kind == "lookup" and sizes.never_negative(stride)
             if not is_plain or any(part.op in ("checked", "hole") for part in walk(variable[0].args[0])):

@@ -175,9 +175,9 @@ def _slide(
     term = _assuming(term, edges, True)
     in_vectors = any(axes_of(place) & axes_of(out.lane) for place in points[0].values())
     totals = [out.accumulator(reduction, vector=in_vectors) for _ in points]
-    steps = _steps(term, column, last)
     if len(points) > 1 and not _is_wide(last):
         if out.writer.capabilities.has_prefetch:
+            steps = _steps(term, column, last)
             # The other pixels came with the row above or the window before, if the strides are alike.
             fresh = range(min(max(steps[0] // max(steps[1], 1), 1), 2))
             for back, tap in itertools.product(fresh if lines else [0], fresh):
@@ -185,21 +185,12 @@ def _slide(
                 _fetch_ahead(out, term, [places | corner for places in points])
         if is_unrolled(reduction):
             out.line("#pragma unroll")
-    # All the uses of a pixel come together, so that one register holds each pixel in turn.
-    uses = sorted(
-        itertools.product(range(len(points)), range(last.extent)),
-        key=lambda use: use[0] * steps[0] + use[1] * steps[1],
-    )
     with out.loop("line", count(lines)) as line:
         taps = places_of(line, lines)
         if inside := out.condition(values.tidy_mask(substitute(tuple(edges), points[0] | taps))):
             out.line(f"if (!({inside})) continue;")
-        if _is_wide(last):
-            _tap_by_tap(out, reduction, term, totals, [places | taps for places in points], column)
-        for number, tap in () if _is_wide(last) else uses:
-            placed = out.placed(term, points[number] | taps | {last: tap})
-            if not _adds_nothing(reduction, placed):
-                out.accumulate(reduction.op, totals[number], placed)
+        add_line = _tap_by_tap if _is_wide(last) else _pixel_by_pixel
+        add_line(out, reduction, term, totals, [places | taps for places in points], column)
     out.store(
         [
             store
@@ -207,6 +198,19 @@ def _slide(
             for store in out.placed_stores(group.stores, places, {reduction: total})
         ]
     )
+
+
+def _pixel_by_pixel(
+    out: Emitter, reduction: Value, term: Value, totals: list[Value], points: list[Places], column: Atom
+) -> None:
+    """A line written out. All the uses of a pixel come together, so that one register holds each in turn."""
+    last = reduction.args[1][-1]
+    steps = _steps(term, column, last)
+    uses = itertools.product(range(len(points)), range(last.extent))
+    for number, tap in sorted(uses, key=lambda use: use[0] * steps[0] + use[1] * steps[1]):
+        placed = out.placed(term, points[number] | {last: tap})
+        if not _adds_nothing(reduction, placed):
+            out.accumulate(reduction.op, totals[number], placed)
 
 
 def _tap_by_tap(

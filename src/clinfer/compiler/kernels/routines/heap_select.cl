@@ -5,16 +5,7 @@
 {% macro follows(first, second) -%}
 ({{ key(first) }} > {{ key(second) }} || ({{ key(first) }} == {{ key(second) }} && {{ first }} > {{ second }}))
 {%- endmacro %}
-{% macro sink(start, end) %}
-int hole = {{ start }};
-for (int child = 2 * hole + 1; child < {{ end }}; child = 2 * hole + 1) {
-if (child + 1 < {{ end }} && {{ follows("heap[child + 1]", "heap[child]") }}) child++;
-if ({{ follows("moving", "heap[child]") }}) break;
-heap[hole] = heap[child];
-hole = child;
-}
-heap[hole] = moving;
-{%- endmacro %}
+{% from "routines/heap.cl" import sink %}
 const {{ index }} row = get_group_id(0) * {{ size(length) }};
 __global int* heap = {{ result }} + get_group_id(0) * {{ size(count) }};
 if ({{ size(count) }} == 0) return;
@@ -36,14 +27,14 @@ for (int place = 0; place < {{ size(count) }}; place++) heap[place] = from[place
 return;
 }
 for (int moving = {{ size(count) }} - 1; moving >= 0; moving--) {
-{{ sink("moving", size(count)) }}
+{{ sink("moving", size(count), follows) }}
 }
 for (int moving = {{ size(count) }}; moving < {{ size(length) }}; moving++) {
 if ({{ key("moving") }} >= {{ key("heap[0]") }}) continue;
-{{ sink(0, size(count)) }}
+{{ sink(0, size(count), follows) }}
 }
 for (int end = {{ size(count) }} - 1; end > 0; end--) {
 const int moving = heap[end];
 heap[end] = heap[0];
-{{ sink(0, "end") }}
+{{ sink(0, "end", follows) }}
 }

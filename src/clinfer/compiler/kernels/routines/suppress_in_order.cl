@@ -4,16 +4,7 @@
 {% macro precedes(first, second) -%}
 (keys[{{ first }}] > keys[{{ second }}] || (keys[{{ first }}] == keys[{{ second }}] && {{ first }} < {{ second }}))
 {%- endmacro %}
-{% macro sink(start) %}
-int hole = {{ start }};
-for (int child = 2 * hole + 1; child < end; child = 2 * hole + 1) {
-if (child + 1 < end && {{ precedes("heap[child + 1]", "heap[child]") }}) child++;
-if ({{ precedes("moving", "heap[child]") }}) break;
-heap[hole] = heap[child];
-hole = child;
-}
-heap[hole] = moving;
-{%- endmacro %}
+{% from "routines/heap.cl" import sink %}
 const {{ index }} row = get_group_id(0);
 __global const float* corners = {{ corners }} + row / {{ size(classes) }} * {{ size(count) }} * 4;
 __global const int* keys = {{ keys }} + row * {{ size(count) }};
@@ -24,7 +15,7 @@ for (int box = 0; box < {{ size(count) }}; box++)
 if (keys[box] != INT_MIN) heap[end++] = box;
 for (int parent = end / 2 - 1; parent >= 0; parent--) {
 const int moving = heap[parent];
-{{ sink("parent") }}
+{{ sink("parent", "end", precedes) }}
 }
 while (end && rank < {{ size(limit) }}) {
 int boxes[{{ width }}], gone[{{ width }}];
@@ -34,7 +25,7 @@ boxes[lane] = heap[0], gone[lane] = -!end;
 for (int side = 0; side < 4; side++) sides[side][lane] = corners[4 * ({{ index }})heap[0] + side];
 if (end && --end) {
 const int moving = heap[end];
-{{ sink(0) }}
+{{ sink(0, "end", precedes) }}
 }
 }
 const {{ V }} left = vload{{ width }}(0, sides[0]), top = vload{{ width }}(0, sides[1]);
