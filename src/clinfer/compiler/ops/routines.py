@@ -53,9 +53,7 @@ def least_positions(keys: Tensor, count: Size) -> Tensor:
     rows = keys.shape[0]
     if 0 in (rows, count):
         return build.full((rows, count), 0, INT32)
-    scratch = (rows, 2 * keys.shape[1]), INT32
-    order, _ = build.routine("sort", [keys], [((rows, count), INT32), scratch], [0] * 3)
-    return order
+    return build.routine("sort", [keys], [((rows, count), INT32)], [0] * 2)[0]
 
 
 def scatter(data: Tensor, places: Tensor, updates: Tensor, op: str = "none") -> Tensor:

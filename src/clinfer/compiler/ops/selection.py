@@ -127,11 +127,8 @@ def non_max_suppression(
     eligible = scores.equals(scores) if least_score is None else scores > scalar(least_score)
     keys = eligible.where(sort_keys(scores), int(np.iinfo(INT32).min))
     threshold = constant(0, FLOAT32) if overlap is None else scalar(overlap)
-    picks, _ = build.routine(
-        "suppress",
-        [compute((batch, count, 2, 2), corner), keys, threshold],
-        [((batch, classes, limit), INT32), (scores.shape, INT32)],
-    )
+    inputs = [compute((batch, count, 2, 2), corner), keys, threshold]
+    (picks,) = build.routine("suppress", inputs, [((batch, classes, limit), INT32)])
     found = true_positions(picks >= 0)
 
     def selected(number: Size, part: Size) -> Value:

@@ -5,6 +5,7 @@ import pytest
 
 import clinfer
 from clinfer.compiler.ir.tensor import Result, in_order
+from clinfer.tools.inspection import inspect_session
 from tests.compiler.ops.models import (
     Fixed,
     Graph,
@@ -43,12 +44,12 @@ def test_top_k_takes_the_lower_index_of_a_tie(device, largest):
     assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, device)
 
 
-def test_sorting_orders_every_float_and_wide_integers(cpu_device):
+def test_sorting_orders_every_float_and_wide_integers(device):
     for x in (
         floats(3, -np.inf, -0.0, 1e-40, -2, np.inf, 0.0, -1e-40),
         np.array([2**63, 5, 2**64 - 1, 0], np.uint64),
     ):
-        _, order = run(single("TopK", x, [len(x)], largest=0, outputs=2), cpu_device)
+        _, order = run(single("TopK", x, [len(x)], largest=0, outputs=2), device)
         assert order.tolist() == np.argsort(x, kind="stable").tolist()
 
 
@@ -80,8 +81,8 @@ def test_a_count_that_depends_on_data_builds_no_new_kernels(device):
     assert_like_onnx_runtime_with_one_plan(graph.model(), feeds, device)
 
 
-def test_unique_counts_in_order_of_first_appearance(cpu_device):
-    assert_like_onnx_runtime(single("Unique", integers(-9, 9, 50), sorted=0, outputs=4), cpu_device)
+def test_unique_counts_in_order_of_first_appearance(device):
+    assert_like_onnx_runtime(single("Unique", integers(-99, 99, 5000), sorted=0, outputs=4), device)
 
 
 @pytest.mark.parametrize("centred", [0, 1])
@@ -163,3 +164,99 @@ def test_a_scatter_with_expanded_indices_moves_whole_slices(device, reduction):
         if isinstance(item.definition, Result)
     }
     assert (3, 30, 1) in [item.shape for item in call.inputs]
+
+
+def _assert_top_k_is_a_stable_sort(session, keys, count):
+    order = np.argsort(-keys.astype(np.float64), kind="stable")[:, :count]
+    feed = {"in0": keys} | ({"in1": np.array([count])} if len(session.get_inputs()) > 1 else {})
+    assert_all_same(session.run(None, feed), [np.take_along_axis(keys, order, 1), order], 0)
+
+
+def _awkward_rows(length, dtype=np.float32):
+    """Distinct, full of ties, all equal, rising, and with all the best in one work-item's share."""
+    places = np.arange(length)
+    rows = normal(length) * 1e4, (normal(length) * 2).round() + 0, places * 0, places, places % 32 == 5
+    return np.stack(rows).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_one_plan_takes_the_top_of_rows_of_any_length(device, dtype):
+    graph = Graph()
+    graph.add("TopK", graph.input(np.zeros((5, 3), dtype), ["rows", "length"]), np.array([1]), outputs=2)
+    session = clinfer.InferenceSession(graph.model(), device=device, fallback="error")
+    for length, counts in {
+        20_000: (0, 1, 100, 3000, 20_000),
+        2049: (7, 2049),
+        2048: (192, 193),
+        3: (2,),
+    }.items():
+        for count in counts:
+            _assert_top_k_is_a_stable_sort(session, _awkward_rows(length, dtype), count)
+
+
+@pytest.mark.parametrize(("length", "count"), [(140_000, 20), (1000, 5), (8, 2), (5000, 5000)])
+def test_the_top_of_rows_of_known_length(device, length, count):
+    keys = _awkward_rows(length)
+    model = single("TopK", keys, Fixed(np.array([count])), outputs=2).model()
+    _assert_top_k_is_a_stable_sort(clinfer.InferenceSession(model, device=device), keys, count)
+
+
+@pytest.mark.parametrize("operator", ["TopK", "CumSum"])
+def test_a_long_row_is_spread_over_a_gpu(gpu_family_device, operator):
+    graph = single(
+        operator,
+        normal(1, 100_000),
+        Fixed(np.array([9] if operator == "TopK" else 1)),
+        outputs=1 + (operator == "TopK"),
+    )
+    session = clinfer.InferenceSession(graph.model(), device=gpu_family_device)
+    kernels = [
+        item for item in inspect_session(session, graph.feeds).kernels if item.choice in ("sort", "scan")
+    ]
+    assert kernels and all(item.work_items >= 10 * item.work_group for item in kernels)
+
+
+def test_running_sums_of_long_lines_join_their_pieces(device):
+    graph = Graph()
+    graph.add(
+        "CumSum", graph.input(integers(-9, 9, 2, 3, 2), ["outer", "length", "inner"]), Fixed(np.array(1))
+    )
+    shapes = (2, 9000, 3), (1, 4097, 1), (3, 4096, 1), (1, 1_100_001, 1), (2, 5, 2)
+    assert_like_onnx_runtime_with_one_plan(
+        graph.model(), [{"in0": integers(-9, 9, *shape)} for shape in shapes], device
+    )
+
+
+@pytest.mark.parametrize("reduction", ["add", "min"])
+@pytest.mark.parametrize("whole_rows", [False, True])
+def test_many_updates_are_applied_in_their_order(device, cpu_device, pocl_device, reduction, whole_rows):
+    if device.kind == "cpu" and device is not cpu_device:  # Intel's compiler reorders a GPU's long sums
+        device = pocl_device.restricted(device.capabilities)
+    graph = Graph()
+    data, updates = graph.input(normal(1, 3), ["rows", 3]), graph.input(normal(2, 3), ["updates", 3])
+    places = graph.input(integers(0, 1, 2, 1 if whole_rows else 3), ["updates", 1 if whole_rows else 3])
+    graph.add("ScatterND" if whole_rows else "ScatterElements", data, places, updates, reduction=reduction)
+    session = clinfer.InferenceSession(graph.model(), device=device, fallback="error")
+    for rows, count in (50, 5000), (3000, 70), (1, 300), (4, 0):
+        data, updates = (
+            normal(rows, 3),
+            normal(count, 3) * 10.0 ** integers(-3, 4, count, 3, dtype=np.float32),
+        )
+        places, expected = integers(-rows, rows, count, 1 if whole_rows else 3), data.copy()
+        {"add": np.add, "min": np.minimum}[reduction].at(expected, (places, np.arange(3)), updates)
+        assert_all_same(session.run(None, {"in0": data, "in1": updates, "in2": places}), [expected], 0)
+
+
+def test_suppression_follows_a_chain_of_boxes_that_each_hide_the_next(device):
+    left = np.arange(700, dtype=np.float32)
+    boxes = np.stack([left * 0, left, left * 0 + 1, left + 4], -1)[None]
+    assert_like_onnx_runtime(single("NonMaxSuppression", boxes, -left[None, None], [700], [0.5]), device)
+
+
+@pytest.mark.parametrize(("most", "least_score"), [(20_000, 0.9), (300, 0.0), (50, 0.999)])
+def test_suppression_among_more_boxes_than_one_merge_sorts(device, most, least_score):
+    corner, extent = integers(0, 300, 1, 17_000, 2), integers(1, 40, 1, 2, 17_000).transpose(0, 2, 1)
+    boxes = np.concatenate([corner, corner + extent], -1).astype(np.float32)
+    scores = integers(0, 5000, 1, 2, 17_000, dtype=np.float32) / 5000
+    graph = single("NonMaxSuppression", boxes, scores, [most], [0.31], floats(least_score))
+    assert_like_onnx_runtime(graph, device)

@@ -1,7 +1,7 @@
 """What the routines share: names for their buffers, and the size of their work-groups."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from clinfer.compiler.ir import sizes
@@ -10,6 +10,8 @@ from clinfer.compiler.kernels import access, long_integers
 from clinfer.compiler.kernels.choice import power_of_two_at_least, power_of_two_at_most
 from clinfer.compiler.kernels.writer import KernelWriter
 from clinfer.compiler.schedule.groups import Buffer, Routine
+
+NewWriter = Callable[[], KernelWriter]  # each of a routine's kernels takes a writer of its own
 
 _LARGEST_GROUP = 256
 
@@ -21,6 +23,11 @@ class Named:
     writer: KernelWriter
     buffer: Buffer
 
+    @classmethod
+    def written(cls, writer: KernelWriter, buffer: Buffer) -> "Named":
+        writer.buffer(buffer, written=True)
+        return cls(writer, buffer)
+
     def __str__(self) -> str:
         return self.writer.buffer(self.buffer)
 
@@ -31,7 +38,9 @@ class Named:
         return f"{self}[{address}]"
 
     def combined(self, op: str, first: str, last: str) -> str:
-        """The sum or the product of two of its elements."""
+        """The sum, product, greater or lesser of two of its elements. A NaN wins."""
+        if op in ("max", "min"):
+            return f"{last} {'>' if op == 'max' else '<'} {first} || {last} != {last} ? {last} : {first}"
         if access.is_split(self.writer, self.buffer):
             return long_integers.combined(self.writer, op, first, last, self.buffer.dtype)
         return f"{first} {'+' if op == 'add' else '*'} {last}"

@@ -1,46 +1,55 @@
 """Sorting, non-maximum suppression, and drawing a token."""
 
-from clinfer.compiler.ir import sizes
-from clinfer.compiler.kernels.routines.launch import lanes_for, name_buffers
-from clinfer.compiler.kernels.writer import Kernel, KernelWriter
-from clinfer.compiler.schedule.groups import Routine
+from clinfer.compiler.ir.dtypes import INT32
+from clinfer.compiler.kernels.routines import merge_sort
+from clinfer.compiler.kernels.routines.launch import Named, NewWriter, lanes_for, name_buffers
+from clinfer.compiler.kernels.writer import Kernel, function_text
+from clinfer.compiler.schedule.groups import Buffer, Routine
 from clinfer.runtime.decoding import ChatColumn
 
 
-def write_sort(writer: KernelWriter, routine: Routine) -> Kernel:
-    (keys,) = routine.call.inputs
-    rows, length = keys.shape
-    lanes = lanes_for(writer, sizes.ceil_div(length, 2))
+def write_sort(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
+    writer, (keys,) = new_writer(), routine.call.inputs
+    (rows, length), count = keys.shape, routine.call.results[0].shape[1]
+    if writer.capabilities.family != "cpu":
+        ranked = merge_sort.Keys(routine.inputs[0], rows, length)
+        return merge_sort.write(new_writer, ranked, count, routine.results[0])
     body = writer.render(
-        "routines/heap_select.cl" if lanes == 1 else "routines/bitonic_sort.cl",
-        **name_buffers(writer, routine, ["keys"], ["result", "scratch"]),
-        type=writer.stored_type(keys.dtype),
+        "routines/heap_select.cl",
+        **name_buffers(writer, routine, ["keys"], ["result"]),
+        scratch=Named.written(writer, Buffer("scratch", INT32, 2 * keys.size)),
         length=length,
-        count=routine.call.results[0].shape[1],
-        lanes=lanes,
+        count=count,
         key_bytes=keys.dtype.itemsize if writer.capabilities.has_int64 else 4,
     )
-    return writer.finish("sort", body, rows, lanes)
+    return [writer.finish("sort", body, rows, 1)]
 
 
-def write_suppress(writer: KernelWriter, routine: Routine) -> Kernel:
-    batch, classes, count = routine.call.inputs[1].shape
-    lanes = lanes_for(writer, count)
-    body = writer.render(
-        "routines/suppress_in_order.cl" if writer.capabilities.family == "cpu" else "routines/suppress.cl",
-        **name_buffers(writer, routine, ["corners", "keys", "threshold"], ["picks", "scratch"]),
-        classes=classes,
-        count=count,
-        limit=routine.call.results[0].shape[2],
-        width=writer.capabilities.vector_width,
-        lanes=lanes,
+def write_suppress(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
+    writer, (batch, classes, count) = new_writer(), routine.call.inputs[1].shape
+    rows, lanes, order = (
+        batch * classes,
+        lanes_for(writer, count),
+        Buffer("scratch", INT32, batch * classes * count),
     )
-    return writer.finish("suppress", body, batch * classes, lanes)
+    names = name_buffers(writer, routine, ["corners", "keys", "threshold"], ["picks"])
+    shape = {"classes": classes, "count": count, "limit": routine.call.results[0].shape[2]}
+    if writer.capabilities.family == "cpu":
+        width, heap = writer.capabilities.vector_width, Named.written(writer, order)
+        body = writer.render("routines/suppress_in_order.cl", **names, **shape, scratch=heap, width=width)
+        return [writer.finish("suppress", body, rows, 1)]
+    keys = merge_sort.Keys(routine.inputs[1], rows, count, greatest_first=True)
+    body = writer.render("routines/suppress.cl", **names, **shape, order=Named(writer, order), lanes=lanes)
+    overlapping = function_text("routines/overlapping.cl", count=min(lanes, 32))
+    return [
+        *merge_sort.write(new_writer, keys, count, order, leaves_last=True),
+        writer.finish("suppress", body, rows, lanes, preamble=overlapping),
+    ]
 
 
-def write_draw(writer: KernelWriter, routine: Routine) -> Kernel:
-    chats, count = routine.call.inputs[0].shape
+def write_draw(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
+    writer, (chats, count) = new_writer(), routine.call.inputs[0].shape
     lanes = lanes_for(writer, count)
     names = name_buffers(writer, routine, ["scores", "chats"], ["tokens"])
     body = writer.render("routines/draw.cl", **names, count=count, lanes=lanes, columns=ChatColumn)
-    return writer.finish("draw", body, chats, lanes)
+    return [writer.finish("draw", body, chats, lanes)]

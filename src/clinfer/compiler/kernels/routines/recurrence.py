@@ -1,15 +1,13 @@
 """The step-by-step part of LSTM, GRU and RNN."""
 
-from collections.abc import Callable
-
 from clinfer.compiler.kernels.routines import panel_recurrence, spread_recurrence
 from clinfer.compiler.kernels.routines.cells import Cell
-from clinfer.compiler.kernels.routines.launch import lanes_for
-from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.kernels.routines.launch import NewWriter, lanes_for
+from clinfer.compiler.kernels.writer import Kernel
 from clinfer.compiler.schedule.groups import Routine
 
 
-def write(new_writer: Callable[[], KernelWriter], routine: Routine) -> list[Kernel]:
+def write(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
     writer, cell = new_writer(), Cell(routine)
     if "panel" in cell.options:
         return [panel_recurrence.write(writer, cell)]

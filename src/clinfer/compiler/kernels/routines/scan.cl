@@ -14,25 +14,43 @@ const {{ index }} line = get_global_id(0);
 if (line >= {{ size(lines) }}) return;
 const {{ index }} first = 0, end = {{ size(length) }};
 {% else %}
-// A running total. A work-group has one line, and each item a stretch of it. An item totals its stretch,
-// learns the total of those before it, and walks the stretch again.
-__local {{ type }} totals[{{ lanes }}];
-const {{ index }} line = get_group_id(0);
-const int lane = get_local_id(0);
-const {{ index }} stretch = ({{ size(length) }} + {{ lanes - 1 }}) / {{ lanes }};
-const {{ index }} first = lane * stretch, end = min(first + stretch, ({{ index }}){{ size(length) }});
+// A running total. A work-group has a piece of one line, and each item a stretch of that. An item totals its stretch,
+// learns the total of all before it, and walks the stretch again. An earlier launch gives the pieces' totals.
+{{ local(type, "totals", 2 * lanes, 2 * lanes * item_bytes) }}
+const {{ index }} line = get_group_id(0) / {{ size(pieces) }};
+const int lane = get_local_id(0), piece = get_group_id(0) % {{ size(pieces) }};
+const {{ index }} stretch = ({{ size(length) }} - 1) / ({{ size(pieces) }} * {{ lanes }}) + 1;
+const {{ index }} first = (piece * {{ lanes }} + lane) * stretch, end = min(first + stretch, ({{ index }}){{ size(length) }});
 {% endif %}
 const {{ index }} start = line / {{ size(inner) }} * {{ size(length) }} * {{ size(inner) }} + line % {{ size(inner) }};
 {{ type }} total = {{ neutral }};
-{% if lanes > 1 %}
-for ({{ index }} step = first; step < end; step++) total = {{ result.combined(op, "total", source.at("start + step * " ~ size(inner))) }};
-totals[lane] = total;
-barrier(CLK_LOCAL_MEM_FENCE);
-total = {{ neutral }};
-for (int other = 0; other < lane; other++) total = {{ result.combined(op, "total", "totals[other]") }};
+{% macro walk(stores) %}
+{% if device.family != "cpu" %}
+#pragma unroll 8
 {% endif %}
 for ({{ index }} step = first; step < end; step++) {
-total = {{ result.combined(op, "total", source.at("start + step * " ~ size(inner))) }};
-{{ result.put("start + step * " ~ size(inner), "total") }}
+total = {{ source.combined(op, "total", source.at("start + step * " ~ size(inner))) }};
+{{ stores and result.put("start + step * " ~ size(inner), "total") or "" }}
 }
+{% endmacro %}
+{% if lanes > 1 %}
+{{ walk(false) }}
+totals[lane] = total;
+total = {{ neutral }};
+{% if result and piece_totals %}
+if (lane < piece) totals[{{ lanes }} + lane] = {{ piece_totals.at("line * %s + lane" % size(pieces)) }};
+{% endif %}
+barrier(CLK_LOCAL_MEM_FENCE);
+{% if result %}
+{% if piece_totals %}
+#pragma unroll 8
+for (int other = 0; other < piece; other++) total = {{ source.combined(op, "total", "totals[%d + other]" % lanes) }};
+{% endif %}
+{% else %}
+if (lane > 0) return;
+{% endif %}
+#pragma unroll 8
+for (int other = 0; other < {{ "lane" if result else lanes }}; other++) total = {{ source.combined(op, "total", "totals[other]") }};
+{% endif %}
+{{ walk(true) if result else piece_totals.put("get_group_id(0)", "total") }}
 {% endif %}

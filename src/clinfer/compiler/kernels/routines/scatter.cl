@@ -17,10 +17,6 @@ const int row = {{ places }}[{{ "update" if whole_rows else "from" }}];
 if (row < top || row >= bottom) {{ "break" if whole_rows else "continue" }};
 const {{ index }} to = (outer * {{ size(length) }} + row) * {{ size(inner) }} + column;
 const {{ type }} given = {{ updates.at("from") }};
-{% if op in ("max", "min") %}
-if (given {{ ">" if op == "max" else "<" }} {{ result.at("to") }} || given != given) {{ result.put("to", "given") }}
-{% else %}
-{{ result.put("to", result.combined(op, result.at("to"), "given") if op in ("add", "mul") else "given") }}
-{% endif %}
+{{ result.put("to", result.combined(op, result.at("to"), "given")) }}
 }
 }

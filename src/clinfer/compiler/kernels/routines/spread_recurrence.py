@@ -5,7 +5,7 @@ Where work-groups can wait for one another, one launch takes all the steps. Else
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from clinfer.compiler.kernels import registers
 from clinfer.compiler.kernels.choice import power_of_two_at_most
 from clinfer.compiler.kernels.gpu.chain import STALL
 from clinfer.compiler.kernels.routines.cells import Cell
-from clinfer.compiler.kernels.routines.launch import independent_items
+from clinfer.compiler.kernels.routines.launch import NewWriter, independent_items
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Buffer
 from clinfer.device.capabilities import Capabilities
@@ -111,7 +111,7 @@ def _spreads(cell: Cell, device: Capabilities) -> Iterator[Spread]:
             yield replace(plain, stepwise=True)
 
 
-def write(new_writer: Callable[[], KernelWriter], cell: Cell, spread: Spread) -> list[Kernel]:
+def write(new_writer: NewWriter, cell: Cell, spread: Spread) -> list[Kernel]:
     writer = new_writer()
     share, jobs, teams = spread.division(cell.ways, cell.batch, writer.capabilities.compute_units)
     states = (

@@ -2,14 +2,14 @@
 
 from clinfer.compiler.ir.dtypes import INT64
 from clinfer.compiler.kernels.access import is_split
-from clinfer.compiler.kernels.routines.launch import float_literal, independent_items
-from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.kernels.routines.launch import NewWriter, float_literal, independent_items
+from clinfer.compiler.kernels.writer import Kernel
 from clinfer.compiler.schedule.groups import Routine
 from clinfer.errors import UnsupportedError
 
 
-def write(writer: KernelWriter, routine: Routine) -> Kernel:
-    call, options = routine.call, routine.call.options
+def write(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
+    writer, call, options = new_writer(), routine.call, routine.call.options
     parameters = {"const int index": "index"}
     buffers = (*routine.inputs, *routine.results)
     for name, tensor, buffer in zip(options["names"], (*call.inputs, *call.results), buffers, strict=True):
@@ -36,4 +36,4 @@ def write(writer: KernelWriter, routine: Routine) -> Kernel:
         "// A user's kernel.\nconst int index = get_global_id(0);\n"
         f"if (index < {writer.size(count)}) user_statements({', '.join(parameters.values())});"
     )
-    return writer.finish("user", body, *independent_items(writer, count), preamble=function)
+    return [writer.finish("user", body, *independent_items(writer, count), preamble=function)]

@@ -1,0 +1,87 @@
+"""A GPU's stable sort of rows: tiles are sorted in local memory and then merged, by the whole device."""
+
+from dataclasses import dataclass
+
+from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.dtypes import INT32
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.kernels.choice import power_of_two_at_least, power_of_two_at_most
+from clinfer.compiler.kernels.routines.launch import Named, NewWriter, independent_items, lanes_for
+from clinfer.compiler.kernels.writer import Kernel, KernelWriter
+from clinfer.compiler.schedule.groups import Buffer
+
+_LARGEST_TILE = 2048
+_WAYS = 8  # runs that one launch merges
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Signed integers in the shape [outer, length, inner]. A row runs along the middle axis."""
+
+    buffer: Buffer
+    outer: Size
+    length: Size
+    inner: Size = 1
+    greatest_first: bool = False
+
+    def at(self, writer: KernelWriter, row: str, position: str) -> str:
+        length, inner = writer.size(self.length), writer.size(self.inner)
+        address = f"({row} / {inner} * {length} + {position}) * {inner} + {row} % {inner}"
+        return "~" * self.greatest_first + f"({Named(writer, self.buffer).at(address)})"
+
+
+def write(
+    new_writer: NewWriter, keys: Keys, count: Size, order: Buffer, *, leaves_last: bool = False
+) -> list[Kernel]:
+    """Fills `order` with the positions of each row's first `count` keys.
+
+    With `leaves_last`, keys at the very end of their type's order get no rank.
+    """
+    writer, rows, length = new_writer(), keys.outer * keys.inner, keys.length
+    dtype = keys.buffer.dtype if writer.capabilities.has_int64 else INT32
+    room = power_of_two_at_most(writer.capabilities.local_memory / (2 * (dtype.itemsize + 4)))
+    tile = min(_LARGEST_TILE, room, power_of_two_at_least(sizes.bounds(length)[1]))
+    tiles, most_tiles = sizes.ceil_div(length, tile), sizes.bounds(length)[1] / tile
+    kept = sizes.minimum(length, tiles * sizes.minimum(count, tile))
+    runs = {"run_keys": Buffer("scratch", dtype, 2 * rows * kept)}
+    runs["run_places"] = Buffer("scratch", INT32, 2 * rows * kept)
+    shared = {"length": length, "count": count, "tile": tile, "kept": kept, "leaves_greatest": leaves_last}
+    # Fewer work-items name fewer keys, and twice as many as are wanted give a close bound.
+    lanes = lanes_for(writer, int(min(tile // 2, max(2 * sizes.bounds(count)[1], tile // 16, 32))))
+    most_sifted = 3 * lanes // 4
+    body = writer.render(
+        "routines/sort_tiles.cl",
+        **shared,
+        **{name: most_tiles > 1 and writer.buffer(item, written=True) for name, item in runs.items()},
+        order=sizes.bounds(tiles)[0] <= 1 and writer.buffer(order, written=True),
+        key=lambda row, position: keys.at(writer, row, position),
+        type=writer.stored_type(dtype),
+        key_bytes=dtype.itemsize,
+        tiles=tiles,
+        lanes=lanes,
+        most_sifted=most_sifted,
+        sifts=sizes.bounds(count)[0] <= most_sifted and tile > 2 * lanes and count != length,
+    )
+    sorting = writer.finish("sort", body, rows * tiles, lanes)
+    if most_tiles <= 1:
+        return [sorting]
+    writer = new_writer()
+    groups, lanes = independent_items(writer, rows * kept)
+    body = writer.render(
+        "routines/merge_runs.cl",
+        **shared,
+        **{name: writer.buffer(item, written=True) for name, item in (runs | {"order": order}).items()},
+        type=writer.stored_type(dtype),
+        rows=rows,
+        groups=groups,
+        lanes=lanes,
+        ways=_WAYS,
+    )
+    return [sorting, writer.finish("merge", body, _merges(length, tile) * groups, lanes, turn=groups)]
+
+
+def _merges(length: Size, span: int) -> Size:
+    """How many launches make one run of those that each cover `span` keys."""
+    if sizes.bounds(length)[1] <= span:
+        return 0
+    return sizes.clamp(length - span, 0, 1) + _merges(length, _WAYS * span)
