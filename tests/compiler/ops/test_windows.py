@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 from clinfer import ClinferError
+from clinfer.compiler.ir.rewriting import reductions_in
+from clinfer.compiler.ir.tensor import Map, in_order
+from clinfer.compiler.schedule.groups import count
 from clinfer.device.records import RECORDS
 from tests.compiler.ops.models import (
     Engine,
@@ -14,6 +17,7 @@ from tests.compiler.ops.models import (
     assert_all_same,
     assert_like_onnx_runtime,
     assert_like_onnx_runtime_with_one_plan,
+    lowered,
     normal,
     run,
     single,
@@ -147,3 +151,21 @@ def test_a_dilated_average_that_counts_padding_counts_what_hangs_over_too(engine
     geometry = {"kernel_shape": [2], "dilations": [2], "strides": [2], "ceil_mode": 1}
     graph = single("AveragePool", np.ones((1, 1, 4), np.float32), count_include_pad=1, **geometry)
     assert run(graph, engine)[0].ravel().tolist() == [1, 0.5]
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"kernel_shape": [9, 9], "pads": [4, 3, 2, 4]},
+        {"kernel_shape": [13, 11], "pads": [2, 0, 5, 1], "strides": [2, 3], "ceil_mode": 1},
+        {"kernel_shape": [7, 11], "pads": [3, 5, 3, 5], "dilations": [2, 1]},
+        {"kernel_shape": [9, 9, 3], "pads": [4, 4, 1] * 2},
+    ],
+)
+def test_a_large_pool_goes_an_axis_at_a_time(engine, operator, geometry):
+    graph = single(operator, normal(1, 2, *(18, 15, 5)[: len(geometry["kernel_shape"])]), **geometry)
+    assert_like_onnx_runtime(graph, engine)
+    maps = (tensor.definition for tensor in in_order(lowered(graph.model()).outputs))
+    windows = reductions_in(*(item.body for item in maps if isinstance(item, Map)))
+    assert max(count(window.args[1]) for window in windows) <= 13

@@ -14,8 +14,18 @@ from clinfer.compiler.ops.reductions import average, total
 from clinfer.compiler.ops.registry import Node, operator
 from clinfer.compiler.ops.windows import Window, sliding_window
 
+_PASS_TAPS = 12  # cost about as much as one more pass over memory
+
 
 def _pool(reduction: str, x: Tensor, window: Window, term: Callable[[Value], Value], fill: float) -> Tensor:
+    """Large windows that overlap are taken an axis at a time."""
+    axis = max((axis for axis, taps in enumerate(window.kernel) if taps != 1), default=0)
+    line, rest = window.apart(axis, x.shape[2:])
+    lines_a_result = sizes.product(rest.strides)
+    apart = lines_a_result * (line.kernel[axis] + _PASS_TAPS) + sizes.product(rest.kernel)
+    if sizes.bounds(sizes.product(window.kernel) - 2 * apart)[0] >= 0:
+        return _pool(reduction, _pool(reduction, x, line, term, fill), rest, lambda value: value, fill)
+
     def element(index: Index, tap: Index) -> Value:
         return term(x.padded(*index[:2], *window.source(index[2:], tap), fill=fill))
 

@@ -26,6 +26,15 @@ class Window:
             for axis, stride in enumerate(self.strides)
         )
 
+    def apart(self, axis: int, image: Sequence[Size]) -> tuple["Window", "Window"]:
+        """A window along this axis alone, and one along the others that follows it."""
+        axes = [
+            *zip(self.kernel, self.strides, self.dilations, self.before, self.after, self.output, strict=True)
+        ]
+        line = [own if number == axis else (1, 1, 1, 0, 0, image[number]) for number, own in enumerate(axes)]
+        axes[axis] = 1, 1, 1, 0, 0, self.output[axis]
+        return Window(*zip(*line, strict=True)), Window(*zip(*axes, strict=True))
+
 
 def per_axis(name: str, given: Sequence[int], count: int, least: int) -> tuple[int, ...]:
     """An attribute with a number for each axis. `least` is also its default."""

@@ -6,7 +6,7 @@ from functools import cache
 
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import FLOAT16
-from clinfer.compiler.ir.indexing import offset_of
+from clinfer.compiler.ir.indexing import offset_of, stride_along
 from clinfer.compiler.ir.rewriting import Node, Rewriter, reductions_in, replace_loads, substitute
 from clinfer.compiler.ir.tensor import (
     Attention,
@@ -60,6 +60,7 @@ from clinfer.compiler.schedule.samples import takes_samples
 from clinfer.compiler.schedule.siblings import merge_sibling_products
 from clinfer.compiler.schedule.splitting import split_divided_axes
 from clinfer.compiler.schedule.target import Target
+from clinfer.compiler.schedule.thin_products import reshape_thin_products
 from clinfer.compiler.schedule.ties import read_tied_tables
 from clinfer.compiler.schedule.typical import settle_typical_sizes
 from clinfer.compiler.schedule.weights import fold_scales_and_biases, orient_products
@@ -68,6 +69,7 @@ from clinfer.runtime.precautions import IN_PLACE
 
 _LARGEST_FOLD = 1 << 25  # operations that numpy may spend on a constant, beyond a few for each source element
 _BLAS_GAIN = 128
+_WHOLE_PIXEL = 8  # channels
 
 
 def schedule(
@@ -108,8 +110,10 @@ def schedule(
     ranges = watch_ranges(roots if fuse else ())
     split_long_reductions(roots, target)
 
+    wide = find_wide(in_order(roots), overflowed, faint) | partial
+    wide |= reshape_thin_products(roots, target.traits)  # their results keep the range of a product's
     tensors = in_order(roots)
-    wide, folded = find_wide(tensors, overflowed, faint) | partial, _foldable(tensors) - set(outputs)
+    folded = _foldable(tensors) - set(outputs)
     heavy = [
         item for item in tensors if isinstance(item.definition, Contract | Attention) and item not in folded
     ]
@@ -306,6 +310,17 @@ def _flatten(
     )
     windows = {is_window(part) for part in reductions_in(*draft.expressions)}
     nodes = tuple(dict.fromkeys(draft.nodes))
-    windowed = windows == {True} and not draft.columns
+    windowed = windows == {True} and not draft.columns and not _sums_whole_pixels(stores, draft.axes)
     group = Group(draft.axes, draft.columns or (), core, stores, nodes, windowed=windowed)
     return group if core else split_divided_axes(group, target.traits.vector if windowed else 1)
+
+
+def _sums_whole_pixels(stores: Sequence[Store], axes: Sequence[sizes.Atom]) -> bool:
+    """As a convolution to one channel does. Its vectors must lie along those that it reads."""
+    body, inner = reductions_in(*(store.value for store in stores))[0].args
+    address = max(loads_in(body), key=lambda load: len(load.axes)).index[0]
+    channels = max(
+        (axis.extent for axis in inner if stride_along(address, axis) == 1), key=sizes.estimate, default=1
+    )
+    step = stride_along(address, axes[-1]) if axes else None
+    return step is not None and sizes.estimate(step) >= sizes.estimate(channels) >= _WHOLE_PIXEL

@@ -1,0 +1,73 @@
+"""Products of two activations whose shapes would leave a device's tiles empty, or most of it idle."""
+
+import math
+from collections.abc import Sequence
+
+from clinfer.compiler.ir import build, sizes, values
+from clinfer.compiler.ir.dtypes import FLOAT32
+from clinfer.compiler.ir.indexing import Index
+from clinfer.compiler.ir.rewriting import at_open_sizes_of_one, masked, substitute
+from clinfer.compiler.ir.sizes import Atom, Size, position
+from clinfer.compiler.ir.tensor import Contract, Map, Tensor, in_order, new_axes
+from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.groups import count
+from clinfer.compiler.schedule.target import Traits
+from clinfer.compiler.schedule.weights import is_constant
+
+_MANY_MATRICES, _FEW_ROWS, _FEW_COLUMNS = 64, 8, 16
+_TILE, _STEP = 64, 64
+_DEEP, _SHALLOWEST_PART, _FEWEST_PARTS = 4096, 512, 8
+
+
+def reshape_thin_products(outputs: Sequence[Tensor], traits: Traits) -> set[Tensor]:
+    """Gives the partial sums, which may cancel, and so must be stored in fp32."""
+    partial = set()
+    for tensor in in_order(outputs):
+        product = tensor.definition
+        if not (isinstance(product, Contract) and product.in_floats and len(product.inner) == 1):
+            continue
+        if product.is_exact or product.paired or is_constant(product.right):
+            continue
+        shared = product.left.axes & product.right.axes
+        batch = count(tuple(axis for axis in product.axes if axis in shared))
+        rows = count(tuple(axis for axis in product.axes if axis not in product.right.axes))
+        columns, (depth,) = count(product.columns), product.inner
+        is_tiny = sizes.bounds(rows)[1] <= _FEW_ROWS and sizes.bounds(columns)[1] <= _FEW_COLUMNS
+        if is_tiny and sizes.estimate(batch) >= _MANY_MATRICES:  # packing would pad each to a whole tile
+            tensor.define(Map(product.axes, product.body))
+        elif (parts := _parts(batch, rows, columns, depth.extent, traits)) >= _FEWEST_PARTS:
+            partial.add(_cut(tensor, product, depth, parts))
+    return partial
+
+
+def _parts(batch: Size, rows: Size, columns: Size, depth: Size, traits: Traits) -> int:
+    """Of a deep product with few results, as when channels attend to each other over all of an image."""
+    if not sizes.is_static([rows, columns]):
+        return 1
+    is_image = len(sizes.symbols_of(depth)) > 1
+    likely_depth = 16 * _DEEP if is_image else sizes.estimate(depth)
+    tiles = (
+        sizes.estimate(at_open_sizes_of_one(batch))
+        * math.ceil(int(rows) / _TILE)
+        * math.ceil(int(columns) / _TILE)
+    )
+    return min(traits.lanes // tiles, likely_depth // _SHALLOWEST_PART) if likely_depth >= _DEEP else 1
+
+
+def _cut(tensor: Tensor, product: Contract, depth: Atom, parts: Size) -> Tensor:
+    share = sizes.round_up(sizes.ceil_div(depth.extent, parts), _STEP)
+    parts = sizes.ceil_div(depth.extent, share) if isinstance(share, int) else parts
+
+    def operands(index: Index, inner: Index) -> tuple[Value, Value]:
+        place = index[0] * share + inner[0]
+        places = dict(zip(product.axes, index[1:], strict=True)) | {depth: place}
+        left, right = substitute((product.left, product.right), places)
+        mask = values.inside([place], [depth.extent])
+        return masked(left, mask), masked(right, mask)
+
+    sums = build.contract((parts, *tensor.shape), [share], operands, FLOAT32)
+    sums.nodes = tensor.nodes
+    axes, part = new_axes([parts])
+    total = values.reduced("sum", sums.at(*part, *map(position, product.axes)), axes)
+    tensor.define(Map(product.axes, product.finished(total)))
+    return sums
