@@ -252,7 +252,7 @@ CASES = (
             f"float[1, 2, {rows}, {head}] q, float[1, 2, {keys}, {head}] k, float[1, 2, {keys}, {head}] v",
             _attention(head**-0.5),
         )
-        for head, rows, keys in [(16, 50, 77), (30, 21, 40), (32, 64, 64), (80, 19, 35)]
+        for head, rows, keys in [(16, 50, 77), (30, 21, 40), (32, 64, 64), (80, 19, 35), (136, 70, 90)]
     ),
     Case(
         "depthwise convolution inside a product",

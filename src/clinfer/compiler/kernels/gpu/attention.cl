@@ -6,6 +6,7 @@
 {% set fours = padded_features // 32 %}
 {% set lines, in_pairs = keys // mixing.per_word, mixing.per_word == 2 %}
 {% set lanes = ["x", "y", "z", "w"] %}
+{% set in_parts = depth_at_once < holes.depth %}
 {% macro stage(name, count, first, limit, length, width) %}
 {# A tile that is stored transposed is read two vectors a row at a time, which spreads its stores over the banks. #}
 {% set together = 2 if name != "value" and length // width % 2 == 0 else length // width %}
@@ -18,7 +19,10 @@ for (int first = 0; first < {{ count * length // width }}; first += {{ threads }
     const int place = part / {{ together }} % {{ count }}, vector = part % {{ together }} + part / {{ together * count }} * {{ together }};
     const int position = min({{ first }} + place, {{ size(limit - 1) }});
     float{{ width if width > 1 }} loaded;
-    {{ holes.read(name, "position", "vector", width, "loaded") }}
+    {% if in_parts and name != "value" %}
+    const int own_vector = first_depth / {{ width }} + vector;
+    {% endif %}
+    {{ holes.read(name, "position", "own_vector" if in_parts and name != "value" else "vector", width, "loaded") }}
     {% if name == "value" %}
     if ({{ first }} + place > position) loaded = 0.0f;  // past the last key, whose infinity a weight of 0 would make NaN
     {% endif %}
@@ -34,17 +38,23 @@ for (int first = 0; first < {{ count * length // width }}; first += {{ threads }
 typedef {{ type }} {{ name }}_line[{{ width }}];
 {{ local(name ~ "_line", name, height, height * width * (4 if type == "float" else 16), 16) }}
 {%- endmacro %}
-{{ grid("float4", "queries", holes.depth, pitch) }}
+{{ grid("float4", "queries", depth_at_once, pitch) }}
 {{ grid("float4", "exchange", 8, pitch) }}
 {{ grid(mixing.line ~ "4", "weights", lines, pitch) }}
 {{ grid(mixing.line ~ "4", "value_tile", lines, padded_features // 4) }}
-{{ grid("float", "key_tile", holes.depth, keys + 4) }}
+{{ grid("float", "key_tile", depth_at_once, keys + 4) }}
 const int thread = get_local_id(0), x = thread % 8, y = thread / 8;
 const {{ index }} batch = get_group_id(0) / {{ size(strips) }};
 const int first_row = get_group_id(0) % {{ size(strips) }} * {{ rows }};
 const int own_row = min(first_row + y * 4, {{ size(holes.rows - 1) }});
 
-{% call(depth) stage("query", rows, "first_row", holes.rows, holes.depth, depth_width) %}((__local float*)queries[{{ depth }}])[place]{% endcall %}
+{% set stage_queries %}
+{% call(depth) stage("query", rows, "first_row", holes.rows, depth_at_once, depth_width) %}((__local float*)queries[{{ depth }}])[place]{% endcall %}
+{% endset %}
+{% set stage_keys %}
+{% call(depth) stage("key", keys, "first_key", holes.keys, depth_at_once, depth_width) %}key_tile[{{ depth }}][place]{% endcall %}
+{% endset %}
+{{ stage_queries if not in_parts }}
 float4 greatest = -MAXFLOAT, total = 0.0f;
 {% for i in range(4) %}
 float4 {% for j in range(fours) %}mixed{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
@@ -54,7 +64,7 @@ float4 {% for j in range(fours) %}mixed{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last
 #pragma unroll 1
 {% endif %}
 for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys }}) {
-    {% call(depth) stage("key", keys, "first_key", holes.keys, holes.depth, depth_width) %}key_tile[{{ depth }}][place]{% endcall %}
+    {{ stage_keys if not in_parts }}
     {% if in_pairs %}
     #pragma unroll{{ ' 1' if device.registers }}
     for (int first = 0; first < {{ lines * holes.columns // 4 }}; first += {{ threads }}) {
@@ -71,11 +81,18 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys
     {% else %}
     {% call(feature) stage("value", keys, "first_key", holes.keys, holes.columns, feature_width) %}((__local float*)value_tile[place])[{{ feature }}]{% endcall %}
     {% endif %}
-    barrier(CLK_LOCAL_MEM_FENCE);
 
     float4 {% for j in range(own_keys) %}score{{ j }} = 0.0f, {% endfor %}top = greatest;
+    {% if in_parts %}
+    // Local memory holds only a part of each query and key, or the tiles would have to be small.
+    #pragma unroll 1
+    for (int first_depth = 0; first_depth < {{ holes.depth }}; first_depth += {{ depth_at_once }}) {
+    {{ stage_queries }}
+    {{ stage_keys }}
+    {% endif %}
+    barrier(CLK_LOCAL_MEM_FENCE);
     #pragma unroll {{ unrolled }}
-    for (int depth = 0; depth < {{ holes.depth }}; ++depth) {
+    for (int depth = 0; depth < {{ depth_at_once }}; ++depth) {
         const float4 query = queries[depth][y];
         {% if own_keys > 1 %}
         const float{{ own_keys }} key = ((__local const float{{ own_keys }}*)key_tile[depth])[x];
@@ -86,6 +103,10 @@ for (int first_key = 0; first_key < {{ size(holes.keys) }}; first_key += {{ keys
         {{ math.add("score0", "key_tile[depth][x]", "query") }}
         {% endif %}
     }
+    {% if in_parts %}
+    barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    {% endif %}
     {% for j in range(own_keys) %}
     {
         const int position = first_key + x * {{ own_keys }} + {{ j }};

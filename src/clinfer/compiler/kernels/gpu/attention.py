@@ -15,6 +15,8 @@ from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Group, count
 from clinfer.device.capabilities import Capabilities
 
+_SHALLOWEST_PART = 24
+
 
 @dataclass(frozen=True)
 class KeyTiles(Choice):
@@ -29,6 +31,13 @@ class KeyTiles(Choice):
     def local_memory(self, depth: int, features: int) -> int:
         by_query = (depth + self.keys + 8) * (self.rows + 4)
         return 4 * int(by_query + self.keys * sizes.round_up(features, 32) + depth * (self.keys + 4))
+
+    def depth_at_once(self, depth: int, features: int, device: Capabilities) -> int:
+        """All of it, or else the most that local memory holds, and 0 if that is too little."""
+        most = depth // 8 * 4 if self.rows <= 32 else 0  # more rows gain less than their shallower parts lose
+        parts = (part for part in range(most, _SHALLOWEST_PART - 1, -4) if depth % part == 0)
+        room = min(device.local_memory, 48 << 10)
+        return next((part for part in (depth, *parts) if self.local_memory(part, features) <= room), 0)
 
     def registers(self, features: int) -> int:
         """Four queries' share of the sums and of the scores, and a line's operands."""
@@ -54,6 +63,7 @@ class KeyTiles(Choice):
             unrolled=registers.lines_at_once(writer.capabilities, 8),
             threads=self.threads,
             strips=strips,
+            depth_at_once=self.depth_at_once(holes.depth, int(holes.columns), writer.capabilities),
             padded_features=padded,
             depth_width=widest_dividing(holes.depth, 4),
             feature_width=holes.widest(4),
@@ -68,11 +78,10 @@ class KeyTiles(Choice):
 
 def fitting(depth: int, features: int, capabilities: Capabilities) -> list[KeyTiles]:
     options = [KeyTiles(rows, keys) for rows in (64, 32, 16) for keys in (32, 16, 8)]
-    room = min(capabilities.local_memory, 48 << 10)
     return [
         item
         for item in options
-        if item.local_memory(depth, features) <= room
+        if item.depth_at_once(depth, features, capabilities)
         and item.threads <= capabilities.max_work_group
         and item.registers(features) <= registers.for_others(capabilities)
     ]
@@ -83,10 +92,11 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     attention = group.core
     assert isinstance(attention, Attention)
     heads = sizes.estimate(count(attention.axes[:-2]))
+    depth, features = int(attention.depth.extent), int(attention.axes[-1].extent)
     costs: Costs = {}
-    for tiles in fitting(int(attention.depth.extent), int(attention.axes[-1].extent), capabilities):
+    for tiles in fitting(depth, features, capabilities):
         waves = heads * math.ceil(work / tiles.rows) / capabilities.compute_units
-        costs[tiles] = max(math.ceil(waves) * (tiles.rows + 8), 160 + 1024 / tiles.rows) * (
-            1 + 12 / tiles.keys
-        )
+        busy = max(math.ceil(waves) * (tiles.rows + 8), 160 + 1024 / tiles.rows)
+        reads_queries_again = tiles.depth_at_once(depth, features, capabilities) < depth
+        costs[tiles] = busy * (1 + (12 + 4 * reads_queries_again) / tiles.keys)
     return costs

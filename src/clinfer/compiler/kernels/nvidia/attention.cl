@@ -9,19 +9,24 @@
 {# A work-item keeps its place in a row, so that only its first address takes much arithmetic. #}
 {% set piece = holes.alignment(name) %}
 {% set pieces = padded // piece %}
+{% set within = "place * 128 + (piece % 8 ^ place % 8) * 16 + piece / 8 * " ~ count * 128 if warpgroups else "place * %d + piece * %d" % (pitch, 2 * piece) %}
+{% set sharers = 2 ** (pieces - 1).bit_length() if pieces <= threads else pieces %}
 #pragma unroll
-for (int turn = 0; turn < {{ (count * pieces + threads - 1) // threads }}; ++turn) {
-    {% if threads % pieces == 0 %}
-    const int place = thread / {{ pieces }} + turn * {{ threads // pieces }}, piece = thread % {{ pieces }};
+for (int turn = 0; turn < {{ (count * sharers + threads - 1) // threads }}; ++turn) {
+    {% if threads % sharers == 0 %}
+    const int place = thread / {{ sharers }} + turn * {{ threads // sharers }}, piece = thread % {{ sharers }};
     {% else %}
     const int place = (thread + turn * {{ threads }}) / {{ pieces }}, piece = (thread + turn * {{ threads }}) % {{ pieces }};
     {% endif %}
-    {% if count * pieces % threads %}
+    {% if count * sharers % threads %}
     if (place >= {{ count }}) break;
+    {% endif %}
+    {% if sharers > pieces %}
+    if (piece >= {{ pieces }}) break;
     {% endif %}
     const int position = min({{ first }} + place, {{ size(limit - 1) }});
     {{ holes.point(name, "position", "__global const half* source") }}
-    {{ ptx.copy("%s + place * %d + %s * %d" % (target, pitch, "(piece ^ place % 8)" if warpgroups else "piece", 2 * piece), "source + piece * %d" % piece, "%s + place < %s" % (first, size(limit)) ~ ("" if length == padded else " && piece < %d" % (length // piece)), bytes=2 * piece) }}
+    {{ ptx.copy(target ~ " + " ~ within, "source + piece * %d" % piece, "%s + place < %s" % (first, size(limit)) ~ ("" if length == padded else " && piece < %d" % (length // piece)), bytes=2 * piece) }}
 }
 {% endmacro %}
 {% macro fetch_tile(first, stage) %}
@@ -87,7 +92,8 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
     {% if warpgroups %}
     {% call ptx.warpgroup_products("scores", keys // 8, fetching) %}
     {% for quarter in range(padded_depth // 16) %}
-    {{ ptx.warpgroup_multiply("scores", keys // 8, ptx.tile_descriptor("query_tile / 16 + team * 512 + %d" % (2 * quarter)), ptx.tile_descriptor("key_tile / 16 + %d" % (2 * quarter))) }}
+    {% set panel, within = quarter // 4, quarter % 4 * 2 %}
+    {{ ptx.warpgroup_multiply("scores", keys // 8, ptx.tile_descriptor("query_tile / 16 + team * 512 + %d" % (8 * rows * panel + within)), ptx.tile_descriptor("key_tile / 16 + %d" % (8 * keys * panel + within))) }}
     {% endfor %}
     {% endcall %}
     {% else %}
@@ -171,9 +177,11 @@ for (int first_key = 0, stage = 0; first_key < {{ size(holes.keys) }}; first_key
     {% for part in range(keys // 16) %}
     {{ ptx.multiply("total", "shares[%d]" % part, ones, ones) }}
     {% endfor %}
-    {% call ptx.warpgroup_products("mixed", 8) %}
+    {% call ptx.warpgroup_products("mixed", padded_features // 8) %}
     {% for part in range(keys // 16) %}
-    {{ ptx.warpgroup_multiply_registers("mixed", 8, "shares[%d]" % part, ptx.tile_descriptor("value_tile / 16 + %d" % (128 * part)), transposed=true) }}
+    {% for first in range(0, padded_features, 64) %}
+    {{ ptx.warpgroup_multiply_registers("(mixed + %d)" % (first // 8), [padded_features - first, 64] | min // 8, "shares[%d]" % part, ptx.tile_descriptor("value_tile / 16 + %d" % (first // 8 * keys + 128 * part)), transposed=true) }}
+    {% endfor %}
     {% endfor %}
     {% endcall %}
     {% else %}

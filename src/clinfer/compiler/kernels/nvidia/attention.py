@@ -16,8 +16,8 @@ from clinfer.compiler.schedule.groups import Group, count
 from clinfer.device.capabilities import Capabilities
 
 # Their sums are in registers.
-_MOST_FEATURES = 128
 _MOST_KEYS = 224
+_MOST_KEYS_AND_FEATURES = 352
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,12 @@ class FlashTiles(Choice):
     keys: int
 
     def pitch(self, length: Size) -> int:
-        """Bytes of a row in local memory: skewed across the banks, or else swizzled."""
-        return 128 if self.warpgroups else 2 * int(sizes.round_up(length, 16)) + 16
+        """Bytes of a row in local memory: skewed across the banks, or in swizzled panels of 64 halves."""
+        return (
+            2 * int(sizes.round_up(length, 64))
+            if self.warpgroups
+            else 2 * int(sizes.round_up(length, 16)) + 16
+        )
 
     def takes_all(self, attention: Attention, device: Capabilities) -> bool:
         """Whether a work-group goes through all of a head's queries, as there are heads enough."""
@@ -76,7 +80,7 @@ class FlashTiles(Choice):
 
 @dataclass(frozen=True)
 class WarpgroupFlashTiles(FlashTiles):
-    """For heads of 64 features, whose rows fill the swizzle. Four warps share each read of local memory."""
+    """Four warps share each read of local memory."""
 
     variant = "nvidia-wgmma-attention"
     warpgroups = True
@@ -90,23 +94,29 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
     alignment = 8
     for load, along in zip(attention.expressions, (depth, depth, feature), strict=False):
         alignment = min(alignment, alignment_of(load, along))
-        if load.source.dtype != FLOAT16 or alignment == 1 or along.extent > _MOST_FEATURES:
+        if load.source.dtype != FLOAT16 or alignment == 1:
             return {}
     heads, keys = sizes.estimate(count(attention.axes[:-2])), sizes.estimate(attention.keys.extent)
     # Tiles that divide a known number of keys evenly waste the least.
     even = [
         16 * math.ceil(keys / parts / 16) for parts in (1, 2, 3) if isinstance(attention.keys.extent, int)
     ]
-    lengths = sorted({32, 64, 128, *(size for size in even if 0 < size <= _MOST_KEYS)})
+    most = min(_MOST_KEYS, _MOST_KEYS_AND_FEATURES - int(feature.extent))
+    lengths = sorted(size for size in {32, 64, 128, *even} if 0 < size <= most)
     options = [FlashTiles(rows, size) for rows in (16, 32, 64, 128) for size in lengths]
-    if capabilities.warpgroup_mma and alignment == 8 and depth.extent <= 64 == feature.extent:
+    if capabilities.warpgroup_mma and alignment == 8:
         options += [WarpgroupFlashTiles(rows, size) for rows in (64, 128) for size in lengths]
     costs: Costs = {}
+    widest = int(max(depth.extent, feature.extent))
     for tiles in options:
-        if tiles.local_memory(attention, capabilities) <= capabilities.local_memory:
+        if resident := capabilities.local_memory // tiles.local_memory(attention, capabilities):
             waves = math.ceil(heads * math.ceil(work / tiles.rows) / capabilities.compute_units)
             busy = max(waves * (min(tiles.rows, work + 15) + 12), 128 + 1024 / tiles.rows)
-            crowded = tiles.rows > 64 if tiles.warpgroups else tiles.rows * tiles.keys > 8192
+            crowded = (
+                tiles.rows > 64 and widest <= 128 if tiles.warpgroups else tiles.rows * tiles.keys > 8192
+            )
+            # With only four warps on a unit, the tensor cores rest during the softmax.
+            lonely = widest > 64 and waves > 1 and resident * tiles.rows <= 64
             steps = math.ceil(keys / tiles.keys) * (tiles.keys + 16)
-            costs[tiles] = busy * steps * (1 + crowded / 3) * (0.7 if tiles.warpgroups else 1)
+            costs[tiles] = busy * steps * (1 + crowded / 3 + lonely / 2) * (0.7 if tiles.warpgroups else 1)
     return costs

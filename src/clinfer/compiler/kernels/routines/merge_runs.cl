@@ -17,18 +17,27 @@ const bool is_last = last_run < {{ ways }};
 if (is_last && key == {{ type | upper }}_MAX) return;
 {% endif %}
 const int own = place / pitch, first_run = own / {{ ways }} * {{ ways }};
-int before[{{ ways }}] = {0};
-for (int step = 1 << (31 - clz(pitch)); step > 0; step /= 2) {
+// Of each other run, `passed` is where the keys that come first end. The own run, and those past the last, are empty.
+int passed[{{ ways }}], ends[{{ ways }}];
+uint rank = place % pitch;
 #pragma unroll
 for (int way = 0; way < {{ ways }}; way++) {
-const int run = min(first_run + way, last_run), length = run == last_run ? last_length : pitch;
-const {{ type }} other = keys[run * pitch + min(before[way] + step, length) - 1];
-if (before[way] + step <= length && (other < key || (other == key && run < own))) before[way] += step;
+const int run = first_run + way;
+const bool is_other = run != own && run <= last_run;
+passed[way] = is_other ? run * pitch : 1, ends[way] = is_other ? run * pitch + (run == last_run ? last_length : pitch) : 1;
+rank -= passed[way];
 }
-}
-int rank = place % pitch;
+#pragma unroll 1
+for (int step = 1 << (31 - clz(pitch)); step > 0; step /= 2) {
+int probes[{{ ways }}];
+{{ type }} others[{{ ways }}];
 #pragma unroll
-for (int way = 0; way < {{ ways }}; way++) rank += first_run + way != own && first_run + way <= last_run ? before[way] : 0;
+for (int way = 0; way < {{ ways }}; way++) probes[way] = passed[way] + min(step, ends[way] - passed[way]), others[way] = keys[probes[way] - 1];
+#pragma unroll
+for (int way = 0; way < {{ ways }}; way++) passed[way] = (others[way] < key) | ((others[way] == key) & (first_run + way < own)) ? probes[way] : passed[way];
+}
+#pragma unroll
+for (int way = 0; way < {{ ways }}; way++) rank += passed[way];
 if (rank >= count) return;
 const int position = {{ run_places }}[from + place];
 if (is_last) {

@@ -39,7 +39,7 @@ def write(
     """
     writer, rows, length = new_writer(), keys.outer * keys.inner, keys.length
     dtype = keys.buffer.dtype if writer.capabilities.has_int64 else INT32
-    room = power_of_two_at_most(writer.capabilities.local_memory / (2 * (dtype.itemsize + 4)))
+    room = power_of_two_at_most(writer.capabilities.local_memory / (3 * dtype.itemsize))
     tile = min(_LARGEST_TILE, room, power_of_two_at_least(sizes.bounds(length)[1]))
     tiles, most_tiles = sizes.ceil_div(length, tile), sizes.bounds(length)[1] / tile
     kept = sizes.minimum(length, tiles * sizes.minimum(count, tile))
@@ -60,6 +60,7 @@ def write(
         tiles=tiles,
         lanes=lanes,
         most_sifted=most_sifted,
+        together=1 if sizes.bounds(count)[1] <= most_sifted else sizes.clamp(tile // (2 * lanes), 1, 4),
         sifts=sizes.bounds(count)[0] <= most_sifted and tile > 2 * lanes and count != length,
     )
     sorting = writer.finish("sort", body, rows * tiles, lanes)

@@ -38,16 +38,16 @@ total = {{ source.combined(op, "total", source.at("start + step * " ~ size(inner
 totals[lane] = total;
 total = {{ neutral }};
 {% if result and piece_totals %}
-if (lane < piece) totals[{{ lanes }} + lane] = {{ piece_totals.at("line * %s + lane" % size(pieces)) }};
+for (int other = lane; other < piece; other += {{ lanes }}) total = {{ source.combined(op, "total", piece_totals.at("line * %s + other" % size(pieces))) }};
+totals[{{ lanes }} + lane] = total;
+total = {{ neutral }};
 {% endif %}
 barrier(CLK_LOCAL_MEM_FENCE);
-{% if result %}
-{% if piece_totals %}
-#pragma unroll 8
-for (int other = 0; other < piece; other++) total = {{ source.combined(op, "total", "totals[%d + other]" % lanes) }};
-{% endif %}
-{% else %}
+{% if not result %}
 if (lane > 0) return;
+{% elif piece_totals %}
+#pragma unroll 8
+for (int other = 0; other < min(piece, {{ lanes }}); other++) total = {{ source.combined(op, "total", "totals[%d + other]" % lanes) }};
 {% endif %}
 #pragma unroll 8
 for (int other = 0; other < {{ "lane" if result else lanes }}; other++) total = {{ source.combined(op, "total", "totals[other]") }};

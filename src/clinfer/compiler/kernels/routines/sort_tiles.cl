@@ -3,22 +3,25 @@
 {# A bitonic network in which every exchange moves the lesser key forward, so any length needs no padding. #}
 for (int run = 1; run < {{ length }}; run *= 2) {
 for (int gap = run; gap > 0; gap /= 2) {
-for (int pair = lane, low; (low = 2 * pair - (pair & (gap - 1))) < {{ length }}; pair += {{ lanes }}) {
-const int high = low ^ (gap == run ? 2 * gap - 1 : gap);
-if (high >= {{ length }}) continue;
-const {{ type }} low_key = keys[low], high_key = keys[high];
-const int low_place = places[low], high_place = places[high];
-if (low_key > high_key || (low_key == high_key && low_place > high_place)) {
-keys[low] = high_key, places[low] = high_place;
-keys[high] = low_key, places[high] = low_place;
+for (int pair = lane; 2 * pair - (pair & (gap - 1)) < {{ length }}; pair += {{ together * lanes }}) {
+int low[{{ together }}], high[{{ together }}];
+{{ type }}2 lower[{{ together }}], higher[{{ together }}];
+#pragma unroll
+for (int n = 0; n < {{ together }}; n++) {
+const int own = pair + n * {{ lanes }};
+low[n] = 2 * own - (own & (gap - 1)), high[n] = low[n] ^ (gap == run ? 2 * gap - 1 : gap);
+if (high[n] < {{ length }}) lower[n] = held[low[n]], higher[n] = held[high[n]];
+else lower[n] = higher[n] = 0;
 }
+#pragma unroll
+for (int n = 0; n < {{ together }}; n++)
+if ((lower[n].x > higher[n].x) | ((lower[n].x == higher[n].x) & (lower[n].y > higher[n].y))) held[low[n]] = higher[n], held[high[n]] = lower[n];
 }
 barrier(CLK_LOCAL_MEM_FENCE);
 }
 }
 {% endmacro %}
-{{ local(type, "keys", tile, key_bytes * tile) }}
-{{ local("int", "places", tile, 4 * tile) }}
+{{ local(type ~ 2, "held", tile, 2 * key_bytes * tile) }}  // a key and its place
 {{ local("int", "taken", 1, 4) }}
 const int lane = get_local_id(0), number = get_group_id(0) % {{ size(tiles) }}, first = number * {{ tile }};
 const {{ index }} row = get_group_id(0) / {{ size(tiles) }};
@@ -38,30 +41,27 @@ for (int place = lane; place < length; place += {{ lanes }}) {
 const {{ type }} key = {{ key("row", "first + place") }};
 if (key < least) least = key, least_place = place;
 }
-keys[lane] = least, places[lane] = least_place;
+held[lane] = ({{ type }}2)(least, least_place);
 }
 barrier(CLK_LOCAL_MEM_FENCE);
 {{ sort("named") }}
-if (named) bound = keys[wanted - 1], bound_place = places[wanted - 1];
+if (named) bound = held[wanted - 1].x, bound_place = held[wanted - 1].y;
 {% endif %}
 barrier(CLK_LOCAL_MEM_FENCE);
 #pragma unroll 4
 for (int place = lane; place < length; place += {{ lanes }}) {
 const {{ type }} key = {{ key("row", "first + place") }};
-if (key < bound || (key == bound && place <= bound_place)) {
-const int slot = atomic_inc(taken);
-keys[slot] = key, places[slot] = place;
-}
+if (key < bound || (key == bound && place <= bound_place)) held[atomic_inc(taken)] = ({{ type }}2)(key, place);
 }
 barrier(CLK_LOCAL_MEM_FENCE);
-const int held = taken[0];
-{{ sort("held") }}
+const int end = taken[0];
+{{ sort("end") }}
 for (int rank = lane; rank < wanted; rank += {{ lanes }}) {
-const int place = rank < held ? first + places[rank] : -1;
+const int place = rank < end ? first + (int)held[rank].y : -1;
 {% if run_keys %}
 if ({{ size(tiles) }} > 1) {
 const {{ index }} to = row * {{ size(kept) }} + number * min({{ tile }}, (int){{ size(count) }}) + rank;
-{{ run_keys }}[to] = rank < held ? keys[rank] : greatest;
+{{ run_keys }}[to] = rank < end ? held[rank].x : greatest;
 {{ run_places }}[to] = place;
 }
 {% endif %}

@@ -19,7 +19,7 @@ from clinfer.compiler.schedule.groups import Buffer, Routine
 
 _ENOUGH_LINES = 4096  # to fill a GPU with one work-item each
 _SHORT_LINE = 64
-_STRETCH = 16  # of a line, for each work-item, until a work-group could add up no more pieces' totals
+_STRETCH = 8  # of a line, for each work-item, unless that leaves each more than so many pieces to add up
 _CPU_COLUMNS = 256
 
 
@@ -34,7 +34,7 @@ def write_scan(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
     # Work-items with a line each read far apart, unless the lines lie side by side.
     are_enough = sizes.estimate(lines) >= _ENOUGH_LINES and (inner != 1 or sizes.estimate(length) < 256)
     lanes = 1 if is_short or are_enough else lanes_for(writer, sizes.ceil_div(length, 4))
-    pieces = sizes.clamp(sizes.ceil_div(length, lanes * _STRETCH), 1, lanes)
+    pieces = sizes.clamp(sizes.ceil_div(length, lanes * _STRETCH), 1, lanes * _STRETCH) if lanes > 1 else 1
     totals = Buffer("scratch", routine.results[0].dtype, lines * pieces) if pieces != 1 else None
     adds = routine.call.options["op"] == "add"
 
