@@ -214,6 +214,9 @@ MODELS = {
     "deformable": Model(_images, 320),
     "regions": Model(_images, 320),
     "warper": Model(_images, 384),
+    "centres": Model(_images, 512),
+    "messages": Model(_spectra, 5000),
+    "wide-heads": Model(_images, 384),
     # Single kernels.
     "one-node": Model(_rows, 16, "synthetic"),
     "tiny-loop": Model(_rows, 16, "synthetic"),
@@ -275,6 +278,6 @@ SWEEP = (
     *LIGHT,
     *("squeezenet", "resnet18", "resnext", "inception", "densenet", "convnext", "mobilevit", "swin"),
     *("yolo", "unet", "upscaler", "denoiser", "lstm", "gru", "distilbert", "clip-text", "whisper-encoder"),
-    *("separable", "deformable", "regions", "warper"),
+    *("separable", "deformable", "regions", "warper", "centres", "messages", "wide-heads"),
 )
 REAL = ("ocr-det", "ocr-rec", "piper", "minilm-int8", "detr", "yolo", "clip-image", "clip-text")

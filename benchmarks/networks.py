@@ -7,7 +7,17 @@ from torch import nn
 from benchmarks.catalog import MODELS, RECURRENT, Case
 from benchmarks.detector import Detector
 from benchmarks.sampling_networks import DeformableDecoder, RegionHead, Warper
-from benchmarks.small_networks import Denoiser, Recogniser, Recurrent, Separable, Tagger, UNet, Upscaler
+from benchmarks.selecting_networks import Centres, Messages
+from benchmarks.small_networks import (
+    Denoiser,
+    Recogniser,
+    Recurrent,
+    Separable,
+    Tagger,
+    UNet,
+    Upscaler,
+    WideHeads,
+)
 
 _OWN = {
     "yolo": Detector,
@@ -20,6 +30,9 @@ _OWN = {
     "deformable": DeformableDecoder,
     "regions": RegionHead,
     "warper": Warper,
+    "centres": Centres,
+    "messages": lambda: Messages(MODELS["messages"].length),
+    "wide-heads": WideHeads,
 }
 _TORCHVISION = {"shufflenet": "shufflenet_v2_x1_0", "squeezenet": "squeezenet1_1"}
 # The model's class and its configuration's, with the arguments that the first takes.

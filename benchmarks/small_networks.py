@@ -149,3 +149,23 @@ class Separable(nn.Sequential):
             for taps in (33, 39, 51, 63, 75)
         )
         super().__init__(nn.Conv1d(80, 256, 1), *itertools.chain(*blocks), nn.Conv1d(256, 29, 1))
+
+
+class WideHeads(nn.Module):
+    """As in Stable Diffusion 1.5: eight heads of 40, 80 and 160 features, on ever fewer pixels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        steps = (3, 320, 8), (320, 640, 2), (640, 1280, 2)
+        self.shrink = nn.ModuleList(nn.Conv2d(narrow, wide, stride, stride) for narrow, wide, stride in steps)
+        self.norms = nn.ModuleList(nn.LayerNorm(wide) for _, wide, _ in steps)
+        self.project = nn.ModuleList(nn.Linear(wide, 3 * wide) for _, wide, _ in steps)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        for shrink, norm, project in zip(self.shrink, self.norms, self.project, strict=True):
+            features = shrink(features)
+            batch, width = features.shape[:2]
+            heads = project(norm(features.flatten(2).transpose(1, 2))).reshape(batch, -1, 3, 8, width // 8)
+            mixed = functional.scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4).unbind())
+            features = features + mixed.transpose(2, 3).reshape(features.shape)
+        return features

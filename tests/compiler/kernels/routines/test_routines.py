@@ -260,3 +260,13 @@ def test_suppression_among_more_boxes_than_one_merge_sorts(device, most, least_s
     scores = integers(0, 5000, 1, 2, 17_000, dtype=np.float32) / 5000
     graph = single("NonMaxSuppression", boxes, scores, [most], [0.31], floats(least_score))
     assert_like_onnx_runtime(graph, device)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_updates_to_constant_places_need_no_sort_at_run_time(device, columns):
+    places = Fixed(integers(-20, 20, 2, 300, columns))
+    graph = single(
+        "ScatterElements", normal(2, 20, columns), places, normal(2, 300, columns), axis=1, reduction="add"
+    )
+    session = assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], device)
+    assert {"sort", "starts"}.isdisjoint(item.name for item in inspect_session(session, graph.feeds).kernels)

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-from clinfer.compiler.kernels.routines import ordering, recurrence, spreading, user
+from clinfer.compiler.kernels.routines import ordering, recurrence, scans, scatters, user
 from clinfer.compiler.kernels.routines.launch import NewWriter
 from clinfer.compiler.kernels.writer import Kernel
 from clinfer.compiler.schedule.groups import Routine
 
 _WRITERS: dict[str, Callable[[NewWriter, Routine], list[Kernel]]] = {
-    "scan": spreading.write_scan,
-    "scatter": spreading.write_scatter,
-    "place": spreading.write_place,
-    "claim": spreading.write_claims,
+    "scan": scans.write_scan,
+    "scatter": scatters.write_scatter,
+    "place": scatters.write_place,
+    "claim": scatters.write_claims,
     "sort": ordering.write_sort,
     "suppress": ordering.write_suppress,
     "draw": ordering.write_draw,
