@@ -3,6 +3,7 @@
 An expression that depends on the emitter's `lane` axis becomes a vector. Everything else stays scalar.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -416,6 +417,7 @@ class Emitter:
         ]
 
     def _write(self, stores: Sequence[Store], names: Sequence[str]) -> None:
+        scattered = []
         for item, name in zip(stores, names, strict=True):
             run = self._run(item.buffer, item.address)
             if self._lane in axes_of(item.address):
@@ -429,10 +431,12 @@ class Emitter:
                 self.line(self.writer.ranging(name, width, item.buffer.range_at))
             if run is not None:
                 self.line(access.write(self.writer, run, name))
-                continue
-            for lane in range(self.width):
-                single = Run(item.buffer, self.index(self._in_lane(item.address, lane)))
-                self.line(access.write(self.writer, single, f"{name}.s{lane:x}"))
+            else:
+                scattered.append((item, name))
+        # Neighbouring stores fill the same cache lines, which far-apart lanes would evict in between.
+        for lane, (item, name) in itertools.product(range(self.width), scattered):
+            single = Run(item.buffer, self.index(self._in_lane(item.address, lane)))
+            self.line(access.write(self.writer, single, f"{name}.s{lane:x}"))
 
     def placed_stores(
         self, stores: Sequence[Store], places: Mapping[Atom, Size], known: Mapping[Value, Value] | None = None
