@@ -123,6 +123,14 @@ def _spectra(random: np.random.Generator, batch: int, frames: int) -> Feeds:
     return {"input_features": random.standard_normal((batch, 80, frames), np.float32)}
 
 
+def _nodes(random: np.random.Generator, batch: int, nodes: int) -> Feeds:
+    return {"features": random.standard_normal((batch, nodes, 64), np.float32)}
+
+
+def _graph(random: np.random.Generator, batch: int, nodes: int) -> Feeds:
+    return {**_nodes(random, batch, nodes), "edges": random.integers(0, nodes, (2, 10 * nodes))}
+
+
 def _matrix(random: np.random.Generator, batch: int, size: int) -> Feeds:
     return {"x": random.standard_normal((size, size), np.float32).astype(np.float16)}
 
@@ -215,7 +223,8 @@ MODELS = {
     "regions": Model(_images, 320),
     "warper": Model(_images, 384),
     "centres": Model(_images, 512),
-    "messages": Model(_spectra, 5000),
+    "messages": Model(_graph, 5000),
+    "mesh": Model(_nodes, 5000),
     "wide-heads": Model(_images, 384),
     # Single kernels.
     "one-node": Model(_rows, 16, "synthetic"),
@@ -278,6 +287,6 @@ SWEEP = (
     *LIGHT,
     *("squeezenet", "resnet18", "resnext", "inception", "densenet", "convnext", "mobilevit", "swin"),
     *("yolo", "unet", "upscaler", "denoiser", "lstm", "gru", "distilbert", "clip-text", "whisper-encoder"),
-    *("separable", "deformable", "regions", "warper", "centres", "messages", "wide-heads"),
+    *("separable", "deformable", "regions", "warper", "centres", "messages", "mesh", "wide-heads"),
 )
 REAL = ("ocr-det", "ocr-rec", "piper", "minilm-int8", "detr", "yolo", "clip-image", "clip-text")

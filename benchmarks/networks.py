@@ -31,7 +31,8 @@ _OWN = {
     "regions": RegionHead,
     "warper": Warper,
     "centres": Centres,
-    "messages": lambda: Messages(MODELS["messages"].length),
+    "messages": Messages,
+    "mesh": lambda: Messages(torch.from_numpy(Case("messages").feeds()["edges"])),
     "wide-heads": WideHeads,
 }
 _TORCHVISION = {"shufflenet": "shufflenet_v2_x1_0", "squeezenet": "squeezenet1_1"}

@@ -39,13 +39,13 @@ class DeformableDecoder(nn.Module):
         super().__init__()
         self.stem = _stem(256, 8)
         self.queries = nn.Parameter(torch.randn(1, 300, 256))
-        self.centres = nn.Parameter(2 * torch.rand(1, 300, 1, 1, 2) - 1)
+        self.centres = nn.Parameter(2 * torch.rand(300, 2) - 1)
         self.layers = nn.ModuleList(_DeformableLayer(256) for _ in range(3))
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         features, queries = self.stem(pixels), self.queries.expand(pixels.shape[0], -1, -1)
         for layer in self.layers:
-            queries = layer(queries, self.centres, features)
+            queries = layer(queries, self.centres[:, None, None], features)
         return queries
 
 
@@ -83,6 +83,6 @@ class Warper(nn.Module):
 
 
 def _warped(image: torch.Tensor, flow: torch.Tensor) -> torch.Tensor:
-    down, across = (torch.linspace(-1, 1, int(size)) for size in image.shape[2:])
+    down, across = (torch.linspace(-1, 1, int(size), device=flow.device) for size in image.shape[2:])
     places = torch.stack(torch.meshgrid(across, down, indexing="xy"), -1) + 0.05 * flow.permute(0, 2, 3, 1)
-    return functional.grid_sample(image, places, padding_mode="border", align_corners=True)
+    return functional.grid_sample(image, places.to(image.dtype), padding_mode="border", align_corners=True)

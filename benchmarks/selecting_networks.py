@@ -4,8 +4,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-_NEIGHBOURS = 10
-
 
 class Centres(nn.Module):
     """As in CenterNet: the hundred highest peaks in the heat maps of eighty classes."""
@@ -27,17 +25,17 @@ class Centres(nn.Module):
 
 
 class Messages(nn.Module):
-    """A graph network: each frame of a spectrogram is a node, which sums what its random neighbours send."""
+    """A graph network, in which each node sums what its neighbours send. A mesh's edges are constant."""
 
-    def __init__(self, nodes: int) -> None:
+    def __init__(self, edges: torch.Tensor | None = None) -> None:
         super().__init__()
-        self.register_buffer("edges", torch.randint(nodes, (2, _NEIGHBOURS * nodes)))
-        self.layers = nn.ModuleList(nn.Linear(width, 64) for width in (80, 64, 64))
+        self.register_buffer("edges", edges)
+        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(3))
 
-    def forward(self, spectra: torch.Tensor) -> torch.Tensor:
-        features = spectra.transpose(1, 2)
+    def forward(self, features: torch.Tensor, edges: torch.Tensor | None = None) -> torch.Tensor:
+        senders, receivers = (self.edges if edges is None else edges).unbind()
         for layer in self.layers:
             own = layer(features)
-            sent = own[:, self.edges[0]]
-            features = (own.scatter_add(1, self.edges[1][None, :, None].expand_as(sent), sent) / 4).relu()
+            sent = own[:, senders]
+            features = (own.scatter_add(1, receivers[None, :, None].expand_as(sent), sent) / 4).relu()
         return features

@@ -263,10 +263,11 @@ def test_suppression_among_more_boxes_than_one_merge_sorts(device, most, least_s
 
 
 @pytest.mark.parametrize("columns", [1, 3])
-def test_updates_to_constant_places_need_no_sort_at_run_time(device, columns):
-    places = Fixed(integers(-20, 20, 2, 300, columns))
-    graph = single(
-        "ScatterElements", normal(2, 20, columns), places, normal(2, 300, columns), axis=1, reduction="add"
-    )
+@pytest.mark.parametrize("is_even", [True, False])
+def test_sums_at_constant_places_need_no_routine_unless_a_few_get_most(device, columns, is_even):
+    places = Fixed(integers(-20, 19, 2, 300, columns) * is_even)
+    data, updates = normal(2, 20, columns), normal(2, 300, columns)
+    updates[0, 0] = np.nan  # which a place with fewer updates than the most must not read
+    graph = single("ScatterElements", data, places, updates, axis=1, reduction="add")
     session = assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], device)
-    assert {"sort", "starts"}.isdisjoint(item.name for item in inspect_session(session, graph.feeds).kernels)
+    assert (session.stats.launches == 1) == is_even

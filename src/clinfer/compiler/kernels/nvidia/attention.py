@@ -108,12 +108,14 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         options += [WarpgroupFlashTiles(rows, size) for rows in (64, 128) for size in lengths]
     costs: Costs = {}
     widest = int(max(depth.extent, feature.extent))
+    is_dear_to_copy = widest > 128 or widest % 32 != 0
     for tiles in options:
         if resident := capabilities.local_memory // tiles.local_memory(attention, capabilities):
             waves = math.ceil(heads * math.ceil(work / tiles.rows) / capabilities.compute_units)
             busy = max(waves * (min(tiles.rows, work + 15) + 12), 128 + 1024 / tiles.rows)
+            shares_copies = is_dear_to_copy and heads * work > 64 * capabilities.compute_units
             crowded = (
-                tiles.rows > 64 and widest <= 128 if tiles.warpgroups else tiles.rows * tiles.keys > 8192
+                tiles.rows > 64 and not shares_copies if tiles.warpgroups else tiles.rows * tiles.keys > 8192
             )
             # With only four warps on a unit, the tensor cores rest during the softmax.
             lonely = widest > 64 and waves > 1 and resident * tiles.rows <= 64

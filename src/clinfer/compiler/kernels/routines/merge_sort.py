@@ -10,7 +10,8 @@ from clinfer.compiler.kernels.routines.launch import Named, NewWriter, independe
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Buffer
 
-_LARGEST_TILE = 2048
+_MOST_HELD = 2048  # keys, in local memory
+_MOST_SIFTED = 32  # by each work-item
 _WAYS = 8  # runs that one launch merges
 
 
@@ -40,15 +41,20 @@ def write(
     writer, rows, length = new_writer(), keys.outer * keys.inner, keys.length
     dtype = keys.buffer.dtype if writer.capabilities.has_int64 else INT32
     room = power_of_two_at_most(writer.capabilities.local_memory / (3 * dtype.itemsize))
-    tile = min(_LARGEST_TILE, room, power_of_two_at_least(sizes.bounds(length)[1]))
-    tiles, most_tiles = sizes.ceil_div(length, tile), sizes.bounds(length)[1] / tile
+    longest, most = sizes.bounds(length)[1], sizes.bounds(count)[1]
+    tile = room = min(_MOST_HELD, room, power_of_two_at_least(longest))
+    # Fewer work-items name fewer keys, and twice as many as are wanted give a close bound.
+    lanes = lanes_for(
+        writer, room // 2 if longest > room else int(min(room // 2, max(2 * most, room // 16, 32)))
+    )
+    most_sifted = 3 * lanes // 4
+    if longest > room > 2 * lanes and most <= most_sifted:  # only the wanted work-items' keys are held
+        tile = lanes * min(power_of_two_at_most(room / max(most, 1)), _MOST_SIFTED)
+    tiles, most_tiles = sizes.ceil_div(length, tile), longest / tile
     kept = sizes.minimum(length, tiles * sizes.minimum(count, tile))
     runs = {"run_keys": Buffer("scratch", dtype, 2 * rows * kept)}
     runs["run_places"] = Buffer("scratch", INT32, 2 * rows * kept)
     shared = {"length": length, "count": count, "tile": tile, "kept": kept, "leaves_greatest": leaves_last}
-    # Fewer work-items name fewer keys, and twice as many as are wanted give a close bound.
-    lanes = lanes_for(writer, int(min(tile // 2, max(2 * sizes.bounds(count)[1], tile // 16, 32))))
-    most_sifted = 3 * lanes // 4
     body = writer.render(
         "routines/sort_tiles.cl",
         **shared,
@@ -58,9 +64,10 @@ def write(
         type=writer.stored_type(dtype),
         key_bytes=dtype.itemsize,
         tiles=tiles,
+        room=room,
         lanes=lanes,
         most_sifted=most_sifted,
-        together=1 if sizes.bounds(count)[1] <= most_sifted else sizes.clamp(tile // (2 * lanes), 1, 4),
+        together=1 if most <= most_sifted else sizes.clamp(tile // (2 * lanes), 1, 4),
         sifts=sizes.bounds(count)[0] <= most_sifted and tile > 2 * lanes and count != length,
     )
     sorting = writer.finish("sort", body, rows * tiles, lanes)

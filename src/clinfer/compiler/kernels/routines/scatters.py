@@ -2,14 +2,10 @@
 
 import functools
 
-import numpy as np
-
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.dtypes import INT32
-from clinfer.compiler.ir.host import as_array
 from clinfer.compiler.ir.rewriting import at_open_sizes_of_one
 from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.ir.tensor import constant
 from clinfer.compiler.kernels.routines import merge_sort
 from clinfer.compiler.kernels.routines.launch import (
     Named,
@@ -53,26 +49,17 @@ def write_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
 def _write_sorted_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
     """Otherwise every work-item of a line would go through all its updates."""
     data, places, _ = routine.call.inputs
+    keys = merge_sort.Keys(routine.inputs[1], places.shape[0], places.shape[1], places.shape[2])
     length, writer = data.shape[1], new_writer()
-    if places.is_constant and isinstance(length, int):
-        (order, starts), sorting = _sorted_now(as_array(places), length), []
-    else:
-        keys = merge_sort.Keys(routine.inputs[1], places.shape[0], places.shape[1], places.shape[2])
-        order = Buffer("scratch", INT32, places.size)
-        starts = Buffer("scratch", INT32, keys.outer * keys.inner * (length + 1))
-        sorting = merge_sort.write(new_writer, keys, keys.length, order)
-        sorting.append(_write_starts(new_writer(), keys, length, order, starts))
+    order = Buffer("scratch", INT32, places.size)
+    starts = Buffer("scratch", INT32, keys.outer * keys.inner * (length + 1))
     names = _scatter_names(writer, routine) | {"order": Named(writer, order), "starts": Named(writer, starts)}
     body = writer.render("routines/scatter_sorted.cl", **names)
-    return [*sorting, writer.finish("scatter", body, *independent_items(writer, data.size))]
-
-
-def _sorted_now(places: np.ndarray, length: int) -> list[Buffer]:
-    """Each line's updates in the order of their places, and where each row's start among them."""
-    lines = places.transpose(0, 2, 1).reshape(-1, places.shape[1])
-    starts = [np.searchsorted(line, np.arange(length + 1)) for line in np.sort(lines)]
-    tables = constant(np.argsort(lines, kind="stable"), INT32), constant(np.array(starts), INT32)
-    return [Buffer("constant", INT32, table.size, table) for table in tables]
+    return [
+        *merge_sort.write(new_writer, keys, keys.length, order),
+        _write_starts(new_writer(), keys, length, order, starts),
+        writer.finish("scatter", body, *independent_items(writer, data.size)),
+    ]
 
 
 def _write_starts(

@@ -21,7 +21,7 @@ barrier(CLK_LOCAL_MEM_FENCE);
 }
 }
 {% endmacro %}
-{{ local(type ~ 2, "held", tile, 2 * key_bytes * tile) }}  // a key and its place
+{{ local(type ~ 2, "held", room, 2 * key_bytes * room) }}  // a key and its place
 {{ local("int", "taken", 1, 4) }}
 const int lane = get_local_id(0), number = get_group_id(0) % {{ size(tiles) }}, first = number * {{ tile }};
 const {{ index }} row = get_group_id(0) / {{ size(tiles) }};
@@ -29,14 +29,15 @@ const int length = min({{ tile }}, (int){{ size(length) }} - first), wanted = mi
 const {{ type }} greatest = {{ type | upper }}_MAX;
 {{ type }} bound = greatest;
 int bound_place = {{ -1 if leaves_greatest else "INT_MAX" }};
+if (!wanted) return;
 if (lane == 0) taken[0] = 0;
 {% if sifts %}
 // Each work-item names its least key. No key beyond the wanted few of those can matter, so most need no sorting.
-const int named = length > {{ lanes }} && wanted > 0 && wanted <= {{ most_sifted }} ? {{ lanes }} : 0;
+const int named = length > {{ lanes }} && wanted <= {{ most_sifted }} ? {{ lanes }} : 0;
 if (named) {
 {{ type }} least = greatest;
 int least_place = lane;
-#pragma unroll 4
+#pragma unroll 8
 for (int place = lane; place < length; place += {{ lanes }}) {
 const {{ type }} key = {{ key("row", "first + place") }};
 if (key < least) least = key, least_place = place;
@@ -48,7 +49,7 @@ barrier(CLK_LOCAL_MEM_FENCE);
 if (named) bound = held[wanted - 1].x, bound_place = held[wanted - 1].y;
 {% endif %}
 barrier(CLK_LOCAL_MEM_FENCE);
-#pragma unroll 4
+#pragma unroll 8
 for (int place = lane; place < length; place += {{ lanes }}) {
 const {{ type }} key = {{ key("row", "first + place") }};
 if (key < bound || (key == bound && place <= bound_place)) held[atomic_inc(taken)] = ({{ type }}2)(key, place);
