@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.ops.models import Fixed, Graph, assert_like_onnx_runtime, integers, normal
-from tests.small_models import CPU, launches_of, plan
+from tests.small_models import CPU, GPU, launches_of, plan
 
 
 def warped(channels, source="input", **options):
@@ -37,21 +37,22 @@ def regions(channels, **options):
         ("product", {"padding_mode": "reflection", "align_corners": 1}),
     ],
 )
-def test_samples_are_right_for_any_number_of_channels(cpu_device, channels, source, options):
-    assert_like_onnx_runtime(warped(channels, source, **options), cpu_device, 1e-4)
+def test_samples_are_right_for_any_number_of_channels(device, channels, source, options):
+    assert_like_onnx_runtime(warped(channels, source, **options), device, 1e-4)
 
 
 @pytest.mark.parametrize("options", [{"sampling_ratio": 2}, {"sampling_ratio": 0}])
-def test_regions_are_right_behind_a_reshape(cpu_device, options):
-    assert_like_onnx_runtime(regions(20, **options), cpu_device, 1e-4)
+def test_regions_are_right_behind_a_reshape(device, options):
+    assert_like_onnx_runtime(regions(20, **options), device, 1e-4)
 
 
 @pytest.mark.parametrize("graph", [warped(32), warped(32, "product"), regions(32, sampling_ratio=2)])
-def test_a_cpu_reads_whole_vectors_of_channels_at_each_place(graph):
-    compiled = plan(graph.model(), CPU)
+@pytest.mark.parametrize(("record", "vector"), [(CPU, "float16"), (GPU, "float[24]")])
+def test_whole_vectors_of_channels_are_read_at_each_place(graph, record, vector):
+    compiled = plan(graph.model(), record)
     launches = launches_of(compiled, *(array.shape for array in graph.feeds.values()))
     (sampler,) = [item for item in launches if "floor(" in compiled.sources[item.source].text]
-    assert compiled.sources[sampler.source].text.count("*(__global const float16*)") >= 4
+    assert len(re.findall(rf"\*\(__global const {vector}\*\)", compiled.sources[sampler.source].text)) >= 4
 
 
 def test_a_cpu_finds_the_places_of_few_channels_in_vectors():

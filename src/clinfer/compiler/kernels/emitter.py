@@ -27,6 +27,7 @@ from clinfer.compiler.schedule.precision import may_overflow
 from clinfer.runtime.precautions import Report
 
 LONGEST_UNROLLED = 49  # a 7x7 window
+_LIGHT_TERM = 4  # values, such as two loads and their product
 _ROUNDING = ("floor", "ceil", "rint", "trunc", "steps", "quantise")
 
 
@@ -371,9 +372,14 @@ class Emitter:
                 self.value(inner)
         accumulator = self.accumulator(reduction, vector=self.is_vector(reduction))
 
+        device = self.writer.capabilities
+        has_spare_registers = device.family == "gpu" and not device.registers
+
         def nest(remaining: Sequence[Atom], places: dict[Atom, Size]) -> None:
             if not remaining:
                 return self.accumulate(reduction.op, accumulator, self.placed(body, places))
+            if len(remaining) == 1 and has_spare_registers and len([*walk(body)]) <= _LIGHT_TERM:
+                self.line("#pragma unroll 16")  # or few work-items would wait for each load in turn
             with self.loop("term", remaining[0].extent) as place:
                 return nest(remaining[1:], places | {remaining[0]: place})
 

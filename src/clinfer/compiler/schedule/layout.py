@@ -87,7 +87,7 @@ class _Planner:
         self._copies: dict[tuple[Tensor, Layout], Tensor] = {}
 
     def plan(self, drafts: Sequence[Draft]) -> None:
-        samplings = {draft: sampling_in(draft) for draft in drafts if self._target.traits.vector > 1}
+        samplings = {draft: sampling_in(draft) for draft in drafts}
         for draft in reversed(drafts):
             if (sampling := samplings.get(draft)) and sampling.repays_copy:
                 self._wanted.setdefault(sampling.image, _Need("", sampling.dimension, None, False))

@@ -15,7 +15,7 @@ _ELEMENTS_A_READ = 8  # as many are transposed in the time of one read that goes
 
 
 class Sampling(NamedTuple):
-    """With `channel` innermost, a CPU finds each place once, and reads whole vectors there."""
+    """With `channel` innermost, a kernel finds each place once, and reads whole vectors there."""
 
     image: Tensor
     dimension: int

@@ -140,8 +140,7 @@ def schedule(
     pinned |= {load.source for core in products for load in loads_in(*core.expressions[1:])}
     operands = {load.source for core in cores.values() for load in core.expressions[:3] if load.op == "load"}
     stored = pinned | operands | {*ranges.watched} if fuse else set(tensors)
-    if target.traits.vector > 1:
-        stored |= {*filter(takes_samples, tensors)}
+    stored |= {*filter(takes_samples, tensors)}
 
     drafts = form_drafts(
         [tensor for tensor in tensors if tensor not in folded], cores, stored, pinned, ranges.free

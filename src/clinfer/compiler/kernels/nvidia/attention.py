@@ -108,17 +108,22 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         options += [WarpgroupFlashTiles(rows, size) for rows in (64, 128) for size in lengths]
     costs: Costs = {}
     widest = int(max(depth.extent, feature.extent))
-    is_dear_to_copy = widest > 128 or widest % 32 != 0
+    is_busy = heads * work > 64 * capabilities.compute_units
     for tiles in options:
         if resident := capabilities.local_memory // tiles.local_memory(attention, capabilities):
             waves = math.ceil(heads * math.ceil(work / tiles.rows) / capabilities.compute_units)
             busy = max(waves * (min(tiles.rows, work + 15) + 12), 128 + 1024 / tiles.rows)
-            shares_copies = is_dear_to_copy and heads * work > 64 * capabilities.compute_units
-            crowded = (
-                tiles.rows > 64 and not shares_copies if tiles.warpgroups else tiles.rows * tiles.keys > 8192
-            )
+            crowded = _is_crowded(tiles, widest, is_busy)
             # With only four warps on a unit, the tensor cores rest during the softmax.
             lonely = widest > 64 and waves > 1 and resident * tiles.rows <= 64
             steps = math.ceil(keys / tiles.keys) * (tiles.keys + 16)
             costs[tiles] = busy * steps * (1 + crowded / 3 + lonely / 2) * (0.7 if tiles.warpgroups else 1)
     return costs
+
+
+def _is_crowded(tiles: FlashTiles, widest: int, is_busy: bool) -> bool:
+    """Eight warps gain only by sharing dear copies: of wide heads, or of rows that split sectors."""
+    if not tiles.warpgroups:
+        return tiles.rows * tiles.keys > 8192
+    is_dear = widest > 128 or (widest % 32 != 0 and tiles.keys + widest <= 176)  # two work-groups' registers
+    return tiles.rows > 64 and not (is_dear and is_busy)

@@ -25,11 +25,10 @@ barrier(CLK_LOCAL_MEM_FENCE);
 {{ local("int", "taken", 1, 4) }}
 const int lane = get_local_id(0), number = get_group_id(0) % {{ size(tiles) }}, first = number * {{ tile }};
 const {{ index }} row = get_group_id(0) / {{ size(tiles) }};
-const int length = min({{ tile }}, (int){{ size(length) }} - first), wanted = min(length, (int){{ size(count) }});
+const int length = {{ size(count) }} ? min({{ tile }}, (int){{ size(length) }} - first) : 0, wanted = min(length, (int){{ size(count) }});
 const {{ type }} greatest = {{ type | upper }}_MAX;
 {{ type }} bound = greatest;
 int bound_place = {{ -1 if leaves_greatest else "INT_MAX" }};
-if (!wanted) return;
 if (lane == 0) taken[0] = 0;
 {% if sifts %}
 // Each work-item names its least key. No key beyond the wanted few of those can matter, so most need no sorting.
