@@ -105,6 +105,18 @@ def test_a_decoders_own_plans_do_not_spill(target):
     assert {(report.error, report.spilled_bytes) for report in reports.values()} == {("", 0)}
 
 
+@pytest.mark.parametrize("target", ["amd-vega", "intel-xe"])
+def test_wide_heads_and_their_best_results_do_not_spill(target):
+    model = parse_model(
+        "float[2, 8, 1024, 160] q, float[2, 8, 160, 1024] k, float[2, 8, 1024, 160] v",
+        """s = MatMul(q, k) p = Softmax(s) m = MatMul(p, v) flat = Flatten(m)
+        count = Constant<value_ints = [300]>() y, places = TopK(flat, count)""",
+    )
+    kernels = kernels_of(AbsentModel(model), installed(target), "fp32")
+    reports = compile_each(target, [kernel.source for kernel in kernels])
+    assert {(report.error, report.spilled_bytes) for report in reports.values()} == {("", 0)}
+
+
 @pytest.mark.parametrize("target", ["amd-vega", "intel-gen9"])
 def test_bytes_meet_every_target_without_a_dot_product(target):
     model = parse_model("uint8[1, 64, 14, 14] x, int8[64, 64, 3, 3] Filters", "y = ConvInteger(x, Filters)")

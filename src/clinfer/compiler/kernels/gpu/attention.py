@@ -34,7 +34,9 @@ class KeyTiles(Choice):
 
     def depth_at_once(self, depth: int, features: int, device: Capabilities) -> int:
         """All of it, or else the most that local memory holds, and 0 if that is too little."""
-        most = depth // 8 * 4 if self.rows <= 32 else 0  # more rows gain less than their shallower parts lose
+        # More rows gain less than shallower parts lose. A part is read with the scores in registers.
+        has_parts = self.rows <= 32 and self.registers(features) + 12 <= registers.for_others(device)
+        most = depth // 8 * 4 * has_parts
         parts = (part for part in range(most, _SHALLOWEST_PART - 1, -4) if depth % part == 0)
         room = min(device.local_memory, 48 << 10)
         return next((part for part in (depth, *parts) if self.local_memory(part, features) <= room), 0)
