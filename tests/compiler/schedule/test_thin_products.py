@@ -46,3 +46,23 @@ def test_a_convolution_to_one_channel_reads_whole_pixels(device, image):
     )
     assert launches_of(plan(model, GPU), (1, 3, 50, 70))[-1].choice.startswith("gpu-teams width=4")
     check(model, device, feeds=make_feeds(model, {"h": 9, "w": 7}))
+
+
+def gram(first="Identity(flat)"):
+    return parse_model(
+        "float[b, 16, h, w] x",
+        f"""shape = Constant<value_ints = [0, 0, -1]>() flat = Reshape(x, shape)
+        one = Constant<value_ints = [1]>() end = Constant<value_ints = [1000000]>() rows = {first}
+        turned = Transpose<perm = [0, 2, 1]>(rows) y = MatMul(rows, turned)""",
+    )
+
+
+def test_a_large_batch_of_small_images_needs_no_room_for_parts(gpu_family_device):
+    feeds = make_feeds(model := gram(), {"b": 300, "h": 7, "w": 7})
+    assert check(model, gpu_family_device, feeds=feeds).stats.device_bytes < 10 * feeds["x"].nbytes
+
+
+def test_a_batch_that_may_be_empty_has_parts_too(device):
+    model = gram("Slice(flat, one, end)")
+    for batch, side in (3, 70), (1, 70), (2, 0):
+        check(model, device, feeds=make_feeds(model, {"b": batch, "h": side, "w": 70}))

@@ -16,7 +16,7 @@ from clinfer.compiler.schedule.weights import is_constant
 
 _MANY_MATRICES, _FEW_ROWS, _FEW_COLUMNS = 64, 8, 16
 _TILE, _STEP = 64, 64
-_DEEP, _SHALLOWEST_PART, _FEWEST_PARTS = 4096, 512, 8
+_SHALLOWEST_PART, _FEWEST_PARTS = 512, 8
 
 
 def reshape_thin_products(outputs: Sequence[Tensor], traits: Traits) -> set[Tensor]:
@@ -35,23 +35,23 @@ def reshape_thin_products(outputs: Sequence[Tensor], traits: Traits) -> set[Tens
         is_tiny = sizes.bounds(rows)[1] <= _FEW_ROWS and sizes.bounds(columns)[1] <= _FEW_COLUMNS
         if is_tiny and sizes.estimate(batch) >= _MANY_MATRICES:  # packing would pad each to a whole tile
             tensor.define(Map(product.axes, product.body))
-        elif (parts := _parts(batch, rows, columns, depth.extent, traits)) >= _FEWEST_PARTS:
-            partial.add(_cut(tensor, product, depth, parts))
+        elif sizes.is_static([rows, columns]):
+            tiles = batch * math.ceil(int(rows) / _TILE) * math.ceil(int(columns) / _TILE)
+            if _may_gain_by_parts(tiles, depth.extent, traits):
+                partial.add(_cut(tensor, product, depth, _parts(tiles, depth.extent, traits)))
     return partial
 
 
-def _parts(batch: Size, rows: Size, columns: Size, depth: Size, traits: Traits) -> int:
-    """Of a deep product with few results, as when channels attend to each other over all of an image."""
-    if not sizes.is_static([rows, columns]):
-        return 1
-    is_image = len(sizes.symbols_of(depth)) > 1
-    likely_depth = 16 * _DEEP if is_image else sizes.estimate(depth)
-    tiles = (
-        sizes.estimate(at_open_sizes_of_one(batch))
-        * math.ceil(int(rows) / _TILE)
-        * math.ceil(int(columns) / _TILE)
-    )
-    return min(traits.lanes // tiles, likely_depth // _SHALLOWEST_PART) if likely_depth >= _DEEP else 1
+def _may_gain_by_parts(tiles: Size, depth: Size, traits: Traits) -> bool:
+    """A deep product with few results, as when channels attend to each other over all of an image."""
+    is_image = any(len(factors) > 1 for factors in sizes.terms_of(depth))
+    likely_depth = _FEWEST_PARTS * _SHALLOWEST_PART if is_image else sizes.estimate(depth)
+    return _parts(sizes.estimate(at_open_sizes_of_one(tiles)), likely_depth, traits) >= _FEWEST_PARTS
+
+
+def _parts(tiles: Size, depth: Size, traits: Traits) -> Size:
+    """They follow the sizes of each run, so a large batch has no more partial sums than results."""
+    return sizes.maximum(sizes.minimum(traits.lanes // sizes.maximum(tiles, 1), depth // _SHALLOWEST_PART), 1)
 
 
 def _cut(tensor: Tensor, product: Contract, depth: Atom, parts: Size) -> Tensor:

@@ -35,7 +35,7 @@ class KeyTiles(Choice):
     def depth_at_once(self, depth: int, features: int, device: Capabilities) -> int:
         """All of it, or else the most that local memory holds, and 0 if that is too little."""
         # More rows gain less than shallower parts lose. A part is read with the scores in registers.
-        has_parts = self.rows <= 32 and self.registers(features) + 12 <= registers.for_others(device)
+        has_parts = self.rows <= 32 and self.registers(features) + 24 <= registers.for_others(device)
         most = depth // 8 * 4 * has_parts
         parts = (part for part in range(most, _SHALLOWEST_PART - 1, -4) if depth % part == 0)
         room = min(device.local_memory, 48 << 10)
@@ -43,7 +43,7 @@ class KeyTiles(Choice):
 
     def registers(self, features: int) -> int:
         """Four queries' share of the sums and of the scores, and a line's operands."""
-        return (int(sizes.round_up(features, 32)) + self.keys) // 2 + 28
+        return (int(sizes.round_up(features, 32)) + self.keys) // 2 + 28 + 4 * (features > 128)
 
     def _mixing(self, attention: Attention, device: Capabilities) -> type[Arithmetic]:
         """Of weights and values. Scores stay floats, since the exponential magnifies their errors."""
