@@ -106,9 +106,10 @@ def test_a_decoders_own_plans_do_not_spill(target):
 
 
 @pytest.mark.parametrize("target", ["amd-vega", "intel-xe"])
-def test_wide_heads_and_their_best_results_do_not_spill(target):
+@pytest.mark.parametrize("head", [128, 160])
+def test_wide_heads_and_their_best_results_do_not_spill(target, head):
     model = parse_model(
-        "float[2, 8, 1024, 160] q, float[2, 8, 160, 1024] k, float[2, 8, 1024, 160] v",
+        f"float[2, 8, 1024, {head}] q, float[2, 8, {head}, 1024] k, float[2, 8, 1024, {head}] v",
         """s = MatMul(q, k) p = Softmax(s) m = MatMul(p, v) flat = Flatten(m)
         count = Constant<value_ints = [300]>() y, places = TopK(flat, count)""",
     )

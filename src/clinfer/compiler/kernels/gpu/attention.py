@@ -79,7 +79,8 @@ class KeyTiles(Choice):
 
 
 def fitting(depth: int, features: int, capabilities: Capabilities) -> list[KeyTiles]:
-    options = [KeyTiles(rows, keys) for rows in (64, 32, 16) for keys in (32, 16, 8)]
+    is_tight = features > 96 and registers.are_tight(capabilities)  # 32 keys would spill
+    options = [KeyTiles(rows, keys) for rows in (64, 32, 16) for keys in (32, 16, 8)[is_tight:]]
     return [
         item
         for item in options
