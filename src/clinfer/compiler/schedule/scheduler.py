@@ -57,6 +57,7 @@ from clinfer.compiler.schedule.ranges import watch_ranges
 from clinfer.compiler.schedule.recurrences import prepare_recurrences
 from clinfer.compiler.schedule.reductions import split_long_reductions
 from clinfer.compiler.schedule.samples import takes_samples
+from clinfer.compiler.schedule.scatters import sort_updates
 from clinfer.compiler.schedule.siblings import merge_sibling_products
 from clinfer.compiler.schedule.splitting import split_divided_axes
 from clinfer.compiler.schedule.target import Target
@@ -105,6 +106,7 @@ def schedule(
         lift_subnormal_columns(tensor, peaks)
     faint = {tensor for tensor, peaks in exposed.items() if precision == "fp16" and is_faint_for_half(peaks)}
     prepare_recurrences(in_order(roots), target.traits, precision == "fp16", overflowed)
+    sort_updates(in_order(roots), target.traits)
     is_cut = fuse and precision == "fp16" and target.traits.cuts_depths
     partial = cut_depths(roots, target.traits, faint) if is_cut else set()
     ranges = watch_ranges(roots if fuse else ())

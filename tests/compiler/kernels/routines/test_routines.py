@@ -271,3 +271,18 @@ def test_sums_at_constant_places_need_no_routine_unless_a_few_get_most(device, c
     graph = single("ScatterElements", data, places, updates, axis=1, reduction="add")
     session = assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], device)
     assert (session.stats.launches == 1) == is_even
+
+
+def test_layers_that_scatter_to_the_same_places_share_a_sort(gpu_family_device):
+    graph = Graph()
+    edges, sent = graph.input(integers(0, 9, 2, 200)), graph.input(normal(200, 4))
+    sums = []
+    for end, rows in (0, 9), (0, 9), (1, 9), (0, 12):
+        places = graph.add("Expand", graph.add("Unsqueeze", graph.add("Gather", edges, end), [1]), [200, 4])
+        sent = graph.add("Sin", sent)
+        sums.append(graph.add("ScatterElements", normal(rows, 4), places, sent, reduction="add"))
+    session = assert_like_onnx_runtime_with_one_plan(graph.model(*sums), [graph.feeds], gpu_family_device)
+    assert [item.name for item in inspect_session(session, graph.feeds).kernels].count("sort") == 3
+    graph.feeds["in0"][0, 7] = 10
+    with pytest.raises(clinfer.ClinferError, match="ScatterElements"):
+        session.run(None, graph.feeds)

@@ -3,9 +3,6 @@
 import functools
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.dtypes import INT32
-from clinfer.compiler.ir.rewriting import at_open_sizes_of_one
-from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.kernels.routines import merge_sort
 from clinfer.compiler.kernels.routines.launch import (
     Named,
@@ -14,29 +11,26 @@ from clinfer.compiler.kernels.routines.launch import (
     name_buffers,
 )
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
-from clinfer.compiler.schedule.groups import Buffer, Routine
+from clinfer.compiler.schedule.groups import Routine
 
-_FEW_UPDATES = 64
 _CPU_COLUMNS = 256
 
 
 def write_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
-    writer, (data, _, updates) = new_writer(), routine.call.inputs
-    (outer, length, inner), count = data.shape, updates.shape[1]
+    writer, (data, places, _) = new_writer(), routine.call.inputs
+    outer, length, inner = data.shape
     on_cpu = writer.capabilities.family == "cpu"
     run = _CPU_COLUMNS if on_cpu else 1
     runs = sizes.ceil_div(inner, run)
     wanted = writer.capabilities.compute_units * (1 if on_cpu else 512)
-    has_lines_enough = 4 * sizes.estimate(at_open_sizes_of_one(outer * inner)) >= wanted
-    if not (on_cpu or has_lines_enough or sizes.bounds(count)[1] <= _FEW_UPDATES):
-        return _write_sorted_scatter(new_writer, routine)
     rows = sizes.maximum(sizes.ceil_div(length * outer * runs, wanted), 1)
     bands = sizes.ceil_div(length, rows)
     items = outer * bands * runs
     body = writer.render(
         "routines/scatter.cl",
-        **_scatter_names(writer, routine),
-        places=Named(writer, routine.inputs[1]),
+        **name_buffers(writer, routine, ["data", "places", "updates"], ["result"]),
+        **_settings_of(writer, routine),
+        whole_rows=places.shape[2] == 1,
         items=items,
         run=run,
         runs=runs,
@@ -46,48 +40,41 @@ def write_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
     return [writer.finish("scatter", body, *((items, 1) if on_cpu else independent_items(writer, items)))]
 
 
-def _write_sorted_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
-    """Otherwise every work-item of a line would go through all its updates."""
-    data, places, _ = routine.call.inputs
-    keys = merge_sort.Keys(routine.inputs[1], places.shape[0], places.shape[1], places.shape[2])
-    length, writer = data.shape[1], new_writer()
-    order = Buffer("scratch", INT32, places.size)
-    starts = Buffer("scratch", INT32, keys.outer * keys.inner * (length + 1))
-    names = _scatter_names(writer, routine) | {"order": Named(writer, order), "starts": Named(writer, starts)}
-    body = writer.render("routines/scatter_sorted.cl", **names)
-    return [
-        *merge_sort.write(new_writer, keys, keys.length, order),
-        _write_starts(new_writer(), keys, length, order, starts),
-        writer.finish("scatter", body, *independent_items(writer, data.size)),
-    ]
-
-
-def _write_starts(
-    writer: KernelWriter, keys: merge_sort.Keys, length: Size, order: Buffer, starts: Buffer
-) -> Kernel:
+def write_arrangement(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
+    """Each line's updates in the order of their places, and where each row's start among them."""
+    writer, (outer, count, inner) = new_writer(), routine.call.inputs[0].shape
+    keys, (order, starts) = merge_sort.Keys(routine.inputs[0], outer, count, inner), routine.results
     body = writer.render(
         "routines/scatter_starts.cl",
         place=functools.partial(keys.at, writer),
         order=Named(writer, order),
         starts=Named.written(writer, starts),
-        lines=keys.outer * keys.inner,
-        length=length,
-        count=keys.length,
+        lines=outer * inner,
+        length=routine.call.results[1].shape[2] - 1,
+        count=count,
     )
-    return writer.finish("starts", body, *independent_items(writer, starts.size))
+    finding = writer.finish("starts", body, *independent_items(writer, starts.size))
+    return [*merge_sort.write(new_writer, keys, count, order), finding]
 
 
-def _scatter_names(writer: KernelWriter, routine: Routine) -> dict[str, object]:
-    data, places, updates = routine.call.inputs
+def write_sorted_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
+    writer, (data, order, *_) = new_writer(), routine.call.inputs
+    body = writer.render(
+        "routines/scatter_sorted.cl",
+        **name_buffers(writer, routine, ["data", "order", "starts", "updates"], ["result"]),
+        **_settings_of(writer, routine),
+        whole_rows=order.shape[1] == 1,
+    )
+    return [writer.finish("scatter", body, *independent_items(writer, data.size))]
+
+
+def _settings_of(writer: KernelWriter, routine: Routine) -> dict[str, object]:
+    data, *_, updates = routine.call.inputs
     return {
-        "result": Named.written(writer, routine.results[0]),
-        "data": Named(writer, routine.inputs[0]),
-        "updates": Named(writer, routine.inputs[2]),
-        "type": writer.stored_type(data.dtype),
-        "op": routine.call.options["op"],
         **dict(zip(("outer", "length", "inner"), data.shape, strict=True)),
         "count": updates.shape[1],
-        "whole_rows": places.shape[2] == 1,
+        "type": writer.stored_type(data.dtype),
+        "op": routine.call.options["op"],
     }
 
 
