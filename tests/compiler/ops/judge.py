@@ -121,6 +121,9 @@ class Judge:
             raise UnjudgedError(f"{node.name}: ONNX Runtime leaves a sum of no terms unwritten")
         if op in _ROUND:  # so that whatever could round the other way does so in some trial
             operands = [*map(_exaggerated, operands)]
+        if op == "Einsum" and len({*node.attribute[0].s.split(b"->")[0].split(b",")}) == 1:
+            # Along a broadcast axis ONNX Runtime would add before it multiplies, and lose a NaN.
+            operands = [*map(np.array, np.broadcast_arrays(*operands))]
         if op in _LEFT_OPEN:
             operands[0] = _doubted(operands[0], _LEFT_OPEN[op](first))
         result, *others = self._run(node, operands)
@@ -166,9 +169,10 @@ def _is_undecided(trials):
 
 
 def _doubted(trials, where):
-    """`where` may have an axis of trials."""
+    """`where` may have an axis of trials. The last trial keeps ONNX Runtime's own values."""
     where = np.broadcast_to(where, trials.shape).any(0)
-    return np.where(where, _ANYTHING.reshape(-1, *[1] * where.ndim), trials)
+    doubted = np.where(where, _ANYTHING.reshape(-1, *[1] * where.ndim), trials)
+    return np.concatenate([doubted[:-1], trials[-1:]])
 
 
 def _exaggerated(trials):
