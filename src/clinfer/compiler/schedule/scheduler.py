@@ -311,7 +311,8 @@ def _flatten(
     )
     windows = {is_window(part) for part in reductions_in(*draft.expressions)}
     nodes = tuple(dict.fromkeys(draft.nodes))
-    windowed = windows == {True} and not draft.columns and not _sums_whole_pixels(stores, draft.axes)
+    windowed = windows == {True} and not draft.columns
+    windowed = windowed and (core is not None or not _sums_whole_pixels(stores, draft.axes))
     group = Group(draft.axes, draft.columns or (), core, stores, nodes, windowed=windowed)
     return group if core else split_divided_axes(group, target.traits.vector if windowed else 1)
 

@@ -2,12 +2,7 @@
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.kernels.nests import widest_dividing
-from clinfer.compiler.kernels.routines.launch import (
-    Named,
-    NewWriter,
-    independent_items,
-    lanes_for,
-)
+from clinfer.compiler.kernels.routines.launch import Named, NewWriter, independent_items, lanes_for
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Buffer, Routine
 

@@ -4,12 +4,7 @@ import functools
 
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.kernels.routines import merge_sort
-from clinfer.compiler.kernels.routines.launch import (
-    Named,
-    NewWriter,
-    independent_items,
-    name_buffers,
-)
+from clinfer.compiler.kernels.routines.launch import Named, NewWriter, independent_items, name_buffers
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Routine
 
