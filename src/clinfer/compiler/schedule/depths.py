@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from clinfer.compiler.ir import build, sizes
+from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import FLOAT32
 from clinfer.compiler.ir.indexing import Index
-from clinfer.compiler.ir.rewriting import reductions_in, substitute
-from clinfer.compiler.ir.sizes import position
+from clinfer.compiler.ir.rewriting import masked, reductions_in, substitute
+from clinfer.compiler.ir.sizes import Size, position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, in_order
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.groups import count
@@ -66,16 +66,24 @@ def _sums_rows_of(reader: Tensor, tensor: Tensor) -> bool:
     return lengths == [tensor.shape[-1]] and reader.size * lengths[0] == tensor.size
 
 
-def _cut(tensor: Tensor, product: Contract, parts: int) -> Tensor:
+def partial_sums(tensor: Tensor, product: Contract, parts: Size, share: Size) -> Tensor:
+    """With a first axis for the parts, each of which takes `share` of the depth, or what is left of it."""
     (depth,) = product.inner
 
     def operands(index: Index, inner: Index) -> tuple[Value, Value]:
-        places = dict(zip(product.axes, index[1:], strict=True))
-        return substitute((product.left, product.right), places | {depth: index[0] * share + inner[0]})
+        place = index[0] * share + inner[0]
+        places = dict(zip(product.axes, index[1:], strict=True)) | {depth: place}
+        left, right = substitute((product.left, product.right), places)
+        mask = values.inside([place], [depth.extent])
+        return masked(left, mask), masked(right, mask)
 
-    share = depth.extent // parts
     sums = build.contract((parts, *tensor.shape), [share], operands, FLOAT32)
     sums.nodes = tensor.nodes
+    return sums
+
+
+def _cut(tensor: Tensor, product: Contract, parts: int) -> Tensor:
+    sums = partial_sums(tensor, product, parts, count(product.inner) // parts)
     first, *rest = (sums.at(part, *map(position, product.axes)) for part in range(parts))
     tensor.define(Map(product.axes, product.finished(sum(rest, first))))
     return sums

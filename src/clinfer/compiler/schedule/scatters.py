@@ -19,7 +19,7 @@ _LINES_A_LANE = 64  # with so many, a work-item has a line to itself, and wastes
 def sort_updates(tensors: Sequence[Tensor], traits: Traits) -> None:
     indices: dict[Shape, Index] = {}
     sorts: dict[object, list[Tensor]] = {}
-    for tensor in tensors if traits.vector == 1 else ():
+    for tensor in tensors:
         if not isinstance(tensor.definition, Result) or (call := tensor.definition.call).kind != "scatter":
             continue
         data, places, updates = call.inputs

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from clinfer.compiler.ir import build, sizes, values
-from clinfer.compiler.ir.dtypes import FLOAT32
-from clinfer.compiler.ir.indexing import Index
-from clinfer.compiler.ir.rewriting import at_open_sizes_of_one, masked, substitute
+from clinfer.compiler.ir import sizes, values
+from clinfer.compiler.ir.rewriting import at_open_sizes_of_one
 from clinfer.compiler.ir.sizes import Atom, Size, position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, in_order, new_axes
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.schedule.depths import partial_sums
 from clinfer.compiler.schedule.groups import count
 from clinfer.compiler.schedule.target import Traits
 from clinfer.compiler.schedule.weights import is_constant
@@ -57,16 +55,7 @@ def _parts(tiles: Size, depth: Size, traits: Traits) -> Size:
 def _cut(tensor: Tensor, product: Contract, depth: Atom, parts: Size) -> Tensor:
     share = sizes.round_up(sizes.ceil_div(depth.extent, parts), _STEP)
     parts = sizes.ceil_div(depth.extent, share) if isinstance(share, int) else parts
-
-    def operands(index: Index, inner: Index) -> tuple[Value, Value]:
-        place = index[0] * share + inner[0]
-        places = dict(zip(product.axes, index[1:], strict=True)) | {depth: place}
-        left, right = substitute((product.left, product.right), places)
-        mask = values.inside([place], [depth.extent])
-        return masked(left, mask), masked(right, mask)
-
-    sums = build.contract((parts, *tensor.shape), [share], operands, FLOAT32)
-    sums.nodes = tensor.nodes
+    sums = partial_sums(tensor, product, parts, share)
     axes, part = new_axes([parts])
     total = values.reduced("sum", sums.at(*part, *map(position, product.axes)), axes)
     tensor.define(Map(product.axes, product.finished(total)))

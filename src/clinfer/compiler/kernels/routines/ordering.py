@@ -27,11 +27,8 @@ def write_sort(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
 
 def write_suppress(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
     writer, (batch, classes, count) = new_writer(), routine.call.inputs[1].shape
-    rows, lanes, order = (
-        batch * classes,
-        lanes_for(writer, count),
-        Buffer("scratch", INT32, batch * classes * count),
-    )
+    rows, lanes = batch * classes, lanes_for(writer, count)
+    order = Buffer("scratch", INT32, rows * count)
     names = name_buffers(writer, routine, ["corners", "keys", "threshold"], ["picks"])
     shape = {"classes": classes, "count": count, "limit": routine.call.results[0].shape[2]}
     if writer.capabilities.family == "cpu":
