@@ -50,6 +50,7 @@ def convolution(channels, columns, group):
 LAYERS = {
     "a short last piece": lambda: product(301, 176, 128),
     "blocks and a ragged panel": lambda: product(257, 1584, 250),
+    "an odd number of rows in pairs": lambda: product(863, 1056, 64),
     "one row": lambda: product(1, 1280, 512),
     "open rows": lambda: product(401, 256, 192, ["rows", 256]),
     "padded taps": lambda: convolution(80, 96, 1),

@@ -1,6 +1,7 @@
 {% from "cpu/tiles.cl" import declare_sums, each_sum %}
 {% set V, U = "float" ~ width, "uint" ~ width %}
-{% set own = "own[{i} * %d + {j}]" % vectors %}
+{% set across = panels * vectors %}
+{% set own = "own[row{i} * %d + {j}]" % across %}
 #ifndef ROUGH
 // A bit for each of the next {{ piece }} numbers that is not zero. Only `count` are read.
 ulong nonzeros_of(__global const float* left, int count) {
@@ -30,6 +31,9 @@ __attribute__((noinline)) bool has_many_zeros(__global const float** lefts, int 
 // Takes each row's sums for {{ panels }} panels so many steps along the depth, but for the steps where the row has a zero.
 // Rows share no step, so each term loads its weights, and those of {{ piece }} steps stay in the nearest cache meanwhile.
 // With `totals`, the sums end by joining those.
+{% if together > 1 %}
+// Few sums would wait for each other, so two rows go side by side. One that runs out of terms adds a zero's meanwhile.
+{% endif %}
 __attribute__((noinline)) void add_nonzeros({{ V }}* sums, bool is_first, {{ V }}* totals, __global const float** lefts, int rows, __global const {{ V }}* weights, size_t panel_pitch, int steps) {
     #pragma nounroll
     for (int first = 0; first < steps; first += {{ piece }}, weights += {{ piece * vectors }}, is_first = false) {
@@ -38,36 +42,52 @@ __attribute__((noinline)) void add_nonzeros({{ V }}* sums, bool is_first, {{ V }
         __global const {{ V }}* ahead = weights + min(steps - first, {{ piece }}) * {{ vectors }};
         const int pace = rows == 1 ? 0 : ({{ piece * vectors * width // 16 }} + rows - 1) / rows;
         {% endif %}
-        ulong later = nonzeros_of(lefts[0] + first, steps - first);
+        {% for n in range(together) %}
+        ulong later{{ n }} = nonzeros_of(lefts[min({{ n }}, rows - 1)] + first, steps - first);
+        {% endfor %}
         #pragma nounroll
-        for (int row = 0; row < rows; ++row) {
-            __global const float* const left = lefts[row] + first;
-            ulong terms = later;
-            later = nonzeros_of(lefts[min(row + 1, rows - 1)] + first, steps - first);
+        for (int row = 0; row < rows; row += {{ together }}) {
+            {% for n in range(together) %}
+            const int row{{ n }} = min(row + {{ n }}, rows - 1);
+            __global const float* const left{{ n }} = lefts[row{{ n }}] + first;
+            ulong terms{{ n }} = later{{ n }};
+            {% if together > 1 %}
+            const ulong zeros{{ n }} = ~terms{{ n }};
+            {% endif %}
+            later{{ n }} = nonzeros_of(lefts[min(row + {{ together + n }}, rows - 1)] + first, steps - first);
             {% if has_prefetch %}
-            {% for line in range(0, piece, 16) %}__builtin_prefetch(lefts[min(row + 4, rows - 1)] + first + {{ line }}){{ ";" if loop.last else ", " }}{% endfor +%}
+            {% for line in range(0, piece, 16) %}__builtin_prefetch(lefts[min(row + {{ 4 + n }}, rows - 1)] + first + {{ line }}){{ ";" if loop.last else ", " }}{% endfor +%}
+            {% endif %}
+            {% endfor %}
+            {% if has_prefetch %}
             #pragma nounroll
-            for (int line = 0; line < pace; ++line, ahead += {{ 16 // width }}) {
+            for (int line = 0; line < {{ together }} * pace; ++line, ahead += {{ 16 // width }}) {
                 {% for panel in range(panels) %}__builtin_prefetch(ahead + {{ panel }} * panel_pitch, 0, 2){{ ";" if loop.last else ", " }}{% endfor +%}
             }
             {% endif %}
-            {{ V }}* own = sums + row * {{ panels * vectors }};
-            {{ declare_sums(V, "0.0f", panels, vectors) }}
+            {{ V }}* own = sums;
+            {{ declare_sums(V, "0.0f", together, across) }}
             if (!is_first) {
-                {{ each_sum("{sum} = " ~ own, panels, vectors) }}
+                {{ each_sum("{sum} = " ~ own, together, across) }}
             }
             #pragma nounroll
-            for (; terms; terms &= terms - 1) {
-                const size_t step = popcount(~terms & (terms - 1));
-                const {{ V }} scalar = left[step];
-                __global const {{ V }}* const line = weights + step * {{ vectors }};
-                {{ each_sum("{sum} = scalar * line[{i} * panel_pitch + {j}] + {sum}", panels, vectors) }}
+            while (terms0{{ " | terms1" if together > 1 }}) {
+                {% for n in range(together) %}
+                const ulong rest{{ n }} = {{ "terms{0} ? terms{0} : zeros{0}".format(n) if together > 1 else "terms0" }};
+                const size_t step{{ n }} = popcount(~rest{{ n }} & (rest{{ n }} - 1));
+                terms{{ n }} &= terms{{ n }} - 1;
+                const {{ V }} scalar{{ n }} = left{{ n }}[step{{ n }}];
+                __global const {{ V }}* const line{{ n }} = weights + step{{ n }} * {{ vectors }};
+                {% for j in range(across) %}
+                sum{{ n }}_{{ j }} = scalar{{ n }} * line{{ n }}[{{ j // vectors }} * panel_pitch + {{ j % vectors }}] + sum{{ n }}_{{ j }};
+                {% endfor %}
+                {% endfor %}
             }
             if (totals && first + {{ piece }} >= steps) {
-                own = totals + row * {{ panels * vectors }};
-                {{ each_sum("{sum} += " ~ own, panels, vectors) }}
+                own = totals;
+                {{ each_sum("{sum} += " ~ own, together, across) }}
             }
-            {{ each_sum(own ~ " = {sum}", panels, vectors) }}
+            {{ each_sum(own ~ " = {sum}", together, across) }}
         }
     }
 }

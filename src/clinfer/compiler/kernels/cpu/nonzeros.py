@@ -1,6 +1,7 @@
 """Products on a CPU that leave out the zeros among their activations, where a work-item finds enough."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from clinfer.compiler.schedule.groups import Group, Product, count
 from clinfer.device.capabilities import Capabilities
 
 _VECTORS = range(4, 12 + 1)  # of a row's sums: fewer wait for each other, and more gain nothing
+_FEW_VECTORS = 6  # up to so many, two rows go side by side
 _FEWEST_ROWS = 32  # fewer wait for the weights, and between them need most. One alone reads only its own
 _LEAST_DEPTH = 128  # a shallower product waits for its results to be stored
 _PIECE_BYTES = 32 << 10  # of weights, which must fit the nearest cache
@@ -37,6 +39,7 @@ class NonzeroTiles(dense.RegisterTiles):
             width=width,
             vectors=vectors,
             panels=self.item_panels,
+            together=2 if self.tile_rows > 1 and self.item_panels * vectors <= _FEW_VECTORS else 1,
             piece=64 if 64 * self.item_panels * vectors * width * 4 <= _PIECE_BYTES else 32,
             densest=_DENSEST,
             has_prefetch=device.has_prefetch,
@@ -66,17 +69,18 @@ def choices(group: Group, device: Capabilities, work: int) -> Costs:
     if 1 < rows < _FEWEST_ROWS or width < 8:
         return {}
     is_known = isinstance(count(product.rows), int)
+    straggling = 0.15 * max(math.log2(device.compute_units), 1)  # work-items, of the slowest core
     costs: Costs = {}
     for item_panels, tile_rows, strip_tiles in itertools.product(
         (size for size in range(1, _VECTORS.stop) if panels % size == 0 and size * vectors in _VECTORS),
         [1] if rows == 1 else [tallest - 1, tallest] if is_known else [tallest],
-        (18, 9, 5) if is_known else [12],
+        (18, 10, 5) if is_known else [12],
     ):
         tiles = -(-rows // tile_rows)
         strips = -(-tiles // strip_tiles)
-        waves = -(-batches * strips * panels // item_panels // device.compute_units) + 0.15
+        waves = -(-batches * strips * panels // item_panels // device.compute_units) + straggling
         fetching = 0.3 if rows == 1 else 8 / tile_rows  # the weights, in tiles
-        item = item_panels * (tiles / strips + fetching) * (1 + 0.8 / (item_panels * vectors))
+        item = item_panels * (-(-tiles // strips) + fetching) * (1 + 0.8 / (item_panels * vectors))
         cost = waves * item * dense.step_cost(tile_rows, vectors) * _USUAL_SHARE
         costs[NonzeroTiles(tile_rows, strip_tiles, item_panels)] = cost
     return costs
