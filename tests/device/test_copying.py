@@ -57,12 +57,9 @@ def test_what_is_said_to_be_sent_on_has_reached_the_device(cpu_device):
         open_context(cpu_device),
         np.random.default_rng(0).integers(1, 256, 20_000_003, np.uint8),
     )
-    lengths = []
-    for _ in range(10):  # a helper that loses its core holds all sending back
-        staged, arrived = np.zeros_like(source), np.zeros_like(source)
-        buffer = cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=arrived)
-        lengths.append(sent := copying.copy_and_send(source, staged, context.queue.int_ptr, buffer.int_ptr))
-        cl.enqueue_copy(context.queue, arrived, buffer)
-        assert (staged == source).all() and (arrived[:sent] == source[:sent]).all()
-        assert not arrived[sent:].any()
-    assert any(lengths) or not copying.has_helpers()
+    staged, arrived = np.zeros_like(source), np.zeros_like(source)
+    buffer = cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=arrived)
+    sent = copying.copy_and_send(source, staged, context.queue.int_ptr, buffer.int_ptr)
+    cl.enqueue_copy(context.queue, arrived, buffer)
+    assert sent == source.size * copying.has_helpers()
+    assert (staged == source).all() and (arrived[:sent] == source[:sent]).all()

@@ -20,8 +20,7 @@
 #endif
 
 #define PIECE_BYTES (48 << 10)
-#define FIRST_SENT_BYTES (1 << 18) /* then as much again as has gone, up to: */
-#define SENT_BYTES (3 << 20)
+#define SENT_BYTES (1 << 19) /* at least, in one write: a longer wait idles the bus */
 #define AHEAD_BYTES 6144 /* a core's own prefetcher stops at each page's end */
 #define LINGER_NS 150000 /* for the next chunk or frame: waking a core takes about as long as a copy */
 
@@ -151,7 +150,24 @@ static void start_helpers(int wanted) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-/* With `onward`, a lone plane's start is sent on to a device while the helpers copy the rest. Gives its length. */
+/* Gives how many bytes were sent before a write failed. It copies too, whenever it has nothing to send. */
+static size_t send_as_copied(const struct job *job, size_t bytes, const struct onward *onward) {
+    size_t ready = 0, sent = 0;
+    while (sent < bytes) {
+        while (atomic_load(job->copied + ready)) ++ready;
+        const size_t copied = ready * share_of(job, job->planes), end = copied < bytes ? copied : bytes;
+        if (end < bytes && end < sent + SENT_BYTES) {
+            if (!take_piece()) sched_yield();
+            continue;
+        }
+        if (onward->write(onward->queue, onward->buffer, 0, sent, end - sent, job->planes->target + sent, 0, NULL, NULL)) break;
+        onward->flush(onward->queue);
+        sent = end;
+    }
+    return sent;
+}
+
+/* With `onward`, a large lone plane is sent on to a device as it is copied. Gives how much of it was. */
 size_t copy_planes(const struct plane *planes, size_t plane_count, size_t bytes, int wanted_helpers, const struct onward *onward) {
     struct job job = {planes, plane_count, 1, NULL, onward ? onward->overflowed : NULL};
     if (!wanted_helpers || atomic_flag_test_and_set(&in_use)) { /* they are busy with another thread's copy */
@@ -159,7 +175,7 @@ size_t copy_planes(const struct plane *planes, size_t plane_count, size_t bytes,
         return 0;
     }
     job.pieces = bytes / PIECE_BYTES + 1;
-    job.copied = onward && bytes > SENT_BYTES / 2 ? calloc(job.pieces + 1, 1) : NULL;
+    job.copied = onward && bytes > 3 * SENT_BYTES ? calloc(job.pieces + 1, 1) : NULL;
     shared = job;
     atomic_store(&unfinished, job.pieces);
     atomic_store(&unclaimed, job.pieces);
@@ -167,15 +183,8 @@ size_t copy_planes(const struct plane *planes, size_t plane_count, size_t bytes,
     atomic_fetch_add(&jobs, 1);
     const int missing = wanted_helpers - helpers + atomic_load(&sleepers);
     if (missing > 0) syscall(SYS_futex, &jobs, FUTEX_WAKE_PRIVATE, missing);
-    size_t ready = 0, sent = 0;
-    while (take_piece()) {
-        while (job.copied && atomic_load(job.copied + ready)) ++ready;
-        size_t end = ready * share_of(&job, planes);
-        size_t least = sent < FIRST_SENT_BYTES ? FIRST_SENT_BYTES : sent < SENT_BYTES ? sent : SENT_BYTES;
-        if (end < sent + least || end > bytes) continue;
-        if (!onward->write(onward->queue, onward->buffer, 0, sent, end - sent, planes->target + sent, 0, NULL, NULL)) sent = end;
-        onward->flush(onward->queue);
-    }
+    const size_t sent = job.copied ? send_as_copied(&job, bytes, onward) : 0;
+    while (take_piece()) {}
     while (atomic_load(&unfinished)) sched_yield(); /* for pieces that helpers have begun */
     free(job.copied);
     atomic_flag_clear(&in_use);
