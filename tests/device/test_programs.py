@@ -12,7 +12,7 @@ from clinfer.device.binaries import import_binaries
 from clinfer.device.context import open_context
 from clinfer.device.programs import build_programs, export_binaries
 from clinfer.device.quirks import Quirk
-from clinfer.device.sources import Source, joined
+from clinfer.device.sources import Source, in_batches, joined
 from tests.device.rig import adding, compile_driver, output_of, result_of, run_python, start_python
 
 
@@ -252,6 +252,16 @@ def test_a_program_holds_a_function_once_unless_what_it_uses_differs(cpu_device,
         3,
     ]
     assert [result_of(context, program) for program in build_programs(context, batch)[0]] == [30, 300, 50]
+
+
+def test_programs_are_cut_outside_a_repeated_block():
+    def lengths(crossings):
+        sources = [replace(joinable(10 + n), crossings=count) for n, count in enumerate(crossings)]
+        return sorted(map(len, in_batches(sources, 2)))
+
+    assert lengths([1] * 12) == [6, 6]
+    assert lengths([1] * 4 + [9] * 5 + [1] * 3) == [6, 6]
+    assert lengths([1] * 5 + [9] * 4 + [1] * 3) == [4, 8]
 
 
 def test_a_relay_borrows_most_of_its_kernels_or_none(cpu_device, folder):

@@ -45,9 +45,9 @@ class EarlyBuilds(contextlib.AbstractContextManager["EarlyBuilds"]):
         if self._rough:
             self._rough.start_offered(FEWEST_SOURCES)
 
-    def expect_kept(self, sources: Iterable[tuple[str, bool]]) -> None:
+    def expect_kept(self, sources: Iterable[Source]) -> None:
         """Load these while the caller reads their plan's weights."""
-        wanted = tuple(Source(*source) for source in sources)
+        wanted = tuple(sources)
         self._loading[wanted] = Threads(1, "clinfer-build").submit(find_kept, self._context, wanted)
 
     def hand_over(self) -> list["Child"]:

@@ -1,8 +1,10 @@
 """Kernels' sources, and several of them as one program, since a driver spends much of a build on starting."""
 
+import itertools
+import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -41,6 +43,8 @@ class Source:
 
     text: str
     exact_architecture: bool = False
+    # How often a run passes between its plan's earlier sources and the rest, from this one on.
+    crossings: int = field(default=0, compare=False)
 
     @cached_property
     def can_join(self) -> bool:
@@ -147,13 +151,23 @@ def _in_shares(text: str, function: str) -> tuple[str, str]:
 
 
 def in_batches(sources: Sequence[Source], count: int) -> list[Batch]:
-    """Those that can join are cut into `count` stretches of like length. The longest batches come first."""
+    """Those that can join are cut into `count` stretches of like length. The longest batches come first.
+
+    A cut moves by up to half a stretch to where runs cross it least, which is outside a repeated block.
+    """
     together = [source for source in sources if source.can_join]
-    total, before = sum(len(source.text) for source in together), 0
-    stretches: dict[int, list[Source]] = {}
-    for number, source in enumerate(together):
-        stretch = number if count >= len(together) else (before + len(source.text) // 2) * count // total
-        stretches.setdefault(stretch, []).append(source)
-        before += len(source.text)
-    batches = [*map(tuple, stretches.values()), *((source,) for source in sources if not source.can_join)]
+    starts = [0, *itertools.accumulate(len(source.text) for source in together)]
+    length = starts[-1] / max(count, 1)
+
+    def cut_near(even: float) -> int:
+        def cost(number: int) -> tuple[float, float]:
+            distance = abs(starts[number] - even)
+            return together[number].crossings if 2 * distance < length else math.inf, distance
+
+        return min(range(1, len(together)), key=cost)
+
+    cuts = range(len(together)) if count >= len(together) else [cut_near(n * length) for n in range(1, count)]
+    ends = itertools.pairwise(sorted({0, *cuts, len(together)}))
+    batches = [tuple(together[first:end]) for first, end in ends]
+    batches += [(source,) for source in sources if not source.can_join]
     return sorted(batches, key=lambda batch: -sum(len(source.text) for source in batch))

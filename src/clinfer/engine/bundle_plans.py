@@ -15,7 +15,6 @@ from clinfer.device.binaries import Exported, import_binaries
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
-from clinfer.device.sources import Source
 from clinfer.errors import ClinferWarning
 from clinfer.models.bundle_file import BundleReader, DamagedBundle, is_bundle
 from clinfer.models.sources import ModelSource
@@ -25,6 +24,7 @@ from clinfer.runtime.description import Description, Precision
 from clinfer.runtime.plan import Compiled, KernelSource, Needs
 from clinfer.runtime.precautions import Precautions
 from clinfer.runtime.signature import Signature
+from clinfer.runtime.sources import sources_of
 
 VERSION = 1
 DESCRIPTION, PRECAUTIONS = "description", "precautions"
@@ -126,7 +126,7 @@ class BundledPlans:
             except DamagedBundle:
                 self._notify("has a damaged kernel")
             else:
-                sources = [Source(item.text, item.exact_architecture) for item in found.sources]
+                sources = sources_of(found)
                 import_binaries(open_context(self.device), sources, exported)
         return found
 

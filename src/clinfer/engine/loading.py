@@ -29,6 +29,7 @@ from clinfer.runtime.halves import Halver
 from clinfer.runtime.plan import Compiled, Needs, launches_in
 from clinfer.runtime.precautions import CHAIN, Precautions
 from clinfer.runtime.signature import Signature
+from clinfer.runtime.sources import sources_of
 
 _log = logging.getLogger("clinfer.engine")
 _MOST_PLANS = 16  # that are loaded at once; the rest wait in the disk cache
@@ -196,10 +197,7 @@ class Loader:
 
     def _load(self, compiled: Compiled, taken: Precautions, early: EarlyBuilds) -> Loaded:
         self._residents.require_room(compiled.constants)
-        context, sources = (
-            self._link.context,
-            [Source(item.text, item.exact_architecture) for item in compiled.sources],
-        )
+        context, sources = self._link.context, sources_of(compiled)
         general = {
             sources[item.source] for item in launches_in(compiled.plan) if item.early_items is not None
         }

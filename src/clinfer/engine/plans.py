@@ -28,6 +28,7 @@ from clinfer.runtime.description import Precision
 from clinfer.runtime.plan import Compiled, Needs, Onlooker
 from clinfer.runtime.precautions import NONE, Precautions
 from clinfer.runtime.signature import Signature
+from clinfer.runtime.sources import sources_of
 
 if TYPE_CHECKING:
     from clinfer.compiler.graph import linked
@@ -118,7 +119,7 @@ class Plans:
         found = read_entry(key) if cached else None
         if isinstance(found, Compiled):
             if onlooker:
-                onlooker.expect_kept((item.text, item.exact_architecture) for item in found.sources)
+                onlooker.expect_kept(sources_of(found))
             found = found.with_weights(packs.find)
         if found is None:
             try:

@@ -21,6 +21,7 @@ from clinfer.models.sources import ModelSource, resolve_source, weights_path
 from clinfer.outputs import check_output
 from clinfer.runtime import serialisation
 from clinfer.runtime.plan import Compiled
+from clinfer.runtime.sources import sources_of
 from clinfer.tools.decoding import loop_of
 from clinfer.version import __version__
 
@@ -75,10 +76,7 @@ def compile_bundle(
         )
         if isinstance(found, Compiled):
             members |= {bundle_plans.weights_name(item.digest): [item.data.data] for item in found.constants}
-            kernels |= {
-                bundle_plans.kernel_name(item): Source(item.text, item.exact_architecture)
-                for item in found.sources
-            }
+            kernels.update(zip(map(bundle_plans.kernel_name, found.sources), sources_of(found), strict=True))
     exported = export_binaries(engine.link.context, [*kernels.values()])
     digests = {binary: cache_key(binary) for binary in {binary for binary, _ in exported}}
     for name, (binary, suffix) in zip(kernels, exported, strict=True):

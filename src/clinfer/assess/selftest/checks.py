@@ -31,6 +31,7 @@ from clinfer.runtime import signature as signatures
 from clinfer.runtime.description import as_precision
 from clinfer.runtime.plan import Compiled
 from clinfer.runtime.precautions import CHAIN, NONE
+from clinfer.runtime.sources import sources_of
 from clinfer.tools.workbench import groups_of, launched_choices, open_engine
 
 TOLERANCES = terms.TOLERANCES
@@ -140,7 +141,7 @@ def _sources(check: Check, device: Device) -> list[Source]:
     plans = _plans(check, device)
     compiled = plans.get(signatures.general(plans.description.inputs), NONE)
     assert isinstance(compiled, Compiled)
-    return [Source(item.text, item.exact_architecture) for item in compiled.sources]
+    return sources_of(compiled)
 
 
 def measure(check: Check, device: Device) -> Measurement:
