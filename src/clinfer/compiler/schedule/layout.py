@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.compiler.ir.indexing import offset_of, stride_along
 from clinfer.compiler.ir.rewriting import replace_loads, substitute, walk
@@ -17,7 +16,7 @@ from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.drafts import Draft
 from clinfer.compiler.schedule.formats import Format
 from clinfer.compiler.schedule.groups import Product
-from clinfer.compiler.schedule.precision import is_window
+from clinfer.compiler.schedule.precision import is_statistic
 from clinfer.compiler.schedule.recurrences import halved_input
 from clinfer.compiler.schedule.samples import Sampling, sampling_in
 from clinfer.compiler.schedule.target import Target
@@ -210,7 +209,7 @@ def _without_lookups(place: Size) -> Size:
 
 
 def _holds_statistics(draft: Draft, value: Value) -> bool:
-    return not draft.columns and any(part.op in REDUCTIONS and not is_window(part) for part in walk(value))
+    return not draft.columns and any(map(is_statistic, walk(value)))
 
 
 def _least_step(address: Size, axis: Atom) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
+from clinfer.compiler.ir.ragged import length_of
 from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.ir.sizes import axes_of
 from clinfer.compiler.ir.tensor import Attention, Constant, Contract, Input, Map, Tensor
@@ -74,9 +75,7 @@ def find_wide(
             limits = intervals_of(parts, known)
             known[tensor] = limits[definition.body]
             varying = [source for source in tensor.sources if not source.is_known]
-            if any(part.op in REDUCTIONS and not is_window(part) for part in parts) or (
-                varying and statistics.issuperset(varying)
-            ):
+            if any(map(is_statistic, parts)) or (varying and statistics.issuperset(varying)):
                 statistics.add(tensor)
             elif definition.body.op in ("div", "mul") and not statistics.isdisjoint(varying):
                 continue
@@ -127,10 +126,16 @@ def may_overflow(stored: Value) -> bool:
     return max(map(abs, intervals_of(list(walk(stored)), halves)[stored])) > LARGEST_HALF
 
 
+def is_statistic(value: Value) -> bool:
+    """A reduction over whole axes."""
+    return value.op in REDUCTIONS and not is_window(value) and length_of(value) is None
+
+
 def is_window(reduction: Value) -> bool:
     """Pooling or a depthwise convolution, as against a sum over whole axes."""
     inner = frozenset(reduction.args[1])
-    if any(isinstance(axis.extent, int) and axis.extent > LONGEST_WINDOW for axis in inner):
+    is_long = any(isinstance(axis.extent, int) and axis.extent > LONGEST_WINDOW for axis in inner)
+    if is_long or length_of(reduction) is not None:
         return False
     places = [place for part in walk(reduction.args[0]) if part.op == "load" for place in part.index]
     sliding = {axis for place in places if axes_of(place) - inner for axis in axes_of(place) & inner}

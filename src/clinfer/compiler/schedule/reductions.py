@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.indexing import Index, unravel
+from clinfer.compiler.ir.ragged import length_of
 from clinfer.compiler.ir.rewriting import Rewriter, masked, reductions_in, substitute
 from clinfer.compiler.ir.sizes import Atom, Size, position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, in_order, new_axes
@@ -26,7 +27,12 @@ def split_long_reductions(outputs: Sequence[Tensor], target: Target) -> None:
         if (axis := _channel_axis(definition, channels)) is not None:
             channels[tensor] = definition.axes.index(axis)
         found = reductions_in(definition.body)
-        if isinstance(definition, Contract) or len(found) != 1 or is_window(found[0]):
+        if (
+            isinstance(definition, Contract)
+            or len(found) != 1
+            or is_window(found[0])
+            or length_of(found[0]) is not None
+        ):
             continue
         axes, results = found[0].args[1], sizes.estimate(tensor.size)
         if (

@@ -1,24 +1,36 @@
-"""A GPU sorts many updates by their places before it combines them, once for all layers with those places."""
+"""A GPU sorts many updates by their places, once for all layers with those places.
 
+Each place then takes its own in a ragged reduction, which fuses with its neighbours and needs no atomics.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
-from clinfer.compiler.ir import build, sizes
+import numpy as np
+
+from clinfer.compiler.ir import build, sizes, values
+from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import INT32
+from clinfer.compiler.ir.host import as_array
 from clinfer.compiler.ir.indexing import Index, Shape
-from clinfer.compiler.ir.rewriting import Rewriter, at_open_sizes_of_one
-from clinfer.compiler.ir.tensor import Map, Result, Tensor, new_axes
+from clinfer.compiler.ir.ragged import ragged
+from clinfer.compiler.ir.rewriting import Rewriter, at_open_sizes_of_one, reductions_in
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.ir.tensor import Call, Map, Result, Tensor, constant, in_order, new_axes
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.target import Traits
 from clinfer.compiler.schedule.views import is_view
 
 _FEW_UPDATES = 64
 _LINES_A_LANE = 64  # with so many, a work-item has a line to itself, and wastes no look at an update
+_MOST_FOLDED = 1 << 22  # constant places that are sorted once, and kept with the weights
+_MOST_JOINED = 8  # steps that make the updates
+_REDUCTION_OF = {op: name for name, op in REDUCTIONS.items()}
 
 
-def sort_updates(tensors: Sequence[Tensor], traits: Traits) -> None:
-    indices: dict[Shape, Index] = {}
-    sorts: dict[object, list[Tensor]] = {}
+def sort_updates(roots: Sequence[Tensor], traits: Traits) -> None:
+    tensors, indices, sorts = in_order(roots), dict[Shape, Index](), dict[object, list[Tensor]]()
+    readers = Counter([*roots, *(source for tensor in tensors for source in tensor.sources)])
     for tensor in tensors:
         if not isinstance(tensor.definition, Result) or (call := tensor.definition.call).kind != "scatter":
             continue
@@ -27,18 +39,60 @@ def sort_updates(tensors: Sequence[Tensor], traits: Traits) -> None:
         has_lines = sizes.estimate(at_open_sizes_of_one(outer * inner)) >= _LINES_A_LANE * traits.lanes
         if has_lines or sizes.bounds(updates.shape[1])[1] <= _FEW_UPDATES:
             continue
-        key = (
-            places.shape,
-            length,
-            _spelled(places, indices.setdefault(places.shape, new_axes(places.shape)[1])),
-        )
-        if key not in sorts:
-            lines = outer, places.shape[2]
-            results = ((*lines, places.shape[1]), INT32), ((*lines, length + 1), INT32)
-            sorts[key] = build.routine("arrange", [places], results)
+        spelled = _spelled(places, indices.setdefault(places.shape, new_axes(places.shape)[1]))
+        if (key := (places.shape, length, spelled)) not in sorts:
+            sorts[key] = _arranged(places, length)
             for result in sorts[key]:
                 result.nodes = tensor.nodes
-        tensor.define(Result(replace(call, kind="sorted scatter", inputs=(data, *sorts[key], updates))))
+        _gather_updates(tensor, call, sorts[key], readers)
+
+
+def _arranged(places: Tensor, length: Size) -> list[Tensor]:
+    """Each line's updates in the order of their places, and where each row's start among them."""
+    outer, count, inner = places.shape
+    shapes = (outer, inner, count), (outer, inner, length + 1)
+    is_fixed = places.is_constant and isinstance(length, int)
+    if not is_fixed or sum(map(sizes.product, shapes)) > _MOST_FOLDED:
+        return build.routine("arrange", [places], [(shape, INT32) for shape in shapes])
+    lines, rows = as_array(places).transpose(0, 2, 1).reshape(-1, int(count)), int(length) + 2
+    # A skipped update has the place -1, and comes first.
+    bins = np.arange(len(lines))[:, None] * rows + lines + 1
+    starts = np.bincount(bins.ravel(), minlength=len(lines) * rows).reshape(-1, rows).cumsum(1)[:, :-1]
+    tables = np.argsort(lines, kind="stable"), starts
+    return [constant(table.reshape(int(outer), int(inner), -1), INT32) for table in tables]
+
+
+def _gather_updates(tensor: Tensor, call: Call, arranged: Sequence[Tensor], readers: Counter[Tensor]) -> None:
+    (data, _, updates), (order, starts), joined = call.inputs, arranged, dict[Tensor, None]()
+    count = updates.shape[1]
+
+    def join(value: Value) -> Value:
+        """Each update is read once, so what only serves to make them need not be stored."""
+        if value.op != "load" or not isinstance(definition := value.source.definition, Map):
+            return value
+        is_own = readers[value.source] == 1 and value.source.size == updates.size
+        if (
+            not is_own
+            or len(joined) >= _MOST_JOINED
+            or value.source.is_known
+            or reductions_in(definition.body)
+        ):
+            return value
+        joined[value.source] = None
+        return expand(value.source.inlined(value.index, value.mask))
+
+    expand, turn = Rewriter(replace=join), sizes.new_axis(count + 1)
+    axes, (outer, row, inner) = new_axes(data.shape)
+    line = outer, 0 if order.shape[1] == 1 else inner
+    first, end = starts.at(*line, row), starts.at(*line, row + 1)
+    # The element itself is the first term, so that sums are made in the order of the specification.
+    rank = values.lookup(first + values.as_value(turn.expr - 1, INT32), count)
+    update = expand(updates.at(outer, values.trusted_lookup(order.at(*line, rank), count), inner))
+    term = values.holds(turn.expr - 1).where(update, data.at(outer, row, inner))
+    last = values.trusted_lookup(end - first, count + 1)
+    tensor.define(Map(axes, ragged(_REDUCTION_OF[call.options["op"]], term, turn, last)))
+    earlier = (node for step in reversed(joined) for node in step.nodes if node not in tensor.nodes)
+    tensor.nodes = (*earlier, *tensor.nodes)
 
 
 def _spelled(places: Tensor, index: Index) -> Value:

@@ -106,8 +106,8 @@ def schedule(
         lift_subnormal_columns(tensor, peaks)
     faint = {tensor for tensor, peaks in exposed.items() if precision == "fp16" and is_faint_for_half(peaks)}
     prepare_recurrences(in_order(roots), target.traits, precision == "fp16", overflowed)
-    if target.traits.vector == 1:
-        sort_updates(in_order(roots), target.traits)
+    if target.traits.sorts_updates:
+        sort_updates(roots, target.traits)
     is_cut = fuse and precision == "fp16" and target.traits.cuts_depths
     partial = cut_depths(roots, target.traits, faint) if is_cut else set()
     ranges = watch_ranges(roots if fuse else ())

@@ -43,6 +43,7 @@ class Traits:
     skips_zeros: bool = False  # a product of floats is faster where its activations are 0
     zeroes_subnormals: bool = False
     cuts_depths: bool = False  # a small product of halves fills the device only if its depth is shared
+    sorts_updates: bool = False  # a scatter that combines them has too few lines to fill the device
     has_levels: bool = False  # short kernels that need nothing of each other run side by side
 
 

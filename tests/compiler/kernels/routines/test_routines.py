@@ -264,13 +264,46 @@ def test_suppression_among_more_boxes_than_one_merge_sorts(device, most, least_s
 
 @pytest.mark.parametrize("columns", [1, 3])
 @pytest.mark.parametrize("is_even", [True, False])
-def test_sums_at_constant_places_need_no_routine_unless_a_few_get_most(device, columns, is_even):
+def test_sums_at_constant_places_need_no_sort(device, columns, is_even):
     places = Fixed(integers(-20, 19, 2, 300, columns) * is_even)
-    data, updates = normal(2, 20, columns), normal(2, 300, columns)
-    updates[0, 0] = np.nan  # which a place with fewer updates than the most must not read
+    data, updates = normal(3, 20, columns), normal(2, 300, columns)
+    updates[0, 0] = np.nan  # which no other place must read
     graph = single("ScatterElements", data, places, updates, axis=1, reduction="add")
     session = assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], device)
-    assert (session.stats.launches == 1) == is_even
+    assert "sort" not in [item.name for item in inspect_session(session, graph.feeds).kernels]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int8, np.uint32, np.int64, np.bool_])
+@pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
+def test_many_updates_combine_in_every_type(gpu_family_device, dtype, reduction):
+    data, updates = (integers(-2, 3, rows, 4).astype(dtype) for rows in (30, 90))
+    places, expected = integers(0, 29, 90, 1), data.copy()
+    if dtype == np.float64:
+        updates[5, 1] = np.nan
+    with np.errstate(invalid="ignore"):
+        getattr(np, {"add": "add", "mul": "multiply"}.get(reduction, reduction + "imum")).at(
+            expected, places[:, 0], updates
+        )
+    graph = single("ScatterND", data, places, updates, reduction=reduction)
+    assert_all_same(run(graph, gpu_family_device), [expected], 0)
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_messages_are_summed_as_they_are_made(gpu_family_device, is_open):
+    graph, nodes, edges = Graph(), "nodes" if is_open else 500, "edges" if is_open else 80_000
+    features = graph.input(normal(500, 8), [nodes, 8])
+    senders, receivers = (graph.input(integers(0, 500, 80_000, *own), [edges, *own]) for own in ((), (1,)))
+    sent = graph.add(
+        "Mul", graph.add("Gather", features, senders), graph.input(normal(80_000, 1), [edges, 1])
+    )
+    graph.add("Relu", graph.add("ScatterND", features, receivers, sent, reduction="add"))
+    session = assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], gpu_family_device)
+    *_, starts, sums = inspect_session(session, graph.feeds).kernels
+    assert starts.name == "starts" and {*sums.nodes} == {"Gather_0", "Mul_1", "ScatterND_2", "Relu_3"}
+    assert sums.flops < 10 * 80_000 * 8
+    graph.feeds["in1"][7] = 500
+    with pytest.raises(clinfer.ClinferError, match="Gather"):
+        session.run(None, graph.feeds)
 
 
 def test_layers_that_scatter_to_the_same_places_share_a_sort(gpu_family_device):

@@ -28,6 +28,7 @@ class GpuFamily:
             2 * device.compute_units,
             half_activations=True,
             half_sums=half_sums,
+            sorts_updates=True,
             has_levels=device.chains,
         )
 

@@ -10,7 +10,7 @@ from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32
 from clinfer.compiler.ir.indexing import is_multiple
 from clinfer.compiler.ir.rewriting import masked
-from clinfer.compiler.ir.sizes import Atom, Size
+from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.values import Mask, Value
 from clinfer.compiler.kernels import registers
 from clinfer.compiler.kernels.choice import Choice, Costs, power_of_two_at_least, power_of_two_at_most, ranked
@@ -355,7 +355,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         widest = 16  # which spreads the work on a dynamic range over more codes
     largest = power_of_two_at_most(min(capabilities.max_work_group, 256))
     short = nest.terms <= 16 or (nest.windowed and work >= busy // 8)
-    if not nest.reductions or (short and not group.columns and not nest.along_columns):
+    if not nest.reductions or nest.ragged_lengths or (short and not group.columns and not nest.along_columns):
         return ranked(_points(nest, work / busy, widest, largest, capabilities))
     rows = max(work // max(sizes.estimate(count(group.columns)), 1), 1)
     # Each reduction passes its partial results through local memory, in up to two rounds.
@@ -368,7 +368,8 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
 def _points(nest: Nest, load: float, widest: int, largest: int, device: Capabilities) -> list[Choice]:
     """`load` is how many elements there are for each work-item that the device can keep busy."""
     span = nest.span(nest.group.axes)
-    if nest.lookups_along(span) > MOST_LOOKUPS:
+    lanes_end_apart = any(not axes_of(length).isdisjoint(span.run) for length in nest.ragged_lengths)
+    if lanes_end_apart or nest.lookups_along(span) > MOST_LOOKUPS:
         return [Points(1, 1, min(largest, threads)) for threads in (128, 256)]
     width = widest_dividing(span.length, widest)
     fitting = min(width, max(2, power_of_two_at_most(4 * load)), 4 if nest.windowed else width)

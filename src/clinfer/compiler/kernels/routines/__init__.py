@@ -11,7 +11,6 @@ _WRITERS: dict[str, Callable[[NewWriter, Routine], list[Kernel]]] = {
     "scan": scans.write_scan,
     "scatter": scatters.write_scatter,
     "arrange": scatters.write_arrangement,
-    "sorted scatter": scatters.write_sorted_scatter,
     "place": scatters.write_place,
     "claim": scatters.write_claims,
     "sort": ordering.write_sort,

@@ -12,7 +12,7 @@ _CPU_COLUMNS = 256
 
 
 def write_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
-    writer, (data, places, _) = new_writer(), routine.call.inputs
+    writer, (data, places, updates) = new_writer(), routine.call.inputs
     outer, length, inner = data.shape
     on_cpu = writer.capabilities.family == "cpu"
     run = _CPU_COLUMNS if on_cpu else 1
@@ -24,7 +24,12 @@ def write_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
     body = writer.render(
         "routines/scatter.cl",
         **name_buffers(writer, routine, ["data", "places", "updates"], ["result"]),
-        **_settings_of(writer, routine),
+        outer=outer,
+        length=length,
+        inner=inner,
+        count=updates.shape[1],
+        type=writer.stored_type(data.dtype),
+        op=routine.call.options["op"],
         whole_rows=places.shape[2] == 1,
         items=items,
         run=run,
@@ -50,27 +55,6 @@ def write_arrangement(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
     )
     finding = writer.finish("starts", body, *independent_items(writer, starts.size))
     return [*merge_sort.write(new_writer, keys, count, order), finding]
-
-
-def write_sorted_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
-    writer, (data, order, *_) = new_writer(), routine.call.inputs
-    body = writer.render(
-        "routines/scatter_sorted.cl",
-        **name_buffers(writer, routine, ["data", "order", "starts", "updates"], ["result"]),
-        **_settings_of(writer, routine),
-        whole_rows=order.shape[1] == 1,
-    )
-    return [writer.finish("scatter", body, *independent_items(writer, data.size))]
-
-
-def _settings_of(writer: KernelWriter, routine: Routine) -> dict[str, object]:
-    data, *_, updates = routine.call.inputs
-    return {
-        **dict(zip(("outer", "length", "inner"), data.shape, strict=True)),
-        "count": updates.shape[1],
-        "type": writer.stored_type(data.dtype),
-        "op": routine.call.options["op"],
-    }
 
 
 def write_place(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
