@@ -21,6 +21,7 @@
 
 #define PIECE_BYTES (48 << 10)
 #define SENT_BYTES (1 << 19) /* at least, in one write: a longer wait idles the bus */
+#define ENOUGH_HELPERS 6 /* at work; with so many, prompt writes gain more than one more copier */
 #define AHEAD_BYTES 6144 /* a core's own prefetcher stops at each page's end */
 #define LINGER_NS 150000 /* for the next chunk or frame: waking a core takes about as long as a copy */
 
@@ -150,14 +151,15 @@ static void start_helpers(int wanted) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-/* Gives how many bytes were sent before a write failed. It copies too, whenever it has nothing to send. */
+/* Gives how many bytes were sent before a write failed. Between writes it copies too, unless enough others do. */
 static size_t send_as_copied(const struct job *job, size_t bytes, const struct onward *onward) {
     size_t ready = 0, sent = 0;
     while (sent < bytes) {
         while (atomic_load(job->copied + ready)) ++ready;
         const size_t copied = ready * share_of(job, job->planes), end = copied < bytes ? copied : bytes;
         if (end < bytes && end < sent + SENT_BYTES) {
-            if (!take_piece()) sched_yield();
+            const size_t left = atomic_load(&unclaimed);
+            if (atomic_load(&unfinished) >= left + ENOUGH_HELPERS || !take_piece()) sched_yield();
             continue;
         }
         if (onward->write(onward->queue, onward->buffer, 0, sent, end - sent, job->planes->target + sent, 0, NULL, NULL)) break;
