@@ -1,7 +1,6 @@
 """Products on a CPU that leave out the zeros among their activations, where a work-item finds enough."""
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +68,6 @@ def choices(group: Group, device: Capabilities, work: int) -> Costs:
     if 1 < rows < _FEWEST_ROWS or width < 8:
         return {}
     is_known = isinstance(count(product.rows), int)
-    straggling = 0.15 * max(math.log2(device.compute_units), 1)  # work-items, of the slowest core
     costs: Costs = {}
     for item_panels, tile_rows, strip_tiles in itertools.product(
         (size for size in range(1, _VECTORS.stop) if panels % size == 0 and size * vectors in _VECTORS),
@@ -78,7 +76,9 @@ def choices(group: Group, device: Capabilities, work: int) -> Costs:
     ):
         tiles = -(-rows // tile_rows)
         strips = -(-tiles // strip_tiles)
-        waves = -(-batches * strips * panels // item_panels // device.compute_units) + straggling
+        waves = -(-batches * strips * panels // item_panels // device.compute_units) + dense.straggling(
+            device
+        )
         fetching = 0.3 if rows == 1 else 8 / tile_rows  # the weights, in tiles
         item = item_panels * (-(-tiles // strips) + fetching) * (1 + 0.8 / (item_panels * vectors))
         cost = waves * item * dense.step_cost(tile_rows, vectors) * _USUAL_SHARE

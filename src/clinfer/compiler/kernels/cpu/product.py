@@ -1,5 +1,6 @@
 """Matrix products and convolutions on a CPU."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -108,6 +109,11 @@ def tallest_tile(vectors: int, capabilities: Capabilities, format: Format = SING
 def step_cost(tile_rows: int, vectors: int) -> float:
     """Of one step along the depth, in multiplications. Under 10 of them, each waits for the one before."""
     return max(tile_rows * vectors, 10, 2 * vectors + 2) + 0.6 * vectors + 1
+
+
+def straggling(device: Capabilities) -> float:
+    """The work-items by which the slowest core ends after the others."""
+    return 0.15 * max(math.log2(device.compute_units), 1)
 
 
 def steps_at_once(sums: int, steps: Size) -> int:
@@ -307,6 +313,6 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         step = step_cost(tile_rows, vectors)
         for strip_tiles in (_MOST_STRIP_TILES, 12, 4) if known else (24,):
             items = panels * sizes.ceil_div(tiles, strip_tiles)
-            waves = sizes.ceil_div(items, capabilities.compute_units) + 0.3
+            waves = sizes.ceil_div(items, capabilities.compute_units) + 0.15 + straggling(capabilities)
             costs[RegisterTiles(tile_rows, strip_tiles)] = waves * (panels * tiles / items + 0.3) * step
     return costs
