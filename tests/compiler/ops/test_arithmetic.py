@@ -71,6 +71,13 @@ def test_activations_stay_finite_far_from_zero(engine, op, attributes):
     assert_like_onnx_runtime(single(op, x, **attributes), engine)
 
 
+@pytest.mark.parametrize("length", [1, 7, 200, 5000])
+def test_a_softmax_of_huge_products_picks_the_greatest(device, length):
+    graph, x = Graph(), normal(9, length)
+    graph.add("Softmax", graph.add("Mul", x, np.float32(1.2345e12)))
+    assert_all_same(run(graph, device), [(x == x.max(1, keepdims=True)).astype("f4")], 1e-6)
+
+
 def test_softmax_of_the_lowest_floats_is_uniform(engine):
     assert_all_same(run(single("Softmax", np.full((2, 4), LOWEST)), engine), [np.full((2, 4), 0.25, "f4")])
 

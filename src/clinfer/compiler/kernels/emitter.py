@@ -15,7 +15,6 @@ from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import BOOL, FLOAT16, INT32
 from clinfer.compiler.ir.indexing import is_multiple, stride_along
-from clinfer.compiler.ir.ragged import length_of
 from clinfer.compiler.ir.rewriting import Node, Rewriter, substitute, unrolled, walk
 from clinfer.compiler.ir.sizes import Atom, Expr, Size, axes_of
 from clinfer.compiler.ir.values import Mask, Value, as_value
@@ -249,6 +248,14 @@ class Emitter:
         self._precise |= op in _ROUNDING or (op == "cast" and value.dtype.kind != "f")
         operands = [self.widened(arg, width) for arg in value.args if isinstance(arg, Value)]
         self._precise = was_precise
+        if (
+            op == "sub"
+            and value.dtype.kind == "f"
+            and value.args[0].op == "mul"
+            and value.args[1].op != "const"
+        ):
+            # Or a driver would fuse the two, and a row's greatest product less itself would not be 0.
+            return f"({operands[0]} + {self.widened(as_value(0, value.dtype), width)}) - {operands[1]}"
         if long_integers.are_cut(self.writer, value):
             check, text = long_integers.spell(self.writer, value, operands, width)
             self._lines += [check] * bool(check)
@@ -375,13 +382,6 @@ class Emitter:
 
         device = self.writer.capabilities
         has_spare_registers = device.family == "gpu" and not device.registers
-
-        if (length := length_of(reduction)) is not None and self._lane not in axes_of(length):
-            stop = self.index(sizes.minimum(length, axes[0].extent))
-            self.line(f"#pragma unroll {4 if has_spare_registers else 1}")
-            with self.loop("term", axes[0].extent, stop=stop) as place:
-                self.accumulate(reduction.op, accumulator, self.placed(body.args[1], {axes[0]: place}))
-            return str(accumulator.args[0])
 
         def nest(remaining: Sequence[Atom], places: dict[Atom, Size]) -> None:
             if not remaining:

@@ -63,7 +63,7 @@ class Nest:
         self.reductions = [
             item for item in self.values if item.op in REDUCTIONS and item.axes <= set(self.rows)
         ]
-        self.ragged_lengths = [length for length in map(length_of, self.reductions) if length is not None]
+        self.ragged = {item: length for item in self.reductions if (length := length_of(item)) is not None}
         self.windowed = group.windowed
         self._spans = _spans.setdefault(group, {})
 

@@ -15,6 +15,7 @@ from clinfer.compiler.ir.values import Mask, Value
 from clinfer.compiler.kernels import registers
 from clinfer.compiler.kernels.choice import Choice, Costs, power_of_two_at_least, power_of_two_at_most, ranked
 from clinfer.compiler.kernels.emitter import Emitter, is_unrolled
+from clinfer.compiler.kernels.gpu.ragged import reduce_ragged
 from clinfer.compiler.kernels.nests import MOST_LOOKUPS, Nest, Span, widest_dividing
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
 from clinfer.compiler.schedule.groups import Group, Store, count
@@ -68,6 +69,8 @@ class Points(Choice):
         def store(steps: list[Places]) -> None:
             points = [places | step for step in steps]
             known = _sum_by_lines(out, nest.reductions * _is_long(nest, writer.capabilities), points)
+            for (point, own), item in itertools.product(zip(points, known, strict=True), nest.ragged):
+                own[item] = reduce_ragged(out, item, point)
             out.store(
                 [
                     item
@@ -355,7 +358,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         widest = 16  # which spreads the work on a dynamic range over more codes
     largest = power_of_two_at_most(min(capabilities.max_work_group, 256))
     short = nest.terms <= 16 or (nest.windowed and work >= busy // 8)
-    if not nest.reductions or nest.ragged_lengths or (short and not group.columns and not nest.along_columns):
+    if not nest.reductions or nest.ragged or (short and not group.columns and not nest.along_columns):
         return ranked(_points(nest, work / busy, widest, largest, capabilities))
     rows = max(work // max(sizes.estimate(count(group.columns)), 1), 1)
     # Each reduction passes its partial results through local memory, in up to two rounds.
@@ -368,7 +371,7 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
 def _points(nest: Nest, load: float, widest: int, largest: int, device: Capabilities) -> list[Choice]:
     """`load` is how many elements there are for each work-item that the device can keep busy."""
     span = nest.span(nest.group.axes)
-    lanes_end_apart = any(not axes_of(length).isdisjoint(span.run) for length in nest.ragged_lengths)
+    lanes_end_apart = any(not axes_of(length).isdisjoint(span.run) for length in nest.ragged.values())
     if lanes_end_apart or nest.lookups_along(span) > MOST_LOOKUPS:
         return [Points(1, 1, min(largest, threads)) for threads in (128, 256)]
     width = widest_dividing(span.length, widest)
