@@ -9,6 +9,7 @@ from clinfer.device.api import DeviceLost, OutOfMemory
 from clinfer.device.array import DeviceArray
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
+from clinfer.device.landings import Landings
 from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Memory
 from clinfer.device.status import Outcome
@@ -53,6 +54,7 @@ class Engine:
         self.link = Link(
             Memory(open_context(device), device.capabilities, memory_limit), sleeps=sleeps, threads=threads
         )
+        self._landings = Landings(self.link)
         self._ledger, self._faults = self.link.context.ledger, Faults(plans.learn)
         self.check_inputs: Callable[[Mapping[str, Any]], tuple[Sequence[Port], list[Any]]] = InputChecker(
             ports, self.link, plans.description.overridable
@@ -126,6 +128,7 @@ class Engine:
         if wanted is not None:
             outputs = [outputs[number] for number in wanted]
         arrays = self.link.download([item for item in outputs if isinstance(item, DeviceArray)], held)
+        self._landings.take_back(held)
         outcome.verify()
         if len(arrays) == len(outputs):
             return arrays
@@ -139,7 +142,7 @@ class Engine:
         halvers = usual.halvers if usual and ports is self.ports else {}
         for number, item in enumerate(inputs):
             if type(item) is np.ndarray and ports[number].dtype != "object":
-                arrays[number] = halvers.get(number, self.link).upload(item, held)
+                arrays[number] = halvers.get(number, self._landings).upload(item, held)
         signature = (ports is self.ports and self._general) or signatures.general(ports, inputs)
         taken, attempt, others = self.plans.precautions, signature, None
         while True:
