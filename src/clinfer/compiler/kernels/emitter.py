@@ -248,14 +248,13 @@ class Emitter:
         self._precise |= op in _ROUNDING or (op == "cast" and value.dtype.kind != "f")
         operands = [self.widened(arg, width) for arg in value.args if isinstance(arg, Value)]
         self._precise = was_precise
-        if (
-            op == "sub"
-            and value.dtype.kind == "f"
-            and value.args[0].op == "mul"
-            and value.args[1].op != "const"
-        ):
-            # Or a driver would fuse the two, and a row's greatest product less itself would not be 0.
-            return f"({operands[0]} + {self.widened(as_value(0, value.dtype), width)}) - {operands[1]}"
+        if op == "sub" and value.dtype.kind == "f" and all(arg.op != "const" for arg in value.args):
+            # Or a driver would fuse a product in, and a row's greatest one less itself would not be 0.
+            zero, pairs = (
+                self.widened(as_value(0, value.dtype), width),
+                zip(value.args, operands, strict=True),
+            )
+            operands = [f"({name} + {zero})" if arg.op == "mul" else name for arg, name in pairs]
         if long_integers.are_cut(self.writer, value):
             check, text = long_integers.spell(self.writer, value, operands, width)
             self._lines += [check] * bool(check)
