@@ -275,6 +275,7 @@ def test_a_relay_borrows_most_of_its_kernels_or_none(cpu_device, folder):
     first, second = range(12), range(9, 21)
     assert [*map(built, (first, second, first, second))] == [(12, 1), (12, 1), (0, 1), (0, 1)]
     assert built(range(11, 23)) == (2, 2)
+    assert built([0, 1, 30, 2, 3, 4, 5, 31, 6, 7, 8]) == (11, 1)
 
 
 def test_a_cpu_compiler_keeps_no_trial_and_no_large_block_in_its_heap(cpu_device):

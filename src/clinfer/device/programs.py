@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from itertools import pairwise
 
 from clinfer import host
 from clinfer.device import binaries
@@ -24,6 +25,7 @@ _SOURCES_A_PROCESS = 4  # with fewer, starting the process costs more than it sa
 _SOURCES_A_BATCH = 8  # more save little, and leave a core idle for longer at the end
 _SOURCES_A_RELAY = 10, 40  # the fewest and the most: a run needs a launch wherever it changes programs
 _WORTH_SHARING = 2 / 3  # of a relay's sources
+_MOST_CHANGES = 3  # between programs, that sharing may add to a run
 _DEVICE_BYTES_A_PROCESS = 4 << 30  # its context may take an eighth of that
 
 
@@ -78,8 +80,11 @@ def _places_for_relays(context: Context, sources: Sequence[Source]) -> dict[str,
             places[whole] |= suffixes(batch)
             continue
         parts = binaries.places_of(context, batch, rough=False)
-        kept = sum(len(members) for key, members in parts.items() if binaries.holds(key))
-        if len(batch) < _SOURCES_A_RELAY[0] or kept >= _WORTH_SHARING * len(batch):
+        owners = {source: key for key, members in parts.items() if binaries.holds(key) for source in members}
+        cuts = (after for before, after in pairwise(batch) if owners.get(before) != owners.get(after))
+        is_cheap = sum(max(source.crossings, 1) for source in cuts) <= _MOST_CHANGES
+        is_worthy = len(owners) >= (_WORTH_SHARING if is_cheap else 1) * len(batch)
+        if len(batch) < _SOURCES_A_RELAY[0] or is_worthy:
             for key, members in parts.items():
                 places[key] |= members
     return places
