@@ -251,6 +251,21 @@ def test_shapes_fixes_what_the_model_leaves_open(cpu_device):
         session.run(None, {"x": X[:2]})
 
 
+def test_an_input_that_is_an_output_too_keeps_its_values_through_later_runs(device):
+    text = "g (float[n] x, int32[n] i) => (float[n] x, int32[n] y) { y = Neg(i) }"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    session = InferenceSession(model.SerializeToString(), device=device)
+    feeds = [
+        {"x": np.full(length, run, np.float32), "i": np.full(length, run, np.int32)}
+        for run, length in enumerate([4, 4, 4, 9, 9, 4, 4, 4])
+    ]
+    results = [
+        (session.run_on_device if run == 6 else session.run)(None, feed) for run, feed in enumerate(feeds)
+    ]
+    for (x, y), feed in zip(results, feeds, strict=True):
+        assert np.array_equal(x, feed["x"]) and np.array_equal(y, -feed["i"])
+
+
 def test_outputs_belong_to_the_caller_and_inputs_may_be_reused(device):
     session, x = InferenceSession(MODEL, device=device), X.copy()
     on_host, on_device = session.run(None, {"x": x}), session.run_on_device(None, {"x": x})

@@ -48,6 +48,21 @@ def sweep(out: Emitter, length: Size, part: tuple[str, int] | None, visit: Calla
     return None
 
 
+def fills_a_vector(length: Size, width: int) -> bool:
+    return isinstance(length, int) and length >= width
+
+
+def sweep_overlapping(out: Emitter, length: Size, visit: Callable[[Size], None]) -> None:
+    """For a visit that can be repeated. The last vector ends with the run, and leaves no elements over."""
+    if is_multiple(length, out.width) or not fills_a_vector(length, out.width):
+        return sweep(out, length, None, visit)
+    unit = widest_dividing(length, out.width)
+    with out.loop("vector", sizes.ceil_div(length, out.width)) as vector:
+        return visit(
+            unit * sizes.minimum(vector * (out.width // unit), (length - out.width) // unit) + out.lane
+        )
+
+
 @contextmanager
 def unless_rough(out: Emitter, write_briefly: Callable[[], None]) -> Iterator[None]:
     """A rough build takes the brief form in place of this block, since its time goes with the length."""

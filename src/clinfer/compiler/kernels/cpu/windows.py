@@ -18,8 +18,9 @@ from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.kernels.choice import Choice, Costs, ranked
 from clinfer.compiler.kernels.cpu.sweeps import (
     Places,
+    fills_a_vector,
     margins_in,
-    sweep,
+    sweep_overlapping,
     tasks_in_shares,
     unless_rough,
     width_for,
@@ -67,7 +68,7 @@ class Windows(Choice):
                     points = [places | {column: first + step} for step in range(number)]
                     _slide(out, group, reduction, term, points, column, span.run)
 
-                sweep(out, span.length, None, visit)
+                sweep_overlapping(out, span.length, visit)
 
             def margins(first: Size) -> list[Size]:
                 """None is negative if the block at `first` is clear of the padding, and of the row's end."""
@@ -272,5 +273,6 @@ def choices(group: Group, capabilities: Capabilities, work: int) -> Costs:
         blocks = sorted(range(1, most + 1), key=lambda size: (-(-length // size), size))
     else:
         blocks = [most if taps[-1].extent > 3 else 4, 4, 2]
-    width = width_for(span.length, capabilities.vector_width)
+    width = capabilities.vector_width
+    width = width if fills_a_vector(span.length, width) else width_for(span.length, width)
     return ranked([Windows(width, block) for block in blocks[:3]])
