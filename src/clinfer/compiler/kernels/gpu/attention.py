@@ -79,8 +79,9 @@ class KeyTiles(Choice):
 
 
 def fitting(depth: int, features: int, capabilities: Capabilities) -> list[KeyTiles]:
-    is_tight = features > 96 and registers.are_tight(capabilities)  # 32 keys would spill
-    options = [KeyTiles(rows, keys) for rows in (64, 32, 16) for keys in (32, 16, 8)[is_tight:]]
+    is_pinned = capabilities.subgroup_size and not registers.are_few(capabilities)
+    spilling = (features > 96 and registers.are_tight(capabilities)) + bool(features > 128 and is_pinned)
+    options = [KeyTiles(rows, keys) for rows in (64, 32, 16) for keys in (32, 16, 8)[spilling:]]
     return [
         item
         for item in options

@@ -27,6 +27,11 @@ class Run:
     feature: int
     elements: tuple[int, ...]
 
+    @property
+    def is_in_words(self) -> bool:
+        first, length = self.elements[0], len(self.elements)
+        return first % 2 == length % 2 == 0 and self.elements == tuple(range(first, first + length))
+
 
 def _runs(places: list[tuple[int, int]], widest: int) -> list[Run]:
     """`places` has each element's position and feature."""
@@ -52,13 +57,9 @@ class UnitAttention(Choice):
 
     def registers(self, unit: Unit, depth: int) -> int:
         queries = (math.ceil(depth / unit.k) if self.holds_queries else 1) * unit.b_length // 2
-        return (
-            (self.features + 2 * self.keys) * unit.n // unit.lanes
-            + queries
-            + unit.a_length
-            + (48 + unit.lanes if unit.has_lane_choice else 36)
-            + 8 * (unit.lanes == 16) * max(128 // self.threads(unit) - 1, 0)  # its share of each tile's copy
-        )
+        if unit.has_lane_choice:  # Intel's compiler keeps a second copy of many sums
+            return self.features * 3 // 2 + self.keys + queries * 5 // 4 + 30
+        return (self.features + 2 * self.keys) * unit.n // unit.lanes + queries + unit.a_length + 36
 
     def write(self, writer: KernelWriter, group: Group) -> Kernel:
         holes, unit = AttentionHoles(writer, group), HALF_UNITS[writer.capabilities.matrix_unit]
