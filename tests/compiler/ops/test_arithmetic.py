@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
+import clinfer
 from tests.compiler.ops.models import (
     Fixed,
     Graph,
@@ -76,6 +77,18 @@ def test_a_softmax_of_huge_products_picks_the_greatest(device, length):
     graph, x = Graph(), normal(9, length)
     graph.add("Softmax", graph.add("Mul", x, np.float32(1.2345e12)))
     assert_all_same(run(graph, device), [(x == x.max(1, keepdims=True)).astype("f4")], 1e-6)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("queries", [1, 64])
+def test_attention_with_a_huge_scale_picks_one_value(device, precision, queries):
+    graph, query, key = Graph(), normal(2, queries, 16).round(), normal(2, 16, 128).round()
+    query[..., 0], key[:, 0], value = 1, np.arange(128) / 128, normal(2, 128, 16).round()  # no ties
+    scores = graph.add("Mul", graph.add("MatMul", query, key), np.float32(1.2345e12))
+    graph.add("MatMul", graph.add("Softmax", scores), value)
+    session = clinfer.InferenceSession(graph.model(), device=device, precision=precision)
+    picked = np.take_along_axis(value, (query @ key).argmax(-1)[..., None], 1)
+    assert_all_same(session.run(None, graph.feeds), [picked], 1e-6)
 
 
 def test_softmax_of_the_lowest_floats_is_uniform(engine):

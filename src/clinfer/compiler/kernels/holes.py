@@ -457,7 +457,8 @@ class AttentionHoles(_Epilogue):
 
     def _score(self, out: Emitter, places: dict[Atom, Size], dot: str) -> None:
         score = out.placed(self.attention.score, places, {DOT: out.hole(dot, FLOAT32, vector=out.width > 1)})
-        out.line(f"{dot} = {out.widened(score, out.width)};")
+        # Left as a product, it could be fused with the subtraction of the greatest score.
+        out.line(f"{dot} = {out.widened(score, out.width)}{' + 0.0f' * (score.op == 'mul')};")
         if self._marks_each_score and (marking := self.mark_nan(dot)):
             out.line(marking)
 
