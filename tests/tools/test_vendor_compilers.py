@@ -105,15 +105,17 @@ def test_a_decoders_own_plans_do_not_spill(target):
     assert {(report.error, report.spilled_bytes) for report in reports.values()} == {("", 0)}
 
 
-@pytest.mark.parametrize("target", ["amd-vega", "intel-xe"])
-@pytest.mark.parametrize("head", [128, 160])
-def test_wide_heads_and_their_best_results_do_not_spill(target, head):
+@pytest.mark.parametrize(
+    ("target", "precision"), [("amd-vega", "fp32"), ("intel-xe", "fp32"), ("intel-xe2", "fp16")]
+)
+@pytest.mark.parametrize("head", [96, 128, 160])
+def test_wide_heads_and_their_best_results_do_not_spill(target, precision, head):
     model = parse_model(
         f"float[2, 8, 1024, {head}] q, float[2, 8, {head}, 1024] k, float[2, 8, 1024, {head}] v",
         """s = MatMul(q, k) p = Softmax(s) m = MatMul(p, v) flat = Flatten(m)
         count = Constant<value_ints = [300]>() y, places = TopK(flat, count)""",
     )
-    kernels = kernels_of(AbsentModel(model), installed(target), "fp32")
+    kernels = kernels_of(AbsentModel(model), installed(target), precision)
     reports = compile_each(target, [kernel.source for kernel in kernels])
     assert {(report.error, report.spilled_bytes) for report in reports.values()} == {("", 0)}
 
