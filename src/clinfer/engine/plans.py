@@ -17,6 +17,7 @@ from clinfer.device import cache
 from clinfer.device.cache import compiler_digest
 from clinfer.device.capabilities import Capabilities
 from clinfer.device.discovery import Device
+from clinfer.device.early import EarlyBuilds
 from clinfer.engine import chores
 from clinfer.engine.bundle_plans import BundledPlans
 from clinfer.engine.packs import Packs, read_entry, write_entry
@@ -102,7 +103,7 @@ class Plans:
         self,
         signature: Signature | Step,
         taken: Precautions,
-        onlooker: Onlooker | None = None,
+        onlooker: EarlyBuilds | None = None,
         meanwhile: Callable[[], object] = lambda: None,
         *,
         forgets_model: bool = False,

@@ -1,15 +1,12 @@
 """A plan is plain data. Sizes are numbers of slots, whose values follow from formulas at run time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from clinfer.runtime.precautions import Report
-
-if TYPE_CHECKING:
-    from clinfer.device.sources import Source
 
 # ["given"], ["sum", [factor, slot, ...], ...], or
 # ["div" | "mod" | "min" | "max" | "float32" | "float64", slot, slot]
@@ -31,9 +28,6 @@ class Onlooker(Protocol):
 
     def expect_no_more(self) -> None:
         """The sources have been written, perhaps but for those of nested plans."""
-
-    def expect_kept(self, sources: Iterable["Source"]) -> None:
-        """A plan with these sources was in the cache. Only its weights are left to read."""
 
 
 @dataclass(frozen=True)
