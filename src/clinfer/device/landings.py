@@ -1,4 +1,4 @@
-"""Where the host can write device memory, a run's inputs go straight into the last run's buffers."""
+"""Where the host can write device memory, a run's small inputs go straight into the last run's buffers."""
 
 from collections import deque
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import numpy as np
 
 from clinfer.device.array import DeviceArray
 from clinfer.device.transfer import Link
+
+_LARGEST = 1 << 16  # bytes; a larger buffer goes back to the pool, which a memory limit can empty
 
 
 class _Landing(NamedTuple):
@@ -24,9 +26,8 @@ class Landings:
     def upload(self, array: np.ndarray, held: list[Any] | None) -> DeviceArray:
         """As a link's."""
         link = self._link
-        if held is None:
-            self._idle.clear()
-            return link.upload(array)
+        if held is None or array.nbytes > _LARGEST:
+            return link.upload(array, held)
         try:
             target, view = landing = self._idle.popleft()
         except IndexError:
@@ -37,8 +38,7 @@ class Landings:
                 link.bytes_to_device += view.nbytes
                 held.append(landing)
                 return target
-            del target, view, landing
-            self._idle.clear()  # the pool can then use them, or give them up
+            self._idle.clear()
         target = link.upload(array, held)
         if (host := target._allocation.host) is not None:
             held.append(_Landing(target, np.ndarray(array.shape, array.dtype, host)))

@@ -1,17 +1,20 @@
 """The primitives that have kernels of their own, wrapped for any axis and type."""
 
+import math
+
 import numpy as np
 
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.dtypes import BOOL, INT32, INT64, computed_in, is_float
 from clinfer.compiler.ir.host import as_array
-from clinfer.compiler.ir.indexing import Shape
+from clinfer.compiler.ir.indexing import Index, Shape
 from clinfer.compiler.ir.sizes import Size
 from clinfer.compiler.ir.tensor import Tensor, compute, constant, elementwise
 from clinfer.compiler.ir.values import Value, as_value
 from clinfer.compiler.ops.arguments import open_size
 
 _LARGEST_FOLDED = 1 << 22  # places whose updates are worked out once, and kept with the weights
+_MOST_PADDING = 4
 
 
 def around(shape: Shape, axis: int) -> Shape:
@@ -65,6 +68,8 @@ def scatter(data: Tensor, places: Tensor, updates: Tensor, op: str = "none") -> 
         return data
     if op == "none":
         return _overwritten(data, _winners(places, data.shape[1]), updates)
+    if op == "add" and is_float(data.dtype) and (arrivals := _arrivals(places, data.shape[1])) is not None:
+        return _with_arrivals(data, arrivals, updates)
     dtype = computed_in(data.dtype) if is_float(data.dtype) else data.dtype
     inputs = [data.cast(dtype), places, updates.cast(dtype)]
     if dtype == BOOL:
@@ -82,6 +87,38 @@ def _winners(places: Tensor, length: Size) -> Tensor:
     outer, number, inner = np.nonzero(rows >= 0)
     np.maximum.at(winners, (outer, rows[outer, number, inner], inner), number)
     return constant(winners)
+
+
+def _arrivals(places: Tensor, length: Size) -> Tensor | None:
+    """For each constant place, the numbers of the updates that land there, and then -1s.
+
+    None if a few places get so many more than the rest that it would be mostly those.
+    """
+    if not (places.is_constant and isinstance(length, int) and places.size <= _LARGEST_FOLDED):
+        return None
+    rows = as_array(places)
+    outer, number, inner = np.nonzero(rows >= 0)
+    shape = len(rows), length, rows.shape[2]
+    targets = np.ravel_multi_index((outer, rows[outer, number, inner], inner), shape)
+    order = np.argsort(targets, kind="stable")
+    turns = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
+    most, size = int(turns.max(initial=0)) + 1, math.prod(shape)
+    if most * size > min(_MOST_PADDING * (len(order) + size), _LARGEST_FOLDED):
+        return None
+    table = np.full((size, most), -1, INT32)
+    table[targets[order], turns] = number[order]
+    return constant(table.reshape(*shape, most))
+
+
+def _with_arrivals(data: Tensor, arrivals: Tensor, updates: Tensor) -> Tensor:
+    """As a sum of gathered updates, it fuses with what comes before and after."""
+
+    def term(index: Index, turn: Index) -> Value:
+        outer, row, inner = index
+        number = arrivals.at(outer, row, 0 if arrivals.shape[2] == 1 else inner, *turn)
+        return (number < 0).where(0, updates.at(outer, values.lookup(number, updates.shape[1]), inner))
+
+    return data + build.reduce("sum", data.shape, arrivals.shape[3:], term, data.dtype)
 
 
 def _overwritten(data: Tensor, winners: Tensor, updates: Tensor) -> Tensor:
