@@ -91,6 +91,12 @@ def test_attention_with_a_huge_scale_picks_one_value(device, precision, queries)
     assert_all_same(session.run(None, graph.feeds), [picked], 1e-6)
 
 
+def test_a_product_less_zero_keeps_its_sign(device):
+    graph = Graph()
+    graph.add("Sub", graph.add("Mul", floats(-1, 1), floats(0, 0)), floats(0, 0))
+    assert np.signbit(run(graph, device)[0]).tolist() == [True, False]
+
+
 def test_softmax_of_the_lowest_floats_is_uniform(engine):
     assert_all_same(run(single("Softmax", np.full((2, 4), LOWEST)), engine), [np.full((2, 4), 0.25, "f4")])
 

@@ -248,13 +248,9 @@ class Emitter:
         self._precise |= op in _ROUNDING or (op == "cast" and value.dtype.kind != "f")
         operands = [self.widened(arg, width) for arg in value.args if isinstance(arg, Value)]
         self._precise = was_precise
-        if op == "sub" and value.dtype.kind == "f" and all(arg.op != "const" for arg in value.args):
-            # Or a driver would fuse a product in, and a row's greatest one less itself would not be 0.
-            zero, pairs = (
-                self.widened(as_value(0, value.dtype), width),
-                zip(value.args, operands, strict=True),
-            )
-            operands = [f"({name} + {zero})" if arg.op == "mul" else name for arg, name in pairs]
+        for side, arg in enumerate(value.args if op == "sub" else ()):
+            if operations.must_be_rounded(arg, value.args[1 - side]):
+                operands[side] = f"({operands[side]} + {self.widened(as_value(0, value.dtype), width)})"
         if long_integers.are_cut(self.writer, value):
             check, text = long_integers.spell(self.writer, value, operands, width)
             self._lines += [check] * bool(check)

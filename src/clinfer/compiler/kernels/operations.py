@@ -5,7 +5,9 @@ import math
 
 import numpy as np
 
+from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import BOOL, FLOAT32
+from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.kernels.writer import KernelWriter
 
@@ -141,6 +143,15 @@ def within_one_plus_erf(value: Value) -> Value | None:
     if inner.op == "div" and inner.args[1].op == "const" and 1e-9 < abs(inner.args[1].number) < 1e9:
         inner = inner.args[0] * (1 / float(inner.args[1].number))
     return inner
+
+
+def must_be_rounded(term: Value, other: Value) -> bool:
+    """Fused into its difference from the row's greatest or mean, a product would not give 0 where it should.
+
+    Adding 0 first keeps a driver from fusing it.
+    """
+    is_product = term.op == "mul" and term.dtype.kind == "f"
+    return is_product and any(part is term or part.op in ("hole", *REDUCTIONS) for part in walk(other))
 
 
 def within_gelu(value: Value) -> Value | None:
