@@ -1,13 +1,16 @@
 """Reading at indices that the model computes. One that is out of range is clamped, and fails the run."""
 
-from clinfer.compiler.ir import build, values
-from clinfer.compiler.ir.dtypes import INT64
+from clinfer.compiler.ir import build, sizes, values
+from clinfer.compiler.ir.dtypes import INT32, INT64
+from clinfer.compiler.ir.host import as_array
 from clinfer.compiler.ir.notes import assume_at_least, assume_equal
 from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.ir.tensor import Map, Tensor, compute
-from clinfer.compiler.ir.values import Value
+from clinfer.compiler.ir.tensor import SMALL, Constant, Map, Tensor, compute, constant
+from clinfer.compiler.ir.values import Value, trusted_lookup
 from clinfer.compiler.ops.arguments import axis_of, checked_index, open_size, require, require_shape
 from clinfer.compiler.ops.registry import Node, operator
+
+_MOST_LISTED = 1 << 22
 
 
 @operator("Gather")
@@ -19,11 +22,31 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     # Of a quantised table, only the rows that are picked are widened.
     widened_at_run_time = isinstance(x.definition, Map) and x.definition.at_run_time
 
+    listed = _listed_places(indices, x.shape[axis])
+
     def element(*index: Size) -> Value:
-        source = (*index[:axis], checked_index(indices.at(*index[axis:end]), x.shape[axis]), *index[end:])
+        own, extent = index[axis:end], x.shape[axis]
+        place = (
+            trusted_lookup(listed.at(*own), extent)
+            if listed is not None
+            else checked_index(indices.at(*own), extent)
+        )
+        source = (*index[:axis], place, *index[end:])
         return x.inlined(source) if widened_at_run_time else x.at(*source)
 
     return build.full(shape, 0, x.dtype) if 0 in shape else compute(shape, element, x.dtype)
+
+
+def _listed_places(indices: Tensor, extent: Size) -> Tensor | None:
+    """A long list of constant indices is checked here, once. A kernel's check keeps its loads apart."""
+    is_table = bool(indices.sources) or isinstance(indices.definition, Constant)  # or else index arithmetic
+    if not (indices.is_constant and is_table and isinstance(extent, int)):
+        return None
+    if not SMALL < int(indices.size) <= _MOST_LISTED:
+        return None
+    places = as_array(indices)
+    is_inside = -extent <= places.min() and places.max() < extent <= sizes.LARGEST
+    return constant(places % extent, INT32) if is_inside else None
 
 
 def require_aligned(x: Tensor, indices: Tensor, axis: int) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.dtypes import is_byte
 from clinfer.compiler.ir.indexing import Index
+from clinfer.compiler.ir.ragged import length_of
 from clinfer.compiler.ir.rewriting import Rewriter, masked, reductions_in, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, position
 from clinfer.compiler.ir.tensor import Attention, Call, Contract, Input, Map, Result, Tensor, is_costly
@@ -17,6 +18,7 @@ from clinfer.compiler.schedule.views import is_view
 
 MOST_TENSORS = 48  # read or computed in one kernel: arguments are limited, and compilers slow down
 _TOLERATED_REPEATS = 1.25
+_PADDED_REPEATS = 4  # in a sum over lists of places, whose padding stays in the cache
 _WIDENING = ("load", "const", "cast", "bitcast", "xor", "sub", "mul")
 _MOST_WIDENING_STEPS = 8
 
@@ -214,6 +216,9 @@ def _fits(tensor: Tensor, draft: Draft, loads: list[Value], length: Size | None)
         used = loads[0].axes
         columns = tuple(axis for axis in draft.axes if axis not in used)
         once = used <= set(draft.axes) and count(used) == distinct
+        together = reductions_in(tensor.definition.body, *draft.expressions) if reduces else []
+        # A ragged reduction has a work-item to itself, which would do any other alone too.
+        once &= all(length_of(item) is None for item in together) or (len(together) == 1 and not columns)
         if once and draft.columns in (None, columns) and (count(columns) == length or not columns):
             if columns or reduces:
                 draft.columns = columns
@@ -225,4 +230,8 @@ def _fits(tensor: Tensor, draft: Draft, loads: list[Value], length: Size | None)
     rows = frozenset(draft.axes) - frozenset(draft.columns or ())
     repeats = sum(sizes.estimate(count(rows | load.axes)) for load in loads)
     tiny = not tensor.rank or (tensor.is_small and tensor.is_known)
-    return (tiny and len(loads) == 1) or repeats <= _TOLERATED_REPEATS * sizes.estimate(distinct)
+    is_listed = (
+        len(loads) == 1 and not loads[0].axes <= {*draft.axes} and any(map(sizes.reads_data, loads[0].index))
+    )
+    tolerated = _PADDED_REPEATS if is_listed and not is_costly(tensor.definition.body) else _TOLERATED_REPEATS
+    return (tiny and len(loads) == 1) or repeats <= tolerated * sizes.estimate(distinct)

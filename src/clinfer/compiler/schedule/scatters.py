@@ -6,24 +6,19 @@ Each place then takes its own in a ragged reduction, which fuses with its neighb
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import INT32
-from clinfer.compiler.ir.host import as_array
 from clinfer.compiler.ir.indexing import Index, Shape
 from clinfer.compiler.ir.ragged import ragged
 from clinfer.compiler.ir.rewriting import Rewriter, at_open_sizes_of_one, reductions_in
-from clinfer.compiler.ir.sizes import Size
-from clinfer.compiler.ir.tensor import Call, Map, Result, Tensor, constant, in_order, new_axes
+from clinfer.compiler.ir.tensor import Call, Map, Result, Tensor, in_order, new_axes
 from clinfer.compiler.ir.values import Value
 from clinfer.compiler.schedule.target import Traits
 from clinfer.compiler.schedule.views import is_view
 
 _FEW_UPDATES = 64
 _LINES_A_LANE = 64  # with so many, a work-item has a line to itself, and wastes no look at an update
-_MOST_FOLDED = 1 << 22  # constant places that are sorted once, and kept with the weights
 _MOST_JOINED = 8  # steps that make the updates
 _REDUCTION_OF = {op: name for name, op in REDUCTIONS.items()}
 
@@ -41,25 +36,12 @@ def sort_updates(roots: Sequence[Tensor], traits: Traits) -> None:
             continue
         spelled = _spelled(places, indices.setdefault(places.shape, new_axes(places.shape)[1]))
         if (key := (places.shape, length, spelled)) not in sorts:
-            sorts[key] = _arranged(places, length)
+            lines = outer, places.shape[2]
+            results = ((*lines, places.shape[1]), INT32), ((*lines, length + 1), INT32)
+            sorts[key] = build.routine("arrange", [places], results)
             for result in sorts[key]:
                 result.nodes = tensor.nodes
         _gather_updates(tensor, call, sorts[key], readers)
-
-
-def _arranged(places: Tensor, length: Size) -> list[Tensor]:
-    """Each line's updates in the order of their places, and where each row's start among them."""
-    outer, count, inner = places.shape
-    shapes = (outer, inner, count), (outer, inner, length + 1)
-    is_fixed = places.is_constant and isinstance(length, int)
-    if not is_fixed or sum(map(sizes.product, shapes)) > _MOST_FOLDED:
-        return build.routine("arrange", [places], [(shape, INT32) for shape in shapes])
-    lines, rows = as_array(places).transpose(0, 2, 1).reshape(-1, int(count)), int(length) + 2
-    # A skipped update has the place -1, and comes first.
-    bins = np.arange(len(lines))[:, None] * rows + lines + 1
-    starts = np.bincount(bins.ravel(), minlength=len(lines) * rows).reshape(-1, rows).cumsum(1)[:, :-1]
-    tables = np.argsort(lines, kind="stable"), starts
-    return [constant(table.reshape(int(outer), int(inner), -1), INT32) for table in tables]
 
 
 def _gather_updates(tensor: Tensor, call: Call, arranged: Sequence[Tensor], readers: Counter[Tensor]) -> None:

@@ -264,13 +264,42 @@ def test_suppression_among_more_boxes_than_one_merge_sorts(device, most, least_s
 
 @pytest.mark.parametrize("columns", [1, 3])
 @pytest.mark.parametrize("is_even", [True, False])
-def test_sums_at_constant_places_need_no_sort(device, columns, is_even):
+def test_sums_at_constant_places_need_no_routine_unless_a_few_get_most(device, columns, is_even):
     places = Fixed(integers(-20, 19, 2, 300, columns) * is_even)
-    data, updates = normal(3, 20, columns), normal(2, 300, columns)
-    updates[0, 0] = np.nan  # which no other place must read
+    data, updates = normal(2, 20, columns), normal(2, 300, columns)
+    updates[0, 0] = np.nan  # which a place with fewer updates than the most must not read
     graph = single("ScatterElements", data, places, updates, axis=1, reduction="add")
     session = assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], device)
-    assert "sort" not in [item.name for item in inspect_session(session, graph.feeds).kernels]
+    assert (session.stats.launches == 1) == is_even
+
+
+def test_a_fixed_graphs_messages_are_not_stored(device):
+    graph = Graph()
+    features = graph.input(normal(200, 8))
+    sent = graph.add("Mul", graph.add("Gather", features, Fixed(integers(-200, 200, 2000))), normal(2000, 1))
+    graph.add("ScatterND", features, Fixed(integers(0, 200, 2000, 1)), sent, reduction="add")
+    assert assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], device).stats.launches == 1
+
+
+@pytest.mark.parametrize("index", [-201, 200])
+def test_one_bad_index_among_many_constant_ones_names_its_node(cpu_device, index):
+    places = integers(-200, 200, 2000)
+    places[77] = index
+    with pytest.raises(clinfer.ClinferError, match="Gather"):
+        run(single("Gather", normal(200, 8), Fixed(places)), cpu_device)
+
+
+@pytest.mark.parametrize("between", ["Identity", "Relu", "Softmax"])
+def test_a_scatter_shares_its_kernel_with_no_other_reduction(gpu_family_device, between):
+    graph = Graph()
+    places, sent = graph.input(integers(0, 30, 70, 1)), graph.input(normal(70, 71))
+    total = graph.add("ReduceSum", normal(30, 71, 60), [2], keepdims=0)
+    first = graph.add(between, graph.add("ScatterND", total, places, sent, reduction="add"))
+    second = graph.add("ScatterND", first, places, sent, reduction="add")
+    graph.add("Add", second, graph.add("ReduceMax", normal(30, 71, 71), [2], keepdims=0))
+    session = assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], gpu_family_device)
+    names = [kernel.name for kernel in inspect_session(session, graph.feeds).kernels]
+    assert names.count("reduce") >= 4 + (between == "Softmax")
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.int8, np.uint32, np.int64, np.bool_])
