@@ -40,7 +40,7 @@ class Landings:
                 return target
             self._idle.clear()
         target = link.upload(array, held)
-        if (host := target._allocation.host) is not None:
+        if (host := target._allocation.host) is not None and host.nbytes <= _LARGEST:
             held.append(_Landing(target, np.ndarray(array.shape, array.dtype, host)))
         return target
 
