@@ -63,3 +63,4 @@ def test_what_is_said_to_be_sent_on_has_reached_the_device(cpu_device):
     cl.enqueue_copy(context.queue, arrived, buffer)
     assert sent == source.size * copying.has_helpers()
     assert (staged == source).all() and (arrived[:sent] == source[:sent]).all()
+    assert not arrived[sent:].any()

@@ -11,7 +11,7 @@ def ragged(reduction: str, term: Value, axis: Atom, last: Size) -> Value:
     return values.reduced(reduction, values.holds(last - axis.expr).where(term, neutral), [axis])
 
 
-def length_of(reduction: Value) -> Size | None:
+def ragged_length(reduction: Value) -> Size | None:
     """None unless it is ragged."""
     body, (axis, *others) = reduction.args
     if others or body.op != "where" or body.args[0].op != "holds":
@@ -25,6 +25,6 @@ def length_of(reduction: Value) -> Size | None:
 
 def usual_length(reduction: Value) -> Size:
     """Of a ragged one, if its terms are spread evenly along the longest axis that its length varies with."""
-    extents = (axis.extent for axis in axes_of(length_of(reduction) or 0))
+    extents = (axis.extent for axis in axes_of(ragged_length(reduction) or 0))
     sharers = max(extents, key=sizes.estimate, default=1)
     return reduction.args[1][0].extent // sizes.maximum(sharers, 1) + 1

@@ -8,7 +8,7 @@ from functools import cached_property
 from clinfer.compiler.ir import sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.indexing import is_multiple, stride_along
-from clinfer.compiler.ir.ragged import length_of
+from clinfer.compiler.ir.ragged import ragged_length
 from clinfer.compiler.ir.rewriting import substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, axes_of
 from clinfer.compiler.ir.values import Value, loads_in
@@ -63,7 +63,9 @@ class Nest:
         self.reductions = [
             item for item in self.values if item.op in REDUCTIONS and item.axes <= set(self.rows)
         ]
-        self.ragged = {item: length for item in self.reductions if (length := length_of(item)) is not None}
+        self.ragged = {
+            item: length for item in self.reductions if (length := ragged_length(item)) is not None
+        }
         self.windowed = group.windowed
         self._spans = _spans.setdefault(group, {})
 

@@ -9,8 +9,7 @@ from clinfer.compiler.ir.tensor import SMALL, Constant, Map, Tensor, compute, co
 from clinfer.compiler.ir.values import Value, trusted_lookup
 from clinfer.compiler.ops.arguments import axis_of, checked_index, open_size, require, require_shape
 from clinfer.compiler.ops.registry import Node, operator
-
-_MOST_LISTED = 1 << 22
+from clinfer.compiler.ops.routines import LARGEST_FOLDED
 
 
 @operator("Gather")
@@ -42,7 +41,7 @@ def _listed_places(indices: Tensor, extent: Size) -> Tensor | None:
     is_table = bool(indices.sources) or isinstance(indices.definition, Constant)  # or else index arithmetic
     if not (indices.is_constant and is_table and isinstance(extent, int)):
         return None
-    if not SMALL < int(indices.size) <= _MOST_LISTED:
+    if not SMALL < int(indices.size) <= LARGEST_FOLDED:
         return None
     places = as_array(indices)
     is_inside = -extent <= places.min() and places.max() < extent <= sizes.LARGEST

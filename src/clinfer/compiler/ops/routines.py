@@ -13,7 +13,7 @@ from clinfer.compiler.ir.tensor import Tensor, compute, constant, elementwise
 from clinfer.compiler.ir.values import Value, as_value
 from clinfer.compiler.ops.arguments import open_size
 
-_LARGEST_FOLDED = 1 << 22  # places whose updates are worked out once, and kept with the weights
+LARGEST_FOLDED = 1 << 22  # places that are worked out once, and kept with the weights
 _MOST_PADDING = 4
 
 
@@ -81,7 +81,7 @@ def scatter(data: Tensor, places: Tensor, updates: Tensor, op: str = "none") -> 
 def _winners(places: Tensor, length: Size) -> Tensor:
     """For each place, the number of the last update that lands there, or -1."""
     shape = build.replaced(places.shape, 1, length)
-    if not (places.is_constant and isinstance(length, int) and sizes.product(shape) <= _LARGEST_FOLDED):
+    if not (places.is_constant and isinstance(length, int) and sizes.product(shape) <= LARGEST_FOLDED):
         return build.routine("claim", [places], [(shape, INT32)], [0] * 2)[0]
     winners, rows = np.full([int(size) for size in shape], -1, INT32), as_array(places)
     outer, number, inner = np.nonzero(rows >= 0)
@@ -94,7 +94,7 @@ def _arrivals(places: Tensor, length: Size) -> Tensor | None:
 
     None if a few places get so many more than the rest that it would be mostly those.
     """
-    if not (places.is_constant and isinstance(length, int) and places.size <= _LARGEST_FOLDED):
+    if not (places.is_constant and isinstance(length, int) and places.size <= LARGEST_FOLDED):
         return None
     rows = as_array(places)
     outer, number, inner = np.nonzero(rows >= 0)
@@ -103,7 +103,7 @@ def _arrivals(places: Tensor, length: Size) -> Tensor | None:
     order = np.argsort(targets, kind="stable")
     turns = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
     most, size = int(turns.max(initial=0)) + 1, math.prod(shape)
-    if most * size > min(_MOST_PADDING * (len(order) + size), _LARGEST_FOLDED):
+    if most * size > min(_MOST_PADDING * (len(order) + size), LARGEST_FOLDED):
         return None
     table = np.full((size, most), -1, INT32)
     table[targets[order], turns] = number[order]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.dtypes import is_byte
 from clinfer.compiler.ir.indexing import Index
-from clinfer.compiler.ir.ragged import length_of
+from clinfer.compiler.ir.ragged import ragged_length
 from clinfer.compiler.ir.rewriting import Rewriter, masked, reductions_in, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size, position
 from clinfer.compiler.ir.tensor import Attention, Call, Contract, Input, Map, Result, Tensor, is_costly
@@ -218,7 +218,7 @@ def _fits(tensor: Tensor, draft: Draft, loads: list[Value], length: Size | None)
         once = used <= set(draft.axes) and count(used) == distinct
         together = reductions_in(tensor.definition.body, *draft.expressions) if reduces else []
         # A ragged reduction has a work-item to itself, which would do any other alone too.
-        once &= all(length_of(item) is None for item in together) or (len(together) == 1 and not columns)
+        once &= all(ragged_length(item) is None for item in together) or (len(together) == 1 and not columns)
         if once and draft.columns in (None, columns) and (count(columns) == length or not columns):
             if columns or reduces:
                 draft.columns = columns

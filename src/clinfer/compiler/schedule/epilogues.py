@@ -7,7 +7,7 @@ from dataclasses import replace
 from clinfer.compiler.ir import sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.indexing import Index, is_multiple
-from clinfer.compiler.ir.ragged import length_of
+from clinfer.compiler.ir.ragged import ragged_length
 from clinfer.compiler.ir.rewriting import Rewriter, masked, reductions_in, substitute, walk
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.tensor import Call, Tensor
@@ -119,7 +119,7 @@ def _sweep_alike(first: Draft, second: Draft) -> bool:
     if first.core or first.columns != () or second.columns != () or first.parts or second.parts:
         return False
     ours, theirs = (reductions_in(*draft.expressions) for draft in (first, second))
-    if any(length_of(part) is not None for part in (*ours, *theirs)):
+    if any(ragged_length(part) is not None for part in (*ours, *theirs)):
         return False
     swept = [
         {

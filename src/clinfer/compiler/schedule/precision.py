@@ -8,7 +8,7 @@ import numpy as np
 from clinfer.compiler.ir import build, sizes
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
-from clinfer.compiler.ir.ragged import length_of
+from clinfer.compiler.ir.ragged import ragged_length
 from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.ir.sizes import axes_of
 from clinfer.compiler.ir.tensor import Attention, Constant, Contract, Input, Map, Tensor
@@ -128,14 +128,14 @@ def may_overflow(stored: Value) -> bool:
 
 def is_statistic(value: Value) -> bool:
     """A reduction over whole axes."""
-    return value.op in REDUCTIONS and not is_window(value) and length_of(value) is None
+    return value.op in REDUCTIONS and not is_window(value) and ragged_length(value) is None
 
 
 def is_window(reduction: Value) -> bool:
     """Pooling or a depthwise convolution, as against a sum over whole axes."""
     inner = frozenset(reduction.args[1])
     is_long = any(isinstance(axis.extent, int) and axis.extent > LONGEST_WINDOW for axis in inner)
-    if is_long or length_of(reduction) is not None:
+    if is_long or ragged_length(reduction) is not None:
         return False
     places = [place for part in walk(reduction.args[0]) if part.op == "load" for place in part.index]
     sliding = {axis for place in places if axes_of(place) - inner for axis in axes_of(place) & inner}

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.indexing import Index, unravel
-from clinfer.compiler.ir.ragged import length_of
 from clinfer.compiler.ir.rewriting import Rewriter, masked, reductions_in, substitute
 from clinfer.compiler.ir.sizes import Atom, Size, position
 from clinfer.compiler.ir.tensor import Contract, Map, Tensor, in_order, new_axes
 from clinfer.compiler.ir.values import Value, loads_in
 from clinfer.compiler.schedule.groups import count
-from clinfer.compiler.schedule.precision import LONGEST_WINDOW, is_window
+from clinfer.compiler.schedule.precision import LONGEST_WINDOW, is_statistic, is_window
 from clinfer.compiler.schedule.target import Target
 
 _LONG = 1 << 16
@@ -27,12 +26,7 @@ def split_long_reductions(outputs: Sequence[Tensor], target: Target) -> None:
         if (axis := _channel_axis(definition, channels)) is not None:
             channels[tensor] = definition.axes.index(axis)
         found = reductions_in(definition.body)
-        if (
-            isinstance(definition, Contract)
-            or len(found) != 1
-            or is_window(found[0])
-            or length_of(found[0]) is not None
-        ):
+        if isinstance(definition, Contract) or len(found) != 1 or not is_statistic(found[0]):
             continue
         axes, results = found[0].args[1], sizes.estimate(tensor.size)
         if (

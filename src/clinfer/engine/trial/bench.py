@@ -17,7 +17,6 @@ from clinfer.compiler.schedule.scheduler import schedule
 from clinfer.device.context import open_context
 from clinfer.device.discovery import Device
 from clinfer.device.programs import build_programs
-from clinfer.device.sources import Source
 from clinfer.engine.plans import Plans, Recipe
 from clinfer.engine.runs import Engine
 from clinfer.engine.trial.layers import Example, example
@@ -26,6 +25,7 @@ from clinfer.errors import ClinferError
 from clinfer.runtime.plan import Compiled, KernelSource, launches_in
 from clinfer.runtime.precautions import NONE
 from clinfer.runtime.signature import general
+from clinfer.runtime.sources import sources_of
 
 _LARGEST_BATCH = 32
 _FAINT = 2.0**-12  # inputs times this give products that, as halves, are subnormal
@@ -58,7 +58,7 @@ def predictions(device: Device, layers: Sequence[Layer], variant: str) -> dict[L
 
 def build(device: Device, layers: Sequence[Layer]) -> None:
     """Here a refusal comes with its log. A session would take another kernel."""
-    wanted = [Source(item.text, item.exact_architecture) for own in sources(device, layers) for item in own]
+    wanted = [source for layer in layers for source in sources_of(_compiled(device, layer))]
     build_programs(open_context(device), wanted)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from clinfer.compiler.ir import sizes, values
-from clinfer.compiler.ir.ragged import length_of
+from clinfer.compiler.ir.ragged import ragged_length
 from clinfer.compiler.ir.rewriting import walk
 from clinfer.compiler.ir.sizes import Atom, Size
 from clinfer.compiler.ir.values import Value
@@ -15,7 +15,7 @@ _BLOCK = 8  # terms, where registers are plenty
 def reduce_ragged(out: Emitter, reduction: Value, point: Mapping[Atom, Size]) -> Value:
     """Each term ends a chain of loads, so those of a block go together, link by link."""
     body, (axis,) = reduction.args
-    length, (_, term, neutral) = length_of(reduction), body.args
+    length, (_, term, neutral) = ragged_length(reduction), body.args
     assert length is not None
     last = sizes.minimum(out.placed(length, point), axis.extent) - 1
     block = 1 if out.writer.capabilities.registers else _BLOCK
