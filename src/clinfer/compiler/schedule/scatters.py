@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from clinfer.compiler.ir import build, sizes, values
 from clinfer.compiler.ir.arithmetic import REDUCTIONS
 from clinfer.compiler.ir.dtypes import INT32
-from clinfer.compiler.ir.indexing import Index, Shape
+from clinfer.compiler.ir.indexing import Index, Shape, ravel
 from clinfer.compiler.ir.ragged import ragged
 from clinfer.compiler.ir.rewriting import Rewriter, at_open_sizes_of_one, reductions_in
 from clinfer.compiler.ir.tensor import Call, Map, Result, Tensor, in_order, new_axes
@@ -34,10 +34,15 @@ def sort_updates(roots: Sequence[Tensor], traits: Traits) -> None:
         has_lines = sizes.estimate(at_open_sizes_of_one(outer * inner)) >= _LINES_A_LANE * traits.lanes
         if has_lines or sizes.bounds(updates.shape[1])[1] <= _FEW_UPDATES:
             continue
+        if (
+            sizes.is_static([data.size, places.size])
+            and max(int(data.size), int(places.size)) >= sizes.LARGEST // 2
+        ):
+            continue  # the sort counts in 32 bits
         spelled = _spelled(places, indices.setdefault(places.shape, new_axes(places.shape)[1]))
         if (key := (places.shape, length, spelled)) not in sorts:
-            lines = outer, places.shape[2]
-            results = ((*lines, places.shape[1]), INT32), ((*lines, length + 1), INT32)
+            bins = outer, length, places.shape[2]
+            results = ([places.size], INT32), (bins, INT32), ([sizes.product(bins) + 2], INT32)
             sorts[key] = build.routine("arrange", [places], results)
             for result in sorts[key]:
                 result.nodes = tensor.nodes
@@ -45,7 +50,7 @@ def sort_updates(roots: Sequence[Tensor], traits: Traits) -> None:
 
 
 def _gather_updates(tensor: Tensor, call: Call, arranged: Sequence[Tensor], readers: Counter[Tensor]) -> None:
-    (data, _, updates), (order, starts), joined = call.inputs, arranged, dict[Tensor, None]()
+    (data, _, updates), (order, firsts, counts), joined = call.inputs, arranged, dict[Tensor, None]()
     count = updates.shape[1]
 
     def join(value: Value) -> Value:
@@ -65,13 +70,12 @@ def _gather_updates(tensor: Tensor, call: Call, arranged: Sequence[Tensor], read
 
     expand, turn = Rewriter(replace=join), sizes.new_axis(count + 1)
     axes, (outer, row, inner) = new_axes(data.shape)
-    line = outer, 0 if order.shape[1] == 1 else inner
-    first, end = starts.at(*line, row), starts.at(*line, row + 1)
+    place = outer, row, 0 if firsts.shape[2] == 1 else inner
     # The element itself is the first term, so that sums are made in the order of the specification.
-    rank = values.lookup(first + values.as_value(turn.expr - 1, INT32), count)
-    update = expand(updates.at(outer, values.trusted_lookup(order.at(*line, rank), count), inner))
+    rank = values.lookup(firsts.at(*place) + values.as_value(turn.expr - 1, INT32), order.size)
+    update = expand(updates.at(outer, values.trusted_lookup(order.at(rank), count), inner))
     term = values.holds(turn.expr - 1).where(update, data.at(outer, row, inner))
-    last = values.trusted_lookup(end - first, count + 1)
+    last = values.trusted_lookup(counts.at(ravel(place, firsts.shape)), count + 1)
     tensor.define(Map(axes, ragged(_REDUCTION_OF[call.options["op"]], term, turn, last)))
     earlier = (node for step in reversed(joined) for node in step.nodes if node not in tensor.nodes)
     tensor.nodes = (*earlier, *tensor.nodes)

@@ -237,7 +237,7 @@ def test_many_updates_are_applied_in_their_order(device, cpu_device, pocl_device
     places = graph.input(integers(0, 1, 2, 1 if whole_rows else 3), ["updates", 1 if whole_rows else 3])
     graph.add("ScatterND" if whole_rows else "ScatterElements", data, places, updates, reduction=reduction)
     session = clinfer.InferenceSession(graph.model(), device=device, fallback="error")
-    for rows, count in (50, 5000), (3000, 70), (1, 300), (4, 0):
+    for rows, count in (50, 5000), (3000, 70), (1, 300), (4, 0), (3, 30_001):
         data, updates = (
             normal(rows, 3),
             normal(count, 3) * 10.0 ** integers(-3, 4, count, 3, dtype=np.float32),
@@ -245,6 +245,22 @@ def test_many_updates_are_applied_in_their_order(device, cpu_device, pocl_device
         places, expected = integers(-rows, rows, count, 1 if whole_rows else 3), data.copy()
         {"add": np.add, "min": np.minimum}[reduction].at(expected, (places, np.arange(3)), updates)
         assert_all_same(session.run(None, {"in0": data, "in1": updates, "in2": places}), [expected], 0)
+
+
+def test_hubs_keep_their_order_among_lone_updates_and_those_that_go_nowhere(device, cpu_device, pocl_device):
+    if device.kind == "cpu" and device is not cpu_device:
+        device = pocl_device.restricted(device.capabilities)
+    places = integers(0, 900, 2, 20_000, 3)
+    places[:, ::2, 0], places[1, 1::4, 0], places[0, :7000, 2] = 5, 6, 899
+    # The huge terms swallow what comes between them, so any other order shows.
+    data, updates = (
+        np.zeros((3, 900, 4), np.float32),
+        np.resize(np.float32([1e9, 1, -1e9, 1, 3]), places.shape),
+    )
+    expected, (outer, _, inner) = data.copy(), np.indices(places.shape)
+    np.add.at(expected, (outer, places, inner), updates)
+    graph = single("ScatterElements", data, places, updates, axis=1, reduction="add")
+    assert_all_same(run(graph, device), [expected], 0)
 
 
 def test_suppression_follows_a_chain_of_boxes_that_each_hide_the_next(device):
@@ -327,8 +343,8 @@ def test_messages_are_summed_as_they_are_made(gpu_family_device, is_open):
     )
     graph.add("Relu", graph.add("ScatterND", features, receivers, sent, reduction="add"))
     session = assert_like_onnx_runtime_with_one_plan(graph.model(), [graph.feeds], gpu_family_device)
-    *_, starts, sums = inspect_session(session, graph.feeds).kernels
-    assert starts.name == "starts" and {*sums.nodes} == {"Gather_0", "Mul_1", "ScatterND_2", "Relu_3"}
+    *_, ranks, sums = inspect_session(session, graph.feeds).kernels
+    assert ranks.name == "rank" and {*sums.nodes} == {"Gather_0", "Mul_1", "ScatterND_2", "Relu_3"}
     assert sums.flops < 10 * 80_000 * 8
     graph.feeds["in1"][7] = 500
     with pytest.raises(clinfer.ClinferError, match="Gather"):
@@ -344,7 +360,7 @@ def test_layers_that_scatter_to_the_same_places_share_a_sort(gpu_family_device):
         sent = graph.add("Sin", sent)
         sums.append(graph.add("ScatterElements", normal(rows, 4), places, sent, reduction="add"))
     session = assert_like_onnx_runtime_with_one_plan(graph.model(*sums), [graph.feeds], gpu_family_device)
-    assert [item.name for item in inspect_session(session, graph.feeds).kernels].count("sort") == 3
+    assert [item.name for item in inspect_session(session, graph.feeds).kernels].count("tally") == 3
     graph.feeds["in0"][0, 7] = 10
     with pytest.raises(clinfer.ClinferError, match="ScatterElements"):
         session.run(None, graph.feeds)

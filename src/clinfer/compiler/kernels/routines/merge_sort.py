@@ -17,17 +17,15 @@ _WAYS = 8  # runs that one launch merges
 
 @dataclass(frozen=True)
 class Keys:
-    """Signed integers in the shape [outer, length, inner]. A row runs along the middle axis."""
+    """Signed integers, in rows."""
 
     buffer: Buffer
-    outer: Size
+    rows: Size
     length: Size
-    inner: Size = 1
     greatest_first: bool = False
 
     def at(self, writer: KernelWriter, row: str, position: str) -> str:
-        length, inner = writer.size(self.length), writer.size(self.inner)
-        address = f"({row} / {inner} * {length} + {position}) * {inner} + {row} % {inner}"
+        address = f"{row} * {writer.size(self.length)} + {position}"
         return "~" * self.greatest_first + f"({Named(writer, self.buffer).at(address)})"
 
 
@@ -38,7 +36,7 @@ def write(
 
     With `leaves_last`, keys at the very end of their type's order get no rank.
     """
-    writer, rows, length = new_writer(), keys.outer * keys.inner, keys.length
+    writer, rows, length = new_writer(), keys.rows, keys.length
     dtype = keys.buffer.dtype if writer.capabilities.has_int64 else INT32
     room = power_of_two_at_most(writer.capabilities.local_memory / (3 * dtype.itemsize))
     longest, most = sizes.bounds(length)[1], sizes.bounds(count)[1]

@@ -1,14 +1,20 @@
 """Writes at computed places."""
 
-import functools
-
 from clinfer.compiler.ir import sizes
-from clinfer.compiler.kernels.routines import merge_sort
-from clinfer.compiler.kernels.routines.launch import Named, NewWriter, independent_items, name_buffers
+from clinfer.compiler.ir.dtypes import INT32
+from clinfer.compiler.ir.sizes import Size
+from clinfer.compiler.kernels.routines.launch import (
+    Named,
+    NewWriter,
+    independent_items,
+    lanes_for,
+    name_buffers,
+)
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter
-from clinfer.compiler.schedule.groups import Routine
+from clinfer.compiler.schedule.groups import Buffer, Routine
 
 _CPU_COLUMNS = 256
+_COUNTED_A_UNIT = 8  # updates of one place; counting takes the square of their number, but on all units
 
 
 def write_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
@@ -41,20 +47,40 @@ def write_scatter(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
 
 
 def write_arrangement(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
-    """Each line's updates in the order of their places, and where each row's start among them."""
-    writer, (outer, count, inner) = new_writer(), routine.call.inputs[0].shape
-    keys, (order, starts) = merge_sort.Keys(routine.inputs[0], outer, count, inner), routine.results
-    body = writer.render(
-        "routines/scatter_starts.cl",
-        place=functools.partial(keys.at, writer),
-        order=Named(writer, order),
-        starts=Named.written(writer, starts),
-        lines=outer * inner,
-        length=routine.call.results[1].shape[2] - 1,
-        count=count,
-    )
-    finding = writer.finish("starts", body, *independent_items(writer, starts.size))
-    return [*merge_sort.write(new_writer, keys, count, order), finding]
+    """The numbers of each place's updates in their order, where each place's start, and how many it has."""
+    (outer, count, inner), (order, firsts, counts) = routine.call.inputs[0].shape, routine.results
+    length, total = routine.call.results[1].shape[1], outer * count * inner
+    tickets, dealt = (Buffer("scratch", INT32, total) for _ in range(2))
+    buffers = {"places": routine.inputs[0], "counts": counts, "firsts": firsts, "order": order}
+    buffers |= {"tickets": tickets, "dealt": dealt}
+
+    def step(name: str, items: Size, *written: Buffer) -> Kernel:
+        writer = new_writer()
+        lanes = lanes_for(writer, items)
+        body = writer.render(
+            "routines/counting_sort.cl",
+            **{
+                key: (Named.written if item in written else Named)(writer, item)
+                for key, item in buffers.items()
+            },
+            step=name,
+            count=count,
+            inner=inner,
+            length=length,
+            total=total,
+            bins=firsts.size,
+            lanes=lanes,
+            largest_counted=max(_COUNTED_A_UNIT * writer.capabilities.compute_units, lanes),
+        )
+        return writer.finish(name, body, sizes.ceil_div(items, lanes), lanes)
+
+    return [
+        _write_fill(new_writer(), "no_tickets", counts, 0),
+        step("tally", total, counts, tickets),
+        step("allot", firsts.size, counts, firsts),
+        step("deal", total, dealt),
+        step("rank", total, order),
+    ]
 
 
 def write_place(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
@@ -76,10 +102,10 @@ def write_claims(new_writer: NewWriter, routine: Routine) -> list[Kernel]:
         length=winners.shape[1],
     )
     claims = writer.finish("claim", body, *independent_items(writer, places.size))
-    return [_write_no_claims(new_writer(), routine), claims]
+    return [_write_fill(new_writer(), "no_claims", routine.results[0], -1), claims]
 
 
-def _write_no_claims(writer: KernelWriter, routine: Routine) -> Kernel:
-    winners, count = writer.buffer(routine.results[0], written=True), routine.call.results[0].size
-    body = f"if (get_global_id(0) < {writer.size(count)}) {winners}[get_global_id(0)] = -1;"
-    return writer.finish("no_claims", body, *independent_items(writer, count))
+def _write_fill(writer: KernelWriter, name: str, buffer: Buffer, number: int) -> Kernel:
+    filled = writer.buffer(buffer, written=True)
+    body = f"if (get_global_id(0) < {writer.size(buffer.size)}) {filled}[get_global_id(0)] = {number};"
+    return writer.finish(name, body, *independent_items(writer, buffer.size))

@@ -1,25 +1,7 @@
 // A work-group puts the least keys of one tile of a row in order, with their positions. Ties keep their order.
+{% import "routines/bitonic.cl" as bitonic %}
 {% macro sort(length) %}
-{# A bitonic network in which every exchange moves the lesser key forward, so any length needs no padding. #}
-for (int run = 1; run < {{ length }}; run *= 2) {
-for (int gap = run; gap > 0; gap /= 2) {
-for (int pair = lane; 2 * pair - (pair & (gap - 1)) < {{ length }}; pair += {{ together * lanes }}) {
-int low[{{ together }}], high[{{ together }}];
-{{ type }}2 lower[{{ together }}], higher[{{ together }}];
-#pragma unroll
-for (int n = 0; n < {{ together }}; n++) {
-const int own = pair + n * {{ lanes }};
-low[n] = 2 * own - (own & (gap - 1)), high[n] = low[n] ^ (gap == run ? 2 * gap - 1 : gap);
-if (high[n] < {{ length }}) lower[n] = held[low[n]], higher[n] = held[high[n]];
-else lower[n] = higher[n] = 0;
-}
-#pragma unroll
-for (int n = 0; n < {{ together }}; n++)
-if ((lower[n].x > higher[n].x) | ((lower[n].x == higher[n].x) & (lower[n].y > higher[n].y))) held[low[n]] = higher[n], held[high[n]] = lower[n];
-}
-barrier(CLK_LOCAL_MEM_FENCE);
-}
-}
+{{ bitonic.sort(length, type ~ 2, "({0}.x > {1}.x) | (({0}.x == {1}.x) & ({0}.y > {1}.y))", lanes, together, "LOCAL") }}
 {% endmacro %}
 {{ local(type ~ 2, "held", room, 2 * key_bytes * room) }}  // a key and its place
 {{ local("int", "taken", 1, 4) }}
