@@ -3,15 +3,17 @@
 // A row names a kernel's entry, and says into how many shares its work is cut. Each work-group takes its own part
 // of the shares, so that a core keeps to the same part of an image, and then what the others have left. It waits
 // only for shares that are being worked on. If that takes long it leaves, and their worker does the rest.
+// An entry has its kernel's number and arguments. A buffer there is a parameter's number, or an address.
+#define BUFFER(word) ((ulong)(word) < sizeof buffers / sizeof *buffers ? (__global void*)buffers[word] : (__global void*)(word))
 __kernel __attribute__((vec_type_hint(float16))) __attribute__((reqd_work_group_size(1, 1, 1)))
-void relay(__global const int* entries, __global const int* rows, volatile __global int* counters, PARAMETERS) {
+void relay(__global const long* entries, __global const int* rows, volatile __global int* counters, PARAMETERS) {
     __global char* const buffers[] = {BUFFERS};
     const int worker = get_group_id(0), workers = get_num_groups(0);
     rows += get_global_offset(0);
     const int count = *rows++, pitch = (count + 32) & -16;
 
     for (int number = 0; number < count; ++number, rows += 3) {
-        __global const int* const entry = entries + rows[0];
+        __global const long* const entry = entries + rows[0];
         const int shares = rows[1];
         int done = 0;
         for (int turn = 0, owner = worker; turn < workers; ++turn, owner = owner + 1 < workers ? owner + 1 : 0) {

@@ -39,21 +39,25 @@ class Relays:
         return bool(self._relays)
 
     def add(self, kernel: int, program: Program, buffers: Sequence[Hashable], numbers: Sequence[int]) -> None:
-        """A kernel takes its buffers, for each of which the caller has a name, and then its numbers."""
-        if not (program.is_relayed and self._link.shares_out) or len(buffers) > RELAY_BUFFERS:
+        """A kernel takes its buffers, each as an address or a name of the caller's, and then its numbers."""
+        named = {buffer for buffer in buffers if type(buffer) is not int}
+        if not (program.is_relayed and self._link.shares_out) or len(named) > RELAY_BUFFERS:
             return
         relay = self._latest.get(handle := program.handle.int_ptr)
-        if relay is None or len(relay.buffers.keys() | buffers) > RELAY_BUFFERS:
+        if relay is None or len(relay.buffers.keys() | named) > RELAY_BUFFERS:
             relay = self._latest[handle] = _Relay(api.BareKernel(program.handle, "relay"))
             self._relays.append(relay)
         self._members[kernel] = relay, len(self._entries)
-        places = [relay.buffers.setdefault(buffer, len(relay.buffers)) for buffer in buffers]
+        places = [
+            item if type(item) is int else relay.buffers.setdefault(item, len(relay.buffers))
+            for item in buffers
+        ]
         self._entries += program.number, *places, *numbers
 
     def close(self) -> Iterator[tuple[int, int, Hashable]]:
         """The kernels and positions that the caller must keep bound to each buffer."""
         if self._relays:
-            self._replace(_ENTRIES, np.array(self._entries, np.int32))
+            self._replace(_ENTRIES, np.array(self._entries, np.int64))
             self._replace(_COUNTERS, np.zeros((self._link.cores() + 1) * _COUNTERS_A_CORE, np.int32))
         for relay in self._relays:
             for position in range(len(relay.buffers), RELAY_BUFFERS):

@@ -28,7 +28,7 @@ _PLACES = {
     "get_global_offset(0)": "first_item",
     "get_global_id(1)": "run_slot",
 }
-RELAY_BUFFERS = 60
+RELAY_BUFFERS = 32
 _MACRO = re.compile(r"^ *#define (\w+)", re.MULTILINE)
 
 
@@ -139,7 +139,7 @@ def _in_shares(text: str, function: str) -> tuple[str, str]:
         body = body.replace(question, answer)
     own = ", ".join(parameter.split()[-1] for parameter in parameters)
     relayed = ", ".join(
-        f"(__global void*)buffers[entry[{number}]]" if "*" in parameter else f"entry[{number}]"
+        f"BUFFER(entry[{number}])" if "*" in parameter else f"entry[{number}]"
         for number, parameter in enumerate(parameters, 1)
     )
     return (
