@@ -311,8 +311,10 @@ def fp16(choice: Choice) -> Table:
         "÷ eager": ratio("clinfer", "eager"),
         "÷ compile": ratio("clinfer", "compile"),
         "host to host ms": ms("host to host"),
+        "that ÷ resident": ratio("host to host", "clinfer"),
     }
     targets = [Target("÷ eager", 1), Target("÷ compile", 0.72, mean=True), Target("÷ compile", 0.9)]
+    targets.append(Target("that ÷ resident", 1.25, rows=(str(Case("resnet50", 32)),)))
     return Table("fp16, inputs on the device", rows, columns | _COSTS, targets)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
+from clinfer import ClinferError
 from clinfer.device import copying
 from clinfer.device.context import open_context
 
@@ -13,8 +14,8 @@ GUARD = 77
 @pytest.fixture(params=["compiled", "numpy"])
 def either_way(request, monkeypatch):
     if request.param == "numpy":
-        monkeypatch.setattr(copying, "_compiled_copy", lambda: None)
-    elif copying._compiled_copy() is None:
+        monkeypatch.setattr(copying, "_library", lambda: None)
+    elif copying._library() is None:
         pytest.skip("there is no C compiler")
     monkeypatch.setattr(copying, "_helpers", lambda: 3)
 
@@ -52,15 +53,36 @@ def test_flat_bytes_arrive(either_way, size):
     np.testing.assert_array_equal(target, source)
 
 
-def test_what_is_said_to_be_sent_on_has_reached_the_device(cpu_device):
+@pytest.mark.parametrize("helpers", [0, 3])
+@pytest.mark.parametrize(
+    "legs, size", [(1, 20_000_003), (1, 700_001), (3, 3_000_001), (4, 100), (5, 500_000)]
+)
+def test_each_leg_gets_its_part_of_what_is_sent_on(cpu_device, legs, size, helpers, monkeypatch):
+    if copying._library() is None:
+        pytest.skip("there is no C compiler")
+    monkeypatch.setattr(copying, "_helpers", lambda: helpers)
     context, source = (
         open_context(cpu_device),
-        np.random.default_rng(0).integers(1, 256, 20_000_003, np.uint8),
+        np.random.default_rng(0).integers(1, 256, (legs, size), np.uint8),
     )
-    staged, arrived = np.zeros_like(source), np.zeros_like(source)
-    buffer = cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=arrived)
-    sent = copying.copy_and_send(source, staged, context.queue.int_ptr, buffer.int_ptr)
-    cl.enqueue_copy(context.queue, arrived, buffer)
-    assert sent == source.size * copying.has_helpers()
-    assert (staged == source).all() and (arrived[:sent] == source[:sent]).all()
-    assert not arrived[sent:].any()
+    staged, arrived = np.zeros(source.size, np.uint8), np.zeros_like(source)
+    buffers = [cl.Buffer(context.cl, cl.mem_flags.COPY_HOST_PTR, hostbuf=part) for part in arrived]
+    queues = [*(cl.CommandQueue(context.cl) for _ in range(legs - 1)), context.queue]
+    route = [
+        copying.Leg(queue.int_ptr, buffer.int_ptr) for queue, buffer in zip(queues, buffers, strict=True)
+    ]
+    copying.Route(staged, route, as_halves=False).send(source)
+    for part, buffer in zip(arrived, buffers, strict=True):
+        cl.enqueue_copy(context.queue, part, buffer)
+    np.testing.assert_array_equal(arrived, source)
+
+
+def test_a_write_that_fails_is_an_error(cpu_device):
+    if copying._library() is None:
+        pytest.skip("there is no C compiler")
+    context, source = open_context(cpu_device), np.ones(4 << 20, np.uint8)
+    short = cl.Buffer(context.cl, cl.mem_flags.READ_WRITE, 1 << 10)
+    with pytest.raises(ClinferError, match="copying an input"):
+        copying.Route(
+            source.copy(), [copying.Leg(context.queue.int_ptr, short.int_ptr)], as_halves=False
+        ).send(source)

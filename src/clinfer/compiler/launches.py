@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir import sizes
@@ -14,7 +14,7 @@ from clinfer.compiler.kernels.gpu.chain import PROGRESS, Member, MemberWriter, w
 from clinfer.compiler.kernels.gpu.levels import levels_of
 from clinfer.compiler.kernels.lookalikes import AnyKernel, Lookalike, find_lookalikes
 from clinfer.compiler.kernels.members import margin_of, member_choice, member_threads
-from clinfer.compiler.kernels.workload import flops_of
+from clinfer.compiler.kernels.workload import bytes_of, flops_of
 from clinfer.compiler.kernels.writer import Kernel, KernelWriter, Tables
 from clinfer.compiler.schedule.groups import Buffer, Group, Routine, buffers_of
 from clinfer.compiler.tuning import Results
@@ -71,8 +71,10 @@ class RunWriter:
         tuned: Results,
         tables: Tables,
         onlooker: Onlooker | None,
+        choices: Mapping[Group, Choice] | None = None,
     ) -> None:
-        self._onlooker = onlooker
+        """With `choices`, each group is one launch that no first result waits for."""
+        self._onlooker, self._choices = onlooker, choices
         self.uses: list[Use] = []
         self._launches: list[Written | _Chain] = []
         self._capabilities, self._tuned, self._tables = capabilities, tuned, tables
@@ -80,7 +82,7 @@ class RunWriter:
         self._kernels: dict[int, list[tuple[Kernel, str, Size]]] = {}
         self._general: dict[int, tuple[list[tuple[int | None, Choice]], Kernel]] = {}
         groups = [group for group in groups if isinstance(group.core, Routine) or not _is_empty(group)]
-        threads = member_threads(groups, capabilities)
+        threads = 0 if choices else member_threads(groups, capabilities)
         lookalikes = find_lookalikes(groups)
         self._repeats = Counter(id(alike.model) for alike in lookalikes)
         for alike in lookalikes:  # a first result waits for these, so their builds start first
@@ -106,6 +108,17 @@ class RunWriter:
             item if isinstance(item, Written) else self._write_chain(item, place_of)
             for item in self._launches
         ]
+
+    def first_choices(self) -> dict[Group, Choice]:
+        """Of the first groups, for as long as each is one launch of a fixed size."""
+        found = {}
+        for item in self._launches:
+            if not isinstance(item, Written) or not (general := self._general.get(id(item.groups[0].model))):
+                break
+            if not sizes.is_static([work_of(group := item.groups[0].group), bytes_of(group)]):
+                break
+            found[group] = general[0][-1][1]
+        return found
 
     def _member(self, alike: Lookalike, threads: int) -> _Chained | None:
         if id(alike.model) not in self._members:
@@ -153,7 +166,7 @@ class RunWriter:
         ways = self._kernels[id(alike.model)]
         for number, (written, choice, serves) in enumerate(ways, 1):
             # A routine's kernels all run. Otherwise the last is the one with no limit.
-            is_general = isinstance(alike.group.core, Routine) or number == len(ways)
+            is_general = isinstance(alike.group.core, Routine) or (number == len(ways) and not self._choices)
             kernel = _blaming(alike.own(written) if alike.buffers else written, alike.group)
             chosen = sizes.minimum(serves, wanted) if wanted != 1 else serves
             self.uses.append(Use(alike, kernel.buffers, chosen, is_general))
@@ -170,10 +183,17 @@ class RunWriter:
     def _write_general(self, alike: Lookalike) -> tuple[list[tuple[int | None, Choice]], Kernel]:
         """Its choices by size, and the last one's kernel."""
         if id(group := alike.model) not in self._general:
-            choices = choices_by_size(group, self._capabilities, preferences(group, self._tuned))
+            choices: list[tuple[int | None, Choice]] = (
+                [(None, self._choices[alike.group])]
+                if self._choices
+                else choices_by_size(group, self._capabilities, preferences(group, self._tuned))
+            )
             kernel = choices[-1][1].write(self._writer(alike), group)
             flops = _likely(flops_of(group)) * self._repeats[id(group)] if group.core else 0
-            self._general[id(group)] = choices, self._offered(kernel, is_general=True, flops=flops)
+            self._general[id(group)] = (
+                choices,
+                self._offered(kernel, is_general=not self._choices, flops=flops),
+            )
         return self._general[id(group)]
 
     def _by_size(self, alike: Lookalike) -> Iterator[tuple[Kernel, str, Size]]:

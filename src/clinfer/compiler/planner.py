@@ -1,6 +1,6 @@
 """From a lowered program to a plan: schedule it, write its kernels, and give each buffer a place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -9,14 +9,26 @@ import numpy as np
 from clinfer.compiler.constants import Constants, Packed, Unpacked, WhilePacking, pack
 from clinfer.compiler.formulas import Formulas
 from clinfer.compiler.halving import halved_inputs
+from clinfer.compiler.heads import head_of
 from clinfer.compiler.ir import sizes
+from clinfer.compiler.ir.notes import Notes
 from clinfer.compiler.ir.sizes import Atom, Size
-from clinfer.compiler.ir.tensor import Attention, Program, Tensor
+from clinfer.compiler.ir.tensor import Attention, Input, Program, Tensor
+from clinfer.compiler.kernels.choice import Choice
 from clinfer.compiler.kernels.families import DeviceTarget
 from clinfer.compiler.kernels.workload import bytes_of, flops_of, tables_of
 from clinfer.compiler.kernels.writer import Tables, function_text
 from clinfer.compiler.launches import RunWriter, Use, Written
-from clinfer.compiler.schedule.groups import Buffer, Group, Product, ReadSizes, Routine, buffers_of, count
+from clinfer.compiler.schedule.groups import (
+    Buffer,
+    Group,
+    Product,
+    ReadSizes,
+    Routine,
+    Schedule,
+    buffers_of,
+    count,
+)
 from clinfer.compiler.schedule.reuse import assign_slots
 from clinfer.compiler.schedule.scheduler import schedule
 from clinfer.compiler.subnormals import weights_and_biases
@@ -69,8 +81,9 @@ class _Pool:
 def make_plan(program: Program, options: Options, why_rows_mix: str | None) -> Planned:
     pool = _Pool(Constants(options.capabilities))
     when_written = options.onlooker.expect_no_more if options.onlooker else lambda: None
-    planner = _Planner(program, options, pool)
+    planner = _Planner(program, _scheduled(program, options), options, pool)
     whole, halving = planner.make(when_written), planner.halving()
+    whole = replace(whole, head=planner.head(halving.inputs if halving else ()))
     when_written()  # with the nested plans
     compiled = plan.Compiled(
         whole, tuple(pool.sources), (), tuple(pool.fallbacks.items()), why_rows_mix, halving
@@ -87,14 +100,16 @@ def _kind_and_rows(groups: Sequence[Group], slot: Callable[[Size], int]) -> tupl
     return "other", None
 
 
+def _scheduled(program: Program, options: Options) -> Schedule:
+    taken, target = options.precautions, DeviceTarget(options.capabilities)
+    precision: Precision = "fp32" if taken.no_half else options.precision
+    return schedule(program, target, precision=precision, fuse=options.fuse, overflowed=taken.wide)
+
+
 class _Planner:
-    def __init__(self, program: Program, options: Options, pool: _Pool) -> None:
-        self._program, self._options, self._pool = program, options, pool
-        taken, target = options.precautions, DeviceTarget(options.capabilities)
-        precision: Precision = "fp32" if taken.no_half else options.precision
-        self._schedule = schedule(
-            program, target, precision=precision, fuse=options.fuse, overflowed=taken.wide
-        )
+    def __init__(self, program: Program, scheduled: Schedule, options: Options, pool: _Pool) -> None:
+        self._program, self._schedule, self._options, self._pool = program, scheduled, options, pool
+        self._runs: list[RunWriter] = []
         self._formulas, self._tables = Formulas(), Tables()
         self._places: dict[Buffer, plan.Place] = {}
         self._guards = list(program.notes.guards.values())
@@ -103,7 +118,9 @@ class _Planner:
         self._kernel_sizes: list[int] = []
         self._figures: dict[tuple[int, ...], tuple[Any, ...]] = {}  # by the identities of a launch's models
 
-    def make(self, when_written: Callable[[], None] = lambda: None) -> plan.Plan:
+    def make(
+        self, when_written: Callable[[], None] = lambda: None, choices: Mapping[Group, Choice] | None = None
+    ) -> plan.Plan:
         stretches: list[list[Group]] = [[]]
         breaks: list[Group | ReadSizes] = []
         for step in self._schedule.steps:
@@ -115,17 +132,19 @@ class _Planner:
         if DeviceTarget(self._options.capabilities).traits.zeroes_subnormals:
             every = [step for step in self._schedule.steps if isinstance(step, Group)]
             self._pool.constants.without_subnormals |= weights_and_biases(every)
-        options, runs, sizes_known = self._options, [], []
+        options, runs, sizes_known = self._options, self._runs, []
         for groups in stretches:
             self._pool.constants.tables.update(*map(tables_of, groups))
             runs.append(
-                RunWriter(groups, options.capabilities, options.tuned, self._tables, options.onlooker)
+                RunWriter(
+                    groups, options.capabilities, options.tuned, self._tables, options.onlooker, choices
+                )
             )
             sizes_known.append(len(self._tables.sizes))
         uses = [(number, use.buffers) for number, run in enumerate(runs) for use in run.uses]
         for role in _REUSED:
             slots = assign_slots([buffers for _, buffers in uses], [number for number, _ in uses], role)
-            self._places |= {buffer: plan.Place(role, slot) for buffer, slot in slots.items()}
+            self._places = {buffer: plan.Place(role, slot) for buffer, slot in slots.items()} | self._places
         written = [run.finish(self._place) for run in runs]
         when_written()
 
@@ -151,6 +170,19 @@ class _Planner:
             return None
         source, sources = plan.KernelSource(function_text("gpu/widening.cl"), False), self._pool.sources
         return plan.Halving(inputs, sources.setdefault(source, len(sources)))
+
+    def head(self, halved: Sequence[int]) -> plan.Head | None:
+        """Once the plan is made."""
+        head = head_of(self._schedule, self._runs[0].first_choices(), halved, self._options.capabilities)
+        if head is None:
+            return None
+        parts = tuple(head.parts.values())
+        program = Program(tuple(Tensor([part.size], part.dtype, Input("")) for part in parts), (), Notes())
+        piece = _Planner(program, Schedule(tuple(head.choices), parts, ()), self._options, self._pool)
+        piece._places = {part: plan.Place("shared", number) for number, part in enumerate(parts)}
+        results = tuple(map(self._place, [*head.parts][1:]))
+        number = self._schedule.inputs.index(head.source)
+        return plan.Head(number, head.pieces, piece.make(choices=head.choices), results)
 
     def _place(self, buffer: Buffer) -> plan.Place:
         assert buffer.role != "local"
@@ -272,4 +304,6 @@ class _Planner:
     def _option(self, option: Any) -> Any:
         if isinstance(option, list | tuple):
             return [*map(self._option, option)]
-        return _Planner(option, self._options, self._pool).make() if isinstance(option, Program) else option
+        if not isinstance(option, Program):
+            return option
+        return _Planner(option, _scheduled(option, self._options), self._options, self._pool).make()

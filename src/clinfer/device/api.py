@@ -79,6 +79,11 @@ class BareKernel:
             release(self.int_ptr)
 
 
+def address_setter() -> Any:
+    """Binds an address in place of a buffer. A loader for OpenCL 1.2 has no such function."""
+    return _brief("clSetKernelArgSVMPointer", c_void_p, c_uint, c_void_p)
+
+
 def set_buffer(kernel: int, position: int, argument: object) -> None:
     check(set_argument(kernel, position, ctypes.sizeof(c_void_p), argument), "binding a buffer")
 

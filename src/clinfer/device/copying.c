@@ -20,18 +20,22 @@
 #endif
 
 #define PIECE_BYTES (48 << 10)
-#define SENT_BYTES (1 << 19) /* at least, in one write: a longer wait idles the bus */
+#define SENT_BYTES (1 << 19) /* at least, in a write near either end: a wait idles the bus, and so does each write */
 #define ENOUGH_HELPERS 6 /* at work; with so many, prompt writes gain more than one more copier */
 #define AHEAD_BYTES 6144 /* a core's own prefetcher stops at each page's end */
 #define LINGER_NS 150000 /* for the next chunk or frame: waking a core takes about as long as a copy */
 
 struct plane { const char *source; size_t stride; const intptr_t *rows; char *target; size_t row_bytes, count; };
-struct job { const struct plane *planes; size_t plane_count, pieces; atomic_char *copied; atomic_int *overflowed; };
-struct onward {
+struct job { const struct plane *planes; size_t plane_count, pieces; atomic_char *copied; atomic_int *overflowed; /* with one, a row of floats becomes halves */ };
+struct leg { void *queue, *buffer; const void *launches; size_t launch_count; };
+struct route {
     int (*write)(void *, void *, unsigned, size_t, size_t, const void *, unsigned, const void *, void *);
-    int (*flush)(void *);
-    void *queue, *buffer;
-    atomic_int *overflowed; /* if there is one, the plane is a row of floats that become halves */
+    int (*flush)(void *), (*finish)(void *);
+    void *enqueue;
+    int (*replay)(void *, void *, size_t *, const void *, size_t);
+    char *target;
+    size_t bytes, halves, helpers, leg_count;
+    struct leg legs[]; /* each takes an equal part of the target */
 };
 
 static struct job shared; /* read only by whoever holds an unfinished piece of it */
@@ -151,44 +155,79 @@ static void start_helpers(int wanted) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-/* Gives how many bytes were sent before a write failed. Between writes it copies too, unless enough others do. */
-static size_t send_as_copied(const struct job *job, size_t bytes, const struct onward *onward) {
-    size_t ready = 0, sent = 0;
-    while (sent < bytes) {
-        while (atomic_load(job->copied + ready)) ++ready;
-        const size_t copied = ready * share_of(job, job->planes), end = copied < bytes ? copied : bytes;
-        if (end < bytes && end < sent + SENT_BYTES) {
-            const size_t left = atomic_load(&unclaimed);
-            if (atomic_load(&unfinished) >= left + ENOUGH_HELPERS || !take_piece()) sched_yield();
-            continue;
-        }
-        if (onward->write(onward->queue, onward->buffer, 0, sent, end - sent, job->planes->target + sent, 0, NULL, NULL)) break;
-        onward->flush(onward->queue);
-        sent = end;
+/* Gives how many bytes from the start are copied, once that is `least`. Meanwhile it copies, unless enough others do. */
+static size_t await_copied(const struct job *job, size_t *ready, size_t least) {
+    for (;;) {
+        while (atomic_load(job->copied + *ready)) ++*ready;
+        const size_t copied = *ready * share_of(job, job->planes), left = atomic_load(&unclaimed);
+        if (copied >= least) return copied;
+        if (atomic_load(&unfinished) >= left + ENOUGH_HELPERS || !take_piece()) sched_yield();
     }
-    return sent;
 }
 
-/* With `onward`, a large lone plane is sent on to a device as it is copied. Gives how much of it was. */
-size_t copy_planes(const struct plane *planes, size_t plane_count, size_t bytes, int wanted_helpers, const struct onward *onward) {
-    struct job job = {planes, plane_count, 1, NULL, onward ? onward->overflowed : NULL};
-    if (!wanted_helpers || atomic_flag_test_and_set(&in_use)) { /* they are busy with another thread's copy */
-        copy_piece(&job, 0);
+/* Gives OpenCL's status, or 1 at an overflow. The other legs' queues start after the last one's, and end before it. */
+static int send_as_copied(const struct job *job, const struct route *route, size_t slot) {
+    const struct leg *const last = route->legs + route->leg_count - 1;
+    const size_t bytes = route->bytes, leg_bytes = bytes / route->leg_count;
+    size_t ready = 0, sent = 0, offset[2] = {0, slot};
+    int status = last > route->legs ? route->finish(last->queue) : 0;
+    while (sent < bytes && !status) {
+        const struct leg *const leg = route->legs + sent / leg_bytes;
+        const size_t place = sent % leg_bytes, leg_end = sent - place + leg_bytes;
+        const size_t least = sent + (sent && sent < bytes - bytes / 4 ? 2 * SENT_BYTES : SENT_BYTES);
+        const size_t copied = job->copied ? await_copied(job, &ready, least + SENT_BYTES < leg_end ? least : leg_end) : bytes;
+        const size_t end = copied < leg_end ? copied : leg_end;
+        status = job->overflowed && atomic_load(job->overflowed);
+        if (!status) status = route->write(leg->queue, leg->buffer, 0, place, end - sent, route->target + sent, 0, NULL, NULL);
+        if (!status && end == leg_end && leg->launch_count)
+            status = route->replay(route->enqueue, leg->queue, offset, leg->launches, leg->launch_count);
+        route->flush(leg->queue);
+        sent = end;
+    }
+    for (const struct leg *leg = route->legs; leg < last; ++leg) {
+        const int failure = route->finish(leg->queue);
+        if (failure) status = failure;
+    }
+    return status;
+}
+
+/* Gives 0, with all of it copied, if there are no helpers, or they are busy with another thread's copy. */
+static int begin(struct job *job, size_t bytes, int wanted_helpers, int is_followed) {
+    if (!wanted_helpers || atomic_flag_test_and_set(&in_use)) {
+        copy_piece(job, 0);
         return 0;
     }
-    job.pieces = bytes / PIECE_BYTES + 1;
-    job.copied = onward && bytes > 3 * SENT_BYTES ? calloc(job.pieces + 1, 1) : NULL;
-    shared = job;
-    atomic_store(&unfinished, job.pieces);
-    atomic_store(&unclaimed, job.pieces);
+    job->pieces = bytes / PIECE_BYTES + 1;
+    job->copied = is_followed ? calloc(job->pieces + 1, 1) : NULL;
+    shared = *job;
+    atomic_store(&unfinished, job->pieces);
+    atomic_store(&unclaimed, job->pieces);
     if (helpers < wanted_helpers) start_helpers(wanted_helpers);
     atomic_fetch_add(&jobs, 1);
     const int missing = wanted_helpers - helpers + atomic_load(&sleepers);
     if (missing > 0) syscall(SYS_futex, &jobs, FUTEX_WAKE_PRIVATE, missing);
-    const size_t sent = job.copied ? send_as_copied(&job, bytes, onward) : 0;
+    return 1;
+}
+
+static void end(struct job *job) {
     while (take_piece()) {}
     while (atomic_load(&unfinished)) sched_yield(); /* for pieces that helpers have begun */
-    free(job.copied);
+    free(job->copied);
     atomic_flag_clear(&in_use);
-    return sent;
+}
+
+void copy_planes(const struct plane *planes, size_t plane_count, size_t bytes, int wanted_helpers) {
+    struct job job = {planes, plane_count, 1, NULL, NULL};
+    if (begin(&job, bytes, wanted_helpers, 0)) end(&job);
+}
+
+/* A large source is sent on as it is copied. */
+int copy_and_send(const char *source, const struct route *route, size_t slot) {
+    atomic_int overflowed = 0;
+    const struct plane plane = {source, 0, NULL, route->target, route->bytes, 1};
+    struct job job = {&plane, 1, 1, NULL, route->halves ? &overflowed : NULL};
+    if (begin(&job, route->bytes, route->helpers, route->bytes > 3 * SENT_BYTES) && !job.copied) end(&job);
+    const int status = send_as_copied(&job, route, slot);
+    if (job.copied) end(&job);
+    return status;
 }

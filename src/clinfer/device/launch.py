@@ -17,7 +17,7 @@ Turn = tuple[int, int]  # its work-items, and how many are launched to do the wo
 
 Piece = tuple[int, int, int, int]  # a kernel, its work-items, its work-group and its first item
 
-_LOOP = Path(__file__).with_name("replay.c")
+REPLAY = Path(__file__).with_name("replay.c")
 _FLOPS_A_BYTE = 8  # what a small GPU computes in the time that it takes to move one
 
 
@@ -78,13 +78,18 @@ class LaunchTable:
         ]
         struct.pack_into(f"{len(words)}N", self._rows.data, 0, *words)
 
-    def replay(self, slot: int = 0) -> None:
-        """`slot` is the run's, in the context's ledger."""
+    def rows(self) -> tuple[int, int]:
+        """Their address and their number, for C to launch."""
+        return self._start, self._jobs[-1][1]
+
+    def replay(self, slot: int = 0, done: int = 0) -> None:
+        """All but the first `done`. `slot` is the run's, in the context's ledger."""
         self._offset[1] = slot
         for first, end in self._jobs:
             if first:
                 api.flush(self._queue)
-            self._enqueue(first, end)
+            if end > done:
+                self._enqueue(first if first > done else done, end)
         if self._last_work:  # a loop's body may be replayed many times with no wait in between
             self._unflushed += self._last_work
             if 4 * self._unflushed > self._capabilities.launch_flops:
@@ -111,7 +116,7 @@ class LaunchTable:
 
     def _make_room(self, capacity: int) -> None:
         # A loop in C saves a quarter of a launch's cost, which is most of a small model's time on a fast GPU.
-        library = compiled_library(_LOOP) if self._capabilities.family == "gpu" and capacity > 4 else None
+        library = compiled_library(REPLAY) if self._capabilities.family == "gpu" and capacity > 4 else None
         self._loop = library.replay if library else None
         rows = np.zeros((capacity, 6), np.uintp)
         start, (row_bytes, word) = rows.ctypes.data, rows.strides

@@ -20,6 +20,7 @@ from clinfer.readable import size_text
 
 _SMALLEST = 256
 _POOL_SLACK = 16
+_ROOM_TO_SPARE = 8  # times what is in use
 _TEXEL_BYTES = 16
 
 
@@ -54,6 +55,7 @@ class Allocation:
         "_freed",
         "_image",
         "_whole",
+        "address",
         "argument",
         "buffer",
         "handle",
@@ -66,6 +68,7 @@ class Allocation:
         self.buffer, self.nbytes, self._freed = buffer, nbytes, freed
         self.handle: int = buffer.int_ptr
         self.host: memoryview | None = None  # the same memory, where the host can use it
+        self.address = 0  # of the host's array that it wraps
         self.argument = ctypes.pointer(ctypes.c_void_p(self.handle))
         self._image: Allocation | None = None
         self._whole: Allocation | None = None
@@ -108,6 +111,11 @@ class Memory:
                 self._allocated -= self._freed.popleft()
             return self._allocated
 
+    @property
+    def is_plentiful(self) -> bool:
+        """Whether there is room for what only makes a run faster."""
+        return _ROOM_TO_SPARE * self.used <= self._limit
+
     def expect_arrays(self, count: int) -> None:
         """Let the pool keep enough for runs that take or give this many arrays."""
         if 2 * count + _POOL_SLACK > (self.returned.maxlen or 0):
@@ -149,16 +157,20 @@ class Memory:
             except cl.Error as error:
                 raise _refusal(purpose, nbytes, error) from error
             self._allocated += nbytes
-            if flags & cl.mem_flags.USE_HOST_PTR:
+            allocation = Allocation(buffer, nbytes, self._freed)
+            if contents is not None and flags & cl.mem_flags.USE_HOST_PTR:
                 self._note_wrapped(contents)
-            return Allocation(buffer, nbytes, self._freed)
+                allocation.address = contents.ctypes.data
+            return allocation
 
-    def part_of(self, whole: Allocation, start: int, contents: np.ndarray) -> Allocation:
-        """Copies `contents` there, and gives them as a buffer of their own."""
+    def part_of(
+        self, whole: Allocation, start: int, nbytes: int, contents: np.ndarray | None = None
+    ) -> Allocation:
+        """As a buffer of its own."""
         try:
-            if contents.size:
+            if contents is not None and nbytes:
                 cl.enqueue_copy(self.context.queue, whole.buffer, contents, dst_offset=start)
-            part = Allocation(whole.buffer.get_sub_region(start, max(contents.nbytes, 1)), contents.nbytes)
+            part = Allocation(whole.buffer.get_sub_region(start, max(nbytes, 1)), nbytes)
         except cl.Error as error:
             raise _refusal("The model", whole.nbytes, error) from error
         part._whole, part.start = whole, start

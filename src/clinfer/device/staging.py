@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from clinfer import host
 from clinfer.device import api
-from clinfer.device.copying import copy_and_send, copy_bytes, has_helpers
+from clinfer.device.copying import Leg, Route, copy_bytes, has_helpers
 from clinfer.device.memory import Allocation, Memory
 from clinfer.threads import Threads
 
@@ -74,20 +74,16 @@ class Staging:
         """In half as many bytes as they have, floats go as halves."""
         flat, start = _bytes_of(source), pinned.bytes.ctypes.data
 
-        def write(first: int, end: int) -> None:
-            status = api.write_buffer(
-                queue, target.handle, 0, first, end - first, start + first, 0, None, None
-            )
-            api.check(status or api.flush(queue), "copying an input")
-
         def copy(chunk: slice) -> None:
             pinned.bytes[chunk] = flat[chunk]
-            write(chunk.start, chunk.stop)
+            first, length = chunk.start, chunk.stop - chunk.start
+            status = api.write_buffer(queue, target.handle, 0, first, length, start + first, 0, None, None)
+            api.check(status or api.flush(queue), "copying an input")
 
-        if not has_helpers() and nbytes == flat.size:
+        if has_helpers() or nbytes < flat.size:
+            Route(pinned.bytes[:nbytes], [Leg(queue, target.handle)], as_halves=nbytes < flat.size).send(flat)
+        else:
             _in_chunks(flat.size, copy)
-        elif (sent := copy_and_send(flat, pinned.bytes[:nbytes], queue, target.handle)) < nbytes:
-            write(sent, nbytes)
 
     def overlaps(self, nbytes: int) -> bool:
         """Whether a copy is worth a wait of its own: it is long, and another run is under way."""

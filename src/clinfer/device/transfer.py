@@ -14,6 +14,7 @@ import pyopencl as cl
 
 from clinfer.device import api, staging
 from clinfer.device.array import DeviceArray
+from clinfer.device.context import Context
 from clinfer.device.loading import keep_in_forks
 from clinfer.device.memory import Allocation, Memory
 from clinfer.errors import ClinferError
@@ -27,6 +28,11 @@ _SHORT_BACKLOG = 8  # runs that nobody has waited for, until a longer backlog ha
 def _sleep_until(done: cl.Event, started: float) -> None:
     while done.command_execution_status > 0:
         time.sleep(min((time.perf_counter() - started) / 16, 0.005))
+
+
+def _shares_system(context: Context) -> bool:
+    """Whether a kernel may be given any address of this process."""
+    return bool(context.handle.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM)
 
 
 class Link:
@@ -45,7 +51,11 @@ class Link:
         self._check = self.context.ledger.check
         self._pins = not memory.capabilities.shares_host_memory
         self._in_place = memory.capabilities.maps_in_place
+        self.reads_any_memory = (
+            self._in_place and memory.capabilities.family == "cpu" and _shares_system(self.context)
+        )
         self._staging = staging.Staging(memory)
+        self.pin = self._staging.pin
         self._in_flight: deque[tuple[cl.Event, Any]] = deque()
         self._has_waited_long = False
         self._runs_ahead = self._usual_product = 0
@@ -140,7 +150,9 @@ class Link:
             self._staging.idle.extend(item for item in (*held, *buffers) if isinstance(item, staging.Pinned))
         return results
 
-    def _read_in_place(self, arrays: Sequence[DeviceArray], held: list[Any]) -> list[np.ndarray]:
+    def finish(self, held: list[Any]) -> None:
+        """Wait for the queue, which may use what is `held`."""
+        self._runs_ahead = 0
         try:
             if self.expects_long_wait or self._sleeps:
                 self.wait()
@@ -148,6 +160,9 @@ class Link:
         except BaseException:
             self.hold(*held)
             raise
+
+    def _read_in_place(self, arrays: Sequence[DeviceArray], held: list[Any]) -> list[np.ndarray]:
+        self.finish(held)
         results = [np.ndarray(array.shape, array.dtype, array._allocation.host).copy() for array in arrays]
         for result in results:
             self.bytes_from_device += result.nbytes

@@ -10,6 +10,8 @@ from clinfer.device.status import Outcome
 from clinfer.errors import ClinferError
 from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge, kernel_for
 from clinfer.runtime.halves import Halver
+from clinfer.runtime.heads import Head
+from clinfer.runtime.in_place import InPlace
 from clinfer.runtime.plan import launches_in
 
 _log = logging.getLogger("clinfer.engine")
@@ -24,10 +26,16 @@ class Loaded:
     why_rows_mix: str | None
     upgrade: Upgrade | None  # if it started without its fastest programs
     halvers: dict[int, Halver]  # by the numbers of their inputs
+    direct: Head | InPlace | None  # takes a waited run's inputs from the host itself
 
     @property
     def is_fastest(self) -> bool:
         return all(program and not program.is_rough for program in self.shared.programs)
+
+    def release_scratch(self) -> None:
+        self.executor.release_scratch()
+        if isinstance(self.direct, Head):
+            self.direct.release()
 
     def tell_fastest(self, tell: Callable[[list[str]], object]) -> None:
         """The keys of the fastest programs' binaries: now, and as more are built."""

@@ -26,6 +26,8 @@ from clinfer.runtime.decoding import Step
 from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge
 from clinfer.runtime.faults import Faults, PlanReplaced
 from clinfer.runtime.halves import Halver
+from clinfer.runtime.heads import Head
+from clinfer.runtime.in_place import InPlace, can_run_in_place
 from clinfer.runtime.plan import Compiled, Needs, launches_in
 from clinfer.runtime.precautions import CHAIN, Precautions
 from clinfer.runtime.signature import Signature
@@ -219,7 +221,12 @@ class Loader:
             if halving
             else {}
         )
-        return Loaded(executor, shared, sources, explain, compiled.why_rows_mix, upgrade, halvers)
+        direct: Head | InPlace | None = None
+        if head := compiled.plan.head:
+            direct = Head(head, executor, shared, halvers)
+        elif can_run_in_place(compiled.plan, self._link):
+            direct = InPlace(executor, shared)
+        return Loaded(executor, shared, sources, explain, compiled.why_rows_mix, upgrade, halvers, direct)
 
     def _announce(self, fallbacks: Sequence[tuple[str, str]]) -> None:
         new = {node: reason for node, reason in fallbacks if node not in self.fallback_nodes}

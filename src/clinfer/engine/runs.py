@@ -23,6 +23,7 @@ from clinfer.runtime import signature as signatures
 from clinfer.runtime.description import Port
 from clinfer.runtime.executor import WrongSizes
 from clinfer.runtime.faults import Faults, PlanReplaced, retrying
+from clinfer.runtime.heads import Declined
 from clinfer.runtime.inputs import InputChecker
 from clinfer.runtime.precautions import Precautions
 from clinfer.runtime.signature import Signature
@@ -127,19 +128,31 @@ class Engine:
             raise
         if wanted is not None:
             outputs = [outputs[number] for number in wanted]
-        arrays = self.link.download([item for item in outputs if isinstance(item, DeviceArray)], held)
+        on_device = [item for item in outputs if type(item) is DeviceArray]
+        if not on_device and self.link.reads_any_memory:
+            self.link.finish(held)
+            outcome.verify()
+            return outputs
+        arrays = self.link.download(on_device, held)
         self._landings.take_back(held)
         outcome.verify()
         if len(arrays) == len(outputs):
             return arrays
-        return [arrays.pop(0) if isinstance(item, DeviceArray) else item for item in outputs]
+        return [arrays.pop(0) if type(item) is DeviceArray else item for item in outputs]
 
     def _start(self, feeds: Mapping[str, Any], held: list[np.ndarray] | None) -> tuple[list[Any], Outcome]:
         """With `held`, the caller keeps those arrays while it waits for the run."""
         self.link.memory.check_usable()
         ports, inputs = self.check_inputs(feeds)
-        arrays, usual = inputs.copy(), self.loader.usual()
-        halvers = usual.halvers if usual and ports is self.ports else {}
+        usual = self.loader.usual() if ports is self.ports else None
+        if usual and (direct := usual.direct) and held is not None and not usual.shared.watcher:
+            with self.link.context.lock:
+                try:
+                    if direct.takes(inputs):
+                        return self._launch(usual, inputs, True, held)
+                except (Declined, WrongSizes):
+                    pass
+        arrays, halvers = inputs.copy(), usual.halvers if usual else {}
         for number, item in enumerate(inputs):
             if type(item) is np.ndarray and ports[number].dtype != "object":
                 arrays[number] = halvers.get(number, self._landings).upload(item, held)
@@ -180,17 +193,24 @@ class Engine:
             yield loose
         yield exact
 
-    def _launch(self, loaded: Loaded, arrays: list[Any], awaited: bool) -> tuple[list[Any], Outcome]:
+    def _launch(
+        self, loaded: Loaded, arrays: list[Any], awaited: bool, held: list[Any] | None = None
+    ) -> tuple[list[Any], Outcome]:
+        """With `held`, the plan takes the inputs from the host itself."""
         shared, ledger = loaded.shared, self._ledger
         with self.link.context.lock:
             if (upgrade := loaded.upgrade) and not upgrade.is_over:
                 loaded.take_upgrades(upgrade)
             shared.slot, shared.launches = ledger.open(), 0
             try:
-                outputs = loaded.executor(arrays)
+                outputs = (
+                    loaded.direct(arrays, held)
+                    if loaded.direct and held is not None
+                    else loaded.executor(arrays)
+                )
             except OutOfMemory:
                 for other in self.loader.loaded():
-                    other.executor.release_scratch()
+                    other.release_scratch()
                 raise
             except Exception:  # a host step may have stumbled on values that a report explains
                 if (outcome := self._close(loaded, arrays)).launches or outcome.causes:

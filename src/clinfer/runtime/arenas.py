@@ -58,7 +58,7 @@ class Residents:
             arena = self._memory.allocate(sum(_padded(item.data.nbytes) for item in members), "The model")
             start = 0
             for item in members:
-                found[item.digest] = self._memory.part_of(arena, start, item.data)
+                found[item.digest] = self._memory.part_of(arena, start, item.data.nbytes, item.data)
                 start += _padded(item.data.nbytes)
                 self._link.bytes_to_device += item.data.nbytes
         return found

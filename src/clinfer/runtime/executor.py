@@ -99,7 +99,7 @@ class Executor:
         self._sizes = (
             self._link.memory.allocate(4 * len(plan.kernel_sizes), "The sizes") if plan.kernel_sizes else None
         )
-        self._scratch: dict[Place, Allocation] = {}
+        self.scratch: dict[Place, Allocation] = {}
         self._users: dict[Place, list[tuple[int, int]]] = defaultdict(list)
         self._first_report = len(shared.reports)
         shared.reports += (
@@ -116,35 +116,47 @@ class Executor:
         self._host = _Host(self._link)
         self._link.memory.expect_arrays(len(plan.inputs) + len(plan.outputs))
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        """DeviceArrays in and out, and Python objects for what stays on the host."""
-        plan, watcher = self.plan, self._shared.watcher
+    def __call__(self, inputs: Sequence[Any], done: int = 0) -> list[Any]:
+        """DeviceArrays in and out, and Python objects for what stays on the host.
+
+        The results of the first `done` launches are in the scratch already.
+        """
+        plan, shared, watcher = self.plan, self._shared, self._shared.watcher
+        self.bind(inputs)
+        arrays, given = self.by_place(inputs), self._input_sizes
+        for number, bound in enumerate(self.segments):
+            if number:
+                step, done = plan.between[number - 1], 0
+                take_step = functools.partial(self._step, step, arrays, given)
+                given = watcher(self, step, take_step) if watcher else take_step()
+                if given != bound.given:
+                    self._bind(number, given)
+            if bound.created or bound.shared_arguments:
+                self.attach(bound, arrays)
+            if not bound.table.count:
+                continue
+            if watcher:
+                watcher(self, bound, functools.partial(bound.table.replay, shared.slot))
+            else:
+                bound.table.replay(shared.slot, done)
+            shared.launches += bound.table.count - done
+        return [arrays[array.place.number] for array in plan.outputs]
+
+    def bind(self, inputs: Sequence[Any]) -> Bound:
+        """The first segment, set up for the inputs' sizes."""
         if self._programs is not self._shared.programs:
             self._take_programs()
         shapes = [getattr(item, "shape", None) for item in inputs]
         if shapes != self._last_shapes:
             self._last_shapes = None
-            self._input_sizes = self._take_sizes(plan.inputs, inputs, [])
+            self._input_sizes = self._take_sizes(self.plan.inputs, inputs, [])
             self._last_shapes = shapes
-        arrays = dict(zip(self._input_numbers, inputs, strict=True))
-        given = self._input_sizes
-        for number, bound in enumerate(self.segments):
-            if number:
-                step = plan.between[number - 1]
-                take_step = functools.partial(self._step, step, arrays, given)
-                given = watcher(self, step, take_step) if watcher else take_step()
-            if given != bound.given:
-                self._bind(number, given)
-            if bound.created or bound.shared_arguments:
-                self._attach(bound, arrays)
-            if not bound.table.count:
-                continue
-            if watcher:
-                watcher(self, bound, functools.partial(bound.table.replay, self._shared.slot))
-            else:
-                bound.table.replay(self._shared.slot)
-            self._shared.launches += bound.table.count
-        return [arrays[array.place.number] for array in plan.outputs]
+        if self._input_sizes != (first := self.segments[0]).given:
+            self._bind(0, self._input_sizes)
+        return first
+
+    def by_place(self, inputs: Sequence[Any]) -> dict[int, Any]:
+        return dict(zip(self._input_numbers, inputs, strict=True))
 
     def active(self, bound: Bound) -> list[int]:
         """The launches that serve the present sizes."""
@@ -159,7 +171,7 @@ class Executor:
 
     def _take_programs(self) -> None:
         self._is_early = None in self._shared.programs
-        self._scratch.clear()
+        self.scratch.clear()
         self._users.clear()
         segments, first_formula, first_report = [], 0, self._first_report
         for segment in self.plan.segments:
@@ -195,10 +207,17 @@ class Executor:
                 self._connect(bound, handle, position, buffer)
             for position, number in enumerate(map(ctypes.c_int, numbers), len(buffers)):
                 api.check(api.set_argument(handle, position, 4, ctypes.byref(number)), "binding a number")
-            bound.relays.add(handle, program, buffers, numbers)
+            bound.relays.add(handle, program, [*map(self._address_or_name, buffers)], numbers)
         for relay, position, relayed in bound.relays.close():
             self._connect(bound, relay, position, relayed)
         return bound
+
+    def _address_or_name(self, buffer: Hashable) -> Hashable:
+        """A launch costs more for each buffer, so a relay finds weights by address where it can."""
+        match buffer:
+            case Place("constant", number) if self._link.reads_any_memory:
+                return self._shared.constants[number].address or buffer
+        return buffer
 
     def _connect(self, bound: Bound, kernel: int, position: int, buffer: Hashable) -> None:
         """Bind what never changes, and note the rest."""
@@ -242,7 +261,7 @@ class Executor:
                     f"where the model implies {array.dtype} of rank {len(array.shape)}."
                 )
             for slot, size in zip(array.shape, item.shape, strict=True):
-                expected = found.setdefault(slot, size) if slot in self._given else self._known(slot)
+                expected = found.setdefault(slot, size) if slot in self._given else self.known(slot)
                 if expected != size:
                     raise WrongSizes(
                         f"A value has the shape {list(item.shape)}, "
@@ -250,7 +269,7 @@ class Executor:
                     )
         return [number for pair in found.items() for number in pair]
 
-    def _known(self, slot: int) -> int:
+    def known(self, slot: int) -> int:
         evaluate_steps(steps_of(self.plan.formulas, slot, slot + 1), self.values)
         return self.values[slot]
 
@@ -285,7 +304,7 @@ class Executor:
     def _array(self, array: Array, arrays: dict[int, Any]) -> Any:
         if array.place.kind == "shared":
             return arrays[array.place.number]
-        shape, constant = tuple(map(self._known, array.shape)), self._shared.constants[array.place.number]
+        shape, constant = tuple(map(self.known, array.shape)), self._shared.constants[array.place.number]
         return DeviceArray(self._link, constant, shape, dtype_named(array.dtype), pooled=False)
 
     def _bind(self, number: int, given: list[int]) -> None:
@@ -345,7 +364,7 @@ class Executor:
         growing = {
             place: size
             for place, size in wanted.items()
-            if place not in self._scratch or self._scratch[place].nbytes < size
+            if place not in self.scratch or self.scratch[place].nbytes < size
         }
         if not growing:
             return
@@ -359,21 +378,21 @@ class Executor:
                 else None
             )
         for place in growing:
-            self._scratch.pop(place, None)
+            self.scratch.pop(place, None)
         memory.require(sum(growing.values()), max(growing.values()), "This run")
         for place, size in growing.items():
             zeros = np.zeros(max(size, 4), np.uint8) if place.kind != "scratch" else None
             allocation = memory.allocate(size if zeros is None else zeros.size, "This run", zeros)
             for handle, position in self._users[place]:
                 api.set_buffer(handle, position, allocation.argument)
-            self._scratch[place] = allocation  # last, so that after an interrupt it is made and bound again
+            self.scratch[place] = allocation  # last, so that after an interrupt it is made and bound again
 
     def release_scratch(self) -> None:
         for bound in self.segments:
             bound.given = None
-        self._scratch.clear()
+        self.scratch.clear()
 
-    def _attach(self, bound: Bound, arrays: dict[int, Any]) -> None:
+    def attach(self, bound: Bound, arrays: dict[int, Any]) -> None:
         link, attached = self._link, bound.attached
         for nbytes, number, shape, dtype in bound.created:  # `link.empty` would work out the bytes again
             arrays[number] = DeviceArray(link, link.memory.borrow(nbytes, "An output"), shape, dtype)

@@ -123,6 +123,16 @@ class HostStep:
 
 
 @dataclass(frozen=True)
+class Head:
+    """A plan's first launches again, for one piece of a large input from the host."""
+
+    input: int
+    pieces: int
+    plan: "Plan"  # it takes a piece of the input, perhaps as halves, and then a piece of each result
+    results: tuple[Place, ...]  # in the whole plan
+
+
+@dataclass(frozen=True)
 class Plan:
     inputs: tuple[Array, ...]
     outputs: tuple[Array, ...]
@@ -130,6 +140,7 @@ class Plan:
     kernel_sizes: tuple[int, ...]  # the slots that kernels read
     segments: tuple[Segment, ...]
     between: tuple[Read | HostStep, ...]  # one fewer than the segments
+    head: Head | None = None
 
 
 @dataclass(frozen=True)
@@ -196,7 +207,8 @@ def launches_in(item: Any) -> Iterator[Launch]:
     """Those of a plan and of the plans nested in it."""
     if isinstance(item, Plan):
         yield from (launch for segment in item.segments for launch in segment.launches)
-        item = [[*step.options.values()] for step in item.between if isinstance(step, HostStep)]
+        nested = [[*step.options.values()] for step in item.between if isinstance(step, HostStep)]
+        item = [*nested, item.head and item.head.plan]
     for part in item if isinstance(item, list | tuple) else ():
         yield from launches_in(part)
 
