@@ -11,6 +11,7 @@ from clinfer.assess.selftest.cases import make_feeds, parse_model
 from clinfer.compiler import halving, heads
 from clinfer.device import background, copying, early
 from clinfer.engine.session import engine_of
+from clinfer.runtime import executor
 from clinfer.runtime.plan import launches_in
 from tests.networks import mobilenet
 from tests.small_models import GPU, assert_close, normal, plan, reference
@@ -167,6 +168,33 @@ def test_the_host_goes_on_after_a_head(card):
     in_pieces, more_launches = counted(session, feeds)
     assert more_launches > launches
     np.testing.assert_array_equal(in_pieces, whole)
+
+
+@pytest.mark.parametrize("use", ["f = Cast<to=1>(s) c = Div(a, f)", "p = Gather(Second, s) c = Add(a, p)"])
+def test_a_layer_that_uses_another_inputs_open_size_goes_whole(use, card):
+    model = parse_model(
+        ROWS + ", float[n, 4] past", f"s = Shape<end=1>(past) a = MatMul(x, First) {use}" + LAST
+    )
+    feeds = make_feeds(model, {"n": 5})
+    assert_close(InferenceSession(model, device=card).run(None, feeds), reference(model, feeds))
+
+
+def test_launches_that_a_chain_may_replace_are_no_head():
+    nodes = "a = MatMul(x, First) b = MatMul(a, Second) q = MatMul(other, First) t = Transpose(q) "
+    nodes += "y = MatMul(b, t)"
+    model, record = parse_model(ROWS + ", float[n, 32] other", nodes), replace(GPU, local_memory=64 << 10)
+    assert plan(model, record).plan.head
+    assert not plan(model, replace(record, chains=True, compute_units=32)).plan.head
+
+
+def test_a_piece_that_the_device_cannot_run_leaves_the_input_whole(card, monkeypatch):
+    def refuse(launch, *_):
+        raise executor.WorkGroupTooLarge(1, launch.choice)
+
+    model = parse_model(*SEPARABLE["three pieces"])
+    session, feeds = InferenceSession(model, device=card), make_feeds(model, {})
+    monkeypatch.setattr(executor, "kernel_for", refuse)
+    assert_close(session.run(None, feeds), reference(model, feeds))
 
 
 def test_threads_get_their_own_answers(card):

@@ -1,7 +1,10 @@
 """A CPU's kernels use the caller's own arrays, however those lie in memory."""
 
 import ctypes
+import itertools
 import mmap
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -82,6 +85,38 @@ def test_earlier_results_stay_as_they_were_while_threads_run(device):
         results = [*pool.map(lambda x: session.run(None, {"x": x}), batches)]
     for x, found in zip(batches[::7], results[::7], strict=True):
         assert_close(found, reference(model, {"x": x}), 1e-4)
+
+
+def test_the_arrays_outlive_a_run_that_is_interrupted_at_any_line(device):
+    session, x = InferenceSession(parse_model(*LAYER), device=device), normal(9, 37)
+    link, (expected,) = engine_of(session).link, session.run(None, {"x": x})
+    queued = []
+
+    def interrupt(frame, event, _):
+        nonlocal lines
+        if event == "call" and frame.f_code.co_name == "replay":
+            queued.extend(map(weakref.ref, frame.f_back.f_locals["arrays"].values()))
+        elif frame.f_code.co_name == "verify":  # the wait is over
+            queued.clear()
+        elif event == "line" and queued and not (lines := lines - 1):
+            raise KeyboardInterrupt
+        return interrupt
+
+    for first in itertools.count(1):
+        lines, tracer = first, sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            session.run(None, {"x": x.copy()})
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        assert all(array() is not None for array in queued)
+        queued.clear()
+        link.drain()
+    assert first > 20
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], expected)
 
 
 def test_an_output_past_the_limit_is_refused(device):

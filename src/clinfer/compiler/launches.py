@@ -110,12 +110,13 @@ class RunWriter:
         ]
 
     def first_choices(self) -> dict[Group, Choice]:
-        """Of the first groups, for as long as each is one launch of a fixed size."""
+        """Of the first groups, for as long as each is one launch that no open size has a say in."""
         found = {}
         for item in self._launches:
-            if not isinstance(item, Written) or not (general := self._general.get(id(item.groups[0].model))):
+            if not isinstance(item, Written) or item.chosen != 1 or item.kernel.reads_sizes:
                 break
-            if not sizes.is_static([work_of(group := item.groups[0].group), bytes_of(group)]):
+            group, general = item.groups[0].group, self._general.get(id(item.groups[0].model))
+            if not general or not sizes.is_static([work_of(group), bytes_of(group)]):
                 break
             found[group] = general[0][-1][1]
         return found

@@ -150,19 +150,19 @@ class Link:
             self._staging.idle.extend(item for item in (*held, *buffers) if isinstance(item, staging.Pinned))
         return results
 
-    def finish(self, held: list[Any]) -> None:
-        """Wait for the queue, which may use what is `held`."""
+    def finish(self) -> None:
+        """Like `wait`, and quicker where the wait is short."""
         self._runs_ahead = 0
+        if self.expects_long_wait or self._sleeps:
+            self.wait()
+        self._check(api.finish(self._queue))
+
+    def _read_in_place(self, arrays: Sequence[DeviceArray], held: list[Any]) -> list[np.ndarray]:
         try:
-            if self.expects_long_wait or self._sleeps:
-                self.wait()
-            self._check(api.finish(self._queue))
+            self.finish()
         except BaseException:
             self.hold(*held)
             raise
-
-    def _read_in_place(self, arrays: Sequence[DeviceArray], held: list[Any]) -> list[np.ndarray]:
-        self.finish(held)
         results = [np.ndarray(array.shape, array.dtype, array._allocation.host).copy() for array in arrays]
         for result in results:
             self.bytes_from_device += result.nbytes

@@ -122,18 +122,18 @@ class Engine:
         held: list[np.ndarray] = []
         try:
             outputs, outcome = self._start(feeds, held)
-        except BaseException:
+            if wanted is not None:
+                outputs = [outputs[number] for number in wanted]
+            on_device = [item for item in outputs if type(item) is DeviceArray]
+            if not on_device and self.link.reads_any_memory:
+                self.link.finish()
+                outcome.verify()
+                return outputs
+            arrays = self.link.download(on_device, held)
+        except BaseException:  # wherever Ctrl-C lands, queued kernels may go on using these
             if held:
                 self.link.hold(*held)
             raise
-        if wanted is not None:
-            outputs = [outputs[number] for number in wanted]
-        on_device = [item for item in outputs if type(item) is DeviceArray]
-        if not on_device and self.link.reads_any_memory:
-            self.link.finish(held)
-            outcome.verify()
-            return outputs
-        arrays = self.link.download(on_device, held)
         self._landings.take_back(held)
         outcome.verify()
         if len(arrays) == len(outputs):

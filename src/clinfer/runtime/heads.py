@@ -14,7 +14,7 @@ from clinfer.device.copying import Leg, Route, can_halve, can_launch
 from clinfer.device.memory import Allocation
 from clinfer.device.staging import LARGEST
 from clinfer.runtime import plan
-from clinfer.runtime.executor import Executor, Shared
+from clinfer.runtime.executor import Executor, Shared, WorkGroupTooLarge
 from clinfer.runtime.halves import Halver
 
 
@@ -64,7 +64,7 @@ class Head:
                 ready = self._ready = self._prepare(source, results)
             held.append(ready)
             ready.route.send(np.ascontiguousarray(source), shared.slot)
-        except (Declined, OutOfMemory, OverflowError):  # the plan's own rounding must report a large value
+        except (Declined, OutOfMemory, WorkGroupTooLarge, OverflowError):  # the whole plan reports that one
             self._has_failed = True
             self.release()
             raise Declined from None

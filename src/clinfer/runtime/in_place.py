@@ -55,8 +55,8 @@ class InPlace:
         """The outputs are ready once the queue has finished. Till then the caller keeps `held`."""
         link, shared, bound = self._link, self._shared, self._executor.bind(inputs)
         if bound.created is not self._allowed:
-            amounts = [nbytes for nbytes, *_ in bound.created]
-            link.memory.require(sum(amounts), max(amounts, default=0), "An output")
+            amounts = [*(item.nbytes for item in inputs), *(nbytes for nbytes, *_ in bound.created)]
+            link.memory.require(sum(amounts), max(amounts, default=0), "This run")
             self._allowed = bound.created
         arrays, attached = {}, bound.attached
         for number, item in enumerate(inputs):
