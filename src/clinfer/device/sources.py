@@ -86,7 +86,11 @@ def suffixes(batch: Batch) -> dict[Source, str]:
 
 @cache
 def relay_template() -> str:
-    return Path(__file__).with_name("relay.cl").read_text()
+    """With its parameters, since it is part of each binary's key."""
+    buffers = [f"buffer{number}" for number in range(RELAY_BUFFERS)]
+    text = Path(__file__).with_name("relay.cl").read_text()
+    parameters = ", ".join(f"__global char* {name}" for name in buffers)
+    return text.replace("PARAMETERS", parameters).replace("BUFFERS", ", ".join(buffers))
 
 
 def joined(batch: Batch, *, relayed: bool = False) -> Source:
@@ -102,13 +106,7 @@ def joined(batch: Batch, *, relayed: bool = False) -> Source:
         lines += [*(f"#define {name} {own}" for name, own in names.items()), text]
         lines += [f"#undef {name}" for name in (*names, *_MACRO.findall(source.text))]
     if cases:
-        buffers = [f"buffer{number}" for number in range(RELAY_BUFFERS)]
-        lines.append(
-            relay_template()
-            .replace("PARAMETERS", ", ".join(f"__global char* {name}" for name in buffers))
-            .replace("BUFFERS", ", ".join(buffers))
-            .replace("CASES", "\n".join(cases))
-        )
+        lines.append(relay_template().replace("CASES", "\n".join(cases)))
     return Source("\n".join(lines))
 
 
