@@ -87,35 +87,34 @@ def test_earlier_results_stay_as_they_were_while_threads_run(device):
         assert_close(found, reference(model, {"x": x}), 1e-4)
 
 
-def test_the_arrays_outlive_a_run_that_is_interrupted_at_any_line(device):
+def test_the_arrays_outlive_a_run_that_is_interrupted_at_any_call(device):
     session, x = InferenceSession(parse_model(*LAYER), device=device), normal(9, 37)
     link, (expected,) = engine_of(session).link, session.run(None, {"x": x})
     queued = []
 
     def interrupt(frame, event, _):
-        nonlocal lines
+        nonlocal calls
         if event == "call" and frame.f_code.co_name == "replay":
             queued.extend(map(weakref.ref, frame.f_back.f_locals["arrays"].values()))
         elif frame.f_code.co_name == "verify":  # the wait is over
             queued.clear()
-        elif event == "line" and queued and not (lines := lines - 1):
+        elif event in ("call", "c_return") and queued and not (calls := calls - 1):
             raise KeyboardInterrupt
-        return interrupt
 
     for first in itertools.count(1):
-        lines, tracer = first, sys.gettrace()
-        sys.settrace(interrupt)
+        calls = first
+        sys.setprofile(interrupt)
         try:
             session.run(None, {"x": x.copy()})
             break
         except KeyboardInterrupt:
             pass
         finally:
-            sys.settrace(tracer)
+            sys.setprofile(None)
         assert all(array() is not None for array in queued)
         queued.clear()
         link.drain()
-    assert first > 20
+    assert first > 10 and not link.context.lock._is_owned()
     np.testing.assert_array_equal(session.run(None, {"x": x})[0], expected)
 
 
