@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 from clinfer import ClinferError, InferenceSession
@@ -195,6 +196,16 @@ def test_a_piece_that_the_device_cannot_run_leaves_the_input_whole(card, monkeyp
     session, feeds = InferenceSession(model, device=card), make_feeds(model, {})
     monkeypatch.setattr(executor, "kernel_for", refuse)
     assert_close(session.run(None, feeds), reference(model, feeds))
+
+
+def test_steps_that_have_no_launch_do_not_change_what_a_head_hands_over():
+    layers = "a = MatMul(x, First) b = MatMul(a, Second) c = MatMul(b, First)" + LAST
+    empty = "e = Relu(none) f = Softmax(e) g = Softmax<axis=0>(f) "
+    plain, with_empty = parse_model(ROWS, layers), parse_model(ROWS + ", float[0, 4] none", empty + layers)
+    with_empty.graph.output.insert(0, onnx.ValueInfoProto(name="g"))
+    ours, theirs = (plan(model, GPU).plan.head for model in (with_empty, plain))
+    assert len([*launches_in(ours.plan)]) == len([*launches_in(theirs.plan)])
+    assert len(ours.results) == len(theirs.results) == 1
 
 
 def test_threads_get_their_own_answers(card):

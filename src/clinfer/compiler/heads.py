@@ -1,6 +1,7 @@
 """Which of a plan's first groups start on a large input while the rest of it is still on the bus."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from clinfer.compiler.ir.dtypes import FLOAT16
@@ -30,12 +31,16 @@ class Head:
 
 
 def head_of(
-    schedule: Schedule, first: Mapping[Group, Choice], halved: Collection[int], device: Capabilities
+    schedule: Schedule,
+    launched: Iterable[tuple[Group, Choice]],
+    halved: Collection[int],
+    device: Capabilities,
 ) -> Head | None:
-    """`first` has the groups that are the first launches. The `halved` inputs cross the bus as halves."""
-    if device.shares_host_memory or device.launch_flops or not first:
+    """`launched` has the first launches' groups. The `halved` inputs cross the bus as halves."""
+    if device.shares_host_memory or device.launch_flops:
         return None
-    own = buffers_of(next(iter(first)))
+    first = dict(itertools.islice(launched, _MOST_GROUPS))
+    own = _used_by([*first][:1])
     for number, source in enumerate(schedule.inputs):
         sent = replace(source, dtype=FLOAT16) if number in halved else source
         for pieces in _PIECES if source in own and isinstance(source.size, int) else ():
@@ -44,8 +49,9 @@ def head_of(
             parts = {source: replace(sent, size=source.size // pieces)}
             cut = [*_while_it_arrives(first, pieces, parts, _SLOW_HOST * _bytes_in(sent), device)]
             while pieces * sum(_length(piece, device) for piece, _ in cut) >= _LEAST_HIDDEN * _bytes_in(sent):
-                later = _used_by(schedule.steps[len(cut) :]) | {*schedule.outputs}
-                kept = _used_by([*first][: len(cut)]) & later & parts.keys()
+                early = [*first][: len(cut)]  # not always the first steps: an empty one has no launch
+                later = _used_by(step for step in schedule.steps if step not in early) | {*schedule.outputs}
+                kept = _used_by(early) & later & parts.keys()
                 # A sub-buffer must start at a multiple of the device's alignment.
                 if source not in later and all(_bytes_in(parts[whole]) % ARENA_UNIT == 0 for whole in kept):
                     handed = {
@@ -64,7 +70,7 @@ def _while_it_arrives(
     device: Capabilities,
 ) -> Iterator[tuple[Group, Choice]]:
     """Pieces, with the whole's choices, so that they add in its order. What they store joins the `parts`."""
-    for group, choice in [*first.items()][:_MOST_GROUPS]:
+    for group, choice in first.items():
         stored = [store.buffer for store in group.stores]
         if to_come <= 0 or not all(_can_be_parted(buffer, pieces) for buffer in stored):
             return
@@ -82,7 +88,7 @@ def _can_be_parted(buffer: Buffer, pieces: int) -> bool:
     return buffer.role == "scratch" and not buffer.range_at and buffer.size % pieces == 0
 
 
-def _used_by(steps: Sequence[Group | ReadSizes]) -> set[Buffer]:
+def _used_by(steps: Iterable[Group | ReadSizes]) -> set[Buffer]:
     return {
         item for step in steps for item in (buffers_of(step) if isinstance(step, Group) else [step.buffer])
     }

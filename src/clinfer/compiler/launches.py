@@ -109,17 +109,15 @@ class RunWriter:
             for item in self._launches
         ]
 
-    def first_choices(self) -> dict[Group, Choice]:
+    def first_choices(self) -> Iterator[tuple[Group, Choice]]:
         """Of the first groups, for as long as each is one launch that no open size has a say in."""
-        found = {}
         for item in self._launches:
             if not isinstance(item, Written) or item.chosen != 1 or item.kernel.reads_sizes:
                 break
             group, general = item.groups[0].group, self._general.get(id(item.groups[0].model))
             if not general or not sizes.is_static([work_of(group), bytes_of(group)]):
                 break
-            found[group] = general[0][-1][1]
-        return found
+            yield group, general[0][-1][1]
 
     def _member(self, alike: Lookalike, threads: int) -> _Chained | None:
         if id(alike.model) not in self._members:
