@@ -64,7 +64,7 @@ class Head:
                 ready = self._ready = self._prepare(source, results)
             held.append(ready)
             ready.route.send(np.ascontiguousarray(source), shared.slot)
-        except (Declined, OutOfMemory, WorkGroupTooLarge, OverflowError):  # the whole plan reports that one
+        except (Declined, OutOfMemory, WorkGroupTooLarge, OverflowError):
             self._has_failed = True
             self.release()
             raise Declined from None

@@ -39,7 +39,6 @@ class InPlace:
 
     def __init__(self, executor: Executor, shared: Shared) -> None:
         self._executor, self._shared, self._link = executor, shared, shared.link
-        self._inputs = [array.place.number for array in executor.plan.inputs]
         self._outputs = [array.place.number for array in executor.plan.outputs]
         self._set_address = api.address_setter()
         self._allowed: object = None
@@ -58,9 +57,8 @@ class InPlace:
             amounts = [*(item.nbytes for item in inputs), *(nbytes for nbytes, *_ in bound.created)]
             link.memory.require(sum(amounts), max(amounts, default=0), "This run")
             self._allowed = bound.created
-        arrays, attached = {}, bound.attached
-        for number, item in enumerate(inputs):
-            arrays[self._inputs[number]] = item
+        arrays, attached = self._executor.by_place(inputs), bound.attached
+        for item in inputs:
             link.bytes_to_device += item.nbytes
         for nbytes, number, shape, dtype in bound.created:
             arrays[number] = np.empty(shape, dtype)
